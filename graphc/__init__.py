@@ -1,0 +1,132 @@
+"""graphc: a lazy graph-compiling tensor framework."""
+
+from graphc import random, testing
+from graphc.backends import devices
+from graphc.errors import (
+    DeviceError,
+    DTypeError,
+    FormatError,
+    GraphcError,
+    IndexRangeError,
+    LimitError,
+    ShapeError,
+    UsageError,
+)
+from graphc.ir.dtypes import (
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from graphc.ir.dtypes import bool_ as bool
+from graphc.program.implicit import retrieve
+from graphc.program.program import Program, compile
+from graphc.symbolic import Dim, dim
+from graphc.tensors import Parameter, Tensor
+from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
+from graphc.tensors.attention import attention
+from graphc.tensors.convolution import avg_pool2d, conv1d, conv2d, conv_transpose2d, max_pool2d
+from graphc.tensors.creation import (
+    arange,
+    eye,
+    full,
+    full_like,
+    input,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from graphc.tensors.indexing import take, take_along_axis
+from graphc.tensors.maths import (
+    abs,
+    astype,
+    bitcast,
+    ceil,
+    clip,
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    pow,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sqrt,
+    stop_gradient,
+    tanh,
+    where,
+)
+from graphc.tensors.products import einsum, matmul
+from graphc.tensors.random import manual_seed
+from graphc.tensors.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumsum,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from graphc.tensors.shapes import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flatten,
+    flip,
+    moveaxis,
+    pad,
+    repeat,
+    reshape,
+    split,
+    squeeze,
+    stack,
+    swapaxes,
+    tile,
+    transpose,
+    tril,
+    triu,
+)
+from graphc.tensors.sorting import argsort, sort, topk
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError", "LimitError",
+    "Parameter", "Program", "ShapeError", "Tensor", "UsageError", "abs", "all", "any", "arange", "argmax",
+    "argmin", "argsort", "astype", "attention", "avg_pool2d", "bfloat16", "bitcast", "bool", "broadcast_to",
+    "ceil", "clip", "compile", "concat", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "devices",
+    "dim", "einsum", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32",
+    "float64", "floor", "full", "full_like", "gelu", "input", "int16", "int32", "int64", "int8", "isfinite",
+    "isinf", "isnan", "layer_norm", "log", "log1p", "log_softmax", "logsumexp", "manual_seed", "matmul",
+    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "ones", "ones_like", "pad", "pow",
+    "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "sigmoid",
+    "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient",
+    "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose", "tril",
+    "triu", "uint16", "uint32", "uint64", "uint8", "var", "where", "zeros", "zeros_like",
+]  # fmt: skip

@@ -1,0 +1,54 @@
+"""What a back end supplies. Nothing above this package knows which one it is talking to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from graphc.schedule.plan import Plan
+from graphc.schedule.target import Target
+from graphc.symbolic import Evaluator
+from graphc.tensors.storage import Memory
+
+
+class Outcome(NamedTuple):
+    outputs: list[Any]  # NumPy arrays if they were fetched, else buffers in the device's memory
+    updates: list[Any]  # buffers; an argument's own, where it was written in place
+    faults: Sequence[int]  # one for each check. After a fault no argument has been written
+
+
+@dataclass(frozen=True)
+class Timing:
+    launch: int  # its place in the plan
+    seconds: float
+
+
+class SizedRun(Protocol):
+    """An executable at one set of sizes. Threads may share it."""
+
+    def run(
+        self, held: Any, fed: Mapping[int, Any], fetch: bool, timings: list[Timing] | None = None
+    ) -> Outcome:
+        """Run, and wait once. Arguments come from `fed`, by number, or else from `held`."""
+
+
+class Executable(Protocol):
+    compiled: bool  # whether building it ran a native compiler, as opposed to finding everything cached
+
+    def hold(self, buffers: Sequence[Any | None]) -> Any:
+        """Whatever makes the arguments that stay the same from run to run cheap to pass."""
+
+    def at(self, sizes: Evaluator, threads: int | None) -> SizedRun:
+        """Work out everything that depends on sizes. Raises `LimitError` if the run cannot fit."""
+
+    def source(self, launch: int) -> str:
+        """The generated code of one launch."""
+
+
+class Device(Protocol):
+    name: str
+    target: Target
+    memory: Memory
+
+    def build(self, plan: Plan) -> Executable: ...

@@ -1,0 +1,1 @@
+"""The graph: immutable, interned nodes over a small set of primitives."""

@@ -1,0 +1,83 @@
+"""Walking and rebuilding graphs, without recursion: a graph may be 100,000 nodes deep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from graphc.ir.node import Node
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+# What a check gives when every index is in range.
+NO_FAULT = -(2**63)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Everything that one run computes, over numbered arguments. Equal structures are equal graphs."""
+
+    outputs: tuple[Node, ...]
+    updates: tuple[Node, ...] = ()  # new values for the arguments in `updated`
+    updated: tuple[int, ...] = ()
+    checks: tuple[Node, ...] = ()  # int64 scalars: an index that is out of range, or NO_FAULT
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.outputs + self.updates + self.checks
+
+    def with_roots(self, roots: Sequence[Node]) -> Graph:
+        first, second = len(self.outputs), len(self.outputs) + len(self.updates)
+        return Graph(tuple(roots[:first]), tuple(roots[first:second]), self.updated, tuple(roots[second:]))
+
+
+def postorder(roots: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """Everything that `roots` need, each after its own needs, depth first."""
+    order: list[Item] = []
+    seen: set[Item] = set()
+    path: list[Item] = []
+    pending = [iter(roots)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(needs(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The nodes under `roots`, inputs first. Nodes in `stop` are listed, but not what is under them."""
+    return postorder(roots, lambda node: () if node in stop else node.inputs)
+
+
+def transform(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
+    """Rebuild the graph from its leaves up. `change` sees each node with its inputs already changed."""
+    changed: dict[Node, Node] = {}
+    for node in walk(roots):
+        changed[node] = change(node.with_inputs(tuple(changed[source] for source in node.inputs)))
+    return [changed[root] for root in roots]
+
+
+def replace(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The graph with some nodes swapped for others of the same shape and dtype."""
+    changed: dict[Node, Node] = {}
+    for node in walk(roots, stop=replacements):
+        changed[node] = replacements.get(node) or node.with_inputs(tuple(changed[x] for x in node.inputs))
+    return [changed[root] for root in roots]
+
+
+def readers(order: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, the nodes that take it as an input, each once."""
+    found: dict[Node, list[Node]] = {node: [] for node in order}
+    for node in order:
+        for source in dict.fromkeys(node.inputs):
+            found[source].append(node)
+    return found

@@ -1,0 +1,132 @@
+"""`Node` and `Op`. Nodes are interned: two equal formulas are one object, so nothing is computed twice."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+from graphc.ir.dtypes import Array, DType
+from graphc.symbolic import Dim, Evaluator, Shape, Size, product
+
+Type = tuple[Shape, DType]
+Origin = tuple[str, int]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_interned: WeakValueDictionary[object, Node] = WeakValueDictionary()
+_interning = threading.RLock()
+
+
+class _Building(threading.local):
+    origin: Origin | None = None
+
+
+_building = _Building()
+
+
+class Node:
+    """One value of a graph: `op` applied to `inputs`. `node["axes"]` reads an attribute."""
+
+    __slots__ = ("__weakref__", "attributes", "dtype", "inputs", "op", "origin", "shape")
+
+    op: Op
+    inputs: tuple[Node, ...]
+    attributes: dict[str, Any]
+    shape: Shape
+    dtype: DType
+    origin: Origin  # the user's line that built it; no part of its identity
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def formulas(self) -> list[Dim]:
+        """The dynamic sizes in its shape and attributes."""
+        groups = (
+            value if isinstance(value, tuple) else (value,)
+            for value in (self.shape, *self.attributes.values())
+        )
+        return [item for group in groups for item in group if isinstance(item, Dim)]
+
+    @property
+    def place(self) -> str:
+        """The end of a message that points to the user's line."""
+        return f" (built at {self.origin[0]}:{self.origin[1]})"
+
+    def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
+        """The same op on other inputs of the same shapes and dtypes."""
+        return self if inputs == self.inputs else _intern(self.op, inputs, self.attributes, self)
+
+    def __deepcopy__(self, memo: object) -> Node:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.dtype}{self.shape}>"
+
+
+class Op:
+    """A primitive: its name, its shape rule and its meaning in NumPy. Calling it makes a node.
+
+    Primitives neither broadcast nor promote. The tensor layer spells those out.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, *inputs: Node, **attributes: Any) -> Node:
+        return _intern(self, inputs, dict(sorted(attributes.items())), None)
+
+    def infer(self, node: Node) -> Type:
+        """The shape and dtype of `node`, whose inputs and attributes are set. By default, its input's."""
+        return node.inputs[0].shape, node.inputs[0].dtype
+
+    def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
+        """The value of `node`, given those of its inputs. By default, its input's."""
+        return values[0]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: Node | None) -> Node:
+    key = (op, inputs, *attributes.items())
+    with _interning:
+        node = _interned.get(key)
+        if node is None:
+            node = Node()
+            node.op, node.inputs, node.attributes = op, inputs, attributes
+            node.origin = like.origin if like else _building.origin or _user_line()
+            node.shape, node.dtype = (like.shape, like.dtype) if like else op.infer(node)
+            _interned[key] = node
+        elif like:
+            node.origin = like.origin  # the graph being compiled now is the one to point to
+    return node
+
+
+def _user_line() -> Origin:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@contextmanager
+def on_behalf_of(node: Node) -> Iterator[None]:
+    """Nodes made inside point to the line that built `node`."""
+    outer, _building.origin = _building.origin, node.origin
+    try:
+        yield
+    finally:
+        _building.origin = outer

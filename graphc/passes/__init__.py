@@ -1,0 +1,1 @@
+"""Graph to smaller graph: one rewrite engine and its named rules."""

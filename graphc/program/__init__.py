@@ -1,0 +1,1 @@
+"""Compiling graphs into programs, running them, and comparing them."""

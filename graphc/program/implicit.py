@@ -1,0 +1,113 @@
+"""Running tensors without an explicit `compile`: `numpy`, `realize` and `retrieve`."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from graphc.backends import open_device
+from graphc.ir.dtypes import Array
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, LEAF, scalar_of
+from graphc.program.program import Program
+from graphc.program.structure import flatten
+from graphc.tensors.core import Tensor
+from graphc.tensors.operands import leaf_of, wrap
+from graphc.tensors.storage import Contents
+
+_STRUCTURES_REMEMBERED = 256
+_lock = threading.RLock()
+# For each structure, its constants as first seen, with None for those that have changed since.
+_constants: OrderedDict[int, list[int | None]] = OrderedDict()
+# Each lasts as long as its first output, so that running one tensor again skips the walk over its graph.
+_programs: WeakKeyDictionary[Node, tuple[Hashable, Program]] = WeakKeyDictionary()
+
+
+def _structure(order: Sequence[Node], roots: Sequence[Node]) -> int:
+    """A hash of the graph without its data and its constants' values. A collision costs only speed."""
+    numbers = {node: at for at, node in enumerate(node for node in order if node.op is not CONSTANT)}
+    steps = (
+        (
+            node.op,
+            node.shape,
+            node.dtype,
+            *map(numbers.get, node.inputs),
+            *(() if node.op is LEAF else node.attributes.values()),
+        )
+        for node in numbers
+    )
+    return hash((*steps, *map(numbers.get, roots)))
+
+
+def _with_changing_constants_as_leaves(roots: Sequence[Node]) -> list[Node]:
+    """A loop that builds one graph around a changing number then compiles twice, and not every round."""
+    order = walk(roots)
+    uses = [source for node in order for source in node.inputs if source.op is CONSTANT]
+    uses += [root for root in roots if root.op is CONSTANT]
+    key = _structure(order, roots)
+    with _lock:
+        seen = _constants.pop(key, None) or [use["bits"] for use in uses]
+        seen = _constants[key] = [bits if bits == use["bits"] else None for bits, use in zip(seen, uses)]
+        if len(_constants) > _STRUCTURES_REMEMBERED:
+            _constants.popitem(last=False)
+    if None not in seen:
+        return list(roots)
+    steady = iter(seen)
+    rebuilt: dict[Node, Node] = {}
+
+    def current(node: Node) -> Node:
+        if node.op is not CONSTANT:
+            return rebuilt[node]
+        return (
+            leaf_of(Contents(scalar_of(node).copy())).broadcast_to(node.shape).node
+            if next(steady, 0) is None
+            else node
+        )
+
+    for node in order:
+        rebuilt[node] = node.with_inputs(tuple(map(current, node.inputs)))
+    return [current(root) for root in roots]
+
+
+def _program(roots: Sequence[Node], device: str | None, optimize: bool) -> Program:
+    key = (open_device(device), optimize, *map(ref, roots))
+    kept_key, program = _programs.get(roots[0], (None, None))
+    if program is None or kept_key != key:
+        program = Program(list(map(wrap, _with_changing_constants_as_leaves(roots))), device, optimize)
+        if roots[0].op is not LEAF:  # a program holds its leaves, so that entry would never go
+            _programs[roots[0]] = key, program
+    return program
+
+
+def _dims_of(program: Program, dims: Mapping[str, int] | None) -> dict[str, int]:
+    """One dict of dims may serve several tensors, not all of which use every dim."""
+    return {str(name): size for name, size in (dims or {}).items() if str(name) in program.dims}
+
+
+def _fixed_value(tensor: Tensor) -> Contents | None:
+    return tensor.storage.contents if tensor.is_leaf else None
+
+
+def retrieve(
+    *outputs: Any, device: str | None = None, optimize: bool = True, dims: Mapping[str, int] | None = None
+) -> tuple[Array, ...]:
+    """The values of several tensors, from one run and one sync."""
+    named, assemble = flatten(outputs)
+    values = [_fixed_value(tensor) for _, tensor in named]
+    if all(values) and not (device and named):
+        results = [value.to_numpy() for value in values if value]
+    else:
+        program = _program([tensor.node for _, tensor in named], device, optimize)
+        results = program(_dims_of(program, dims))
+    return assemble(iter(results))  # type: ignore[no-any-return]
+
+
+def realize(tensor: Tensor, device: str | None, optimize: bool, dims: Mapping[str, int] | None) -> Tensor:
+    if (value := _fixed_value(tensor)) and not device:
+        return leaf_of(Contents(value.to_numpy()))
+    program = _program([tensor.node], device, optimize)
+    return program.realize(_dims_of(program, dims))[0]  # type: ignore[no-any-return]

@@ -1,0 +1,177 @@
+"""`compile` and `Program`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from graphc.backends import open_device
+from graphc.backends.interface import Timing
+from graphc.errors import DTypeError, UsageError
+from graphc.ir.node import Node
+from graphc.passes.trace import trace
+from graphc.program.structure import flatten
+from graphc.report import explain, profile
+from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.runner import Runner
+from graphc.symbolic import Size, dim, substitute
+from graphc.tensors.core import Tensor
+from graphc.tensors.creation import full
+from graphc.tensors.operands import Operand, as_int, as_tensor, fit, is_scalar, leaf_of
+from graphc.tensors.storage import Contents
+
+if TYPE_CHECKING:
+    import networkx
+
+
+@dataclass
+class Stats:
+    """What a program costs, in counts that do not depend on the machine's load."""
+
+    _runner: Runner
+    compilations: int  # native compiles that this program has caused; 0 after a cache hit
+    syncs: int = 0  # host waits in the last run
+
+    @property
+    def kernels(self) -> int:
+        """Launches in one run."""
+        return len(self._runner.compilation.plan.launches)
+
+    def __repr__(self) -> str:
+        return f"Stats(kernels={self.kernels}, syncs={self.syncs}, compilations={self.compilations})"
+
+
+def _disabled(optimize: bool, names: Iterable[str]) -> frozenset[str]:
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    for name in sorted(chosen - OPTIMIZATIONS):
+        near = difflib.get_close_matches(name, OPTIMIZATIONS, n=3) or sorted(OPTIMIZATIONS)
+        raise UsageError(f"disable: there is no rule or fusion {name!r}; try {', '.join(near)}")
+    return chosen if optimize else OPTIMIZATIONS
+
+
+def _new_value(leaf: Tensor, value: Operand) -> Node:
+    if not isinstance(leaf, Tensor) or not leaf.is_leaf:
+        raise UsageError(f"updates: only a leaf can be overwritten, and {leaf!r} is not one")
+    new = full(leaf.shape, value, leaf.dtype) if is_scalar(value) else as_tensor(value, "updates")
+    if new.dtype != leaf.dtype:
+        raise DTypeError(
+            f"updates: a {leaf.dtype} leaf cannot take a {new.dtype} value; convert it with astype"
+        )
+    return fit(
+        new, leaf.shape, f"updates: a leaf of shape {leaf.shape} cannot take a value of shape {new.shape}"
+    ).node
+
+
+class Program:
+    """A graph compiled once for every size. Call it with its inputs and dims by name. See `compile`."""
+
+    def __init__(
+        self,
+        outputs: object,
+        device: str | None = None,
+        optimize: bool = True,
+        *,
+        updates: Mapping[Tensor, Operand] | None = None,
+        threads: int | None = None,
+        disable: Iterable[str] = (),
+    ) -> None:
+        named, self._assemble = flatten(outputs)
+        if threads is not None and as_int(threads, "compile", "threads") < 1:
+            raise UsageError(f"compile: threads must be at least 1, not {threads}")
+        if not isinstance(updates, Mapping | None):
+            raise UsageError(
+                f"compile: updates is a dict from leaves to new values, not a {type(updates).__name__}"
+            )
+        written = [(_new_value(leaf, value), leaf.node) for leaf, value in (updates or {}).items()]
+        traced = trace([tensor.node for _, tensor in named], {leaf: value for value, leaf in written})
+        self._runner = Runner(traced, open_device(device), _disabled(optimize, disable), threads)
+        self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
+
+    @property
+    def device(self) -> str:
+        return self._runner.device.name
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the inputs."""
+        return list(self._runner.inputs)
+
+    @property
+    def dims(self) -> list[str]:
+        """The names of the dynamic dims."""
+        return sorted(self._runner.trace.dims)
+
+    def _results(self, values: Mapping[str, Any] | None, named: dict[str, Any], **options: Any) -> list[Any]:
+        if values is not None:
+            if not isinstance(values, Mapping):
+                raise UsageError(
+                    f"a program takes its inputs by name, as keywords or a dict; they are {self.inputs}"
+                )
+            named = {**values, **named}
+        results = self._runner.run(named, **options)
+        self.stats.syncs = 1
+        return results
+
+    def __call__(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+        """Run, and return NumPy arrays in the structure of the outputs. Arguments hold for this call alone."""
+        return self._assemble(iter(self._results(values, named, fetch=True)))
+
+    def realize(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+        """The same call, with the results left on the device as new leaves."""
+        memory = self._runner.device.memory
+        return self._assemble(
+            leaf_of(Contents(buffer, memory)) for buffer in self._results(values, named, fetch=False)
+        )
+
+    def peak_memory(self, values: Mapping[str, int] | None = None, /, **named: int) -> Size:
+        """Bytes of intermediates and outputs, without running. Dims that are left out stay in the formula."""
+        given = {**(values or {}), **named}
+        if unknown := sorted(given.keys() - self._runner.trace.dims):
+            raise UsageError(f"peak_memory: the program has no dim {unknown[0]!r}; its dims are {self.dims}")
+        sizes: dict[Any, Size] = {
+            dim(name): as_int(size, "peak_memory", f"dim '{name}'") for name, size in given.items()
+        }
+        return substitute(self._runner.compilation.plan.peak_memory, sizes)
+
+    def explain(self, *, source: int | None = None) -> str:
+        """The kernels, what each fused, the rules that fired and the memory; or one kernel's `source`."""
+        return (
+            explain.as_text(self._runner.compilation)
+            if source is None
+            else explain.source(self._runner.compilation, source)
+        )
+
+    def profile(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> profile.Profile:
+        """Run once, timing each kernel. No leaf is written."""
+        timings: list[Timing] = []
+        self._results(values, named, fetch=False, commit=False, timings=timings)
+        return profile.measured(
+            self._runner.compilation.plan, self._runner.sizes({**(values or {}), **named}), timings
+        )
+
+    def to_networkx(self) -> networkx.DiGraph[int]:
+        """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""
+        return explain.as_networkx(self._runner.compilation.plan)
+
+    def __repr__(self) -> str:
+        return f"Program(device={self.device!r}, inputs={self.inputs}, dims={self.dims})"
+
+
+def compile(
+    outputs: object,
+    device: str | None = None,
+    optimize: bool = True,
+    *,
+    updates: Mapping[Tensor, Operand] | None = None,
+    threads: int | None = None,
+    disable: Iterable[str] = (),
+) -> Program:
+    """Compile a tensor, or a tuple, list or dict of them, once for every size.
+
+    `device` is one of `gc.devices()`; by default `$GRAPHC_DEVICE`, or else "cpu". `optimize=False` runs one
+    kernel for each op, and `disable` turns off single rules and fusions by name. Each run overwrites the
+    leaves in `updates` together, from their old values. `threads` defaults to the cores this process may use.
+    """
+    return Program(outputs, device, optimize, updates=updates, threads=threads, disable=disable)

@@ -1,0 +1,32 @@
+"""Results come back in the structure that the outputs were given in: tuples, lists and dicts, nested."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from graphc.errors import UsageError
+from graphc.tensors.core import Tensor
+
+Assembler = Callable[[Iterator[Any]], Any]
+
+
+def flatten(outputs: object, name: str = "output") -> tuple[list[tuple[str, Tensor]], Assembler]:
+    """The tensors in `outputs`, each with a name for messages; and how to put results in their places."""
+    if isinstance(outputs, Tensor):
+        return [(name, outputs)], next
+    if not isinstance(outputs, Mapping | tuple | list):
+        raise UsageError(
+            f"{name} is a {type(outputs).__name__}; a program gives a tensor, or a tuple, list or dict of them"
+        )
+    keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
+    parts = [flatten(outputs[key], f"{name}[{key!r}]") for key in keys]
+    assemblers, kind = [assemble for _, assemble in parts], type(outputs)
+
+    def assemble(results: Iterator[Any]) -> Any:
+        items = [assemble_part(results) for assemble_part in assemblers]
+        if issubclass(kind, Mapping):
+            return dict(zip(keys, items))
+        return getattr(kind, "_make", kind)(items)  # a named tuple stays one
+
+    return [named for tensors, _ in parts for named in tensors], assemble

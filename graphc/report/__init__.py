@@ -1,0 +1,1 @@
+"""Explaining and profiling a compiled program."""

@@ -1,0 +1,92 @@
+"""A graph structure compiled for a device. It holds no data, so programs of one structure share it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from weakref import ref
+
+from graphc.backends.interface import Device, SizedRun
+from graphc.ir.graph import Graph
+from graphc.ir.verify import verify
+from graphc.passes.engine import Firing
+from graphc.passes.pipeline import RULES, optimize
+from graphc.passes.prepare import Preparation, split_preparations
+from graphc.schedule.plan import Plan
+from graphc.schedule.target import FUSIONS
+from graphc.symbolic import Evaluator
+from graphc.tensors.storage import Contents
+
+# Everything that `disable` can name. With all of it off, a program is unoptimized.
+OPTIMIZATIONS = frozenset({*(rule.name for rule in RULES), *FUSIONS})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides what is compiled."""
+
+    graph: Graph
+    device: Device
+    arguments: int
+    frozen: frozenset[int] = frozenset()  # arguments that no call passes and no run writes
+    disabled: frozenset[str] = frozenset()
+
+
+class Compilation:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, device, disabled = recipe, recipe.device, recipe.disabled
+        self.firings: list[Firing] = []
+        tiled = "tile_attention" not in disabled
+        graph = optimize(
+            recipe.graph,
+            disabled,
+            lambda node: tiled and device.target.has_attention_kernel(node),
+            self.firings,
+        )
+        preparations: list[Preparation] = []
+        if "prepare_weights" not in disabled:
+            graph, preparations = split_preparations(
+                graph, recipe.frozen, recipe.arguments, device.target.pack
+            )
+        verify(graph.roots)
+        self.plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)
+        self.executable = device.build(self.plan)
+        self._preparations = [
+            (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)
+            for step in preparations
+        ]
+        self._unreported = self.executable.compiled | any([step.claim() for step, _ in self._preparations])
+        self._sized = lru_cache(maxsize=256)(
+            lambda values, threads, at=self.executable.at: at(Evaluator(dict(values)), threads)
+        )
+
+    def claim(self) -> bool:
+        """True, for the first to ask, if building this ran a native compiler."""
+        unreported, self._unreported = self._unreported, False
+        return unreported
+
+    def at(self, sizes: Evaluator, threads: int | None) -> SizedRun:
+        return self._sized(tuple(sorted(sizes.values.items())), threads)  # type: ignore[no-any-return]
+
+    def prepared(self, contents: Sequence[Contents | None], threads: int | None) -> list[Any]:
+        """The further arguments that this reads, made from the frozen arguments' `contents`."""
+        return [
+            step._derive([contents[at] for at in sources], threads) for step, sources in self._preparations
+        ]  # type: ignore[misc]
+
+    def _derive(self, sources: Sequence[Contents], threads: int | None) -> Any:
+        """The one output, kept with its first source so that programs share it and a write drops it."""
+        versions = [ref(source) for source in sources]
+        kept_versions, buffer = sources[0].derived.get(self.recipe, (None, None))
+        if kept_versions != versions:
+            held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
+            (buffer,) = self.at(Evaluator({}), threads).run(held, {}, fetch=False).outputs
+            sources[0].derived[self.recipe] = versions, buffer
+        return buffer
+
+
+@lru_cache(maxsize=128)
+def compiled(recipe: Recipe) -> Compilation:
+    return Compilation(recipe)

@@ -1,0 +1,3 @@
+class Plan:
+    def __init__(self, graph, target, fusions):
+        self.graph = graph

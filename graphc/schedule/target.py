@@ -1,0 +1,51 @@
+"""What the scheduler may do, and what it needs to know about a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphc.ir import dtypes
+from graphc.ir.node import Node
+from graphc.ir.structured import MATMUL
+from graphc.symbolic import ceil_div, product
+from graphc.tensors import shapes
+from graphc.tensors.attention import ATTENTION
+from graphc.tensors.operands import wrap
+
+# Each has a stable name, so that it can be blamed and disabled.
+FUSIONS = {
+    "fold_views": "views become index arithmetic in their readers and writers",
+    "fuse_elementwise": "chains of elementwise ops share a loop",
+    "fuse_reductions": "row reductions share a kernel with the work before and after them",
+    "fuse_prologue": "a product or attention computes its operands as it loads them",
+    "fuse_epilogue": "elementwise work on a product or attention happens before the store",
+    "tile_attention": "attention is one kernel that never holds the scores",
+    "prepare_weights": "work on weights alone, packing included, is done once",
+    "update_in_place": "updates and `at` writes reuse their buffer",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    panel_bytes: int = 0  # the width of a packed weight's panels, in working precision; 0 for no packing
+    widest_attention: int = 0  # the largest head width that has a kernel
+    buffers_for_each_kernel: int = 48
+    sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms
+
+    def has_attention_kernel(self, node: Node) -> bool:
+        widths = (node.inputs[0].shape[-1], node.shape[-1]) if node.op is ATTENTION else (0,)
+        return all(isinstance(width, int) and 0 < width <= self.widest_attention for width in widths)
+
+    def panel_width(self, dtype: dtypes.DType) -> int:
+        return self.panel_bytes // dtypes.working(dtype).itemsize
+
+    def pack(self, matmul: Node) -> Node | None:
+        """A matmul's right side as `[batch, panel, inner, column within the panel]`, padded with zeros."""
+        width = self.panel_width(matmul.dtype)
+        if not width:
+            return None
+        batch, _, inner, columns = map(product, MATMUL.groups(matmul))
+        panels = ceil_div(columns, width)
+        matrix = wrap(matmul.inputs[1]).reshape(batch, inner, columns)
+        padded = shapes.pad(matrix, [(0, 0), (0, 0), (0, panels * width - columns)])
+        return padded.reshape(batch, inner, panels, width).swapaxes(1, 2).node

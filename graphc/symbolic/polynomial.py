@@ -1,0 +1,281 @@
+"""`Dim`: a polynomial over atoms, in a canonical form. A constant is always a plain int."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
+
+from graphc.errors import ShapeError
+
+Size: TypeAlias = "int | Dim"
+Shape: TypeAlias = "tuple[Size, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+
+class Atom:
+    """What a polynomial cannot break up. Interned, so atoms compare by identity.
+
+    `op` is "dim" (a named size, from 0 up), "axis" (a loop variable below `args[0]`), or one of
+    "//", "%", "min" and "max" over two `args`.
+    """
+
+    __slots__ = ("__weakref__", "args", "name", "op", "order", "size", "variables")
+    _interned: ClassVar[WeakValueDictionary[object, Atom]] = WeakValueDictionary()
+    _lock = threading.RLock()
+
+    op: str
+    name: str
+    args: Shape
+    order: str  # sorts atoms the same way in every process, which keeps generated code stable
+    size: Dim  # the polynomial that is this atom alone
+    variables: frozenset[Dim]
+
+    def __new__(cls, op: str, *args: Size, name: str = "") -> Atom:
+        with cls._lock:
+            self = cls._interned.get((op, name, args))
+            if self is None:
+                self = cls._interned[op, name, args] = super().__new__(cls)
+                self.op, self.name, self.args = op, name, args
+                self.order = f"{name}{op}{args}"
+                self.size = Dim((((self,), 1),))
+                self.variables = frozenset({self.size}) if self.is_variable else variables(*args)
+            return self
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op in ("dim", "axis")
+
+    def __repr__(self) -> str:
+        if self.is_variable:
+            return self.name
+        if self.op in ("min", "max"):
+            return f"{self.op}{self.args}"
+        left, right = (f"({arg})" if " " in str(arg) else str(arg) for arg in self.args)
+        return f"{left} {self.op} {right}"
+
+
+class Dim:
+    """A size that is known only when a program runs, as a formula over named dims.
+
+    It has `+ - * // %`, and works in shapes, slices and `arange`, and as a scalar. `==` compares formulas.
+    `<`, `int()` and `range()` raise `ShapeError` unless the answer holds at every size.
+    """
+
+    __slots__ = ("_hash", "terms")
+    __array_ufunc__ = None
+    # Set by the tensor layer: arithmetic that leaves the integers goes on as a scalar tensor.
+    as_scalar: ClassVar[Callable[[Dim], Any]]
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this formula is, if it is no more than one."""
+        monomial, factor = self.terms[0]
+        return monomial[0] if len(self.terms) == len(monomial) == factor == 1 else None
+
+    @property
+    def atoms(self) -> list[Atom]:
+        return list(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+
+    @property
+    def extent(self) -> Size:
+        """How many values this loop variable takes."""
+        assert self.atom is not None and self.atom.op == "axis"
+        return self.atom.args[0]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self.terms == other.terms if isinstance(other, Dim) else NotImplemented
+
+    def __deepcopy__(self, memo: object) -> Dim:
+        return self
+
+    def _arithmetic(self, other: Any, method: str, integer: Callable[[Size], Size]) -> Size:
+        if isinstance(other, Dim | int):
+            return integer(other)
+        if isinstance(other, Integral):
+            return integer(int(other))
+        return self._as_tensor(other, method)  # type: ignore[no-any-return]
+
+    def _as_tensor(self, other: object, method: str) -> Any:
+        if isinstance(other, Real | Dim) or hasattr(other, "__array_interface__"):
+            return getattr(Dim.as_scalar(self), method)(other)
+        return NotImplemented
+
+    def __add__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__add__", lambda b: collect(self.terms + terms_of(b)))
+
+    def __mul__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__mul__", lambda b: _multiply(self, b))
+
+    def __sub__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__sub__", lambda b: self + -b)
+
+    def __rsub__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__rsub__", lambda b: -self + b)
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__floordiv__", lambda b: division.divide(self, b)[0])
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__rfloordiv__", lambda b: division.divide(b, self)[0])
+
+    def __mod__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__mod__", lambda b: division.divide(self, b)[1])
+
+    def __rmod__(self, other: Size) -> Size:
+        return self._arithmetic(other, "__rmod__", lambda b: division.divide(b, self)[1])
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: object) -> Any:
+        return self._as_tensor(other, "__truediv__")
+
+    def __rtruediv__(self, other: object) -> Any:
+        return self._as_tensor(other, "__rtruediv__")
+
+    def __pow__(self, power: object) -> Any:
+        if isinstance(power, int) and power >= 0:
+            return product([self] * power)
+        return self._as_tensor(power, "__pow__")
+
+    def __rpow__(self, base: object) -> Any:
+        return self._as_tensor(base, "__rpow__")
+
+    def __neg__(self) -> Dim:
+        return Dim(tuple((monomial, -factor) for monomial, factor in self.terms))
+
+    def __pos__(self) -> Dim:
+        return self
+
+    def _decide(self, other: Any, relation: str, margin: Callable[[Size], Size]) -> bool:
+        """Whether `margin(other) >= 0`, where that is the same at every size."""
+        if not isinstance(other, Dim | Integral):
+            return NotImplemented  # type: ignore[no-any-return]
+        room = margin(other if isinstance(other, Dim) else int(other))
+        if bounds.nonnegative(room):
+            return True
+        if bounds.nonnegative(-room - 1):
+            return False
+        raise ShapeError(
+            f"'{self} {relation} {other}' depends on the sizes, which are known only when the program runs; "
+            "use gc.minimum, gc.maximum or gc.where"
+        )
+
+    def __lt__(self, other: Size) -> bool:
+        return self._decide(other, "<", lambda b: b - self - 1)
+
+    def __le__(self, other: Size) -> bool:
+        return self._decide(other, "<=", lambda b: b - self)
+
+    def __gt__(self, other: Size) -> bool:
+        return self._decide(other, ">", lambda b: self - b - 1)
+
+    def __ge__(self, other: Size) -> bool:
+        return self._decide(other, ">=", lambda b: self - b)
+
+    def __bool__(self) -> bool:
+        return self > 0 or self < 0
+
+    def __index__(self) -> int:
+        low, _ = bounds.interval(self)
+        if math.isfinite(low) and bounds.equal(self, int(low)):
+            return int(low)
+        raise ShapeError(
+            f"'{self}' is dynamic: it has no value until the program runs. Use it as it is in shapes, "
+            "slices, gc.arange and arithmetic, or give the input a fixed size"
+        )
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, factor in self.terms:
+            alone = len(monomial) == 1 and factor == 1
+            parts = [f"({atom})" if atom.op in ("//", "%") and not alone else str(atom) for atom in monomial]
+            if abs(factor) != 1 or not parts:
+                parts.insert(0, str(abs(factor)))
+            text += (" - " if factor < 0 else " + ") + " * ".join(parts)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def dim(name: str) -> Dim:
+    """The dynamic dim called `name`. Dims with one name are one dim."""
+    if not isinstance(name, str) or not name:
+        raise ShapeError(f"dim: a name must be a string that is not empty, not {name!r}")
+    return Atom("dim", name=name).size
+
+
+def axis(name: str, extent: Size) -> Dim:
+    """A loop variable. Facts about it hold only inside its loop, where `extent` is at least 1."""
+    return Atom("axis", extent, name=name).size
+
+
+def terms_of(size: Size) -> Terms:
+    return size.terms if isinstance(size, Dim) else (((), size),)
+
+
+def collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    """The sum of `terms`, highest degree first."""
+    factors: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        factors[monomial] = factors.get(monomial, 0) + factor
+    kept = [term for term in factors.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return factors.get((), 0)
+    kept.sort(key=lambda term: (-len(term[0]), [atom.order for atom in term[0]]))
+    return Dim(tuple(kept))
+
+
+def _multiply(left: Dim, right: Size) -> Size:
+    if isinstance(right, int):
+        return Dim(tuple((monomial, factor * right) for monomial, factor in left.terms)) if right else 0
+    return collect(
+        (tuple(sorted(a + b, key=lambda atom: atom.order)), m * n)
+        for a, m in left.terms
+        for b, n in right.terms
+    )
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def variables(*sizes: Size) -> frozenset[Dim]:
+    """The dims and loop variables that `sizes` mention."""
+    return frozenset().union(*(a.variables for size in sizes if isinstance(size, Dim) for a in size.atoms))
+
+
+def factor_out(size: Size, atom: Atom) -> tuple[Size, Size]:
+    """`(a, b)` with `size == a * atom + b`, where `b` has no term with `atom`."""
+    inside, outside = [], []
+    for monomial, factor in terms_of(size):
+        if atom in monomial:
+            at = monomial.index(atom)
+            inside.append((monomial[:at] + monomial[at + 1 :], factor))
+        else:
+            outside.append((monomial, factor))
+    return collect(inside), collect(outside)
+
+
+def linear_in(size: Size, variable: Dim) -> Size | None:
+    """How far `size` moves for one step of `variable`; None if that is not the same for every step."""
+    assert variable.atom is not None
+    step, rest = factor_out(size, variable.atom)
+    return None if variable in variables(step, rest) else step
+
+
+# Dim's operators and these modules need each other.
+from graphc.symbolic import bounds, division  # noqa: E402

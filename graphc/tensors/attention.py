@@ -1,0 +1,156 @@
+"""Scaled dot-product attention, as one op that back ends run without holding the scores."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from graphc.errors import DTypeError, ShapeError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, PARAMETER
+from graphc.ir.structured import MAX
+from graphc.symbolic import Shape, Size
+from graphc.tensors import maths, shapes
+from graphc.tensors.creation import iota
+from graphc.tensors.operands import (
+    Operand,
+    apply,
+    as_tensor,
+    cast,
+    common_shape,
+    composite,
+    fit,
+    is_scalar,
+    promoted,
+    require,
+    scalar,
+    simplest,
+    stretch,
+    widen,
+    wrap,
+)
+from graphc.tensors.products import contract
+from graphc.tensors.reductions import reduce
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+
+def parameter(number: int, dtype: DType) -> Tensor:
+    """An argument of a score modifier: 0 is the score, and the others are attention's extra inputs."""
+    return wrap(PARAMETER(number=number, shape=(), dtype=dtype))
+
+
+def _modified(modifier: Node, arguments: list[Tensor]) -> Tensor:
+    """The scalar function `modifier`, applied to whole tensors."""
+    lifted: dict[Node, Node] = {}
+    for node in walk([modifier]):
+        if node.op is PARAMETER:
+            lifted[node] = arguments[node["number"]].node
+        elif node.op is CONSTANT:
+            lifted[node] = stretch(wrap(node), arguments[0].shape, "").node
+        else:
+            lifted[node] = node.op(*(lifted[source] for source in node.inputs), **node.attributes)
+    return wrap(lifted[modifier])
+
+
+@composite
+def ATTENTION(
+    q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, modifier: Node, causal: bool, zero_if_masked: bool
+) -> Tensor:
+    """`softmax(modifier(q @ k.mT, *extras)) @ v`. All share their batch axes; extras have the scores' shape."""
+    batch, queries, keys = q.ndim - 2, q.shape[-2], k.shape[-2]
+    scores = _modified(modifier, [contract(widen(q), widen(k).mT, batch=batch, inner=1), *extras])
+    if causal:
+        scores = maths.where(iota(keys) <= iota(queries)[:, None] + (keys - queries), scores, -math.inf)
+    top = maths.stop_gradient(reduce(MAX, scores, -1, True))
+    weights = maths.exp(scores - maths.where(top == -math.inf, 0, top))
+    total = weights.sum(-1, keepdims=True)
+    if zero_if_masked:
+        total = maths.where(total == 0, 1, total)
+    return cast(contract(weights / total, widen(v), batch=batch, inner=1), v.dtype)
+
+
+def _heads(x: Tensor) -> Size:
+    return x.shape[-3] if x.ndim > 2 else 1
+
+
+def _grouped(x: Tensor, *sizes: Size) -> Tensor:
+    return shapes.reshape(x, (*x.shape[:-3], *sizes, *x.shape[-2:]))
+
+
+def _score_inputs(q: Tensor, mask: Operand | None, scale: Operand | None) -> tuple[Node, list[Tensor]]:
+    """The score modifier, and the inputs that it takes after the score."""
+    working = dtypes.working(q.dtype)
+    if scale is None:
+        width = q.shape[-1]
+        scale = (
+            max(width, 1) ** -0.5
+            if isinstance(width, int)
+            else maths.rsqrt(maths.maximum(scalar(width, working, "attention"), 1))
+        )
+    factor = scalar(scale, working, "attention") if is_scalar(scale) else as_tensor(scale, "attention")
+    score = parameter(0, working) * parameter(1, working)
+    if mask is None:
+        return score.node, [cast(factor, working)]
+    mask = as_tensor(mask, "attention")
+    if dtypes.is_integer(mask.dtype):
+        raise DTypeError(
+            f"attention: the mask is {mask.dtype}; pass a bool mask, which keeps True (mask != 0), "
+            "or a float mask, which is added"
+        )
+    given = parameter(2, mask.dtype)
+    score = (
+        maths.where(given, score, -math.inf) if mask.dtype == dtypes.bool_ else score + cast(given, working)
+    )
+    return score.node, [cast(factor, working), mask]
+
+
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None = None,
+    causal: bool = False,
+    scale: Operand | None = None,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale + mask) @ v` on `[..., heads, tokens, dim]`.
+
+    A bool mask keeps True; a float mask is added. With `causal`, query i sees the keys up to
+    i + keys - queries. Where k and v have fewer heads, neighbouring query heads share one. A query whose
+    keys are all masked gives 0. `scale` is `1 / sqrt(dim)` by default.
+    """
+    q, k, v = promoted("attention", q, k, v, floating=True)
+    complaint = (
+        f"attention: shapes do not fit [..., heads, tokens, dim]: q {q.shape}, k {k.shape}, v {v.shape}"
+    )
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise ShapeError(complaint)
+    width, keys = simplest([q.shape[-1], k.shape[-1]]), simplest([k.shape[-2], v.shape[-2]])
+    q = fit(q, (*q.shape[:-1], width), complaint)
+    k = fit(k, (*k.shape[:-2], keys, width), complaint)
+    v = fit(v, (*v.shape[:-2], keys, v.shape[-1]), complaint)
+    modifier, extras = _score_inputs(q, mask, scale)
+
+    (shared,), heads = common_shape([(_heads(k),), (_heads(v),)]), _heads(q)
+    is_grouped = shared not in (0, 1, heads) and heads != 1
+    key_batch: Shape = common_shape([k.shape[:-2], v.shape[:-2]])
+    batch = common_shape([q.shape[:-2], (*key_batch[:-1], 1) if is_grouped else key_batch])
+    scores = (*batch, q.shape[-2], keys)
+    extras = [
+        stretch(x, scores, f"attention: a mask or scale of shape {x.shape} does not fit the scores {scores}")
+        for x in extras
+    ]
+    q = stretch(q, batch + q.shape[-2:], complaint)
+    if is_grouped:
+        q = require(
+            q, heads % shared, "==", 0, f"attention: {heads} query heads cannot share {shared} key heads"
+        )
+        q, *extras = (_grouped(x, shared, heads // shared) for x in (q, *extras))
+        k, v = (_grouped(x, _heads(x), 1) for x in (k, v))
+    k, v = (stretch(x, q.shape[:-2] + x.shape[-2:], complaint) for x in (k, v))
+    result = apply(ATTENTION, q, k, v, *extras, modifier=modifier, causal=bool(causal), zero_if_masked=True)
+    return shapes.reshape(result, batch + result.shape[-2:])

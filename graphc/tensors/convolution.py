@@ -1,0 +1,296 @@
+"""Convolution and pooling, with PyTorch's arguments and layouts: sliding windows under a product or a fold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from graphc.errors import ShapeError, UsageError
+from graphc.ir import dtypes
+from graphc.ir.structured import MAX
+from graphc.ir.views import WINDOW
+from graphc.symbolic import Size, largest, smallest
+from graphc.tensors import maths, shapes
+from graphc.tensors.creation import iota
+from graphc.tensors.operands import (
+    Operand,
+    apply,
+    as_float,
+    as_int,
+    as_tensor,
+    cast,
+    fit,
+    promoted,
+    require,
+    widen,
+)
+from graphc.tensors.products import contract
+from graphc.tensors.reductions import reduce
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+PerAxis: TypeAlias = "int | Sequence[int]"
+Margins: TypeAlias = "Sequence[tuple[Size, Size]]"
+
+
+def _per_axis(value: PerAxis, rank: int, op: str, name: str, lowest: int = 1) -> tuple[int, ...]:
+    numbers = tuple(as_int(item, op, name) for item in (value if isinstance(value, Sequence) else [value]))
+    if len(numbers) not in (1, rank) or min(numbers) < lowest:
+        raise ShapeError(f"{op}: {name} must be one or {rank} integers from {lowest} up, not {value}")
+    return numbers * (rank // len(numbers))
+
+
+def _windows(
+    x: Tensor,
+    taps: Sequence[Size],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    margins: Margins,
+    fill: float,
+    op: str,
+) -> Tensor:
+    """`[..., space...]` as `[..., positions..., taps...]`."""
+    first = x.ndim - len(taps)
+    complaint = f"{op}: a window of {tuple(taps)} does not fit in the padded input {x.shape}"
+    x = shapes.pad(x, [(0, 0)] * first + list(margins), constant_values=fill)
+    for axis, (size, step, gap) in enumerate(zip(taps, stride, dilation), first):
+        reach = (size - 1) * gap + 1
+        x = require(x, reach, "<=", x.shape[axis], complaint)
+        count = (x.shape[axis] - reach) // step + 1
+        x = apply(WINDOW, x, axis=axis, size=size, step=step, dilation=gap, count=count)
+    return x
+
+
+def _correlate(windows: Tensor, weight: Tensor, groups: int) -> Tensor:
+    """`[n, channels, positions..., taps...]` and `[filters, channels / groups, taps...]`, channels last."""
+    rank = weight.ndim - 2
+    filters, depth = weight.shape[:2]
+    if depth == 1 and filters == groups:
+        # A depthwise filter meets one channel, which is too thin for a matrix product.
+        taps = shapes.moveaxis(weight[:, 0], 0, -1)
+        terms = widen(shapes.moveaxis(windows, 1, -1)) * widen(taps)
+        return terms.sum(range(rank + 1, 2 * rank + 1), dtype=terms.dtype)
+    windows = shapes.reshape(windows, shapes.replaced(windows.shape, 1, groups, depth))
+    weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, filters // groups))
+    # Channels go innermost: a result is stored that way, so the next layer reads whole runs of it.
+    left, right = shapes.moveaxis(windows, (1, 2), (0, -1)), shapes.moveaxis(weight, (2, 1), (-2, -1))
+    result = contract(left, right, batch=1, inner=rank + 1)
+    return shapes.flatten(shapes.moveaxis(result, 0, -2), -2)
+
+
+def _checked(
+    op: str, rank: int, x: Operand, weight: Operand, bias: Operand | None, groups: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    x, weight, *rest = promoted(op, x, weight, *([] if bias is None else [bias]))
+    if weight.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2):
+        raise ShapeError(
+            f"{op}: input and weight need {rank + 2} axes, but they are {x.shape} and {weight.shape}"
+        )
+    complaint = f"{op}: a weight of shape {weight.shape} does not divide into {groups} groups"
+    if as_int(groups, op, "groups") < 1:
+        raise ShapeError(complaint)
+    return x, require(weight, weight.shape[0] % groups, "==", 0, complaint), rest[0] if rest else None
+
+
+def _batched(x: Tensor, rank: int, channels: Size, op: str) -> Tensor:
+    complaint = f"{op}: the weight takes {channels} channels, but the input is {x.shape}"
+    x = x if x.ndim == rank + 2 else x[None]
+    return fit(x, shapes.replaced(x.shape, 1, channels), complaint)
+
+
+def _finished(channels_last: Tensor, bias: Tensor | None, x: Tensor, op: str) -> Tensor:
+    if bias is not None:
+        filters = channels_last.shape[-1:]
+        channels_last += fit(
+            bias, filters, f"{op}: the bias is {bias.shape}, but there are {filters[0]} filters"
+        )
+    result = shapes.moveaxis(cast(channels_last, x.dtype), -1, 1)
+    return result if result.ndim == x.ndim else result[0]
+
+
+def _convolve(
+    rank: int,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
+    groups: int,
+) -> Tensor:
+    op = f"conv{rank}d"
+    x, weight, bias = _checked(op, rank, x, weight, bias, groups)
+    steps, gaps = _per_axis(stride, rank, op, "stride"), _per_axis(dilation, rank, op, "dilation")
+    taps = weight.shape[2:]
+    margins: Margins
+    if not isinstance(padding, str):
+        margins = [(width, width) for width in _per_axis(padding, rank, op, "padding", lowest=0)]
+    elif padding == "valid" or (padding == "same" and set(steps) == {1}):
+        totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(taps, gaps)]
+        margins = [(total // 2, total - total // 2) for total in totals]
+    else:
+        raise UsageError(f"{op}: padding is numbers, 'valid', or with a stride of 1 'same'; not {padding!r}")
+    windows = _windows(_batched(x, rank, weight.shape[1] * groups, op), taps, steps, gaps, margins, 0, op)
+    return _finished(_correlate(windows, weight, groups), bias, x, op)
+
+
+def conv1d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`[n, channels, length]` with a weight `[filters, channels / groups, taps]`."""
+    return _convolve(1, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`[n, channels, height, width]` with a weight `[filters, channels / groups, rows, columns]`."""
+    return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
+
+
+def _phases(weight: Tensor, axis: int, step: int, gap: int) -> Tensor:
+    """The taps along `axis` as (taps, phase): the outputs at `phase` modulo `step` meet only their own."""
+    if gap > 1:
+        spread = shapes.pad(shapes.expand_dims(weight, axis + 1), _only(weight.ndim + 1, axis + 1, gap - 1))
+        weight = shapes.narrow(
+            shapes.flatten(spread, axis, axis + 1), axis, 0, (weight.shape[axis] - 1) * gap + 1
+        )
+    weight = shapes.pad(weight, _only(weight.ndim, axis, -weight.shape[axis] % step))
+    return shapes.flip(
+        shapes.reshape(weight, shapes.replaced(weight.shape, axis, weight.shape[axis] // step, step)), axis
+    )
+
+
+def _only(rank: int, axis: int, after: Size) -> Margins:
+    return [(0, after if at == axis else 0) for at in range(rank)]
+
+
+def conv_transpose2d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, with a weight `[channels, filters / groups, rows, columns]`."""
+    op = "conv_transpose2d"
+    x, weight, bias = _checked(op, 2, x, weight, bias, groups)
+    steps, gaps = _per_axis(stride, 2, op, "stride"), _per_axis(dilation, 2, op, "dilation")
+    crops, extras = (
+        _per_axis(padding, 2, op, "padding", 0),
+        _per_axis(output_padding, 2, op, "output_padding", 0),
+    )
+    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps)):
+        raise ShapeError(f"{op}: output_padding {extras} must be below the stride or the dilation")
+    channels, filters = weight.shape[0], weight.shape[1] * groups
+    images = _batched(x, 2, channels, op)
+    wanted = [
+        (size - 1) * step - 2 * crop + (taps - 1) * gap + 1 + extra
+        for size, taps, step, gap, crop, extra in zip(
+            images.shape[2:], weight.shape[2:], steps, gaps, crops, extras
+        )
+    ]
+    for size in (*images.shape[2:], *wanted):
+        images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
+
+    # One plain convolution gives every phase of the stride as filters of its own, with no zeros between inputs.
+    weight = _phases(_phases(weight, 3, steps[1], gaps[1]), 2, steps[0], gaps[0])
+    taps = weight.shape[2], weight.shape[4]
+    weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))
+    weight = shapes.flatten(shapes.transpose(weight, (0, 4, 6, 2, 1, 3, 5)), 0, 3)
+    margins = [(size - 1, size - 1 + -(-extra // step)) for size, extra, step in zip(taps, extras, steps)]
+    phases = _correlate(_windows(images, taps, (1, 1), (1, 1), margins, 0, op), weight, groups)
+    n, rows, columns, _ = phases.shape
+    phases = shapes.transpose(
+        phases.reshape(n, rows, columns, groups, *steps, filters // groups), (0, 1, 4, 2, 5, 3, 6)
+    )
+    whole = phases.reshape(n, rows * steps[0], columns * steps[1], filters)
+    return _finished(shapes.region(whole, (0, *crops, 0), (1, 1, 1, 1), (n, *wanted, filters)), bias, x, op)
+
+
+class _Pool:
+    """The windows of a 2-D pool."""
+
+    def __init__(
+        self,
+        op: str,
+        x: Tensor,
+        kernel_size: PerAxis,
+        stride: PerAxis | None,
+        padding: PerAxis,
+        dilation: PerAxis,
+        ceil_mode: bool,
+    ) -> None:
+        if x.ndim not in (3, 4):
+            raise ShapeError(f"{op}: the input is [n, channels, height, width], not {x.shape}")
+        self.op = op
+        self.taps = _per_axis(kernel_size, 2, op, "kernel_size")
+        self.steps = _per_axis(kernel_size if stride is None else stride, 2, op, "stride")
+        self.gaps = _per_axis(dilation, 2, op, "dilation")
+        self.padding = _per_axis(padding, 2, op, "padding", lowest=0)
+        self.margins: list[tuple[Size, Size]] = []
+        for size, taps, step, gap, width in zip(x.shape[-2:], self.taps, self.steps, self.gaps, self.padding):
+            reach = (taps - 1) * gap + 1
+            if 2 * width > reach:
+                raise ShapeError(f"{op}: padding {padding} is more than half the window {kernel_size}")
+            # Rounding up adds a last, partial window, unless that would start beyond the input.
+            last = smallest((size + 2 * width - reach + step - 1) // step, (size + width - 1) // step)
+            self.margins.append(
+                (width, largest(last * step + reach - size - width, 0) if ceil_mode else width)
+            )
+
+    def windows(self, x: Tensor, fill: float) -> Tensor:
+        return _windows(x, self.taps, self.steps, self.gaps, self.margins, fill, self.op)
+
+
+def max_pool2d(
+    x: Operand,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest value of each window of `[n, channels, height, width]`."""
+    x = as_tensor(x, "max_pool2d")
+    pool = _Pool("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
+    return reduce(MAX, pool.windows(x, dtypes.limits(x.dtype)[0]), (-2, -1), False)
+
+
+def avg_pool2d(
+    x: Operand,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of `[n, channels, height, width]`."""
+    x = as_float(x, "avg_pool2d")
+    pool = _Pool("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
+    totals = pool.windows(widen(x), 0).sum((-2, -1))
+    if not ceil_mode and (count_include_pad or not any(pool.padding)):
+        return cast(totals / (pool.taps[0] * pool.taps[1]), x.dtype)
+    counts = []
+    for size, count, taps, step, width in zip(
+        x.shape[-2:], totals.shape[-2:], pool.taps, pool.steps, pool.padding
+    ):
+        starts, counted = iota(count) * step - width, width * count_include_pad
+        counts.append(maths.minimum(starts + taps, size + counted) - maths.maximum(starts, -counted))
+    return cast(totals / (counts[0][:, None] * counts[1]), x.dtype)

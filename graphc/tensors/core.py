@@ -1,0 +1,323 @@
+"""`Tensor`: a formula over leaves."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from graphc.errors import ShapeError, UsageError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import Array, DType, DTypeLike
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.ir.sources import LEAF
+from graphc.symbolic import Dim, Shape, Size
+from graphc.tensors import activations, creation, indexing, maths, products, reductions, shapes, sorting
+from graphc.tensors.data import array_for
+from graphc.tensors.operands import Operand, as_int, as_tensor
+from graphc.tensors.storage import Contents, Storage
+
+if TYPE_CHECKING:
+    from graphc.tensors.operands import ShapeLike
+
+__all__ = ["Parameter", "Tensor", "shapes"]
+
+Operator = Callable[["Tensor", Operand], "Tensor"]
+
+
+def _operator(function: Callable[[Operand, Operand], Tensor], reflected: bool = False) -> Operator:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        if other is None or isinstance(other, str):
+            return NotImplemented  # type: ignore[no-any-return]
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _operators(function: Callable[[Operand, Operand], Tensor]) -> tuple[Operator, Operator]:
+    return _operator(function), _operator(function, reflected=True)
+
+
+class Tensor:
+    """A formula over leaves. Building one computes nothing, and checks shapes and dtypes at once.
+
+    Make one with `gc.input`, `gc.tensor` or any array function. Tensors hash by identity.
+    """
+
+    __slots__ = ("__weakref__", "node")
+    __array_ufunc__ = None  # so that an array on the left leaves the operator to us
+
+    node: Node
+
+    def __init__(self) -> None:
+        raise UsageError("make a Tensor with gc.tensor(data) or gc.input(name, shape)")
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes of the axes: ints, and `Dim`s where they are dynamic."""
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return self.node.size
+
+    @property
+    def name(self) -> str | None:
+        """An input's name; None for any other tensor."""
+        return self.storage.name if self.is_leaf else None
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.node.op is LEAF
+
+    @property
+    def storage(self) -> Storage:
+        if not self.is_leaf:
+            raise UsageError(
+                f"only a leaf has a value to write, and this tensor is the result of {self.node.op.name}; "
+                "use gc.input, gc.tensor or gc.Parameter, or make it a leaf with realize()"
+            )
+        return self.node["storage"]  # type: ignore[no-any-return]
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether optimizers train this leaf."""
+        return self.is_leaf and self.storage.trainable
+
+    @requires_grad.setter
+    def requires_grad(self, trainable: bool) -> None:
+        self.storage.trainable = bool(trainable)
+
+    def set(self, data: object) -> Self:
+        """Give this leaf a copy of `data`. Every program sees it from its next run, and none recompiles."""
+        what = f"input '{self.storage.name}'" if self.storage.name else "set: the leaf"
+        array = array_for(data, self.dtype, what, copy=True)
+        fixed_sizes_differ = any(
+            isinstance(own, int) and own != new for own, new in zip(self.shape, array.shape)
+        )
+        if array.ndim != self.ndim or fixed_sizes_differ:
+            raise ShapeError(f"{what} has shape {self.shape}, but the value has shape {array.shape}")
+        self.storage.write(Contents(array))
+        return self
+
+    def numpy(
+        self, *, device: str | None = None, optimize: bool = True, dims: Mapping[str, int] | None = None
+    ) -> Array:
+        """Run the graph on the leaves' values of now. Each graph structure is compiled once."""
+        from graphc.program.implicit import retrieve
+
+        return retrieve(self, device=device, optimize=optimize, dims=dims)[0]
+
+    def realize(
+        self, *, device: str | None = None, optimize: bool = True, dims: Mapping[str, int] | None = None
+    ) -> Tensor:
+        """Run now, wait, and return a new leaf of fixed shape on the device. Of a leaf, a snapshot."""
+        from graphc.program.implicit import realize
+
+        return realize(self, device=device, optimize=optimize, dims=dims)
+
+    def item(self) -> Any:
+        """The value of a tensor with one element, as a Python number."""
+        values = self.numpy()
+        if values.size != 1:
+            raise ShapeError(f"item: it needs one element, but the shape is {values.shape}")
+        return values.item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        name = f"{self.name!r}, " if self.name else ""
+        return f"{type(self).__name__}({name}shape={self.shape}, dtype={self.dtype})"
+
+    def __str__(self) -> str:
+        leaves = (node["storage"] for node in walk([self.node]) if node.op is LEAF)
+        if not all(storage.contents or storage.random for storage in leaves):
+            return repr(self)
+        try:
+            return str(self.numpy())
+        except UsageError:  # a dim that only a call can give
+            return repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A leaf's copy has a value of its own, so a copied model shares no weights."""
+        twin = object.__new__(type(self))
+        twin.node = self.node
+        if self.is_leaf:
+            contents = self.storage.contents
+            storage = Storage(contents and Contents(contents.to_numpy()), name=self.name)
+            storage.trainable = self.requires_grad
+            twin.node = LEAF(storage=storage, shape=self.shape, dtype=self.dtype)
+        return twin
+
+    def __bool__(self) -> NoReturn:
+        raise UsageError(
+            "a Tensor has no truth value, since it is computed later; "
+            "choose with gc.where(condition, a, b), or run it now with .item()"
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise UsageError("a tensor without axes has no length")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return indexing.Selection(self, index).get()
+
+    def __setitem__(self, index: Any, values: Any) -> NoReturn:
+        raise UsageError("a Tensor cannot be changed in place; write x = x.at[index].set(values)")
+
+    @property
+    def at(self) -> indexing.At:
+        """`x.at[index].set(values)` and `.add(values)` give a changed tensor."""
+        return indexing.At(self)
+
+    @property
+    def T(self) -> Tensor:
+        """All axes reversed, as NumPy's. `mT` swaps only the last two."""
+        return shapes.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return shapes.swapaxes(self, -2, -1)
+
+    def reshape(self, *shape: ShapeLike) -> Tensor:
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
+
+    def permute(self, *axes: Any) -> Tensor:
+        return shapes.transpose(
+            self, axes[0] if len(axes) == 1 and not hasattr(axes[0], "__int__") else axes or None
+        )
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """NumPy's: the axes in the order given."""
+        if len(axes) == 2:
+            first, second = (as_int(axis, "transpose", "an axis") for axis in axes)
+            if self.ndim != 2 or (first % 2, second % 2) == (0, 1):
+                raise _TwoMeanings(
+                    f"transpose{axes} swaps two axes in PyTorch, but lists all the axes in NumPy and here; "
+                    f"use swapaxes{axes}, or pass the whole order as a tuple"
+                )
+        return self.permute(*axes)
+
+    def split(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise _TwoMeanings(
+            "x.split(n) makes parts of size n in PyTorch, but n parts in NumPy; "
+            "use gc.split(x, number_of_parts, axis) or gc.split(x, [indices], axis)"
+        )
+
+    def chunk(self, chunks: int, axis: int = 0) -> Sequence[Tensor]:
+        """That many equal parts."""
+        return shapes.split(self, chunks, axis)
+
+    def masked_fill(self, mask: Operand, value: Operand) -> Tensor:
+        """`value` where `mask` is true."""
+        return maths.where(mask, value, self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return maths.floor_divide(other, self), maths.remainder(other, self)
+
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = maths.negative, maths.abs, maths.invert
+    __eq__, __ne__ = _operator(maths.equal), _operator(maths.not_equal)  # type: ignore[assignment]
+    __lt__, __gt__ = _operators(maths.less)
+    __le__, __ge__ = _operators(maths.less_equal)
+    __add__, __radd__ = _operators(maths.add)
+    __sub__, __rsub__ = _operators(maths.subtract)
+    __mul__, __rmul__ = _operators(maths.multiply)
+    __truediv__, __rtruediv__ = _operators(maths.divide)
+    __floordiv__, __rfloordiv__ = _operators(maths.floor_divide)
+    __mod__, __rmod__ = _operators(maths.remainder)
+    __pow__, __rpow__ = _operators(maths.pow)
+    __and__, __rand__ = _operators(maths.bitwise_and)
+    __or__, __ror__ = _operators(maths.bitwise_or)
+    __xor__, __rxor__ = _operators(maths.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(maths.left_shift)
+    __rshift__, __rrshift__ = _operators(maths.right_shift)
+    __matmul__, __rmatmul__ = _operators(products.matmul)
+
+    abs, sign, floor, ceil, round = maths.abs, maths.sign, maths.floor, maths.ceil, maths.round
+    exp, expm1, log, log1p, sqrt, rsqrt = (
+        maths.exp,
+        maths.expm1,
+        maths.log,
+        maths.log1p,
+        maths.sqrt,
+        maths.rsqrt,
+    )
+    sin, cos, tanh, erf, sigmoid = maths.sin, maths.cos, maths.tanh, maths.erf, maths.sigmoid
+    pow, maximum, minimum, clip, clamp = maths.pow, maths.maximum, maths.minimum, maths.clip, maths.clip
+    isnan, isinf, isfinite = maths.isnan, maths.isinf, maths.isfinite
+    astype, bitcast, detach = maths.astype, maths.bitcast, maths.stop_gradient
+    sum, prod, mean, var, std = (
+        reductions.sum,
+        reductions.prod,
+        reductions.mean,
+        reductions.var,
+        reductions.std,
+    )
+    max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
+    any, all, cumsum, logsumexp = reductions.any, reductions.all, reductions.cumsum, reductions.logsumexp
+    flatten, swapaxes, broadcast_to, flip = shapes.flatten, shapes.swapaxes, shapes.broadcast_to, shapes.flip
+    squeeze, expand_dims, unsqueeze = shapes.squeeze, shapes.expand_dims, shapes.expand_dims
+    tile, tril, triu = shapes.tile, shapes.tril, shapes.triu
+    take, take_along_axis, matmul = indexing.take, indexing.take_along_axis, products.matmul
+    sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
+    relu, gelu, silu = activations.relu, activations.gelu, activations.silu
+    softmax, log_softmax = activations.softmax, activations.log_softmax
+
+
+class _TwoMeanings(ShapeError, UsageError):
+    """A call that NumPy and PyTorch read differently, so that either reading would surprise someone."""
+
+
+class Parameter(Tensor):
+    """A trainable leaf holding a copy of `data`. Set `requires_grad = False` to freeze it."""
+
+    __slots__ = ()
+
+    def __init__(self, data: object, requires_grad: bool = True, *, dtype: DTypeLike | None = None) -> None:
+        self.node = creation.tensor(data, dtype).node
+        self.requires_grad = requires_grad and dtypes.is_float(self.dtype)
+
+
+Dim.as_scalar = lambda size: as_tensor(size, "dim")

@@ -1,0 +1,225 @@
+"""NumPy's indexing, for reading (`x[index]`) and for writing into a copy (`x.at[index]`)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphc.errors import DTypeError, IndexRangeError, ShapeError, UsageError
+from graphc.ir import dtypes
+from graphc.ir.elementwise import CHECK_INDEX
+from graphc.ir.structured import ASSIGN, GATHER, SCATTER
+from graphc.ir.views import inverse_permutation
+from graphc.symbolic import Dim, Size, ceil_div, largest, smallest
+from graphc.tensors import core, maths, shapes
+from graphc.tensors.creation import iota
+from graphc.tensors.operands import (
+    Operand,
+    apply,
+    as_axis,
+    as_size,
+    as_tensor,
+    broadcast,
+    cast,
+    common_shape,
+    is_scalar,
+    promoted,
+    require,
+    stretch,
+)
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+
+def checked(indices: Operand, size: Size, caller: str, *, wrap: bool = True) -> Tensor:
+    """Indices into an axis of `size`, as int64 from 0. Without `wrap`, a negative one is out of range."""
+    empty_list = isinstance(indices, list | tuple) and not len(indices)
+    index = as_tensor(np.zeros(0, dtypes.int64) if empty_list else indices, caller)
+    if index.dtype == dtypes.bool_:
+        raise UsageError(
+            f"{caller}: a mask would give a shape that depends on the data; use gc.where(mask, x, other)"
+        )
+    if not dtypes.is_integer(index.dtype):
+        raise DTypeError(f"{caller}: indices must be integers, not {index.dtype}")
+    if index.dtype == dtypes.uint64:
+        index = maths.minimum(index, 2**63 - 1)  # or the largest would pass for small negative ones
+    return apply(CHECK_INDEX, cast(index, dtypes.int64), size=size, wrap=wrap, caller=caller)
+
+
+def _from_start(position: Size, size: Size) -> Size:
+    """A position that counts from the end when it is negative, as a formula that holds for either sign."""
+    return position + size * smallest(largest(-position, 0), 1)
+
+
+def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
+    """The start, step and count of a slice, clamped as NumPy clamps."""
+    if any(isinstance(bound, core.Tensor) for bound in (item.start, item.stop, item.step)):
+        raise UsageError(
+            "index: a slice's bounds are ints or dims, since they decide a shape; "
+            "use gc.dim(name), or index with start + gc.arange(count)"
+        )
+    step = 1 if item.step is None else as_size(item.step, "index")
+    if step == 0:
+        raise ShapeError("index: a slice's step cannot be 0")
+    start, stop = (
+        None if bound is None else _from_start(as_size(bound, "index"), size)
+        for bound in (item.start, item.stop)
+    )
+    # A start beyond the far end needs no clamp: the count is 0 then.
+    if isinstance(step, Dim) or step > 0:
+        start, stop = (
+            0 if start is None else largest(start, 0),
+            size if stop is None else smallest(stop, size),
+        )
+        return start, step, largest(ceil_div(stop - start, step), 0)
+    start, stop = (
+        size - 1 if start is None else smallest(start, size - 1),
+        -1 if stop is None else largest(stop, -1),
+    )
+    return start, step, largest(ceil_div(start - stop, -step), 0)
+
+
+def _one_item_for_each_axis(index: Any, rank: int) -> list[Any]:
+    """The index with slices for what it leaves out. An Ellipsis stays only where it stands for no axis."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+    if len(ellipses) > 1:
+        raise IndexRangeError("index: it can hold only one '...'")
+    missing = rank - sum(item is not None and item is not Ellipsis for item in items)
+    if missing < 0:
+        raise IndexRangeError(f"index: {rank - missing} indices for a tensor with {rank} axes")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + bool(missing)] = [slice(None)] * missing
+    return items
+
+
+def _is_position(item: object) -> bool:
+    return isinstance(item, int | np.integer | Dim) and not isinstance(item, bool)
+
+
+class Selection:
+    """The part of a tensor that an index names: a box cut by slices, then what index tensors pick from it."""
+
+    def __init__(self, x: Tensor, index: Any) -> None:
+        items = _one_item_for_each_axis(index, x.ndim)
+        is_basic = [item is None or item is Ellipsis or isinstance(item, slice) for item in items]
+        picking = not all(basic or _is_position(item) for basic, item in zip(is_basic, items))
+        cuts: list[tuple[Size, Size, Size]] = []
+        box_shape: list[Size] = []
+        picks: dict[int, Tensor] = {}
+        for item in (item for item in items if item is not Ellipsis):
+            if item is None:
+                box_shape.append(1)
+                continue
+            size = x.shape[len(cuts)]
+            if isinstance(item, slice):
+                cuts.append(_resolve(item, size))
+                x = (
+                    require(x, 1, "<=", step * step, "index: a step is 0")
+                    if isinstance(step := cuts[-1][1], Dim)
+                    else x
+                )
+                box_shape.append(cuts[-1][2])
+            elif _is_position(item):
+                at = as_size(item, "index")
+                complaint = f"index: {at} is out of range for axis {len(cuts)} of {x.shape}"
+                x = require(x, -size, "<=", at, complaint, IndexRangeError)
+                x = require(x, at + 1, "<=", size, complaint, IndexRangeError)
+                cuts.append((_from_start(at, size), 1, 1))
+                if picking:  # beside index tensors, NumPy counts an int as one of them
+                    picks[len(box_shape)] = as_tensor(0, "index")
+                    box_shape.append(1)
+            else:
+                picks[len(box_shape)] = checked(item, size, "index")
+                cuts.append((0, 1, size))
+                box_shape.append(size)
+        self._whole = x
+        self._starts, self._steps, self._counts = (tuple(cut[field] for cut in cuts) for field in range(3))
+        self._indices = broadcast("index", *picks.values()) if picks else []
+        # Index tensors that stand apart put their axes first.
+        places = [at for at, basic in enumerate(is_basic) if not basic]
+        together = not picks or places[-1] - places[0] < len(places)
+        self._axis = min(picks, default=0) if together else 0
+        self._order = sorted(range(len(box_shape)), key=lambda axis: not together and axis not in picks)
+        box = shapes.reshape(shapes.region(x, self._starts, self._steps, self._counts), box_shape)
+        self._box = shapes.transpose(box, self._order)
+
+    def get(self) -> Tensor:
+        return apply(GATHER, self._box, *self._indices, axis=self._axis) if self._indices else self._box
+
+    def set(self, values: Operand) -> Tensor:
+        """A tensor with `values` in the selected places. Of repeated indices the last wins."""
+        return self._write(values, add=False)
+
+    def add(self, values: Operand) -> Tensor:
+        """A tensor with `values` added in the selected places. Repeated indices add up."""
+        return self._write(values, add=True)
+
+    def _write(self, values: Operand, add: bool) -> Tensor:
+        box = self._conformed(values, "at.add" if add else "at.set")
+        if self._indices:
+            box = apply(SCATTER, self._box, box, *self._indices, axis=self._axis, add=add)
+        elif add:
+            box = self._box + box
+        box = shapes.reshape(shapes.transpose(box, inverse_permutation(self._order)), self._counts)
+        if (
+            self._indices
+            and shapes.region(self._whole, self._starts, self._steps, self._counts) is self._whole
+        ):
+            return box
+        return apply(ASSIGN, self._whole, box, starts=self._starts, steps=self._steps)
+
+    def _conformed(self, values: Operand, op: str) -> Tensor:
+        dtype, shape = self._whole.dtype, self.get().shape
+        new = promoted(op, self._whole, values)[1] if is_scalar(values) else as_tensor(values, op)
+        if dtypes.is_float(new.dtype) and not dtypes.is_float(dtype):
+            raise DTypeError(f"{op}: {new.dtype} values do not go into {dtype}; convert them with astype")
+        complaint = f"{op}: values of shape {new.shape} do not fit the selected {shape}"
+        new = shapes.squeeze(new, [at for at in range(new.ndim - len(shape)) if new.shape[at] == 1])
+        return stretch(cast(new, dtype), shape, complaint)
+
+
+class At:
+    """`x.at[index]`, which has `set`, `add` and `get`."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __getitem__(self, index: Any) -> Selection:
+        return Selection(self._x, index)
+
+
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
+    """The elements at `indices` along `axis`, or in the flattened tensor."""
+    x = shapes.flatten(x) if axis is None else as_tensor(x, "take")
+    axis = as_axis(axis or 0, x.ndim, "take")
+    return apply(GATHER, x, checked(indices, x.shape[axis], "take"), axis=axis)
+
+
+def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take_along_axis` for indices that are already checked."""
+    complaint = f"take_along_axis: indices of shape {indices.shape} do not fit {x.shape} along axis {axis}"
+    if indices.ndim != x.ndim:
+        raise ShapeError(complaint)
+    shape = common_shape([shapes.replaced(x.shape, axis, 1), indices.shape])
+    x = stretch(x, shapes.replaced(shape, axis, x.shape[axis]), complaint)
+    grid = [iota(size).reshape(shapes.replaced((1,) * x.ndim, at, size)) for at, size in enumerate(shape)]
+    grid[axis] = indices
+    return apply(GATHER, x, *(stretch(index, shape, complaint) for index in grid), axis=0)
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tensor:
+    """From each line along `axis`, the elements that the matching line of `indices` names."""
+    x = shapes.flatten(x) if axis is None else as_tensor(x, "take_along_axis")
+    axis = as_axis(axis or 0, x.ndim, "take_along_axis")
+    return pick_along(x, checked(indices, x.shape[axis], "take_along_axis"), axis)
+
+
+def embedding(ids: Operand, table: Operand) -> Tensor:
+    """The rows of `table` that `ids` name. Unlike an index, an id cannot be negative."""
+    table = as_tensor(table, "embedding")
+    if table.ndim < 1:
+        raise ShapeError("embedding: the table has no rows")
+    return apply(GATHER, table, checked(ids, table.shape[0], "embedding", wrap=False), axis=0)

@@ -1,0 +1,201 @@
+"""Elementwise functions, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from graphc.errors import DTypeError
+from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.tensors.operands import (
+    Operand,
+    apply,
+    as_float,
+    as_tensor,
+    broadcast,
+    cast,
+    composite,
+    promoted,
+    widen,
+)
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+
+def _of_floats(op: ew.Elementwise, summary: str) -> Callable[[Operand], Tensor]:
+    def function(x: Operand) -> Tensor:
+        return apply(op, as_float(x, op.name))
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"{summary} Integers give float32."
+    return function
+
+
+def _of_two(
+    op: ew.Elementwise, summary: str, on_bool: ew.Elementwise | None = None
+) -> Callable[[Operand, Operand], Tensor]:
+    def function(x: Operand, y: Operand) -> Tensor:
+        operands = broadcast(op.name, *promoted(op.name, x, y, floating=op.takes == dtypes.FLOATS))
+        return apply(on_bool if on_bool and operands[0].dtype == dtypes.bool_ else op, *operands)
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = summary
+    return function
+
+
+exp = _of_floats(ew.EXP, "e to the power `x`.")
+expm1 = _of_floats(ew.EXPM1, "`exp(x) - 1`, accurate near 0.")
+log = _of_floats(ew.LOG, "The natural logarithm.")
+log1p = _of_floats(ew.LOG1P, "`log(1 + x)`, accurate near 0.")
+sqrt = _of_floats(ew.SQRT, "The square root.")
+sin = _of_floats(ew.SIN, "The sine.")
+cos = _of_floats(ew.COS, "The cosine.")
+tanh = _of_floats(ew.TANH, "The hyperbolic tangent.")
+erf = _of_floats(ew.ERF, "The error function.")
+sigmoid = _of_floats(ew.SIGMOID, "`1 / (1 + exp(-x))`.")
+
+add = _of_two(ew.ADD, "`x + y`.", on_bool=ew.OR)
+subtract = _of_two(ew.SUBTRACT, "`x - y`.")
+multiply = _of_two(ew.MULTIPLY, "`x * y`.", on_bool=ew.AND)
+divide = _of_two(ew.DIVIDE, "`x / y`. Integers give float32.")
+floor_divide = _of_two(ew.FLOOR_DIVIDE, "`x // y`, rounded down. An integer divided by 0 gives 0.")
+remainder = _of_two(ew.REMAINDER, "`x % y`, with the sign of `y`.")
+pow = _of_two(ew.POW, "`x ** y`. An integer to a negative power is truncated.")
+maximum = _of_two(ew.MAXIMUM, "The larger of each pair; NaN if either is.")
+minimum = _of_two(ew.MINIMUM, "The smaller of each pair; NaN if either is.")
+bitwise_and = _of_two(ew.AND, "`x & y`.")
+bitwise_or = _of_two(ew.OR, "`x | y`.")
+bitwise_xor = _of_two(ew.XOR, "`x ^ y`.")
+left_shift = _of_two(ew.LEFT_SHIFT, "`x << y`. A count outside the width shifts everything out.")
+right_shift = _of_two(ew.RIGHT_SHIFT, "`x >> y`. A count outside the width shifts everything out.")
+equal = _of_two(ew.EQUAL, "`x == y`.")
+not_equal = _of_two(ew.NOT_EQUAL, "`x != y`.")
+less = _of_two(ew.LESS, "`x < y`.")
+less_equal = _of_two(ew.LESS_EQUAL, "`x <= y`.")
+
+
+def negative(x: Operand) -> Tensor:
+    """`-x`."""
+    return apply(ew.NEGATIVE, as_tensor(x, "negative"))
+
+
+def invert(x: Operand) -> Tensor:
+    """`~x`."""
+    return apply(ew.INVERT, as_tensor(x, "invert"))
+
+
+def abs(x: Operand) -> Tensor:
+    """The absolute value."""
+    x = as_tensor(x, "abs")
+    return x if x.dtype.kind in "bu" else apply(ew.ABS, x)
+
+
+def _whole(op: ew.Elementwise, x: Operand) -> Tensor:
+    x = as_tensor(x, op.name)
+    return apply(op, x) if dtypes.is_float(x.dtype) else x
+
+
+def floor(x: Operand) -> Tensor:
+    """The nearest whole number below."""
+    return _whole(ew.FLOOR, x)
+
+
+def ceil(x: Operand) -> Tensor:
+    """The nearest whole number above."""
+    return _whole(ew.CEIL, x)
+
+
+def round(x: Operand) -> Tensor:
+    """The nearest whole number; of two, the even one."""
+    return _whole(ew.ROUND, x)
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
+    """`x` where `condition` is true or not zero, and `y` elsewhere."""
+    chosen = cast(as_tensor(condition, "where"), dtypes.bool_)
+    return apply(ew.WHERE, *broadcast("where", chosen, *promoted("where", x, y)))
+
+
+@composite
+def RSQRT(x: Tensor) -> Tensor:
+    return cast(1 / sqrt(widen(x)), x.dtype)
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return apply(RSQRT, as_float(x, "rsqrt"))
+
+
+@composite
+def SIGN(x: Tensor) -> Tensor:
+    return where(x == x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype), x)
+
+
+def sign(x: Operand) -> Tensor:
+    """-1, 0 or 1; NaN for NaN."""
+    x = as_tensor(x, "sign")
+    return x if x.dtype == dtypes.bool_ else apply(SIGN, x)
+
+
+@composite
+def CLIP(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`x`, kept between `min` and `max`. Either bound may be None."""
+    x, *given = promoted("clip", x, *(bound for bound in (min, max) if bound is not None))
+    lowest, highest = dtypes.limits(x.dtype)
+    bounds = (lowest if min is None else given[0], highest if max is None else given[-1])
+    return apply(CLIP, *broadcast("clip", *promoted("clip", x, *bounds)))
+
+
+@composite
+def ISNAN(x: Tensor) -> Tensor:
+    return x != x
+
+
+def isnan(x: Operand) -> Tensor:
+    """True where `x` is NaN."""
+    return apply(ISNAN, as_tensor(x, "isnan"))
+
+
+@composite
+def ISINF(x: Tensor) -> Tensor:
+    return abs(x) == math.inf
+
+
+def isinf(x: Operand) -> Tensor:
+    """True where `x` is infinite, with either sign."""
+    return apply(ISINF, as_float(x, "isinf"))
+
+
+def isfinite(x: Operand) -> Tensor:
+    """True where `x` is neither infinite nor NaN."""
+    return abs(as_float(x, "isfinite")) < math.inf
+
+
+def astype(x: Operand, dtype: DTypeLike) -> Tensor:
+    """`x` in another dtype. Float to integer truncates and saturates, and NaN gives 0."""
+    return cast(as_tensor(x, "astype"), as_dtype(dtype))
+
+
+def bitcast(x: Operand, dtype: DTypeLike) -> Tensor:
+    """The same bits, read as another dtype of the same width."""
+    x, wanted = as_tensor(x, "bitcast"), as_dtype(dtype)
+    if x.dtype == wanted:
+        return x
+    if x.dtype.itemsize != wanted.itemsize or wanted == dtypes.bool_:
+        raise DTypeError(
+            f"bitcast: {x.dtype} cannot be read as {wanted}: it needs a number type of its width"
+        )
+    return cast(x, wanted) if x.dtype == dtypes.bool_ else apply(ew.BITCAST, x, dtype=wanted)
+
+
+def stop_gradient(x: Operand) -> Tensor:
+    """`x`, as a constant to `grad`."""
+    return apply(ew.STOP_GRADIENT, as_tensor(x, "stop_gradient"))

@@ -1,0 +1,226 @@
+"""What every array function does first: make tensors of its operands, and agree on dtype and shape."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from graphc.errors import DTypeError, GraphcError, ShapeError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import Array, DType
+from graphc.ir.elementwise import CAST
+from graphc.ir.node import Node, Op
+from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant
+from graphc.ir.structured import Composite
+from graphc.ir.views import BROADCAST, RELABEL
+from graphc.symbolic import Dim, Requirement, Shape, Size, dim
+from graphc.tensors import core
+from graphc.tensors.data import natural_array
+from graphc.tensors.storage import Contents, Storage
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+Scalar: TypeAlias = "float | Dim | np.generic"
+Operand: TypeAlias = "Tensor | Scalar | Array | Sequence[Any]"
+ShapeLike: TypeAlias = "Size | str | Sequence[Size | str]"
+Axes: TypeAlias = "int | Sequence[int] | None"
+
+
+def wrap(node: Node) -> Tensor:
+    tensor = object.__new__(core.Tensor)
+    tensor.node = node
+    return tensor
+
+
+def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
+    return wrap(op(*(tensor.node for tensor in inputs), **attributes))
+
+
+def composite(body: Callable[..., Tensor]) -> Composite:
+    """Make an op of a function on tensors. Its caller has checked the arguments: a body requires nothing."""
+    name = body.__name__.strip("_").lower()
+    return Composite(name, lambda *inputs, **attributes: body(*map(wrap, inputs), **attributes).node)
+
+
+def leaf_of(contents: Contents) -> Tensor:
+    return wrap(LEAF(storage=Storage(contents), shape=contents.shape, dtype=contents.dtype))
+
+
+def is_scalar(value: object) -> bool:
+    """Whether `value` takes its dtype from the tensor that it meets."""
+    return isinstance(value, int | float | Dim | np.generic)
+
+
+def scalar_dtype(value: object) -> DType:
+    """The dtype of a scalar that meets no tensor."""
+    if isinstance(value, bool | np.bool_):
+        return dtypes.bool_
+    return dtypes.int64 if isinstance(value, int | Dim | np.integer) else dtypes.float32
+
+
+def scalar(value: Any, dtype: DType, op: str) -> Tensor:
+    """A number or a `Dim` as a tensor of `dtype`, which must be able to hold it."""
+    low, high = dtypes.limits(dtype)
+    complaint = f"{op}: {value} does not fit in {dtype}"
+    if isinstance(value, Dim):
+        result = cast(wrap(FORMULA(formula=value)), dtype)
+        if dtypes.is_integer(dtype) and dtype != dtypes.int64:
+            result = require(result, int(low), "<=", value, complaint, DTypeError)
+            result = require(result, value, "<=", int(high), complaint, DTypeError)
+        return result
+    number = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, int | float):
+        raise DTypeError(f"{op}: expected a real number, but got {value!r}")
+    if dtypes.is_integer(dtype) and not low <= number <= high:
+        raise DTypeError(complaint)
+    return wrap(constant(float(number) if dtypes.is_float(dtype) else number, dtype))
+
+
+def as_tensor(value: Operand, op: str) -> Tensor:
+    if isinstance(value, core.Tensor):
+        return value
+    if is_scalar(value):
+        return scalar(value, scalar_dtype(value), op)
+    if isinstance(value, list | tuple) and any(isinstance(item, core.Tensor | Dim) for item in value):
+        return core.shapes.stack(value)
+    return leaf_of(Contents(np.array(natural_array(value, op), order="C")))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else apply(CAST, x, dtype=dtype)
+
+
+def as_float(value: Operand, op: str) -> Tensor:
+    x = as_tensor(value, op)
+    return x if dtypes.is_float(x.dtype) else cast(x, dtypes.float32)
+
+
+def widen(x: Tensor) -> Tensor:
+    """A 16-bit float as float32; anything else as it is."""
+    return cast(x, dtypes.working(x.dtype))
+
+
+def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
+    """`values` as tensors of their common dtype, which with `floating` is a float."""
+    tensors = [None if is_scalar(value) else as_tensor(value, op) for value in values]
+    common = dtypes.bool_
+    for tensor in tensors:
+        if tensor is not None:
+            if floating and not dtypes.is_float(tensor.dtype):
+                continue
+            try:
+                common = dtypes.promote(common, tensor.dtype)
+            except DTypeError as error:
+                raise DTypeError(f"{op}: {error}") from None
+    for own in (scalar_dtype(value) for value in values if is_scalar(value)):
+        if common == dtypes.bool_ or (dtypes.is_float(own) and not dtypes.is_float(common)):
+            common = own
+    if floating and not dtypes.is_float(common):
+        common = dtypes.float32
+    return [scalar(v, common, op) if t is None else cast(t, common) for v, t in zip(values, tensors)]
+
+
+def require(
+    x: Tensor,
+    left: Size,
+    relation: Literal["==", "<="],
+    right: Size,
+    complaint: str,
+    error: type[GraphcError] = ShapeError,
+) -> Tensor:
+    """`x`, on a condition that fails now if it can never hold, and is otherwise checked before launch."""
+    requirement = Requirement(left, relation, right, complaint, error)
+    return apply(REQUIRE, x, requirement=requirement) if requirement.is_open() else x
+
+
+def fit(x: Tensor, shape: Shape, complaint: str) -> Tensor:
+    """`x` under `shape`, whose sizes must equal its own."""
+    if x.shape == shape:
+        return x
+    if x.ndim != len(shape):
+        raise ShapeError(complaint)
+    for own, wanted in zip(x.shape, shape):
+        x = require(x, own, "==", wanted, complaint)
+    return apply(RELABEL, x, shape=shape)
+
+
+def simplest(sizes: Iterable[Size]) -> Size:
+    """Of sizes that must be equal, the one to go on with: a number, or else the shortest formula."""
+    return min(sizes, key=lambda size: (isinstance(size, Dim), len(str(size)), str(size)))
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """The shape that `shapes` broadcast to. Only the number 1 stretches, never a dim that may be 1."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
+    return tuple(simplest({size for size in column if size != 1} or {1}) for column in columns)
+
+
+def stretch(x: Tensor, shape: Shape, complaint: str) -> Tensor:
+    """`x` broadcast to `shape`."""
+    if x.ndim > len(shape):
+        raise ShapeError(complaint)
+    x = fit(
+        x,
+        tuple(1 if own == 1 else size for own, size in zip(x.shape, shape[len(shape) - x.ndim :])),
+        complaint,
+    )
+    if x.shape == shape:
+        return x
+    if x.node.op is CONSTANT:
+        return wrap(CONSTANT(bits=x.node["bits"], shape=shape, dtype=x.dtype))
+    return apply(BROADCAST, x, shape=shape)
+
+
+def broadcast(op: str, *tensors: Tensor) -> list[Tensor]:
+    shapes = [tensor.shape for tensor in tensors]
+    if len(set(shapes)) == 1:
+        return list(tensors)
+    shape = common_shape(shapes)
+    complaint = f"{op}: shapes do not broadcast: {' and '.join(map(str, shapes))}"
+    return [stretch(tensor, shape, complaint) for tensor in tensors]
+
+
+def as_int(value: object, op: str, what: str) -> int:
+    if not hasattr(value, "__index__"):
+        raise DTypeError(f"{op}: {what} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def as_size(value: object, op: str) -> Size:
+    if isinstance(value, str):
+        return dim(value)
+    return value if isinstance(value, Dim) else as_int(value, op, "a size")
+
+
+def as_sizes(sizes: object, op: str) -> Shape:
+    many = isinstance(sizes, list | tuple) or (isinstance(sizes, np.ndarray) and sizes.ndim > 0)
+    return tuple(as_size(size, op) for size in (sizes if many else [sizes]))  # type: ignore[attr-defined]
+
+
+def as_shape(shape: object, op: str) -> Shape:
+    sizes = as_sizes(shape, op)
+    for size in sizes:
+        Requirement(0, "<=", size, f"{op}: the shape {sizes} has a negative size").is_open()
+    return sizes
+
+
+def as_axis(axis: object, rank: int, op: str) -> int:
+    number = as_int(axis, op, "an axis")
+    if not -rank <= number < rank:
+        raise ShapeError(f"{op}: axis {number} is out of range for {rank} axes")
+    return number % rank
+
+
+def as_axes(axes: Axes, rank: int, op: str) -> tuple[int, ...]:
+    """Distinct axes, in the order given. None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(as_axis(axis, rank, op) for axis in (axes if isinstance(axes, Iterable) else [axes]))
+    if len(set(found)) < len(found):
+        raise ShapeError(f"{op}: an axis is repeated in {axes}")
+    return found

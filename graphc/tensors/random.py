@@ -1,0 +1,101 @@
+"""Random tensors. Each call is a stream of its own: one value within a run, and a fresh one each run.
+
+A stream is a leaf holding a key, which every run draws from one global counter. Element i is a hash of the
+key and i, written as ordinary integer ops, so every device gives the same bits at any thread count.
+"""
+
+from __future__ import annotations
+
+import math
+import secrets
+import threading
+from typing import TYPE_CHECKING, TypeVar
+
+import ml_dtypes
+
+from graphc.errors import DTypeError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType, DTypeLike, as_dtype
+from graphc.ir.sources import LEAF
+from graphc.symbolic import product
+from graphc.tensors import maths
+from graphc.tensors.creation import iota
+from graphc.tensors.operands import Operand, ShapeLike, as_float, as_int, as_shape, cast, widen, wrap
+from graphc.tensors.storage import Storage
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+Bits = TypeVar("Bits", int, "Tensor")
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _mix(bits: Bits) -> Bits:
+    """SplitMix64's output function."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift)) * multiplier & (2**64 - 1)
+    return bits ^ (bits >> 31)
+
+
+class _Keys:
+    """The process's random state: a seed, and how many keys have been drawn from it."""
+
+    def __init__(self) -> None:
+        self.state = (secrets.randbits(64), 0)
+        self._lock = threading.Lock()
+
+    def draw(self) -> int:
+        with self._lock:
+            seed, drawn = self.state
+            self.state = (seed, drawn + 1)
+        return _mix((_mix(seed) + (drawn + 1) * _GOLDEN) % 2**64)
+
+
+keys = _Keys()
+
+
+def manual_seed(seed: int) -> None:
+    """Restart the random sequence, for existing programs too."""
+    keys.state = (as_int(seed, "manual_seed", "the seed") % 2**64, 0)
+
+
+def _float_dtype(dtype: DTypeLike, op: str) -> DType:
+    found = as_dtype(dtype)
+    if not dtypes.is_float(found):
+        raise DTypeError(f"{op}: it draws floats, not {found}")
+    return found
+
+
+def _fractions(shape: ShapeLike, dtype: DType, op: str) -> Tensor:
+    """Uniform in [0, 1), with as many bits as `dtype` holds exactly."""
+    sizes = as_shape(shape, op)
+    key = wrap(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
+    bits = _mix(key + cast(iota(product(sizes)).reshape(sizes), dtypes.uint64) * _GOLDEN)
+    digits = int(ml_dtypes.finfo(dtype).nmant) + 1
+    wide = dtypes.working(dtype)
+    return cast(cast(cast(bits >> (64 - digits), dtypes.signed(wide)), wide) * 2.0**-digits, dtype)
+
+
+def uniform(
+    shape: ShapeLike = (), low: Operand = 0.0, high: Operand = 1.0, dtype: DTypeLike = dtypes.float32
+) -> Tensor:
+    """Values spread evenly from `low` to `high`; by default, in [0, 1)."""
+    return _fractions(shape, _float_dtype(dtype, "uniform"), "uniform") * (high - low) + low  # type: ignore[operator]
+
+
+def normal(
+    shape: ShapeLike = (), mean: Operand = 0.0, std: Operand = 1.0, dtype: DTypeLike = dtypes.float32
+) -> Tensor:
+    """Normally distributed values."""
+    wanted = _float_dtype(dtype, "normal")
+    radial, angular = (_fractions(shape, dtypes.working(wanted), "normal") for _ in range(2))
+    return cast(
+        maths.sqrt(-2 * maths.log(1 - radial)) * maths.cos(2 * math.pi * angular) * std + mean, wanted
+    )
+
+
+def categorical(logits: Operand, axis: int = -1) -> Tensor:
+    """One index along `axis`, drawn with the probabilities `softmax(logits)`."""
+    scores = widen(as_float(logits, "categorical"))
+    fractions = maths.maximum(_fractions(scores.shape, scores.dtype, "categorical"), 2.0**-64)
+    return (scores - maths.log(-maths.log(fractions))).argmax(axis)

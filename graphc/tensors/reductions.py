@@ -1,0 +1,177 @@
+"""Reductions and running sums. `axis` is one axis, several, or None for all."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.ir.node import Op
+from graphc.ir.structured import CUMSUM, MAX, MIN, PROD, SUM
+from graphc.symbolic import Size, product
+from graphc.tensors import maths, shapes
+from graphc.tensors.creation import iota
+from graphc.tensors.operands import (
+    Axes,
+    Operand,
+    apply,
+    as_axes,
+    as_axis,
+    as_float,
+    as_tensor,
+    cast,
+    composite,
+    require,
+    widen,
+)
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+
+def reduce(op: Op, x: Tensor, axis: Axes, keepdims: bool, **attributes: object) -> Tensor:
+    axes = tuple(sorted(as_axes(axis, x.ndim, op.name)))
+    result = apply(op, x, axes=axes, **attributes)
+    return shapes.expand_dims(result, axes) if keepdims else result
+
+
+def _count(x: Tensor, axes: tuple[int, ...]) -> Size:
+    return product(x.shape[axis] for axis in axes)
+
+
+def _summable(value: Operand, dtype: DTypeLike | None, op: str) -> Tensor:
+    x = as_tensor(value, op)
+    if dtype is not None:
+        return cast(x, as_dtype(dtype))
+    return x if dtypes.is_float(x.dtype) else cast(x, dtypes.int64)
+
+
+def _not_empty(value: Operand, axis: Axes, op: str) -> Tensor:
+    x = as_tensor(value, op)
+    for at in as_axes(axis, x.ndim, op):
+        x = require(x, 1, "<=", x.shape[at], f"{op}: axis {at} of {x.shape} is empty, so there is no answer")
+    return x
+
+
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The sum. Integers and bools give int64."""
+    x = _summable(x, dtype, "sum")
+    return reduce(MAX if x.dtype == dtypes.bool_ else SUM, x, axis, keepdims)
+
+
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The product. Integers and bools give int64."""
+    x = _summable(x, dtype, "prod")
+    return reduce(MIN if x.dtype == dtypes.bool_ else PROD, x, axis, keepdims)
+
+
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest value; NaN if there is one."""
+    return reduce(MAX, _not_empty(x, axis, "max"), axis, keepdims)
+
+
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest value; NaN if there is one."""
+    return reduce(MIN, _not_empty(x, axis, "min"), axis, keepdims)
+
+
+@composite
+def ANY(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return reduce(MAX, cast(x, dtypes.bool_), axes, False)
+
+
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether any value is true or not zero."""
+    return reduce(ANY, as_tensor(x, "any"), axis, keepdims)
+
+
+@composite
+def ALL(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return reduce(MIN, cast(x, dtypes.bool_), axes, False)
+
+
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every value is true or not zero."""
+    return reduce(ALL, as_tensor(x, "all"), axis, keepdims)
+
+
+@composite
+def MEAN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return cast(sum(widen(x), axes) / _count(x, axes), x.dtype)
+
+
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean. Integers and bools give float32."""
+    return reduce(MEAN, as_float(x, "mean"), axis, keepdims)
+
+
+@composite
+def VAR(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
+    centred = widen(x) - mean(widen(x), axes, keepdims=True)
+    count = cast(as_tensor(_count(x, axes), "var"), centred.dtype)
+    return cast(sum(centred * centred, axes) / maths.maximum(count - correction, 0), x.dtype)
+
+
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+    """The variance, over the count less `correction`."""
+    return reduce(VAR, as_float(x, "var"), axis, keepdims, correction=float(correction))
+
+
+@composite
+def STD(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
+    return cast(maths.sqrt(var(widen(x), axes, correction=correction)), x.dtype)
+
+
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+    """The square root of `var`."""
+    return reduce(STD, as_float(x, "std"), axis, keepdims, correction=float(correction))
+
+
+@composite
+def LOGSUMEXP(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    top = maths.stop_gradient(reduce(MAX, widen(x), axes, False))
+    shift = maths.where(abs(top) < math.inf, top, 0)
+    return cast(maths.log(sum(maths.exp(widen(x) - shapes.expand_dims(shift, axes)), axes)) + shift, x.dtype)
+
+
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    return reduce(LOGSUMEXP, as_float(x, "logsumexp"), axis, keepdims)
+
+
+def _first_extreme(extreme: Op, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    is_extreme = (x == reduce(extreme, x, axes, True)) | (x != x)
+    positions = iota(_count(x, axes)).reshape([size if at in axes else 1 for at, size in enumerate(x.shape)])
+    return reduce(MIN, maths.where(is_extreme, positions, _count(x, axes)), axes, False)
+
+
+@composite
+def ARGMAX(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return _first_extreme(MAX, x, axes)
+
+
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first largest value, or the first NaN, stands. Without `axis`, in the flattened tensor."""
+    return reduce(ARGMAX, _not_empty(x, axis, "argmax"), axis, keepdims)
+
+
+@composite
+def ARGMIN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return _first_extreme(MIN, x, axes)
+
+
+def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first smallest value, or the first NaN, stands. Without `axis`, in the flattened tensor."""
+    return reduce(ARGMIN, _not_empty(x, axis, "argmin"), axis, keepdims)
+
+
+def cumsum(x: Operand, axis: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Running sums along `axis`, or through the flattened tensor. Integers and bools give int64."""
+    x = _summable(x, dtype, "cumsum")
+    if x.dtype == dtypes.bool_:
+        return cumsum(x, axis) > 0
+    if axis is None:
+        return apply(CUMSUM, shapes.flatten(x))
+    axis = as_axis(axis, x.ndim, "cumsum")
+    return shapes.swapaxes(apply(CUMSUM, shapes.swapaxes(x, axis, -1)), axis, -1)

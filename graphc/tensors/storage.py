@@ -1,0 +1,80 @@
+"""A leaf's value. The graph holds no data: a leaf node only points here."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from graphc.ir.dtypes import Array, DType
+
+
+class Buffer(Protocol):
+    """A row-major array in some memory. On the host it is a NumPy array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Memory(Protocol):
+    """Where buffers live. Neither transfer need copy, so a caller that will write makes its own copy."""
+
+    def upload(self, array: Array) -> Any: ...
+
+    def download(self, buffer: Any) -> Array: ...
+
+
+class _HostMemory:
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, buffer: Array) -> Array:
+        return buffer
+
+
+HOST: Memory = _HostMemory()
+
+
+class Contents:
+    """One version of a value: the copy that was written, and whatever has been derived from it since."""
+
+    __slots__ = ("__weakref__", "_copies", "derived", "dtype", "shape")
+
+    def __init__(self, buffer: Buffer, memory: Memory = HOST) -> None:
+        self.shape, self.dtype = buffer.shape, buffer.dtype
+        self._copies: dict[Memory, Any] = {memory: buffer}
+        self.derived: dict[Hashable, Any] = {}
+
+    def on(self, memory: Memory) -> Any:
+        """The value as a buffer in `memory`. It is shared: only a program's update may write to it."""
+        buffer = self._copies.get(memory)
+        if buffer is None:
+            home, original = next(iter(self._copies.copy().items()))
+            buffer = self._copies[memory] = memory.upload(home.download(original))
+        return buffer
+
+    def to_numpy(self) -> Array:
+        return np.array(self.on(HOST))
+
+
+class Storage:
+    """The one value of a leaf. A write swaps in new `Contents`, which drops every derived copy."""
+
+    # Changes with every write to any leaf, so that a run can tell at a glance that nothing has.
+    last_write: ClassVar[object] = object()
+
+    def __init__(self, contents: Contents | None = None, *, name: str | None = None, random: bool = False):
+        self.contents = contents
+        self.name = name  # only inputs have one
+        self.random = random  # a stream's key, drawn afresh for each run
+        self.trainable = False
+        self.update_lock = threading.RLock()
+
+    def write(self, contents: Contents) -> None:
+        self.contents = contents
+        Storage.last_write = object()
