@@ -1,0 +1,83 @@
+"""A whole random graph, and checking a device's results for it."""
+
+import numpy as np
+
+import graphc as gc
+from tests.property import folding_steps, moving_steps, pointwise_steps
+from tests.property.bounded import mismatch
+from tests.property.builder import Builder, Unfit, need
+
+STEPS = pointwise_steps.STEPS | moving_steps.STEPS | folding_steps.STEPS
+
+
+class RandomGraph(Builder):
+    """The graph of one seed. It has `outputs`, and `updates` from leaves to their new values."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.number, self.steps_taken, self.updates = seed, [], {}
+        with np.errstate(all="ignore"):
+            while not self.values:
+                shape = [self.any_size() for _ in range(self.choice([1, 2, 2, 2, 3, 3, 3, 4]))]
+                self._attempt(self.leaf, shape, self.usual_dtype)
+            length = self.randint(2, 10)
+            while len(self.steps_taken) < length:
+                (step,) = self.choices(list(STEPS), STEPS.values())
+                if self._attempt(
+                    step, self, self.values[-1] if self.chance(0.7) else self.choice(self.values)
+                ):
+                    self.steps_taken.append(step)
+            for _ in range(self.choice([0, 0, 1, 3])):
+                self._attempt(self._add_update)
+        read = {operand for value in self.values for operand in value.operands} | set(self.updates.values())
+        self.outputs = [value for value in self.values if value not in read or self.chance(0.07)]
+
+    def _attempt(self, function, *arguments):
+        before = len(self.values)
+        try:
+            return function(*arguments)
+        except Unfit:
+            del self.values[before:]
+            return None
+
+    def _add_update(self):
+        leaf = self.choice([value for value in self.values if not value.operands])
+        new = self.operand(leaf.shape, leaf.dtype) if self.chance(0.3) else leaf
+        steps = [pointwise_steps.arithmetic, moving_steps.write, moving_steps.flip, moving_steps.transpose]
+        for step in self.choices(steps, [3, 3, 1, 1], k=self.randint(1, 2)):
+            new = step(self, new)
+        need(new.dtype == leaf.dtype)
+        need(all(old.value.shape == run.value.shape for old, run in zip(leaf.runs, new.runs)))
+        self.updates[leaf] = new
+
+    def fault(self, outputs, updates, device, optimize):
+        """The first wrong result of one program, run at each size; or None."""
+        changes = {leaf.tensor: new.tensor for leaf, new in updates.items()}
+        program = gc.compile([value.tensor for value in outputs], device, optimize, updates=changes)
+        for run, sizes in enumerate(self.sizes):
+            for leaf in self.updates:
+                leaf.tensor.set(leaf.runs[run].value)
+            passed = [value for value in self.values if value.name in program.inputs and value not in updates]
+            inputs = {value.name: value.runs[run].value for value in passed}
+            results = program(inputs | {name: sizes[name] for name in program.dims})
+            results += [leaf.tensor.numpy() for leaf in updates]
+            for value, result in zip([*outputs, *updates.values()], results, strict=True):
+                if problem := mismatch(value.runs[run], result):
+                    return f"{value} at {sizes}: {problem}"
+        return None
+
+    def check(self, device, optimize):
+        try:
+            if problem := self.fault(self.outputs, self.updates, device, optimize):
+                alone = (self.fault([value], {}, device, optimize) for value in self.values)
+                raise AssertionError(
+                    f"{problem}\nfirst to fail as the only output: {next(filter(None, alone), None)}"
+                )
+        except Exception as error:
+            outputs = ", ".join(map(str, self.outputs))
+            updates = ", ".join(f"{leaf}: {new}" for leaf, new in self.updates.items())
+            error.add_note(
+                f"seed {self.number}; run it alone with GRAPHC_TEST_GRAPHS=1:{self.number}\n{self.recipe()}\n"
+                f"gc.compile([{outputs}], {device!r}, {optimize}, updates={{{updates}}})\nsizes: {self.sizes}"
+            )
+            raise

@@ -1,0 +1,58 @@
+"""Seeded random graphs against NumPy, each at several sizes from one compile.
+
+`GRAPHC_TEST_GRAPHS=2000` runs that many graphs on each device, and `2000:500` starts at seed 500.
+"""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+
+from tests.property.bounded import is_float, mismatch
+from tests.property.graphs import STEPS, RandomGraph
+
+# How many graphs run by default, optimized and not. An OpenCL build is slow.
+QUICK = {"reference": (150, 50), "cpu": (100, 25), "opencl": (10, 2)}
+graph_of = functools.lru_cache(maxsize=200)(RandomGraph)
+
+
+def cases():
+    count, _, first = os.environ.get("GRAPHC_TEST_GRAPHS", "").partition(":")
+    runs = [
+        (int(first or 0) + at, device, optimize)
+        for device, quick in QUICK.items()
+        for optimize, default in zip((True, False), quick)
+        for at in range(int(count or default))
+    ]
+    return [
+        pytest.param(seed, device, optimize, id=f"{device}-{'optimized' if optimize else 'plain'}-{seed}")
+        for seed, device, optimize in sorted(runs)
+    ]
+
+
+@pytest.mark.parametrize(("seed", "device", "optimize"), cases())
+def test_a_random_graph_equals_numpy(seed, device, optimize):
+    graph_of(seed).check(device, optimize)
+
+
+def test_the_quick_graphs_take_every_kind_of_step():
+    graphs = [graph_of(seed) for seed in range(100)]
+    assert {step for graph in graphs for step in graph.steps_taken} == set(STEPS)
+    assert sum(bool(graph.updates) for graph in graphs) > 10
+    assert {0, 1, 17, 33, 70} <= {
+        size for graph in graphs for sizes in graph.sizes for size in sizes.values()
+    }
+
+
+def test_the_bounds_are_tight_enough_to_notice_one_wrong_element(rng):
+    runs = [run for seed in range(100) for value in graph_of(seed).outputs for run in value.runs]
+    noticed = []
+    for run in (run for run in runs if run.value.size and is_float(run.dtype)):
+        wrong, at = run.value.copy(), rng.integers(run.value.size)
+        assert mismatch(run, wrong) is None
+        off_by = 0.2 if run.dtype.itemsize == 2 else 0.002
+        with np.errstate(all="ignore"):
+            wrong.flat[at] = run.magnitude.flat[at] * (1 + off_by) + off_by
+        noticed.append(mismatch(run, wrong) is not None)
+    assert np.mean(noticed) > 0.9
