@@ -1,6 +1,6 @@
 """graphc: a lazy graph-compiling tensor framework."""
 
-from graphc import random, testing
+from graphc import nn, random, testing
 from graphc.backends import devices
 from graphc.errors import (
     DeviceError,
@@ -122,11 +122,11 @@ __all__ = [
     "argmin", "argsort", "astype", "attention", "avg_pool2d", "bfloat16", "bitcast", "bool", "broadcast_to",
     "ceil", "clip", "compile", "concat", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "devices",
     "dim", "einsum", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32",
-    "float64", "floor", "full", "full_like", "gelu", "input", "int16", "int32", "int64", "int8", "isfinite",
+    "float64", "floor", "full", "full_like", "gelu", "input", "int8", "int16", "int32", "int64", "isfinite",
     "isinf", "isnan", "layer_norm", "log", "log1p", "log_softmax", "logsumexp", "manual_seed", "matmul",
-    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "ones", "ones_like", "pad", "pow",
-    "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "sigmoid",
+    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "nn", "ones", "ones_like", "pad",
+    "pow", "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "sigmoid",
     "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient",
-    "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose", "tril",
-    "triu", "uint16", "uint32", "uint64", "uint8", "var", "where", "zeros", "zeros_like",
+    "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose",
+    "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

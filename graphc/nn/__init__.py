@@ -1,0 +1,42 @@
+"""Layers and models, with PyTorch's names, arguments and weight layouts."""
+
+from graphc.nn.activations import (
+    ELU,
+    GELU,
+    Hardsigmoid,
+    Hardswish,
+    LeakyReLU,
+    LogSoftmax,
+    Mish,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from graphc.nn.attention import MultiheadAttention
+from graphc.nn.basic import Dropout, Embedding, Flatten, Identity, Linear
+from graphc.nn.containers import ModuleList, Sequential
+from graphc.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
+from graphc.nn.module import Module
+from graphc.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from graphc.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from graphc.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
+from graphc.tensors import Parameter
+
+__all__ = [
+    "ELU", "GELU", "AdaptiveAvgPool2d", "AvgPool2d", "BatchNorm1d", "BatchNorm2d", "Conv1d", "Conv2d",
+    "ConvTranspose2d", "Dropout", "Embedding", "Flatten", "Hardsigmoid", "Hardswish", "Identity",
+    "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool2d", "Mish", "Module", "ModuleList",
+    "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
+    "Softmax", "Softplus", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
+    "TransformerEncoder", "TransformerEncoderLayer",
+]  # fmt: skip
