@@ -1,6 +1,7 @@
 """graphc: a lazy graph-compiling tensor framework."""
 
 from graphc import nn, random, testing
+from graphc.autodiff import grad
 from graphc.backends import devices
 from graphc.errors import (
     DeviceError,
@@ -113,6 +114,7 @@ from graphc.tensors.shapes import (
     triu,
 )
 from graphc.tensors.sorting import argsort, sort, topk
+from graphc.weights import load_weights, save_weights
 
 __version__ = "0.1.0"
 
@@ -122,11 +124,12 @@ __all__ = [
     "argmin", "argsort", "astype", "attention", "avg_pool2d", "bfloat16", "bitcast", "bool", "broadcast_to",
     "ceil", "clip", "compile", "concat", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "devices",
     "dim", "einsum", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32",
-    "float64", "floor", "full", "full_like", "gelu", "input", "int8", "int16", "int32", "int64", "isfinite",
-    "isinf", "isnan", "layer_norm", "log", "log1p", "log_softmax", "logsumexp", "manual_seed", "matmul",
-    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "nn", "ones", "ones_like", "pad",
-    "pow", "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "sigmoid",
-    "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient",
-    "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose",
-    "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
+    "float64", "floor", "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64",
+    "isfinite", "isinf", "isnan", "layer_norm", "load_weights", "log", "log1p", "log_softmax", "logsumexp",
+    "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "nn",
+    "ones", "ones_like", "pad", "pow", "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm",
+    "round", "rsqrt", "save_weights", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt",
+    "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh",
+    "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64",
+    "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

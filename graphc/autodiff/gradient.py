@@ -1,0 +1,111 @@
+"""`grad`: check the request, differentiate a recognised copy of the loss, and tie the result to the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import overload
+
+from graphc.autodiff.reverse import pull_back, substituted
+from graphc.autodiff.rules import RULES, TARGET
+from graphc.errors import DTypeError, ShapeError, UsageError
+from graphc.ir import dtypes
+from graphc.ir.elementwise import CHECK_INDEX
+from graphc.ir.graph import postorder, walk
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, REQUIRE, SHAPED_BY
+from graphc.passes import recognise
+from graphc.passes.engine import rewrite
+from graphc.tensors import Tensor, maths
+from graphc.tensors.creation import ones, zeros
+from graphc.tensors.operands import apply, wrap
+
+
+@overload
+def grad(loss: Tensor, tensors: Tensor) -> Tensor: ...  # type: ignore[overload-overlap]
+@overload
+def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]: ...
+def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tensor]:
+    """The gradient of the scalar `loss` with respect to a tensor, or a list of them for several.
+
+    A gradient is more graph, with its tensor's shape and dtype: compile it, or differentiate it again.
+    The tensors may be leaves or intermediate results. One that the loss does not use gets zeros.
+    """
+    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
+        return grad(loss, [tensors])[0]
+    targets = list(tensors)
+    _check_loss(loss)
+    for target in targets:
+        _check_target(target)
+
+    root, sources, originals = _recognised(loss.node, [target.node for target in targets])
+    # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
+    gradients = substituted(pull_back(root, ones((), loss.dtype), sources, RULES), originals)
+    witness = _witness_of_indices(loss.node)
+    return [_tied(gradient, target, loss, witness) for gradient, target in zip(gradients, targets)]
+
+
+def _check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor):
+        raise UsageError(
+            f"grad: the loss must be a Tensor, not {type(loss).__name__}; "
+            "build it first, as in gc.grad(f(x), x)"
+        )
+    if not dtypes.is_float(loss.dtype):
+        raise DTypeError(f"grad: the loss must be a float, but it is {loss.dtype}")
+    if loss.shape:
+        raise ShapeError(
+            f"grad: the loss must be a scalar, but its shape is {loss.shape}; reduce it with sum() or mean()"
+        )
+
+
+def _check_target(target: object) -> None:
+    if not isinstance(target, Tensor):
+        raise UsageError(
+            f"grad: it differentiates by a Tensor or a list of them, not {type(target).__name__}"
+        )
+    if not dtypes.is_float(target.dtype):
+        raise DTypeError(f"grad: there is no gradient with respect to {target!r}, which is not a float")
+    if target.node.op is CONSTANT:
+        raise UsageError(
+            "grad: a constant such as gc.ones(shape) cannot be told from equal numbers in the loss; "
+            "make it a leaf with gc.tensor or gc.Parameter before the loss is built"
+        )
+
+
+def _recognised(loss: Node, targets: Sequence[Node]) -> tuple[Node, list[Node], dict[Node, Node]]:
+    """The loss and targets with composites found in them, and the user's node for each new one.
+
+    A target stands under a marker that no pattern matches, so no composite swallows it.
+    """
+    numbers = {target: number for number, target in enumerate(targets)}
+    marked: dict[Node, Node] = {}
+    pairs: list[tuple[Node, Node]] = []
+    for node in walk([loss, *targets]):
+        copy = node.with_inputs(tuple(marked[source] for source in node.inputs))
+        marked[node] = copy.inputs[0] if node.op is REQUIRE else copy  # it would hide a pattern too
+        pairs.append((marked[node], node))
+        if node in numbers:
+            marked[node] = TARGET(marked[node], number=numbers[node])
+            pairs.append((marked[node], node))
+    copies = [copy for copy, _ in pairs]
+    recognised = dict(zip(copies, rewrite(copies, recognise.RULES, [])))
+    originals = {recognised[copy]: node for copy, node in reversed(pairs)}
+    return recognised[marked[loss]], [recognised[marked[target]] for target in targets], originals
+
+
+def _witness_of_indices(loss: Node) -> Tensor | None:
+    """A bool scalar that depends on every index that the loss depends on."""
+    needed = postorder([loss], lambda node: node.inputs[:1] if node.op is SHAPED_BY else node.inputs)
+    checks = [wrap(node).any() for node in needed if node.op is CHECK_INDEX]
+    return reduce(maths.bitwise_or, checks) if checks else None
+
+
+def _tied(gradient: Tensor | None, target: Tensor, loss: Tensor, witness: Tensor | None) -> Tensor:
+    """`gradient`, in programs that take the loss's inputs, make its checks and have its effects."""
+    if gradient is None:
+        gradient = apply(SHAPED_BY, zeros(target.shape, target.dtype), target)
+    if witness is not None:
+        # Tracing collects the checks under the condition; the optimizer then drops a choice between equals.
+        gradient = maths.where(witness, gradient, gradient)
+    return apply(SHAPED_BY, gradient, loss)
