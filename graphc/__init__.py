@@ -114,6 +114,7 @@ from graphc.tensors.shapes import (
     triu,
 )
 from graphc.tensors.sorting import argsort, sort, topk
+from graphc.weights import load_weights, save_weights
 
 __version__ = "0.1.0"
 
@@ -124,10 +125,10 @@ __all__ = [
     "ceil", "clip", "compile", "concat", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "devices",
     "dim", "einsum", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32",
     "float64", "floor", "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64",
-    "isfinite", "isinf", "isnan", "layer_norm", "log", "log1p", "log_softmax", "logsumexp",
+    "isfinite", "isinf", "isnan", "layer_norm", "load_weights", "log", "log1p", "log_softmax", "logsumexp",
     "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "nn",
     "ones", "ones_like", "pad", "pow", "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm",
-    "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt",
+    "round", "rsqrt", "save_weights", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt",
     "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh",
     "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64",
     "var", "where", "zeros", "zeros_like",

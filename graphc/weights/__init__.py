@@ -1,0 +1,44 @@
+"""Weights on disk: one safetensors file, or a folder of shards with an index."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphc.errors import UsageError
+from graphc.ir.dtypes import Array
+from graphc.weights import file, folder
+
+__all__ = ["load_weights", "save_weights"]
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """NumPy arrays by name, from a safetensors file, a shard index, or a folder that holds either."""
+    source = folder.weights_in(Path(path)) if Path(path).is_dir() else Path(path)
+    return folder.read_shards(source) if source.suffix == ".json" else file.read(source)
+
+
+def save_weights(
+    weights: Mapping[str, Any], path: str | os.PathLike[str], *, max_shard_size: int | None = None
+) -> None:
+    """Write tensors or arrays as safetensors. A save that fails leaves the earlier weights whole.
+
+    `path` is a folder if it is one already, or with `max_shard_size`: the bytes of values in one shard,
+    which only a single larger array exceeds. A value that has several names is stored once.
+    """
+    if max_shard_size is not None and (not isinstance(max_shard_size, int) or max_shard_size < 1):
+        raise UsageError(f"save_weights: max_shard_size is a number of bytes, not {max_shard_size!r}")
+    target = Path(path)
+    if max_shard_size is not None and (target.is_file() or target.suffix == ".safetensors"):
+        raise UsageError(f"save_weights: shards go into a folder, and {target} names a file")
+    entries = file.entries_of(weights)
+    if max_shard_size is not None:
+        folder.write_shards(entries, target, max_shard_size)
+    elif target.is_dir():
+        folder.write_whole(entries, target)
+    elif target.suffix == ".json":
+        raise UsageError(f"save_weights: {target} names an index; pass its folder and max_shard_size")
+    else:
+        file.write(entries, target)
