@@ -81,7 +81,7 @@ def check_version(metadata: Mapping[str, Any], path: Path) -> None:
     """Other programs' files have no version, and are read as the first."""
     version = str(metadata.get(VERSION_KEY, 1))
     if not version.isdecimal():
-        raise FormatError(f"{path}: its format version {version!r} is not a number")
+        raise FormatError(f"{path}: its format version {version!r} is not an integer")
     if int(version) > VERSION:
         raise FormatError(
             f"{path}: a newer graphc wrote it, in format version {version}; "
