@@ -53,7 +53,7 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
     numbers: dict[Node, int] = {}
     requirements: dict[Requirement, str] = {}
     sizes: dict[Dim, Node] = {}
-    effects: dict[tuple[Node, Node], None] = {}
+    effects: dict[tuple[Node, ...], None] = {}
 
     def stripped(node: Node) -> Node:
         for size in node.formulas:
@@ -63,16 +63,14 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
         if node.op is REQUIRE:
             requirements.setdefault(node["requirement"], node.place)
         elif node.op is EFFECT:
-            effects[node.inputs[1], node.inputs[2]] = None
+            effects[node.inputs] = None
         return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY) else node
 
     roots = transform([*outputs, *updates.values(), *updates], stripped)
     results, rest = roots[: len(outputs)], roots[len(outputs) :]
     implied: dict[Node, Node] = {}
-    for argument, value in effects:  # a layer that runs twice moves its state twice
-        implied[argument] = (
-            replace([value], {argument: implied[argument]})[0] if argument in implied else value
-        )
+    for _, argument, value in effects:  # a layer that runs twice moves its state twice
+        implied[argument] = replace([value], implied)[0] if argument in implied else value
     written = implied | dict(zip(rest[len(updates) :], rest))
 
     needed = walk([*results, *written.values()])

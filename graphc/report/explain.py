@@ -1,1 +1,76 @@
+"""What a program became: its kernels, what each fused, the rules that fired, and its memory."""
+
 from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from graphc.errors import UsageError
+from graphc.ir.views import View
+from graphc.runtime.compilation import Compilation
+from graphc.schedule.buffers import Buffer, Launch
+from graphc.schedule.plan import Plan
+
+if TYPE_CHECKING:
+    import networkx
+
+
+def _counted(names: Counter[str]) -> str:
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in names.items())
+
+
+def family(launch: Launch) -> str:
+    return type(launch.kernel).__name__.lower()
+
+
+def fused_ops(launch: Launch) -> str:
+    """The ops of a launch; its views only if it has nothing else."""
+    working = [node for node in launch.computes if not isinstance(node.op, View)] or launch.computes
+    return _counted(Counter(node.op.name for node in working))
+
+
+def line_of(launch: Launch) -> str:
+    path, line = launch.computes[-1].origin
+    return f"{os.path.basename(path)}:{line}"
+
+
+def as_text(compilation: Compilation) -> str:
+    plan = compilation.plan
+    distinct = len({launch.kernel for launch in plan.launches})
+    lines = [f"{len(plan.launches)} launches of {distinct} kernels on {compilation.recipe.device.name}"]
+    for number, launch in enumerate(plan.launches):
+        written = ", ".join(f"{buffer.dtype}{buffer.shape}" for buffer in launch.written)
+        in_place = " in place" * launch.writes_state
+        lines.append(f"{number:>4}  {family(launch):<9} -> {written}{in_place}  [{line_of(launch)}]")
+        lines.append(f"{'':6}{fused_ops(launch)}")
+    lines.append(f"rules fired: {_counted(Counter(firing.rule for firing in compilation.firings)) or 'none'}")
+    lines.append(f"peak memory: {plan.peak_memory} bytes")
+    return "\n".join(lines)
+
+
+def source(compilation: Compilation, launch: int) -> str:
+    if launch not in range(len(compilation.plan.launches)):
+        raise UsageError(
+            f"explain: there is no launch {launch!r}; the program has {len(compilation.plan.launches)}"
+        )
+    return compilation.executable.source(launch)
+
+
+def as_networkx(plan: Plan) -> networkx.DiGraph[int]:
+    import networkx
+
+    graph: networkx.DiGraph[int] = networkx.DiGraph()
+    writers: dict[Buffer, list[int]] = {}
+    for number, launch in enumerate(plan.launches):
+        shapes = [buffer.shape for buffer in launch.written]
+        graph.add_node(
+            number, family=family(launch), ops=fused_ops(launch), line=line_of(launch), shapes=shapes
+        )
+        for buffer in launch.buffers:
+            # The writers of one buffer's parts follow each other, and its readers follow them all.
+            earlier = writers.get(buffer, [])[-1:] if buffer in launch.written else writers.get(buffer, [])
+            graph.add_edges_from((writer, number) for writer in earlier)
+        for buffer in launch.written:
+            writers.setdefault(buffer, []).append(number)
+    return graph

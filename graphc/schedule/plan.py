@@ -1,3 +1,102 @@
+"""`Plan`: a graph as a table of launches over planned buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphc.ir.elementwise import COPY
+from graphc.ir.graph import Graph, postorder, readers, walk
+from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.structured import ARGSORT
+from graphc.schedule.buffers import Buffer, Home, Launch
+from graphc.schedule.fusion import Group, fuse
+from graphc.schedule.launches import Launcher
+from graphc.schedule.memory import assign_slots, overwritten
+from graphc.schedule.policy import is_buffer, name_values
+from graphc.schedule.target import Target
+from graphc.symbolic import Size
+
+
+@dataclass(frozen=True)
+class Table:
+    launches: list[Launch]
+    outputs: list[Buffer]
+    updates: list[Buffer]  # the argument itself, where it is written in place
+    results: list[Buffer]  # what each run allocates, by number
+    slots: list[Size]  # the bytes of each part of the arena
+
+
+@dataclass(frozen=True)
 class Plan:
-    def __init__(self, graph, target, fusions):
-        self.graph = graph
+    graph: Graph
+    target: Target
+    fusions: frozenset[str]
+
+    @cached_property
+    def table(self) -> Table:
+        """Built when it is first needed: the reference device runs without one."""
+        return _schedule(_with_distinct_roots(self.graph), self.target, self.fusions)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.table.launches
+
+    @property
+    def peak_memory(self) -> Size:
+        return sum(self.table.slots) + sum(buffer.nbytes for buffer in self.table.results)
+
+
+def _with_distinct_roots(graph: Graph) -> Graph:
+    """Results do not alias each other or an argument. Updates have first claim, as they may stay in place."""
+    roots, seen = list(graph.roots), set()
+    for at in reversed(range(len(roots))):
+        if roots[at] in seen or not roots[at].inputs:
+            with on_behalf_of(roots[at]):
+                roots[at] = COPY(roots[at], number=at)
+        seen.add(roots[at])
+    return graph.with_roots(roots)
+
+
+def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
+    """Depth first, which keeps few values alive. Checks go first, and updates as late as they can."""
+    roots = [group_of[root] for root in graph.checks + graph.outputs + graph.updates]
+    groups = postorder(
+        roots, lambda group: [group_of[source] for source in group.reads if source in group_of]
+    )
+    last = {group_of[root] for root in graph.updates if not group_of[root].is_read} - {
+        group_of[root] for root in graph.checks
+    }
+    return sorted(groups, key=lambda group: group in last)
+
+
+def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
+    order = walk(graph.roots)
+    group_of = fuse(name_values(order, readers(order), set(graph.roots), fusions), target, fusions)
+    groups = _run_order(graph, group_of)
+    in_place = overwritten(graph, groups, group_of) if "update_in_place" in fusions else {}
+
+    # These buffers are row-major. The others get their layouts from the kernels that write them.
+    buffers = {
+        node: Buffer(node.shape, node.dtype, Home.ARGUMENT, node["number"])
+        for node in order
+        if is_buffer(node)
+    }
+    sort_keys = [node.inputs[0] for node in order if node.op is ARGSORT]
+    for node in (*graph.roots, *sort_keys, *in_place, *in_place.values()):
+        buffers.setdefault(node, Buffer(node.shape, node.dtype))
+    for node in (node for group in groups for node in group.members if node in in_place):
+        buffers[node] = buffers[in_place[node]]
+    results = [buffers[root] for root in graph.outputs + graph.updates if buffers[root].home is Home.ARENA]
+    for home, owned in ((Home.RESULT, results), (Home.CHECK, [buffers[check] for check in graph.checks])):
+        for number, buffer in enumerate(owned):
+            buffer.home, buffer.number = home, number
+
+    launcher = Launcher(
+        buffers, {*graph.roots, *(source for group in groups for source in group.reads)}, target
+    )
+    for group in groups:
+        launcher.add(group)
+    outputs, updates = ([buffers[root] for root in roots] for roots in (graph.outputs, graph.updates))
+    return Table(launcher.launches, outputs, updates, results, assign_slots(launcher.launches))

@@ -1,0 +1,48 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from graphc.backends.llvm import attention, jit, loops, product
+from graphc.backends.llvm.executable import Executable, Native
+from graphc.backends.llvm.host import Host, this_host
+from graphc.backends.llvm.template import Lowered, Template
+from graphc.schedule.kernels import Attention, Kernel, Loops, Product, Serial, Sort
+from graphc.schedule.plan import Plan
+from graphc.schedule.target import Target
+from graphc.tensors.storage import HOST
+
+_TEMPLATES: dict[type[Kernel], Callable[[Template, Any], Lowered]] = {
+    Loops: loops.lower_loops,
+    Serial: loops.lower_serial,
+    Sort: loops.lower_sort,
+    Product: product.lower,
+    Attention: attention.lower,
+}
+
+
+def lower(kernel: Kernel, host: Host) -> Lowered:
+    return _TEMPLATES[type(kernel)](Template(kernel, host), kernel)
+
+
+@lru_cache(maxsize=512)
+def _native(kernel: Kernel) -> Native:
+    lowered = lower(kernel, this_host())
+    return Native(jit.load(lowered.function), lowered.scratch_bytes, lowered.partition)
+
+
+class CpuDevice:
+    name = "cpu"
+    memory = HOST
+
+    def __init__(self) -> None:
+        self.target = Target(panel_bytes=this_host().panel_bytes, widest_attention=1024)
+
+    def build(self, plan: Plan) -> Executable:
+        natives = {
+            kernel: _native(kernel) for kernel in dict.fromkeys(launch.kernel for launch in plan.launches)
+        }
+        return Executable(plan, [natives[launch.kernel] for launch in plan.launches])

@@ -1,0 +1,103 @@
+"""LLVM IR to machine code in this process, by way of the disk cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from graphc.backends import disk_cache
+from graphc.backends.llvm.host import Host, this_host
+from graphc.backends.llvm.printer import Printer
+from graphc.codegen.loop_ir import Function
+
+_lock = threading.RLock()
+_library_numbers = count()
+
+
+class Library:
+    """Loaded code. It is unloaded when the last reference to this goes."""
+
+    def __init__(self, text: str, key: str, exports: Sequence[str], imports: Mapping[str, Library]) -> None:
+        self.text, self._imports = text, imports
+        code = disk_cache.read(key)
+        self._unreported = code is None
+        if code is None:
+            code = target_machine(this_host()).emit_object(parse(text, this_host()))
+            disk_cache.write(key, code)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, library in imports.items():
+            builder.import_symbol(name, library.address(name))
+        for name in exports:
+            builder.export_symbol(name)
+        self._linked = builder.link(_engine(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._linked[name])
+
+    def claim(self) -> bool:
+        """True, for the first to ask, if this or something that it calls had to be compiled."""
+        unreported, self._unreported = self._unreported, False
+        return any([unreported, *(library.claim() for library in self._imports.values())])
+
+    def keep_forever(self) -> None:
+        """For code that threads may still be running while the interpreter shuts down."""
+        self._linked.detach()
+
+
+_loaded: WeakValueDictionary[str, Library] = WeakValueDictionary()
+
+
+@cache
+def target_machine(host: Host) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(host.triple)
+    return target.create_target_machine(
+        host.cpu, host.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+@cache
+def _engine() -> Any:
+    target_machine(this_host())
+    return llvm.create_lljit_compiler()
+
+
+def parse(text: str, host: Host) -> Any:
+    # A context of its own, since a shared one would keep every type and constant for ever.
+    layout = f'target datalayout = "{target_machine(host).target_data}"\ntarget triple = "{host.triple}"\n'
+    module = llvm.parse_assembly(layout + text, llvm.create_context())
+    module.verify()
+    return module
+
+
+def load_text(text: str, exports: Sequence[str], imports: Mapping[str, Library] | None = None) -> Library:
+    key = disk_cache.key_for(llvmlite.__version__, repr(this_host()), text)
+    # The same text may call routines of the same names with other bodies.
+    identity = disk_cache.key_for(key, *(str(id(library)) for library in (imports or {}).values()))
+    with _lock:
+        library = _loaded.get(identity)
+        if library is None:
+            library = _loaded[identity] = Library(text, key, exports, imports or {})
+        return library
+
+
+@cache
+def _load_routine(routine: Function) -> Library:
+    return load(routine)
+
+
+def load(function: Function) -> Library:
+    printer = Printer(function)
+    return load_text(
+        printer.text,
+        [function.name],
+        {name: _load_routine(callee) for name, callee in printer.callees.items()},
+    )

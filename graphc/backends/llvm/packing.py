@@ -1,0 +1,89 @@
+"""Working a block of an operand out into scratch, in the order that the multiply routine reads.
+
+Views, padding, casts and a convolution's windows all happen here, so the routine sees plain dense tiles.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphc.backends.llvm import routines
+from graphc.backends.llvm.template import Span, Template, contiguity, is_whole_vectors, round_up, steps, sweep
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.symbolic import nominal
+
+
+class Block(NamedTuple):
+    """Scratch for up to `majors` rows, `stride` apart; each panel's width of a row is `panel_stride` further."""
+
+    data: Value
+    majors: int
+    stride: int
+    panel_stride: int
+
+
+def row_major(template: Template, dtype: DType, majors: int, minors: int) -> Block:
+    # Rows are an odd number of panels apart, so that they spread over the cache's sets. The spare panel also
+    # takes what a last, partial vector writes beyond its row.
+    width = template.host.panel_width(dtype)
+    stride = (round_up(minors, width) // width + 1 | 1) * width
+    return Block(template.scratch(dtype, round_up(majors, width) * stride), majors, stride, width)
+
+
+def in_panels(template: Template, dtype: DType, majors: int, minors: int) -> Block:
+    width = template.host.panel_width(dtype)
+    panel_stride = round_up(majors, width) * width
+    return Block(
+        template.scratch(dtype, round_up(minors, width) // width * panel_stride), majors, width, panel_stride
+    )
+
+
+def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block) -> None:
+    """Fill `block` with `value`, running along whichever side is contiguous where it comes from."""
+    width = template.host.panel_width(value.dtype)
+    merit = [
+        (contiguity([value], span.axes[-1]), min(nominal(span.axes[-1].extent), width))
+        for span in (major, minor)
+    ]
+    straddles_panels = (
+        block.panel_stride != width and len(minor.axes) > 1 and not is_whole_vectors(minor.axes[-1], width)
+    )
+    (_pack_across if straddles_panels or merit[0] > merit[1] else _pack_along)(
+        template, scope, value, major, minor, block
+    )
+
+
+def _pack_along(
+    template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block
+) -> None:
+    k, width = template.k, template.host.panel_width(value.dtype)
+    with steps(scope, major) as (row_scope, row):
+
+        def store(lanes: Scope, at: Value) -> None:
+            offset = at if block.panel_stride == width else at // width * block.panel_stride
+            k.store(k.advance(block.data, row * block.stride), offset, lanes.spread(value))
+
+        sweep(row_scope, minor, width, store, [value])
+
+
+def _pack_across(
+    template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block
+) -> None:
+    k, width = template.k, template.host.panel_width(value.dtype)
+    turned = row_major(template, value.dtype, width, block.majors)
+    with k.loop(0, minor.count, width) as first:
+        strip = Span(minor.axes, minor.start + first, k.minimum(width, minor.count - first))
+        _pack_along(template, scope, value, strip, major, turned)
+        target = k.advance(block.data, first // width * block.panel_stride)
+        k.call(
+            routines.transpose(template.host, value.dtype),
+            turned.data,
+            turned.stride,
+            target,
+            block.stride,
+            width,
+            major.count,
+        )

@@ -1,0 +1,69 @@
+"""The process's one thread pool. Workers spin in native code during and just after a run, and then sleep."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from functools import cache
+from importlib.resources import files
+
+from graphc.backends.llvm import jit
+from graphc.backends.llvm.host import this_host
+
+# About half a millisecond: longer than Python takes between two runs in a loop.
+_IDLE_ROUNDS = 20_000
+_STATE_BYTES = 512
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    def __init__(self) -> None:
+        pause = (
+            ("llvm.x86.sse2.pause", "", "") if this_host().is_x86 else ("llvm.aarch64.hint", "i32", "i32 1")
+        )
+        text = files(__package__).joinpath("walker.ll").read_text("utf-8")
+        text = text.replace("PAUSE_DECLARATION", f"declare void @{pause[0]}({pause[1]})")
+        self._library = jit.load_text(
+            text.replace("PAUSE_CALL", f"call void @{pause[0]}({pause[2]})"), ["walk", "work"]
+        )
+        self._library.keep_forever()
+        address, integer = ctypes.c_void_p, ctypes.c_int64
+        # ctypes releases the GIL around these.
+        self.walk = ctypes.CFUNCTYPE(None, address, address)(self._library.address("walk"))
+        self._work = ctypes.CFUNCTYPE(None, address, integer, integer)(self._library.address("work"))
+        self._memory = ctypes.create_string_buffer(_STATE_BYTES + 64)
+        self.state = -(-ctypes.addressof(self._memory) // 64) * 64
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """A forked child has none of the parent's threads, nor its run in progress."""
+        ctypes.memset(self.state, 0, _STATE_BYTES)
+        self._alarms: list[threading.Lock] = []
+        self._lock = threading.Lock()
+
+    def _live(self, alarm: threading.Lock, number: int) -> None:
+        while alarm.acquire():
+            self._work(self.state, number, _IDLE_ROUNDS)
+
+    def wake(self, threads: int) -> None:
+        """Have `threads - 1` workers look for tasks. One that is about to sleep goes round once more."""
+        with self._lock:
+            while len(self._alarms) < threads - 1:
+                self._alarms.append(threading.Lock())
+                number = len(self._alarms)
+                threading.Thread(
+                    target=self._live, args=(self._alarms[-1], number), name=f"graphc-{number}", daemon=True
+                ).start()
+            for alarm in self._alarms[: threads - 1]:
+                if alarm.locked():
+                    alarm.release()
+
+
+@cache
+def the_pool() -> Pool:
+    return Pool()

@@ -1,0 +1,144 @@
+"""What every CPU kernel shares: its calling convention, its scratch memory, and loops over ranges of axes.
+
+A kernel is `void kernel(i64* arguments, i64* bases, i64 task, i8* scratch)`. Its arguments are a base number
+and a byte offset for each buffer, then its dims, then whatever its template chooses at launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphc.backends.llvm.host import Host
+from graphc.codegen.builder import Builder
+from graphc.codegen.conversions import in_memory
+from graphc.codegen.loop_ir import Function, Operand, Value
+from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Axes, Kernel, loads_in
+from graphc.symbolic import Dim, Evaluator, linear_in
+
+LINE = 64
+# Given the kernel's dims and the threads: the number of tasks, then the template's own arguments.
+Partition = Callable[[Evaluator, int], Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    function: Function
+    scratch_bytes: int
+    partition: Partition
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+class Template:
+    def __init__(self, kernel: Kernel, host: Host) -> None:
+        self.host = host
+        self.k = k = Builder("kernel", native_half=host.native_half)
+        self._arguments, bases = (
+            k.parameter(dtypes.int64, pointer=True),
+            k.parameter(dtypes.int64, pointer=True),
+        )
+        self.task, self._scratch = k.parameter(dtypes.int64), k.parameter(dtypes.uint8, pointer=True)
+        self._arguments_taken = self._scratch_taken = 0
+        buffers = [
+            self._pointer(k.load(bases, self.argument()) + self.argument(), in_memory(dtype))
+            for dtype in kernel.slots
+        ]
+        self.scope = Scope(k, buffers, {dim: self.argument() for dim in kernel.dims})
+
+    def _pointer(self, address: Value, dtype: DType) -> Value:
+        return self.k.pure("as_pointer", address, dtype=dtype, pointer=True)
+
+    def argument(self) -> Value:
+        self._arguments_taken += 1
+        return self.k.load(self._arguments, self._arguments_taken - 1)
+
+    def scratch(self, dtype: DType, count: int) -> Value:
+        """Memory of the running thread's own, on a cache line's boundary."""
+        start = self._scratch_taken
+        self._scratch_taken += round_up(count * dtype.itemsize, LINE)
+        return self._pointer(self.k.advance(self._scratch, start), dtype)
+
+    def finish(self, partition: Partition) -> Lowered:
+        return Lowered(self.k.function, self._scratch_taken, partition)
+
+
+class Span(NamedTuple):
+    """`count` steps through `axes` in row-major order, from `start`, which is a multiple of any lanes used."""
+
+    axes: Axes
+    start: Value
+    count: Value
+
+
+def block_of(scope: Scope, axes: Axes, total: Value, number: Value, length: Operand) -> Span:
+    start = number * length
+    return Span(axes, start, scope.k.minimum(length, total - start))
+
+
+@contextmanager
+def steps(scope: Scope, span: Span) -> Iterator[tuple[Scope, Value]]:
+    """A scalar loop over the span. It gives the scope, and how far along the span that is."""
+    with scope.k.loop(0, span.count) as done:
+        yield scope.at_offset(span.axes, span.start + done), done
+
+
+def is_whole_vectors(axis: Dim, lanes: int) -> bool:
+    return lanes == 1 or axis.extent % lanes == 0
+
+
+def vectors(
+    scope: Scope, axis: Dim, first: Value, count: Value, lanes: int, body: Callable[[Scope, Value], None]
+) -> None:
+    """Run `body` on whole vectors along `axis`, and once more under a mask on what is left."""
+    k = scope.k
+    whole = count if is_whole_vectors(axis, lanes) else count & -lanes
+    if not (isinstance(axis.extent, int) and axis.extent < lanes):
+        with k.loop(0, whole, lanes) as done:
+            body(scope.along(axis, first + done, lanes), done)
+    if whole is not count:
+        with k.when(whole < count):
+            mask = k.ramp(lanes, dtypes.int32) < k.convert(count - whole, dtypes.int32)
+            body(scope.along(axis, first + whole, lanes, mask), whole)
+
+
+def sweep(
+    scope: Scope, span: Span, lanes: int, body: Callable[[Scope, Value], None], needs: Iterable[Node] = ()
+) -> None:
+    """A vector loop over the span, in runs along its last axis. What `body` `needs` is lifted out of the runs."""
+    k, (*leading, last) = scope.k, span.axes
+    if not leading:
+        with k.when(span.count > 0):
+            scope = scope.at()
+            scope.hoist(needs)
+            vectors(scope, last, span.start, span.count, lanes, body)
+        return
+    length, stop = scope.size(last.extent), span.start + span.count
+    with k.loop(span.start // length, (stop + length - 1) // length) as run:
+        first = k.maximum(span.start - run * length, 0)
+        count, before = k.minimum(stop - run * length, length) - first, run * length + first - span.start
+        inside = scope.at_offset(tuple(leading), run)
+        inside.hoist(needs)
+        vectors(inside, last, first, count, lanes, lambda lane_scope, done: body(lane_scope, before + done))
+
+
+def lanes_for(axis: Dim, most: int) -> int:
+    """No more lanes than a short fixed axis can fill."""
+    return min(most, 1 << max(axis.extent - 1, 0).bit_length()) if isinstance(axis.extent, int) else most
+
+
+def contiguity(roots: Sequence[Node], axis: Dim) -> int:
+    """How much better the accesses under `roots` go as vectors along `axis` than lane by lane."""
+    return sum({0: 0, 1: 1}.get(linear_in(load["offset"], axis), -1) for load in loads_in(roots))  # type: ignore[arg-type]

@@ -1,0 +1,213 @@
+; The launch-table walker and its worker threads. Everything else on the CPU is generated.
+;
+; A launch is a row of i64: kernel, tasks, address of its arguments. A kernel is called once for each task.
+; The pool is i64 fields, each group on a cache line of its own:
+;    0  claim   threads << 32 | tasks not yet taken. Whoever lowers it has taken a task, and only then
+;               reads the job, which cannot change until that task is counted in `done`.
+;   16  done    tasks finished
+;   32  job     launch, bases, scratch, bytes of scratch for each thread
+;   48  owned   1 while a run has the pool. A run that finds it taken works alone.
+
+declare i32 @sched_yield()
+PAUSE_DECLARATION
+
+; Waits a moment. Now and then it gives the core up, in case the thread that it waits for needs it.
+define internal void @relax(i64 %round) nounwind {
+  PAUSE_CALL
+  %low = and i64 %round, 255
+  %due = icmp eq i64 %low, 255
+  br i1 %due, label %yield, label %end
+yield:
+  call i32 @sched_yield()
+  br label %end
+end:
+  ret void
+}
+
+; Takes one task and runs it. False if there was none for this thread.
+define internal i1 @take_task(ptr %pool, i64 %thread) nounwind {
+entry:
+  br label %look
+look:
+  %claim = load atomic i64, ptr %pool monotonic, align 8
+  %left = and i64 %claim, 4294967295
+  %threads = lshr i64 %claim, 32
+  %some = icmp ne i64 %left, 0
+  %invited = icmp ult i64 %thread, %threads
+  %open = and i1 %some, %invited
+  br i1 %open, label %take, label %none
+take:
+  %lowered = sub i64 %claim, 1
+  %exchange = cmpxchg ptr %pool, i64 %claim, i64 %lowered acq_rel monotonic
+  %taken = extractvalue { i64, i1 } %exchange, 1
+  br i1 %taken, label %run, label %look
+run:
+  %job.at = getelementptr i64, ptr %pool, i64 32
+  %job = load { ptr, ptr, ptr, i64 }, ptr %job.at
+  %launch.at = extractvalue { ptr, ptr, ptr, i64 } %job, 0
+  %bases = extractvalue { ptr, ptr, ptr, i64 } %job, 1
+  %scratch = extractvalue { ptr, ptr, ptr, i64 } %job, 2
+  %stride = extractvalue { ptr, ptr, ptr, i64 } %job, 3
+  %launch = load { ptr, i64, ptr }, ptr %launch.at
+  %kernel = extractvalue { ptr, i64, ptr } %launch, 0
+  %tasks = extractvalue { ptr, i64, ptr } %launch, 1
+  %arguments = extractvalue { ptr, i64, ptr } %launch, 2
+  %task = sub i64 %tasks, %left
+  %offset = mul i64 %thread, %stride
+  %own = getelementptr i8, ptr %scratch, i64 %offset
+  call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %own)
+  %done = getelementptr i64, ptr %pool, i64 16
+  atomicrmw add ptr %done, i64 1 release
+  ret i1 true
+none:
+  ret i1 false
+}
+
+; A worker's life between two sleeps. It returns after `patience` idle rounds outside any run.
+define void @work(ptr %pool, i64 %thread, i64 %patience) nounwind {
+entry:
+  %owned.at = getelementptr i64, ptr %pool, i64 48
+  br label %try
+try:
+  %idle = phi i64 [0, %entry], [0, %try], [%longer, %wait]
+  %worked = call i1 @take_task(ptr %pool, i64 %thread)
+  br i1 %worked, label %try, label %wait
+wait:
+  call void @relax(i64 %idle)
+  %longer = add i64 %idle, 1
+  %owned = load atomic i64, ptr %owned.at monotonic, align 8
+  %running = icmp ne i64 %owned, 0
+  %patient = icmp ult i64 %idle, %patience
+  %stay = or i1 %running, %patient
+  br i1 %stay, label %try, label %end
+end:
+  ret void
+}
+
+define internal void @share(ptr %pool, ptr %launch, i64 %tasks, i64 %threads) nounwind {
+entry:
+  %done.at = getelementptr i64, ptr %pool, i64 16
+  %job.at = getelementptr i64, ptr %pool, i64 32
+  store ptr %launch, ptr %job.at
+  store atomic i64 0, ptr %done.at monotonic, align 8
+  %high = shl i64 %threads, 32
+  %claim = or i64 %high, %tasks
+  store atomic i64 %claim, ptr %pool release, align 8
+  br label %help
+help:
+  %worked = call i1 @take_task(ptr %pool, i64 0)
+  br i1 %worked, label %help, label %check
+check:
+  %round = phi i64 [0, %help], [%next, %wait]
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %finished = icmp eq i64 %done, %tasks
+  br i1 %finished, label %end, label %wait
+wait:
+  call void @relax(i64 %round)
+  %next = add i64 %round, 1
+  br label %check
+end:
+  ret void
+}
+
+define internal void @run_alone(ptr %kernel, ptr %arguments, ptr %bases, ptr %scratch, i64 %tasks) nounwind {
+entry:
+  br label %test
+test:
+  %task = phi i64 [0, %entry], [%next, %run]
+  %more = icmp slt i64 %task, %tasks
+  br i1 %more, label %run, label %end
+run:
+  call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %scratch)
+  %next = add i64 %task, 1
+  br label %test
+end:
+  ret void
+}
+
+; Whether any of the checks' results is an index, and not the lowest i64, which stands for none.
+define internal i1 @any_fault(ptr %checks, i64 %count) nounwind {
+entry:
+  br label %test
+test:
+  %at = phi i64 [0, %entry], [%next, %read]
+  %more = icmp slt i64 %at, %count
+  br i1 %more, label %read, label %end
+read:
+  %check.at = getelementptr i64, ptr %checks, i64 %at
+  %check = load i64, ptr %check.at
+  %next = add i64 %at, 1
+  %clean = icmp eq i64 %check, -9223372036854775808
+  br i1 %clean, label %test, label %end
+end:
+  ret i1 %more
+}
+
+; Runs a range of launches. `walk` is: pool, first launch, launches, how many of them come before the first
+; write to state, checks, threads, bytes of scratch for each thread.
+; `bases` starts with the addresses of the arena, whose first bytes are the scratch, and of the checks.
+define void @walk(ptr %walk.at, ptr %bases) nounwind {
+entry:
+  %walk = load { ptr, ptr, i64, i64, i64, i64, i64 }, ptr %walk.at
+  %pool = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 0
+  %table = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 1
+  %launches = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 2
+  %harmless = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 3
+  %checks = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 4
+  %threads = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 5
+  %stride = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 6
+  %homes = load { ptr, ptr }, ptr %bases
+  %scratch = extractvalue { ptr, ptr } %homes, 0
+  %checks.at = extractvalue { ptr, ptr } %homes, 1
+  %owned.at = getelementptr i64, ptr %pool, i64 48
+  %several = icmp sgt i64 %threads, 1
+  br i1 %several, label %ask, label %start
+ask:
+  %exchange = cmpxchg ptr %owned.at, i64 0, i64 1 acquire monotonic
+  %granted = extractvalue { i64, i1 } %exchange, 1
+  br i1 %granted, label %publish, label %start
+publish:
+  %bases.field = getelementptr i64, ptr %pool, i64 33
+  %scratch.field = getelementptr i64, ptr %pool, i64 34
+  %stride.field = getelementptr i64, ptr %pool, i64 35
+  store ptr %bases, ptr %bases.field
+  store ptr %scratch, ptr %scratch.field
+  store i64 %stride, ptr %stride.field
+  br label %start
+start:
+  %owner = phi i1 [false, %entry], [false, %ask], [true, %publish]
+  br label %test
+test:
+  %at = phi i64 [0, %start], [%next, %together], [%next, %alone]
+  %more = icmp slt i64 %at, %launches
+  br i1 %more, label %gate, label %finish
+gate:
+  %writes = icmp eq i64 %at, %harmless
+  br i1 %writes, label %inspect, label %launch
+inspect:
+  %fault = call i1 @any_fault(ptr %checks.at, i64 %checks)
+  br i1 %fault, label %finish, label %launch
+launch:
+  %row.at = getelementptr { ptr, i64, ptr }, ptr %table, i64 %at
+  %row = load { ptr, i64, ptr }, ptr %row.at
+  %kernel = extractvalue { ptr, i64, ptr } %row, 0
+  %tasks = extractvalue { ptr, i64, ptr } %row, 1
+  %arguments = extractvalue { ptr, i64, ptr } %row, 2
+  %next = add i64 %at, 1
+  %divisible = icmp sgt i64 %tasks, 1
+  %shared = and i1 %owner, %divisible
+  br i1 %shared, label %together, label %alone
+together:
+  call void @share(ptr %pool, ptr %row.at, i64 %tasks, i64 %threads)
+  br label %test
+alone:
+  call void @run_alone(ptr %kernel, ptr %arguments, ptr %bases, ptr %scratch, i64 %tasks)
+  br label %test
+finish:
+  br i1 %owner, label %release, label %end
+release:
+  store atomic i64 0, ptr %owned.at release, align 8
+  br label %end
+end:
+  ret void
+}

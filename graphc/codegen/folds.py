@@ -1,0 +1,53 @@
+"""The pieces of a reduction that do not depend on how its terms are dealt out."""
+
+from __future__ import annotations
+
+from graphc.codegen.builder import Builder
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.meaning import MEANINGS
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.ir.structured import SUM
+from graphc.schedule.kernels import FOLD, Kernel
+
+
+def fold_passes(kernel: Kernel) -> list[list[Node]]:
+    """The kernel's folds, in as few passes over a row as their needs of each other allow."""
+    passes: list[list[Node]] = []
+    after: dict[Node, int] = {}
+    for node in kernel.nodes:
+        after[node] = max((after[source] for source in node.inputs), default=0)
+        if node.op is FOLD:
+            if after[node] == len(passes):
+                passes.append([])
+            passes[after[node]].append(node)
+            after[node] += 1
+    return passes
+
+
+class Accumulator:
+    """A running fold in each lane. A float sum is kept in `wide`, if that is given."""
+
+    def __init__(self, k: Builder, fold: Node, lanes: int, wide: DType | None = None) -> None:
+        self._k, self._fold = k, fold
+        is_float_sum = fold["reduce"] is SUM and fold.dtype.kind == "f"
+        dtype = wide if wide is not None and is_float_sum else fold.dtype
+        self._total = k.variable(k.constant(fold["reduce"].identity(dtype), dtype, lanes))
+
+    def combine(self, left: Value, right: Value) -> Value:
+        return MEANINGS[self._fold["reduce"].combine](self._k, left, right)
+
+    def add(self, term: Value, mask: Value | None = None) -> None:
+        before = self._total.get()
+        after = self.combine(before, self._k.convert(term, before.dtype))
+        self._total.set(after if mask is None else self._k.select(mask, after, before))
+
+    def across_lanes(self) -> Value:
+        """The lanes folded into one, half onto half."""
+        total = self._total.get()
+        while half := total.lanes // 2:
+            total = self.combine(*(self._k.shuffle(total, total, range(at, at + half)) for at in (0, half)))
+        return total
+
+    def result(self) -> Value:
+        return self._k.convert(self._total.get(), self._fold.dtype)

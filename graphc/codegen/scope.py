@@ -1,0 +1,158 @@
+"""`Scope`: emits a kernel's formulas and scalar expressions at one point of its loop nest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from graphc.codegen import meaning
+from graphc.codegen.builder import Builder
+from graphc.codegen.conversions import in_registers
+from graphc.codegen.loop_ir import Operand, Value
+from graphc.ir import dtypes
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, FORMULA, value_of
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, Axes, Store, formula_of
+from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
+
+
+@dataclass(frozen=True)
+class Scope:
+    """With a `vector` variable, each value stands for `lanes` neighbouring steps of it, under `mask`.
+
+    Values that are the same in every lane stay scalars.
+    """
+
+    k: Builder
+    buffers: Sequence[Value]
+    bound: dict[Dim, Value]  # for the vector variable, its first lane
+    known: dict[Node, Value] = field(default_factory=dict)
+    vector: Dim | None = None
+    lanes: int = 1
+    mask: Value | None = None
+
+    def at(self, values: Mapping[Dim, Operand] | None = None) -> Scope:
+        """The scope of a block inside this one, with more variables set."""
+        bound = {variable: self.k.index(value) for variable, value in (values or {}).items()}
+        return replace(self, bound=self.bound | bound, known=dict(self.known))
+
+    def at_offset(self, axes: Axes, offset: Operand) -> Scope:
+        """`at`, with `axes` at a row-major position."""
+        values, rest = {}, self.k.index(offset)
+        for axis in reversed(axes[1:]):
+            values[axis], rest = rest % self.size(axis.extent), rest // self.size(axis.extent)
+        return self.at(values | dict.fromkeys(axes[:1], rest))
+
+    def along(self, variable: Dim, first: Operand, lanes: int, mask: Value | None = None) -> Scope:
+        """`at`, with `variable` spread over the lanes."""
+        return replace(
+            self.at({variable: first}), vector=variable if lanes > 1 else None, lanes=lanes, mask=mask
+        )
+
+    def with_result(self, value: Value) -> Scope:
+        """`at`, with the kernel's own RESULT."""
+        inner = self.at()
+        inner.known[RESULT(shape=(), dtype=value.dtype)] = value
+        return inner
+
+    def size(self, formula: Size, first_lane: bool = False) -> Value:
+        if isinstance(formula, int):
+            return self.k.index(formula)
+        step = linear_in(formula, self.vector) if self.vector is not None and not first_lane else None
+        if step is not None and step != 0:
+            return self.size(formula, True) + self.k.ramp(self.lanes, self.k.index_dtype) * self.size(step)
+        terms = []
+        for monomial, factor in formula.terms:
+            term = self.k.index(factor)
+            for value in sorted((self._atom(atom, first_lane) for atom in monomial), key=_slowest_first):
+                term = term * value
+            terms.append(term)
+        return sum(sorted(terms, key=_slowest_first), self.k.index(0))
+
+    def _atom(self, atom: Atom, first_lane: bool) -> Value:
+        if atom.is_variable:
+            spread = atom.size == self.vector and not first_lane
+            return self.bound[atom.size] + (self.k.ramp(self.lanes, self.k.index_dtype) if spread else 0)
+        left, right = (self.size(arg, first_lane) for arg in atom.args)
+        if atom.op in ("min", "max"):
+            return self.k.minimum(left, right) if atom.op == "min" else self.k.maximum(left, right)
+        if all(map(nonnegative, atom.args)):
+            return left // right if atom.op == "//" else left % right
+        return meaning.floor_divmod(self.k, left, right)[atom.op == "%"]
+
+    def value(self, root: Node) -> Value:
+        for node in walk([root], stop=self.known):
+            if node not in self.known:
+                self.known[node] = self._emit(node)
+        return self.known[root]
+
+    def spread(self, root: Node) -> Value:
+        """`value`, in every lane."""
+        return self.k.splat(self.value(root), self.lanes)
+
+    def hoist(self, roots: Iterable[Node]) -> None:
+        """Emit here every part of `roots` that needs no variable which is not yet set."""
+        ready = set(self.known)
+        for node in walk(roots, stop=self.known):
+            is_own = node.op in (CONSTANT, FORMULA, LOAD, LOOKUP) or isinstance(node.op, Elementwise)
+            if is_own and ready.issuperset(node.inputs) and variables(formula_of(node)) <= self.bound.keys():
+                self.value(node)
+                ready.add(node)
+
+    def _emit(self, node: Node) -> Value:
+        k, operands = self.k, [self.known[source] for source in node.inputs]
+        if node.op is CONSTANT:
+            return k.constant(
+                node["bits"] if node.dtype in dtypes.HALVES else value_of(node), in_registers(node.dtype)
+            )
+        if node.op is FORMULA:
+            return k.convert(self.size(node["formula"]), dtypes.int64)
+        if node.op is LOOKUP:
+            self.bound[node["variable"]] = k.convert(operands[0], k.index_dtype)
+            return operands[0]
+        if node.op is LOAD:
+            return k.convert(self._load(node), in_registers(node.dtype))
+        return meaning.emit(k, node, operands)
+
+    def _access(self, place: Node) -> tuple[Value, int, Value | None, Value | None]:
+        """How to reach `place`: the offset, the lanes, a mask for them, and a condition for all of them."""
+        formula, guard = place["offset"], None if place.inputs[0] is ALWAYS else self.value(place.inputs[0])
+        scattered = max((self.value(lookup).lanes for lookup in place.inputs[1:]), default=1) > 1
+        step = None if scattered else 0 if self.vector is None else linear_in(formula, self.vector)
+        mask = self.mask
+        if guard is not None and guard.lanes > 1:
+            mask, guard = guard if mask is None else guard & mask, None
+            if step == 0:
+                guard = self.k.any(mask)
+        if step == 0:
+            return self.size(formula), 1, None, guard
+        return self.size(formula, first_lane=step == 1), self.lanes, mask, guard
+
+    def _load(self, place: Node) -> Value:
+        k, pointer = self.k, self.buffers[place["slot"]]
+        offset, lanes, mask, condition = self._access(place)
+        if condition is None:
+            return k.load(pointer, offset, lanes, mask)
+        loaded = k.variable(k.constant(0, pointer.dtype, lanes))
+        with k.when(condition):
+            loaded.set(k.load(pointer, offset, lanes, mask))
+        return loaded.get()
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """Work out all the values, and then write them."""
+        k = self.k
+        values = [self.value(store.value) for store in stores]
+        for store, value in zip(stores, values):
+            pointer = self.buffers[store.place["slot"]]
+            offset, lanes, mask, condition = self._access(store.place)
+            if value.lanes > lanes:  # only an axis that is required to have one element leaves no step
+                value = k.shuffle(value, value, [0])
+            with k.when(k.constant(True, dtypes.bool_) if condition is None else condition):
+                k.store(pointer, offset, k.splat(k.convert(value, pointer.dtype), lanes), mask)
+
+
+def _slowest_first(value: Value) -> tuple[int, int]:
+    """The order of operands that lets the most work rise out of inner loops."""
+    return value.lanes, value.depth

@@ -1,0 +1,74 @@
+"""Reshaping a kernel's loops so that its addresses are simple. The order of iteration does not change."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TypeVar
+
+from graphc.schedule.kernels import Attention, Axes, Kernel, Sort, formula_of
+from graphc.symbolic import Dim, Size, axis, linear_in, substitute, variables
+
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)
+
+
+class _Refinement:
+    def __init__(self, formulas: list[Size]) -> None:
+        self.current = {formula: formula for formula in formulas}
+
+    def _substitute(self, replacements: dict[Dim, Size]) -> None:
+        self.current = {old: substitute(new, replacements) for old, new in self.current.items()}
+
+    def _divisor(self, variable: Dim) -> Size | None:
+        """A factor of the variable's extent that some formula divides it by."""
+        pending = [formula for formula in self.current.values() if isinstance(formula, Dim)]
+        while pending:
+            for atom in pending.pop().atoms:
+                if variable in atom.variables and not atom.is_variable:
+                    dividend, divisor = atom.args
+                    if atom.op in ("//", "%") and dividend == variable and variable.extent % divisor == 0:
+                        return divisor
+                    pending += [arg for arg in atom.args if isinstance(arg, Dim)]
+        return None
+
+    def split(self, axes: Axes) -> Axes:
+        """Two loops in place of one whose variable is divided."""
+        pending, done = list(axes), []
+        while pending:
+            variable = pending.pop(0)
+            divisor = self._divisor(variable)
+            if divisor is None or divisor == variable.extent:
+                done.append(variable)
+                continue
+            coarse, fine = axis(f"{variable}a", variable.extent // divisor), axis(f"{variable}b", divisor)
+            self._substitute({variable: coarse * divisor + fine})
+            pending[:0] = [coarse, fine]
+        return tuple(done)
+
+    def _are_one_run(self, coarse: Dim, fine: Dim) -> bool:
+        for formula in self.current.values():
+            long_step, short_step = linear_in(formula, coarse), linear_in(formula, fine)
+            if short_step is None or coarse in variables(short_step) or long_step != short_step * fine.extent:
+                return False
+        return True
+
+    def merge(self, axes: Axes) -> Axes:
+        """One loop in place of neighbours that every formula steps through as one."""
+        merged = list(axes[:1])
+        for fine in axes[1:]:
+            if self._are_one_run(merged[-1], fine):
+                coarse = merged.pop()
+                merged.append(axis(f"{fine}m", coarse.extent * fine.extent))
+                self._substitute({coarse: 0, fine: merged[-1]})
+            else:
+                merged.append(fine)
+        return tuple(merged)
+
+
+@lru_cache(maxsize=1024)
+def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
+    if isinstance(kernel, Sort):
+        return kernel
+    groups = {"batch": kernel.batch} if isinstance(kernel, Attention) else kernel.axis_groups
+    refinement = _Refinement([formula_of(node) for node in kernel.nodes])
+    refined = {name: refinement.merge(refinement.split(axes)) for name, axes in groups.items()}
+    return kernel if refined == groups else kernel.with_formulas(refinement.current.__getitem__, refined)

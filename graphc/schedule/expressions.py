@@ -1,0 +1,165 @@
+"""Turning one element of a graph's node into a scalar expression: views fold into its loads' offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, FORMULA, IOTA, constant
+from graphc.ir.structured import GATHER
+from graphc.ir.views import CONCAT, View
+from graphc.schedule.buffers import Buffer
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP
+from graphc.symbolic import Index, Shape, Size, at_most, axis, variables
+
+
+class Context(NamedTuple):
+    guard: Node = ALWAYS  # where it is false the index may be out of range, and nothing may be loaded
+    lookups: tuple[Node, ...] = ()  # what the index's data-dependent variables stand for
+
+
+TOP = Context()
+
+
+def both(first: Node, second: Node) -> Node:
+    return second if first is ALWAYS else first if second is ALWAYS else ew.AND(first, second)
+
+
+def converted(value: Node, dtype: DType) -> Node:
+    return value if value.dtype == dtype else ew.CAST(value, dtype=dtype)
+
+
+def widened(value: Node) -> Node:
+    return converted(value, dtypes.working(value.dtype))
+
+
+def _lookups_for(formula: Size, context: Context) -> list[Node]:
+    used = variables(formula) if context.lookups else frozenset()
+    return [lookup for lookup in context.lookups if lookup["variable"] in used]
+
+
+def _number(formula: Size, context: Context = TOP) -> Node:
+    if isinstance(formula, int):
+        return constant(formula, dtypes.int64)
+    return FORMULA(*_lookups_for(formula, context), formula=formula)
+
+
+class Expressions:
+    """Builds the expressions of one kernel, and numbers the buffers that they touch."""
+
+    def __init__(self, stored: Mapping[Node, Buffer]) -> None:
+        self._stored = stored
+        self._known: dict[tuple[Node, Index, Context], Node] = {}
+        self._lookups: dict[tuple[Node, Size], Node] = {}
+        self.at_hand: dict[Node, Node] = {}  # the kernel's own values, each at its position
+        self.slots: dict[Buffer, int] = {}
+        self.computed: dict[Node, None] = {}
+
+    def slot(self, buffer: Buffer) -> int:
+        return self.slots.setdefault(buffer, len(self.slots))
+
+    def place(self, buffer: Buffer, index: Index, context: Context = TOP) -> Node:
+        offset = buffer.offset(index)
+        lookups = _lookups_for(offset, context)
+        return LOAD(
+            context.guard, *lookups, slot=self.slot(buffer), offset=offset, shape=(), dtype=buffer.dtype
+        )
+
+    def read(self, node: Node, index: Index, context: Context = TOP) -> Node:
+        if node in self.at_hand:
+            return self.at_hand[node]
+        key = (node, index, context)
+        if key not in self._known:
+            stored = self._stored.get(node)
+            self._known[key] = (
+                self.place(stored, index, context) if stored else self.compute(node, index, context)
+            )
+        return self._known[key]
+
+    def compute(self, node: Node, index: Index, context: Context = TOP) -> Node:
+        """The element from the node's inputs, whether or not the node itself is stored."""
+        op = node.op
+        if op is CONSTANT:
+            return CONSTANT(bits=node["bits"], shape=(), dtype=node.dtype)
+        if op is IOTA or op is FORMULA:
+            return _number(index[0] if op is IOTA else node["formula"], context)
+        if isinstance(op, View):
+            value = self.read(node.inputs[0], op.source_index(node, index), context)
+        elif op is CONCAT:
+            value = self._choose_part(node, index, context)
+        elif op is GATHER:
+            value = self._gather(node, index, context)
+        else:
+            value = _applied(node, [self.read(source, index, context) for source in node.inputs])
+        self.computed[node] = None
+        return value
+
+    def _choose_part(self, node: Node, index: Index, context: Context) -> Node:
+        along = node["axis"]
+        at, start = index[along], 0
+        choices = []
+        for part in node.inputs:
+            stop = start + part.shape[along]
+            if not (part.shape[along] == 0 or at_most(stop, at) or at_most(at + 1, start)):
+                # The first and last parts need no outer test: beyond them the context's guard is false.
+                from_start = (
+                    ALWAYS
+                    if start == 0 or at_most(start, at)
+                    else ew.LESS_EQUAL(_number(start), _number(at, context))
+                )
+                is_last = stop == node.shape[along] or at_most(at + 1, stop)
+                inside = both(from_start, ALWAYS if is_last else ew.LESS(_number(at, context), _number(stop)))
+                shifted = (*index[:along], 0 if part.shape[along] == 1 else at - start, *index[along + 1 :])
+                choices.append(
+                    (inside, self.read(part, shifted, context._replace(guard=both(context.guard, inside))))
+                )
+            start = stop
+        # Padding goes last, as the value that needs no test.
+        choices.sort(key=lambda choice: choice[1].op is CONSTANT)
+        value = choices.pop()[1] if choices else constant(0, node.dtype)
+        for inside, chosen in reversed(choices):
+            value = value if chosen is value else ew.WHERE(inside, chosen, value)
+        return value
+
+    def pointed_at(
+        self, indices: Sequence[Node], sizes: Shape, index: Index, context: Context
+    ) -> tuple[Index, Node, Context]:
+        """Where index tensors point, whether that is inside `sizes`, and the context for reading there."""
+        found: list[Size] = []
+        inside, lookups = ALWAYS, context.lookups
+        for source, size in zip(indices, sizes):
+            value = self.read(source, index, context)
+            if value.op is FORMULA and at_most(0, value["formula"]) and at_most(value["formula"] + 1, size):
+                found.append(value["formula"])
+                continue
+            # As unsigned numbers, negative indices are too large.
+            inside = both(
+                inside, ew.LESS(*(ew.BITCAST(x, dtype=dtypes.uint64) for x in (value, _number(size))))
+            )
+            if (value, size) not in self._lookups:
+                self._lookups[value, size] = LOOKUP(value, variable=axis(f"g{len(self._lookups)}", size))
+            lookups += (self._lookups[value, size],)
+            found.append(lookups[-1]["variable"])
+        return tuple(found), inside, Context(both(context.guard, inside), tuple(dict.fromkeys(lookups)))
+
+    def _gather(self, node: Node, index: Index, context: Context) -> Node:
+        table, *indices = node.inputs
+        first, last = node["axis"], node["axis"] + len(indices[0].shape)
+        picked, inside, there = self.pointed_at(indices, table.shape[first:], index[first:last], context)
+        value = self.read(table, index[:first] + picked + index[last:], there)
+        return value if inside is ALWAYS else ew.WHERE(inside, value, constant(0, node.dtype))
+
+
+def _applied(node: Node, operands: list[Node]) -> Node:
+    if node.op is ew.COPY:
+        return operands[0]
+    if node.op is not ew.CHECK_INDEX:
+        return node.op(*operands, **node.attributes)
+    (index,) = operands
+    if not node["wrap"] or (index.op is FORMULA and at_most(0, index["formula"])):
+        return index
+    return ew.WHERE(ew.LESS(index, _number(0)), ew.ADD(index, _number(node["size"])), index)

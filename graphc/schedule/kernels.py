@@ -1,0 +1,163 @@
+"""The families of kernel. Each takes its fused work as scalar expressions over loop variables.
+
+A scalar expression is an ordinary node without axes: elementwise ops over constants, formulas and the ops
+below. A kernel names no buffer and no node of the graph, so equal work in two places is one kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.graph import transform, walk
+from graphc.ir.node import Node, Op
+from graphc.ir.sources import Source, constant
+from graphc.symbolic import Dim, Size, product, variables
+
+# (guard, *lookups): the element at `offset` of the buffer in `slot`; unspecified where the guard is false.
+LOAD = Source("load")
+# (index): gives its `variable` that value, in the formulas of the nodes that take this one as an input.
+LOOKUP = Op("lookup")
+# (term): the `reduce` of the term over the kernel's inner axes.
+FOLD = Op("fold")
+# What the kernel itself works out, in working precision: a product, a score, an attention row, a running sum.
+RESULT = Source("result")
+
+ALWAYS = constant(True, dtypes.bool_)
+
+# Loop variables that are run through together, in row-major order. There is always at least one.
+Axes: TypeAlias = tuple[Dim, ...]
+
+
+def extent(axes: Axes) -> Size:
+    return product(axis.extent for axis in axes)
+
+
+def formula_of(node: Node) -> Size:
+    """A scalar node's offset or formula; 0 if it has neither."""
+    return node.attributes.get("offset", node.attributes.get("formula", 0))  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Store:
+    place: Node  # a LOAD, which says where
+    value: Node
+    per_row: bool = False  # written once for each outer index, after the inner loops
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Within one iteration every load comes before every store, so an update may write what it read."""
+
+    slots: tuple[DType, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def axis_groups(self) -> dict[str, Axes]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.type == "Axes"}
+
+    @property
+    def operands(self) -> dict[str, Node]:
+        """The expressions other than the stores'."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Node)}
+
+    @property
+    def roots(self) -> list[Node]:
+        return [
+            *self.operands.values(),
+            *(node for store in self.stores for node in (store.place, store.value)),
+        ]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.roots)
+
+    @cached_property
+    def dims(self) -> tuple[Dim, ...]:
+        """The sizes that a launch passes: every variable that the kernel does not set itself."""
+        own = {axis for axes in self.axis_groups.values() for axis in axes}
+        used = variables(*map(formula_of, self.nodes), *(axis.extent for axis in own))
+        return tuple(
+            sorted(used - own - {node["variable"] for node in self.nodes if node.op is LOOKUP}, key=str)
+        )
+
+    def with_formulas(self, change: Callable[[Size], Size], groups: dict[str, Axes]) -> Self:
+        def changed(node: Node) -> Node:
+            names = [name for name in ("offset", "formula") if name in node.attributes]
+            return (
+                node.op(*node.inputs, **node.attributes | {names[0]: change(node[names[0]])})
+                if names
+                else node
+            )
+
+        roots = iter(transform(self.roots, changed))
+        operands = {name: next(roots) for name in self.operands}
+        stores = tuple(Store(next(roots), next(roots), store.per_row) for store in self.stores)
+        return replace(self, stores=stores, **operands, **groups)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Loops(Kernel):
+    """Elementwise work and row reductions. Outer indices are independent; FOLDs run over the inner ones."""
+
+    outer: Axes
+    inner: Axes
+
+
+@dataclass(frozen=True)
+class Serial(Kernel):
+    """Scatter and scan: for each outer index, the inner ones in order. RESULT is the running sum of `term`."""
+
+    outer: Axes
+    inner: Axes
+    term: Node | None = None
+
+
+@dataclass(frozen=True)
+class Sort(Kernel):
+    """The stable order of each row. Its slots are the keys, the order, and a spare as large; all row-major."""
+
+    outer: Axes
+    inner: Axes
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """RESULT is the sum of `left * right` over the inner axes. Both are in working precision."""
+
+    batch: Axes
+    rows: Axes
+    inner: Axes
+    columns: Axes
+    left: Node
+    right: Node | None  # None where the right side is the buffer in slot `packed`, in the target's layout
+    packed: int | None = None
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """In `score`, RESULT is `q * k` summed over `depth`; in the stores, `softmax(score) * v` over `key`.
+
+    The last four groups have exactly one axis each, and those of `depth` and `width` have fixed sizes.
+    """
+
+    batch: Axes
+    query: Axes
+    key: Axes
+    depth: Axes
+    width: Axes
+    q: Node
+    k: Node
+    v: Node
+    score: Node
+    causal: bool
+    zero_if_masked: bool
+
+
+def loads_in(roots: Sequence[Node]) -> list[Node]:
+    return [node for node in walk(roots) if node.op is LOAD]

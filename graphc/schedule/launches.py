@@ -1,0 +1,322 @@
+"""From a fused group to its launches, choosing the order of its loops and the layouts of what it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import DType
+from graphc.ir.graph import replace, walk
+from graphc.ir.node import Node
+from graphc.ir.sources import PACKED, PARAMETER
+from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, MATMUL, SCATTER
+from graphc.ir.views import CONCAT
+from graphc.schedule.axes import with_simple_axes
+from graphc.schedule.buffers import Buffer, Launch
+from graphc.schedule.expressions import TOP, Expressions, converted, widened
+from graphc.schedule.fusion import Group
+from graphc.schedule.kernels import (
+    FOLD,
+    RESULT,
+    Attention,
+    Axes,
+    Kernel,
+    Loops,
+    Product,
+    Serial,
+    Sort,
+    Store,
+    loads_in,
+)
+from graphc.schedule.target import Target
+from graphc.symbolic import (
+    Dim,
+    Index,
+    Size,
+    axes_of,
+    axis,
+    ceil_div,
+    linear_in,
+    nominal,
+    smallest,
+    substitute,
+    unravel,
+    variables,
+)
+from graphc.tensors.attention import ATTENTION
+
+# A launch argument, so that the parts of a concatenation can share a kernel.
+_START = axis("start", 2**62)
+
+
+def _loops(index: Iterable[Size], name: str) -> Axes:
+    return tuple(at for at in index if isinstance(at, Dim)) or (axis(name, 1),)
+
+
+def _result(dtype: DType) -> Node:
+    return RESULT(shape=(), dtype=dtypes.working(dtype))
+
+
+def _by_stride(axes: Axes, offset: Size) -> Axes:
+    """The loop order that walks through `offset` most directly. Axes that it ignores keep their places."""
+
+    def stride(variable: Dim) -> int:
+        return abs(
+            nominal(
+                substitute(offset, dict.fromkeys(axes, 0) | {variable: 1})
+                - substitute(offset, dict.fromkeys(axes, 0))
+            )
+        )
+
+    moving = [variable for variable in axes if linear_in(offset, variable) != 0]
+    ordered = iter(sorted(moving, key=lambda variable: -stride(variable)))
+    return tuple(next(ordered) if variable in moving else variable for variable in axes)
+
+
+def _layout(position: Index, loop_order: Axes) -> tuple[int, ...] | None:
+    """The order of a value's axes in which its kernel writes it front to back."""
+
+    def speed(at: int) -> tuple[int, bool]:
+        used = variables(position[at])
+        rank = max((rank for rank, variable in enumerate(loop_order) if variable in used), default=-1)
+        if rank < 0:
+            return rank, False
+        start: dict[Dim, Size] = dict.fromkeys(loop_order, 0)
+        return rank, substitute(position[at], start | {loop_order[rank]: 1}) != 0
+
+    order = sorted(range(len(position)), key=speed)
+    moving = [at for at in order if position[at] != 0]
+    return None if moving == sorted(moving) else tuple(order)
+
+
+class Launcher:
+    """Builds groups' launches in run order. `buffers` has those that are settled, and gains the others."""
+
+    def __init__(
+        self, buffers: MutableMapping[Node, Buffer], stored: Collection[Node], target: Target
+    ) -> None:
+        self._buffers, self._stored, self._target = buffers, stored, target
+        self.launches: list[Launch] = []
+
+    def add(self, group: Group) -> None:
+        node = group.anchor
+        if node is None:
+            return self._split_reduction(group) if group.is_split else self._loop_nest(group)
+        families: dict[object, Callable[[Group, Node], None]] = {
+            MATMUL: self._product,
+            ATTENTION: self._attention,
+            CUMSUM: self._scan,
+            ARGSORT: self._sort,
+            SCATTER: self._scatter,
+            ASSIGN: self._assign,
+            CONCAT: self._concat,
+        }
+        return families[node.op](group, node)
+
+    def _launch(
+        self,
+        family: type[Kernel],
+        built: Expressions,
+        stores: Iterable[Store],
+        sizes: Mapping[Dim, Size] | None = None,
+        **parts: Any,
+    ) -> None:
+        buffers, stores = tuple(built.slots), tuple(stores)
+        kernel = with_simple_axes(family(tuple(buffer.dtype for buffer in buffers), stores, **parts))
+        written = buffers[1:] if family is Sort else tuple(buffers[store.place["slot"]] for store in stores)
+        values = tuple((sizes or {}).get(dim, dim) for dim in kernel.dims)
+        self.launches.append(Launch(kernel, buffers, values, written, tuple(built.computed)))
+
+    def _buffer(self, node: Node, order: tuple[int, ...] | None = None) -> Buffer:
+        if node not in self._buffers:
+            self._buffers[node] = Buffer(node.shape, node.dtype, order=order)
+        return self._buffers[node]
+
+    def _compute_members(self, group: Group, built: Expressions) -> None:
+        for node, member in group.members.items():
+            if node in built.at_hand:
+                pass
+            elif member.terms is None:
+                built.at_hand[node] = built.compute(node, member.position)
+            else:
+                term = widened(built.read(node.inputs[0], member.terms))
+                built.at_hand[node] = converted(FOLD(term, reduce=node.op), node.dtype)
+            built.computed[node] = None
+
+    def _stores(self, group: Group, built: Expressions, loop_order: Axes) -> list[Store]:
+        return [
+            Store(
+                built.place(self._buffer(node, _layout(member.position, loop_order)), member.position),
+                built.at_hand[node],
+                member.per_row,
+            )
+            for node, member in group.members.items()
+            if node in self._stored
+        ]
+
+    def _tail(self, group: Group, built: Expressions, anchor: Node) -> list[Store]:
+        """The stores of an anchor and of the elementwise work after it."""
+        built.computed[anchor] = None
+        built.at_hand[anchor] = converted(_result(anchor.dtype), anchor.dtype)
+        self._compute_members(group, built)
+        return self._stores(group, built, _loops(group.axes, "i"))
+
+    def _loop_nest(self, group: Group) -> None:
+        built = Expressions(self._buffers)
+        self._compute_members(group, built)
+        inner = group.inner or frozenset()
+        outer = _loops((at for at in group.axes if at not in inner), "i")
+        # Follow a store whose layout is settled, or else the load that moves along the most axes.
+        settled = [
+            self._buffers[node].offset(member.position)
+            for node, member in group.members.items()
+            if node in self._buffers
+        ]
+        offsets = settled or [load["offset"] for load in loads_in(list(built.at_hand.values()))]
+        outer = _by_stride(
+            outer, max(offsets, key=lambda offset: len(variables(offset) & set(outer)), default=0)
+        )
+        # Inner axes keep their order: it is the order of the sum.
+        inner_axes = _loops((at for at in group.axes if at in inner), "j")
+        self._launch(
+            Loops, built, self._stores(group, built, outer + inner_axes), outer=outer, inner=inner_axes
+        )
+
+    def _split_reduction(self, group: Group) -> None:
+        """Blocks of a fixed size, and then their totals: the result does not depend on who sums which."""
+        node = next(iter(group.members))
+        (terms,), length = node.inputs, self._target.sum_block
+        totals = Buffer((ceil_div(terms.size, length),), dtypes.working(node.dtype))
+        block = axis("i", totals.shape[0])
+        within = axis("j", smallest(length, terms.size - block * length))
+        built = Expressions(self._buffers)
+        total = FOLD(
+            widened(built.read(terms, unravel(block * length + within, terms.shape))), reduce=node.op
+        )
+        built.computed[node] = None
+        self._launch(
+            Loops, built, [Store(built.place(totals, (block,)), total, True)], outer=(block,), inner=(within,)
+        )
+
+        built = Expressions(self._buffers)
+        built.at_hand[node] = converted(FOLD(built.place(totals, (block,)), reduce=node.op), node.dtype)
+        self._compute_members(group, built)
+        self._launch(Loops, built, self._stores(group, built, ()), outer=_loops((), "o"), inner=(block,))
+
+    def _product(self, group: Group, node: Node) -> None:
+        batch_sizes, row_sizes, inner_sizes, _ = MATMUL.groups(node)
+        first_row, first_column = len(batch_sizes), len(batch_sizes + row_sizes)
+        batch, rows, columns = (
+            group.axes[:first_row],
+            group.axes[first_row:first_column],
+            group.axes[first_column:],
+        )
+        inner = axes_of(inner_sizes, "k")
+        built, (left, right) = Expressions(self._buffers), node.inputs
+        sides: dict[str, Any] = {"left": widened(built.read(left, batch + rows + inner)), "right": None}
+        if right.op is PACKED:
+            sides["packed"] = built.slot(self._buffers[right])
+        else:
+            sides["right"] = widened(built.read(right, batch + inner + columns))
+        groups = {"batch": batch, "rows": rows, "inner": inner, "columns": columns}
+        self._launch(
+            Product,
+            built,
+            self._tail(group, built, node),
+            **sides,
+            **{name: _loops(index, name) for name, index in groups.items()},
+        )
+
+    def _attention(self, group: Group, node: Node) -> None:
+        q, k, v, *extras = node.inputs
+        *batch, query, width = group.axes
+        key, depth = axes_of(k.shape[-2:], "k")
+        built = Expressions(self._buffers)
+        operands = {
+            name: widened(built.read(source, (*batch, *index)))
+            for name, source, index in (
+                ("q", q, (query, depth)),
+                ("k", k, (key, depth)),
+                ("v", v, (key, width)),
+            )
+        }
+        arguments = [_result(node.dtype), *(built.read(extra, (*batch, query, key)) for extra in extras)]
+        parameters = {x: arguments[x["number"]] for x in walk([node["modifier"]]) if x.op is PARAMETER}
+        groups = {"batch": batch, "query": [query], "key": [key], "depth": [depth], "width": [width]}
+        self._launch(
+            Attention,
+            built,
+            self._tail(group, built, node),
+            score=replace([node["modifier"]], parameters)[0],
+            causal=node["causal"],
+            zero_if_masked=node["zero_if_masked"],
+            **operands,
+            **{name: _loops(index, name) for name, index in groups.items()},
+        )
+
+    def _scan(self, group: Group, node: Node) -> None:
+        built = Expressions(self._buffers)
+        term = widened(built.read(node.inputs[0], group.axes))
+        outer, inner = _loops(group.axes[:-1], "i"), _loops(group.axes[-1:], "j")
+        self._launch(Serial, built, self._tail(group, built, node), outer=outer, inner=inner, term=term)
+
+    def _sort(self, group: Group, node: Node) -> None:
+        built = Expressions(self._buffers)
+        built.computed[node] = None
+        for buffer in (self._buffers[node.inputs[0]], self._buffer(node), Buffer(node.shape, node.dtype)):
+            built.slot(buffer)
+        self._launch(Sort, built, [], outer=_loops(group.axes[:-1], "i"), inner=_loops(group.axes[-1:], "j"))
+
+    def _write(
+        self,
+        node: Node,
+        source: Node,
+        place: Callable[[Index], Index],
+        sizes: Mapping[Dim, Size] | None = None,
+    ) -> None:
+        """A launch that writes `source` into a part of the buffer of `node`."""
+        built, index = Expressions(self._buffers), axes_of(source.shape)
+        value = built.read(source, index)
+        built.computed[node] = None
+        store = Store(built.place(self._buffer(node), place(index)), value)
+        self._launch(Loops, built, [store], sizes, outer=_loops(index, "i"), inner=_loops((), "j"))
+
+    def _start_from_base(self, node: Node) -> None:
+        if self._buffer(node) is not self._buffers.get(node.inputs[0]):
+            self._write(node, node.inputs[0], lambda index: index)
+
+    def _assign(self, group: Group, node: Node) -> None:
+        self._start_from_base(node)
+        cuts = list(zip(node["starts"], node["steps"]))
+        self._write(
+            node,
+            node.inputs[1],
+            lambda index: tuple(start + at * step for at, (start, step) in zip(index, cuts)),
+        )
+
+    def _concat(self, group: Group, node: Node) -> None:
+        along, start = node["axis"], 0
+        for part in node.inputs:
+            self._write(
+                node,
+                part,
+                lambda index: (*index[:along], index[along] + _START, *index[along + 1 :]),
+                {_START: start},
+            )
+            start += part.shape[along]
+
+    def _scatter(self, group: Group, node: Node) -> None:
+        self._start_from_base(node)
+        _, values, *indices = node.inputs
+        built, index = Expressions(self._buffers), axes_of(values.shape)
+        first, last = node["axis"], node["axis"] + len(indices[0].shape)
+        picked, _, there = built.pointed_at(indices, node.shape[first:], index[first:last], TOP)
+        place = built.place(self._buffer(node), index[:first] + picked + index[last:], there)
+        value = built.read(values, index)
+        if node["add"]:
+            value = (ew.OR if node.dtype == dtypes.bool_ else ew.ADD)(place, value)
+        built.computed[node] = None
+        outer, inner = _loops(index[:first] + index[last:], "i"), _loops(index[first:last], "j")
+        self._launch(Serial, built, [Store(place, value)], outer=outer, inner=inner)

@@ -1,0 +1,148 @@
+"""Which values get a name. Everything else is worked out inside its readers, wherever they need it.
+
+A named value is computed once. It goes to memory only if a reader ends up in another kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from graphc.ir import elementwise as ew
+from graphc.ir.node import Node
+from graphc.ir.sources import ARGUMENT, PACKED
+from graphc.ir.structured import ARGSORT, GATHER, MATMUL, Reduce
+from graphc.ir.views import (
+    BROADCAST,
+    CONCAT,
+    RELABEL,
+    RESHAPE,
+    WINDOW,
+    Rearrangement,
+    View,
+    only_unit_axes_differ,
+)
+from graphc.tensors.attention import ATTENTION
+
+LARGEST_EXPRESSION = 64
+_MOST_LOADS = 12
+_MOST_INLINE_PARTS = 3  # a padded axis has three
+_PROLOGUE_COST = 6  # enough for dequantisation
+_REPEATED_COST = 3  # what is cheaper to repeat than to store and load
+_RESHAPE_WEIGHT = 12  # each may double the size of the index formulas under it
+
+
+def is_buffer(node: Node) -> bool:
+    return node.op in (ARGUMENT, PACKED)
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(node.op, View) or (node.op is CONCAT and len(node.inputs) <= _MOST_INLINE_PARTS)
+
+
+def is_inlinable(node: Node) -> bool:
+    """Whether any one element can be had from a few elements of its inputs."""
+    return isinstance(node.op, ew.Elementwise) or node.op is GATHER or _only_moves(node) or not node.inputs
+
+
+def _is_implicit(node: Node) -> bool:
+    """Views that are part of how an op takes its operands, rather than ops that a user wrote."""
+    return node.op in (BROADCAST, RELABEL, WINDOW) or (node.op is RESHAPE and only_unit_axes_differ(node))
+
+
+@dataclass
+class _Demand:
+    """How a value is read, looking through the views over it."""
+
+    readers: int = 0
+    repeated: bool = False  # one reader takes each element many times
+    by_product: bool = False
+    by_reduction: bool = False
+
+
+@dataclass(frozen=True)
+class Expression:
+    """What working a value out in place involves, down to named values."""
+
+    size: int = 1
+    cost: int = 0
+    loads: int = 0
+    follows_a_kernel: bool = False  # it could be the tail of the kernel that computes one of its inputs
+
+
+def _demands(
+    order: Sequence[Node], readers: Mapping[Node, Sequence[Node]], roots: Collection[Node]
+) -> dict[Node, _Demand]:
+    demands: dict[Node, _Demand] = {}
+    for node in reversed(order):
+        demand = demands[node] = _Demand()
+        for reader in readers[node]:
+            if _only_moves(reader) and reader not in roots:
+                above = demands[reader]
+                demand.readers += above.readers
+                demand.repeated |= above.repeated
+                demand.by_product |= above.by_product
+                demand.by_reduction |= above.by_reduction
+            else:
+                demand.readers += 1
+                demand.by_product |= reader.op in (MATMUL, ATTENTION) and node in reader.inputs[:3]
+                demand.by_reduction |= isinstance(reader.op, Reduce)
+            if reader.op in (BROADCAST, WINDOW, GATHER):
+                demand.repeated |= reader.size != node.size
+    return demands
+
+
+def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusions: Collection[str]) -> bool:
+    if expression.size > LARGEST_EXPRESSION or expression.loads > _MOST_LOADS:
+        return True
+    if _only_moves(node):
+        return "fold_views" not in fusions and not _is_implicit(node)
+    if "fuse_elementwise" not in fusions:
+        return True
+    if (demand.by_product and "fuse_prologue" not in fusions) or (
+        demand.by_reduction and "fuse_reductions" not in fusions
+    ):
+        return True
+    only_widens = (
+        node.op is ew.CAST and expression.cost == 1 and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+    )
+    if only_widens or (not expression.loads and expression.cost <= _PROLOGUE_COST):
+        return False
+    if demand.by_product and (expression.cost > _PROLOGUE_COST or expression.follows_a_kernel):
+        return True
+    return demand.readers > 1 or (demand.repeated and expression.cost + expression.loads - 1 > _REPEATED_COST)
+
+
+def name_values(
+    order: Sequence[Node],
+    readers: Mapping[Node, Sequence[Node]],
+    roots: Collection[Node],
+    fusions: Collection[str],
+) -> dict[Node, Expression]:
+    """The values to compute once, in dependency order, each with what it holds inline."""
+    demands = _demands(order, readers, roots)
+    named: dict[Node, Expression] = {}
+    seen_as: dict[Node, Expression] = {}
+    for node in order:
+        if is_buffer(node):
+            seen_as[node] = Expression(loads=1)
+            continue
+        parts = [seen_as[source] for source in dict.fromkeys(node.inputs)]
+        weight = _RESHAPE_WEIGHT if node.op is RESHAPE and not _is_implicit(node) else 1
+        expression = Expression(
+            weight + sum(part.size for part in parts),
+            (node.op.cost if isinstance(node.op, ew.Elementwise) else 0) + sum(part.cost for part in parts),
+            sum(part.loads for part in parts),
+            isinstance(node.op, ew.Elementwise | Rearrangement)
+            and any(part.follows_a_kernel for part in parts),
+        )
+        must_be_stored = node in roots or any(reader.op is ARGSORT for reader in readers[node])
+        if (
+            must_be_stored
+            or not is_inlinable(node)
+            or (node.inputs and _is_worth_naming(node, expression, demands[node], fusions))
+        ):
+            named[node] = expression
+            expression = Expression(loads=1, follows_a_kernel=True)
+        seen_as[node] = expression
+    return named
