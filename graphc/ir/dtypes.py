@@ -81,6 +81,11 @@ def limits(dtype: DType) -> tuple[float, float]:
     return (-np.inf, np.inf) if is_float(dtype) else (False, True)
 
 
+def digits(dtype: DType) -> int:
+    """The bits in a float's significand, the implied one included."""
+    return 8 if dtype == bfloat16 else int(np.finfo(dtype).nmant) + 1
+
+
 def holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is exactly a value of `wide`."""
     if wide == narrow or narrow == bool_:
@@ -88,7 +93,7 @@ def holds(wide: DType, narrow: DType) -> bool:
     if is_float(narrow):
         return is_float(wide) and wide.itemsize > narrow.itemsize
     if is_float(wide):
-        return limits(narrow)[1] <= 2 ** (ml_dtypes.finfo(wide).nmant + 1)
+        return limits(narrow)[1] <= 1 << digits(wide)
     return bool(np.can_cast(narrow, wide))
 
 
@@ -113,7 +118,7 @@ def convert(values: Array, dtype: DType) -> Array:
             wide = np.nan_to_num(values.astype(float64), nan=0.0)
             low, high = limits(dtype)
             inside = np.clip(wide, low, np.nextafter(high + 1.0, 0)).astype(dtype)
-            return np.where(wide >= high + 1.0, dtype.type(high), inside)
+            return np.asarray(np.where(wide >= high + 1.0, dtype.type(high), inside))
         if bfloat16 in (values.dtype, dtype) and values.dtype != dtype:
             values = values.astype(float32)
         return values.astype(dtype, copy=False)

@@ -96,7 +96,7 @@ class _Window(View):
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         positions, taps = np.ogrid[: sizes(node["count"]), : sizes(node["size"])]
-        windows = np.take(values[0], positions * node["step"] + taps * node["dilation"], node["axis"])
+        windows: Array = np.take(values[0], positions * node["step"] + taps * node["dilation"], node["axis"])
         return np.moveaxis(windows, node["axis"] + 1, -1)
 
     def source_index(self, node: Node, index: Index) -> Index:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from graphc.symbolic.division import recombine
 from graphc.symbolic.polynomial import Shape, Size, axis, product
 
-Index: TypeAlias = "tuple[Size, ...]"
+Index: TypeAlias = tuple[Size, ...]
 
 
 def axes_of(shape: Shape, prefix: str = "i") -> Index:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
@@ -12,7 +13,7 @@ from weakref import WeakValueDictionary
 from graphc.errors import ShapeError
 
 Size: TypeAlias = "int | Dim"
-Shape: TypeAlias = "tuple[Size, ...]"
+Shape: TypeAlias = tuple[Size, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
@@ -45,6 +46,9 @@ class Atom:
                 self.size = Dim((((self,), 1),))
                 self.variables = frozenset({self.size}) if self.is_variable else variables(*args)
             return self
+
+    def __reduce__(self) -> tuple[Callable[..., Atom], tuple[object, ...]]:
+        return partial(Atom, name=self.name), (self.op, *self.args)
 
     @property
     def is_variable(self) -> bool:
@@ -100,6 +104,9 @@ class Dim:
     def __deepcopy__(self, memo: object) -> Dim:
         return self
 
+    def __reduce__(self) -> tuple[type[Dim], tuple[Terms]]:
+        return Dim, (self.terms,)  # the hash is of atoms' addresses, so it cannot travel
+
     def _arithmetic(self, other: Any, method: str, integer: Callable[[Size], Size]) -> Size:
         if isinstance(other, Dim | int):
             return integer(other)
@@ -136,6 +143,12 @@ class Dim:
     def __rmod__(self, other: Size) -> Size:
         return self._arithmetic(other, "__rmod__", lambda b: division.divide(b, self)[1])
 
+    def __divmod__(self, other: Size) -> tuple[Size, Size]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Size) -> tuple[Size, Size]:
+        return other // self, other % self
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -159,11 +172,17 @@ class Dim:
     def __pos__(self) -> Dim:
         return self
 
+    def __abs__(self) -> Size:
+        return bounds.largest(self, -self)
+
     def _decide(self, other: Any, relation: str, margin: Callable[[Size], Size]) -> bool:
         """Whether `margin(other) >= 0`, where that is the same at every size."""
-        if not isinstance(other, Dim | Integral):
+        if isinstance(other, Dim | Integral):
+            room = margin(other if isinstance(other, Dim) else int(other))
+        elif isinstance(other, Real) and math.isfinite(other):
+            room = margin((math.ceil if relation in ("<", ">=") else math.floor)(float(other)))
+        else:
             return NotImplemented  # type: ignore[no-any-return]
-        room = margin(other if isinstance(other, Dim) else int(other))
         if bounds.nonnegative(room):
             return True
         if bounds.nonnegative(-room - 1):

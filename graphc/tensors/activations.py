@@ -120,11 +120,11 @@ def _norm(op: Op, x: Operand, weight: Operand | None, bias: Operand | None, eps:
     x, *affine = promoted(op.name, x, *(item for item in (weight, bias) if item is not None), floating=True)
     if not x.ndim:
         raise ShapeError(f"{op.name}: it works over the last axis, but the tensor has none")
-    for at, operand in enumerate(affine):
-        complaint = f"{op.name}: a weight or bias of shape {operand.shape} does not fit {x.shape}"
+    complaints = [f"{op.name}: a weight or bias of shape {a.shape} does not fit {x.shape}" for a in affine]
+    for operand, complaint in zip(affine, complaints):
         if operand.shape[-1:] not in ((), (1,)) and isinstance(operand.shape[-1], int):
             x = fit(x, (*x.shape[:-1], operand.shape[-1]), complaint)
-        affine[at] = stretch(operand, x.shape, complaint)
+    affine = [stretch(operand, x.shape, complaint) for operand, complaint in zip(affine, complaints)]
     return apply(op, x, *affine, eps=float(eps), has_weight=weight is not None)
 
 

@@ -61,7 +61,7 @@ def _modified(modifier: Node, arguments: list[Tensor]) -> Tensor:
 def ATTENTION(
     q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, modifier: Node, causal: bool, zero_if_masked: bool
 ) -> Tensor:
-    """`softmax(modifier(q @ k.mT, *extras)) @ v`. All share their batch axes; extras have the scores' shape."""
+    """`softmax(modifier(q @ k.mT, *extras)) @ v`. All have one batch shape; extras, the scores' shape."""
     batch, queries, keys = q.ndim - 2, q.shape[-2], k.shape[-2]
     scores = _modified(modifier, [contract(widen(q), widen(k).mT, batch=batch, inner=1), *extras])
     if causal:

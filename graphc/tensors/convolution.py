@@ -1,4 +1,4 @@
-"""Convolution and pooling, with PyTorch's arguments and layouts: sliding windows under a product or a fold."""
+"""Convolution and pooling, with PyTorch's arguments and layouts: windows under a product or a fold."""
 
 from __future__ import annotations
 
@@ -209,7 +209,7 @@ def conv_transpose2d(
     for size in (*images.shape[2:], *wanted):
         images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
 
-    # One plain convolution gives every phase of the stride as filters of its own, with no zeros between inputs.
+    # One plain convolution gives each phase of the stride as its own filters, with no zeros between inputs.
     weight = _phases(_phases(weight, 3, steps[1], gaps[1]), 2, steps[0], gaps[0])
     taps = weight.shape[2], weight.shape[4]
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -15,15 +15,25 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import LEAF
 from graphc.symbolic import Dim, Shape, Size
-from graphc.tensors import activations, creation, indexing, maths, products, reductions, shapes, sorting
+from graphc.tensors import (
+    activations,
+    creation,
+    dlpack,
+    indexing,
+    maths,
+    products,
+    reductions,
+    shapes,
+    sorting,
+)
 from graphc.tensors.data import array_for
-from graphc.tensors.operands import Operand, as_int, as_tensor
+from graphc.tensors.operands import Operand, as_int, as_tensor, derived
 from graphc.tensors.storage import Contents, Storage
 
 if TYPE_CHECKING:
     from graphc.tensors.operands import ShapeLike
 
-__all__ = ["Parameter", "Tensor", "shapes"]
+__all__ = ["DimScalar", "Parameter", "Tensor", "shapes"]
 
 Operator = Callable[["Tensor", Operand], "Tensor"]
 
@@ -142,7 +152,7 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return dlpack.export(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
@@ -217,10 +227,11 @@ class Tensor:
     def reshape(self, *shape: ShapeLike) -> Tensor:
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
 
+    def ravel(self) -> Tensor:
+        return shapes.flatten(self)
+
     def permute(self, *axes: Any) -> Tensor:
-        return shapes.transpose(
-            self, axes[0] if len(axes) == 1 and not hasattr(axes[0], "__int__") else axes or None
-        )
+        return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def transpose(self, *axes: Any) -> Tensor:
         """NumPy's: the axes in the order given."""
@@ -238,10 +249,6 @@ class Tensor:
             "x.split(n) makes parts of size n in PyTorch, but n parts in NumPy; "
             "use gc.split(x, number_of_parts, axis) or gc.split(x, [indices], axis)"
         )
-
-    def chunk(self, chunks: int, axis: int = 0) -> Sequence[Tensor]:
-        """That many equal parts."""
-        return shapes.split(self, chunks, axis)
 
     def masked_fill(self, mask: Operand, value: Operand) -> Tensor:
         """`value` where `mask` is true."""
@@ -299,7 +306,8 @@ class Tensor:
     any, all, cumsum, logsumexp = reductions.any, reductions.all, reductions.cumsum, reductions.logsumexp
     flatten, swapaxes, broadcast_to, flip = shapes.flatten, shapes.swapaxes, shapes.broadcast_to, shapes.flip
     squeeze, expand_dims, unsqueeze = shapes.squeeze, shapes.expand_dims, shapes.expand_dims
-    tile, tril, triu = shapes.tile, shapes.tril, shapes.triu
+    tile, tril, triu, pad, chunk = shapes.tile, shapes.tril, shapes.triu, shapes.pad, shapes.chunk
+    moveaxis = shapes.moveaxis
     take, take_along_axis, matmul = indexing.take, indexing.take_along_axis, products.matmul
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
     relu, gelu, silu = activations.relu, activations.gelu, activations.silu
@@ -308,6 +316,12 @@ class Tensor:
 
 class _TwoMeanings(ShapeError, UsageError):
     """A call that NumPy and PyTorch read differently, so that either reading would surprise someone."""
+
+
+class DimScalar(Tensor):
+    """A value computed from dims and numbers alone, such as `seq ** -0.5`. It promotes as a number does."""
+
+    __slots__ = ()
 
 
 class Parameter(Tensor):
@@ -320,4 +334,4 @@ class Parameter(Tensor):
         self.requires_grad = requires_grad and dtypes.is_float(self.dtype)
 
 
-Dim.as_scalar = lambda size: as_tensor(size, "dim")
+Dim.as_scalar = lambda size: derived(as_tensor(size, "dim"), size)

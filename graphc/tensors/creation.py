@@ -11,9 +11,9 @@ from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike, as_dtype
 from graphc.ir.sources import IOTA, LEAF, SHAPED_BY
-from graphc.symbolic import Dim, Size, ceil_div, largest
+from graphc.symbolic import Dim, Size, at_most, ceil_div, largest
 from graphc.tensors import core
-from graphc.tensors.data import natural_array, read_array
+from graphc.tensors.data import converted_array, natural_array
 from graphc.tensors.operands import (
     Operand,
     ShapeLike,
@@ -24,8 +24,10 @@ from graphc.tensors.operands import (
     cast,
     is_scalar,
     leaf_of,
+    require_step,
     scalar,
     scalar_dtype,
+    size_if_formula,
     stretch,
     wrap,
 )
@@ -46,10 +48,9 @@ def tensor(data: object, dtype: DTypeLike | None = None) -> Tensor:
     """A leaf holding a copy of `data`. Of a `Tensor`, its value now."""
     if isinstance(data, core.Tensor):
         return (data if dtype is None else data.astype(dtype)).realize()
-    if dtype is None:
-        array = natural_array(data, "tensor")
-    else:
-        array = dtypes.convert(read_array(data, "tensor"), as_dtype(dtype))
+    array = (
+        natural_array(data, "tensor") if dtype is None else converted_array(data, as_dtype(dtype), "tensor")
+    )
     return leaf_of(Contents(np.array(array, order="C")))
 
 
@@ -58,8 +59,9 @@ def full(shape: ShapeLike, fill_value: Operand, dtype: DTypeLike | None = None) 
     if is_scalar(fill_value):
         value = scalar(fill_value, scalar_dtype(fill_value) if dtype is None else as_dtype(dtype), "full")
     else:
-        value = as_tensor(fill_value, "full")
-        value = value if dtype is None else cast(value, as_dtype(dtype))
+        wanted = None if dtype is None else as_dtype(dtype)
+        value = as_tensor(fill_value, "full", beside=wanted)
+        value = value if wanted is None else cast(value, wanted)
     sizes = as_shape(shape, "full")
     return stretch(value, sizes, f"full: a value of shape {value.shape} cannot fill {sizes}")
 
@@ -98,13 +100,14 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     """As NumPy's. The bounds may be dims; int64 for integers, float32 for floats."""
     if stop is None:
         start, stop = 0, start
-    if step == 0:
+    start, stop, step = map(size_if_formula, (start, stop, step))
+    if is_scalar(step) and step == 0:
         raise ShapeError("arange: the step is 0")
     if all(scalar_dtype(bound) == dtypes.int64 or isinstance(bound, str) for bound in (start, stop, step)):
         start, stop, step = (as_size(bound, "arange") for bound in (start, stop, step))
-        backwards = isinstance(step, int) and step < 0
+        backwards = at_most(step, 0)
         count = ceil_div(start - stop, -step) if backwards else ceil_div(stop - start, step)
-        values = iota(largest(count, 0))
+        values = require_step(iota(largest(count, 0)), step, "arange")
         values = values if step == 1 else values * step
         values = values if start == 0 else values + start
         return values if dtype is None else cast(values, as_dtype(dtype))

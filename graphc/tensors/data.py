@@ -9,13 +9,14 @@ import numpy as np
 from graphc.errors import DTypeError, ShapeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
+from graphc.tensors import dlpack
 
 
 def read_array(value: Any, what: str) -> Array:
     """`value` as an array of one of graphc's dtypes, without a copy where none is needed."""
     try:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array = np.from_dlpack(value) if foreign and not hasattr(value, "node") else np.asarray(value)
+        array = dlpack.read(value) if foreign and not hasattr(value, "node") else np.asarray(value)
     except ValueError as error:
         raise ShapeError(f"{what}: the value is not a regular array: {error}") from None
     except (BufferError, RuntimeError, TypeError) as error:
@@ -29,14 +30,26 @@ def read_array(value: Any, what: str) -> Array:
 
 def is_python_data(value: object) -> bool:
     """Python's numbers and lists have no dtype of their own."""
-    return isinstance(value, int | float | list | tuple | range) and not isinstance(value, np.generic)
+    if isinstance(value, np.generic):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | list | tuple | range)
 
 
-def natural_array(value: object, what: str) -> Array:
-    """`value` in its own dtype; Python floats become float32."""
+def natural_array(value: object, what: str, floats: DType = dtypes.float32) -> Array:
+    """`value` in its own dtype; Python floats become `floats`."""
     array = read_array(value, what)
     is_python_float = is_python_data(value) and array.dtype == dtypes.float64
-    return dtypes.convert(array, dtypes.float32) if is_python_float else array
+    return dtypes.convert(array, floats) if is_python_float else array
+
+
+def converted_array(value: object, dtype: DType, what: str) -> Array:
+    """`value` as `astype` would convert it; but a Python int must fit."""
+    array = read_array(value, what)
+    if array.size and is_python_data(value) and dtypes.is_integer(array.dtype) and dtypes.is_integer(dtype):
+        _check_fits(array, dtype, f"{what}: the dtype")
+    return dtypes.convert(array, dtype)
 
 
 def array_for(value: object, dtype: DType, what: str, *, copy: bool = False) -> Array:

@@ -11,7 +11,7 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.structured import ASSIGN, GATHER, SCATTER
 from graphc.ir.views import inverse_permutation
-from graphc.symbolic import Dim, Size, ceil_div, largest, smallest
+from graphc.symbolic import Dim, Size, at_most, ceil_div, largest, smallest
 from graphc.tensors import core, maths, shapes
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import (
@@ -26,6 +26,8 @@ from graphc.tensors.operands import (
     is_scalar,
     promoted,
     require,
+    require_step,
+    size_if_formula,
     stretch,
 )
 
@@ -55,7 +57,7 @@ def _from_start(position: Size, size: Size) -> Size:
 
 def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
     """The start, step and count of a slice, clamped as NumPy clamps."""
-    if any(isinstance(bound, core.Tensor) for bound in (item.start, item.stop, item.step)):
+    if any(isinstance(size_if_formula(bound), core.Tensor) for bound in (item.start, item.stop, item.step)):
         raise UsageError(
             "index: a slice's bounds are ints or dims, since they decide a shape; "
             "use gc.dim(name), or index with start + gc.arange(count)"
@@ -63,12 +65,18 @@ def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
     step = 1 if item.step is None else as_size(item.step, "index")
     if step == 0:
         raise ShapeError("index: a slice's step cannot be 0")
+    if item.start is item.stop is None and step in (1, -1):
+        return (
+            (0 if step == 1 else size - 1),
+            step,
+            size,
+        )  # a size needs no clamp, though no proof may show it
     start, stop = (
         None if bound is None else _from_start(as_size(bound, "index"), size)
         for bound in (item.start, item.stop)
     )
     # A start beyond the far end needs no clamp: the count is 0 then.
-    if isinstance(step, Dim) or step > 0:
+    if not at_most(step, 0):
         start, stop = (
             0 if start is None else largest(start, 0),
             size if stop is None else smallest(stop, size),
@@ -116,11 +124,7 @@ class Selection:
             size = x.shape[len(cuts)]
             if isinstance(item, slice):
                 cuts.append(_resolve(item, size))
-                x = (
-                    require(x, 1, "<=", step * step, "index: a step is 0")
-                    if isinstance(step := cuts[-1][1], Dim)
-                    else x
-                )
+                x = require_step(x, cuts[-1][1], "index")
                 box_shape.append(cuts[-1][2])
             elif _is_position(item):
                 at = as_size(item, "index")
@@ -159,7 +163,10 @@ class Selection:
 
     def _write(self, values: Operand, add: bool) -> Tensor:
         box = self._conformed(values, "at.add" if add else "at.set")
-        if self._indices:
+        if self._indices and add and box.dtype == dtypes.bool_:
+            counts = (cast(side, dtypes.int32) for side in (self._box, box))
+            box = apply(SCATTER, *counts, *self._indices, axis=self._axis, add=True) != 0
+        elif self._indices:
             box = apply(SCATTER, self._box, box, *self._indices, axis=self._axis, add=add)
         elif add:
             box = self._box + box
@@ -173,7 +180,7 @@ class Selection:
 
     def _conformed(self, values: Operand, op: str) -> Tensor:
         dtype, shape = self._whole.dtype, self.get().shape
-        new = promoted(op, self._whole, values)[1] if is_scalar(values) else as_tensor(values, op)
+        new = promoted(op, self._whole, values)[1] if is_scalar(values) else as_tensor(values, op, dtype)
         if dtypes.is_float(new.dtype) and not dtypes.is_float(dtype):
             raise DTypeError(f"{op}: {new.dtype} values do not go into {dtype}; convert them with astype")
         complaint = f"{op}: values of shape {new.shape} do not fit the selected {shape}"

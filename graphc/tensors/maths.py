@@ -14,10 +14,12 @@ from graphc.tensors.operands import (
     Operand,
     apply,
     as_float,
+    as_int,
     as_tensor,
     broadcast,
     cast,
     composite,
+    derived,
     promoted,
     widen,
 )
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 def _of_floats(op: ew.Elementwise, summary: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand) -> Tensor:
-        return apply(op, as_float(x, op.name))
+        return derived(apply(op, as_float(x, op.name)), x)
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"{summary} Integers give float32."
@@ -40,7 +42,8 @@ def _of_two(
 ) -> Callable[[Operand, Operand], Tensor]:
     def function(x: Operand, y: Operand) -> Tensor:
         operands = broadcast(op.name, *promoted(op.name, x, y, floating=op.takes == dtypes.FLOATS))
-        return apply(on_bool if on_bool and operands[0].dtype == dtypes.bool_ else op, *operands)
+        chosen = on_bool if on_bool and operands[0].dtype == dtypes.bool_ else op
+        return derived(apply(chosen, *operands), x, y)
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = summary
@@ -80,7 +83,7 @@ less_equal = _of_two(ew.LESS_EQUAL, "`x <= y`.")
 
 def negative(x: Operand) -> Tensor:
     """`-x`."""
-    return apply(ew.NEGATIVE, as_tensor(x, "negative"))
+    return derived(apply(ew.NEGATIVE, as_tensor(x, "negative")), x)
 
 
 def invert(x: Operand) -> Tensor:
@@ -109,9 +112,13 @@ def ceil(x: Operand) -> Tensor:
     return _whole(ew.CEIL, x)
 
 
-def round(x: Operand) -> Tensor:
-    """The nearest whole number; of two, the even one."""
-    return _whole(ew.ROUND, x)
+def round(x: Operand, decimals: int = 0) -> Tensor:
+    """The nearest number with that many `decimals`; of two, the even one."""
+    x, scale = as_tensor(x, "round"), 10.0 ** math.fabs(as_int(decimals, "round", "decimals"))
+    if decimals == 0 or (decimals > 0 and not dtypes.is_float(x.dtype)):
+        return _whole(ew.ROUND, x)
+    wide = widen(x) if dtypes.is_float(x.dtype) else cast(x, dtypes.float64)
+    return cast(round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale, x.dtype)
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
@@ -127,7 +134,7 @@ def RSQRT(x: Tensor) -> Tensor:
 
 def rsqrt(x: Operand) -> Tensor:
     """`1 / sqrt(x)`."""
-    return apply(RSQRT, as_float(x, "rsqrt"))
+    return derived(apply(RSQRT, as_float(x, "rsqrt")), x)
 
 
 @composite

@@ -10,13 +10,14 @@ import numpy as np
 
 from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import Array, DType
-from graphc.ir.elementwise import CAST
+from graphc.ir.graph import walk
 from graphc.ir.node import Node, Op
-from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant
+from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant, value_of
 from graphc.ir.structured import Composite
-from graphc.ir.views import BROADCAST, RELABEL
-from graphc.symbolic import Dim, Requirement, Shape, Size, dim
+from graphc.ir.views import BROADCAST, CONCAT, RELABEL
+from graphc.symbolic import Dim, Requirement, Shape, Size, at_most, dim, largest, smallest
 from graphc.tensors import core
 from graphc.tensors.data import natural_array
 from graphc.tensors.storage import Contents, Storage
@@ -28,6 +29,18 @@ Scalar: TypeAlias = "float | Dim | np.generic"
 Operand: TypeAlias = "Tensor | Scalar | Array | Sequence[Any]"
 ShapeLike: TypeAlias = "Size | str | Sequence[Size | str]"
 Axes: TypeAlias = "int | Sequence[int] | None"
+
+
+_ON_SIZES: dict[Op, Callable[..., Size]] = {
+    ew.NEGATIVE: operator.neg,
+    ew.ADD: operator.add,
+    ew.SUBTRACT: operator.sub,
+    ew.MULTIPLY: operator.mul,
+    ew.FLOOR_DIVIDE: operator.floordiv,
+    ew.REMAINDER: operator.mod,
+    ew.MINIMUM: smallest,
+    ew.MAXIMUM: largest,
+}
 
 
 def wrap(node: Node) -> Tensor:
@@ -55,6 +68,16 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, int | float | Dim | np.generic)
 
 
+def derived(result: Tensor, *operands: object) -> Tensor:
+    """`result`, which like a number takes other tensors' dtypes if it was computed from dims alone."""
+    from_dims = any(isinstance(value, Dim | core.DimScalar) for value in operands)
+    if not from_dims or not all(is_scalar(value) or isinstance(value, core.DimScalar) for value in operands):
+        return result
+    weak = object.__new__(core.DimScalar)
+    weak.node = result.node
+    return weak
+
+
 def scalar_dtype(value: object) -> DType:
     """The dtype of a scalar that meets no tensor."""
     if isinstance(value, bool | np.bool_):
@@ -80,18 +103,20 @@ def scalar(value: Any, dtype: DType, op: str) -> Tensor:
     return wrap(constant(float(number) if dtypes.is_float(dtype) else number, dtype))
 
 
-def as_tensor(value: Operand, op: str) -> Tensor:
+def as_tensor(value: Operand, op: str, beside: DType | None = None) -> Tensor:
+    """A list of Python floats is float32, or takes the float dtype that it will stand `beside`."""
     if isinstance(value, core.Tensor):
         return value
     if is_scalar(value):
         return scalar(value, scalar_dtype(value), op)
     if isinstance(value, list | tuple) and any(isinstance(item, core.Tensor | Dim) for item in value):
         return core.shapes.stack(value)
-    return leaf_of(Contents(np.array(natural_array(value, op), order="C")))
+    floats = beside if beside is not None and dtypes.is_float(beside) else dtypes.float32
+    return leaf_of(Contents(np.array(natural_array(value, op, floats), order="C")))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype else apply(CAST, x, dtype=dtype)
+    return x if x.dtype == dtype else apply(ew.CAST, x, dtype=dtype)
 
 
 def as_float(value: Operand, op: str) -> Tensor:
@@ -106,17 +131,19 @@ def widen(x: Tensor) -> Tensor:
 
 def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
     """`values` as tensors of their common dtype, which with `floating` is a float."""
-    tensors = [None if is_scalar(value) else as_tensor(value, op) for value in values]
+    beside = next((value.dtype for value in values if isinstance(value, core.Tensor)), None)
+    tensors = [None if is_scalar(value) else as_tensor(value, op, beside) for value in values]
     common = dtypes.bool_
     for tensor in tensors:
-        if tensor is not None:
+        if tensor is not None and not isinstance(tensor, core.DimScalar):
             if floating and not dtypes.is_float(tensor.dtype):
                 continue
             try:
                 common = dtypes.promote(common, tensor.dtype)
             except DTypeError as error:
                 raise DTypeError(f"{op}: {error}") from None
-    for own in (scalar_dtype(value) for value in values if is_scalar(value)):
+    weak = [tensor.dtype for tensor in tensors if isinstance(tensor, core.DimScalar)]
+    for own in (*weak, *(scalar_dtype(value) for value in values if is_scalar(value))):
         if common == dtypes.bool_ or (dtypes.is_float(own) and not dtypes.is_float(common)):
             common = own
     if floating and not dtypes.is_float(common):
@@ -137,6 +164,12 @@ def require(
     return apply(REQUIRE, x, requirement=requirement) if requirement.is_open() else x
 
 
+def require_step(x: Tensor, step: Size, op: str) -> Tensor:
+    """A dynamic step goes forwards, unless it is negative or 0 at every size."""
+    complaint = f"{op}: the step {step} must not be 0, nor change its sign with the sizes"
+    return require(x, 1, "<=", -step if at_most(step, 0) else step, complaint)
+
+
 def fit(x: Tensor, shape: Shape, complaint: str) -> Tensor:
     """`x` under `shape`, whose sizes must equal its own."""
     if x.shape == shape:
@@ -153,22 +186,34 @@ def simplest(sizes: Iterable[Size]) -> Size:
     return min(sizes, key=lambda size: (isinstance(size, Dim), len(str(size)), str(size)))
 
 
+def _is_single(size: Size) -> bool:
+    """Whether it is 1 unless it is empty, as `x[:1]` and `x[-1:]` of a dynamic axis are."""
+    return isinstance(size, Dim) and at_most(size, 1)
+
+
+def _stretched_size(sizes: Iterable[Size]) -> Size:
+    others = {size for size in sizes if size != 1}
+    return simplest({size for size in others if not _is_single(size)} or others or {1})
+
+
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    """The shape that `shapes` broadcast to. Only the number 1 stretches, never a dim that may be 1."""
+    """The shape that `shapes` broadcast to. A dim that may be more than 1 never stretches."""
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
-    return tuple(simplest({size for size in column if size != 1} or {1}) for column in columns)
+    return tuple(map(_stretched_size, columns))
 
 
 def stretch(x: Tensor, shape: Shape, complaint: str) -> Tensor:
     """`x` broadcast to `shape`."""
     if x.ndim > len(shape):
         raise ShapeError(complaint)
-    x = fit(
-        x,
-        tuple(1 if own == 1 else size for own, size in zip(x.shape, shape[len(shape) - x.ndim :])),
-        complaint,
-    )
+    wanted = shape[len(shape) - x.ndim :]
+    for axis, (own, size) in enumerate(zip(x.shape, wanted)):
+        if _is_single(own) and not at_most(size, 1):
+            # The filler makes the size the number 1. It exists only where the result is empty.
+            filler = constant(0, x.dtype, (*x.shape[:axis], 1 - own, *x.shape[axis + 1 :]))
+            x = apply(CONCAT, require(x, smallest(size, 1), "<=", own, complaint), wrap(filler), axis=axis)
+    x = fit(x, tuple(1 if own == 1 else size for own, size in zip(x.shape, wanted)), complaint)
     if x.shape == shape:
         return x
     if x.node.op is CONSTANT:
@@ -186,14 +231,31 @@ def broadcast(op: str, *tensors: Tensor) -> list[Tensor]:
 
 
 def as_int(value: object, op: str, what: str) -> int:
-    if not hasattr(value, "__index__"):
-        raise DTypeError(f"{op}: {what} must be an integer, not {value!r}")
-    return operator.index(value)
+    try:
+        return operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        raise DTypeError(f"{op}: {what} must be an integer, not {value!r}") from None
+
+
+def size_if_formula(value: object) -> Any:
+    """A tensor such as `gc.minimum(seq, 512)` as the size that it is; anything else unchanged."""
+    if not isinstance(value, core.DimScalar):
+        return value
+    sizes: dict[Node, Size] = {}
+    for node in walk([value.node]):
+        if node.dtype != dtypes.int64 or node.op not in (FORMULA, CONSTANT, *_ON_SIZES):
+            return value
+        if node.inputs:
+            sizes[node] = _ON_SIZES[node.op](*(sizes[source] for source in node.inputs))
+        else:
+            sizes[node] = node["formula"] if node.op is FORMULA else value_of(node)
+    return sizes[value.node]
 
 
 def as_size(value: object, op: str) -> Size:
     if isinstance(value, str):
         return dim(value)
+    value = size_if_formula(value)
     return value if isinstance(value, Dim) else as_int(value, op, "a size")
 
 

@@ -11,8 +11,6 @@ import secrets
 import threading
 from typing import TYPE_CHECKING, TypeVar
 
-import ml_dtypes
-
 from graphc.errors import DTypeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, DTypeLike, as_dtype
@@ -20,7 +18,17 @@ from graphc.ir.sources import LEAF
 from graphc.symbolic import product
 from graphc.tensors import maths
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import Operand, ShapeLike, as_float, as_int, as_shape, cast, widen, wrap
+from graphc.tensors.operands import (
+    Operand,
+    ShapeLike,
+    as_float,
+    as_int,
+    as_shape,
+    cast,
+    promoted,
+    widen,
+    wrap,
+)
 from graphc.tensors.storage import Storage
 
 if TYPE_CHECKING:
@@ -71,7 +79,7 @@ def _fractions(shape: ShapeLike, dtype: DType, op: str) -> Tensor:
     sizes = as_shape(shape, op)
     key = wrap(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
     bits = _mix(key + cast(iota(product(sizes)).reshape(sizes), dtypes.uint64) * _GOLDEN)
-    digits = int(ml_dtypes.finfo(dtype).nmant) + 1
+    digits = dtypes.digits(dtype)
     wide = dtypes.working(dtype)
     return cast(cast(cast(bits >> (64 - digits), dtypes.signed(wide)), wide) * 2.0**-digits, dtype)
 
@@ -80,7 +88,9 @@ def uniform(
     shape: ShapeLike = (), low: Operand = 0.0, high: Operand = 1.0, dtype: DTypeLike = dtypes.float32
 ) -> Tensor:
     """Values spread evenly from `low` to `high`; by default, in [0, 1)."""
-    return _fractions(shape, _float_dtype(dtype, "uniform"), "uniform") * (high - low) + low  # type: ignore[operator]
+    wanted = _float_dtype(dtype, "uniform")
+    fractions, low, high = promoted("uniform", widen(_fractions(shape, wanted, "uniform")), low, high)
+    return cast(fractions * (high - low) + low, wanted)
 
 
 def normal(

@@ -101,7 +101,7 @@ def broadcast_to(x: Operand, shape: ShapeLike) -> Tensor:
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
-    """`x` without the given axes, whose size must be 1; by default, without all whose size is the number 1."""
+    """`x` without the given axes, whose size must be 1; by default, without all of fixed size 1."""
     x = as_tensor(x, "squeeze")
     ones = [at for at, size in enumerate(x.shape) if size == 1]
     axes = as_axes(ones if axis is None else axis, x.ndim, "squeeze")
@@ -195,6 +195,16 @@ def split(x: Operand, indices_or_sections: int | Sequence[Size], axis: int = 0) 
     return [narrow(x, axis, width * part, width) for part in range(count)]
 
 
+def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Tensor]:
+    """As PyTorch's: up to `chunks` parts, of which the last may be shorter. A dynamic axis must divide."""
+    x = as_tensor(x, "chunk")
+    size = x.shape[as_axis(axis, x.ndim, "chunk")]
+    if not isinstance(size, int) or not size or as_int(chunks, "chunk", "the number of parts") < 1:
+        return split(x, chunks, axis)
+    width = -(-size // chunks)
+    return split(x, range(width, size, width), axis)
+
+
 def tile(x: Operand, reps: ShapeLike) -> Tensor:
     """`x` repeated whole, `reps` times along each axis."""
     x, counts = as_tensor(x, "tile"), as_shape(reps, "tile")
@@ -207,16 +217,20 @@ def tile(x: Operand, reps: ShapeLike) -> Tensor:
 def repeat(x: Operand, repeats: Size, axis: int | None = None) -> Tensor:
     """Each element `repeats` times in a row, along `axis` or in the flattened tensor."""
     x = flatten(x) if axis is None else as_tensor(x, "repeat")
-    axis, count = as_axis(axis or 0, x.ndim, "repeat"), as_size(repeats, "repeat")
+    axis, (count,) = as_axis(axis or 0, x.ndim, "repeat"), as_shape([repeats], "repeat")
     stretched = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, x.shape[axis], count))
     return reshape(stretched, replaced(x.shape, axis, x.shape[axis] * count))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (hasattr(value, "ndim") and value.ndim > 0)
 
 
 def _pairs(value: Any, rank: int, what: str) -> list[Sequence[Any]]:
     """One (before, after) pair for each axis, from any of the forms that NumPy's pad takes."""
 
     def items(item: Any) -> list[Any]:
-        return list(item) if isinstance(item, list | tuple) or getattr(item, "ndim", 0) else [item]
+        return list(item) if _is_sequence(item) else [item]
 
     rows = [items(row) for row in items(value)]
     if all(len(row) == 1 and row[0] is item for row, item in zip(rows, items(value))):

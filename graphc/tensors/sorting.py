@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from graphc.ir import dtypes
 from graphc.ir.structured import ARGSORT
@@ -24,22 +24,27 @@ def _keys(x: Tensor) -> Tensor:
     return maths.where(x != x, dtypes.limits(magnitude.dtype)[1], maths.where(x < 0, -magnitude, magnitude))
 
 
-def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-    """The indices that sort `x` along `axis`, or flattened."""
+def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices that sort `x` along `axis`, or flattened. It is stable, asked to be or not."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "argsort")
     axis = as_axis(axis or 0, x.ndim, "argsort")
     keys = shapes.swapaxes(_keys(x), axis, -1)
     return shapes.swapaxes(apply(ARGSORT, ~keys if descending else keys), axis, -1)
 
 
-def sort(x: Operand, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-    """`x` sorted along `axis`, or flattened."""
+def sort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` sorted along `axis`, or flattened. It is stable, asked to be or not."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "sort")
     axis = as_axis(axis or 0, x.ndim, "sort")
     return pick_along(x, argsort(x, axis, descending=descending), axis)
 
 
-def topk(x: Operand, k: Size, axis: int = -1) -> tuple[Tensor, Tensor]:
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def topk(x: Operand, k: Size, axis: int = -1) -> TopK:
     """The `k` largest values along `axis`, largest first, and their indices."""
     x = as_tensor(x, "topk")
     axis, (count,) = as_axis(axis, x.ndim, "topk"), as_shape([k], "topk")
@@ -47,4 +52,4 @@ def topk(x: Operand, k: Size, axis: int = -1) -> tuple[Tensor, Tensor]:
         x, count, "<=", x.shape[axis], f"topk: k = {count} is more than axis {axis} of {x.shape} holds"
     )
     indices = shapes.narrow(argsort(x, axis, descending=True), axis, 0, count)
-    return pick_along(x, indices, axis), indices
+    return TopK(pick_along(x, indices, axis), indices)
