@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TypeVar
 
-from graphc.schedule.kernels import Attention, Axes, Kernel, Sort, formula_of
+from graphc.schedule.kernels import Attention, Axes, Kernel, Loops, Sort, formula_of
 from graphc.symbolic import Dim, Size, axis, linear_in, substitute, variables
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -66,7 +66,7 @@ class _Refinement:
 
 @lru_cache(maxsize=1024)
 def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
-    if isinstance(kernel, Sort):
+    if isinstance(kernel, Sort) or (isinstance(kernel, Loops) and kernel.is_ragged):
         return kernel
     groups = {"batch": kernel.batch} if isinstance(kernel, Attention) else kernel.axis_groups
     refinement = _Refinement([formula_of(node) for node in kernel.nodes])

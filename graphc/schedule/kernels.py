@@ -108,6 +108,11 @@ class Loops(Kernel):
     outer: Axes
     inner: Axes
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the rows' length depends on the row, as that of a long sum's last block does."""
+        return not variables(extent(self.inner)).isdisjoint(self.outer)
+
 
 @dataclass(frozen=True)
 class Serial(Kernel):

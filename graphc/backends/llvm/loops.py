@@ -118,7 +118,8 @@ def _reduce_row(row: Scope, kernel: Loops, lanes: int) -> None:
 def lower_loops(template: Template, kernel: Loops) -> Lowered:
     outer, inner, most = kernel.outer[-1], kernel.inner[-1], template.host.lanes
     is_long = lanes_for(inner, most) >= min(most, 8)
-    if fold_passes(kernel) and is_long and contiguity(kernel.roots, inner) >= contiguity(kernel.roots, outer):
+    suits_vectors = is_long and contiguity(kernel.roots, inner) >= contiguity(kernel.roots, outer)
+    if kernel.is_ragged or (fold_passes(kernel) and suits_vectors):
         rows, partition = _own_rows(template, kernel, 1)
         with steps(template.scope, rows) as (row, _):
             _reduce_row(row, kernel, lanes_for(inner, most))
