@@ -3,7 +3,7 @@
 Values are float32, float64, integers or bool. A 16-bit float travels as its bits, in a uint16.
 Instructions are the machine's, with none of a tensor op's special cases:
 
-    add subtract multiply divide rest     integers wrap; they divide toward zero, and never by 0 or overflowing
+    add subtract multiply divide rest     integers wrap, and divide toward zero; no division may trap
     and or xor left_shift right_shift     shift counts are below the width
     negative abs sqrt floor ceil round fma    floats only, each correctly rounded
     equal not_equal less less_equal select

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from graphc.ir.dtypes import HALVES
 from graphc.ir.elementwise import STOP_GRADIENT
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
-from graphc.ir.structured import Composite
+from graphc.ir.structured import SCATTER, Composite
 from graphc.passes import algebra, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
+from graphc.tensors.operands import cast, widen, wrap
 
 SIMPLIFIERS = [*views.RULES, *algebra.RULES]
 RULES = [*recognise.RULES, *SIMPLIFIERS]
+
+
+def _accumulated_wide(scatter: Node) -> Node | None:
+    """16-bit floats add up in float32, and a scatter's kernel adds in its buffer."""
+    if not scatter["add"] or scatter.dtype not in HALVES:
+        return None
+    wide = (widen(wrap(source)).node for source in scatter.inputs)
+    return cast(wrap(SCATTER(*wide, **scatter.attributes)), scatter.dtype).node
 
 
 def optimize(
@@ -23,12 +33,14 @@ def optimize(
     Interning has already merged common subexpressions, and dead code is never reached from a root.
     """
 
-    @rule(Composite, STOP_GRADIENT)
+    @rule(Composite, STOP_GRADIENT, SCATTER)
     def expand(node: Node) -> Node | None:
         if isinstance(node.op, Composite):
             return None if has_kernel(node) else node.op.body(node)
-        return node.inputs[0]
+        return _accumulated_wide(node) if node.op is SCATTER else node.inputs[0]
 
-    roots = rewrite(graph.roots, [rule for rule in RULES if rule.name not in disabled], log)
+    # Attention over one key is still attention, so thin products wait until it has been recognised.
+    early = [rule for rule in RULES if rule.name not in disabled and rule is not algebra.sum_thin_product]
+    roots = rewrite(graph.roots, early, log)
     roots = rewrite(roots, [expand], [])
     return graph.with_roots(rewrite(roots, [rule for rule in SIMPLIFIERS if rule.name not in disabled], log))

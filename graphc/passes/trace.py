@@ -49,7 +49,7 @@ def _may_fail(check: Node) -> bool:
 
 
 def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
-    """`updates` maps leaves to their new values. Effects in the graph update the leaves that it leaves out."""
+    """`updates` maps leaves to their new values. Effects in the graph update the others."""
     numbers: dict[Node, int] = {}
     requirements: dict[Requirement, str] = {}
     sizes: dict[Dim, Node] = {}

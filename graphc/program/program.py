@@ -115,7 +115,7 @@ class Program:
         return results
 
     def __call__(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
-        """Run, and return NumPy arrays in the structure of the outputs. Arguments hold for this call alone."""
+        """Run, and return NumPy arrays in the outputs' structure. Arguments hold for this call alone."""
         return self._assemble(iter(self._results(values, named, fetch=True)))
 
     def realize(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:

@@ -17,7 +17,7 @@ def flatten(outputs: object, name: str = "output") -> tuple[list[tuple[str, Tens
         return [(name, outputs)], next
     if not isinstance(outputs, Mapping | tuple | list):
         raise UsageError(
-            f"{name} is a {type(outputs).__name__}; a program gives a tensor, or a tuple, list or dict of them"
+            f"{name} is a {type(outputs).__name__}; expected a tensor, or a tuple, list or dict of them"
         )
     keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
     parts = [flatten(outputs[key], f"{name}[{key!r}]") for key in keys]

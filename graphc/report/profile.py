@@ -39,9 +39,8 @@ class Profile:
         lines = [f"{'':>4}  {'kernel':<9} {'ms':>9} {'GFLOP/s':>9} {'GB/s':>8}  ops"]
         for row in self.kernels:
             flops, traffic = (amount / max(row.seconds, 1e-9) / 1e9 for amount in (row.flops, row.bytes))
-            lines.append(
-                f"{row.launch:>4}  {row.family:<9} {row.seconds * 1e3:>9.3f} {flops:>9.1f} {traffic:>8.1f}  {row.ops}"
-            )
+            figures = f"{row.seconds * 1e3:>9.3f} {flops:>9.1f} {traffic:>8.1f}"
+            lines.append(f"{row.launch:>4}  {row.family:<9} {figures}  {row.ops}")
         return "\n".join([*lines, f"{'':>4}  {'total':<9} {self.seconds * 1e3:>9.3f}"])
 
 

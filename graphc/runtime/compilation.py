@@ -73,8 +73,9 @@ class Compilation:
     def prepared(self, contents: Sequence[Contents | None], threads: int | None) -> list[Any]:
         """The further arguments that this reads, made from the frozen arguments' `contents`."""
         return [
-            step._derive([contents[at] for at in sources], threads) for step, sources in self._preparations
-        ]  # type: ignore[misc]
+            step._derive([value for at in sources if (value := contents[at])], threads)
+            for step, sources in self._preparations
+        ]
 
     def _derive(self, sources: Sequence[Contents], threads: int | None) -> Any:
         """The one output, kept with its first source so that programs share it and a write drops it."""

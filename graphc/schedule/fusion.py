@@ -3,7 +3,7 @@
 Invariants:
 - Every member of a group has a position: its index, as formulas in the group's loop variables. A member reads
   another member only at that one's position, so the value is at hand and is never computed twice.
-- Groups are ranked, and read only from groups of lower rank. One that nothing has read yet may move to the end.
+- Groups are ranked, and read only from lower ranks. One that nothing has read yet may move to the end.
 """
 
 from __future__ import annotations
@@ -61,9 +61,8 @@ class _Fuser:
 
     def _reads(self, node: Node, member: Member | None) -> Reads:
         reads: Reads = {}
-        pending = list(
-            self._inputs_at(node, member and (member.position if member.terms is None else member.terms))
-        )
+        index = None if member is None else member.position if member.terms is None else member.terms
+        pending = list(self._inputs_at(node, index))
         seen = set()
         while pending:
             source, index = step = pending.pop()

@@ -116,7 +116,7 @@ class Loops(Kernel):
 
 @dataclass(frozen=True)
 class Serial(Kernel):
-    """Scatter and scan: for each outer index, the inner ones in order. RESULT is the running sum of `term`."""
+    """Scatter and scan: each row's inner indices in order. RESULT is the running sum of `term`."""
 
     outer: Axes
     inner: Axes
@@ -125,7 +125,7 @@ class Serial(Kernel):
 
 @dataclass(frozen=True)
 class Sort(Kernel):
-    """The stable order of each row. Its slots are the keys, the order, and a spare as large; all row-major."""
+    """The stable order of each row. Its slots are the keys, the order and a spare; all row-major."""
 
     outer: Axes
     inner: Axes

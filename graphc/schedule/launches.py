@@ -121,6 +121,7 @@ class Launcher:
         built: Expressions,
         stores: Iterable[Store],
         sizes: Mapping[Dim, Size] | None = None,
+        /,
         **parts: Any,
     ) -> None:
         buffers, stores = tuple(built.slots), tuple(stores)

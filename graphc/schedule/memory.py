@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from bisect import bisect, insort
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
-from graphc.schedule.buffers import Home, Launch
+from graphc.schedule.buffers import Buffer, Home, Launch
 from graphc.schedule.fusion import Group, overwrites_base
 from graphc.symbolic import Size, largest, nominal
+
+# A buffer tries this many of the oldest slots and of the newest, which keeps planning linear.
+_SLOTS_TRIED = 48
 
 
 def overwritten(graph: Graph, groups: Sequence[Group], group_of: Mapping[Node, Group]) -> dict[Node, Node]:
@@ -47,23 +52,27 @@ def overwritten(graph: Graph, groups: Sequence[Group], group_of: Mapping[Node, G
     return in_place
 
 
+def _is_free(tenants: list[tuple[int, int]], life: tuple[int, int]) -> bool:
+    at = bisect(tenants, life)
+    return (at == 0 or tenants[at - 1][1] < life[0]) and (at == len(tenants) or life[1] < tenants[at][0])
+
+
 def assign_slots(launches: Sequence[Launch]) -> list[Size]:
-    """Number the arena's buffers by slot, and return the slots' sizes. A slot is reused once it is dead."""
-    last_use = {buffer: launch for launch in launches for buffer in launch.buffers}
+    """Number the arena's buffers by slot, and return the slots' sizes. The largest buffers choose first."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for now, launch in enumerate(launches):
+        for buffer in launch.buffers:
+            if buffer.home is Home.ARENA:
+                lives[buffer] = (lives.get(buffer, (now,))[0], now)
     sizes: list[Size] = []
-    free: list[int] = []
-    for launch in launches:
-        buffers = [buffer for buffer in launch.buffers if buffer.home is Home.ARENA]
-        for buffer in (buffer for buffer in buffers if buffer.number < 0):
-            wanted = nominal(buffer.nbytes)
-            spare = {slot: nominal(sizes[slot]) - wanted for slot in free[-32:]}
-            # The tightest that is large enough, or else the one that has to grow least.
-            slot = min(spare, key=lambda slot: (spare[slot] < 0, abs(spare[slot]), -slot), default=len(sizes))
-            if slot < len(sizes):
-                free.remove(slot)
-                sizes[slot] = largest(sizes[slot], buffer.nbytes)
-            else:
-                sizes.append(buffer.nbytes)
-            buffer.number = slot
-        free += [buffer.number for buffer in buffers if last_use[buffer] is launch]
+    tenants: list[list[tuple[int, int]]] = []
+    for buffer in sorted(lives, key=lambda buffer: -nominal(buffer.nbytes)):
+        slots = range(len(sizes))
+        tried = chain(slots[:_SLOTS_TRIED], slots[_SLOTS_TRIED:][-_SLOTS_TRIED:])
+        buffer.number = next((slot for slot in tried if _is_free(tenants[slot], lives[buffer])), len(sizes))
+        if buffer.number == len(sizes):
+            sizes.append(0)
+            tenants.append([])
+        sizes[buffer.number] = largest(sizes[buffer.number], buffer.nbytes)
+        insort(tenants[buffer.number], lives[buffer])
     return sizes

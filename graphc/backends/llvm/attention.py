@@ -197,7 +197,7 @@ class _Attention:
             with k.loop(0, queries.count, self.lanes) as first:
                 seen = k.minimum(keys.count, self._keys_seen(panel_at(first)) - first_key)
                 with k.when(seen > 0):
-                    self._absorb(scope, first, panel_at(first), keys._replace(count=seen))
+                    self._absorb(scope, first, panel_at(first), Span(kernel.key, first_key, seen))
         with k.loop(0, queries.count, self.lanes) as first:
             self._finish(scope, first, panel_at(first))
 

@@ -29,8 +29,8 @@ def lower(kernel: Kernel, host: Host) -> Lowered:
 
 
 @lru_cache(maxsize=512)
-def _native(kernel: Kernel) -> Native:
-    lowered = lower(kernel, this_host())
+def _native(kernel: Kernel, host: Host) -> Native:
+    lowered = lower(kernel, host)
     return Native(jit.load(lowered.function), lowered.scratch_bytes, lowered.partition)
 
 
@@ -38,11 +38,14 @@ class CpuDevice:
     name = "cpu"
     memory = HOST
 
-    def __init__(self) -> None:
-        self.target = Target(panel_bytes=this_host().panel_bytes, widest_attention=1024)
+    def __init__(self, tiled_for: Host | None = None) -> None:
+        """The code is for this processor, but its tiles may be another's, so any host can test them."""
+        self._host = tiled_for or this_host()
+        self.target = Target(panel_bytes=self._host.panel_bytes, widest_attention=1024)
 
     def build(self, plan: Plan) -> Executable:
         natives = {
-            kernel: _native(kernel) for kernel in dict.fromkeys(launch.kernel for launch in plan.launches)
+            kernel: _native(kernel, self._host)
+            for kernel in dict.fromkeys(launch.kernel for launch in plan.launches)
         }
         return Executable(plan, [natives[launch.kernel] for launch in plan.launches])

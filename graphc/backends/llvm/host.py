@@ -15,31 +15,19 @@ class Host:
     triple: str
     cpu: str
     features: str  # in LLVM's notation: "+avx2,-avx512f"
-
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+    vector_bytes: int
+    # A product's tile. Its sums, one row of its right side and one broadcast all fit in registers.
+    tile_rows: int
+    tile_vectors: int
+    native_half: bool
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
     @property
-    def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
-
-    @property
-    def native_half(self) -> bool:
-        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
-
-    @property
-    def tile_rows(self) -> int:
-        """A tile's sums, one row of its right side and one broadcast must all fit in registers."""
-        return 12 if self.vector_bytes == 64 else 6
-
-    @property
     def panel_bytes(self) -> int:
-        """The width of a tile. NEON has 32 registers, all narrow."""
-        return self.vector_bytes * (2 if self.is_x86 else 4)
+        return self.vector_bytes * self.tile_vectors
 
     @property
     def lanes(self) -> int:
@@ -50,6 +38,17 @@ class Host:
         return self.panel_bytes // dtype.itemsize
 
 
+def host_for(triple: str, cpu: str, features: str) -> Host:
+    has = features.split(",").__contains__
+    if not triple.startswith("x86_64"):
+        return Host(triple, cpu, features, vector_bytes=16, tile_rows=6, tile_vectors=4, native_half=True)
+    vector_bytes = 64 if has("+avx512f") else 32 if has("+avx") else 16
+    tile_rows = 12 if has("+avx512f") else 6
+    return Host(triple, cpu, features, vector_bytes, tile_rows, tile_vectors=2, native_half=has("+f16c"))
+
+
 @cache
 def this_host() -> Host:
-    return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    return host_for(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )

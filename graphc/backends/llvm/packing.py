@@ -17,7 +17,7 @@ from graphc.symbolic import nominal
 
 
 class Block(NamedTuple):
-    """Scratch for up to `majors` rows, `stride` apart; each panel's width of a row is `panel_stride` further."""
+    """Scratch for up to `majors` rows, `stride` apart, whose panels are `panel_stride` apart."""
 
     data: Value
     majors: int

@@ -1,4 +1,4 @@
-"""Loop IR to LLVM IR text, in SSA form, so that LLVM needs no optimisation pass before it selects instructions."""
+"""Loop IR to LLVM IR text, in SSA form, so that LLVM needs no pass before it selects instructions."""
 
 from __future__ import annotations
 
@@ -245,14 +245,16 @@ class Printer:
         return f"fpext {half} {self._emit(f'bitcast {self._typed(value)} to {half}')} to {_type(result)}"
 
     def _splat(self, result: Value, value: Value) -> str:
-        first = self._emit(f"insertelement {_type(result)} poison, {self._typed(value)}, i32 0")
-        return f"shufflevector {_type(result)} {first}, {_type(result)} poison, <{result.lanes} x i32> zeroinitializer"
+        vector = _type(result)
+        first = self._emit(f"insertelement {vector} poison, {self._typed(value)}, i32 0")
+        return f"shufflevector {vector} {first}, {vector} poison, <{result.lanes} x i32> zeroinitializer"
 
     def _ramp(self, result: Value) -> str:
         return _listed(_element(result.dtype), range(result.lanes))
 
     def _shuffle(self, result: Value, first: Value, second: Value, order: Sequence[int]) -> str:
-        return f"shufflevector {self._typed(first)}, {self._typed(second)}, <{len(order)} x i32> {_listed('i32', order)}"
+        lanes = f"<{len(order)} x i32> {_listed('i32', order)}"
+        return f"shufflevector {self._typed(first)}, {self._typed(second)}, {lanes}"
 
     def _lane(self, result: Value, value: Value, lane: int) -> str:
         return self._name(value) if value.lanes == 1 else f"extractelement {self._typed(value)}, i32 {lane}"
@@ -279,31 +281,31 @@ class Printer:
 
     def _access(
         self, pointer: Value, offset: Value, data: Value, mask: Value | None, verbs: tuple[str, str]
-    ) -> tuple[str, str, str]:
-        """A masked access's intrinsic, address and mask. `verbs` are for neighbours and for a vector of offsets."""
+    ) -> tuple[str, list[str]]:
+        """A masked access's intrinsic, and its arguments other than the data.
+
+        `verbs` are for neighbouring elements and for a vector of offsets.
+        """
         scattered = offset.lanes > 1
         name = f"llvm.masked.{verbs[scattered]}.{_suffix(data)}.{f'v{data.lanes}' * scattered}p0"
-        address = f"{_vector('ptr', offset.lanes)} align {data.dtype.itemsize} {self._emit(self._advance(None, pointer, offset))}"
-        return (
-            name,
-            address,
-            self._typed(mask) if mask is not None else f"<{data.lanes} x i1> splat (i1 true)",
-        )
+        address = f"{_vector('ptr', offset.lanes)} {self._emit(self._advance(None, pointer, offset))}"
+        lanes = f"<{data.lanes} x i1> splat (i1 true)" if mask is None else self._typed(mask)
+        return name, [address, f"i32 {data.dtype.itemsize}", lanes]
 
     def _load(self, result: Value, pointer: Value, offset: Value, mask: Value | None = None) -> str:
         if mask is None and offset.lanes == 1:
             address = self._emit(self._advance(None, pointer, offset))
             return f"load {_type(result)}, ptr {address}, align {result.dtype.itemsize}"
-        name, address, lanes = self._access(pointer, offset, result, mask, ("load", "gather"))
-        return self._call(_type(result), name, address, lanes, f"{_type(result)} zeroinitializer")
+        name, where = self._access(pointer, offset, result, mask, ("load", "gather"))
+        return self._call(_type(result), name, *where, f"{_type(result)} zeroinitializer")
 
     def _store(self, pointer: Value, offset: Value, value: Value, mask: Value | None = None) -> None:
         if mask is None and offset.lanes == 1:
             address = self._emit(self._advance(None, pointer, offset))
             self._lines.append(f"  store {self._typed(value)}, ptr {address}, align {value.dtype.itemsize}")
         else:
-            name, address, lanes = self._access(pointer, offset, value, mask, ("store", "scatter"))
-            self._lines.append("  " + self._call("void", name, self._typed(value), address, lanes))
+            name, where = self._access(pointer, offset, value, mask, ("store", "scatter"))
+            self._lines.append("  " + self._call("void", name, self._typed(value), *where))
 
     def _prefetch(self, pointer: Value, offset: Value, level: int) -> None:
         address = self._emit(self._advance(None, pointer, offset))

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from graphc.backends.llvm.host import Host
 from graphc.codegen.builder import Builder
@@ -75,8 +74,9 @@ class Template:
         return Lowered(self.k.function, self._scratch_taken, partition)
 
 
-class Span(NamedTuple):
-    """`count` steps through `axes` in row-major order, from `start`, which is a multiple of any lanes used."""
+@dataclass(frozen=True)
+class Span:
+    """`count` steps through `axes` in row-major order, from `start`, a multiple of any lanes used."""
 
     axes: Axes
     start: Value
@@ -117,7 +117,7 @@ def vectors(
 def sweep(
     scope: Scope, span: Span, lanes: int, body: Callable[[Scope, Value], None], needs: Iterable[Node] = ()
 ) -> None:
-    """A vector loop over the span, in runs along its last axis. What `body` `needs` is lifted out of the runs."""
+    """A vector loop over the span, in runs along its last axis. What `body` `needs` is lifted out."""
     k, (*leading, last) = scope.k, span.axes
     if not leading:
         with k.when(span.count > 0):
@@ -141,4 +141,5 @@ def lanes_for(axis: Dim, most: int) -> int:
 
 def contiguity(roots: Sequence[Node], axis: Dim) -> int:
     """How much better the accesses under `roots` go as vectors along `axis` than lane by lane."""
-    return sum({0: 0, 1: 1}.get(linear_in(load["offset"], axis), -1) for load in loads_in(roots))  # type: ignore[arg-type]
+    strides = [linear_in(load["offset"], axis) for load in loads_in(roots)]
+    return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)

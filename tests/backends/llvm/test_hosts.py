@@ -1,0 +1,100 @@
+"""The tiles of every kind of processor give right results, and compile to vector multiply-adds."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gc
+from graphc.backends.llvm import jit, routines
+from graphc.backends.llvm.device import CpuDevice
+from graphc.backends.llvm.host import host_for, this_host
+from graphc.backends.llvm.printer import Printer
+
+HOSTS = {
+    "sse2": host_for("x86_64-unknown-linux-gnu", "x86-64", ""),
+    "avx2": host_for("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
+    "avx512": host_for("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f"),
+    "neon": host_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+}
+
+
+@pytest.fixture(params=HOSTS)
+def tiles(request, monkeypatch):
+    host = HOSTS[request.param]
+    device = CpuDevice(dataclasses.replace(host, native_half=host.native_half and this_host().native_half))
+    monkeypatch.setattr("graphc.program.program.open_device", lambda name: device)
+
+
+def close(expected, found, tolerance=1e-11):
+    return gc.testing.nmse(np.asarray(expected), found) < tolerance
+
+
+def test_products_are_right_across_every_block_edge(tiles, rng):
+    weight = rng.standard_normal((300, 1100), "float32")
+    x, a, b = gc.input("x", ("m", 300)), gc.input("a", ("k", "m")), gc.input("b", ("n", "k"))
+    program = gc.compile((x @ gc.tensor(weight), a.T @ b.T), threads=3)
+    for m, k, n in [(1, 1, 1), (5, 3, 17), (13, 257, 129), (23, 0, 5), (250, 70, 33), (531, 515, 140)]:
+        values = {
+            name: rng.standard_normal(shape, "float32")
+            for name, shape in zip("xab", [(m, 300), (k, m), (n, k)])
+        }
+        packed, plain = program(values)
+        wide = {name: value.astype("float64") for name, value in values.items()}
+        assert close(wide["x"] @ weight, packed)
+        assert close(wide["a"].T @ wide["b"].T, plain)
+
+
+def test_attention_is_right_across_every_block_edge(tiles, rng):
+    q, k, v = gc.input("q", (2, "n", 24)), gc.input("k", (2, "m", 24)), gc.input("v", (2, "m", 40))
+    program = gc.compile(gc.attention(q, k, v, gc.input("mask", ("n", "m"), "bool"), causal=True))
+    for n, m in [(1, 1), (1, 200), (17, 33), (300, 401)]:
+        values = [rng.standard_normal(shape, "float32") for shape in [(2, n, 24), (2, m, 24), (2, m, 40)]]
+        mask = (rng.random((n, m)) < 0.8) | (np.arange(m) == 0)
+        visible = torch.tensor(mask & np.tri(n, m, m - n, bool))
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            *(torch.tensor(x).double() for x in values), visible
+        )
+        assert close(expected, program(dict(zip("qkv", values)), mask=mask))
+
+
+def test_a_convolution_into_a_norm_is_right(tiles, rng):
+    image, weight = (
+        rng.standard_normal((2, 35, 19, 32), "float32"),
+        rng.standard_normal((40, 35, 3, 3), "float32"),
+    )
+    program = gc.compile(gc.layer_norm(gc.conv2d(gc.input("x", ("n", 35, 19, 32)), weight, padding=1)))
+    expected = torch.conv2d(torch.tensor(image).double(), torch.tensor(weight).double(), padding=1)
+    assert close(torch.layer_norm(expected, (32,)), program(x=image))
+
+
+def test_float16_converts_exactly_both_ways(tiles, rng):
+    halves = np.arange(2**16, dtype="uint16").view("float16")
+    with np.errstate(all="ignore"):
+        midpoints = (halves[:-1].astype("float32") + halves[1:]) / 2
+        floats = np.concatenate([midpoints, rng.integers(0, 2**32, 2**16, "uint32").view("float32")])
+        expected = halves.astype("float32"), floats.astype("float16")
+    outputs = gc.input("h", ("n",), "float16").astype("float32"), gc.input("f", ("m",)).astype("float16")
+    for wanted, found in zip(expected, gc.compile(outputs)(h=halves, f=floats)):
+        np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "multiply_add"),
+    [("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm"), ("neon", r"fmla.*\.4s")],
+)
+def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_add):
+    host = HOSTS[name]
+    routine = routines.multiply(host, gc.float32, routines.Strides(304, 1, 1072), True)
+    assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(routine).text, host))
+    hottest = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(re.findall(multiply_add, block)))
+    lines = hottest.splitlines()
+    products = [at for at, line in enumerate(lines) if re.search(multiply_add, line)]
+    assert len(products) == 4 * host.tile_rows * host.tile_vectors
+    assert not [
+        line
+        for line in lines[products[0] : products[-1]]
+        if re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm|q\d.*\[sp", line)
+    ]

@@ -1,0 +1,121 @@
+"""What shares a kernel, and how much memory a plan takes. Results are checked against the reference."""
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.runtime.compilation import OPTIMIZATIONS
+
+
+def weight(*shape):
+    return gc.Parameter(
+        np.random.default_rng(sum(shape)).standard_normal(shape, "float32") / shape[-1] ** 0.5
+    )
+
+
+def block(x, heads=2):
+    batch, seq, width = x.shape
+    packed = gc.layer_norm(x, weight(width), weight(width)) @ weight(3 * width, width).T + weight(3 * width)
+    q, k, v = packed.reshape(batch, seq, 3, heads, -1).transpose(2, 0, 3, 1, 4)
+    x = x + gc.attention(q, k, v).swapaxes(1, 2).reshape(x.shape) @ weight(width, width).T
+    return x + gc.gelu(gc.layer_norm(x) @ weight(4 * width, width).T, "tanh") @ weight(width, 4 * width).T
+
+
+def written_out_softmax(x):
+    weights = gc.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def causal(x):
+    return gc.tril(gc.ones((x.shape[1], x.shape[1]), "bool"))
+
+
+KERNELS = {
+    "a chain": (1, lambda x: gc.tanh(gc.exp(x * 2 + 1) / 3 - x)),
+    "views": (1, lambda x: x.swapaxes(0, 2)[::-2].reshape(-1) + 1),
+    "a shared value with two outputs": (1, lambda x: (gc.exp(x) + 1, gc.exp(x) * x)),
+    "softmax": (1, gc.softmax),
+    "softmax across rows": (1, lambda x: gc.softmax(x, 1)),
+    "a norm of a sum, and the sum": (1, lambda x: (gc.layer_norm(x + x * x), x + x * x)),
+    "two reductions of one input": (1, lambda x: x.sum(-1) / (x * x).max(-1)),
+    "a product's tail": (1, lambda x: gc.gelu(x @ weight(16, 16) + weight(16)) + x),
+    "a tail through views": (1, lambda x: gc.relu((x @ weight(16, 8)).swapaxes(0, 2) + 1)),
+    "a product's operands": (1, lambda x: (x * 2).mT @ x.astype("float16")),
+    "a convolution": (1, lambda x: gc.relu(gc.conv2d(x[:, None], weight(4, 1, 3, 3), weight(4), padding=1))),
+    "attention": (1, lambda x: gc.attention(x, x, x, causal=True) * 2),
+    "attention written out": (1, lambda x: gc.softmax(x @ x.mT * 0.25 + x[..., :1].mT) @ x),
+    "attention on matrices": (1, lambda x: gc.softmax(x[0] @ x[0].T / 4) @ x[0]),
+    "attention with everything written out": (
+        1,
+        lambda x: written_out_softmax(gc.where(causal(x), 30 * gc.tanh(x @ x.mT / 30), -1e9)) @ x,
+    ),
+    "a costly value under a broadcast is stored": (2, lambda x: gc.exp(x[:, :, :1]) * x),
+    "a sum read across rows is stored": (2, lambda x: x.sum(1)[:, :, None] + x.sum(1)[:, None]),
+    "two transformer blocks": (14, lambda x: block(block(x))),
+}
+
+
+@pytest.mark.parametrize("case", KERNELS)
+def test_work_shares_kernels(case, rng):
+    kernels, build = KERNELS[case]
+    outputs = [build(gc.input("x", ("batch", "seq", 16)))]
+    program, reference = gc.compile(outputs), gc.compile(outputs, "reference", optimize=False)
+    assert program.stats.kernels == kernels
+    x = rng.standard_normal((3, 21, 16), "float32")
+    assert gc.testing.nmse(np.array(reference(x=x)), np.array(program(x=x))) < 1e-10
+
+
+def test_unoptimized_has_one_kernel_for_each_op():
+    x = gc.input("x", ("n", 4))
+    assert gc.compile(gc.exp((x + 1).T * 2).sum(0), optimize=False).stats.kernels == 5
+
+
+@pytest.mark.parametrize("name", sorted(OPTIMIZATIONS))
+def test_each_optimization_can_be_turned_off_alone(name, rng):
+    y = block(gc.input("x", (1, "seq", 8)).set(rng.standard_normal((1, 5, 8))))
+    assert gc.testing.nmse(y.numpy(device="reference"), gc.compile(y, disable=[name])()) < 1e-10
+
+
+def test_deep_models_reuse_their_memory():
+    y = block(gc.input("x", (1, "seq", 16)))
+    shallow = gc.compile(block(y)).peak_memory()
+    for _ in range(7):
+        y = block(y)
+    assert (
+        gc.compile(y).peak_memory() == shallow == gc.dim("seq") * 16 * 4 * (4 + 3 + 1)
+    )  # the MLP, three rows, the output
+
+
+def test_a_cache_row_and_an_optimizer_step_take_no_memory():
+    cache, past, row = (
+        gc.tensor(np.zeros((4, 4096, 64), "float32")),
+        gc.dim("past"),
+        gc.input("row", (4, "n", 64)),
+    )
+    append = gc.compile((), updates={cache: cache.at[:, past : past + row.shape[1]].set(row)})
+    assert (append.stats.kernels, append.peak_memory()) == (1, 0)
+
+    p, m, v, g = weight(64), weight(64), gc.tensor(np.ones(64, "float32")), gc.input("g", (64,))
+    new_m, new_v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g * g
+    step = gc.compile((), updates={m: new_m, v: new_v, p: p - new_m / gc.sqrt(new_v)})
+    assert (step.stats.kernels, step.peak_memory()) == (1, 0)
+
+
+def test_work_on_weights_is_done_once_and_again_after_a_write(rng):
+    x, w = gc.input("x", ("n", 8)), weight(8, 8)
+    program, data = gc.compile(x @ gc.tanh(w @ w) + gc.exp(w).sum(0)), rng.standard_normal((3, 8), "float32")
+    assert program.stats.kernels == 1
+    for _ in range(2):
+        values = w.set(rng.standard_normal((8, 8))).numpy()
+        assert (
+            gc.testing.nmse(data @ np.tanh(values @ values) + np.exp(values).sum(0), program(x=data)) < 1e-10
+        )
+
+
+def test_quantised_weights_are_not_expanded_in_memory(rng):
+    quantised, scales = gc.tensor(rng.integers(-99, 99, (64, 32), "int8")), weight(32)
+    program = gc.compile(gc.input("x", ("n", 64)) @ (quantised * scales))
+    data = rng.standard_normal((3, 64), "float32")
+    assert gc.testing.nmse(data @ (quantised.numpy() * scales.numpy()), program(x=data)) < 1e-10
+    assert program.stats.kernels == 1
+    assert not quantised.storage.contents.derived
