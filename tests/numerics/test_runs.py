@@ -78,9 +78,9 @@ def test_six_thousand_tensors_stack(device):
 
 def test_a_chain_of_a_hundred_thousand_ops_runs(device):
     y = x = gc.input("x", ("n",), "int32")
-    expected = data = np.arange(5, dtype="int32")
+    expected = data = np.array([1, 3, -5, 7, 11], "int32")
     for _ in range(50_000):
-        y, expected = (y + x) ^ 5, (expected + data) ^ 5
+        y, expected = y * x + x, expected * data + data
     assert_array_equal(gc.compile(y, device)(x=data), expected)
 
 

@@ -223,6 +223,12 @@ def sixteen_bit_floats_accumulate_in_float32():
     return gc.stack([gc.stack([x[0].sum(), (x @ x.T)[0, 1], x.cumsum(1)[1, -1]]) for x in halves])
 
 
+@example([[4096]] * 2)
+def sixteen_bit_floats_scatter_add_in_float32():
+    repeated = given(np.zeros(4096), "int64")
+    return gc.stack([given([0], dtype).at[repeated].add(1) for dtype in ("float16", "bfloat16")])
+
+
 @example([-inf, inf, 1000, nan])
 def logsumexp_handles_infinities():
     return gc.logsumexp(given([[-inf, -inf], [inf, 0], [1000, -inf], [nan, 0]]), axis=1)
