@@ -98,6 +98,7 @@ def _holds_at_highest(atom: Atom, factor: Size, rest: Size, depth: int) -> bool:
     return nonnegative(dividend, depth) and nonnegative(factor * dividend + rest, depth)
 
 
+@lru_cache(maxsize=1 << 14)
 def at_most(left: Size, right: Size) -> bool:
     return nonnegative(right - left)
 

@@ -83,6 +83,8 @@ class Builder(random.Random):
         ]
         if self.chance(0.3):
             self.sizes.append({name: self.choice([0, 0, 1, 3]) for name in DIMS})
+        if self.chance(0.25):  # past a block of a sum, or of a product's panel
+            self.sizes.append(dict(zip(DIMS, self.sample([self.choice([131, 257, 1031]), 2, 7], 3))))
         self.has_special_values = self.chance(0.25)
         self.usual_dtype = self.choice([FLOAT32] * 14 + FLOATS * 2 + INTEGERS + [BOOL])
 

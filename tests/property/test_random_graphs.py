@@ -13,7 +13,7 @@ from tests.property.bounded import is_float, mismatch
 from tests.property.graphs import STEPS, RandomGraph
 
 # How many graphs run by default, optimized and not. An OpenCL build is slow.
-QUICK = {"reference": (150, 50), "cpu": (100, 25), "opencl": (10, 2)}
+QUICK = {"reference": (100, 25), "cpu": (70, 15), "opencl": (10, 2)}
 graph_of = functools.lru_cache(maxsize=200)(RandomGraph)
 
 

@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
+from graphc.runtime.compilation import compiled
 from tests.tensors.op_cases import DTYPES
 
 
@@ -137,3 +138,23 @@ def test_a_permutation_may_be_an_array():
 def test_round_takes_decimals(decimals):
     for data in (np.float32([1234.567, -0.125, 250]), np.int32([1250, -149, 15])):
         assert_array_equal(gc.round(data, decimals).numpy(), np.round(data, decimals), strict=True)
+
+
+def test_a_loop_over_other_data_and_other_floats_compiles_at_most_twice():
+    before = compiled.cache_info().misses
+    x = gc.input("x", ("n",))
+    for step in range(10):
+        y = gc.tanh(x.set(np.full(step, 0.5)) * (step / 7)) + gc.tensor([step * 1.0])
+        assert_allclose(y.numpy(), np.full(step, np.tanh(step / 14) + step), rtol=1e-6)
+    assert compiled.cache_info().misses - before <= 2
+
+
+def test_every_program_sees_a_leafs_latest_write(device):
+    count = gc.tensor([1.0, 2.0])
+    step = gc.compile((), device, updates={count: count * 2})
+    read = gc.compile(count + 1, "reference")
+    step()
+    assert read().tolist() == [3, 5]
+    count.set([10, 20])
+    step()
+    assert read().tolist() == [21, 41]
