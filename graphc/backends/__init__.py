@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import platform
 from functools import cache
 
-from graphc.backends.interface import Device
+from graphc.backends.interface import Description, Device
 from graphc.errors import DeviceError
 
 
@@ -20,6 +21,11 @@ def _open(name: str) -> Device:
         from graphc.backends.reference import ReferenceDevice
 
         return ReferenceDevice()
+    if name.partition(":")[0] == "opencl":
+        from graphc.backends.opencl import discovery
+
+        if device := discovery.open_device(name):
+            return device
     raise DeviceError(f"there is no device {name!r}; this machine has {', '.join(devices())}")
 
 
@@ -28,6 +34,18 @@ def open_device(name: str | None = None) -> Device:
     return _open(str(name or os.environ.get("GRAPHC_DEVICE") or "cpu"))
 
 
+def describe_devices() -> list[Description]:
+    """Every device on this machine, those that do not work included."""
+    from graphc.backends.opencl import discovery
+
+    return [
+        Description("cpu", f"this machine's {platform.machine()} processor, through LLVM"),
+        Description("reference", "a plain NumPy interpreter"),
+        *discovery.describe_devices(),
+    ]
+
+
 def devices() -> list[str]:
     """The names of the devices that work on this machine."""
-    return ["cpu", "reference"]
+    working = [device.name for device in describe_devices() if device.problem is None]
+    return list(dict.fromkeys(alias for name in working for alias in (name.partition(":")[0], name)))

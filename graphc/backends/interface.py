@@ -24,6 +24,16 @@ class Timing:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Description:
+    """A device, as it is listed for users."""
+
+    name: str
+    description: str
+    tier: str | None = None  # the best set of kernels that it gets, where there are several
+    problem: str | None = None  # why it does not work
+
+
 class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 

@@ -1,0 +1,89 @@
+"""`GroupBuilder`: the loop IR's builder, with the instructions that a work-group adds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from graphc.backends.opencl.hardware import VECTOR_BYTES
+from graphc.codegen.builder import Builder
+from graphc.codegen.loop_ir import Instruction, Operand, Value, Variable
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+
+
+class GroupBuilder(Builder):
+    """A vector is so many registers of one work-item, so it may have any number of lanes."""
+
+    def __init__(self, group_size: int, index_dtype: DType) -> None:
+        super().__init__("kernel", index_dtype=index_dtype)
+        self.group_size = group_size
+        self.local_bytes = 0
+        self.item = self.pure("item", dtype=index_dtype, lanes=1)  # the work-item's number in its group
+        self.group = self.pure("group", dtype=index_dtype, lanes=1)
+
+    def local(self, dtype: DType, count: int, alignment: int = VECTOR_BYTES) -> Value:
+        """An array that the work-group shares."""
+        array = Value(self, dtype, is_pointer=True)
+        self.local_bytes += count * dtype.itemsize
+        self.function.body.insert(
+            0, Instruction("local", array, (), {"count": count, "alignment": alignment})
+        )
+        return array
+
+    def barrier(self, memory: str = "local") -> None:
+        """Wait for the whole group, and for its writes to "local" or "global" memory."""
+        self.statement("barrier", memory=memory)
+
+    def as_pointer(self, pointer: Value, dtype: DType) -> Value:
+        return self.pure("as_pointer", pointer, dtype=dtype, pointer=True)
+
+    def address(self, pointer: Value, dtype: DType = dtypes.uint64) -> Value:
+        return self.pure("address", pointer, dtype=dtype)
+
+    def multiple_of(self, value: Value, factor: int) -> Value:
+        """`value`, with a promise that spares vector accesses their test for alignment."""
+        return value if value.constant is not None else self.pure("multiple_of", value, factor=factor)
+
+    def lane(self, vector: Value, number: int) -> Value:
+        return vector if vector.lanes == 1 else self.shuffle(vector, vector, [number])
+
+    def part(self, vector: Value, first: int, lanes: int) -> Value:
+        return vector if lanes == vector.lanes else self.shuffle(vector, vector, range(first, first + lanes))
+
+    def joined(self, parts: Sequence[Value]) -> Value:
+        """The lanes of all `parts`, end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        return self.pure("joined", *parts, lanes=sum(part.lanes for part in parts))
+
+    def ceil_div(self, number: Value, divisor: Operand) -> Value:
+        return (number + divisor - 1) // divisor
+
+    @contextmanager
+    def unrolled(self, start: Operand, stop: Operand, step: Operand = 1, times: int = 0) -> Iterator[Value]:
+        """A `loop` that a GPU's compiler should unroll `times` times; by default, wholly."""
+        depth = len(self._blocks)
+        with self.loop(start, stop, step) as counter:
+            if len(self._blocks) > depth:
+                self.statement("unroll", times=times)
+            yield counter
+
+    def asm(
+        self,
+        text: str,
+        *inputs: Value,
+        results: Sequence[tuple[DType, int]] = (),
+        updates: Sequence[Variable] = (),
+        touches_memory: bool = False,
+    ) -> list[Value]:
+        """Inline PTX, which stays where it is written. `results` are each a dtype and a number of lanes.
+
+        `$0`, `$1` and so on are the results, then the updated variables, then the inputs. A vector becomes
+        its registers with commas between them.
+        """
+        made = [self.effect("undefined", like=Value(self, dtype, lanes)) for dtype, lanes in results]
+        self.statement(
+            "asm", *inputs, text=text, results=made, updates=updates, touches_memory=touches_memory
+        )
+        return made

@@ -1,0 +1,55 @@
+"""One OpenCL device."""
+
+from __future__ import annotations
+
+import pyopencl as cl
+
+from graphc.backends.opencl.compiler import Compiler, Source
+from graphc.backends.opencl.executable import Executable
+from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware
+from graphc.backends.opencl.memory import DeviceMemory, claim_process
+from graphc.backends.opencl.portable import WIDEST_ATTENTION
+from graphc.backends.opencl.routines import RoutineBuilder
+from graphc.backends.opencl.template import Setting
+from graphc.backends.opencl.tiers import tiers_for
+from graphc.errors import DeviceError
+from graphc.ir import dtypes
+from graphc.schedule.plan import Plan
+from graphc.schedule.target import Target
+
+_PROBE = Source("probe", "kernel void probe(global int *out) { *out = 1; }\n")
+
+
+class OpenCLDevice:
+    """Opening one proves that it can build a kernel: some drivers list a device, and then fail every build."""
+
+    def __init__(self, name: str, handle: cl.Device, hardware: Hardware) -> None:
+        if hardware.group_size < GROUP or hardware.local_bytes < LOCAL_BYTES:
+            raise DeviceError(
+                f"{hardware.name} has work-groups of {hardware.group_size} with {hardware.local_bytes:,} bytes "
+                f"of local memory, but graphc's kernels need {GROUP} and {LOCAL_BYTES:,}"
+            )
+        self.name, self.hardware = name, hardware
+        self.target = Target(widest_attention=WIDEST_ATTENTION)
+        context = cl.Context([handle])
+        compiler = Compiler(context, hardware)
+        self.routines = RoutineBuilder(compiler, tiers_for(hardware))
+        compiler.build([_PROBE])
+        self.memory = DeviceMemory(context, hardware)
+
+    def build(self, plan: Plan) -> Executable:
+        claim_process()
+        if not self.hardware.has_float64:
+            self._refuse_float64(plan)
+        return Executable(
+            plan,
+            self.memory,
+            self.hardware,
+            lambda index_dtype: self.routines.build(plan, Setting(self.hardware, index_dtype)),
+        )
+
+    def _refuse_float64(self, plan: Plan) -> None:
+        for launch in plan.launches:
+            if dtypes.float64 in (*launch.kernel.slots, *(node.dtype for node in launch.kernel.nodes)):
+                place = launch.computes[-1].place if launch.computes else ""
+                raise DeviceError(f"{self.hardware.name} has no float64; use float32, or device='cpu'{place}")

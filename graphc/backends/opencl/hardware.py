@@ -1,0 +1,56 @@
+"""What a device reports about itself, and the limits that the portable kernels keep to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+# What every current GPU offers. Other devices are held to the same, so that they run what GPUs run.
+GROUP = 256
+LOCAL_BYTES = 32 << 10
+ARGUMENT_BYTES = 1024
+VECTOR_BYTES = 16  # the widest access that one work-item makes
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    driver: str
+    is_gpu: bool
+    units: int  # compute units: each runs a few work-groups at once
+    capability: tuple[int, int] | None  # NVIDIA's compute capability
+    has_float64: bool
+    rounds_correctly: bool  # in division and square root, if asked to
+    memory_bytes: int
+    buffer_bytes: int  # the largest single buffer
+    buffer_alignment: int
+    group_size: int
+    local_bytes: int
+    argument_bytes: int
+
+
+def hardware_of(device: cl.Device) -> Hardware:
+    is_gpu = bool(device.type & cl.device_type.GPU)
+    is_nvidia = "cl_nv_device_attribute_query" in device.extensions
+
+    def limit(reported: int, of_a_gpu: int) -> int:
+        return reported if is_gpu else min(reported, of_a_gpu)
+
+    return Hardware(
+        name=device.name.strip(),
+        driver=f"{device.platform.version.strip()}, driver {device.driver_version}",
+        is_gpu=is_gpu,
+        units=device.max_compute_units,
+        capability=(device.compute_capability_major_nv, device.compute_capability_minor_nv)
+        if is_nvidia
+        else None,
+        has_float64="cl_khr_fp64" in device.extensions,
+        rounds_correctly=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        memory_bytes=device.global_mem_size,
+        buffer_bytes=device.max_mem_alloc_size,
+        buffer_alignment=device.mem_base_addr_align // 8,
+        group_size=limit(device.max_work_group_size, GROUP),
+        local_bytes=limit(device.local_mem_size, LOCAL_BYTES),
+        argument_bytes=limit(device.max_parameter_size, ARGUMENT_BYTES),
+    )

@@ -1,0 +1,81 @@
+"""A plan's kernels, each lowered by the best tier that takes it, and built as one program for each tier."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from graphc.backends.opencl.compiler import Compiler, Source, source_of
+from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier
+from graphc.errors import DeviceError
+from graphc.ir.dtypes import DType
+from graphc.schedule.kernels import Kernel
+from graphc.schedule.plan import Plan
+
+# A kernel, and whether it must hold back after a failed check.
+_Case = tuple[Kernel, bool]
+
+
+class Routine(NamedTuple):
+    lowering: Lowering
+    guarded: bool
+    sources: dict[Stage, Source]
+    program: cl.Program
+
+
+class Routines(NamedTuple):
+    of_launch: list[Routine]
+    index_dtype: DType
+    compiled: bool
+
+
+@lru_cache(maxsize=512)
+def _lowered(tier: Tier, kernel: Kernel, setting: Setting) -> Lowering | None:
+    return tier.lower(kernel, setting)
+
+
+class RoutineBuilder:
+    def __init__(self, compiler: Compiler, tiers: Sequence[Tier]) -> None:
+        self._compiler, self.tiers = compiler, tiers
+        self._warned: set[Tier] = set()
+
+    def build(self, plan: Plan, setting: Setting) -> Routines:
+        cases = [(launch.kernel, launch.writes_state and bool(plan.graph.checks)) for launch in plan.launches]
+        routines: dict[_Case, Routine] = {}
+        compiled = False
+        for tier in self.tiers:
+            pending = [case for case in dict.fromkeys(cases) if case not in routines]
+            try:
+                compiled |= self._add_tier(tier, pending, setting, routines)
+            except DeviceError as error:
+                if tier is self.tiers[-1]:
+                    raise
+                if tier not in self._warned:
+                    self._warned.add(tier)
+                    warnings.warn(
+                        f"using slower kernels than the {tier.name} tier's: {error}",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
+        return Routines([routines[case] for case in cases], setting.index_dtype, compiled)
+
+    def _add_tier(
+        self, tier: Tier, cases: Sequence[_Case], setting: Setting, routines: dict[_Case, Routine]
+    ) -> bool:
+        taken = {case: lowering for case in cases if (lowering := _lowered(tier, case[0], setting))}
+        if not taken:
+            return False
+        sources = {
+            case: {stage: source_of(stage, setting.hardware, case[1]) for stage in lowering.stages}
+            for case, lowering in taken.items()
+        }
+        everything = (source for stages in sources.values() for source in stages.values())
+        program, compiled = self._compiler.build(everything, tier.rewrite_binary)
+        routines.update(
+            (case, Routine(lowering, case[1], sources[case], program)) for case, lowering in taken.items()
+        )
+        return compiled

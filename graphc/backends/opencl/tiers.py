@@ -1,0 +1,24 @@
+"""The sets of kernel templates, best first. Each kernel goes to the first that takes it."""
+
+from __future__ import annotations
+
+import os
+
+from graphc.backends.opencl.hardware import Hardware
+from graphc.backends.opencl.portable import PORTABLE
+from graphc.backends.opencl.template import Tier
+from graphc.errors import DeviceError
+
+TIERS = [PORTABLE]
+
+
+def tiers_for(hardware: Hardware) -> list[Tier]:
+    """Those that suit the hardware, from the one that `$GRAPHC_OPENCL_TIER` names on."""
+    tiers = [tier for tier in TIERS if tier.suits(hardware)]
+    names = [tier.name for tier in tiers]
+    forced = os.environ.get("GRAPHC_OPENCL_TIER") or names[0]
+    if forced not in names:
+        raise DeviceError(
+            f"GRAPHC_OPENCL_TIER is {forced!r}, but the tiers of {hardware.name} are {', '.join(names)}"
+        )
+    return tiers[names.index(forced) :]
