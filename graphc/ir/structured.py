@@ -115,14 +115,6 @@ class _Gather(Op):
 class _Scatter(Op):
     """`(table, values, *indices)`: gather's mirror. It writes, or with `add` adds, in the indices' order."""
 
-    def __call__(self, *inputs: Node, **attributes: Any) -> Node:
-        table, values, *indices = inputs
-        if not (attributes["add"] and table.dtype in dtypes.HALVES):
-            return super().__call__(*inputs, **attributes)
-        # A kernel keeps its running sums in the table, and 16-bit floats must accumulate in float32.
-        wide = (ew.CAST(x, dtype=dtypes.float32) for x in (table, values))
-        return ew.CAST(super().__call__(*wide, *indices, **attributes), dtype=table.dtype)
-
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         valid, picked = _selectors(node, values[2:], values[0])
         if node["add"]:
