@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -47,6 +47,8 @@ class Builder:
         self.function = Function(name)
         self.native_half = native_half  # whether to_half and from_half exist
         self.index_dtype = index_dtype
+        # A machine's own ways to "sigmoid" and "to_bfloat16", where a template chooses them.
+        self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.numbers = count()
         self._blocks = [_Block(self.function.body, 0)]
         self._constants: dict[object, Value] = {}

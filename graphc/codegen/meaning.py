@@ -88,7 +88,11 @@ def _unary(instruction: str) -> Callable[..., Value]:
 
 
 def _function(name: str) -> Callable[..., Value]:
-    return lambda k, x: maths.function(k, name, x)
+    return lambda k, x: (
+        k.shortcuts[name](x)
+        if name in k.shortcuts and x.dtype == dtypes.float32
+        else maths.function(k, name, x)
+    )
 
 
 # On values in working precision.

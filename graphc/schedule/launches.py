@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from graphc.ir import dtypes
@@ -12,7 +12,7 @@ from graphc.ir.graph import replace, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import PACKED, PARAMETER
 from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, MATMUL, SCATTER
-from graphc.ir.views import CONCAT
+from graphc.ir.views import CONCAT, Rearrangement
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.expressions import TOP, Expressions, converted, widened
@@ -40,6 +40,7 @@ from graphc.symbolic import (
     ceil_div,
     linear_in,
     nominal,
+    ravel,
     smallest,
     substitute,
     unravel,
@@ -95,9 +96,13 @@ class Launcher:
     """Builds groups' launches in run order. `buffers` has those that are settled, and gains the others."""
 
     def __init__(
-        self, buffers: MutableMapping[Node, Buffer], stored: Collection[Node], target: Target
+        self,
+        buffers: MutableMapping[Node, Buffer],
+        stored: Collection[Node],
+        readers: Mapping[Node, Sequence[Node]],
+        target: Target,
     ) -> None:
-        self._buffers, self._stored, self._target = buffers, stored, target
+        self._buffers, self._stored, self._readers, self._target = buffers, stored, readers, target
         self.launches: list[Launch] = []
 
     def add(self, group: Group) -> None:
@@ -162,7 +167,17 @@ class Launcher:
         built.computed[anchor] = None
         built.at_hand[anchor] = converted(_result(anchor.dtype), anchor.dtype)
         self._compute_members(group, built)
-        return self._stores(group, built, _loops(group.axes, "i"))
+        return self._stores(group, built, self._order_of_reading(group))
+
+    def _order_of_reading(self, group: Group) -> Axes:
+        """A layout that suits the result's one reader, if it keeps the rows whole: merged heads, for one."""
+        axes, (node, member) = _loops(group.axes, "i"), list(group.members.items())[-1]
+        position = member.position
+        while len(self._readers[node]) == 1 and isinstance(view := self._readers[node][0].op, Rearrangement):
+            node = self._readers[node][0]
+            position = view.result_index(node, position)
+        order = _by_stride(axes, ravel(position, node.shape))
+        return order if order[-1] == axes[-1] else axes
 
     def _loop_nest(self, group: Group) -> None:
         built = Expressions(self._buffers)

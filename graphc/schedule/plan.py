@@ -73,7 +73,8 @@ def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
 
 def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
     order = walk(graph.roots)
-    group_of = fuse(name_values(order, readers(order), set(graph.roots), fusions), target, fusions)
+    read_by = readers(order)
+    group_of = fuse(name_values(order, read_by, set(graph.roots), fusions), target, fusions)
     groups = _run_order(graph, group_of)
     in_place = overwritten(graph, groups, group_of) if "update_in_place" in fusions else {}
 
@@ -94,7 +95,7 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
             buffer.home, buffer.number = home, number
 
     launcher = Launcher(
-        buffers, {*graph.roots, *(source for group in groups for source in group.reads)}, target
+        buffers, {*graph.roots, *(source for group in groups for source in group.reads)}, read_by, target
     )
     for group in groups:
         launcher.add(group)

@@ -141,15 +141,14 @@ class SizedCalls:
         self, number: int, routine: Routine, calls: Sequence[Call], dims: Sequence[int], index_dtype: DType
     ) -> None:
         executable, table = self._executable, self._executable.plan.table
-        workspaces = [
-            Buffer((), space.dtype, Home.ARENA, slot)
-            for slot, space in enumerate(routine.lowering.workspaces, len(table.slots))
-        ]
-        buffers, checks = [*table.launches[number].buffers, *workspaces], executable.checks
+        checks = executable.checks
         repeats: Counter[Stage] = Counter()
         for stage, groups, arguments in calls:
             function = executable.function(number, routine, stage, repeats[stage])
             repeats[stage] += 1
+            buffers = list(table.launches[number].buffers)
+            for slot, space in enumerate(stage.workspaces, len(table.slots)):
+                buffers.append(Buffer((), space.dtype, Home.ARENA, slot))
             for position, buffer in enumerate(buffers):
                 if checks and buffer.home is Home.CHECK:
                     self._fixed.append((function, position, checks.each[buffer.number]))
@@ -229,6 +228,7 @@ def _calls_of(
             named = zip(launch.kernel.dims, values)
             sizes = Evaluator({str(dim): value for dim, value in named if dim.atom and dim.atom.op == "dim"})
             known[lowering, values] = [call for call in lowering.calls(sizes) if call.groups]
-            for at, space in enumerate(lowering.workspaces):
-                workspaces[at] = max(workspaces.get(at, 0), space.nbytes(sizes))
+            for call in known[lowering, values]:
+                for at, space in enumerate(call.stage.workspaces):
+                    workspaces[at] = max(workspaces.get(at, 0), space.nbytes(sizes))
     return [known[case] for case in cases], list(workspaces.values())

@@ -246,13 +246,17 @@ class Printer:
     def _unroll(self, times: int) -> None:
         """Printed with the head of its loop."""
 
+    def _leave(self) -> None:
+        self._line("return;")
+
     def _barrier(self, memory: str) -> None:
         self._line(f"barrier(CLK_{memory.upper()}_MEM_FENCE);")
 
-    def _local(self, result: Value, count: int, alignment: int) -> None:
-        self._spaces[result.number] = "local"
+    def _array(self, result: Value, space: str, count: int, alignment: int) -> None:
+        self._spaces[result.number] = space
         self._line(
-            f"local {_type(result.dtype)} {self._name(result)}[{count}] __attribute__((aligned({alignment})));"
+            f"{space} {_type(result.dtype)} {self._name(result)}[{count}] "
+            f"__attribute__((aligned({alignment})));"
         )
 
     def _advance(self, result: Value, pointer: Value, offset: Value) -> None:

@@ -6,7 +6,8 @@ Grids have one dimension.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Stage:
     group_size: int
     local_bytes: int
     read_only: tuple[Value, ...]  # the parameters that nothing writes while it runs
+    workspaces: tuple[Workspace, ...]  # stages of one launch that list them at one place share the buffer
 
     def over(self, groups: int, *arguments: int) -> Call:
         return Call(self, groups, arguments)
@@ -58,11 +60,27 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lowering:
-    """All `stages` are built. For given sizes, `calls` says which of them run, in what order and how often."""
+    """All `stages` are built. At given sizes, `calls` says which run, in what order and how often."""
 
     stages: Sequence[Stage]
     calls: Callable[[Evaluator], Sequence[Call]]
     workspaces: Sequence[Workspace] = ()
+
+
+def lowering_of(
+    kernel: Kernel,
+    possible_stages: Callable[[], Sequence[Stage]],
+    calls: Callable[[Evaluator], Sequence[Call]],
+    workspaces: Sequence[Workspace] = (),
+) -> Lowering:
+    """Where all sizes are fixed, only the stages that they call for are made."""
+    if any(dim.atom and dim.atom.op == "dim" for dim in kernel.dims):
+        return Lowering(possible_stages(), calls, workspaces)
+    return Lowering(list(dict.fromkeys(call.stage for call in calls(Evaluator({})))), calls, workspaces)
+
+
+def groups_for(count: int, each: int) -> int:
+    return -(-count // each)
 
 
 @dataclass(frozen=True)
@@ -80,7 +98,7 @@ class Template:
     def __init__(
         self, kernel: Kernel, setting: Setting, group_size: int = GROUP, workspaces: Sequence[Workspace] = ()
     ) -> None:
-        self.hardware = setting.hardware
+        self.hardware, self._spaces = setting.hardware, tuple(workspaces)
         self.k = k = GroupBuilder(group_size, setting.index_dtype)
         buffers = [k.parameter(in_memory(dtype), pointer=True) for dtype in kernel.slots]
         self.workspaces = [k.parameter(in_memory(space.dtype), pointer=True) for space in workspaces]
@@ -92,5 +110,13 @@ class Template:
         """The next of the integers that `Stage.over` passes."""
         return self.k.parameter(self.k.index_dtype)
 
+    @contextmanager
+    def each_item(self, count: Size | Value) -> Iterator[Value]:
+        """A block for the grid's first `count` work-items. It gives their number."""
+        k = self.k
+        number = k.group * k.group_size + k.item
+        with k.when(number < (count if isinstance(count, Value) else self.scope.size(count))):
+            yield number
+
     def finish(self) -> Stage:
-        return Stage(self.k.function, self.k.group_size, self.k.local_bytes, self._read_only)
+        return Stage(self.k.function, self.k.group_size, self.k.local_bytes, self._read_only, self._spaces)
