@@ -28,6 +28,7 @@ from graphc.ir.dtypes import (
     uint64,
 )
 from graphc.ir.dtypes import bool_ as bool
+from graphc.program.compare import compare
 from graphc.program.implicit import retrieve
 from graphc.program.program import Program, compile
 from graphc.symbolic import Dim, dim
@@ -122,14 +123,14 @@ __all__ = [
     "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError", "LimitError",
     "Parameter", "Program", "ShapeError", "Tensor", "UsageError", "abs", "all", "any", "arange", "argmax",
     "argmin", "argsort", "astype", "attention", "avg_pool2d", "bfloat16", "bitcast", "bool", "broadcast_to",
-    "ceil", "clip", "compile", "concat", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "devices",
-    "dim", "einsum", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32",
-    "float64", "floor", "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64",
-    "isfinite", "isinf", "isnan", "layer_norm", "load_weights", "log", "log1p", "log_softmax", "logsumexp",
-    "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "nn",
-    "ones", "ones_like", "pad", "pow", "prod", "random", "relu", "repeat", "reshape", "retrieve", "rms_norm",
-    "round", "rsqrt", "save_weights", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt",
-    "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh",
-    "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64",
-    "var", "where", "zeros", "zeros_like",
+    "ceil", "clip", "compare", "compile", "concat", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum",
+    "devices", "dim", "einsum", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16",
+    "float32", "float64", "floor", "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32",
+    "int64", "isfinite", "isinf", "isnan", "layer_norm", "load_weights", "log", "log1p", "log_softmax",
+    "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
+    "moveaxis", "nn", "ones", "ones_like", "pad", "pow", "prod", "random", "relu", "repeat", "reshape",
+    "retrieve", "rms_norm", "round", "rsqrt", "save_weights", "sigmoid", "sign", "silu", "sin", "softmax",
+    "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take",
+    "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8",
+    "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -1,0 +1,140 @@
+"""What goes into a program, and what comes out."""
+
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import graphc as gc
+
+GRID = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+def doubling(device=None, dtype="float32"):
+    return gc.compile(gc.input("x", ("rows", 3), dtype) * 2, device)
+
+
+def test_results_come_in_the_structure_of_the_outputs(device):
+    x, Pair = gc.input("x", ()), namedtuple("Pair", "first second")
+    program = gc.compile({"same": x, "list": [x + 1, (x + 2, x + 1)], "pair": Pair(x * 5, {})}, device)
+    result = program(x=1)
+    assert result == {"same": 1, "list": [2, (3, 2)], "pair": (5, {})}
+    assert isinstance(result["same"], np.ndarray) and result["pair"].first == 5
+    assert gc.compile((), device)() == ()
+
+
+def test_a_dict_passes_names_that_are_not_identifiers():
+    program = gc.compile(gc.input("input.1", ()) - gc.input("values", ()) * gc.input("self", ()))
+    assert program({"input.1": 7}, values=2, self=3) == 1
+
+
+def test_an_argument_holds_for_its_call_alone(device):
+    x = gc.input("x", ("rows", 3)).set(GRID)
+    program = gc.compile(x * 2, device)
+    assert_array_equal(program(x=np.ones((5, 3))), np.full((5, 3), 2))
+    assert_array_equal(program(), GRID * 2)
+    x.set(GRID[:1])
+    assert_array_equal(program(), GRID[:1] * 2)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        pytest.param(np.asfortranarray(GRID), id="column-major"),
+        pytest.param(GRID[::-1, ::-1].copy()[::-1, ::-1], id="backwards"),
+        pytest.param(np.repeat(GRID, 2, axis=1)[:, ::2], id="strided"),
+        pytest.param(
+            np.frombuffer(b"\0" + GRID.tobytes(), "float32", offset=1).reshape(2, 3), id="unaligned"
+        ),
+        pytest.param(GRID.astype(">f4"), id="big-endian"),
+        pytest.param(GRID.astype("float64"), id="float64"),
+        pytest.param(GRID.astype("int64"), id="integers"),
+        pytest.param(GRID.tolist(), id="lists"),
+        pytest.param(torch.tensor(GRID.T.copy()).T, id="dlpack"),
+        pytest.param(gc.tensor(GRID), id="tensor"),
+    ],
+)
+def test_values_are_converted_where_no_kind_is_lost(device, value):
+    result = doubling(device)(x=value)
+    assert result.dtype == "float32"
+    assert_array_equal(result, GRID * 2)
+
+
+def test_integers_are_converted_only_where_they_fit():
+    program = doubling(dtype="int8")
+    assert program(x=np.int64([[1, 2, -3]])).tolist() == [[2, 4, -6]]
+    with pytest.raises(gc.DTypeError, match="input 'x' is int8, which cannot hold the value 128"):
+        program(x=[[1, 2, 128]])
+    with pytest.raises(gc.DTypeError, match="input 'x' is int8, but the value is float32"):
+        program(x=GRID)
+
+
+def test_realize_gives_leaves_that_feed_any_device(device):
+    program = doubling(device)
+    once = program.realize(x=GRID)
+    twice = program.realize(x=once)
+    assert isinstance(once, gc.Tensor) and once.shape == (2, 3)
+    assert_array_equal(doubling("cpu")(x=twice), GRID * 8)
+    assert_array_equal(once.numpy(), GRID * 2)
+
+
+def test_a_dim_that_no_input_gives_comes_from_the_call(device):
+    program = gc.compile(gc.arange(gc.dim("count")) + gc.dim("start"), device)
+    assert program(count=3, start=17).tolist() == [17, 18, 19]
+
+
+def test_the_environment_names_the_default_device(monkeypatch):
+    assert doubling().device == "cpu"
+    monkeypatch.setenv("GRAPHC_DEVICE", "reference")
+    assert doubling().device == "reference"
+
+
+@pytest.mark.parametrize(
+    ("values", "error", "message"),
+    [
+        ({"ids": [1, 2]}, gc.UsageError, "no value for the input 'mask'"),
+        ({"ids": [1], "mask": [1], "idz": [1]}, gc.UsageError, r"no input or dim 'idz'.*\['ids', 'mask'\]"),
+        ({"ids": [1, 2], "mask": [1]}, gc.ShapeError, "dim 'seq' is 2 in input 'ids' but 1 in input 'mask'"),
+        ({"ids": [1], "mask": [1], "seq": 4}, gc.ShapeError, "dim 'seq' is 4 in the call but 1 in input"),
+        ({"ids": [1], "mask": [1], "seq": -1}, gc.ShapeError, "cannot be negative"),
+        ({"ids": [[1]], "mask": [1]}, gc.ShapeError, r"input 'ids' has shape .* \(1, 1\)"),
+        ({"ids": [1, [2]], "mask": [1]}, gc.ShapeError, "input 'ids'.*not a regular array"),
+        ({"ids": "one", "mask": [1]}, gc.DTypeError, "input 'ids': expected real numbers"),
+        ([[1], [1]], gc.UsageError, "by name"),
+    ],
+)
+def test_a_bad_call_fails_before_anything_runs(device, values, error, message):
+    runs = gc.tensor(0)
+    product = gc.input("ids", ("seq",)) * gc.input("mask", ("seq",))
+    program = gc.compile(product, device, updates={runs: runs + 1})
+    with pytest.raises(error, match=message):
+        program(values)
+    assert runs.item() == 0
+    assert program(ids=[2], mask=[3]) == [6] and runs.item() == 1
+
+
+def test_a_missing_dim_is_named():
+    with pytest.raises(gc.UsageError, match="gives the dim 'count'"):
+        gc.compile(gc.arange(gc.dim("count")))()
+
+
+def test_two_inputs_with_one_name_are_refused_at_compile():
+    with pytest.raises(gc.UsageError, match="two different inputs are called 'x'"):
+        gc.compile(gc.input("x", (2,)) + gc.input("x", (2,)))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"outputs": [GRID]}, gc.UsageError, r"output\[0\] is a ndarray"),
+        ({"device": "abacus"}, gc.DeviceError, "no device 'abacus'.*cpu"),
+        ({"threads": 0}, gc.UsageError, "threads must be at least 1"),
+        ({"disable": ["fuse_elementwize"]}, gc.UsageError, "try fuse_elementwise"),
+        ({"updates": [1]}, gc.UsageError, "updates is a dict"),
+    ],
+)
+def test_bad_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        gc.compile(**{"outputs": gc.zeros(2), **options})

@@ -1,0 +1,89 @@
+"""What a program says about itself."""
+
+import networkx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import graphc as gc
+
+
+def four_ops():
+    x = gc.input("x", ("batch", "seq"))
+    return gc.tanh(gc.exp(x) * x - x)
+
+
+def two_layers():
+    weight = gc.tensor(np.ones((64, 64), "float32"))
+    return gc.tanh(gc.input("x", ("rows", 64)) @ weight) @ weight
+
+
+@pytest.mark.parametrize(
+    ("options", "kernels"), [({}, 1), ({"optimize": False}, 4), ({"disable": ["fuse_elementwise"]}, 4)]
+)
+def test_stats_count_launches_and_one_sync(compiled_device, options, kernels, rng):
+    program, x = gc.compile(four_ops(), compiled_device, **options), rng.normal(size=(3, 5))
+    assert (program.stats.kernels, program.stats.syncs) == (kernels, 0)
+    assert_allclose(program(x=x), np.tanh(np.exp(x) * x - x), atol=1e-6)
+    assert program.stats.syncs == 1
+
+
+def test_a_rule_is_reported_and_can_be_disabled_by_that_name():
+    y = gc.input("x", (2, 3)).T.T + 1
+
+    def fired(disable):
+        line = gc.compile(y, disable=disable).explain().partition("rules fired: ")[2].splitlines()[0]
+        return {item.split()[0] for item in line.split(", ")} - {"none"}
+
+    rules = fired([])
+    assert rules and not rules & fired(rules)
+
+
+def test_peak_memory_is_a_formula_in_the_dims():
+    program = gc.compile(four_ops())
+    formula = program.peak_memory()
+    assert isinstance(formula, gc.Dim) and "batch" in str(formula) and "seq" in str(formula)
+    assert "batch" not in str(program.peak_memory(batch=8))
+    assert program.peak_memory(batch=8, seq=512) == 8 * 512 * 4  # the output alone
+    assert gc.compile(four_ops(), optimize=False).peak_memory(batch=8, seq=512) >= 2 * 8 * 512 * 4
+    with pytest.raises(gc.UsageError, match="no dim 'rows'"):
+        program.peak_memory(rows=1)
+
+
+def test_intermediates_share_memory():
+    x, weight = gc.input("x", ("rows", 64)), gc.tensor(np.ones((64, 64), "float32"))
+    for _ in range(20):
+        x = gc.tanh(x @ weight)
+    assert gc.compile(x).peak_memory(rows=1024) <= 3 * 1024 * 64 * 4
+
+
+def test_explain_names_the_fused_ops_their_line_and_the_source(compiled_device):
+    program = gc.compile(four_ops(), compiled_device)
+    text = program.explain()
+    assert all(word in text for word in ("exp", "multiply", "subtract", "tanh", "test_inspection.py:"))
+    assert str(program.peak_memory()) in text
+    assert {"cpu": "define void", "opencl": "kernel"}[compiled_device] in program.explain(source=0)
+    with pytest.raises(gc.UsageError, match="no launch 1"):
+        program.explain(source=1)
+
+
+def test_profile_has_a_row_for_each_kernel(compiled_device):
+    profile = gc.compile(two_layers(), compiled_device).profile(x=np.ones((10, 64)))
+    product = 2 * 10 * 64 * 64
+    assert [row.flops for row in profile.kernels] == [product + 10 * 64, product]
+    assert profile.seconds == sum(row.seconds for row in profile.kernels)
+    assert "GFLOP/s" in str(profile) and "tanh" in str(profile)
+
+
+def test_profile_writes_no_leaf(compiled_device):
+    state = gc.tensor([1.0, 2.0])
+    gc.compile((), compiled_device, updates={state: state + 1}).profile()
+    assert state.numpy().tolist() == [1, 2]
+
+
+def test_to_networkx_follows_the_data():
+    x = gc.input("x", ("n",))
+    shared = gc.exp(x)
+    graph = gc.compile(gc.sin(shared) + gc.cos(shared), optimize=False).to_networkx()
+    named = networkx.relabel_nodes(graph, dict(graph.nodes(data="ops")))
+    assert set(named.edges) == {("exp", "sin"), ("exp", "cos"), ("sin", "add"), ("cos", "add")}
