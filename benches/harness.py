@@ -19,6 +19,8 @@ from rich.table import Column, Table
 from threadpoolctl import threadpool_limits
 
 import graphc as gc
+from graphc.backends import describe_devices, open_device
+from graphc.backends.llvm.host import this_host
 
 # Some hosts set these for old OpenBLAS builds, and they halve a current NumPy's speed.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
@@ -71,9 +73,12 @@ def _processor() -> str:
 
 
 def _hardware(options: argparse.Namespace) -> str:
-    from graphc.backends.llvm.host import this_host
-
-    return f"{_processor()} ({this_host().cpu}), {options.threads} threads; graphc on {options.device}"
+    host = f"{_processor()} ({this_host().cpu}), {options.threads} threads"
+    if options.device == "cpu":
+        return host
+    name = open_device(options.device).name
+    device = next(device for device in describe_devices() if device.name == name)
+    return f"{host}; graphc on {device.description}" + (f", {device.tier} tier" if device.tier else "")
 
 
 def start(bench: Callable[[argparse.Namespace], None], options: argparse.ArgumentParser) -> None:
