@@ -1,0 +1,64 @@
+"""Data flows down the packages once: each imports only from its own row and those above."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import graphc
+
+ROWS = [
+    ["errors"],
+    ["symbolic"],
+    ["ir"],
+    ["tensors"],
+    ["passes"],
+    ["autodiff"],
+    ["schedule"],
+    ["codegen"],
+    ["backends"],
+    ["runtime"],
+    ["report", "testing.error"],  # compare measures with it, so it is held to this row
+    ["program"],
+    ["nn", "optim", "onnx", "weights", "distributed", "testing", "random"],
+    ["__init__"],
+    ["cli", "__main__"],
+]
+ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
+ROOT = Path(graphc.__file__).parent
+
+
+def row_of(*parts):
+    """A name that is no package is one of graphc's own exports."""
+    return ROW_OF.get(".".join(parts[:2]), ROW_OF.get(parts[0], ROW_OF["__init__"]))
+
+
+def imported_names(statement):
+    if isinstance(statement, ast.Import):
+        return [alias.name for alias in statement.names]
+    if isinstance(statement, ast.ImportFrom):
+        assert not statement.level, "imports are absolute"
+        return [f"{statement.module}.{alias.name}" for alias in statement.names]
+    return []
+
+
+def test_every_package_has_a_row():
+    assert {path.relative_to(ROOT).with_suffix("").parts[0] for path in ROOT.rglob("*.py")} <= ROW_OF.keys()
+
+
+def test_only_tensors_that_run_themselves_reach_down_and_they_do_it_late():
+    against_the_order = set()
+    for path in ROOT.rglob("*.py"):
+        module, tree = path.relative_to(ROOT).with_suffix("").parts, ast.parse(path.read_bytes())
+        for statement in ast.walk(tree):
+            for name in imported_names(statement):
+                top, package, *rest = *name.split("."), "__init__"
+                if top == "graphc" and row_of(package, *rest) > row_of(*module):
+                    against_the_order.add((".".join(module), package, statement not in tree.body))
+    assert against_the_order == {("tensors.core", "program", True)}
+
+
+def test_heavy_imports_wait_until_they_are_used():
+    script = "import sys, graphc; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"llvmlite", "pyopencl", "networkx", "rich", "torch"} & set(loaded)
