@@ -53,6 +53,6 @@ class Alignment:
                 return self.of_access(*instruction.operands)
             case "multiple_of":
                 return max(factors[0], int(instruction.attributes["factor"]))
-            case "local":
+            case "array":
                 return int(instruction.attributes["alignment"])
         return 1

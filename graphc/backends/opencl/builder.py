@@ -24,10 +24,17 @@ class GroupBuilder(Builder):
 
     def local(self, dtype: DType, count: int, alignment: int = VECTOR_BYTES) -> Value:
         """An array that the work-group shares."""
-        array = Value(self, dtype, is_pointer=True)
         self.local_bytes += count * dtype.itemsize
+        return self._array("local", dtype, count, alignment)
+
+    def private(self, dtype: DType, count: int) -> Value:
+        """An array of the work-item's own, for registers that a loop has to go through."""
+        return self._array("private", dtype, count, VECTOR_BYTES)
+
+    def _array(self, space: str, dtype: DType, count: int, alignment: int) -> Value:
+        array = Value(self, dtype, is_pointer=True)
         self.function.body.insert(
-            0, Instruction("local", array, (), {"count": count, "alignment": alignment})
+            0, Instruction("array", array, (), {"space": space, "count": count, "alignment": alignment})
         )
         return array
 

@@ -70,14 +70,14 @@ class Compiler:
         )
         if (binary := disk_cache.read(key)) is not None:
             with suppress(cl.Error):  # a driver may turn down its own old binary; the source still builds
-                return self._built(binary), False
+                return self._built(binary or text), False
         try:
             program = self._built(text)
             if rewrite is not None:
                 program = self._built(rewrite(bytes(program.binaries[0])))
         except cl.Error as error:
             raise self._failure(text, str(error)) from None
-        disk_cache.write(key, bytes(program.binaries[0]))
+        disk_cache.write(key, b"" if self._hardware.keeps_binaries else bytes(program.binaries[0]))
         return program, True
 
     def _built(self, code: str | bytes) -> cl.Program:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from contextlib import suppress
 from functools import cache
@@ -50,6 +51,8 @@ class _Listed:
 @cache
 def _find() -> list[_Listed]:
     """GPUs first. A driver that is registered twice lists the same handles twice."""
+    # PoCL 3.1's default method vectorises across work-items, and then loses masks that live across a barrier.
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
     handles: list[cl.Device] = []
     with suppress(cl.Error):  # having no platform, or no device on one, is reported as an error
         for platform in cl.get_platforms():

@@ -28,6 +28,14 @@ class Hardware:
     group_size: int
     local_bytes: int
     argument_bytes: int
+    keeps_binaries: (
+        bool  # the driver has a cache of its own, and compiles all over again if asked for a binary
+    )
+
+    @property
+    def busy_items(self) -> int:
+        """About how many work-items it takes to keep memory busy."""
+        return self.units * 4 * GROUP
 
 
 def hardware_of(device: cl.Device) -> Hardware:
@@ -53,4 +61,5 @@ def hardware_of(device: cl.Device) -> Hardware:
         group_size=limit(device.max_work_group_size, GROUP),
         local_bytes=limit(device.local_mem_size, LOCAL_BYTES),
         argument_bytes=limit(device.max_parameter_size, ARGUMENT_BYTES),
+        keeps_binaries=device.platform.name == "Portable Computing Language",
     )

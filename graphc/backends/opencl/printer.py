@@ -289,7 +289,7 @@ class Printer:
             for side in (written, read)
         ]
         clobbers = ' : "memory"' * touches_memory
-        self._line(f'asm volatile("{text}" : {lists[0]} : {lists[1]}{clobbers});')
+        self._line(f'__asm__ volatile("{text}" : {lists[0]} : {lists[1]}{clobbers});')
 
     def _load(self, result: Value, pointer: Value, offset: Value, mask: Value | None = None) -> None:
         names = self._lanes(result)

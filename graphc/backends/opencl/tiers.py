@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from graphc.backends.opencl.hardware import Hardware
+from graphc.backends.opencl.nvidia import MMA, WGMMA
 from graphc.backends.opencl.portable import PORTABLE
 from graphc.backends.opencl.template import Tier
 from graphc.errors import DeviceError
 
-TIERS = [PORTABLE]
+TIERS = [WGMMA, MMA, PORTABLE]
 
 
 def tiers_for(hardware: Hardware) -> list[Tier]:

@@ -5,17 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from graphc.backends.opencl.portable import plain
+from graphc.backends.opencl.portable import attention, elementwise, ordered, product, reduction
 from graphc.backends.opencl.template import Lowering, Setting, Tier
-from graphc.schedule.kernels import Kernel, Loops, Product, Serial, Sort
+from graphc.codegen.folds import fold_passes
+from graphc.schedule.kernels import Attention, Kernel, Loops, Product, Serial, Sort
 
-WIDEST_ATTENTION = 0
+WIDEST_ATTENTION = 1024
+
+
+def _lower_loops(kernel: Loops, setting: Setting) -> Lowering:
+    return (reduction.lower if fold_passes(kernel) else elementwise.lower)(kernel, setting)
+
 
 _TEMPLATES: dict[type[Kernel], Callable[[Any, Setting], Lowering]] = {
-    Loops: plain.lower_rows,
-    Serial: plain.lower_rows,
-    Sort: plain.lower_rows,
-    Product: plain.lower_product,
+    Loops: _lower_loops,
+    Serial: ordered.lower_serial,
+    Sort: ordered.lower_sort,
+    Product: product.lower,
+    Attention: attention.lower,
 }
 
 PORTABLE = Tier("portable", lambda _: True, lambda kernel, setting: _TEMPLATES[type(kernel)](kernel, setting))

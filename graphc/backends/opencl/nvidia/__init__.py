@@ -1,0 +1,60 @@
+"""NVIDIA's tensor cores, through inline PTX: one product and one attention, over two engines."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import partial
+
+from graphc.backends.opencl.nvidia import attention, product
+from graphc.backends.opencl.nvidia.ampere import Ampere
+from graphc.backends.opencl.nvidia.engine import Engine
+from graphc.backends.opencl.nvidia.hopper import Hopper, for_sm_90a
+from graphc.backends.opencl.nvidia.operands import precision_of
+from graphc.backends.opencl.portable import PORTABLE
+from graphc.backends.opencl.template import Lowering, Setting, Tier
+from graphc.schedule.kernels import Attention, Kernel, Product, extent
+from graphc.symbolic import Evaluator, variables
+
+# Below these the portable kernels win: a tile would be mostly padding, or splitting float32 operands would
+# take longer than multiplying them.
+_FEWEST_ROWS = 9
+_FEWEST_SPLIT_PRODUCTS = 1 << 29
+
+
+def _is_worthwhile(kernel: Product | Attention, sizes: Evaluator) -> bool:
+    counts = {name: sizes(extent(axes)) for name, axes in kernel.axis_groups.items()}
+    if not all(counts.values()) or os.environ.get(
+        "GRAPHC_OPENCL_TIER"
+    ):  # a forced tier takes all that it can
+        return all(counts.values())
+    rows = min(counts["rows"], counts["columns"]) if isinstance(kernel, Product) else counts["query"]
+    precision = precision_of(*(node for name, node in kernel.operands.items() if name != "score"))
+    if precision is None or precision.parts == 1:
+        return rows >= _FEWEST_ROWS
+    return rows >= 64 and math.prod(counts.values()) // counts.get("width", 1) >= _FEWEST_SPLIT_PRODUCTS
+
+
+def _lower(engine: type[Engine], kernel: Kernel, setting: Setting) -> Lowering | None:
+    if not isinstance(kernel, Product | Attention):
+        return None
+    is_static = not variables(*map(extent, kernel.axis_groups.values()))
+    if is_static and not _is_worthwhile(kernel, Evaluator({})):
+        return None
+    tuned = (
+        product.lower(kernel, setting, engine)
+        if isinstance(kernel, Product)
+        else attention.lower(kernel, setting, engine)
+    )
+    if tuned is None or is_static:
+        return tuned
+    plain = PORTABLE.lower(kernel, setting)
+    assert plain is not None
+    return Lowering(
+        [*tuned.stages, *plain.stages],
+        lambda sizes: (tuned if _is_worthwhile(kernel, sizes) else plain).calls(sizes),
+    )
+
+
+WGMMA = Tier("wgmma", lambda hardware: hardware.capability == (9, 0), partial(_lower, Hopper), for_sm_90a)
+MMA = Tier("mma", lambda hardware: (hardware.capability or (0, 0)) >= (8, 0), partial(_lower, Ampere))

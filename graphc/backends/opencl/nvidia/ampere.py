@@ -1,0 +1,77 @@
+"""From sm_80 on: threads copy tiles with cp.async, and each warp multiplies fragments with mma.sync."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from graphc.backends.opencl.nvidia import ptx
+from graphc.backends.opencl.nvidia.engine import PANEL, STEP, Box, Engine, PanelCopy, Sums, Tile, swizzled
+from graphc.backends.opencl.nvidia.operands import CHUNK, Matrix
+from graphc.codegen.loop_ir import Value
+from graphc.ir import dtypes
+
+_CHUNKS = PANEL // CHUNK
+
+
+class Ampere(Engine):
+    local_bytes = 99 << 10  # what the smallest of these chips gives one work-group
+    arrivals = ptx.WARP_GROUP
+    is_asynchronous = False
+    barrier_wait = "test_wait"
+
+    @contextmanager
+    def copying(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> Iterator[None]:
+        self._matrices = matrices
+        with self.k.when(self.group < 0):
+            yield
+            ptx.order(self.k, "cp.async.wait_all;")
+            self.k.statement("leave")
+
+    def _copy_panel(self, number: int, coordinates: Sequence[Value], address: Value) -> None:
+        k, (matrix, box), chunk = self.k, self._matrices[number], self.k.item % _CHUNKS
+        element = coordinates[0] + chunk * CHUNK
+        nbytes = k.minimum(matrix.extents[0] - element, CHUNK) * 2
+        with k.unrolled(0, box.lines, ptx.WARP_GROUP // _CHUNKS, times=2) as first:
+            line = first + k.item // _CHUNKS
+            place = [element, coordinates[1] + line, *coordinates[2:]]
+            offset = sum(
+                k.convert(at, dtypes.uint64) * stride for at, stride in zip(place, (2, *matrix.strides))
+            )
+            inside = (nbytes > 0) & (place[1] < matrix.extents[1])
+            target, count = (
+                ptx.word(k, value) for value in (address + swizzled(line, chunk), k.select(inside, nbytes, 0))
+            )
+            source = matrix.address + k.select(inside, offset, 0)
+            k.asm("cp.async.cg.shared.global [$0],[$1],16,$2;", target, source, count, touches_memory=True)
+
+    def copy(self, panels: Sequence[PanelCopy], nbytes: int, barrier: Value) -> None:
+        for panel in panels:
+            self._copy_panel(*panel)
+        ptx.order(self.k, "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
+
+    def _fragments(self, tile: Tile, side: Value, term: Value) -> Value:
+        """Four 8 x 8 blocks. Each 8 threads name one block's corner, as a row or column and a term."""
+        line, element = (term, side) if tile.box.terms_are_lines else (side, term)
+        address = (
+            tile.address
+            + element // PANEL * tile.box.panel_bytes
+            + swizzled(line + self.lane % 8, element % PANEL // CHUNK)
+        )
+        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * tile.box.terms_are_lines}.shared.b16 {{$0}},[$1];"
+        return self.k.asm(text, ptx.word(self.k, address), results=[(dtypes.uint32, 4)], touches_memory=True)[
+            0
+        ]
+
+    def multiply(self, sums: Sums, left: Tile | Value, right: Tile, step: int, fresh: bool) -> None:
+        k, name = self.k, ptx.TYPE_NAMES[self.dtype]
+        odd, late = self.lane // 8 % 2 * 8, self.lane // 16 * 8
+        if isinstance(left, Tile):
+            left = self._fragments(left, self.warp % 4 * 16 + odd, step * STEP + late)
+        for first in range(0, len(sums), 2):
+            both = self._fragments(right, first * 8 + late, step * STEP + odd)
+            for at, total in enumerate(sums[first : first + 2]):
+                if fresh:
+                    total.set(0)
+                text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {{$0}},{{$1}},{{$2}},{{$0}};"
+                k.asm(text, left, k.part(both, 2 * at, 2), updates=[total])

@@ -1,0 +1,109 @@
+"""From a band of sums to the kernel's stores.
+
+Tensor cores leave a thread only two neighbouring columns. So each warp passes its rows through local memory,
+after which a thread has 16 contiguous bytes, and the fused work loads and stores whole cache lines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from graphc.backends.opencl.nvidia import ptx
+from graphc.backends.opencl.nvidia.engine import LINE_BYTES, Engine, swizzled
+from graphc.backends.opencl.nvidia.pipeline import local_bytes
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
+from graphc.ir.elementwise import CAST
+from graphc.ir.graph import readers, walk
+from graphc.schedule.kernels import RESULT, Axes, Store, extent, loads_in
+
+_WARP_BYTES = 16 * LINE_BYTES
+GROUP_BYTES = 4 * _WARP_BYTES
+
+
+def has_vector_columns(columns: Axes) -> bool:
+    return len(columns) == 1 or columns[-1].extent % 8 == 0
+
+
+class Epilogue:
+    def __init__(self, engine: Engine, stores: Sequence[Store], rows: Axes, columns: Axes) -> None:
+        self._engine, self._stores, self._rows, self._columns = engine, stores, rows, columns
+        self._values = [store.value for store in stores]
+        # Where the first thing done to a sum is to round it to 16 bits, it travels in 16 bits.
+        self._result = RESULT(shape=(), dtype=dtypes.float32)
+        uses = readers(walk(self._values)).get(self._result, [])
+        if (
+            len(uses) == 1
+            and uses[0].op is CAST
+            and uses[0].dtype in dtypes.HALVES
+            and self._result not in self._values
+        ):
+            self._result = uses[0]
+            engine.k.shortcuts = {
+                "sigmoid": partial(ptx.sigmoid, engine.k),
+                "to_bfloat16": partial(ptx.to_bfloat16, engine.k),
+            }
+        self._lanes = 16 // self._result.dtype.itemsize
+        self._exchange = local_bytes(engine.k, engine.groups * GROUP_BYTES) + (engine.warp - 4) * _WARP_BYTES
+
+    def _exchanged(self, blocks: Sequence[Value]) -> list[Value]:
+        """One line's worth of columns in, and out the thread's 16 bytes of rows `lane // 8`, + 4, + 8, + 12."""
+        k, lane, dtype = self._engine.k, self._engine.lane, self._result.dtype
+        for number, block in enumerate(blocks):
+            byte = (number * 8 + lane % 4 * 2) * dtype.itemsize
+            for half in (0, 1):
+                pair = ptx.lanes_of(k, block)[2 * half :][:2]
+                words = [ptx.pack_pair(k, pair[0], pair[1], dtype)] if dtype in dtypes.HALVES else pair
+                ptx.store_local(
+                    k,
+                    self._exchange + swizzled(lane // 4, byte // 16) + byte % 16 + half * 8 * LINE_BYTES,
+                    words,
+                )
+        ptx.sync_warp(k)
+        places = [self._exchange + swizzled(lane // 8 + first, lane % 8) for first in range(0, 16, 4)]
+        if dtype in dtypes.HALVES:
+            vectors = [ptx.halves_of(k, ptx.load_local(k, place, dtypes.uint32)) for place in places]
+        else:
+            vectors = [ptx.load_local(k, place, dtype) for place in places]
+        ptx.sync_warp(k)
+        return vectors
+
+    def _scopes(self, scope: Scope, first_row: Value, column: Value) -> list[tuple[Scope, Value]]:
+        """For the thread's four rows, with their loads under way: the scope, and whether it is inside."""
+        k, last, lanes = self._engine.k, self._columns[-1], self._lanes
+        row_count, column_count = scope.size(extent(self._rows)), scope.size(extent(self._columns))
+        # Places outside are clamped, so that their loads need no test.
+        if last.extent % lanes == 0:
+            scope = scope.at_offset(self._columns, k.minimum(column, column_count - lanes))
+            scope = scope.along(last, k.multiple_of(scope.bound[last], lanes), lanes)
+        else:
+            scope = scope.along(last, column, lanes, k.ramp(lanes, k.index_dtype) < column_count - column)
+        loads = loads_in(self._values)
+        scope.hoist(loads)
+        found = []
+        for row in (first_row + self._engine.lane // 8 + step for step in range(0, 16, 4)):
+            inner = scope.at_offset(self._rows, k.minimum(row, row_count - 1))
+            inner.hoist(loads)
+            found.append((inner, (row < row_count) & (column < column_count)))
+        return found
+
+    def finish(self, scope: Scope, blocks: Sequence[Value], first_row: Value, first_column: Value) -> None:
+        """`blocks` are the values of a band that starts at this row and column."""
+        k, engine, count = self._engine.k, self._engine, self._lanes
+        first_row += engine.warp % 4 * 16
+        starts = range(0, len(blocks), count)
+        ahead = self._scopes(scope, first_row, first_column + engine.lane % 8 * count)
+        for start in starts:
+            scopes = ahead
+            if start != starts[-1]:  # the next line's loads fly while this one is worked out
+                ahead = self._scopes(
+                    scope, first_row, first_column + (start + count) * 8 + engine.lane % 8 * count
+                )
+            for (inner, inside), vector in zip(scopes, self._exchanged(blocks[start : start + count])):
+                inner.known[self._result] = vector
+                for value in self._values:
+                    inner.value(value)
+                with k.when(inside):
+                    inner.store(self._stores)

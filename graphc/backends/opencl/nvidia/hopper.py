@@ -1,0 +1,147 @@
+"""Hopper: the tensor memory accelerator copies tiles, and wgmma multiplies them straight from local memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from graphc.backends.opencl.nvidia import ptx
+from graphc.backends.opencl.nvidia.engine import LINE_BYTES, PANEL, STEP, Box, Engine, PanelCopy, Sums, Tile
+from graphc.backends.opencl.nvidia.operands import Matrix
+from graphc.codegen.loop_ir import Value
+from graphc.ir import dtypes
+
+MAP_BYTES = 128
+# The driver compiles source for sm_90, which refuses these instructions. So they pass as comments.
+_HIDDEN = "//sm_90a "
+# For each thread that copies and each that multiplies, by the number of warp groups that multiply.
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+
+def for_sm_90a(ptx_text: bytes) -> bytes:
+    """The driver does load PTX that names sm_90a."""
+    text = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx_text.replace(_HIDDEN.encode(), b""))
+    # Registers can be handed between warp groups only if the assembler knows how many the kernel starts with.
+    return re.sub(rb"\.reqntid (384|512),", rb".minnctapersm 1\n\g<0>", text)
+
+
+class Hopper(Engine):
+    local_bytes = 227 << 10
+    arrivals = 1
+    is_asynchronous = True
+    barrier_wait = "try_wait"
+
+    def _describe(self, matrix: Matrix, box: Box, draft: Value) -> None:
+        """Fill in a tensor map. Its layout is private, but each field has an instruction that sets it."""
+        k = self.k
+
+        def replace(field: str, value: Value | int, axis: int | None = None) -> None:
+            width = 64 if isinstance(value, Value) and value.dtype == dtypes.uint64 else 32
+            operands = ",".join(
+                str(item) for item in (axis, "$1" if isinstance(value, Value) else value) if item is not None
+            )
+            text = f"{_HIDDEN}tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [$0],{operands};"
+            k.asm(
+                text, ptx.word(k, draft), *([value] if isinstance(value, Value) else []), touches_memory=True
+            )
+
+        replace("global_address", matrix.address)
+        replace("rank", len(matrix.extents) - 1)
+        for axis, (extent, length) in enumerate(zip(matrix.extents, (PANEL, box.lines, 1, 1, 1))):
+            replace("box_dim", ptx.word(k, length), axis)
+            replace("global_dim", ptx.word(k, extent), axis)
+            replace("element_stride", ptx.word(k, 1), axis)
+        for axis, stride in enumerate(matrix.strides):
+            replace("global_stride", stride, axis)
+        # 16-bit integers, not interleaved, the 128-byte swizzle, and zeros outside.
+        for field, code in (("elemtype", 1), ("interleave_layout", 0), ("swizzle_mode", 3), ("fill_mode", 0)):
+            replace(field, code)
+
+    def _make_maps(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> None:
+        """OpenCL hides addresses from the host, so each work-group makes its own maps, with one warp."""
+        k = self.k
+        drafts = k.convert(
+            k.address(k.local(dtypes.uint8, MAP_BYTES * len(matrices), MAP_BYTES), dtypes.uint32),
+            k.index_dtype,
+        )
+        first = k.address(scratch) + k.convert(k.group * (MAP_BYTES * len(matrices)), dtypes.uint64)
+        self._maps = [first + MAP_BYTES * at for at in range(len(matrices))]
+        for at in range(len(matrices)):
+            ptx.store_local(k, drafts + MAP_BYTES * at + self.lane * 4, [ptx.word(k, 0)])
+        ptx.sync_warp(k)
+        with k.when(self.lane.equals(0)):
+            for at, (matrix, box) in enumerate(matrices):
+                self._describe(matrix, box, drafts + MAP_BYTES * at)
+        ptx.sync_warp(k)
+        publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+        for at, address in enumerate(self._maps):
+            k.asm(
+                f"{_HIDDEN}{publish} [$0],[$1],128;",
+                address,
+                ptx.word(k, drafts + MAP_BYTES * at),
+                touches_memory=True,
+            )
+        for address in self._maps:
+            k.asm(
+                f"{_HIDDEN}fence.proxy.tensormap::generic.acquire.gpu [$0],128;", address, touches_memory=True
+            )
+        ptx.order(k, "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+        ptx.sync_warp(k)
+
+    @contextmanager
+    def copying(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> Iterator[None]:
+        k, (few, many) = self.k, _REGISTERS[self.groups]
+        with k.when(self.group < 0):
+            ptx.order(k, f"{_HIDDEN}setmaxnreg.dec.sync.aligned.u32 {few};")
+            with k.when(self.warp.equals(0)):
+                self._make_maps(matrices, scratch)
+                with k.when(self.lane.equals(0)):
+                    yield
+            k.statement("leave")
+        ptx.order(k, f"{_HIDDEN}setmaxnreg.inc.sync.aligned.u32 {many};")
+
+    def copy(self, panels: Sequence[PanelCopy], nbytes: int, barrier: Value) -> None:
+        k = self.k
+        ptx.order(k, f"mbarrier.arrive.expect_tx.shared::cta.b64 _,[$0],{nbytes};", barrier)
+        for matrix, coordinates, address in panels:
+            text = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            place = k.joined([ptx.word(k, coordinate) for coordinate in coordinates])
+            inputs = ptx.word(k, address), self._maps[matrix], place, ptx.word(k, barrier)
+            k.asm(text + " [$0],[$1,{$2}],[$3];", *inputs, touches_memory=True)
+
+    def _descriptor(self, tile: Tile, step: int) -> Value:
+        """Address and strides are in units of 16 bytes: between panels, and between groups of 8 lines."""
+        k, box, term = self.k, tile.box, step * STEP
+        offset = (
+            term * LINE_BYTES if box.terms_are_lines else term // PANEL * box.panel_bytes + term % PANEL * 2
+        )
+        low = (ptx.word(k, tile.address) >> 4) + (
+            offset >> 4 | (box.panel_bytes >> 4 if box.terms_are_lines else 1) << 16
+        )
+        return k.convert(low, dtypes.uint64) | (8 * LINE_BYTES >> 4) << 32 | 1 << 62
+
+    def multiply(self, sums: Sums, left: Tile | Value, right: Tile, step: int, fresh: bool) -> None:
+        name, count = ptx.TYPE_NAMES[self.dtype], len(sums)
+        tiles = [left, right] if isinstance(left, Tile) else [right]
+        registers = ",".join(f"${at}" for at in range(count))
+        first = f"${count}" if isinstance(left, Tile) else f"{{${count}}}"
+        flags = ",".join(
+            str(int(flag)) for flag in (not fresh, 1, 1, *(tile.box.terms_are_lines for tile in tiles))
+        )
+        text = f"wgmma.mma_async.sync.aligned.m64n{8 * count}k16.f32.{name}.{name} {{{registers}}},{first},${count + 1},{flags};"
+        inputs = (
+            self._descriptor(left, step) if isinstance(left, Tile) else left,
+            self._descriptor(right, step),
+        )
+        self.k.asm(_HIDDEN + text, *inputs, updates=sums)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        ptx.order(self.k, f"{_HIDDEN}wgmma.fence.sync.aligned;")
+        yield
+        ptx.order(self.k, f"{_HIDDEN}wgmma.commit_group.sync.aligned;")
+
+    def wait(self, pending: int, *finished: Sums) -> None:
+        updates = [variable for sums in finished for variable in sums]
+        self.k.asm(f"{_HIDDEN}wgmma.wait_group.sync.aligned {pending};", updates=updates, touches_memory=True)

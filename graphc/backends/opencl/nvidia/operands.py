@@ -1,0 +1,204 @@
+"""Operands as tensor cores need them: 16-bit matrices whose lines are contiguous and start on 16 bytes.
+
+An operand that already lies so in memory is read where it is. Any other is first worked out into a workspace.
+A float32 operand is written there as three bfloat16 parts, which add up to it exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphc.backends.opencl.builder import GroupBuilder
+from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.nvidia import ptx
+from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
+from graphc.codegen.conversions import decode
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.elementwise import CAST
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, extent, formula_of
+from graphc.symbolic import Evaluator, Size, linear_in, nonnegative, product, round_up, substitute, variables
+
+CHUNK = 8  # elements in 16 bytes
+MOST_BATCH_AXES = 3  # a tensor map has five
+_LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
+
+
+class Precision(NamedTuple):
+    dtype: DType  # what the tensor cores multiply
+    parts: int
+
+    @property
+    def products(self) -> list[tuple[int, int]]:
+        """The pairs of parts that matter to a float32, the smallest first: tensor cores truncate as they add."""
+        pairs = [(left, right) for left in range(self.parts) for right in range(self.parts - left)]
+        return sorted(pairs, key=lambda pair: -sum(pair))
+
+
+def precision_of(*operands: Node) -> Precision | None:
+    if any(operand.dtype != dtypes.float32 for operand in operands):
+        return None
+    stored = {operand.inputs[0].dtype if operand.op is CAST else operand.dtype for operand in operands}
+    return (
+        Precision(*stored, 1)
+        if len(stored) == 1 and stored <= set(dtypes.HALVES)
+        else Precision(dtypes.bfloat16, 3)
+    )
+
+
+def _split(k: GroupBuilder, x: Value) -> list[Value]:
+    """An infinity goes in the last part, which meets only the other side's first, and leaves its sign in the
+    first. So it never meets a part that is 0, or of the other sign, unless the whole other number is."""
+    is_infinite = k.pure("abs", x).equals(math.inf)
+    leading = k.select(is_infinite, k.select(x < 0, k.constant(-1, x.dtype), 1), x)
+    high = ptx.to_bfloat16(k, k.minimum(_LARGEST_BFLOAT16, k.maximum(-_LARGEST_BFLOAT16, leading)))
+    rest = x - decode(k, high, dtypes.bfloat16)
+    middle = ptx.to_bfloat16(k, k.select(is_infinite, 0, rest))
+    return [high, middle, ptx.to_bfloat16(k, rest - decode(k, middle, dtypes.bfloat16))]
+
+
+class Matrix(NamedTuple):
+    """An operand inside a kernel. Its coordinates are the element, the line, and then the batch axes."""
+
+    address: Value
+    extents: list[Value]
+    strides: list[Value]  # in bytes, from the lines' on
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: Node  # for 16-bit floats, before it is widened
+    parts: int
+    batch: Axes  # only those that it depends on
+    lines: Axes
+    elements: Axes
+
+    @staticmethod
+    def of(value: Node, precision: Precision, batch: Axes, lines: Axes, elements: Axes) -> Operand:
+        used = variables(*map(formula_of, walk([value])))
+        stored = value.inputs[0] if precision.parts == 1 else value
+        return Operand(
+            stored, precision.parts, tuple(axis for axis in batch if axis in used), lines, elements
+        )
+
+    @property
+    def _placement(self) -> list[Size] | None:
+        """The first offset and the strides, if this is a matrix in a buffer. They may still be misaligned."""
+        load, axes = self.value, (*self.lines, *self.batch)
+        if (
+            self.parts > 1
+            or load.op is not LOAD
+            or load.inputs != (ALWAYS,)
+            or len(self.lines + self.elements) > 2
+        ):
+            return None
+        own = {*axes, *self.elements}
+        strides = [linear_in(load["offset"], axis) for axis in axes]
+        found = [stride for stride in strides if stride is not None and stride != 0 and nonnegative(stride)]
+        if (
+            len(found) < len(axes)
+            or variables(*found) & own
+            or linear_in(load["offset"], self.elements[0]) != 1
+        ):
+            return None
+        found.insert(0, substitute(load["offset"], dict.fromkeys(own, 0)))
+        return None if any(isinstance(size % CHUNK, int) and size % CHUNK != 0 for size in found) else found
+
+    @property
+    def may_be_staged(self) -> bool:
+        return self._placement is None or any(size % CHUNK != 0 for size in self._placement)
+
+    def staged_chunks(self, sizes: Evaluator) -> int:
+        """How much of each part must be worked out at these sizes."""
+        if self._placement is not None and not any(sizes(size) % CHUNK for size in self._placement):
+            return 0
+        return sizes(extent(self.batch + self.lines) * self._line_length) // CHUNK
+
+    @property
+    def _line_length(self) -> Size:
+        return round_up(extent(self.elements), CHUNK)
+
+    def workspace(self) -> Workspace:
+        """Laid out as [batch, part, line, element]."""
+        return Workspace(dtypes.float16, lambda sizes: self.staged_chunks(sizes) * CHUNK * self.parts)
+
+    def coordinates(self, scope: Scope, part: int) -> list[Value]:
+        """The batch coordinates. The part is folded into the last."""
+        *leading, last = [scope.bound[axis] for axis in self.batch] or [scope.k.index(0)]
+        return [*leading, last * self.parts + part] if self.batch or self.parts > 1 else []
+
+    def matrix(self, scope: Scope, workspace: Value) -> Matrix:
+        k = scope.k
+        assert isinstance(k, GroupBuilder)
+        batch = [axis.extent for axis in self.batch] or [1] * (self.parts > 1)
+        batch[-1:] = [size * self.parts for size in batch[-1:]]
+        dense = [
+            self._line_length * extent(self.lines) * product(batch[at + 1 :]) for at in range(len(batch))
+        ]
+
+        def in_bytes(sizes: list[Size]) -> list[Value]:
+            return [k.convert(scope.size(size), dtypes.uint64) * 2 for size in sizes]
+
+        place = [k.address(workspace), *in_bytes([self._line_length, *dense])]
+        if self._placement is not None:
+            direct = in_bytes(self._placement)
+            is_aligned = (sum(scope.size(size % CHUNK) for size in self._placement) + k.index(0)).equals(0)
+            direct[0] += k.address(scope.buffers[self.value["slot"]])
+            place = [k.select(is_aligned, *choices) for choices in zip(direct, place)]
+        return Matrix(
+            place[0],
+            [scope.size(size) for size in (extent(self.elements), extent(self.lines), *batch)],
+            place[1:],
+        )
+
+    def _chunk(self, line: Scope, first: Value) -> Value:
+        k, last, length = line.k, self.elements[-1], line.size(extent(self.elements))
+        assert isinstance(k, GroupBuilder)
+        if last.extent % CHUNK == 0:
+            start = line.at_offset(self.elements, first)
+            return start.along(last, k.multiple_of(start.bound[last], CHUNK), CHUNK).spread(self.value)
+        if len(self.elements) == 1:
+            return line.along(last, first, CHUNK, k.ramp(CHUNK, k.index_dtype) < length - first).spread(
+                self.value
+            )
+        return k.joined(
+            [
+                line.at_offset(self.elements, k.minimum(first + at, length - 1)).value(self.value)
+                for at in range(CHUNK)
+            ]
+        )
+
+    def stage(self, template: Template, workspace: Value) -> Stage:
+        """The kernel that works it out: 16 bytes of each part for each work-item."""
+        k, scope = template.k, template.scope
+        length, lines = scope.size(self._line_length), scope.size(extent(self.lines))
+        number = k.group * GROUP + k.item
+        row, first = number // (length // CHUNK), number % (length // CHUNK) * CHUNK
+        with k.when(row < scope.size(extent(self.batch + self.lines))):
+            chunk = self._chunk(scope.at_offset(self.batch + self.lines, row), first)
+            for part, bits in enumerate(_split(k, chunk) if self.parts > 1 else [chunk]):
+                line = (row // lines * self.parts + part) * lines + row % lines
+                k.store(workspace, k.multiple_of(line * length + first, CHUNK), bits)
+        return template.finish()
+
+
+class Staging:
+    """The stages that prepare a kernel's operands. Their workspaces come first among the kernel's."""
+
+    def __init__(self, kernel: Kernel, setting: Setting, operands: list[Operand], *others: Workspace) -> None:
+        self.workspaces = [*(operand.workspace() for operand in operands), *others]
+        self._copies: list[tuple[Operand, Stage]] = []
+        for at, operand in enumerate(operands):
+            if operand.may_be_staged:
+                template = Template(kernel, setting, workspaces=self.workspaces)
+                self._copies.append((operand, operand.stage(template, template.workspaces[at])))
+        self.stages = [stage for _, stage in self._copies]
+
+    def calls(self, sizes: Evaluator) -> list[Call]:
+        return [stage.over(-(-operand.staged_chunks(sizes) // GROUP)) for operand, stage in self._copies]

@@ -1,0 +1,93 @@
+"""Single PTX instructions that OpenCL C has no words for. Local memory is addressed by uint32 byte offsets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from graphc.backends.opencl.builder import GroupBuilder
+from graphc.codegen.loop_ir import Operand, Value
+from graphc.ir.dtypes import DType, bfloat16, float16, float32, uint16, uint32
+
+WARP = 32
+WARP_GROUP = 128
+LOG2_E = 1 / math.log(2)
+TYPE_NAMES = {float16: "f16", bfloat16: "bf16"}
+
+
+def word(k: GroupBuilder, operand: Operand) -> Value:
+    return k.convert(operand, uint32) if isinstance(operand, Value) else k.constant(operand, uint32)
+
+
+def _one(k: GroupBuilder, text: str, dtype: DType, *inputs: Value) -> Value:
+    return k.asm(text, *inputs, results=[(dtype, 1)])[0]
+
+
+def lanes_of(k: GroupBuilder, vector: Value) -> list[Value]:
+    return [k.lane(vector, at) for at in range(vector.lanes)]
+
+
+def lanewise(k: GroupBuilder, function: Callable[[Value], Value], vector: Value) -> Value:
+    return k.joined([function(lane) for lane in lanes_of(k, vector)])
+
+
+def exp2(k: GroupBuilder, x: Value) -> Value:
+    return _one(k, "ex2.approx.ftz.f32 $0,$1;", float32, x)
+
+
+def sigmoid(k: GroupBuilder, x: Value) -> Value:
+    """To about 1e-7 of 1, which is far inside a 16-bit float's rounding."""
+    return lanewise(
+        k, lambda lane: _one(k, "rcp.approx.ftz.f32 $0,$1;", float32, 1 + exp2(k, lane * -LOG2_E)), x
+    )
+
+
+def pack_pair(k: GroupBuilder, low: Value, high: Value, dtype: DType) -> Value:
+    """Two float32 values, rounded to a 16-bit float each, in one word."""
+    return _one(k, f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0,$1,$2;", uint32, high, low)
+
+
+def to_bfloat16(k: GroupBuilder, x: Value) -> Value:
+    return lanewise(k, lambda lane: _one(k, "cvt.rn.bf16.f32 $0,$1;", uint16, lane), x)
+
+
+def halves_of(k: GroupBuilder, words: Value) -> Value:
+    return k.joined([k.convert(half, uint16) for pair in lanes_of(k, words) for half in (pair, pair >> 16)])
+
+
+def uniform(k: GroupBuilder, value: Value) -> Value:
+    """A value that is the same across the warp, in a form that tells the assembler so."""
+    return k.convert(_one(k, "shfl.sync.idx.b32 $0,$1,0,31,-1;", uint32, word(k, value)), value.dtype)
+
+
+def across_quad(k: GroupBuilder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Fold over the four neighbouring threads that share a row of a tile of sums."""
+    for distance in (1, 2):
+        value = combine(value, _one(k, f"shfl.sync.bfly.b32 $0,$1,{distance},31,-1;", value.dtype, value))
+    return value
+
+
+def any_in_warp(k: GroupBuilder, condition: Value) -> Value:
+    text = "{ .reg .pred p; setp.ne.u32 p,$1,0; vote.sync.any.pred p,p,-1; selp.u32 $0,1,0,p; }"
+    return _one(k, text, uint32, word(k, condition)).differs(0)
+
+
+def order(k: GroupBuilder, text: str, *inputs: Operand) -> None:
+    """An instruction that touches memory or waits, and whose inputs are words."""
+    k.asm(text, *(word(k, operand) for operand in inputs), touches_memory=True)
+
+
+def sync_warp(k: GroupBuilder) -> None:
+    order(k, "bar.warp.sync -1;")
+
+
+def store_local(k: GroupBuilder, address: Value, words: Sequence[Value]) -> None:
+    shape = f".v{len(words)}.b32 [$0],{{$1}}" if len(words) > 1 else ".b32 [$0],$1"
+    k.asm(f"st.shared{shape};", word(k, address), k.joined(words), touches_memory=True)
+
+
+def load_local(k: GroupBuilder, address: Value, dtype: DType) -> Value:
+    """Sixteen bytes, as four words."""
+    return k.asm("ld.shared.v4.b32 {$0},[$1];", word(k, address), results=[(dtype, 4)], touches_memory=True)[
+        0
+    ]

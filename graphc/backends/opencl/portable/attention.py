@@ -1,0 +1,183 @@
+"""Online-softmax attention: two tiled products for each block of keys, with the weights in local memory between."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, reduce
+
+from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
+from graphc.backends.opencl.portable.vectors import Vectors
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, groups_for, lowering_of
+from graphc.codegen import maths
+from graphc.codegen.loop_ir import Value
+from graphc.schedule.kernels import Attention, extent
+from graphc.symbolic import Evaluator, at_most
+
+_PANEL_BYTES = 128  # a panel's depth
+_FEW_QUERIES = 48
+_UNROLL = 8
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: Side
+    keys: Side  # one run of each work-item's keys makes a panel
+    width: Side  # a wider head takes several work-groups, which each work out the scores
+
+
+def _tile_for(kernel: Attention, has_many_queries: bool) -> _Tile:
+    depth, width = _PANEL_BYTES // kernel.q.dtype.itemsize, int(extent(kernel.width))
+    across = 8 if has_many_queries and width <= 64 else 16
+    each = min(1 << (groups_for(width, across) - 1).bit_length(), 8)
+    queries = Side(128 // across, 8) if has_many_queries else Side(16, 1)
+    if has_many_queries and kernel.q.dtype.itemsize == 8:
+        queries = Side(queries.items, 4)
+    return _Tile(queries, Side(across, 8 if has_many_queries else 4, depth // across), Side(across, each))
+
+
+class _Attention:
+    def __init__(self, template: Template, kernel: Attention, tile: _Tile) -> None:
+        self.k = k = template.k
+        self.kernel, self.tile, self.dtype = kernel, tile, kernel.q.dtype
+        self.depth = tile.keys.items * tile.keys.run
+        self.seats = seats_in(k, tile.keys)
+        self.left = k.local(self.dtype, self.depth * tile.queries.stride)
+        self.right = k.local(self.dtype, self.depth * max(tile.keys.stride, tile.width.stride))
+        self.exchange = k.local(self.dtype, tile.keys.items * tile.queries.stride)
+
+        scope = template.scope
+        self.query_count, self.key_count = (scope.size(extent(axes)) for axes in (kernel.query, kernel.key))
+        blocks = k.ceil_div(self.query_count, tile.queries.length)
+        slices = groups_for(int(extent(kernel.width)), tile.width.length)
+        # Last block first: under a causal mask it is the longest, and short ones even out the end.
+        self.first_query = (blocks - 1 - k.group // slices % blocks) * tile.queries.length
+        self.first_column = k.group % slices * tile.width.length
+        self.scope = scope.at_offset(kernel.batch, k.group // slices // blocks)
+
+    def _products(self, first_key: Value) -> Sums:
+        k, kernel, tile = self.k, self.kernel, self.tile
+        size = int(extent(kernel.depth))
+        depth = min(self.depth, 1 << (size - 1).bit_length())
+        queries = Panel(k, kernel.q, kernel.query, kernel.depth, tile.queries, depth)
+        keys = Panel(k, kernel.k, kernel.key, kernel.depth, tile.keys, depth)
+        products = Sums(k, self.dtype, tile.queries, tile.keys, self.seats)
+        with k.unrolled(0, size, depth, times=1) as step:
+            fetched = (
+                queries.fetch(self.scope, self.first_query, step),
+                keys.fetch(self.scope, first_key, step),
+            )
+            k.barrier()
+            queries.put(self.left, fetched[0])
+            keys.put(self.right, fetched[1])
+            k.barrier()
+            products.add_product(self.left, self.right, depth, _UNROLL)
+        return products
+
+    def _scores(self, products: Value, first_key: Value) -> list[Value]:
+        """Scaled and masked, for each of the work-item's queries."""
+        k, kernel, queries, keys = self.k, self.kernel, self.tile.queries, self.tile.keys
+        rows: list[list[Value]] = [[] for _ in range(queries.each)]
+        for element in range(0, keys.each, keys.run):
+            key = first_key + keys.position(self.seats.column, element)
+            column = Vectors(kernel.key, keys.run).near(self.scope, key // keys.run, keys.length // keys.run)
+            column.scope.hoist([kernel.score])
+            for row, parts in enumerate(rows):
+                query = self.first_query + queries.position(self.seats.row, row)
+                place = Vectors(kernel.query).near(column.scope, query, queries.length)
+                product = k.part(products, row * keys.each + element, keys.run)
+                is_seen = column.real_lanes
+                if kernel.causal:
+                    last_seen = query + self.key_count - self.query_count
+                    is_seen = is_seen & (k.ramp(keys.run, k.index_dtype) <= last_seen - key)
+                parts.append(
+                    k.select(is_seen, place.scope.with_result(product).spread(kernel.score), -math.inf)
+                )
+        return [k.joined(parts) for parts in rows]
+
+    def _write_line(self, line: Value, values: Value) -> None:
+        """One value for each of the work-item's queries."""
+        k, queries = self.k, self.tile.queries
+        own = k.advance(line, self.seats.row * queries.run)
+        for at in range(0, queries.each, queries.run):
+            k.store(own, at * queries.items, k.part(values, at, queries.run))
+
+    def _fold_rows(self, rows: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+        k = self.k
+        return k.joined([reduce(combine, (k.lane(row, at) for at in range(row.lanes))) for row in rows])
+
+    def _share(self, own: Value, start: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Fold `own` over the work-items that have the same queries."""
+        k, queries = self.k, self.tile.queries
+        self._write_line(k.advance(self.exchange, self.seats.column * queries.stride), own)
+        k.barrier()
+        total = k.variable(start)
+        with k.unrolled(0, self.tile.keys.items) as column:
+            line = queries.read(k, k.advance(self.exchange, column * queries.stride), self.seats.row)
+            total.set(combine(line, total.get()))
+        return total.get()
+
+    def _add_values(self, totals: Sums, weights: list[Value], first_key: Value) -> None:
+        k, kernel, keys, stride = self.k, self.kernel, self.tile.keys, self.tile.queries.stride
+        values = Panel(k, kernel.v, kernel.width, kernel.key, self.tile.width, self.depth)
+        for element in range(0, keys.each, keys.run):
+            fetched = values.fetch(self.scope, self.first_column, first_key + element * keys.items)
+            k.barrier()
+            for at in range(keys.run):
+                line = k.advance(self.left, (self.seats.column * keys.run + at) * stride)
+                self._write_line(line, k.joined([k.lane(row, element + at) for row in weights]))
+            values.put(self.right, fetched)
+            k.barrier()
+            totals.add_product(self.left, self.right, self.depth, _UNROLL)
+
+    def run(self) -> None:
+        k, kernel, tile = self.k, self.kernel, self.tile
+        zeros = k.constant(0, self.dtype, tile.queries.each)
+        top, own_weight = k.variable(k.constant(-math.inf, self.dtype, zeros.lanes)), k.variable(zeros)
+        totals = Sums(k, self.dtype, tile.queries, tile.width, self.seats)
+        hidden = (
+            k.maximum(self.query_count - self.first_query - tile.queries.length, 0) if kernel.causal else 0
+        )
+        with k.loop(0, self.key_count - hidden, tile.keys.length) as first_key:
+            scores, old_top = self._scores(self._products(first_key).totals.get(), first_key), top.get()
+            # A NaN may be passed over here: it spreads through its weight.
+            new_top = self._share(self._fold_rows(scores, k.maximum), old_top, k.maximum)
+            shift = k.select(new_top.equals(-math.inf), 0, new_top)
+            weights = [maths.softmax_weight(k, row - k.lane(shift, at)) for at, row in enumerate(scores)]
+            rescale = maths.softmax_weight(k, old_top - shift)
+            top.set(new_top)
+            own_weight.set(k.fma(own_weight.get(), rescale, self._fold_rows(weights, operator.add)))
+            totals.totals.set(totals.totals.get() * totals.by_row(rescale))
+            self._add_values(totals, weights, first_key)
+        weight = self._share(own_weight.get(), zeros, operator.add)
+        is_empty = weight.equals(0) if kernel.zero_if_masked else self.key_count.equals(0)
+        totals.totals.set(totals.totals.get() * totals.by_row(k.select(is_empty, 0, 1 / weight)))
+        totals.store(
+            self.scope, kernel.stores, (kernel.query, self.first_query), (kernel.width, self.first_column)
+        )
+
+
+def lower(kernel: Attention, setting: Setting) -> Lowering:
+    many, few = _tile_for(kernel, True), _tile_for(kernel, False)
+
+    @cache
+    def stage(tile: _Tile) -> Stage:
+        template = Template(kernel, setting, tile.queries.items * tile.keys.items)
+        _Attention(template, kernel, tile).run()
+        return template.finish()
+
+    def possible_stages() -> list[Stage]:
+        return [stage(few)] if at_most(extent(kernel.query), _FEW_QUERIES) else [stage(few), stage(many)]
+
+    def calls(sizes: Evaluator) -> list[Call]:
+        batches, queries, width = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.width))
+
+        def groups(tile: _Tile) -> int:
+            return batches * groups_for(queries, tile.queries.length) * groups_for(width, tile.width.length)
+
+        tile = many if queries > _FEW_QUERIES and 3 * groups(many) >= setting.hardware.units else few
+        return [stage(tile).over(groups(tile))]
+
+    return lowering_of(kernel, possible_stages, calls)

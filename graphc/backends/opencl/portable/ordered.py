@@ -1,0 +1,146 @@
+"""Scans, scatters and sorts, spread over work-items in ways that keep their order. None needs an atomic."""
+
+from __future__ import annotations
+
+import math
+
+from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace, groups_for
+from graphc.codegen import serial
+from graphc.codegen.loop_ir import Value
+from graphc.schedule.kernels import Serial, Sort, extent
+from graphc.symbolic import Evaluator, at_most
+
+_SHORTEST_SEGMENT = 64
+_RANKED = 32  # a sort starts from runs this long
+
+
+def lower_serial(kernel: Serial, setting: Setting) -> Lowering:
+    return (_scatter if kernel.term is None else _scan)(kernel, setting)
+
+
+def _scan(kernel: Serial, setting: Setting) -> Lowering:
+    """Each work-item scans one segment of a row, on top of the totals of the segments before it."""
+    term, rows, length = kernel.term, extent(kernel.outer), extent(kernel.inner)
+    assert term is not None
+
+    def segments(sizes: Evaluator) -> tuple[int, int]:
+        span = max(math.isqrt(sizes(length)), _SHORTEST_SEGMENT)
+        return groups_for(sizes(length), span), span
+
+    workspace = Workspace(term.dtype, lambda sizes: sizes(rows) * segments(sizes)[0])
+
+    def stage(stores: bool) -> Stage:
+        template = Template(kernel, setting, workspaces=[workspace])
+        k, scope, (totals,) = template.k, template.scope, template.workspaces
+        count, span, row_count = template.argument(), template.argument(), scope.size(rows)
+        with template.each_item(row_count * count) as number:
+            row, first = scope.at_offset(kernel.outer, number % row_count), number // row_count * span
+            before, running = (k.variable(k.constant(-0.0, term.dtype)) for _ in range(2))
+            if stores:
+                with k.unrolled(number % row_count, number, row_count, times=8) as earlier:
+                    before.set(before.get() + k.load(totals, earlier))
+            with k.unrolled(first, k.minimum(first + span, scope.size(length)), times=8) as at:
+                step = row.at_offset(kernel.inner, at)
+                running.set(running.get() + step.value(term))
+                if stores:
+                    step.with_result(before.get() + running.get()).store(kernel.stores)
+            if not stores:
+                k.store(totals, number, running.get())
+        return template.finish()
+
+    stages = [stage(True)] if at_most(length, _SHORTEST_SEGMENT) else [stage(False), stage(True)]
+
+    def calls(sizes: Evaluator) -> list[Call]:
+        count, span = segments(sizes)
+        groups = groups_for(sizes(rows) * count, GROUP)
+        return [stage.over(groups, count, span) for stage in (stages if count > 1 else stages[-1:])]
+
+    return Lowering(stages, calls, [workspace])
+
+
+def _scatter(kernel: Serial, setting: Setting) -> Lowering:
+    """Several work-items go through each row's indices in order, each writing only the places that it owns."""
+    template, rows, (store,) = Template(kernel, setting), extent(kernel.outer), kernel.stores
+    k, owners, row_count = template.k, template.argument(), template.scope.size(rows)
+    lookups = store.place.inputs[1:]
+    with template.each_item(row_count * owners) as number:
+        row = template.scope.at_offset(kernel.outer, number % row_count)
+        with serial.every_index(row, kernel.inner) as step:
+            target = sum((k.convert(step.value(lookup), k.index_dtype) for lookup in lookups), k.index(0))
+            with k.when((target & owners - 1).equals(number // row_count)):
+                step.at().store(kernel.stores)
+    stage = template.finish()
+
+    def calls(sizes: Evaluator) -> list[Call]:
+        worthwhile = min(
+            setting.hardware.busy_items // 4 // max(sizes(rows), 1), sizes(extent(kernel.inner)) // 4
+        )
+        count = 1 << worthwhile.bit_length() - 1 if worthwhile and lookups else 1
+        return [stage.over(groups_for(sizes(rows) * count, GROUP), count)]
+
+    return Lowering([stage], calls)
+
+
+def _rank_runs(kernel: Sort, setting: Setting) -> Stage:
+    """Each element counts those of its run that go before it."""
+    template = Template(kernel, setting)
+    k, (keys, order, _), length = (
+        template.k,
+        template.scope.buffers,
+        template.scope.size(extent(kernel.inner)),
+    )
+    with template.each_item(extent(kernel.outer + kernel.inner)) as number:
+        at, key = number % length, k.load(keys, number)
+        first = at & -_RANKED
+        rank = k.variable(first)
+        with k.loop(first, k.minimum(first + _RANKED, length)) as other:
+            rival = k.load(keys, number - at + other)
+            rank.set(rank.get() + k.convert(k.select(other < at, rival <= key, rival < key), k.index_dtype))
+        k.store(order, number - at + rank.get(), k.convert(at, order.dtype))
+    return template.finish()
+
+
+def _merge_runs(kernel: Sort, setting: Setting, slots: tuple[int, int]) -> Stage:
+    """Each element finds, by bisection, how many of the neighbouring run go before it."""
+    template = Template(kernel, setting)
+    k, width, length = template.k, template.argument(), template.scope.size(extent(kernel.inner))
+    with template.each_item(extent(kernel.outer + kernel.inner)) as number:
+        at = number % length
+        keys, source, target = (k.advance(template.scope.buffers[slot], number - at) for slot in (0, *slots))
+
+        def key_at(position: Value) -> Value:
+            return k.load(keys, k.convert(k.load(source, position), k.index_dtype))
+
+        key, own = key_at(at), at & -width
+        other = k.minimum(own ^ width, length)
+        low, high = k.variable(other), k.variable(other + k.minimum(width, length - other))
+        with k.repeat(low.get() < high.get()) as going:
+            middle = (low.get() + high.get()) // 2
+            rival = key_at(middle)
+            goes_before = k.select(other < own, rival <= key, rival < key)
+            low.set(k.select(goes_before, middle + 1, low.get()))
+            high.set(k.select(goes_before, high.get(), middle))
+            going.set(low.get() < high.get())
+        k.store(target, (at & ~width) + low.get() - other, k.load(source, at))
+    return template.finish()
+
+
+def lower_sort(kernel: Sort, setting: Setting) -> Lowering:
+    """A merge sort with a work-item for each element. Passes come in pairs, so the order ends in its own slot."""
+    first, length = _rank_runs(kernel, setting), extent(kernel.inner)
+    merges = (
+        []
+        if at_most(length, _RANKED)
+        else [_merge_runs(kernel, setting, slots) for slots in ((1, 2), (2, 1))]
+    )
+
+    def calls(sizes: Evaluator) -> list[Call]:
+        groups, width = groups_for(sizes(extent(kernel.outer + kernel.inner)), GROUP), _RANKED
+        passes = [first.over(groups)]
+        while width < sizes(length):
+            passes += [merges[0].over(groups, width), merges[1].over(groups, 2 * width)]
+            width *= 4
+        return passes
+
+    return Lowering([first, *merges], calls)

@@ -1,0 +1,210 @@
+"""Matrix products, convolutions included. The sizes choose at launch among three ways.
+
+Most are tiled. Those with too few tiles to fill the device also split the sum among work-groups. With only a
+row or two, a product waits for memory alone, and runs as a reduction.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.portable import reduction
+from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
+from graphc.backends.opencl.portable.vectors import contiguity
+from graphc.backends.opencl.template import (
+    Call,
+    Lowering,
+    Setting,
+    Stage,
+    Template,
+    Workspace,
+    groups_for,
+    lowering_of,
+)
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir import elementwise as ew
+from graphc.ir import graph
+from graphc.ir.structured import SUM
+from graphc.schedule.kernels import ALWAYS, FOLD, LOAD, RESULT, Loops, Product, Store, extent
+from graphc.symbolic import Evaluator, Size, at_most, ravel
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: Side
+    columns: Side
+    depth_bytes: int
+
+
+_LARGE = _Tile(Side(16, 8), Side(16, 8), 32)
+_SMALL = _Tile(Side(16, 4), Side(16, 4), 64)
+_THIN = 4  # rows or columns
+_SHORTEST_SPLIT = 128
+
+
+def _as_reduction(kernel: Product) -> Loops:
+    assert kernel.right is not None
+    total = FOLD(ew.MULTIPLY(kernel.left, kernel.right), reduce=SUM)
+    values = graph.replace(
+        [store.value for store in kernel.stores], {RESULT(shape=(), dtype=total.dtype): total}
+    )
+    stores = tuple(Store(store.place, value, per_row=True) for store, value in zip(kernel.stores, values))
+    axes = kernel.batch + kernel.rows + kernel.columns
+    outer = tuple(axis for axis in axes if axis.extent != 1) or axes[:1]
+    return Loops(kernel.slots, stores, outer, kernel.inner)
+
+
+def _oriented(kernel: Product) -> Product:
+    """The product or its transpose, whichever stores along its columns."""
+    assert kernel.right is not None
+    places = [store.place for store in kernel.stores]
+    if contiguity(places, kernel.columns[-1]) >= contiguity(places, kernel.rows[-1]):
+        return kernel
+    return replace(kernel, rows=kernel.columns, columns=kernel.rows, left=kernel.right, right=kernel.left)
+
+
+class _Product:
+    def __init__(self, kernel: Product, setting: Setting) -> None:
+        self._kernel, self._setting, self._dtype = kernel, setting, kernel.left.dtype
+        self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
+        self._elements = kernel.batch + kernel.rows + kernel.columns
+        self._thin = reduction.lower(
+            _as_reduction(kernel), setting, [Workspace(self._dtype, self._count_parts)]
+        )
+        self.workspaces = self._thin.workspaces
+        self.tiled, self.joined = cache(self._tiled), cache(self._joined)
+
+    def _multiply(
+        self,
+        template: Template,
+        scope: Scope,
+        tile: _Tile,
+        corner: tuple[Value, Value],
+        steps: tuple[Value, Value],
+    ) -> Sums:
+        """While one pair of panels is multiplied, the next is on its way into the other half of local memory."""
+        k, kernel, depth = template.k, self._kernel, tile.depth_bytes // self._dtype.itemsize
+        assert kernel.right is not None
+        sides, (start, stop) = (tile.rows, tile.columns), steps
+        panels = [
+            Panel(k, kernel.left, kernel.rows, kernel.inner, tile.rows, depth),
+            Panel(k, kernel.right, kernel.columns, kernel.inner, tile.columns, depth),
+        ]
+        arrays = [k.local(self._dtype, 2 * depth * side.stride) for side in sides]
+
+        def fetch(step: Value) -> list[Value]:
+            return [panel.fetch(scope, first, step) for panel, first in zip(panels, corner)]
+
+        sums = Sums(k, self._dtype, *sides, seats_in(k, tile.columns))
+        fetched = [k.variable(k.constant(0, self._dtype, panel.lanes)) for panel in panels]
+        with k.when(start < stop):
+            for variable, value in zip(fetched, fetch(start)):
+                variable.set(value)
+        with k.loop(start, stop, depth) as step:
+            left, right = (
+                k.advance(array, (step & depth) * side.stride) for array, side in zip(arrays, sides)
+            )
+            for panel, half, variable in zip(panels, (left, right), fetched):
+                panel.put(half, variable.get())
+            k.barrier()
+            for variable, value in zip(fetched, fetch(k.select(step + depth < stop, step + depth, step))):
+                variable.set(value)
+            sums.add_product(left, right, depth)
+        return sums
+
+    def _tiled(self, tile: _Tile, is_split: bool) -> Stage:
+        kernel = self._kernel
+        template = Template(kernel, self._setting, tile.rows.items * tile.columns.items, self.workspaces)
+        k, scope = template.k, template.scope
+        batches, rows, depth, columns = map(scope.size, self._extents)
+        across, down = k.ceil_div(columns, tile.columns.length), k.ceil_div(rows, tile.rows.length)
+        corner = k.group // across % down * tile.rows.length, k.group % across * tile.columns.length
+        matrix, steps, stores = k.group // across // down, (k.index(0), depth), kernel.stores
+        if is_split:
+            share, part, matrix = template.argument(), matrix // batches, matrix % batches
+            steps = part * share, k.minimum(depth, (part + 1) * share)
+            parts = k.advance(template.workspaces[-1], part * scope.size(extent(self._elements)))
+            scope, stores = replace(scope, buffers=[*scope.buffers, parts]), (self._store_of_part(),)
+        scope = scope.at_offset(kernel.batch, matrix)
+        sums = self._multiply(template, scope, tile, corner, steps)
+        sums.store(scope, stores, (kernel.rows, corner[0]), (kernel.columns, corner[1]))
+        return template.finish()
+
+    def _store_of_part(self) -> Store:
+        """Into one more slot, row-major."""
+        offset = ravel(self._elements, tuple(axis.extent for axis in self._elements))
+        place = LOAD(ALWAYS, slot=len(self._kernel.slots), offset=offset, shape=(), dtype=self._dtype)
+        return Store(place, RESULT(shape=(), dtype=self._dtype))
+
+    def _joined(self) -> Stage:
+        template = Template(self._kernel, self._setting, workspaces=self.workspaces)
+        k, parts, count = template.k, template.argument(), extent(self._elements)
+        with template.each_item(count) as number:
+            total = k.variable(k.constant(0, self._dtype))
+            with k.unrolled(0, parts, times=4) as part:
+                total.set(
+                    total.get() + k.load(template.workspaces[-1], part * template.scope.size(count) + number)
+                )
+            template.scope.at_offset(self._elements, number).with_result(total.get()).store(
+                self._kernel.stores
+            )
+        return template.finish()
+
+    def _choose(self, sizes: Evaluator) -> tuple[_Tile | None, int, int]:
+        """The tile, if any; how many of them there are; and into how many parts the sum is split."""
+        (batches, rows, depth, columns), units = map(sizes, self._extents), self._setting.hardware.units
+        if min(rows, columns) <= _THIN:
+            return None, 0, 1
+        large, small = (
+            batches * groups_for(rows, tile.rows.length) * groups_for(columns, tile.columns.length)
+            for tile in (_LARGE, _SMALL)
+        )
+        # A large tile is four small ones' work, in about three's time.
+        if min(rows, columns) > _SMALL.rows.length and 3 * groups_for(large, units) <= groups_for(
+            small, units
+        ):
+            return _LARGE, large, 1
+        parts = min(2 * units // max(small, 1), depth // _SHORTEST_SPLIT)
+        return _SMALL, small, parts if parts >= 3 else 1
+
+    def _count_parts(self, sizes: Evaluator) -> int:
+        parts = self._choose(sizes)[2]
+        return 0 if parts == 1 else parts * sizes(extent(self._elements))
+
+    def possible_stages(self) -> list[Stage]:
+        _, rows, depth, columns = self._extents
+
+        def is_within(limit: Size) -> bool:
+            return at_most(rows, limit) or at_most(columns, limit)
+
+        if is_within(_THIN):
+            return list(self._thin.stages)
+        stages = [self.tiled(_SMALL, False)]
+        if not (at_most(_THIN + 1, rows) and at_most(_THIN + 1, columns)):
+            stages += self._thin.stages
+        if not is_within(_SMALL.rows.length):
+            stages.append(self.tiled(_LARGE, False))
+        if not at_most(depth, 3 * _SHORTEST_SPLIT - 1):
+            stages += [self.tiled(_SMALL, True), self.joined()]
+        return stages
+
+    def calls(self, sizes: Evaluator) -> list[Call]:
+        tile, tiles, parts = self._choose(sizes)
+        if tile is None:
+            return list(self._thin.calls(sizes))
+        if parts == 1:
+            return [self.tiled(tile, False).over(tiles)]
+        share = groups_for(sizes(self._extents[2]), parts * tile.depth_bytes) * tile.depth_bytes
+        parts = groups_for(sizes(self._extents[2]), share)
+        return [
+            self.tiled(tile, True).over(tiles * parts, share),
+            self.joined().over(groups_for(sizes(extent(self._elements)), GROUP), parts),
+        ]
+
+
+def lower(kernel: Product, setting: Setting) -> Lowering:
+    product = _Product(_oriented(kernel), setting)
+    return lowering_of(kernel, product.possible_stages, product.calls, product.workspaces)

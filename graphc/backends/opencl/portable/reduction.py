@@ -1,0 +1,275 @@
+"""Row reductions. A team of work-items shares each row, and meets in local memory once for each fold.
+
+A row that several passes need is held in the team's registers, and so is read once. Longer rows are streamed.
+A few very long ones are split among work-groups, whose totals a second stage folds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.portable.vectors import Place, Vectors, contiguity, lanes_along
+from graphc.backends.opencl.template import (
+    Call,
+    Lowering,
+    Setting,
+    Stage,
+    Template,
+    Workspace,
+    groups_for,
+    lowering_of,
+)
+from graphc.codegen.conversions import in_memory
+from graphc.codegen.folds import Accumulator, fold_passes
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Loops
+from graphc.symbolic import Evaluator, at_most, substitute
+
+_STEPS = 4  # vectors for each work-item that keep memory busy
+_MOST_HELD = 64  # elements of a row in one work-item's registers
+_BLOCK = 64  # steps that are summed apart before they join the total, which keeps long sums accurate
+_DELEGATES = 8  # the members of a team that fold the others' totals
+_NEIGHBOURS = 8  # work-items that must read side by side to use whole cache sectors
+_SHORTEST_SPLIT = 1024
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+class _Layout:
+    """Vectors go along the rows, or across neighbouring rows, whichever way memory runs."""
+
+    def __init__(self, kernel: Loops) -> None:
+        outer, inner, roots = kernel.outer[-1], kernel.inner[-1], kernel.roots
+        along, across = contiguity(roots, inner, kernel.outer), contiguity(roots, outer, kernel.inner)
+        self.is_across = across > along and not kernel.is_ragged
+        self.rows = Vectors(kernel.outer, lanes_along(roots, outer) if self.is_across else 1)
+        self.terms = Vectors(kernel.inner, 1 if self.is_across else lanes_along(roots, inner))
+        self.length = substitute(self.terms.count, dict.fromkeys(kernel.outer, 0))  # the first is the longest
+        self.lanes = self.rows.lanes * self.terms.lanes
+
+
+class _Team:
+    """One stage's work on its row. Without a fixed `size`, the team's is the stage's first argument."""
+
+    def __init__(self, template: Template, kernel: Loops, layout: _Layout, size: int | None = None) -> None:
+        self.k = k = template.k
+        self.kernel, self.layout = kernel, layout
+        self.size = template.argument() if size is None else k.index(size)
+        self._teams = k.index(GROUP) // self.size
+        if layout.is_across:
+            self._number, self.member = k.item % self._teams, k.item // self._teams
+        else:
+            self._number, self.member = k.item // self.size, k.item % self.size
+        self._scope = template.scope
+        self._exchange: Callable[[DType, bool], Value] = cache(
+            lambda dtype, _: k.local(in_memory(dtype), GROUP * layout.rows.lanes)
+        )
+        self.whole_stores = [store for store in kernel.stores if not store.per_row]
+
+    def take_row(self, group: Value) -> Value:
+        number = group * self._teams + self._number
+        self.row, self.is_real = self.layout.rows.near(self._scope, number)
+        self.row.hoist(self.kernel.roots)  # so that nothing is loaded after another member may have stored it
+        return number
+
+    def _seat(self, member: Value) -> Value:
+        seat = (
+            member * self._teams + self._number
+            if self.layout.is_across
+            else self._number * self.size + member
+        )
+        return seat * self.layout.rows.lanes
+
+    def share(self, fold: Node, own: Accumulator) -> Value:
+        """The fold of all members' totals."""
+        k, lanes = self.k, self.layout.rows.lanes
+        total = own.result() if self.layout.is_across else own.across_lanes()
+        if self.size.constant == 1:
+            return total
+        members, delegates = self._exchange(fold.dtype, False), self._exchange(fold.dtype, True)
+
+        def folded(totals: Value, first: Value, stop: Value, step: int) -> Value:
+            accumulator = Accumulator(k, fold, lanes)
+            with k.loop(first, stop, step) as member:
+                accumulator.add(k.load(totals, self._seat(member), lanes))
+            return accumulator.result()
+
+        k.store(members, self._seat(self.member), k.convert(total, members.dtype))
+        k.barrier()
+        with k.when(self.member < _DELEGATES):
+            part = folded(members, self.member, self.size, _DELEGATES)
+            k.store(delegates, self._seat(self.member), k.convert(part, delegates.dtype))
+        k.barrier()
+        return folded(delegates, k.index(0), k.minimum(self.size, _DELEGATES), 1)
+
+    def stream(self, folds: Sequence[Node], first: Value, stop: Value) -> list[Accumulator]:
+        k, lanes = self.k, self.layout.lanes
+        totals = [Accumulator(k, fold, lanes) for fold in folds]
+        with k.loop(first, stop, self.size * _BLOCK) as block:
+            parts, end = (
+                [Accumulator(k, fold, lanes) for fold in folds],
+                k.minimum(stop, block + self.size * _BLOCK),
+            )
+            with k.unrolled(block + self.member, end, self.size, _STEPS) as number:
+                terms = self.layout.terms.at(self.row, number)
+                for fold, part in zip(folds, parts):
+                    part.add(terms.spread(fold.inputs[0]), None if self.layout.is_across else terms.mask)
+            for total, part in zip(totals, parts):
+                total.add(part.result())
+        return totals
+
+    def run_streamed(self) -> None:
+        k, length = self.k, self.row.size(self.layout.terms.count)
+        for folds in fold_passes(self.kernel):
+            for fold, total in zip(folds, self.stream(folds, k.index(0), length)):
+                self.row.known[fold] = self.share(fold, total)
+            self.row.hoist(self.kernel.roots)
+        if self.whole_stores:
+            with k.when(self.is_real), k.unrolled(self.member, length, self.size, _STEPS) as number:
+                self.layout.terms.at(self.row, number).store(self.whole_stores)
+        self.store_row()
+
+    def run_held(self, steps: int) -> None:
+        """Each step keeps its scope, and with it every value that an earlier pass worked out."""
+        k, terms = self.k, self.layout.terms
+        tile = self.size.constant and self.size.constant * steps
+        places: list[Place] = [
+            terms.near(self.row, self.member + step * self.size, tile) for step in range(steps)
+        ]
+        for place in places:
+            place.scope.hoist(self.kernel.roots)
+        for fold in (fold for folds in fold_passes(self.kernel) for fold in folds):
+            own = Accumulator(k, fold, terms.lanes)
+            for place in places:
+                own.add(place.scope.spread(fold.inputs[0]), place.real_lanes)
+            total = self.share(fold, own)
+            for scope in (self.row, *(place.scope for place in places)):
+                scope.known[fold] = total
+        for place in places:
+            place.scope.hoist(self.kernel.roots)
+        for scope, is_real in places:
+            with k.when(is_real & self.is_real):
+                scope.at().store(self.whole_stores)
+        self.store_row()
+
+    def store_row(self) -> None:
+        if stores := [store for store in self.kernel.stores if store.per_row]:
+            with self.k.when(self.is_real & self.member.equals(0)):
+                self.row.at().store(stores)
+
+
+class _Reduction:
+    def __init__(self, kernel: Loops, setting: Setting, others: Sequence[Workspace]) -> None:
+        self._kernel, self._setting, self._layout = kernel, setting, _Layout(kernel)
+        self._passes, length = fold_passes(kernel), self._layout.length
+        self._is_one_pass = len(self._passes) == 1 and all(store.per_row for store in kernel.stores)
+        self._may_split = self._is_one_pass and not kernel.is_ragged and not at_most(length, _SHORTEST_SPLIT)
+        self._totals = [
+            Workspace(fold.dtype, self._count_totals) for fold in self._passes[0] if self._may_split
+        ]
+        self.workspaces = [*self._totals, *others]
+        self._fixed_team = (
+            self._team_for(0, length) if isinstance(length, int) and not self._layout.is_across else None
+        )
+        self._held_steps = 0
+        if not (self._is_one_pass or self._layout.is_across or length == 0):
+            steps = groups_for(length, self._fixed_team or 1) if isinstance(length, int) else _STEPS
+            self._held_steps = steps if steps * self._layout.lanes <= _MOST_HELD else 0
+        self.whole, self.held, self.parts, self.joined = map(
+            cache, (self._whole, self._held, self._parts, self._joined)
+        )
+
+    def _team_for(self, rows: int, length: int) -> int:
+        enough = min(_power_of_two(groups_for(length, _STEPS)), GROUP)
+        if not self._layout.is_across:
+            return enough
+        to_fill = _power_of_two(self._setting.hardware.busy_items // max(rows, 1))
+        return min(enough, to_fill, GROUP // min(_power_of_two(rows), _NEIGHBOURS))
+
+    def _shape(self, sizes: Evaluator) -> tuple[int, int, int]:
+        """The team's size, the groups that cover the rows, and the parts that each row is split into."""
+        rows, length = sizes(self._layout.rows.count), sizes(self._layout.length)
+        team = self._team_for(rows, length)
+        groups = groups_for(rows, GROUP // team)
+        wanted = min(
+            self._setting.hardware.busy_items // GROUP // max(groups, 1), length // (team * 2 * _STEPS)
+        )
+        return team, groups, wanted if self._may_split and wanted >= 4 else 1
+
+    def _count_totals(self, sizes: Evaluator) -> int:
+        parts = self._shape(sizes)[2]
+        return 0 if parts == 1 else parts * sizes(self._layout.rows.count) * self._layout.rows.lanes
+
+    def _begin(self, size: int | None) -> tuple[Template, _Team]:
+        template = Template(self._kernel, self._setting, workspaces=self.workspaces)
+        return template, _Team(template, self._kernel, self._layout, size)
+
+    def _whole(self) -> Stage:
+        template, team = self._begin(self._fixed_team)
+        team.take_row(team.k.group)
+        team.run_streamed()
+        return template.finish()
+
+    def _held(self) -> Stage:
+        template, team = self._begin(self._fixed_team)
+        team.take_row(team.k.group)
+        team.run_held(self._held_steps)
+        return template.finish()
+
+    def _total_at(self, row: Scope, number: Value, part: Value) -> Value:
+        return (part * row.size(self._layout.rows.count) + number) * self._layout.rows.lanes
+
+    def _parts(self) -> Stage:
+        template, team = self._begin(self._fixed_team)
+        k, groups, share = team.k, template.argument(), template.argument()
+        number, part = team.take_row(k.group % groups), k.group // groups
+        stop = k.minimum(team.row.size(self._layout.length), (part + 1) * share)
+        for fold, own, totals in zip(
+            self._passes[0], team.stream(self._passes[0], part * share, stop), template.workspaces
+        ):
+            total = k.convert(team.share(fold, own), totals.dtype)
+            with k.when(team.is_real & team.member.equals(0)):
+                k.store(totals, self._total_at(team.row, number, part), total)
+        return template.finish()
+
+    def _joined(self) -> Stage:
+        template, team = self._begin(self._fixed_team)
+        k, parts, lanes = team.k, template.argument(), self._layout.rows.lanes
+        number = team.take_row(k.group)
+        for fold, totals in zip(self._passes[0], template.workspaces):
+            own = Accumulator(k, fold, lanes)
+            with k.loop(team.member, k.select(team.is_real, parts, 0), team.size) as part:
+                own.add(k.load(totals, self._total_at(team.row, number, part), lanes))
+            team.row.known[fold] = team.share(fold, own)
+        team.store_row()
+        return template.finish()
+
+    def possible_stages(self) -> list[Stage]:
+        is_always_held = self._held_steps and self._fixed_team
+        makers = [self.whole] * (not is_always_held) + [self.held] * bool(self._held_steps)
+        return [make() for make in makers + [self.parts, self.joined] * self._may_split]
+
+    def calls(self, sizes: Evaluator) -> list[Call]:
+        (team, groups, parts), length = self._shape(sizes), sizes(self._layout.length)
+        chosen = [] if self._fixed_team else [team]
+        if 0 < length <= self._held_steps * team:
+            return [self.held().over(groups, *chosen)]
+        if parts == 1:
+            return [self.whole().over(groups, *chosen)]
+        return [
+            self.parts().over(groups * parts, *chosen, groups, groups_for(length, parts)),
+            self.joined().over(groups, *chosen, parts),
+        ]
+
+
+def lower(kernel: Loops, setting: Setting, others: Sequence[Workspace] = ()) -> Lowering:
+    """`others` go last among the workspaces, for a caller that adds stages of its own."""
+    reduction = _Reduction(kernel, setting, others)
+    return lowering_of(kernel, reduction.possible_stages, reduction.calls, reduction.workspaces)

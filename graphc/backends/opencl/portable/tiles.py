@@ -1,0 +1,146 @@
+"""The pieces of a tiled product: panels in local memory, and each work-item's block of sums in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphc.backends.opencl.builder import GroupBuilder
+from graphc.backends.opencl.portable.vectors import contiguity, unpadded
+from graphc.codegen.loop_ir import Operand, Value
+from graphc.codegen.scope import Scope
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Axes, Store
+from graphc.symbolic import nominal
+
+RUN = 4  # neighbours that move together
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a tile: `items` work-items with `each` elements, dealt out in runs to avoid bank conflicts."""
+
+    items: int
+    each: int
+    longest_run: int = RUN
+
+    @property
+    def length(self) -> int:
+        return self.items * self.each
+
+    @property
+    def run(self) -> int:
+        return math.gcd(self.each, self.longest_run)
+
+    @property
+    def stride(self) -> int:
+        """Of a panel's lines. The padding spreads a column over the banks."""
+        return self.length + RUN
+
+    def position(self, seat: Value, element: Operand) -> Value:
+        """Where in the tile the work-item in `seat` has its `element`."""
+        at = seat.builder.index(element)
+        return seat * self.run + (at // self.run * (self.items * self.run) + at % self.run)
+
+    def read(self, k: GroupBuilder, line: Value, seat: Value) -> Value:
+        """A work-item's elements of one line."""
+        own = k.advance(line, seat * self.run)
+        return k.joined([k.load(own, at * self.items, self.run) for at in range(0, self.each, self.run)])
+
+
+class Seats(NamedTuple):
+    row: Value
+    column: Value
+
+
+def seats_in(k: GroupBuilder, columns: Side) -> Seats:
+    """Every four neighbours form a square, so that each load from a panel serves two of them."""
+    square, across = k.item // 4, columns.items // 2
+    return Seats(square // across * 2 + k.item // 2 % 2, square % across * 2 + k.item % 2)
+
+
+class Panel:
+    """Carries `depth` lines of an operand into local memory. Views, padding and casts all happen here."""
+
+    def __init__(self, k: GroupBuilder, value: Node, axes: Axes, inner: Axes, side: Side, depth: int) -> None:
+        self._k, self._value, self._side, self._depth = k, value, side, depth
+        merit = [(contiguity([value], last), min(nominal(last.extent), 32)) for last in (axes[-1], inner[-1])]
+        self._is_turned = merit[1] > merit[0]  # memory runs along the inner axes
+        share = max(side.length * depth // k.group_size, 1)
+        lanes = math.gcd(RUN, share, depth) if max(merit)[0] > 0 else 1
+        self._across = unpadded(axes, 1 if self._is_turned else lanes)
+        self._down = unpadded(inner, lanes if self._is_turned else 1)
+        self._counts = side.length // self._across.lanes, depth // self._down.lanes
+        self.lanes = len(self._own()) * self._across.lanes * self._down.lanes  # of what `fetch` gives
+
+    def _own(self) -> list[tuple[Value, Value]]:
+        """The work-item's vectors, by their numbers across and down the panel."""
+        k, (across, down) = self._k, self._counts
+        # More neighbours along the inner axes would read longer runs, but write to fewer banks.
+        deep = min(down, 16 // self._down.lanes) if self._is_turned else max(k.group_size // across, 1)
+        deep = min(1 << deep.bit_length() - 1, down)
+        wide = min(k.group_size // deep, across)
+        item = k.item if wide * deep == k.group_size else k.item % (wide * deep)  # spare items repeat work
+        first = (item // deep, item % deep) if self._is_turned else (item % wide, item // wide)
+        return [(first[0] + x, first[1] + y) for y in range(0, down, deep) for x in range(0, across, wide)]
+
+    def fetch(self, scope: Scope, first: Value, first_step: Value) -> Value:
+        """Into registers. Beyond the inner axes' end it is 0; beyond the others', something harmless."""
+        k, parts = self._k, []
+        for x, y in self._own():
+            across = self._across.near(scope, first // self._across.lanes + x, self._counts[0])
+            down = self._down.near(across.scope, first_step // self._down.lanes + y, self._counts[1])
+            is_real = down.real_lanes if self._is_turned else down.is_real
+            parts.append(k.select(is_real, down.scope.spread(self._value), 0))
+        return k.joined(parts)
+
+    def put(self, panel: Value, fetched: Value) -> None:
+        k, stride, lanes = self._k, self._side.stride, self._across.lanes * self._down.lanes
+        for number, (x, y) in enumerate(self._own()):
+            corner = k.advance(panel, y * (self._down.lanes * stride) + x * self._across.lanes)
+            for line in range(self._down.lanes):
+                k.store(corner, line * stride, k.part(fetched, number * lanes + line, self._across.lanes))
+
+
+class Sums:
+    """A work-item's part of a tile, row by row in one long vector."""
+
+    def __init__(self, k: GroupBuilder, dtype: DType, rows: Side, columns: Side, seats: Seats) -> None:
+        self._k, self.rows, self.columns, self._seats = k, rows, columns, seats
+        self.totals = k.variable(k.constant(0, dtype, rows.each * columns.each))
+
+    def by_row(self, values: Value) -> Value:
+        """One value for each row, repeated for all of its columns."""
+        order = [row for row in range(self.rows.each) for _ in range(self.columns.each)]
+        return self._k.shuffle(values, values, order)
+
+    def add_product(self, left: Value, right: Value, depth: int, unroll: int = 0) -> None:
+        k, rows, columns = self._k, self.rows, self.columns
+        with k.unrolled(0, depth, times=unroll) as step:
+            a = rows.read(k, k.advance(left, step * rows.stride), self._seats.row)
+            b = columns.read(k, k.advance(right, step * columns.stride), self._seats.column)
+            self.totals.set(k.fma(self.by_row(a), k.joined([b] * rows.each), self.totals.get()))
+
+    def store(
+        self, scope: Scope, stores: Sequence[Store], rows: tuple[Axes, Value], columns: tuple[Axes, Value]
+    ) -> None:
+        """The epilogue, for the tile that starts at these positions. It is a loop, to keep the code short."""
+        k, each, totals = self._k, self.columns.each, self.totals.get()
+        down, across = unpadded(rows[0], 1), unpadded(columns[0], self.columns.run)
+        results = k.private(totals.dtype, totals.lanes)
+        k.store(results, 0, totals)
+        with k.loop(0, each, across.lanes) as element:
+            position = columns[1] + self.columns.position(self._seats.column, element)
+            column = across.near(scope, position // across.lanes, self.columns.length // across.lanes)
+            column.scope.hoist(store.value for store in stores)
+            with k.unrolled(0, self.rows.each, times=RUN) as row:
+                place = down.near(
+                    column.scope, rows[1] + self.rows.position(self._seats.row, row), self.rows.length
+                )
+                inside = place.scope.with_result(k.load(results, row * each + element, across.lanes))
+                inside.hoist(store.value for store in stores)
+                with k.when(place.is_real & column.is_real):
+                    inside.store(stores)
