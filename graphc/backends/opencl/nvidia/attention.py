@@ -21,6 +21,7 @@ from graphc.schedule.kernels import Attention, extent, loads_in
 from graphc.symbolic import Evaluator
 
 _MOST_SLOTS = 8
+_SHARERS = 8
 _CACHED_BYTES = 32 << 20  # of keys and values that the work-groups in flight may share through the L2 cache
 
 
@@ -254,7 +255,9 @@ def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering
         batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
         groups = min(units, batch * -(-queries // (tiling.groups * BAND)))
         nbytes = batch * keys * sizes(extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
-        sections = -(-nbytes // _CACHED_BYTES) if kernel.causal else batch
+        # Few, large sections balance best. They may be as large as leaves each head several work-groups.
+        fewest = min(-(-nbytes // _CACHED_BYTES), -(-batch * _SHARERS // units))
+        sections = fewest if kernel.causal else batch
         return [*staging.calls(sizes), stage.over(groups, groups, -(-batch // sections))]
 
     return Lowering([*staging.stages, stage], calls)
