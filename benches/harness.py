@@ -25,6 +25,7 @@ from graphc.backends.llvm.host import this_host
 # Some hosts set these for old OpenBLAS builds, and they halve a current NumPy's speed.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _PAUSE = 0.25  # seconds for the last contender's threads to stop spinning
+_GPU_PAUSE = 0.05  # for its clock to recover from the last contender's load
 _SHORTEST_TURN = 0.1  # seconds; a quicker call is repeated, since its first after the pause wakes threads
 
 console = Console()
@@ -119,8 +120,8 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - begin
 
 
-def _turn(run: Callable[[], object]) -> float:
-    time.sleep(_PAUSE)
+def _turn(run: Callable[[], object], pause: float) -> float:
+    time.sleep(pause)
     calls = [_seconds(run)]
     while sum(calls) < _SHORTEST_TURN:
         calls.append(_seconds(run))
@@ -145,7 +146,7 @@ def race(
         for _ in range(options.runs):
             for name, contender in contenders.items():
                 bar.update(task, description=f"{title}: timing {name}", refresh=True)
-                samples[name].append(_turn(contender.run))
+                samples[name].append(_turn(contender.run, _PAUSE if options.device == "cpu" else _GPU_PAUSE))
                 bar.advance(task)
     return {name: Times(min(seconds), statistics.median(seconds)) for name, seconds in samples.items()}
 

@@ -35,9 +35,9 @@ class Ampere(Engine):
         with k.unrolled(0, box.lines, ptx.WARP_GROUP // _CHUNKS, times=2) as first:
             line = first + k.item // _CHUNKS
             place = [element, coordinates[1] + line, *coordinates[2:]]
-            offset = sum(
-                k.convert(at, dtypes.uint64) * stride for at, stride in zip(place, (2, *matrix.strides))
-            )
+            offset = k.convert(element, dtypes.uint64) * 2
+            for at, stride in zip(place[1:], matrix.strides):
+                offset += k.convert(at, dtypes.uint64) * stride
             inside = (nbytes > 0) & (place[1] < matrix.extents[1])
             target, count = (
                 ptx.word(k, value) for value in (address + swizzled(line, chunk), k.select(inside, nbytes, 0))

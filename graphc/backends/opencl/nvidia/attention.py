@@ -97,7 +97,7 @@ class _Attention:
     def _tasks(self) -> Iterator[tuple[_Task, Value, Value]]:
         """The work-group's tasks, with each one's first position in the two rings.
 
-        Within a section of the batch the last queries come first, since under a causal mask they take longest.
+        Within a section of the batch the last queries come first: under a causal mask they take longest.
         Work-groups are dealt tasks back and forth, which evens their loads out.
         """
         k, kernel = self.k, self.kernel

@@ -49,7 +49,7 @@ class Epilogue:
         self._exchange = local_bytes(engine.k, engine.groups * GROUP_BYTES) + (engine.warp - 4) * _WARP_BYTES
 
     def _exchanged(self, blocks: Sequence[Value]) -> list[Value]:
-        """One line's worth of columns in, and out the thread's 16 bytes of rows `lane // 8`, + 4, + 8, + 12."""
+        """From a line's worth of columns, the thread's 16 bytes of every fourth row from `lane // 8`."""
         k, lane, dtype = self._engine.k, self._engine.lane, self._result.dtype
         for number, block in enumerate(blocks):
             byte = (number * 8 + lane % 4 * 2) * dtype.itemsize

@@ -1,4 +1,4 @@
-"""Hopper: the tensor memory accelerator copies tiles, and wgmma multiplies them straight from local memory."""
+"""Hopper: the tensor memory accelerator copies tiles, and wgmma multiplies them in local memory."""
 
 from __future__ import annotations
 
@@ -105,10 +105,10 @@ class Hopper(Engine):
         k = self.k
         ptx.order(k, f"mbarrier.arrive.expect_tx.shared::cta.b64 _,[$0],{nbytes};", barrier)
         for matrix, coordinates, address in panels:
-            text = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            text = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global"
             place = k.joined([ptx.word(k, coordinate) for coordinate in coordinates])
             inputs = ptx.word(k, address), self._maps[matrix], place, ptx.word(k, barrier)
-            k.asm(text + " [$0],[$1,{$2}],[$3];", *inputs, touches_memory=True)
+            k.asm(text + ".mbarrier::complete_tx::bytes [$0],[$1,{$2}],[$3];", *inputs, touches_memory=True)
 
     def _descriptor(self, tile: Tile, step: int) -> Value:
         """Address and strides are in units of 16 bytes: between panels, and between groups of 8 lines."""
@@ -129,7 +129,8 @@ class Hopper(Engine):
         flags = ",".join(
             str(int(flag)) for flag in (not fresh, 1, 1, *(tile.box.terms_are_lines for tile in tiles))
         )
-        text = f"wgmma.mma_async.sync.aligned.m64n{8 * count}k16.f32.{name}.{name} {{{registers}}},{first},${count + 1},{flags};"
+        text = f"wgmma.mma_async.sync.aligned.m64n{8 * count}k16.f32.{name}.{name} "
+        text += f"{{{registers}}},{first},${count + 1},{flags};"
         inputs = (
             self._descriptor(left, step) if isinstance(left, Tile) else left,
             self._descriptor(right, step),

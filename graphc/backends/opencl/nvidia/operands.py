@@ -36,7 +36,7 @@ class Precision(NamedTuple):
 
     @property
     def products(self) -> list[tuple[int, int]]:
-        """The pairs of parts that matter to a float32, the smallest first: tensor cores truncate as they add."""
+        """The pairs of parts that matter, the smallest first: tensor cores truncate as they add."""
         pairs = [(left, right) for left in range(self.parts) for right in range(self.parts - left)]
         return sorted(pairs, key=lambda pair: -sum(pair))
 
@@ -46,7 +46,7 @@ def precision_of(*operands: Node) -> Precision | None:
         return None
     stored = {operand.inputs[0].dtype if operand.op is CAST else operand.dtype for operand in operands}
     return (
-        Precision(*stored, 1)
+        Precision(stored.pop(), 1)
         if len(stored) == 1 and stored <= set(dtypes.HALVES)
         else Precision(dtypes.bfloat16, 3)
     )

@@ -86,7 +86,7 @@ class _Product:
 
     @contextmanager
     def _tiles(self, first: Value | int, stride: int) -> Iterator[tuple[Scope, Value, Value, Value]]:
-        """The work-group's tiles: each one's scope, first position in the ring, first row and first column."""
+        """The work-group's tiles: each one's scope, first position in the ring, row and column."""
         k, each_batch = self.k, self.down * self.across
         count = k.ceil_div(
             self.scope.size(extent(self.kernel.batch)) * each_batch - k.group, self.work_groups
@@ -144,7 +144,7 @@ class _Product:
             self.ring.release(position + self.steps - 1)
 
     def _sum_by_steps(self, bands: list[Sums], first_band: Value | int, position: Value) -> None:
-        """Tensor cores truncate as they add, so each step's sum is added to the total in ordinary registers."""
+        """Tensor cores truncate as they add, so the steps' sums are added up in ordinary registers."""
         partials = [new_sums(self.k, self.tiling.columns) for _ in bands]
         with self.k.unrolled(0, self.steps, times=1) as step:
             self._start_step(partials, first_band, position + step, fresh=True)

@@ -1,4 +1,4 @@
-"""Single PTX instructions that OpenCL C has no words for. Local memory is addressed by uint32 byte offsets."""
+"""PTX instructions that OpenCL C has no words for. Local memory is addressed by uint32 byte offsets."""
 
 from __future__ import annotations
 

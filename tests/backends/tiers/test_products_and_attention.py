@@ -1,0 +1,127 @@
+"""Products and attention at sizes that fill tensor cores, on every tier that the OpenCL device has."""
+
+import functools
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gc
+from graphc.backends import open_device
+from graphc.backends.opencl.routines import RoutineBuilder
+from graphc.runtime.compilation import compiled
+
+DTYPES = ["float16", "bfloat16", "float32"]
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning:graphc"
+)  # a refused tier must not pass as tested
+
+
+def pytest_generate_tests(metafunc):
+    names = [tier.name for tier in open_device("opencl").routines.tiers]
+    metafunc.parametrize(
+        "tier", names, ids=[f"opencl-{name}" for name in names], indirect=True, scope="module"
+    )
+
+
+@pytest.fixture(scope="module")
+def tier(request):
+    device = open_device("opencl")
+    tiers = device.routines.tiers
+    forced = RoutineBuilder(
+        device.routines._compiler, tiers[[tier.name for tier in tiers].index(request.param) :]
+    )
+    compiled.cache_clear()
+    with (
+        mock.patch.dict(os.environ, GRAPHC_OPENCL_TIER=request.param),
+        mock.patch.object(device, "routines", forced),
+    ):
+        yield request.param
+    compiled.cache_clear()
+
+
+def check(outputs, sizes, rng, tolerance=1):
+    """Each output against the reference device, at each size from one compile."""
+    program, reference = gc.compile(outputs, "opencl"), gc.compile(outputs, "reference", optimize=False)
+    leaves = [leaf for leaf in program._runner.trace.leaves if leaf["storage"].name]
+    for dims in sizes:
+        values = {}
+        for leaf in leaves:
+            drawn = rng.standard_normal([dims.get(str(size), size) for size in leaf.shape])
+            values[leaf["storage"].name] = drawn > -0.8 if leaf.dtype == gc.bool else drawn
+        found = program(values)
+        for name, expected in reference(values).items():
+            allowed = gc.testing.tolerance(expected.dtype) * tolerance
+            assert gc.testing.nmse(expected, found[name]) <= allowed, (name, dims)
+    return program
+
+
+def uses_tensor_cores(program):
+    return any("mma" in program.explain(source=launch) for launch in range(program.stats.kernels))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_with_any_layout_size_and_tail(tier, dtype, rng):
+    given = functools.partial(gc.input, dtype=dtype)
+    x, image = given("x", ("m", 136)), given("image", (2, 8, "n", 9))
+    outputs = {
+        "tail": gc.gelu(x @ given("w", (264, 136)).T / 12 + given("bias", (264,)), "tanh")
+        + given("skip", ("m", 264)),
+        "ragged": given("a", (2, "k", "m")).mT @ given("b", (1, "k", "n")),
+        "convolution": gc.conv2d(image, given("filters", (24, 8, 3, 3)), padding=1),
+    }
+    sizes = [(1, 1, 1), (0, 3, 5), (5, 0, 3), (128, 64, 128), (77, 131, 259), (392, 200, 16)]
+    program = check(outputs, [dict(zip("mkn", size)) for size in sizes], rng)
+    assert uses_tensor_cores(program) == (tier != "portable")
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 64), ("bfloat16", 128), ("float32", 40)])
+def test_attention_with_masks_and_shared_heads(tier, dtype, width, rng):
+    given = functools.partial(gc.input, dtype=dtype)
+    q, k, v = (
+        given("q", (2, "n", 4, width)).swapaxes(1, 2),
+        given("k", (2, 2, "m", width)),
+        given("v", (2, 2, "m", width)),
+    )
+    outputs = {
+        "causal": gc.attention(q, k, v, causal=True).swapaxes(1, 2),
+        "masked": gc.attention(q, k, v, gc.input("mask", (2, 1, "n", "m"), "bool")),
+    }
+    sizes = [(1, 1), (3, 0), (1, 300), (192, 128), (333, 333), (270, 35), (70, 515)]
+    program = check(outputs, [dict(zip("nm", size)) for size in sizes], rng)
+    assert uses_tensor_cores(program) == (tier != "portable")
+
+
+def test_attention_survives_huge_scores(tier, rng):
+    q, k, v = (gc.tensor(rng.standard_normal((2, 150, 64)) * scale, "bfloat16") for scale in (1e7, 1e7, 1))
+    y = gc.attention(q, k, v)
+    assert gc.testing.nmse(y.numpy(device="reference"), y.numpy(device="opencl")) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def product(tier):
+    return gc.compile(gc.input("a", ("m", "k")) @ gc.input("b", ("k", "n")), "opencl")
+
+
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e15])
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("depth", [64, 4096])
+def test_a_float32_product_is_as_accurate_as_pytorchs(tier, product, scale, positive, depth, rng):
+    draw = rng.random if positive else rng.standard_normal
+    a, b = draw((96, depth), "float32") * np.float32(scale), draw((depth, 80), "float32")
+    exact = a.astype("float64") @ b
+    place = "cuda" if torch.cuda.is_available() else "cpu"
+    theirs = (torch.tensor(a, device=place) @ torch.tensor(b, device=place)).cpu().numpy()
+    allowed = gc.testing.tolerance("float32") if tier == "portable" else 4**2 * gc.testing.nmse(exact, theirs)
+    assert gc.testing.nmse(exact, product(a=a, b=b)) <= allowed
+
+
+def test_a_float32_product_keeps_infinities_and_nan(product):
+    values = np.array(
+        [np.inf, -np.inf, np.nan, 0, 1, -1 - 2**-12, 1 - 2**-20, 3.4028235e38, 1e-30], "float32"
+    )
+    a, b = np.pad(values[:, None], ((0, 0), (0, 70))), np.pad(values[None], ((0, 70), (0, 0)))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(product(a=a, b=b), values[:, None] * values, rtol=1e-6)
