@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
-from graphc.codegen.conversions import decode
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -27,7 +25,6 @@ from graphc.symbolic import Evaluator, Size, linear_in, nonnegative, product, ro
 
 CHUNK = 8  # elements in 16 bytes
 MOST_BATCH_AXES = 3  # a tensor map has five
-_LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 
 
 class Precision(NamedTuple):
@@ -53,14 +50,22 @@ def precision_of(*operands: Node) -> Precision | None:
 
 
 def _split(k: GroupBuilder, x: Value) -> list[Value]:
-    """An infinity goes in the last part, which meets only the other side's first, and leaves its sign in the
-    first. So it never meets a part that is 0, or of the other sign, unless the whole other number is."""
+    """Parts are cut off, not rounded: all have one sign, so a product that overflows does so the right way.
+
+    An infinity goes in the last part, which meets only the other side's first, and leaves its sign in the
+    first. So it meets a 0 only if the whole other number is 0.
+    """
+
+    def leading(value: Value) -> Value:
+        return k.bitcast(k.bitcast(value, dtypes.uint32) & 0xFFFF0000, dtypes.float32)
+
     is_infinite = k.pure("abs", x).equals(math.inf)
-    leading = k.select(is_infinite, k.select(x < 0, k.constant(-1, x.dtype), 1), x)
-    high = ptx.to_bfloat16(k, k.minimum(_LARGEST_BFLOAT16, k.maximum(-_LARGEST_BFLOAT16, leading)))
-    rest = x - decode(k, high, dtypes.bfloat16)
-    middle = ptx.to_bfloat16(k, k.select(is_infinite, 0, rest))
-    return [high, middle, ptx.to_bfloat16(k, rest - decode(k, middle, dtypes.bfloat16))]
+    high = k.select(is_infinite, k.select(x < 0, k.constant(-1, x.dtype), 1), leading(x))
+    middle = k.select(is_infinite, 0, leading(x - high))
+    return [
+        k.convert(k.bitcast(part, dtypes.uint32) >> 16, dtypes.uint16)
+        for part in (high, middle, x - high - middle)
+    ]
 
 
 class Matrix(NamedTuple):
