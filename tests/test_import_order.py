@@ -18,7 +18,7 @@ ROWS = [
     ["codegen"],
     ["backends"],
     ["runtime"],
-    ["report", "testing.error"],  # compare measures with it, so it is held to this row
+    ["report"],
     ["program"],
     ["nn", "optim", "onnx", "weights", "distributed", "testing", "random"],
     ["__init__"],
@@ -30,7 +30,7 @@ ROOT = Path(graphc.__file__).parent
 
 def row_of(*parts):
     """A name that is no package is one of graphc's own exports."""
-    return ROW_OF.get(".".join(parts[:2]), ROW_OF.get(parts[0], ROW_OF["__init__"]))
+    return ROW_OF.get(parts[0], ROW_OF["__init__"])
 
 
 def imported_names(statement):

@@ -18,12 +18,12 @@ from graphc.ir.sources import LEAF
 from graphc.passes.trace import Trace
 from graphc.program.program import Program
 from graphc.program.structure import flatten
+from graphc.report.error import nmse, tolerance
 from graphc.runtime.runner import Runner
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import Operand
 from graphc.tensors.storage import Contents, Storage
-from graphc.testing.error import nmse, tolerance
 
 _MOST_ROUNDS = 10
 _ENOUGH_SECONDS = 0.3

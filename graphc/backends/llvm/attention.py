@@ -50,7 +50,7 @@ class _Attention:
         self.keys, self.values = (
             row_major(template, dtype, _KEYS, size) for size in (self.depth, self.width)
         )
-        self.scores = in_panels(template, dtype, _KEYS, self.lanes)
+        self.scores = in_panels(template, dtype, _KEYS + 1, self.lanes)
         self.totals = in_panels(template, dtype, self.width, _MOST_QUERIES)
         self.tops, self.weights = (template.scratch(dtype, _MOST_QUERIES) for _ in range(2))
         self.query_count, self.key_count = (
@@ -136,10 +136,15 @@ class _Attention:
         top = self._modify_scores(scope, queries, keys, old_top)
         shift = k.select(top.equals(-math.inf), 0, top)
         added = k.variable(self._filled(0))
-        with k.loop(0, keys.count * lanes, lanes) as at:
-            weight = maths.softmax_weight(k, k.load(scores, at, lanes) - shift)
-            k.store(scores, at, weight)
-            added.set(added.get() + weight)
+        # Two keys at once, since an exponential is one long chain. An odd count gets a key that weighs nothing.
+        k.store(scores, keys.count * lanes, self._filled(-math.inf))
+        with k.loop(0, keys.count * lanes, 2 * lanes) as at:
+            pair = maths.softmax_weight(
+                k, k.load(scores, at, 2 * lanes) - k.shuffle(shift, shift, range(2 * lanes))
+            )
+            k.store(scores, at, pair)
+            for start in (0, lanes):
+                added.set(added.get() + k.shuffle(pair, pair, range(start, start + lanes)))
         rescale = maths.softmax_weight(k, old_top - shift)
         k.store(self.tops, first, top)
         k.store(self.weights, first, k.fma(k.load(self.weights, first, lanes), rescale, added.get()))

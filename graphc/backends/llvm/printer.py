@@ -33,7 +33,8 @@ _INTRINSICS = {
     "floor": "floor",
     "ceil": "ceil",
     "round": "roundeven",
-    "fma": "fmuladd",
+    "fma": "fma",
+    "multiply_add": "fmuladd",  # fused where the host can, which on the others saves a call
 }
 
 

@@ -82,6 +82,10 @@ class _Multiply:
                     fetched.set(fetched.get() + self._fetch_step * (self._depth // _UNROLL))
                 done = stop
 
+    def _multiply_add(self, *operands: Value) -> Value:
+        a, b, c = self.k.matched(*operands)
+        return self.k.pure("multiply_add", a, b, c) if a.dtype.kind == "f" else a * b + c
+
     def _tile(self, a: Value, b: Value, c: Value, height: int, panels: int, ahead: Value | None) -> None:
         k, strides = self.k, self._strides
         columns = range(0, panels * self._width, self._lanes)
@@ -100,7 +104,7 @@ class _Multiply:
                 for row, row_sums in enumerate(sums):
                     factor = k.load(left, row * strides.a_row + step * strides.a_step)
                     for total, vector in zip(row_sums, vectors):
-                        total.set(k.fma(factor, vector, total.get()))
+                        total.set(self._multiply_add(factor, vector, total.get()))
 
         for row in range(height * self._streams):
             for at in range(0, panels * self._width, LINE // self._dtype.itemsize):
