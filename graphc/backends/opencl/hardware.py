@@ -35,7 +35,7 @@ class Hardware:
     @property
     def busy_items(self) -> int:
         """About how many work-items it takes to keep memory busy."""
-        return self.units * 4 * GROUP
+        return self.units * 8 * GROUP
 
 
 def hardware_of(device: cl.Device) -> Hardware:

@@ -64,19 +64,17 @@ class Lowering:
 
     stages: Sequence[Stage]
     calls: Callable[[Evaluator], Sequence[Call]]
-    workspaces: Sequence[Workspace] = ()
 
 
 def lowering_of(
     kernel: Kernel,
     possible_stages: Callable[[], Sequence[Stage]],
     calls: Callable[[Evaluator], Sequence[Call]],
-    workspaces: Sequence[Workspace] = (),
 ) -> Lowering:
     """Where all sizes are fixed, only the stages that they call for are made."""
     if any(dim.atom and dim.atom.op == "dim" for dim in kernel.dims):
-        return Lowering(possible_stages(), calls, workspaces)
-    return Lowering(list(dict.fromkeys(call.stage for call in calls(Evaluator({})))), calls, workspaces)
+        return Lowering(possible_stages(), calls)
+    return Lowering(list(dict.fromkeys(call.stage for call in calls(Evaluator({})))), calls)
 
 
 def groups_for(count: int, each: int) -> int:
@@ -93,7 +91,7 @@ class Tier:
 
 
 class Template:
-    """One stage in the making. Every stage of a lowering lists the same `workspaces`."""
+    """One stage in the making."""
 
     def __init__(
         self, kernel: Kernel, setting: Setting, group_size: int = GROUP, workspaces: Sequence[Workspace] = ()

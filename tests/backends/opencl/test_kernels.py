@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.testing.error import nmse, tolerance
+from graphc.report.error import nmse, tolerance
 
 
 def check(build, shapes, sizes, dtype="float32"):
@@ -37,7 +37,7 @@ def test_elementwise_rows_of_any_length_and_alignment(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_softmax_of_held_and_streamed_rows(dtype):
-    check(gc.softmax, [("n", "m")], at("nm", (300, 3), (9, 130), (3, 4096), (2, 9001)), dtype)
+    check(gc.softmax, [("n", "m")], at("nm", (300, 3), (9, 130), (40, 72), (3, 4096), (2, 9001)), dtype)
 
 
 @pytest.mark.parametrize("width", [5, 768, 1001, 20000])

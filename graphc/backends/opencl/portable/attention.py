@@ -13,7 +13,9 @@ from graphc.backends.opencl.portable.vectors import Vectors
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, groups_for, lowering_of
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
-from graphc.schedule.kernels import Attention, extent
+from graphc.codegen.visibility import diagonal, keys_seen
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Attention, Axes, extent
 from graphc.symbolic import Evaluator, at_most
 
 _PANEL_BYTES = 128  # a panel's depth
@@ -35,7 +37,11 @@ def _tile_for(kernel: Attention, has_many_queries: bool) -> _Tile:
     queries = Side(128 // across, 8) if has_many_queries else Side(16, 1)
     if has_many_queries and kernel.q.dtype.itemsize == 8:
         queries = Side(queries.items, 4)
-    return _Tile(queries, Side(across, 8 if has_many_queries else 4, depth // across), Side(across, each))
+    return _Tile(
+        queries,
+        Side(across, 8 if has_many_queries and len(kernel.pairs) == 1 else 4, depth // across),
+        Side(across, each),
+    )
 
 
 class _Attention:
@@ -57,28 +63,27 @@ class _Attention:
         self.first_column = k.group % slices * tile.width.length
         self.scope = scope.at_offset(kernel.batch, k.group // slices // blocks)
 
-    def _products(self, first_key: Value) -> Sums:
+    def _products(self, first_key: Value, q: Node, key_side: Node, along: Axes) -> Value:
         k, kernel, tile = self.k, self.kernel, self.tile
-        size = int(extent(kernel.depth))
+        size = int(extent(along))
         depth = min(self.depth, 1 << (size - 1).bit_length())
-        queries = Panel(k, kernel.q, kernel.query, kernel.depth, tile.queries, depth)
-        keys = Panel(k, kernel.k, kernel.key, kernel.depth, tile.keys, depth)
+        queries = Panel(k, q, kernel.query, along, tile.queries, depth)
+        keys = Panel(k, key_side, kernel.key, along, tile.keys, depth)
         products = Sums(k, self.dtype, tile.queries, tile.keys, self.seats)
         with k.unrolled(0, size, depth, times=1) as step:
-            fetched = (
-                queries.fetch(self.scope, self.first_query, step),
-                keys.fetch(self.scope, first_key, step),
-            )
+            at_queries, at_keys = (self.scope, self.first_query, step), (self.scope, first_key, step)
+            fetched = queries.fetch(*at_queries), keys.fetch(*at_keys)
             k.barrier()
-            queries.put(self.left, fetched[0])
-            keys.put(self.right, fetched[1])
+            queries.put(self.left, fetched[0], *at_queries)
+            keys.put(self.right, fetched[1], *at_keys)
             k.barrier()
             products.add_product(self.left, self.right, depth, _UNROLL)
-        return products
+        return products.totals.get()
 
-    def _scores(self, products: Value, first_key: Value) -> list[Value]:
+    def _scores(self, first_key: Value) -> list[Value]:
         """Scaled and masked, for each of the work-item's queries."""
         k, kernel, queries, keys = self.k, self.kernel, self.tile.queries, self.tile.keys
+        products = [self._products(first_key, *pair) for pair in kernel.pairs]
         rows: list[list[Value]] = [[] for _ in range(queries.each)]
         for element in range(0, keys.each, keys.run):
             key = first_key + keys.position(self.seats.column, element)
@@ -87,14 +92,13 @@ class _Attention:
             for row, parts in enumerate(rows):
                 query = self.first_query + queries.position(self.seats.row, row)
                 place = Vectors(kernel.query).near(column.scope, query, queries.length)
-                product = k.part(products, row * keys.each + element, keys.run)
+                own = [k.part(product, row * keys.each + element, keys.run) for product in products]
                 is_seen = column.real_lanes
                 if kernel.causal:
-                    last_seen = query + self.key_count - self.query_count
-                    is_seen = is_seen & (k.ramp(keys.run, k.index_dtype) <= last_seen - key)
-                parts.append(
-                    k.select(is_seen, place.scope.with_result(product).spread(kernel.score), -math.inf)
-                )
+                    beyond = k.ramp(keys.run, k.index_dtype) + (key - diagonal(self.scope, kernel, query))
+                    is_seen = is_seen & (beyond >= 0 if kernel.turned else beyond <= 0)
+                score = place.scope.with_products(own).spread(kernel.score)
+                parts.append(k.select(is_seen, score, 0 if kernel.is_gradient else -math.inf))
         return [k.joined(parts) for parts in rows]
 
     def _write_line(self, line: Value, values: Value) -> None:
@@ -123,25 +127,33 @@ class _Attention:
         k, kernel, keys, stride = self.k, self.kernel, self.tile.keys, self.tile.queries.stride
         values = Panel(k, kernel.v, kernel.width, kernel.key, self.tile.width, self.depth)
         for element in range(0, keys.each, keys.run):
-            fetched = values.fetch(self.scope, self.first_column, first_key + element * keys.items)
+            at_values = self.scope, self.first_column, first_key + element * keys.items
+            fetched = values.fetch(*at_values)
             k.barrier()
             for at in range(keys.run):
                 line = k.advance(self.left, (self.seats.column * keys.run + at) * stride)
                 self._write_line(line, k.joined([k.lane(row, element + at) for row in weights]))
-            values.put(self.right, fetched)
+            values.put(self.right, fetched, *at_values)
             k.barrier()
             totals.add_product(self.left, self.right, self.depth, _UNROLL)
 
-    def run(self) -> None:
+    def _store_statistics(self, top: Value, normaliser: Value) -> None:
+        k, queries = self.k, self.tile.queries
+        for row in range(queries.each * bool(self.kernel.row_stores)):
+            place = Vectors(self.kernel.query).near(
+                self.scope, self.first_query + queries.position(self.seats.row, row)
+            )
+            with k.when(place.is_real & (self.seats.column + self.first_column).equals(0)):
+                place.scope.with_result(top=k.lane(top, row), normaliser=k.lane(normaliser, row)).store(
+                    self.kernel.row_stores
+                )
+
+    def _add_softmax(self, totals: Sums, start: Value, stop: Value) -> None:
         k, kernel, tile = self.k, self.kernel, self.tile
         zeros = k.constant(0, self.dtype, tile.queries.each)
         top, own_weight = k.variable(k.constant(-math.inf, self.dtype, zeros.lanes)), k.variable(zeros)
-        totals = Sums(k, self.dtype, tile.queries, tile.width, self.seats)
-        hidden = (
-            k.maximum(self.query_count - self.first_query - tile.queries.length, 0) if kernel.causal else 0
-        )
-        with k.loop(0, self.key_count - hidden, tile.keys.length) as first_key:
-            scores, old_top = self._scores(self._products(first_key).totals.get(), first_key), top.get()
+        with k.loop(start, stop, tile.keys.length) as first_key:
+            scores, old_top = self._scores(first_key), top.get()
             # A NaN may be passed over here: it spreads through its weight.
             new_top = self._share(self._fold_rows(scores, k.maximum), old_top, k.maximum)
             shift = k.select(new_top.equals(-math.inf), 0, new_top)
@@ -153,9 +165,25 @@ class _Attention:
             self._add_values(totals, weights, first_key)
         weight = self._share(own_weight.get(), zeros, operator.add)
         is_empty = weight.equals(0) if kernel.zero_if_masked else self.key_count.equals(0)
-        totals.totals.set(totals.totals.get() * totals.by_row(k.select(is_empty, 0, 1 / weight)))
+        normaliser = 1 / k.select(is_empty, 1, weight)
+        totals.totals.set(totals.totals.get() * totals.by_row(normaliser))
+        self._store_statistics(k.select(top.get().equals(-math.inf), 0, top.get()), normaliser)
+
+    def run(self) -> None:
+        kernel, tile = self.kernel, self.tile
+        totals = Sums(self.k, self.dtype, tile.queries, tile.width, self.seats)
+        start, stop = keys_seen(self.scope, kernel, self.first_query, tile.queries.length)
+        start = start // tile.keys.length * tile.keys.length
+        if kernel.is_gradient:
+            with self.k.loop(start, stop, tile.keys.length) as first_key:
+                self._add_values(totals, self._scores(first_key), first_key)
+        else:
+            self._add_softmax(totals, start, stop)
         totals.store(
-            self.scope, kernel.stores, (kernel.query, self.first_query), (kernel.width, self.first_column)
+            self.scope,
+            kernel.element_stores,
+            (kernel.query, self.first_query),
+            (kernel.width, self.first_column),
         )
 
 

@@ -5,19 +5,51 @@ from __future__ import annotations
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors, lanes_along
 from graphc.backends.opencl.template import Lowering, Setting, Template, groups_for
-from graphc.schedule.kernels import Loops, extent
-from graphc.symbolic import at_most
+from graphc.schedule.kernels import Loops, extent, loads_in
+from graphc.symbolic import Dim, at_most, ceil_div, linear_in, nominal
 
 _SMALL = 4096  # so few elements gain more from further work-items than from wide accesses
 _MOST_OPERATIONS = 512  # in all lanes together: longer code waits for arithmetic, not for memory
+_SECTOR_BYTES = 32  # the least that a cache fetches
+_SECTORS = 4  # in a cache line
 
 
 def lower(kernel: Loops, setting: Setting) -> Lowering:
-    lanes = 1 if at_most(extent(kernel.outer), _SMALL) else lanes_along(kernel.roots, kernel.outer[-1])
+    is_small = at_most(extent(kernel.outer), _SMALL)
+    lanes = 1 if is_small else lanes_along(kernel.roots, kernel.outer[-1])
     while lanes > 1 and lanes * len(kernel.nodes) > _MOST_OPERATIONS:
         lanes //= 2
+    if not is_small and (turn := _turn(kernel)):
+        return _in_patches(kernel, setting, lanes, *turn)
     template, vectors = Template(kernel, setting), Vectors(kernel.outer, lanes)
     with template.each_item(vectors.count) as number:
         vectors.at(template.scope.at_offset(kernel.inner, 0), number).store(kernel.stores)
     stage = template.finish()
     return Lowering([stage], lambda sizes: [stage.over(groups_for(sizes(vectors.count), GROUP))])
+
+
+def _turn(kernel: Loops) -> tuple[Dim, int] | None:
+    """An axis other than the last along which some access runs, and how many of its steps fill a sector."""
+    *others, last = kernel.outer
+    for load in loads_in(kernel.roots):
+        near = _SECTOR_BYTES // load.dtype.itemsize
+        for axis in others if linear_in(load["offset"], last) not in (0, 1) else ():
+            if linear_in(load["offset"], axis) == 1 and nominal(axis.extent) >= near * _SECTORS:
+                return axis, near
+    return None
+
+
+def _in_patches(kernel: Loops, setting: Setting, lanes: int, turned: Dim, near: int) -> Lowering:
+    """For transposes: a work-group takes a patch, so that accesses along either side use whole sectors."""
+    template = Template(kernel, setting)
+    k, scope = template.k, template.scope.at_offset(kernel.inner, 0)
+    vectors = Vectors(tuple(axis for axis in kernel.outer if axis != turned), lanes)
+    height = near * _SECTORS
+    width = GROUP // height
+    patches = ceil_div(vectors.count, width)
+    step = k.group // scope.size(patches) * height + k.item // (near * width) * near + k.item % near
+    number = k.group % scope.size(patches) * width + k.item // near % width
+    with k.when((step < scope.size(turned.extent)) & (number < scope.size(vectors.count))):
+        vectors.at(scope.at({turned: step}), number).store(kernel.stores)
+    stage = template.finish()
+    return Lowering([stage], lambda sizes: [stage.over(sizes(patches * ceil_div(turned.extent, height)))])

@@ -56,7 +56,7 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
         groups = groups_for(sizes(rows) * count, GROUP)
         return [stage.over(groups, count, span) for stage in (stages if count > 1 else stages[-1:])]
 
-    return Lowering(stages, calls, [workspace])
+    return Lowering(stages, calls)
 
 
 def _scatter(kernel: Serial, setting: Setting) -> Lowering:
@@ -74,7 +74,7 @@ def _scatter(kernel: Serial, setting: Setting) -> Lowering:
 
     def calls(sizes: Evaluator) -> list[Call]:
         worthwhile = min(
-            setting.hardware.busy_items // 4 // max(sizes(rows), 1), sizes(extent(kernel.inner)) // 4
+            setting.hardware.busy_items // 8 // max(sizes(rows), 1), sizes(extent(kernel.inner)) // 4
         )
         count = 1 << worthwhile.bit_length() - 1 if worthwhile and lookups else 1
         return [stage.over(groups_for(sizes(rows) * count, GROUP), count)]

@@ -29,7 +29,7 @@ from graphc.ir import elementwise as ew
 from graphc.ir import graph
 from graphc.ir.structured import SUM
 from graphc.schedule.kernels import ALWAYS, FOLD, LOAD, RESULT, Loops, Product, Store, extent
-from graphc.symbolic import Evaluator, Size, at_most, ravel
+from graphc.symbolic import Evaluator, at_most, ravel
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ class _Tile:
     depth_bytes: int
 
 
-_LARGE = _Tile(Side(16, 8), Side(16, 8), 32)
-_SMALL = _Tile(Side(16, 4), Side(16, 4), 64)
+_LARGE = _Tile(Side(8, 8), Side(16, 8), 64)
+_SMALL = _Tile(Side(8, 8), Side(16, 4), 64)
+_SMALL_COST = 0.55  # a small tile's time, as a part of a large one's
 _THIN = 4  # rows or columns
 _SHORTEST_SPLIT = 128
 
@@ -71,10 +72,8 @@ class _Product:
         self._kernel, self._setting, self._dtype = kernel, setting, kernel.left.dtype
         self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
         self._elements = kernel.batch + kernel.rows + kernel.columns
-        self._thin = reduction.lower(
-            _as_reduction(kernel), setting, [Workspace(self._dtype, self._count_parts)]
-        )
-        self.workspaces = self._thin.workspaces
+        self._thin = reduction.lower(_as_reduction(kernel), setting)
+        self._parts = [Workspace(self._dtype, self._count_parts)]
         self.tiled, self.joined = cache(self._tiled), cache(self._joined)
 
     def _multiply(
@@ -85,7 +84,7 @@ class _Product:
         corner: tuple[Value, Value],
         steps: tuple[Value, Value],
     ) -> Sums:
-        """While one pair of panels is multiplied, the next is on its way into the other half of local memory."""
+        """While one pair of panels is multiplied, the next is on its way to the arrays' other halves."""
         k, kernel, depth = template.k, self._kernel, tile.depth_bytes // self._dtype.itemsize
         assert kernel.right is not None
         sides, (start, stop) = (tile.rows, tile.columns), steps
@@ -95,29 +94,29 @@ class _Product:
         ]
         arrays = [k.local(self._dtype, 2 * depth * side.stride) for side in sides]
 
-        def fetch(step: Value) -> list[Value]:
-            return [panel.fetch(scope, first, step) for panel, first in zip(panels, corner)]
-
         sums = Sums(k, self._dtype, *sides, seats_in(k, tile.columns))
-        fetched = [k.variable(k.constant(0, self._dtype, panel.lanes)) for panel in panels]
         with k.when(start < stop):
-            for variable, value in zip(fetched, fetch(start)):
-                variable.set(value)
-        with k.loop(start, stop, depth) as step:
-            left, right = (
-                k.advance(array, (step & depth) * side.stride) for array, side in zip(arrays, sides)
-            )
-            for panel, half, variable in zip(panels, (left, right), fetched):
-                panel.put(half, variable.get())
-            k.barrier()
-            for variable, value in zip(fetched, fetch(k.select(step + depth < stop, step + depth, step))):
-                variable.set(value)
-            sums.add_product(left, right, depth)
+            fetched = [[*map(k.variable, panel.fetch(scope, at, start))] for panel, at in zip(panels, corner)]
+            with k.loop(start, stop, depth) as step:
+                halves = [
+                    k.advance(array, (step & depth) * side.stride) for array, side in zip(arrays, sides)
+                ]
+                for panel, half, variables, at in zip(panels, halves, fetched, corner):
+                    panel.put(half, [variable.get() for variable in variables], scope, at, step)
+                # Before the barrier, and in a branch: otherwise compilers put the loads off until their use.
+                with k.when(step + depth < stop):
+                    for panel, variables, at in zip(panels, fetched, corner):
+                        for variable, value in zip(variables, panel.fetch(scope, at, step + depth)):
+                            variable.set(value)
+                k.barrier()
+                sums.add_product(halves[0], halves[1], depth)
         return sums
 
     def _tiled(self, tile: _Tile, is_split: bool) -> Stage:
         kernel = self._kernel
-        template = Template(kernel, self._setting, tile.rows.items * tile.columns.items, self.workspaces)
+        template = Template(
+            kernel, self._setting, tile.rows.items * tile.columns.items, self._parts * is_split
+        )
         k, scope = template.k, template.scope
         batches, rows, depth, columns = map(scope.size, self._extents)
         across, down = k.ceil_div(columns, tile.columns.length), k.ceil_div(rows, tile.rows.length)
@@ -126,7 +125,7 @@ class _Product:
         if is_split:
             share, part, matrix = template.argument(), matrix // batches, matrix % batches
             steps = part * share, k.minimum(depth, (part + 1) * share)
-            parts = k.advance(template.workspaces[-1], part * scope.size(extent(self._elements)))
+            parts = k.advance(template.workspaces[0], part * scope.size(extent(self._elements)))
             scope, stores = replace(scope, buffers=[*scope.buffers, parts]), (self._store_of_part(),)
         scope = scope.at_offset(kernel.batch, matrix)
         sums = self._multiply(template, scope, tile, corner, steps)
@@ -140,13 +139,13 @@ class _Product:
         return Store(place, RESULT(shape=(), dtype=self._dtype))
 
     def _joined(self) -> Stage:
-        template = Template(self._kernel, self._setting, workspaces=self.workspaces)
+        template = Template(self._kernel, self._setting, workspaces=self._parts)
         k, parts, count = template.k, template.argument(), extent(self._elements)
         with template.each_item(count) as number:
             total = k.variable(k.constant(0, self._dtype))
             with k.unrolled(0, parts, times=4) as part:
                 total.set(
-                    total.get() + k.load(template.workspaces[-1], part * template.scope.size(count) + number)
+                    total.get() + k.load(template.workspaces[0], part * template.scope.size(count) + number)
                 )
             template.scope.at_offset(self._elements, number).with_result(total.get()).store(
                 self._kernel.stores
@@ -162,30 +161,24 @@ class _Product:
             batches * groups_for(rows, tile.rows.length) * groups_for(columns, tile.columns.length)
             for tile in (_LARGE, _SMALL)
         )
-        # A large tile is four small ones' work, in about three's time.
-        if min(rows, columns) > _SMALL.rows.length and 3 * groups_for(large, units) <= groups_for(
-            small, units
-        ):
+        is_faster = groups_for(large, units) <= _SMALL_COST * groups_for(small, units)
+        if is_faster and columns > _SMALL.columns.length:
             return _LARGE, large, 1
         parts = min(2 * units // max(small, 1), depth // _SHORTEST_SPLIT)
         return _SMALL, small, parts if parts >= 3 else 1
 
     def _count_parts(self, sizes: Evaluator) -> int:
         parts = self._choose(sizes)[2]
-        return 0 if parts == 1 else parts * sizes(extent(self._elements))
+        return parts * sizes(extent(self._elements))
 
     def possible_stages(self) -> list[Stage]:
         _, rows, depth, columns = self._extents
-
-        def is_within(limit: Size) -> bool:
-            return at_most(rows, limit) or at_most(columns, limit)
-
-        if is_within(_THIN):
+        if at_most(rows, _THIN) or at_most(columns, _THIN):
             return list(self._thin.stages)
         stages = [self.tiled(_SMALL, False)]
         if not (at_most(_THIN + 1, rows) and at_most(_THIN + 1, columns)):
             stages += self._thin.stages
-        if not is_within(_SMALL.rows.length):
+        if not at_most(columns, _SMALL.columns.length):
             stages.append(self.tiled(_LARGE, False))
         if not at_most(depth, 3 * _SHORTEST_SPLIT - 1):
             stages += [self.tiled(_SMALL, True), self.joined()]
@@ -207,4 +200,4 @@ class _Product:
 
 def lower(kernel: Product, setting: Setting) -> Lowering:
     product = _Product(_oriented(kernel), setting)
-    return lowering_of(kernel, product.possible_stages, product.calls, product.workspaces)
+    return lowering_of(kernel, product.possible_stages, product.calls)

@@ -7,10 +7,11 @@ A few very long ones are split among work-groups, whose totals a second stage fo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, reduce
 
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.portable.vectors import Place, Vectors, contiguity, lanes_along
+from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along
 from graphc.backends.opencl.template import (
     Call,
     Lowering,
@@ -27,14 +28,15 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Loops
+from graphc.schedule.kernels import Loops, loads_in
 from graphc.symbolic import Evaluator, at_most, substitute
 
 _STEPS = 4  # vectors for each work-item that keep memory busy
 _MOST_HELD = 64  # elements of a row in one work-item's registers
 _BLOCK = 64  # steps that are summed apart before they join the total, which keeps long sums accurate
 _DELEGATES = 8  # the members of a team that fold the others' totals
-_NEIGHBOURS = 8  # work-items that must read side by side to use whole cache sectors
+_NEIGHBOURS = 8  # work-items that must read side by side to use whole cache lines
+_MORE_NEIGHBOURS = 32  # where splitting the rows can make up for the smaller teams
 _SHORTEST_SPLIT = 1024
 
 
@@ -56,17 +58,18 @@ class _Layout:
 
 
 class _Team:
-    """One stage's work on its row. Without a fixed `size`, the team's is the stage's first argument."""
+    """One stage's work on its row. Without a fixed `size`, the first argument is the size's logarithm."""
 
     def __init__(self, template: Template, kernel: Loops, layout: _Layout, size: int | None = None) -> None:
         self.k = k = template.k
         self.kernel, self.layout = kernel, layout
-        self.size = template.argument() if size is None else k.index(size)
-        self._teams = k.index(GROUP) // self.size
+        shift = template.argument() if size is None else k.index(size.bit_length() - 1)
+        self.size = k.index(1) << shift if size is None else k.index(size)
+        self._teams = k.index(GROUP) >> shift
         if layout.is_across:
-            self._number, self.member = k.item % self._teams, k.item // self._teams
+            self._number, self.member = k.item & self._teams - 1, k.item >> GROUP.bit_length() - 1 - shift
         else:
-            self._number, self.member = k.item // self.size, k.item % self.size
+            self._number, self.member = k.item >> shift, k.item & self.size - 1
         self._scope = template.scope
         self._exchange: Callable[[DType, bool], Value] = cache(
             lambda dtype, _: k.local(in_memory(dtype), GROUP * layout.rows.lanes)
@@ -113,10 +116,8 @@ class _Team:
         k, lanes = self.k, self.layout.lanes
         totals = [Accumulator(k, fold, lanes) for fold in folds]
         with k.loop(first, stop, self.size * _BLOCK) as block:
-            parts, end = (
-                [Accumulator(k, fold, lanes) for fold in folds],
-                k.minimum(stop, block + self.size * _BLOCK),
-            )
+            parts = [Accumulator(k, fold, lanes) for fold in folds]
+            end = k.minimum(stop, block + self.size * _BLOCK)
             with k.unrolled(block + self.member, end, self.size, _STEPS) as number:
                 terms = self.layout.terms.at(self.row, number)
                 for fold, part in zip(folds, parts):
@@ -136,19 +137,22 @@ class _Team:
                 self.layout.terms.at(self.row, number).store(self.whole_stores)
         self.store_row()
 
-    def run_held(self, steps: int) -> None:
+    def _fold_lanes(self, fold: Node, scope: Scope, own: Accumulator) -> Value:
+        k, terms = self.k, scope.spread(fold.inputs[0])
+        if scope.mask is not None:
+            terms = k.select(scope.mask, terms, fold["reduce"].identity(fold.dtype))
+        return reduce(own.combine, (k.lane(terms, at) for at in range(terms.lanes)))
+
+    def run_held(self, terms: Vectors, steps: int) -> None:
         """Each step keeps its scope, and with it every value that an earlier pass worked out."""
-        k, terms = self.k, self.layout.terms
-        tile = self.size.constant and self.size.constant * steps
-        places: list[Place] = [
-            terms.near(self.row, self.member + step * self.size, tile) for step in range(steps)
-        ]
-        for place in places:
-            place.scope.hoist(self.kernel.roots)
+        k, tile = self.k, self.size.constant and self.size.constant * steps
+        places = [terms.near(self.row, self.member + step * self.size, tile) for step in range(steps)]
         for fold in (fold for folds in fold_passes(self.kernel) for fold in folds):
-            own = Accumulator(k, fold, terms.lanes)
+            for place in places:  # all loads first, so that they are under way together
+                place.scope.hoist(loads_in([fold]))
+            own = Accumulator(k, fold, 1)
             for place in places:
-                own.add(place.scope.spread(fold.inputs[0]), place.real_lanes)
+                own.add(self._fold_lanes(fold, place.scope, own), place.is_real)
             total = self.share(fold, own)
             for scope in (self.row, *(place.scope for place in places)):
                 scope.known[fold] = total
@@ -166,7 +170,7 @@ class _Team:
 
 
 class _Reduction:
-    def __init__(self, kernel: Loops, setting: Setting, others: Sequence[Workspace]) -> None:
+    def __init__(self, kernel: Loops, setting: Setting) -> None:
         self._kernel, self._setting, self._layout = kernel, setting, _Layout(kernel)
         self._passes, length = fold_passes(kernel), self._layout.length
         self._is_one_pass = len(self._passes) == 1 and all(store.per_row for store in kernel.stores)
@@ -174,7 +178,6 @@ class _Reduction:
         self._totals = [
             Workspace(fold.dtype, self._count_totals) for fold in self._passes[0] if self._may_split
         ]
-        self.workspaces = [*self._totals, *others]
         self._fixed_team = (
             self._team_for(0, length) if isinstance(length, int) and not self._layout.is_across else None
         )
@@ -182,6 +185,10 @@ class _Reduction:
         if not (self._is_one_pass or self._layout.is_across or length == 0):
             steps = groups_for(length, self._fixed_team or 1) if isinstance(length, int) else _STEPS
             self._held_steps = steps if steps * self._layout.lanes <= _MOST_HELD else 0
+        # A dim that is the rows' length gets a stage without masks, for when it is a whole number of vectors.
+        self._free_length = [
+            dim for dim in kernel.dims if dim == kernel.inner[-1].extent and self._layout.lanes > 1
+        ]
         self.whole, self.held, self.parts, self.joined = map(
             cache, (self._whole, self._held, self._parts, self._joined)
         )
@@ -190,8 +197,9 @@ class _Reduction:
         enough = min(_power_of_two(groups_for(length, _STEPS)), GROUP)
         if not self._layout.is_across:
             return enough
+        neighbours = _MORE_NEIGHBOURS if self._may_split else _NEIGHBOURS
         to_fill = _power_of_two(self._setting.hardware.busy_items // max(rows, 1))
-        return min(enough, to_fill, GROUP // min(_power_of_two(rows), _NEIGHBOURS))
+        return min(enough, to_fill, GROUP // min(_power_of_two(rows), neighbours))
 
     def _shape(self, sizes: Evaluator) -> tuple[int, int, int]:
         """The team's size, the groups that cover the rows, and the parts that each row is split into."""
@@ -201,14 +209,14 @@ class _Reduction:
         wanted = min(
             self._setting.hardware.busy_items // GROUP // max(groups, 1), length // (team * 2 * _STEPS)
         )
-        return team, groups, wanted if self._may_split and wanted >= 4 else 1
+        return team, groups, wanted if self._may_split and wanted >= 3 else 1
 
     def _count_totals(self, sizes: Evaluator) -> int:
         parts = self._shape(sizes)[2]
         return 0 if parts == 1 else parts * sizes(self._layout.rows.count) * self._layout.rows.lanes
 
     def _begin(self, size: int | None) -> tuple[Template, _Team]:
-        template = Template(self._kernel, self._setting, workspaces=self.workspaces)
+        template = Template(self._kernel, self._setting, workspaces=self._totals)
         return template, _Team(template, self._kernel, self._layout, size)
 
     def _whole(self) -> Stage:
@@ -217,10 +225,13 @@ class _Reduction:
         team.run_streamed()
         return template.finish()
 
-    def _held(self) -> Stage:
+    def _held(self, is_whole: bool) -> Stage:
         template, team = self._begin(self._fixed_team)
+        bound = template.scope.bound
+        if is_whole:
+            bound |= {dim: team.k.multiple_of(bound[dim], self._layout.lanes) for dim in self._free_length}
         team.take_row(team.k.group)
-        team.run_held(self._held_steps)
+        team.run_held(replace(self._layout.terms, is_whole=is_whole), self._held_steps)
         return template.finish()
 
     def _total_at(self, row: Scope, number: Value, part: Value) -> Value:
@@ -252,15 +263,17 @@ class _Reduction:
         return template.finish()
 
     def possible_stages(self) -> list[Stage]:
-        is_always_held = self._held_steps and self._fixed_team
-        makers = [self.whole] * (not is_always_held) + [self.held] * bool(self._held_steps)
-        return [make() for make in makers + [self.parts, self.joined] * self._may_split]
+        stages = [] if self._held_steps and self._fixed_team else [self.whole()]
+        if self._held_steps:
+            stages += [self.held(False), *(self.held(True) for _ in self._free_length)]
+        return stages + ([self.parts(), self.joined()] if self._may_split else [])
 
     def calls(self, sizes: Evaluator) -> list[Call]:
         (team, groups, parts), length = self._shape(sizes), sizes(self._layout.length)
-        chosen = [] if self._fixed_team else [team]
+        chosen = [] if self._fixed_team else [team.bit_length() - 1]
         if 0 < length <= self._held_steps * team:
-            return [self.held().over(groups, *chosen)]
+            is_whole = any(sizes(dim) % self._layout.lanes == 0 for dim in self._free_length)
+            return [self.held(is_whole).over(groups, *chosen)]
         if parts == 1:
             return [self.whole().over(groups, *chosen)]
         return [
@@ -269,7 +282,6 @@ class _Reduction:
         ]
 
 
-def lower(kernel: Loops, setting: Setting, others: Sequence[Workspace] = ()) -> Lowering:
-    """`others` go last among the workspaces, for a caller that adds stages of its own."""
-    reduction = _Reduction(kernel, setting, others)
-    return lowering_of(kernel, reduction.possible_stages, reduction.calls, reduction.workspaces)
+def lower(kernel: Loops, setting: Setting) -> Lowering:
+    reduction = _Reduction(kernel, setting)
+    return lowering_of(kernel, reduction.possible_stages, reduction.calls)

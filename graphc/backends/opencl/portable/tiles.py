@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
-from graphc.backends.opencl.portable.vectors import contiguity, unpadded
+from graphc.backends.opencl.portable.vectors import Place, contiguity, unpadded
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Store
+from graphc.schedule.kernels import Axes, Store, loads_in
 from graphc.symbolic import nominal
 
 RUN = 4  # neighbours that move together
+_ROWS_AT_ONCE = 4  # in the epilogue, so that their loads overlap
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,6 @@ class Panel:
         self._across = unpadded(axes, 1 if self._is_turned else lanes)
         self._down = unpadded(inner, lanes if self._is_turned else 1)
         self._counts = side.length // self._across.lanes, depth // self._down.lanes
-        self.lanes = len(self._own()) * self._across.lanes * self._down.lanes  # of what `fetch` gives
 
     def _own(self) -> list[tuple[Value, Value]]:
         """The work-item's vectors, by their numbers across and down the panel."""
@@ -87,22 +87,29 @@ class Panel:
         first = (item // deep, item % deep) if self._is_turned else (item % wide, item // wide)
         return [(first[0] + x, first[1] + y) for y in range(0, down, deep) for x in range(0, across, wide)]
 
-    def fetch(self, scope: Scope, first: Value, first_step: Value) -> Value:
-        """Into registers. Beyond the inner axes' end it is 0; beyond the others', something harmless."""
-        k, parts = self._k, []
+    def _places(self, scope: Scope, first: Value, first_step: Value) -> Iterator[Place]:
+        """Of the work-item's vectors. They are real within the inner axes; the others' ends do no harm."""
         for x, y in self._own():
             across = self._across.near(scope, first // self._across.lanes + x, self._counts[0])
-            down = self._down.near(across.scope, first_step // self._down.lanes + y, self._counts[1])
-            is_real = down.real_lanes if self._is_turned else down.is_real
-            parts.append(k.select(is_real, down.scope.spread(self._value), 0))
-        return k.joined(parts)
+            yield self._down.near(across.scope, first_step // self._down.lanes + y, self._counts[1])
 
-    def put(self, panel: Value, fetched: Value) -> None:
-        k, stride, lanes = self._k, self._side.stride, self._across.lanes * self._down.lanes
-        for number, (x, y) in enumerate(self._own()):
+    def fetch(self, scope: Scope, first: Value, first_step: Value) -> list[Value]:
+        """Start the loads. Nothing uses them before `put`, so other work can hide their wait."""
+        places = self._places(scope, first, first_step)
+        return [place.scope.value(load) for place in places for load in loads_in([self._value])]
+
+    def put(
+        self, panel: Value, fetched: Iterable[Value], scope: Scope, first: Value, first_step: Value
+    ) -> None:
+        """Work the operand out from what was fetched at these positions. Beyond the inner axes it is 0."""
+        k, stride, loaded = self._k, self._side.stride, iter(fetched)
+        for (x, y), place in zip(self._own(), self._places(scope, first, first_step)):
+            place.scope.known.update((load, next(loaded)) for load in loads_in([self._value]))
+            is_real = place.real_lanes if self._is_turned else place.is_real
+            values = k.select(is_real, place.scope.spread(self._value), 0)
             corner = k.advance(panel, y * (self._down.lanes * stride) + x * self._across.lanes)
             for line in range(self._down.lanes):
-                k.store(corner, line * stride, k.part(fetched, number * lanes + line, self._across.lanes))
+                k.store(corner, line * stride, k.part(values, line, self._across.lanes))
 
 
 class Sums:
@@ -136,7 +143,7 @@ class Sums:
             position = columns[1] + self.columns.position(self._seats.column, element)
             column = across.near(scope, position // across.lanes, self.columns.length // across.lanes)
             column.scope.hoist(store.value for store in stores)
-            with k.unrolled(0, self.rows.each, times=RUN) as row:
+            with k.unrolled(0, self.rows.each, times=_ROWS_AT_ONCE) as row:
                 place = down.near(
                     column.scope, rows[1] + self.rows.position(self._seats.row, row), self.rows.length
                 )

@@ -35,6 +35,7 @@ class Vectors:
 
     axes: Axes
     lanes: int = 1
+    is_whole: bool = False  # a promise that no vector is partly masked, where that cannot be proved
 
     @property
     def count(self) -> Size:
@@ -48,7 +49,7 @@ class Vectors:
         if lanes == 1:  # a scope that is spread along another axis stays so
             return scope.at({last: number})
         first = number * lanes
-        is_whole = last.extent % lanes == 0
+        is_whole = self.is_whole or last.extent % lanes == 0
         mask = None if is_whole else k.ramp(lanes, k.index_dtype) < scope.size(last.extent) - first
         return scope.along(last, first, lanes, mask)
 
