@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 
 from graphc.autodiff import layers, movement, reductions
-from graphc.autodiff.reverse import Gradients, Rule, through_body
+from graphc.autodiff.attention import attention
+from graphc.autodiff.reverse import Gradients, Rule
 from graphc.autodiff.windows import window
 from graphc.ir import elementwise as ew
 from graphc.ir import sources, structured, views
@@ -60,11 +61,6 @@ def _pow(g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> Gradients:
         where(constant, 0, g * (exponent * base ** where(constant, 0, exponent - 1))),
         g * (y * maths.log(where(vanishes, 1, base))),
     )
-
-
-def _attention(g: Tensor, y: Tensor, *inputs: Tensor, **_: object) -> Gradients:
-    """The body holds the scores. It gives a row without keys the weights 0, and so the gradients 0."""
-    return through_body(y.node, g, RULES)
 
 
 RULES: dict[Op, Rule] = {
@@ -136,5 +132,5 @@ RULES: dict[Op, Rule] = {
     activations.LOG_SOFTMAX: _widened(layers.log_softmax),
     activations.LAYER_NORM: _widened(layers.layer_norm),
     activations.RMS_NORM: _widened(layers.rms_norm),
-    ATTENTION: _attention,
+    ATTENTION: lambda *tensors, **attributes: attention(RULES, *tensors, **attributes),
 }

@@ -14,7 +14,7 @@ from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, Axes, Store, formula_of
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, formula_of
 from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
 
 
@@ -51,11 +51,19 @@ class Scope:
             self.at({variable: first}), vector=variable if lanes > 1 else None, lanes=lanes, mask=mask
         )
 
-    def with_result(self, value: Value) -> Scope:
-        """`at`, with the kernel's own RESULT."""
+    def with_result(self, value: Value | None = None, **sides: Value) -> Scope:
+        """`at`, with the kernel's own RESULT and SIDE results."""
         inner = self.at()
-        inner.known[RESULT(shape=(), dtype=value.dtype)] = value
+        if value is not None:
+            inner.known[RESULT(shape=(), dtype=value.dtype)] = value
+        inner.known.update(
+            (SIDE(name=name, shape=(), dtype=side.dtype), side) for name, side in sides.items()
+        )
         return inner
+
+    def with_products(self, products: Sequence[Value]) -> Scope:
+        """`with_result`, for an attention's score."""
+        return self.with_result(products[0], **dict(zip(["second"], products[1:])))
 
     def size(self, formula: Size, first_lane: bool = False) -> Value:
         if isinstance(formula, int):

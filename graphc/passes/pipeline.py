@@ -11,6 +11,7 @@ from graphc.ir.node import Node
 from graphc.ir.structured import SCATTER, Composite
 from graphc.passes import algebra, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
+from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, SIDE_RESULT
 from graphc.tensors.operands import cast, widen, wrap
 
 SIMPLIFIERS = [*views.RULES, *algebra.RULES]
@@ -25,6 +26,15 @@ def _accumulated_wide(scatter: Node) -> Node | None:
     return cast(wrap(SCATTER(*wide, **scatter.attributes)), scatter.dtype).node
 
 
+def _describes_its_first_input(statistic: Node) -> bool:
+    """Whether the attention that it was made for is still one op, with the same scores."""
+    result, *inputs = statistic.inputs
+    same_scores = [*result.inputs[:2], *result.inputs[3:]] == inputs
+    return (
+        result.op is ATTENTION and same_scores and result.attributes.items() <= statistic.attributes.items()
+    )
+
+
 def optimize(
     graph: Graph, disabled: Collection[str], has_kernel: Callable[[Node], bool], log: list[Firing]
 ) -> Graph:
@@ -35,6 +45,8 @@ def optimize(
 
     @rule(Composite, STOP_GRADIENT, SCATTER)
     def expand(node: Node) -> Node | None:
+        if node.op is ATTENTION_STATISTIC and _describes_its_first_input(node):
+            return SIDE_RESULT(node.inputs[0], name=node["name"])
         if isinstance(node.op, Composite):
             return None if has_kernel(node) else node.op.body(node)
         return _accumulated_wide(node) if node.op is SCATTER else node.inputs[0]

@@ -10,6 +10,7 @@ from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT, PACKED
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import CONCAT, View
+from graphc.tensors.attention import ATTENTION
 
 # Given a matmul, its right side in the layout that the target's kernels read fastest, or None.
 Packer = Callable[[Node], Node | None]
@@ -60,7 +61,8 @@ def split_preparations(
         return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
     def is_worth_keeping(node: Node) -> bool:
-        return is_compact(node) and bool(node.inputs) and not isinstance(node.op, View)
+        computes = bool(node.inputs) and not isinstance(node.op, View)
+        return computes and is_compact(node) and node.op is not ATTENTION  # its side results need its kernel
 
     # From the results down, so that the largest piece of weight work is the one that is kept.
     prepared: dict[Node, Node] = {}

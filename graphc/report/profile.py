@@ -12,7 +12,7 @@ from graphc.report.explain import family, fused_ops
 from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, Size, product
-from graphc.tensors.attention import ATTENTION
+from graphc.tensors.attention import TILED, multiplied_inputs
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ def _flops(launch: Launch, sizes: Evaluator) -> int:
     for node in launch.computes:
         if node.op is MATMUL:
             total += 2 * node.size * product(MATMUL.groups(node)[2])
-        elif node.op is ATTENTION:
-            q, k = node.inputs[:2]
-            total += (2 - node["causal"]) * k.shape[-2] * (q.size + node.size)
+        elif node.op in TILED:
+            q, k, _, *second = multiplied_inputs(node)
+            total += (2 - node["causal"]) * k.shape[-2] * sum(x.size for x in (q, node, *second[:1]))
         elif isinstance(node.op, Elementwise | Reduce):
             total += node.inputs[0].size
     return sizes(total)

@@ -19,7 +19,7 @@ from graphc.ir.views import Rearrangement, View
 from graphc.schedule.policy import LARGEST_EXPRESSION, Expression, is_buffer, is_inlinable
 from graphc.schedule.target import Target
 from graphc.symbolic import Dim, Index, Shape, at_most, axes_of, variables
-from graphc.tensors.attention import ATTENTION
+from graphc.tensors.attention import SIDE_RESULT, TILED
 
 _LARGEST_KERNEL = 3 * LARGEST_EXPRESSION
 # For each named value or argument that is read, where: None stands for anywhere.
@@ -128,7 +128,7 @@ class _Fuser:
         if not is_inlinable(node) or (isinstance(node.op, View) and "fold_views" not in self._fusions):
             return False
         if group.anchor is not None:
-            return group.anchor.op in (MATMUL, ATTENTION, CUMSUM) and "fuse_epilogue" in self._fusions
+            return group.anchor.op in (MATMUL, *TILED, CUMSUM) and "fuse_epilogue" in self._fusions
         return ("fuse_elementwise" if group.inner is None else "fuse_reductions") in self._fusions
 
     def _has_room(self, node: Node, reads: Reads, *groups: Group) -> bool:
@@ -140,7 +140,8 @@ class _Fuser:
     def _is_aligned(member: Member, reads: Reads, group: Group) -> bool:
         sees_terms = not member.per_row or member.terms is not None
         return all(
-            indices == {group.members[source].position} and (sees_terms or group.members[source].per_row)
+            indices == {group.members[source].position}
+            and (group.anchor is None if group.members[source].per_row else sees_terms)
             for source, indices in reads.items()
             if source in group.members
         )
@@ -209,14 +210,17 @@ class _Fuser:
         self._add(node, member, self._reads(node, member), group)
 
     def place(self, node: Node) -> None:
+        if node.op is SIDE_RESULT:
+            group = self.group_of[node.inputs[0]]
+            return self._add(node, Member(group.axes[:-1], per_row=True), {}, group)
         sources = (source for source in self._reads(node, None) if source in self.group_of)
         producers = sorted({self.group_of[source] for source in sources}, key=lambda group: -group.rank)
         movable = [group for group in producers if group is producers[0] or not group.is_read]
         # A product's tail comes first: that saves a pass over a value that is otherwise stored.
         for group in sorted(movable, key=lambda group: group.anchor is None):
             if self._may_join(node, group) and self._try_join(node, group, producers):
-                return
-        self._start(node)
+                return None
+        return self._start(node)
 
 
 def fuse(named: Mapping[Node, Expression], target: Target, fusions: Collection[str]) -> dict[Node, Group]:

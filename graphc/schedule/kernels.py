@@ -27,6 +27,9 @@ FOLD = Op("fold")
 # What the kernel itself works out, in working precision: a product, a score, an attention row, a running sum.
 RESULT = Source("result")
 
+# Attention's further results, by `name`: the "second" product, and each query's "top" and "normaliser".
+SIDE = Source("side")
+
 ALWAYS = constant(True, dtypes.bool_)
 
 # Loop variables that are run through together, in row-major order. There is always at least one.
@@ -148,20 +151,42 @@ class Product(Kernel):
 class Attention(Kernel):
     """In `score`, RESULT is `q * k` summed over `depth`; in the stores, `softmax(score) * v` over `key`.
 
-    The last four groups have exactly one axis each, and those of `depth` and `width` have fixed sizes.
+    A gradient has no softmax: `score` is the weight itself. It may take a second product too.
+    All groups but the batch have exactly one axis, and the depths and `width` have fixed sizes.
     """
 
     batch: Axes
     query: Axes
     key: Axes
     depth: Axes
+    second_depth: Axes
     width: Axes
     q: Node
     k: Node
     v: Node
     score: Node
     causal: bool
-    zero_if_masked: bool
+    zero_if_masked: bool = False
+    is_gradient: bool = False
+    turned: bool = False  # a causal mask keeps the keys from the diagonal on, not those up to it
+    second_q: Node | None = None
+    second_k: Node | None = None
+
+    @property
+    def pairs(self) -> list[tuple[Node, Node, Axes]]:
+        """The operands of each product that `score` takes, and the axes that it sums over."""
+        second = (
+            [(self.second_q, self.second_k, self.second_depth)] if self.second_q and self.second_k else []
+        )
+        return [(self.q, self.k, self.depth), *second]
+
+    @property
+    def element_stores(self) -> list[Store]:
+        return [store for store in self.stores if not store.per_row]
+
+    @property
+    def row_stores(self) -> list[Store]:
+        return [store for store in self.stores if store.per_row]
 
 
 def loads_in(roots: Sequence[Node]) -> list[Node]:

@@ -8,7 +8,7 @@ from typing import Any
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
-from graphc.ir.graph import replace, walk
+from graphc.ir.graph import transform
 from graphc.ir.node import Node
 from graphc.ir.sources import PACKED, PARAMETER
 from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, MATMUL, SCATTER
@@ -20,6 +20,7 @@ from graphc.schedule.fusion import Group
 from graphc.schedule.kernels import (
     FOLD,
     RESULT,
+    SIDE,
     Attention,
     Axes,
     Kernel,
@@ -46,7 +47,7 @@ from graphc.symbolic import (
     unravel,
     variables,
 )
-from graphc.tensors.attention import ATTENTION
+from graphc.tensors.attention import ATTENTION, ATTENTION_GRADIENT, SIDE_RESULT, multiplied_inputs
 
 # A launch argument, so that the parts of a concatenation can share a kernel.
 _START = axis("start", 2**62)
@@ -112,6 +113,7 @@ class Launcher:
         families: dict[object, Callable[[Group, Node], None]] = {
             MATMUL: self._product,
             ATTENTION: self._attention,
+            ATTENTION_GRADIENT: self._attention,
             CUMSUM: self._scan,
             ARGSORT: self._sort,
             SCATTER: self._scatter,
@@ -170,12 +172,19 @@ class Launcher:
         return self._stores(group, built, self._order_of_reading(group))
 
     def _order_of_reading(self, group: Group) -> Axes:
-        """A layout that suits the result's one reader, if it keeps the rows whole: merged heads, for one."""
-        axes, (node, member) = _loops(group.axes, "i"), list(group.members.items())[-1]
-        position = member.position
-        while len(self._readers[node]) == 1 and isinstance(view := self._readers[node][0].op, Rearrangement):
-            node = self._readers[node][0]
-            position = view.result_index(node, position)
+        """A layout that suits the one view of the result, if it keeps the rows whole: merged heads, say."""
+        axes, node = (
+            _loops(group.axes, "i"),
+            [node for node, member in group.members.items() if not member.per_row][-1],
+        )
+        position = group.members[node].position
+        while (
+            len(views := [reader for reader in self._readers[node] if isinstance(reader.op, Rearrangement)])
+            == 1
+        ):
+            (node,) = views
+            assert isinstance(node.op, Rearrangement)
+            position = node.op.result_index(node, position)
         order = _by_stride(axes, ravel(position, node.shape))
         return order if order[-1] == axes[-1] else axes
 
@@ -246,30 +255,51 @@ class Launcher:
         )
 
     def _attention(self, group: Group, node: Node) -> None:
-        q, k, v, *extras = node.inputs
+        inputs, working = multiplied_inputs(node), dtypes.working(node.dtype)
         *batch, query, width = group.axes
-        key, depth = axes_of(k.shape[-2:], "k")
+        key, depth, second = axes_of((*inputs[1].shape[-2:], inputs[-1].shape[-1] if inputs[3:] else 1), "k")
         built = Expressions(self._buffers)
-        operands = {
-            name: widened(built.read(source, (*batch, *index)))
-            for name, source, index in (
-                ("q", q, (query, depth)),
-                ("k", k, (key, depth)),
-                ("v", v, (key, width)),
-            )
+        places = {
+            "q": (query, depth),
+            "k": (key, depth),
+            "v": (key, width),
+            "second_q": (query, second),
+            "second_k": (key, second),
         }
-        arguments = [_result(node.dtype), *(built.read(extra, (*batch, query, key)) for extra in extras)]
-        parameters = {x: arguments[x["number"]] for x in walk([node["modifier"]]) if x.op is PARAMETER}
-        groups = {"batch": batch, "query": [query], "key": [key], "depth": [depth], "width": [width]}
+        parts: dict[str, Any] = {
+            name: widened(built.read(source, (*batch, *places[name]))) for name, source in zip(places, inputs)
+        }
+        products = [_result(working), *[SIDE(name="second", shape=(), dtype=working)] * (len(inputs) > 3)]
+        arguments = products + [
+            built.read(extra, (*batch, query, key)) for extra in node.inputs[len(inputs) :]
+        ]
+
+        def in_kernel(step: Node) -> Node:
+            return (
+                arguments[step["number"]]
+                if step.op is PARAMETER
+                else step.inputs[0]
+                if step.op is ew.STOP_GRADIENT
+                else step
+            )
+
+        parts["score"] = transform([node["modifier"]], in_kernel)[0]
+        parts |= {
+            name: node[name] for name in ("causal", "zero_if_masked", "turned") if name in node.attributes
+        }
+        loops = {
+            "batch": batch,
+            "query": [query],
+            "key": [key],
+            "depth": [depth],
+            "second_depth": [second],
+            "width": [width],
+        }
+        parts |= {name: _loops(index, name) for name, index in loops.items()}
+        for member in (member for member in group.members if member.op is SIDE_RESULT):
+            built.at_hand[member] = SIDE(name=member["name"], shape=(), dtype=working)
         self._launch(
-            Attention,
-            built,
-            self._tail(group, built, node),
-            score=replace([node["modifier"]], parameters)[0],
-            causal=node["causal"],
-            zero_if_masked=node["zero_if_masked"],
-            **operands,
-            **{name: _loops(index, name) for name, index in groups.items()},
+            Attention, built, self._tail(group, built, node), is_gradient=node.op is not ATTENTION, **parts
         )
 
     def _scan(self, group: Group, node: Node) -> None:

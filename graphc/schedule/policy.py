@@ -22,7 +22,7 @@ from graphc.ir.views import (
     View,
     only_unit_axes_differ,
 )
-from graphc.tensors.attention import ATTENTION
+from graphc.tensors.attention import TILED, multiplied_inputs
 
 LARGEST_EXPRESSION = 64
 _MOST_LOADS = 12
@@ -85,7 +85,7 @@ def _demands(
                 demand.by_reduction |= above.by_reduction
             else:
                 demand.readers += 1
-                demand.by_product |= reader.op in (MATMUL, ATTENTION) and node in reader.inputs[:3]
+                demand.by_product |= reader.op in (MATMUL, *TILED) and node in multiplied_inputs(reader)
                 demand.by_reduction |= isinstance(reader.op, Reduce)
             if reader.op in (BROADCAST, WINDOW, GATHER):
                 demand.repeated |= reader.size != node.size

@@ -9,7 +9,7 @@ from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
 from graphc.symbolic import ceil_div, product
 from graphc.tensors import shapes
-from graphc.tensors.attention import ATTENTION
+from graphc.tensors.attention import TILED, multiplied_inputs
 from graphc.tensors.operands import wrap
 
 # Each has a stable name, so that it can be blamed and disabled.
@@ -33,7 +33,7 @@ class Target:
     sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms
 
     def has_attention_kernel(self, node: Node) -> bool:
-        widths = (node.inputs[0].shape[-1], node.shape[-1]) if node.op is ATTENTION else (0,)
+        widths = [source.shape[-1] for source in multiplied_inputs(node)] if node.op in TILED else [0]
         return all(isinstance(width, int) and 0 < width <= self.widest_attention for width in widths)
 
     def panel_width(self, dtype: dtypes.DType) -> int:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphc.errors import DTypeError, ShapeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import walk
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op, Type
 from graphc.ir.sources import CONSTANT, PARAMETER
 from graphc.ir.structured import MAX
 from graphc.symbolic import Shape, Size
@@ -57,21 +57,75 @@ def _modified(modifier: Node, arguments: list[Tensor]) -> Tensor:
     return wrap(lifted[modifier])
 
 
-@composite
-def ATTENTION(
-    q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, modifier: Node, causal: bool, zero_if_masked: bool
-) -> Tensor:
-    """`softmax(modifier(q @ k.mT, *extras)) @ v`. All have one batch shape; extras, the scores' shape."""
-    batch, queries, keys = q.ndim - 2, q.shape[-2], k.shape[-2]
-    scores = _modified(modifier, [contract(widen(q), widen(k).mT, batch=batch, inner=1), *extras])
-    if causal:
-        scores = maths.where(iota(keys) <= iota(queries)[:, None] + (keys - queries), scores, -math.inf)
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return contract(widen(left), widen(right), batch=left.ndim - 2, inner=1)
+
+
+def _causally(scores: Tensor, hidden: float, turned: bool = False) -> Tensor:
+    queries, keys = scores.shape[-2:]
+    diagonal = iota(queries)[:, None] + (keys - queries)
+    return maths.where(iota(keys) >= diagonal if turned else iota(keys) <= diagonal, scores, hidden)
+
+
+def _softmax_parts(
+    q: Tensor, k: Tensor, *extras: Tensor, modifier: Node, causal: bool, zero_if_masked: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's largest score, the exponentials below it, and their total."""
+    scores = _modified(modifier, [_product(q, k.mT), *extras])
+    scores = _causally(scores, -math.inf) if causal else scores
     top = maths.stop_gradient(reduce(MAX, scores, -1, True))
-    weights = maths.exp(scores - maths.where(top == -math.inf, 0, top))
+    top = maths.where(top == -math.inf, 0, top)
+    weights = maths.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
-    if zero_if_masked:
-        total = maths.where(total == 0, 1, total)
-    return cast(contract(weights / total, widen(v), batch=batch, inner=1), v.dtype)
+    return top, weights, maths.where(total == 0, 1, total) if zero_if_masked else total
+
+
+@composite
+def ATTENTION(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, **options: Any) -> Tensor:
+    """`softmax(modifier(q @ k.mT, *extras)) @ v`. All have one batch shape; extras, the scores' shape."""
+    _, weights, total = _softmax_parts(q, k, *extras, **options)
+    return cast(_product(weights / total, v), v.dtype)
+
+
+@composite
+def ATTENTION_STATISTIC(
+    result: Tensor, q: Tensor, k: Tensor, *extras: Tensor, name: str, **options: Any
+) -> Tensor:
+    """For each query of the attention that gave `result`: its weights are `exp(score - top) * normaliser`."""
+    top, _, total = _softmax_parts(q, k, *extras, **options)
+    return (top if name == "top" else 1 / total)[..., 0]
+
+
+class _SideResult(Op):
+    """The statistic with this `name`, as its input's own kernel leaves it."""
+
+    def infer(self, node: Node) -> Type:
+        return node.inputs[0].shape[:-1], dtypes.working(node.inputs[0].dtype)
+
+
+SIDE_RESULT = _SideResult("attention_side_result")
+
+
+@composite
+def ATTENTION_GRADIENT(
+    q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, modifier: Node, causal: bool, turned: bool, paired: bool
+) -> Tensor:
+    """`modifier(q @ k.mT, *rest) @ v`, with no softmax.
+
+    If it is `paired`, the first two of `rest` make a second product. If it is `turned`, the keys' side is the
+    original's queries, so a causal mask keeps the other triangle.
+    """
+    others = [_product(rest[0], rest[1].mT), *rest[2:]] if paired else rest
+    weights = _modified(modifier, [_product(q, k.mT), *others])
+    return cast(_product(_causally(weights, 0, turned) if causal else weights, v), v.dtype)
+
+
+TILED = (ATTENTION, ATTENTION_GRADIENT)
+
+
+def multiplied_inputs(node: Node) -> tuple[Node, ...]:
+    """Of a tiled op's inputs, those that are no extras."""
+    return node.inputs[: 5 if node.attributes.get("paired") else 3]
 
 
 def _heads(x: Tensor) -> Size:

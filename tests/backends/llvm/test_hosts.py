@@ -60,6 +60,23 @@ def test_attention_is_right_across_every_block_edge(tiles, rng):
         assert close(expected, program(dict(zip("qkv", values)), mask=mask))
 
 
+def test_the_gradients_of_attention_are_right_across_every_block_edge(tiles, rng):
+    q, k, v = gc.input("q", (2, "n", 24)), gc.input("k", (2, "m", 24)), gc.input("v", (2, "m", 40))
+    y = gc.attention(q, k, v, gc.input("bias", ("n", "m")), causal=True)
+    program = gc.compile(gc.grad((y * y).sum(), [q, k, v]))
+    assert program.peak_memory(n=4096, m=4096) < 4096 * 4096
+    for n, m in [(2, 200), (17, 33), (300, 401), (450, 450)]:
+        values = [rng.standard_normal(shape, "float32") for shape in [(2, n, 24), (2, m, 24), (2, m, 40)]]
+        bias, twins = (
+            rng.standard_normal((n, m), "float32"),
+            [torch.tensor(x).double().requires_grad_() for x in values],
+        )
+        mask = torch.tensor(np.where(np.tri(n, m, m - n, bool), bias, -np.inf)).double()
+        torch.nn.functional.scaled_dot_product_attention(*twins, mask).square().sum().backward()
+        for twin, found in zip(twins, program(dict(zip("qkv", values)), bias=bias)):
+            assert close(twin.grad, found)
+
+
 def test_a_convolution_into_a_norm_is_right(tiles, rng):
     image, weight = (
         rng.standard_normal((2, 35, 19, 32), "float32"),

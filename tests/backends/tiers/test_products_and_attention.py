@@ -94,6 +94,17 @@ def test_attention_with_masks_and_shared_heads(tier, dtype, width, rng):
     assert uses_tensor_cores(program) == (tier != "portable")
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 64), ("float32", 24)])
+def test_the_gradients_of_attention(tier, dtype, width, rng):
+    q, g = (gc.input(name, (3, "n", width), dtype) for name in "qg")
+    k, v = (gc.input(name, (3, "m", width), dtype) for name in "kv")
+    y = gc.attention(q, k, v, gc.input("mask", ("m",), "bool"), causal=True)
+    gradients = dict(zip("qkv", gc.grad((y * g).sum(), [q, k, v])))
+    sizes = [(2, 9), (128, 128), (333, 333), (270, 35), (70, 515)]
+    program = check(gradients, [dict(zip("nm", size)) for size in sizes], rng)
+    assert program.peak_memory(n=4096, m=4096) < 4096 * 4096
+
+
 def test_attention_survives_huge_scores(tier, rng):
     q, k, v = (gc.tensor(rng.standard_normal((2, 150, 64)) * scale, "bfloat16") for scale in (1e7, 1e7, 1))
     y = gc.attention(q, k, v)

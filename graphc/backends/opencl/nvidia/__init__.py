@@ -32,7 +32,8 @@ def _is_worthwhile(kernel: Product | Attention, sizes: Evaluator) -> bool:
     precision = precision_of(*(node for name, node in kernel.operands.items() if name != "score"))
     if precision is None or precision.parts == 1:
         return rows >= _FEWEST_ROWS
-    return rows >= 64 and math.prod(counts.values()) // counts.get("width", 1) >= _FEWEST_SPLIT_PRODUCTS
+    products = math.prod(count for name, count in counts.items() if name not in ("width", "second_depth"))
+    return rows >= 64 and products >= _FEWEST_SPLIT_PRODUCTS
 
 
 def _lower(engine: type[Engine], kernel: Kernel, setting: Setting) -> Lowering | None:

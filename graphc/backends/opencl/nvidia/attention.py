@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from graphc.backends.opencl.nvidia import epilogue, ptx
@@ -12,15 +13,17 @@ from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine,
 from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
 from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
-from graphc.backends.opencl.nvidia.softmax import Softmax
+from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
 from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
 from graphc.codegen.loop_ir import Value, Variable
 from graphc.codegen.scope import Scope
+from graphc.codegen.visibility import keys_seen
 from graphc.ir import dtypes
-from graphc.schedule.kernels import Attention, extent, loads_in
+from graphc.schedule.kernels import Attention, Axes, extent, loads_in
 from graphc.symbolic import Evaluator
 
 _MOST_SLOTS = 8
+_WIDEST = {1: 4, 3: 2}  # panels of results that fit in registers, by the parts of a number
 _SHARERS = 8
 _CACHED_BYTES = 32 << 20  # of keys and values that the work-groups in flight may share through the L2 cache
 
@@ -28,83 +31,105 @@ _CACHED_BYTES = 32 << 20  # of keys and values that the work-groups in flight ma
 class Tiling(NamedTuple):
     groups: int
     keys: int
-    take_turns: bool
 
 
-def tiling_for(engine: type[Engine], precision: Precision, panels: int, is_plain: bool) -> Tiling | None:
-    """As many queries and keys as registers allow, for heads of this many panels."""
+def tiling_for(engine: type[Engine], precision: Precision, kernel: Attention) -> Tiling:
+    """As many queries and keys as registers allow."""
+    panels = max(_panels(axes) for axes in (kernel.depth, kernel.second_depth, kernel.width))
+    is_plain = not loads_in([kernel.score])
+    if precision.parts > 1:
+        return Tiling(2, 96 if engine.is_asynchronous and panels == 1 and not kernel.is_gradient else 32)
     if not engine.is_asynchronous:
-        keys = {(1, 1): 64, (1, 2): 64, (3, 1): 32}.get((precision.parts, panels))
-        return Tiling(2, keys, False) if keys else None
-    if (precision.parts, panels) == (1, 1) and is_plain:
-        return Tiling(3, 128, True)
-    keys = {(1, 1): 128, (1, 2): 128 if is_plain else 64, (1, 3): 64, (1, 4): 64, (3, 1): 96, (3, 2): 32}.get(
-        (precision.parts, panels)
-    )
-    return Tiling(2, keys, True) if keys else None
+        return Tiling(2, 32 if kernel.is_gradient else 64)
+    if panels == 1 and not kernel.is_gradient:
+        return Tiling(3 if is_plain else 2, 128)
+    return Tiling(2, 128 if panels == 2 and is_plain else 64)
 
 
-def _panels(kernel: Attention) -> list[int]:
-    return [-(-int(extent(axes)) // PANEL) for axes in (kernel.depth, kernel.width)]
+def _panels(axes: Axes) -> int:
+    return -(-int(extent(axes)) // PANEL)
+
+
+class _Layout:
+    """A kernel's operands and their tiles: each product's queries, each product's keys, and the values."""
+
+    def __init__(self, kernel: Attention, engine: type[Engine], precision: Precision) -> None:
+        self.precision, self.tiling = precision, tiling_for(engine, precision, kernel)
+        self.queries = self.tiling.groups * BAND
+        sides = [(q, kernel.query, depth, self.queries, False) for q, _, depth in kernel.pairs]
+        sides += [(k, kernel.key, depth, self.tiling.keys, False) for _, k, depth in kernel.pairs]
+        sides.append((kernel.v, kernel.key, kernel.width, self.tiling.keys, True))
+        self.operands = [
+            Operand.of(value, precision, kernel.batch, lines, along) for value, lines, along, *_ in sides
+        ]
+        self.boxes = [
+            Box(lines, _panels(along), precision.parts, across) for _, _, along, lines, across in sides
+        ]
+        pairs = len(kernel.pairs)
+        self.of_queries, self.of_keys, self.of_values = (
+            range(pairs),
+            range(pairs, 2 * pairs),
+            range(2 * pairs, 2 * pairs + 1),
+        )
+        self.slot_bytes = max(self.nbytes(self.of_keys), self.nbytes(self.of_values))
+        taken = BOOKKEEPING_BYTES + self.tiling.groups * epilogue.GROUP_BYTES + self.nbytes(self.of_queries)
+        self.slots = min((engine.local_bytes - taken) // self.slot_bytes, _MOST_SLOTS)
+
+    def nbytes(self, numbers: range) -> int:
+        return sum(self.boxes[number].nbytes for number in numbers)
+
+    def tiles(self, numbers: range, address: Value) -> list[Tile]:
+        return [
+            Tile(address + self.nbytes(range(numbers.start, number)), self.boxes[number])
+            for number in numbers
+        ]
 
 
 class _Task(NamedTuple):
     scope: Scope
     first_query: Value
-    tiles: Value  # of keys: at least one
+    last_key: Value  # where the last tile of keys starts
+    tiles: Value  # at least one
 
 
 class _Attention:
-    def __init__(
-        self,
-        template: Template,
-        kernel: Attention,
-        engine: Engine,
-        precision: Precision,
-        tiling: Tiling,
-        operands: list[Operand],
-    ) -> None:
+    def __init__(self, template: Template, kernel: Attention, engine: Engine, layout: _Layout) -> None:
         self.k, self.scope, self.kernel = template.k, template.scope, kernel
-        self.engine, self.precision, self.tiling, self.operands = engine, precision, tiling, operands
-        self.work_groups, self.section = template.argument(), template.argument()
-        depth, width = _panels(kernel)
-        self.queries = tiling.groups * BAND
-        self.boxes = [
-            Box(self.queries, depth, precision.parts, False),
-            Box(tiling.keys, depth, precision.parts, False),
-            Box(tiling.keys, width, precision.parts, True),
-        ]
-        slot_bytes = max(box.nbytes for box in self.boxes[1:])
-        room = (
-            engine.local_bytes
-            - BOOKKEEPING_BYTES
-            - tiling.groups * epilogue.GROUP_BYTES
-            - self.boxes[0].nbytes
+        self.engine, self.layout, self.precision, self.keys = (
+            engine,
+            layout,
+            layout.precision,
+            layout.tiling.keys,
         )
-        self.query_ring = Ring(engine, 1, self.boxes[0].nbytes, tiling.groups)
+        self.work_groups, self.section = template.argument(), template.argument()
+        self.query_ring = Ring(engine, 1, layout.nbytes(layout.of_queries), engine.groups)
         # Keys and values share a ring, in the order of their use: k0, k1, v0, k2, v1 and so on.
-        self.ring = Ring(engine, min(room // slot_bytes, _MOST_SLOTS), slot_bytes, tiling.groups)
+        self.ring = Ring(engine, layout.slots, layout.slot_bytes, engine.groups)
         self.k.barrier()
         matrices = [
-            (operand.matrix(self.scope, space), box)
-            for operand, box, space in zip(operands, self.boxes, template.workspaces)
+            operand.matrix(self.scope, space) for operand, space in zip(layout.operands, template.workspaces)
         ]
-        with engine.copying(matrices, template.workspaces[-1]):
+        with engine.copying(list(zip(matrices, layout.boxes)), template.workspaces[-1]):
             self._copy()
-        self._attend()
+        finisher = epilogue.Epilogue(engine, kernel.element_stores, kernel.query, kernel.width)
+        turns = Turns(engine, engine.is_asynchronous)
+        with self._tasks() as (task, visit, position):
+            first_query = task.first_query + engine.group * BAND
+            results = self._attend(
+                task, Scores(engine, kernel, task.scope, first_query), visit, position, turns
+            )
+            finisher.finish(task.scope, results, first_query, self.k.index(0))
 
     @contextmanager
     def _tasks(self) -> Iterator[tuple[_Task, Value, Value]]:
         """The work-group's tasks, with each one's first position in the two rings.
 
-        Within a section of the batch the last queries come first: under a causal mask they take longest.
-        Work-groups are dealt tasks back and forth, which evens their loads out.
+        Within a section of the batch, those that a causal mask leaves longest come first. Work-groups are
+        dealt tasks back and forth, which evens their loads out.
         """
-        k, kernel = self.k, self.kernel
-        batch, query_count, key_count = (
-            self.scope.size(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key)
-        )
-        blocks, position = k.ceil_div(query_count, self.queries), k.variable(k.index(0))
+        k, kernel, queries = self.k, self.kernel, self.layout.queries
+        batch, query_count = (self.scope.size(extent(axes)) for axes in (kernel.batch, kernel.query))
+        blocks, position = k.ceil_div(query_count, queries), k.variable(k.index(0))
 
         def number_at(visit: Value) -> Value:
             return visit * self.work_groups + k.select(
@@ -112,48 +137,54 @@ class _Attention:
             )
 
         whole_rounds = batch * blocks // self.work_groups
-        with k.unrolled(
-            0, whole_rounds + k.convert(number_at(whole_rounds) < batch * blocks, k.index_dtype), times=1
-        ) as visit:
+        visits = whole_rounds + k.convert(number_at(whole_rounds) < batch * blocks, k.index_dtype)
+        with k.unrolled(0, visits, times=1) as visit:
             first_batch = number_at(visit) // (self.section * blocks) * self.section
-            within, members = (
-                number_at(visit) - first_batch * blocks,
-                k.minimum(self.section, batch - first_batch),
+            within = number_at(visit) - first_batch * blocks
+            members = k.minimum(self.section, batch - first_batch)
+            first_query = (within // members if kernel.turned else blocks - 1 - within // members) * queries
+            start, stop = keys_seen(self.scope, kernel, first_query, queries)
+            last = (k.maximum(stop, 1) - 1) // self.keys
+            scope, tiles = (
+                self.scope.at_offset(kernel.batch, first_batch + within % members),
+                last + 1 - start // self.keys,
             )
-            first_query = (blocks - 1 - within // members) * self.queries
-            hidden = k.maximum(query_count - first_query - self.queries, 0) if kernel.causal else 0
-            tiles = k.ceil_div(k.maximum(key_count - hidden, 1), self.tiling.keys)
-            yield (
-                _Task(self.scope.at_offset(kernel.batch, first_batch + within % members), first_query, tiles),
-                visit,
-                position.get(),
-            )
+            yield _Task(scope, first_query, last * self.keys, tiles), visit, position.get()
             position.set(position.get() + 2 * tiles)
 
     def _copy(self) -> None:
-        k, keys = self.k, self.tiling.keys
+        k, layout = self.k, self.layout
         with self._tasks() as (task, visit, position):
 
-            def fetch(number: int, line: Value) -> list[Fetch]:
-                return [Fetch(number, self.operands[number], self.boxes[number], line, k.index(0))]
+            def fill(ring: Ring, at: Value, numbers: range, line: Value) -> None:
+                ring.fill(
+                    at,
+                    task.scope,
+                    [Fetch(n, layout.operands[n], layout.boxes[n], line, k.index(0)) for n in numbers],
+                )
 
-            self.ring.fill(position, task.scope, fetch(1, (task.tiles - 1) * keys))
-            self.query_ring.fill(visit, task.scope, fetch(0, task.first_query))
+            fill(self.ring, position, layout.of_keys, task.last_key)
+            fill(self.query_ring, visit, layout.of_queries, task.first_query)
             with k.unrolled(1, task.tiles, times=1) as tile:
-                self.ring.fill(position + 2 * tile - 1, task.scope, fetch(1, (task.tiles - 1 - tile) * keys))
-                self.ring.fill(position + 2 * tile, task.scope, fetch(2, (task.tiles - tile) * keys))
-            self.ring.fill(position + 2 * task.tiles - 1, task.scope, fetch(2, k.index(0)))
+                fill(self.ring, position + 2 * tile - 1, layout.of_keys, task.last_key - tile * self.keys)
+                fill(self.ring, position + 2 * tile, layout.of_values, task.last_key - (tile - 1) * self.keys)
+            fill(
+                self.ring,
+                position + 2 * task.tiles - 1,
+                layout.of_values,
+                task.last_key - (task.tiles - 1) * self.keys,
+            )
 
-    def _start_scores(self, scores: Sums, queries: Tile, keys: Value) -> None:
+    def _start_products(self, products: list[Sums], queries: list[Tile], slot: Value) -> None:
+        keys = self.layout.tiles(self.layout.of_keys, slot)
         with self.engine.batch():
-            for number, (a, b) in enumerate(self.precision.products):
-                for step in range(-(-int(extent(self.kernel.depth)) // STEP)):
-                    self.engine.multiply(
-                        scores, queries.part(a), Tile(keys, self.boxes[1]).part(b), step, not number + step
-                    )
+            for sums, left, right, (_, _, depth) in zip(products, queries, keys, self.kernel.pairs):
+                for number, (a, b) in enumerate(self.precision.products):
+                    for step in range(-(-int(extent(depth)) // STEP)):
+                        self.engine.multiply(sums, left.part(a), right.part(b), step, not number + step)
 
     def _start_mix(self, sums: Sums, weights: list[list[Variable]], position: Value) -> None:
-        values, fresh = Tile(self.ring.read(position), self.boxes[2]), self.precision.parts > 1
+        values, fresh = Tile(self.ring.read(position), self.layout.boxes[-1]), self.precision.parts > 1
         words = [[step.get() for step in part] for part in weights]
         with self.engine.batch():
             for number, (a, b) in enumerate(self.precision.products):
@@ -178,82 +209,82 @@ class _Attention:
                     ]
                     rest = [value - rounded for value, rounded in zip(rest, kept)]
 
-    def _attend(self) -> None:
-        k, engine, kernel, keys = self.k, self.engine, self.kernel, self.tiling.keys
-        finisher, turns = (
-            epilogue.Epilogue(engine, kernel.stores, kernel.query, kernel.width),
-            Turns(engine, self.tiling.take_turns),
-        )
-        width, is_split = self.boxes[2].panels * PANEL, self.precision.parts > 1
-        with self._tasks() as (task, visit, position):
-            first_query = task.first_query + engine.group * BAND
-            softmax = Softmax(engine, kernel, task.scope, first_query, exact=is_split)
-            scores, totals = new_sums(k, keys), new_sums(k, width)
-            # Tensor cores truncate as they add, so float32 adds each tile's sum in ordinary registers.
-            mixed = new_sums(k, width) if is_split else totals
-            weights = [
-                [k.variable(k.constant(0, dtypes.uint32, 4)) for _ in range(keys // STEP)]
-                for _ in range(self.precision.parts)
-            ]
+    def _attend(
+        self, task: _Task, scores: Scores, visit: Value, position: Value, turns: Turns
+    ) -> list[Value]:
+        k, engine, kernel, keys = self.k, self.engine, self.kernel, self.keys
+        width, is_split = _panels(kernel.width) * PANEL, self.precision.parts > 1
+        softmax = None if kernel.is_gradient else Softmax(k, kernel, scores, exact=is_split)
+        products, totals = [new_sums(k, keys) for _ in kernel.pairs], new_sums(k, width)
+        # Tensor cores truncate as they add, so float32 adds each tile's sum in ordinary registers.
+        mixed = new_sums(k, width) if is_split else totals
+        weights = [
+            [k.variable(k.constant(0, dtypes.uint32, 4)) for _ in range(keys // STEP)]
+            for _ in range(self.precision.parts)
+        ]
 
-            def scaled_totals(factor: Value) -> list[Value]:
-                return [
-                    (total.get() + new.get() if is_split else total.get()) * factor
-                    for total, new in zip(totals, mixed)
-                ]
+        def weigh(first_key: Value, at: Value, pending: int) -> Value | None:
+            """Wait for the products and turn them into weights. Returns what earlier ones shrink by."""
+            key_scopes = scores.fetch(first_key, keys)
+            engine.wait(pending, *products)
+            self.ring.release(at)
+            if softmax:
+                return softmax.absorb(products[0], first_key, key_scopes)
+            scores.modify(products, key_scopes)
+            scores.hide_unseen(products[0], first_key, 0)
+            return None
 
-            queries = Tile(self.query_ring.read(visit), self.boxes[0]).band(engine.group)
-            self._start_scores(scores, queries, self.ring.read(position))
-            engine.wait(0, scores)
-            self.ring.release(position)
-            softmax.absorb(scores, (task.tiles - 1) * keys)
-            self._keep_weights(scores, weights)
-            with k.unrolled(1, task.tiles, times=1) as tile:
-                at = position + 2 * tile - 1
-                key_tile = self.ring.read(at)
-                with turns.take():
-                    self._start_scores(scores, queries, key_tile)
-                    self._start_mix(mixed, weights, at + 1)
-                engine.wait(1, scores)
-                self.ring.release(at)
-                shrink = softmax.absorb(scores, (task.tiles - 1 - tile) * keys)
-                engine.wait(0, mixed)
-                self.ring.release(at + 1)
-                for total, value in zip(totals, scaled_totals(shrink)):
-                    total.set(value)
-                self._keep_weights(scores, weights)
-            self.query_ring.release(visit)
-            self._start_mix(mixed, weights, position + 2 * task.tiles - 1)
-            normaliser = softmax.normaliser()
+        def mixed_totals(at: Value, factor: Value | None) -> list[Value]:
             engine.wait(0, mixed)
-            self.ring.release(position + 2 * task.tiles - 1)
-            finisher.finish(task.scope, scaled_totals(normaliser), first_query, k.index(0))
+            self.ring.release(at)
+            sums = [total.get() + new.get() if is_split else total.get() for total, new in zip(totals, mixed)]
+            return sums if factor is None else [total * factor for total in sums]
+
+        queries = [
+            tile.band(engine.group)
+            for tile in self.layout.tiles(self.layout.of_queries, self.query_ring.read(visit))
+        ]
+        self._start_products(products, queries, self.ring.read(position))
+        weigh(task.last_key, position, pending=0)
+        self._keep_weights(products[0], weights)
+        with k.unrolled(1, task.tiles, times=1) as tile:
+            at = position + 2 * tile - 1
+            slot = self.ring.read(at)
+            with turns.take():
+                self._start_products(products, queries, slot)
+                self._start_mix(mixed, weights, at + 1)
+            shrink = weigh(task.last_key - tile * keys, at, pending=1)
+            for total, value in zip(totals, mixed_totals(at + 1, shrink)):
+                total.set(value)
+            self._keep_weights(products[0], weights)
+        self.query_ring.release(visit)
+        self._start_mix(mixed, weights, position + 2 * task.tiles - 1)
+        return mixed_totals(position + 2 * task.tiles - 1, softmax.finish() if softmax else None)
 
 
 def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering | None:
-    precision = precision_of(kernel.q, kernel.k, kernel.v)
-    tiling = precision and tiling_for(engine, precision, max(_panels(kernel)), not loads_in([kernel.score]))
-    if not precision or not tiling or len(kernel.batch) > MOST_BATCH_AXES:
+    precision = precision_of(kernel.v, *(side for q, k, _ in kernel.pairs for side in (q, k)))
+    if (
+        not precision
+        or len(kernel.batch) > MOST_BATCH_AXES
+        or _panels(kernel.width) > _WIDEST[precision.parts]
+    ):
         return None
-    operands = [
-        Operand.of(value, precision, kernel.batch, lines, elements)
-        for value, lines, elements in (
-            (kernel.q, kernel.query, kernel.depth),
-            (kernel.k, kernel.key, kernel.depth),
-            (kernel.v, kernel.key, kernel.width),
-        )
-    ]
-    units = setting.hardware.units
-    staging = Staging(kernel, setting, operands, Workspace(dtypes.uint8, units * len(operands) * MAP_BYTES))
-    template = Template(kernel, setting, ptx.WARP_GROUP * (tiling.groups + 1), staging.workspaces)
-    _Attention(
-        template, kernel, engine(template.k, precision.dtype, tiling.groups), precision, tiling, operands
+    layout, units = _Layout(kernel, engine, precision), setting.hardware.units
+    if layout.slots < 2 + engine.is_asynchronous:  # groups that take turns are a tile apart
+        return None
+    staging = Staging(
+        kernel, setting, layout.operands, Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES)
     )
+    template = Template(kernel, setting, ptx.WARP_GROUP * (layout.tiling.groups + 1), staging.workspaces)
+    if precision.parts == 1:
+        template.k.shortcuts["exp"] = partial(ptx.exp, template.k)
+    _Attention(template, kernel, engine(template.k, precision.dtype, layout.tiling.groups), layout)
     stage = template.finish()
 
     def calls(sizes: Evaluator) -> list[Call]:
         batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
-        groups = min(units, batch * -(-queries // (tiling.groups * BAND)))
+        groups = min(units, batch * -(-queries // layout.queries))
         nbytes = batch * keys * sizes(extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
         # Few, large sections balance best. They may be as large as leaves each head several work-groups.
         fewest = min(-(-nbytes // _CACHED_BYTES), -(-batch * _SHARERS // units))

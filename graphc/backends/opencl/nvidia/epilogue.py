@@ -41,7 +41,7 @@ class Epilogue:
             and self._result not in self._values
         ):
             self._result = uses[0]
-            engine.k.shortcuts = {
+            engine.k.shortcuts |= {
                 "sigmoid": partial(ptx.sigmoid, engine.k),
                 "to_bfloat16": partial(ptx.to_bfloat16, engine.k),
             }

@@ -35,6 +35,10 @@ def exp2(k: GroupBuilder, x: Value) -> Value:
     return _one(k, "ex2.approx.ftz.f32 $0,$1;", float32, x)
 
 
+def exp(k: GroupBuilder, x: Value) -> Value:
+    return lanewise(k, lambda lane: exp2(k, lane * LOG2_E), x)
+
+
 def sigmoid(k: GroupBuilder, x: Value) -> Value:
     """To about 1e-7 of 1, which is far inside a 16-bit float's rounding."""
     return lanewise(

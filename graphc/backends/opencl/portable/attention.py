@@ -1,4 +1,4 @@
-"""Online-softmax attention: two tiled products for each block of keys, with the weights in local memory between."""
+"""Online-softmax attention: tiled products for each block of keys, with the weights in local memory."""
 
 from __future__ import annotations
 
