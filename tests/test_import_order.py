@@ -20,7 +20,7 @@ ROWS = [
     ["runtime"],
     ["report"],
     ["program"],
-    ["nn", "optim", "onnx", "weights", "distributed", "testing", "random"],
+    ["nn", "optim", "checkpoint", "data", "onnx", "weights", "distributed", "testing", "random"],
     ["__init__"],
     ["cli", "__main__"],
 ]

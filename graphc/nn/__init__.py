@@ -20,6 +20,7 @@ from graphc.nn.attention import MultiheadAttention
 from graphc.nn.basic import Dropout, Embedding, Flatten, Identity, Linear
 from graphc.nn.containers import ModuleList, Sequential
 from graphc.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
+from graphc.nn.losses import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from graphc.nn.module import Module
 from graphc.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from graphc.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
@@ -38,5 +39,6 @@ __all__ = [
     "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool2d", "Mish", "Module", "ModuleList",
     "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
     "Softmax", "Softplus", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
-    "TransformerEncoder", "TransformerEncoderLayer",
+    "TransformerEncoder", "TransformerEncoderLayer", "binary_cross_entropy",
+    "binary_cross_entropy_with_logits", "cross_entropy", "mse_loss",
 ]  # fmt: skip

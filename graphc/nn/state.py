@@ -31,15 +31,34 @@ def _same_bits(first: Array, second: Array) -> bool:
     return bool((first.view(bits) == second.view(bits)).all())
 
 
-def _as_one(problems: list[GraphcError]) -> GraphcError:
+def _as_one(problems: list[GraphcError], owner: str) -> GraphcError:
     kinds = {type(problem) for problem in problems}
     lines = "".join(f"\n  {problem}" for problem in problems)
     kind = kinds.pop() if len(kinds) == 1 else UsageError
-    return kind(f"load_state_dict: the state dict does not fit the module, so nothing was changed:{lines}")
+    return kind(f"load_state_dict: the state dict does not fit {owner}, so nothing was changed:{lines}")
+
+
+def _of_names(keys: IncompatibleKeys) -> list[GraphcError]:
+    return [
+        UsageError(f"{kind}: {', '.join(map(repr, names))}")
+        for kind, names in zip(("missing", "unexpected"), keys)
+        if names
+    ]
+
+
+def check_names(wanted: Collection[str], given: Collection[str], owner: str) -> None:
+    """Raise unless a state dict has just the `wanted` names."""
+    keys = IncompatibleKeys(sorted({*wanted} - {*given}), sorted({*given} - {*wanted}))
+    if problems := _of_names(keys):
+        raise _as_one(problems, owner)
 
 
 def load_state(
-    leaves: Mapping[str, Tensor], values: Mapping[str, Any], strict: bool, optional: Collection[str] = ()
+    leaves: Mapping[str, Tensor],
+    values: Mapping[str, Any],
+    strict: bool,
+    optional: Collection[str] = (),
+    owner: str = "the module",
 ) -> IncompatibleKeys:
     """Write `values` into the `leaves` of the same names. Those in `optional` are never missing."""
     if not isinstance(values, Mapping):
@@ -52,11 +71,7 @@ def load_state(
         [name for name, leaf in leaves.items() if leaf.storage not in given and name not in optional],
         [name for name in values if name not in leaves],
     )
-    problems: list[GraphcError] = [
-        UsageError(f"{kind}: {', '.join(map(repr, names))}")
-        for kind, names in zip(("missing", "unexpected"), keys)
-        if strict and names
-    ]
+    problems = _of_names(keys) if strict else []
     writes: dict[Storage, tuple[str, Array]] = {}
     for name, leaf in leaves.items():
         if name not in values:
@@ -70,7 +85,7 @@ def load_state(
         if first is not array and not _same_bits(first, array):
             problems.append(UsageError(f"'{first_name}' and '{name}' are tied, but their values differ"))
     if problems:
-        raise _as_one(problems)
+        raise _as_one(problems, owner)
     for storage, (_, array) in writes.items():
         storage.write(Contents(array))
     return keys

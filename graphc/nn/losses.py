@@ -1,0 +1,150 @@
+"""Losses. They work in float32 or wider, and give that dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphc.errors import DTypeError, ShapeError, UsageError
+from graphc.ir import dtypes
+from graphc.ir.structured import GATHER, MAX
+from graphc.symbolic import Shape, at_most
+from graphc.tensors import Tensor, maths, shapes
+from graphc.tensors.creation import iota
+from graphc.tensors.indexing import checked
+from graphc.tensors.operands import Operand, apply, as_axis, as_float, as_tensor, cast, fit, promoted, widen
+from graphc.tensors.reductions import reduce
+
+# PyTorch's bounds, which keep the loss of a sure and wrong answer finite, and its gradient.
+_LOWEST_LOG, _STEEPEST = -100.0, 1e12
+
+
+def _reduced(losses: Tensor, reduction: str, op: str) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise UsageError(f"{op}: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+def _alike(input: Operand, target: Operand, op: str) -> tuple[Tensor, Tensor]:
+    """They do not broadcast: `[n, 1]` against `[n]` would silently compare every pair."""
+    x, y = map(widen, promoted(op, input, target, floating=True))
+    return x, fit(y, x.shape, f"{op}: the input has shape {x.shape}, but the target has shape {y.shape}")
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _class_axis(logits: Tensor, target: Tensor) -> int:
+    """PyTorch has the classes second, and language models have them last. The labels' shape tells which."""
+    last = logits.ndim - 1
+    if last < 2:
+        return last
+    fitting = [axis for axis in (1, last) if target.shape in (_without(logits.shape, axis), logits.shape)]
+    if len(fitting) == 2:
+        raise ShapeError(
+            f"cross_entropy: with logits {logits.shape} and a target {target.shape}, the classes "
+            "could be the second axis or the last; pass axis=1 or axis=-1"
+        )
+    return fitting[0] if fitting else last
+
+
+def cross_entropy(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    axis: int | None = None,
+) -> Tensor:
+    """`-log(softmax(input)[target])`, for logits and labels from 0 up. A float target holds probabilities.
+
+    The classes are on `axis`: by default the second or the last, whichever the labels lack. `weight` has one
+    value for each class. The mean is over the labels other than `ignore_index`.
+    """
+    op = "cross_entropy"
+    logits, target = widen(as_float(input, op)), as_tensor(target, op)
+    if not 0 <= label_smoothing <= 1:
+        raise UsageError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if not logits.ndim:
+        raise ShapeError(f"{op}: the logits need an axis of classes")
+    axis = _class_axis(logits, target) if axis is None else as_axis(axis, logits.ndim, op)
+    complaint = f"{op}: the target {target.shape} does not fit logits {logits.shape}, classes on axis {axis}"
+    are_probabilities = dtypes.is_float(target.dtype) and target.ndim == logits.ndim
+    if not are_probabilities and not dtypes.is_integer(target.dtype):
+        raise DTypeError(f"{op}: labels must be integers, not {target.dtype}")
+    target = fit(target, logits.shape if are_probabilities else _without(logits.shape, axis), complaint)
+    logits, classes = shapes.moveaxis(logits, axis, -1), logits.shape[axis]
+    if weight is not None:
+        weight = cast(as_tensor(weight, op), logits.dtype)
+        weight = fit(
+            weight, (classes,), f"{op}: weight has shape {weight.shape}, but there are {classes} classes"
+        )
+
+    shifted = logits - maths.stop_gradient(reduce(MAX, logits, -1, True))
+    log_total = maths.log(maths.exp(shifted).sum(-1))
+    surprises = log_total[..., None] - shifted
+    surprises = surprises if weight is None else surprises * weight
+
+    def smoothed(losses: Tensor) -> Tensor:
+        if not label_smoothing:
+            return losses
+        return (1 - label_smoothing) * losses + label_smoothing * surprises.mean(-1)
+
+    if are_probabilities:
+        return _reduced(smoothed((shapes.moveaxis(target, axis, -1) * surprises).sum(-1)), reduction, op)
+
+    kept = cast(target, dtypes.int64) != ignore_index
+    labels = checked(maths.where(kept, target, 0), classes, op, wrap=False)
+    # A comparison, since the gradient of a gather is a scatter into a buffer as large as the logits.
+    narrow = dtypes.int32 if at_most(classes, 2**31) else dtypes.int64
+    is_label = cast(iota(classes), narrow) == cast(labels, narrow)[..., None]
+    losses = log_total - maths.where(is_label, shifted, 0).sum(-1)
+    counted = cast(kept, logits.dtype)
+    if weight is not None:
+        own_weight = apply(GATHER, weight, labels, axis=0)
+        losses, counted = losses * own_weight, counted * own_weight
+    losses = maths.where(kept, smoothed(losses), 0)
+    return losses.sum() / counted.sum() if reduction == "mean" else _reduced(losses, reduction, op)
+
+
+def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    """`(input - target) ** 2`, for two tensors of one shape."""
+    x, y = _alike(input, target, "mse_loss")
+    return _reduced((x - y) * (x - y), reduction, "mse_loss")
+
+
+def _floored(log: Callable[[Tensor], Tensor], x: Tensor, pole: float) -> Tensor:
+    """`log(x)`, but at least -100. Next to its pole it is a line, whose slope is steep but finite."""
+    near = maths.abs(x - pole) < 1 / _STEEPEST
+    line = maths.maximum(log(x.detach()), _LOWEST_LOG) + (x - x.detach()) * _STEEPEST
+    return maths.where(near, line, log(maths.where(near, 1, x)))
+
+
+def binary_cross_entropy(
+    input: Operand, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """`-(target * log(input) + (1 - target) * log(1 - input))`, for probabilities. No log is below -100."""
+    op = "binary_cross_entropy"
+    x, y = _alike(input, target, op)
+    losses = (y - 1) * _floored(maths.log1p, -x, -1) - y * _floored(maths.log, x, 0)
+    return _reduced(losses if weight is None else losses * weight, reduction, op)
+
+
+def binary_cross_entropy_with_logits(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Operand | None = None,
+) -> Tensor:
+    """`binary_cross_entropy(sigmoid(input), target)`, without overflow. `pos_weight` favours positives."""
+    op = "binary_cross_entropy_with_logits"
+    x, y = _alike(input, target, op)
+    # One test picks both halves, so that the slope is right at 0 too.
+    above, below = maths.where(x > 0, x, 0), maths.where(x > 0, 0, x)
+    tail = maths.log1p(maths.exp(below - above))
+    losses = (y if pos_weight is None else y * pos_weight) * (tail - below) + (1 - y) * (tail + above)
+    return _reduced(losses if weight is None else losses * weight, reduction, op)
