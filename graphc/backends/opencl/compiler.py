@@ -31,6 +31,13 @@ class Source(NamedTuple):
 @lru_cache(maxsize=1024)
 def source_of(stage: Stage, hardware: Hardware, guarded: bool) -> Source:
     """A `guarded` function also takes the run's checks and their number, and does nothing after a fault."""
+    # NVIDIA's driver gives more local memory than it reports.
+    lacks_memory = stage.local_bytes > hardware.local_bytes and hardware.capability is None
+    if lacks_memory or stage.group_size > hardware.group_size:
+        raise DeviceError(
+            f"a kernel needs work-groups of {stage.group_size} with {stage.local_bytes:,} bytes of local "
+            f"memory, but {hardware.name} allows {hardware.group_size} and {hardware.local_bytes:,}"
+        )
     # A CPU's compiler is slow enough without unrolling, and gains little by it.
     printer = Printer(stage.function, stage.read_only, unrolls=hardware.is_gpu)
     parameters, body = printer.parameters, printer.body
@@ -45,7 +52,8 @@ def source_of(stage: Stage, hardware: Hardware, guarded: bool) -> Source:
         ]
     if 8 * len(parameters) > hardware.argument_bytes:
         raise DeviceError(
-            f"a kernel takes {8 * len(parameters)} bytes of arguments; {hardware.name} allows {hardware.argument_bytes}"
+            f"a kernel takes {8 * len(parameters)} bytes of arguments, "
+            f"but {hardware.name} allows {hardware.argument_bytes}"
         )
     text = "\n".join([f"({', '.join(parameters)}) {{", *body, "}", ""])
     head = f"kernel __attribute__((reqd_work_group_size({stage.group_size}, 1, 1)))\nvoid "
@@ -88,7 +96,8 @@ class Compiler:
             else cl.Program(context, context.devices, [code])
         )
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return program.build(self._options, cache_dir=False)
+            program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
+        return program
 
     def _failure(self, text: str, log: str) -> DeviceError:
         folder = Path(tempfile.mkdtemp(prefix="graphc-build-"))
@@ -97,5 +106,5 @@ class Compiler:
         lines = log.splitlines()
         reason = next((line for line in lines if "error" in line), lines[0]).strip()
         return DeviceError(
-            f"{self._hardware.name} could not build a kernel: {reason}; the source and the log are in {folder}"
+            f"{self._hardware.name} could not build a kernel: {reason}; its source and log are in {folder}"
         )

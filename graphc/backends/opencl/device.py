@@ -16,18 +16,19 @@ from graphc.errors import DeviceError
 from graphc.ir import dtypes
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Target
+from graphc.tensors.storage import Memory
 
 _PROBE = Source("probe", "kernel void probe(global int *out) { *out = 1; }\n")
 
 
 class OpenCLDevice:
-    """Opening one proves that it can build a kernel: some drivers list a device, and then fail every build."""
+    """Opening one builds a kernel, since some drivers list a device and then fail every build."""
 
     def __init__(self, name: str, handle: cl.Device, hardware: Hardware) -> None:
         if hardware.group_size < GROUP or hardware.local_bytes < LOCAL_BYTES:
             raise DeviceError(
-                f"{hardware.name} has work-groups of {hardware.group_size} with {hardware.local_bytes:,} bytes "
-                f"of local memory, but graphc's kernels need {GROUP} and {LOCAL_BYTES:,}"
+                f"{hardware.name} has work-groups of {hardware.group_size} with {hardware.local_bytes:,} "
+                f"bytes of local memory, but graphc's kernels need {GROUP} and {LOCAL_BYTES:,}"
             )
         self.name, self.hardware = name, hardware
         self.target = Target(widest_attention=WIDEST_ATTENTION)
@@ -35,7 +36,8 @@ class OpenCLDevice:
         compiler = Compiler(context, hardware)
         self.routines = RoutineBuilder(compiler, tiers_for(hardware))
         compiler.build([_PROBE])
-        self.memory = DeviceMemory(context, hardware)
+        self._memory = DeviceMemory(context, hardware)
+        self.memory: Memory = self._memory
 
     def build(self, plan: Plan) -> Executable:
         claim_process()
@@ -43,7 +45,7 @@ class OpenCLDevice:
             self._refuse_float64(plan)
         return Executable(
             plan,
-            self.memory,
+            self._memory,
             self.hardware,
             lambda index_dtype: self.routines.build(plan, Setting(self.hardware, index_dtype)),
         )

@@ -1,11 +1,11 @@
-"""A plan as a list of kernel calls. A run passes the buffers that have changed, enqueues all, and waits once."""
+"""A plan as kernel calls. A run passes the buffers that have changed, enqueues all, and waits once."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -33,7 +33,7 @@ class _Step(NamedTuple):
 
 
 class _Checks:
-    """The run's checks, side by side in one buffer: one read fetches them, and one argument guards a write."""
+    """The run's checks, in one buffer: one read fetches them, and one argument guards a write."""
 
     def __init__(self, memory: DeviceMemory, count: int, stride: int) -> None:
         whole = cl.Buffer(memory.context, cl.mem_flags.READ_WRITE, count * stride)
@@ -51,7 +51,7 @@ class Executable:
         with memory.turn():
             checks = len(plan.graph.checks)
             self.checks = _Checks(memory, checks, hardware.buffer_alignment) if checks else None
-        # A kernel object keeps its arguments, so each call has its own, and a run sets only those that differ.
+        # A kernel object keeps its arguments, so each call has its own, and a run sets only new ones.
         self._functions: dict[tuple[int, Stage, int], cl.Kernel] = {}
         self.last_sized: object = None
         self.last_serials: list[int] = []
@@ -131,7 +131,7 @@ class SizedCalls:
         }
         self._steps: list[_Step] = []
         self._readers: list[list[tuple[cl.Kernel, int]]] = [[] for _ in self._numbers]
-        self._fixed: list[tuple[cl.Kernel, int, object]] = []
+        self._fixed: list[tuple[cl.Kernel, int, Any]] = []
         self._token = object()
         with self._memory.turn():
             for number, (routine, values) in enumerate(zip(routines.of_launch, dims)):
@@ -176,7 +176,7 @@ class SizedCalls:
                 timings += self._run_timed()
             outputs = results[: len(table.outputs)]
             fetched = [memory.fetch(output) for output in outputs] if fetch else outputs
-            found = checks and memory.fetch(checks.whole)
+            found = memory.fetch(checks.whole) if checks else None
             memory.wait()
         updates = [
             results[buffer.number]

@@ -101,7 +101,8 @@ class DeviceMemory:
             )
         if largest > hardware.buffer_bytes:
             raise LimitError(
-                f"{what} needs a buffer of {largest:,} bytes, but the largest that {hardware.name} allows has {hardware.buffer_bytes:,}"
+                f"{what} needs a buffer of {largest:,} bytes, "
+                f"but the largest that {hardware.name} allows has {hardware.buffer_bytes:,}"
             )
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> DeviceArray:
@@ -120,8 +121,10 @@ class DeviceMemory:
     def _pinned(self) -> Array:
         """Host memory that the device copies to and from directly. It is dealt out anew after each wait."""
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, _PINNED_BYTES)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        mapped: Array = cl.enqueue_map_buffer(self.queue, buffer, access, 0, (_PINNED_BYTES,), np.uint8)[0]
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped: Array = cl.enqueue_map_buffer(self.queue, buffer, access, 0, (_PINNED_BYTES,), dtypes.uint8)[
+            0
+        ]
         return mapped
 
     def _stage(self, nbytes: int) -> Array | None:

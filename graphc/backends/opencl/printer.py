@@ -261,9 +261,8 @@ class Printer:
 
     def _advance(self, result: Value, pointer: Value, offset: Value) -> None:
         self._spaces[result.number] = self._spaces[pointer.number]
-        self._line(
-            f"{self._pointer_type(result)}{self._name(result)} = {self._name(pointer)} + {self._name(offset)};"
-        )
+        target, base, step = map(self._name, (result, pointer, offset))
+        self._line(f"{self._pointer_type(result)}{target} = {base} + {step};")
 
     def _as_pointer(self, result: Value, pointer: Value) -> None:
         self._spaces[result.number] = self._spaces[pointer.number]

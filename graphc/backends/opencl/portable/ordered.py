@@ -60,7 +60,7 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
 
 
 def _scatter(kernel: Serial, setting: Setting) -> Lowering:
-    """Several work-items go through each row's indices in order, each writing only the places that it owns."""
+    """Several work-items go through a row's indices in order, each writing only the places that it owns."""
     template, rows, (store,) = Template(kernel, setting), extent(kernel.outer), kernel.stores
     k, owners, row_count = template.k, template.argument(), template.scope.size(rows)
     lookups = store.place.inputs[1:]
@@ -127,7 +127,7 @@ def _merge_runs(kernel: Sort, setting: Setting, slots: tuple[int, int]) -> Stage
 
 
 def lower_sort(kernel: Sort, setting: Setting) -> Lowering:
-    """A merge sort with a work-item for each element. Passes come in pairs, so the order ends in its own slot."""
+    """A merge sort, with a work-item for each element. Passes come in pairs, to end in the order's slot."""
     first, length = _rank_runs(kernel, setting), extent(kernel.inner)
     merges = (
         []

@@ -189,9 +189,8 @@ class _Reduction:
         self._free_length = [
             dim for dim in kernel.dims if dim == kernel.inner[-1].extent and self._layout.lanes > 1
         ]
-        self.whole, self.held, self.parts, self.joined = map(
-            cache, (self._whole, self._held, self._parts, self._joined)
-        )
+        self.whole, self.held = cache(self._whole), cache(self._held)
+        self.parts, self.joined = cache(self._parts), cache(self._joined)
 
     def _team_for(self, rows: int, length: int) -> int:
         enough = min(_power_of_two(groups_for(length, _STEPS)), GROUP)

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 4  # in the epilogue, so that their loads overlap
 
 @dataclass(frozen=True)
 class Side:
-    """One side of a tile: `items` work-items with `each` elements, dealt out in runs to avoid bank conflicts."""
+    """A tile's side: `items` work-items with `each` elements, dealt out in runs to avoid bank conflicts."""
 
     items: int
     each: int

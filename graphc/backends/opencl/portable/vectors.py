@@ -54,7 +54,7 @@ class Vectors:
         return scope.along(last, first, lanes, mask)
 
     def near(self, scope: Scope, number: Value, tile: int | None = None) -> Place:
-        """Like `at`, where the count has been rounded up: to whole tiles of so many vectors, if that is given."""
+        """`at`, for a number that may be beyond the end: as far as whole `tile`s reach, if that is given."""
         k = scope.k
         if tile is not None and self.count % tile == 0:
             return Place(self.at(scope, number), k.constant(True, dtypes.bool_))
@@ -81,5 +81,5 @@ def lanes_along(roots: Sequence[Node], axis: Dim) -> int:
 
 
 def unpadded(axes: Axes, lanes: int) -> Vectors:
-    """Vectors in which number n starts at row-major position `n * lanes`: of `lanes` if that can be, else of 1."""
+    """Vectors with no gaps between runs: of `lanes` if that can be, and else of 1."""
     return Vectors(axes, lanes if len(axes) == 1 or axes[-1].extent % lanes == 0 else 1)

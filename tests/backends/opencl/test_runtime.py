@@ -1,0 +1,147 @@
+"""What stays on the device, what a run costs the host, and what is built when."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import graphc as gc
+from graphc import backends
+from graphc.backends.opencl import executable, index_width, memory
+from graphc.backends.opencl.compiler import Compiler
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+
+    def counted(*arguments, **options):
+        calls.append(arguments)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+@pytest.fixture
+def layers(rng):
+    """A program with a check, weights and intermediates; and the same in NumPy."""
+    table, weight = rng.standard_normal((2, 8, 8), "float32")
+    ids = gc.input("ids", ("n",), "int64")
+    result = (gc.tensor(table)[ids] @ gc.tensor(weight)) @ gc.tensor(weight)
+    return gc.compile(result, device="opencl"), lambda ids: table[ids] @ weight @ weight
+
+
+def test_a_run_moves_only_its_inputs_and_outputs_and_waits_once(layers, monkeypatch):
+    program, expected = layers
+    program(ids=[1, 2])
+    copies = count_calls(monkeypatch, cl, "enqueue_copy")
+    waits = count_calls(monkeypatch, memory.DeviceMemory, "wait")
+    np.testing.assert_allclose(program(ids=[3, 7]), expected([3, 7]), atol=1e-4)
+    assert (len(copies), len(waits)) == (3, 1)  # the ids, the result and the check
+
+
+def test_a_new_size_builds_nothing(layers, monkeypatch):
+    program, expected = layers
+    builds = count_calls(monkeypatch, Compiler, "build")
+    for count in (3, 0, 200, 1, 3):
+        ids = np.arange(count) % 8
+        np.testing.assert_allclose(program(ids=ids), expected(ids), atol=1e-4)
+    assert not builds
+
+
+def test_runs_reuse_their_buffers(layers):
+    program, _ = layers
+    pool = backends.open_device("opencl").memory._pool
+    program(ids=[1, 2])
+    before = pool.managed_bytes
+    for _ in range(20):
+        program(ids=[1, 2])
+    assert pool.managed_bytes == before
+
+
+def test_threads_share_a_program_at_different_sizes(layers):
+    program, expected = layers
+    cases = [np.arange(count % 7 + 1) for count in range(60)]
+    with ThreadPoolExecutor(4) as threads:
+        for ids, result in zip(cases, threads.map(lambda ids: program(ids=ids), cases)):
+            np.testing.assert_allclose(result, expected(ids), atol=1e-4)
+
+
+def test_a_write_to_a_weight_reaches_the_next_run():
+    weight = gc.tensor(np.ones(3, "float32"))
+    program = gc.compile(weight * gc.input("x", (3,)), device="opencl")
+    for value in (2, 3, 4):
+        weight.set(np.full(3, value, "float32"))
+        assert program(x=[1, 2, 3]).tolist() == [value, 2 * value, 3 * value]
+
+
+def test_state_stays_on_the_device_and_survives_a_failed_check(monkeypatch):
+    total, ids = gc.tensor(np.zeros(4, "float32")), gc.input("ids", (2, 4), "int64")
+    table = gc.tensor(np.arange(4, dtype="float32"))
+    step = gc.compile((), updates={total: total + table[ids[0]] + table[ids[1]]}, device="opencl")
+    step(ids=[[0, 1, 2, 3]] * 2)
+    downloads = count_calls(monkeypatch, memory.DeviceMemory, "download")
+    for bad in ([[0, 0, 9, 0], [0] * 4], [[0] * 4, [0, 0, 9, 0]]):
+        with pytest.raises(gc.IndexRangeError, match="index 9"):
+            step(ids=bad)
+    step(ids=[[1] * 4] * 2)
+    assert not downloads
+    assert total.numpy().tolist() == [2, 4, 6, 8]
+
+
+def test_arrays_larger_than_the_pinned_memory_arrive_whole(altered, monkeypatch):
+    monkeypatch.setattr(memory, "_PINNED_BYTES", 4096)
+    altered()
+    x, y = gc.input("x", ("n",), "int32"), gc.input("y", ("n",), "int32")
+    program = gc.compile((x + y, x - y), device="opencl")
+    for count in (100, 400, 700, 5000):
+        values = np.arange(count)
+        added, subtracted = program(x=3 * values, y=values[::-1])
+        np.testing.assert_array_equal(
+            [added, subtracted], [3 * values + values[::-1], 3 * values - values[::-1]]
+        )
+
+
+def test_a_profile_times_every_launch(layers):
+    program, _ = layers
+    kernels = program.profile(ids=[1, 2]).kernels
+    assert len(kernels) == program.stats.kernels
+    assert all(kernel.seconds > 0 for kernel in kernels)
+
+
+def test_formulas_beyond_32_bits_are_exact():
+    x = gc.input("x", ("n",), "int64")
+    (n,) = x.shape
+    program = gc.compile(x + n * n * n * n, device="opencl")
+    for count in (3, 3000):
+        assert program(x=np.zeros(count, "int64"))[-1] == count**4
+
+
+def test_every_family_runs_with_64_bit_indices(altered, monkeypatch, rng):
+    for module in (executable, index_width):
+        monkeypatch.setattr(module, "NARROW_LIMIT", 1)
+    altered()
+    x = gc.tensor(rng.standard_normal((40, 8), "float32"))
+    mixed = gc.cumsum(gc.attention(x, x, x) @ x.T, 0)
+    result = gc.softmax(gc.sort(mixed.at[gc.tensor(np.array([1, 1]))].add(1.0)))
+    assert gc.testing.nmse(result.numpy(device="reference"), result.numpy(device="opencl")) < 1e-9
+
+
+@pytest.mark.parametrize("keeps_binaries", [False, True])
+def test_binaries_are_cached_by_driver(altered, monkeypatch, tmp_path, keeps_binaries):
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+
+    def compilations(driver):
+        altered(driver=driver, keeps_binaries=keeps_binaries)
+        program = gc.compile(gc.input("x", (2,)) * 3, device="opencl")
+        assert program(x=[1, 2]).tolist() == [3, 6]
+        return program.stats.compilations
+
+    assert [compilations(driver) for driver in ("old", "old", "new")] == [1, 0, 1]
+
+
+def test_no_name_of_a_user_reaches_the_source():
+    program = gc.compile(gc.input("secret */", ('secret"\n',)) + 1, device="opencl")
+    assert "secret" not in program._runner.compilation.executable.source(0)
+    assert program({"secret */": [1, 2]}).tolist() == [2, 3]
