@@ -11,7 +11,6 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import harness
 import numpy as np
@@ -115,17 +114,15 @@ def _race(case: Case, against_copy: bool, options: argparse.Namespace) -> dict[s
     copies = min(math.ceil(_SECONDS_OF_WORK * case.rate / case.work), _MOST_COPIES)
     sizes = [[case.dims.get(size, size) for size in shape] for shape in case.shapes]  # type: ignore[arg-type]
     first = [torch.randn(shape, device="cuda").to(getattr(torch, options.dtype)) for shape in sizes]
-    sources = [gc.tensor(as_array(x)).astype(options.dtype) for x in first]
-    values: dict[str, Any] = {}
+    arrays = [as_array(x).astype(options.dtype) for x in first]
     outputs = []
     for copy in range(copies):
         inputs = [gc.input(f"x{copy}_{at}", shape, options.dtype) for at, shape in enumerate(case.shapes)]
-        values |= {x.name: (source * 1).realize(device=options.device) for x, source in zip(inputs, sources)}
-        outputs.append(case.ours(*inputs))
+        outputs.append(case.ours(*(x.set(array) for x, array in zip(inputs, arrays))))
     program, sets = gc.compile(outputs, options.device), [[x.clone() for x in first] for _ in range(copies)]
     contenders = {
         "graphc": Contender(
-            lambda: program.realize(values)[-1],
+            lambda: program.realize()[-1],
             lambda y: y.reshape(-1)[-_CHECKED:].numpy(device=options.device),
         ),
         "PyTorch": _replayed(case.theirs, sets),

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from graphc.autodiff.reverse import Gradients, Rule, pull_back, through_body
+from graphc.ir.elementwise import SOFTMAX_WEIGHT
 from graphc.ir.graph import replace, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import PARAMETER
-from graphc.tensors import Tensor, maths
+from graphc.tensors import Tensor
 from graphc.tensors.attention import ATTENTION_GRADIENT, ATTENTION_STATISTIC, parameter
 from graphc.tensors.operands import apply, widen, wrap
 
@@ -56,7 +57,7 @@ def attention(
     arguments = {parameter(at, x.dtype).node: x for at, x in enumerate((*extras, *spread), 1)}
     its_top, its_normaliser, row_mean = map(wrap, list(arguments)[-3:])
 
-    weight = maths.exp(wrap(modifier) - its_top) * its_normaliser
+    weight = apply(SOFTMAX_WEIGHT, wrap(modifier) - its_top) * its_normaliser
     g_times_v = parameter(len(arguments) + 1, dtype)
     (of_product,) = pull_back(modifier, weight * (g_times_v - row_mean), [parameter(0, dtype).node], rules)
     # A mask or scale has the scores' shape, so its gradient holds them. It runs only if it is asked for.

@@ -91,6 +91,7 @@ RULES: dict[Op, Rule] = {
     ew.SQRT: _widened(lambda g, y, x: [g / (2 * y)]),
     maths.RSQRT: _widened(lambda g, y, x: [-0.5 * g * (y * y * y)]),
     ew.EXP: lambda g, y, x: [g * y],
+    ew.SOFTMAX_WEIGHT: lambda g, y, x: [g * y],
     ew.EXPM1: _widened(lambda g, y, x: [g * maths.exp(x)]),
     ew.LOG: lambda g, y, x: [g / x],
     ew.LOG1P: _widened(lambda g, y, x: [g / (1 + x)]),

@@ -47,7 +47,7 @@ class Builder:
         self.function = Function(name)
         self.native_half = native_half  # whether to_half and from_half exist
         self.index_dtype = index_dtype
-        # A machine's own ways to "exp", "sigmoid" and "to_bfloat16", where a template chooses them.
+        # A machine's own "softmax_weight", "sigmoid" and "to_bfloat16", where a template chooses them.
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.numbers = count()
         self._blocks = [_Block(self.function.body, 0)]

@@ -256,6 +256,7 @@ def power(k: Builder, base: Value, exponent: Value) -> Value:
 
 _FLOAT32: dict[str, Callable[[Builder, Value], Value]] = {
     "exp": _exp,
+    "softmax_weight": softmax_weight,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
@@ -268,7 +269,7 @@ _FLOAT32: dict[str, Callable[[Builder, Value], Value]] = {
 
 
 def function(k: Builder, name: str, x: Value) -> Value:
-    """exp, expm1, log, log1p, sin, cos, tanh, erf or sigmoid."""
-    if x.dtype == float32:
+    """exp, expm1, log, log1p, sin, cos, tanh, erf, sigmoid or softmax_weight."""
+    if x.dtype == float32 or name == "softmax_weight":
         return _FLOAT32[name](k, x)
     return 1 / (1 + function(k, "exp", -x)) if name == "sigmoid" else k.library(name, x)

@@ -102,7 +102,18 @@ MEANINGS: dict[Op, Callable[..., Value]] = {
     **{op: _unary(op.name) for op in (ew.SQRT, ew.FLOOR, ew.CEIL, ew.ROUND)},
     **{
         op: _function(op.name)
-        for op in (ew.EXP, ew.EXPM1, ew.LOG, ew.LOG1P, ew.SIN, ew.COS, ew.TANH, ew.ERF, ew.SIGMOID)
+        for op in (
+            ew.EXP,
+            ew.SOFTMAX_WEIGHT,
+            ew.EXPM1,
+            ew.LOG,
+            ew.LOG1P,
+            ew.SIN,
+            ew.COS,
+            ew.TANH,
+            ew.ERF,
+            ew.SIGMOID,
+        )
     },
     ew.AND: _binary("and"),
     ew.OR: _binary("or"),

@@ -94,6 +94,8 @@ CEIL = Elementwise("ceil", np.ceil, FLOATS)
 ROUND = Elementwise("round", np.rint, FLOATS)
 SQRT = _function("sqrt", np.sqrt, cost=8)
 EXP = _function("exp", np.exp)
+# The exponential of what is at most 0. A result that would be subnormal may be 0, which makes it cheaper.
+SOFTMAX_WEIGHT = _function("softmax_weight", np.exp, cost=12)
 EXPM1 = _function("expm1", np.expm1)
 LOG = _function("log", np.log)
 LOG1P = _function("log1p", np.log1p)

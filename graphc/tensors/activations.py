@@ -6,6 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from graphc.errors import ShapeError, UsageError
+from graphc.ir.dtypes import HALVES
+from graphc.ir.elementwise import EXP, SOFTMAX_WEIGHT
 from graphc.ir.node import Op
 from graphc.ir.structured import MAX
 from graphc.tensors import maths
@@ -72,8 +74,8 @@ def _below_top(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 @composite
 def SOFTMAX(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    weights = maths.exp(_below_top(x, axes))
-    return cast(weights / weights.sum(axes, keepdims=True), x.dtype)
+    weights = apply(SOFTMAX_WEIGHT if x.dtype in HALVES else EXP, _below_top(x, axes))
+    return cast(weights * (1 / weights.sum(axes, keepdims=True)), x.dtype)
 
 
 @composite

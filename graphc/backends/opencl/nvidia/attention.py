@@ -24,8 +24,7 @@ from graphc.symbolic import Evaluator
 
 _MOST_SLOTS = 8
 _WIDEST = {1: 4, 3: 2}  # panels of results that fit in registers, by the parts of a number
-_SHARERS = 8
-_CACHED_BYTES = 32 << 20  # of keys and values that the work-groups in flight may share through the L2 cache
+_CACHED_BYTES = 16 << 20  # of keys and values that the work-groups in flight may share through the L2 cache
 
 
 class Tiling(NamedTuple):
@@ -88,6 +87,7 @@ class _Layout:
 class _Task(NamedTuple):
     scope: Scope
     first_query: Value
+    end_query: Value
     last_key: Value  # where the last tile of keys starts
     tiles: Value  # at least one
 
@@ -116,16 +116,16 @@ class _Attention:
         with self._tasks() as (task, visit, position):
             first_query = task.first_query + engine.group * BAND
             results = self._attend(
-                task, Scores(engine, kernel, task.scope, first_query), visit, position, turns
+                task, Scores(engine, kernel, task.scope, first_query, task.end_query), visit, position, turns
             )
-            finisher.finish(task.scope, results, first_query, self.k.index(0))
+            finisher.finish(task.scope, results, first_query, self.k.index(0), task.end_query)
 
     @contextmanager
     def _tasks(self) -> Iterator[tuple[_Task, Value, Value]]:
         """The work-group's tasks, with each one's first position in the two rings.
 
-        Within a section of the batch, those that a causal mask leaves longest come first. Work-groups are
-        dealt tasks back and forth, which evens their loads out.
+        Under a causal mask, tasks grow longer through one section of the batch and shorter through the next,
+        ending short. Work-groups are dealt them back and forth, which evens such slopes out.
         """
         k, kernel, queries = self.k, self.kernel, self.layout.queries
         batch, query_count = (self.scope.size(extent(axes)) for axes in (kernel.batch, kernel.query))
@@ -142,14 +142,19 @@ class _Attention:
             first_batch = number_at(visit) // (self.section * blocks) * self.section
             within = number_at(visit) - first_batch * blocks
             members = k.minimum(self.section, batch - first_batch)
-            first_query = (within // members if kernel.turned else blocks - 1 - within // members) * queries
-            start, stop = keys_seen(self.scope, kernel, first_query, queries)
+            from_the_end = ((batch - 1 - first_batch) // self.section & 1).equals(int(kernel.turned))
+            block = k.select(from_the_end, blocks - 1 - within // members, within // members)
+            # Where blocks cannot line up with the tiles of keys, the short one goes first: it sees fewest.
+            lines_up = not kernel.causal or queries % self.keys == 0
+            end_query = (block + 1) * queries - (0 if lines_up else blocks * queries - query_count)
+            first_query, end_query = k.maximum(end_query - queries, 0), k.minimum(end_query, query_count)
+            start, stop = keys_seen(self.scope, kernel, first_query, end_query - first_query)
             last = (k.maximum(stop, 1) - 1) // self.keys
             scope, tiles = (
                 self.scope.at_offset(kernel.batch, first_batch + within % members),
                 last + 1 - start // self.keys,
             )
-            yield _Task(scope, first_query, last * self.keys, tiles), visit, position.get()
+            yield _Task(scope, first_query, end_query, last * self.keys, tiles), visit, position.get()
             position.set(position.get() + 2 * tiles)
 
     def _copy(self) -> None:
@@ -278,7 +283,7 @@ def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering
     )
     template = Template(kernel, setting, ptx.WARP_GROUP * (layout.tiling.groups + 1), staging.workspaces)
     if precision.parts == 1:
-        template.k.shortcuts["exp"] = partial(ptx.exp, template.k)
+        template.k.shortcuts["softmax_weight"] = partial(ptx.exp, template.k)
     _Attention(template, kernel, engine(template.k, precision.dtype, layout.tiling.groups), layout)
     stage = template.finish()
 
@@ -286,9 +291,7 @@ def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering
         batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
         groups = min(units, batch * -(-queries // layout.queries))
         nbytes = batch * keys * sizes(extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
-        # Few, large sections balance best. They may be as large as leaves each head several work-groups.
-        fewest = min(-(-nbytes // _CACHED_BYTES), -(-batch * _SHARERS // units))
-        sections = fewest if kernel.causal else batch
+        sections = -(-nbytes // _CACHED_BYTES) if kernel.causal else batch
         return [*staging.calls(sizes), stage.over(groups, groups, -(-batch // sections))]
 
     return Lowering([*staging.stages, stage], calls)

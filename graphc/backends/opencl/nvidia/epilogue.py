@@ -70,10 +70,12 @@ class Epilogue:
         ptx.sync_warp(k)
         return vectors
 
-    def _scopes(self, scope: Scope, first_row: Value, column: Value) -> list[tuple[Scope, Value]]:
+    def _scopes(
+        self, scope: Scope, first_row: Value, end_row: Value, column: Value
+    ) -> list[tuple[Scope, Value]]:
         """For the thread's four rows, with their loads under way: the scope, and whether it is inside."""
         k, last, lanes = self._engine.k, self._columns[-1], self._lanes
-        row_count, column_count = scope.size(extent(self._rows)), scope.size(extent(self._columns))
+        column_count = scope.size(extent(self._columns))
         # Places outside are clamped, so that their loads need no test.
         if last.extent % lanes == 0:
             scope = scope.at_offset(self._columns, k.minimum(column, column_count - lanes))
@@ -84,22 +86,24 @@ class Epilogue:
         scope.hoist(loads)
         found = []
         for row in (first_row + self._engine.lane // 8 + step for step in range(0, 16, 4)):
-            inner = scope.at_offset(self._rows, k.minimum(row, row_count - 1))
+            inner = scope.at_offset(self._rows, k.minimum(row, end_row - 1))
             inner.hoist(loads)
-            found.append((inner, (row < row_count) & (column < column_count)))
+            found.append((inner, (row < end_row) & (column < column_count)))
         return found
 
-    def finish(self, scope: Scope, blocks: Sequence[Value], first_row: Value, first_column: Value) -> None:
-        """`blocks` are the values of a band that starts at this row and column."""
+    def finish(
+        self, scope: Scope, blocks: Sequence[Value], first_row: Value, first_column: Value, end_row: Value
+    ) -> None:
+        """`blocks` are a band that starts at this row and column. Nothing is stored from `end_row` on."""
         k, engine, count = self._engine.k, self._engine, self._lanes
         first_row += engine.warp % 4 * 16
         starts = range(0, len(blocks), count)
-        ahead = self._scopes(scope, first_row, first_column + engine.lane % 8 * count)
+        ahead = self._scopes(scope, first_row, end_row, first_column + engine.lane % 8 * count)
         for start in starts:
             scopes = ahead
             if start != starts[-1]:  # the next line's loads fly while this one is worked out
                 ahead = self._scopes(
-                    scope, first_row, first_column + (start + count) * 8 + engine.lane % 8 * count
+                    scope, first_row, end_row, first_column + (start + count) * 8 + engine.lane % 8 * count
                 )
             for (inner, inside), vector in zip(scopes, self._exchanged(blocks[start : start + count])):
                 inner.known[self._result] = vector

@@ -83,13 +83,16 @@ class Operand:
     batch: Axes  # only those that it depends on
     lines: Axes
     elements: Axes
+    alignment: int  # in elements: what its lines must start on, to be read where they are
 
     @staticmethod
-    def of(value: Node, precision: Precision, batch: Axes, lines: Axes, elements: Axes) -> Operand:
+    def of(
+        value: Node, precision: Precision, batch: Axes, lines: Axes, elements: Axes, alignment: int = CHUNK
+    ) -> Operand:
         used = variables(*map(formula_of, walk([value])))
         stored = value.inputs[0] if precision.parts == 1 else value
         return Operand(
-            stored, precision.parts, tuple(axis for axis in batch if axis in used), lines, elements
+            stored, precision.parts, tuple(axis for axis in batch if axis in used), lines, elements, alignment
         )
 
     @property
@@ -113,21 +116,22 @@ class Operand:
         ):
             return None
         found.insert(0, substitute(load["offset"], dict.fromkeys(own, 0)))
-        return None if any(isinstance(size % CHUNK, int) and size % CHUNK != 0 for size in found) else found
+        misses = [size % self.alignment for size in found]
+        return None if any(isinstance(miss, int) and miss != 0 for miss in misses) else found
 
     @property
     def may_be_staged(self) -> bool:
-        return self._placement is None or any(size % CHUNK != 0 for size in self._placement)
+        return self._placement is None or any(size % self.alignment != 0 for size in self._placement)
 
     def staged_chunks(self, sizes: Evaluator) -> int:
         """How much of each part must be worked out at these sizes."""
-        if self._placement is not None and not any(sizes(size) % CHUNK for size in self._placement):
+        if self._placement is not None and not any(sizes(size) % self.alignment for size in self._placement):
             return 0
         return sizes(extent(self.batch + self.lines) * self._line_length) // CHUNK
 
     @property
     def _line_length(self) -> Size:
-        return round_up(extent(self.elements), CHUNK)
+        return round_up(extent(self.elements), self.alignment)
 
     def workspace(self) -> Workspace:
         """Laid out as [batch, part, line, element]."""
@@ -153,7 +157,9 @@ class Operand:
         place = [k.address(workspace), *in_bytes([self._line_length, *dense])]
         if self._placement is not None:
             direct = in_bytes(self._placement)
-            is_aligned = (sum(scope.size(size % CHUNK) for size in self._placement) + k.index(0)).equals(0)
+            is_aligned = (
+                sum(scope.size(size % self.alignment) for size in self._placement) + k.index(0)
+            ).equals(0)
             direct[0] += k.address(scope.buffers[self.value["slot"]])
             place = [k.select(is_aligned, *choices) for choices in zip(direct, place)]
         return Matrix(
@@ -185,7 +191,10 @@ class Operand:
         length, lines = scope.size(self._line_length), scope.size(extent(self.lines))
         number = k.group * GROUP + k.item
         row, first = number // (length // CHUNK), number % (length // CHUNK) * CHUNK
-        with k.when(row < scope.size(extent(self.batch + self.lines))):
+        is_real = (row < scope.size(extent(self.batch + self.lines))) & (
+            first < scope.size(extent(self.elements))
+        )
+        with k.when(is_real):
             chunk = self._chunk(scope.at_offset(self.batch + self.lines, row), first)
             for part, bits in enumerate(_split(k, chunk) if self.parts > 1 else [chunk]):
                 line = (row // lines * self.parts + part) * lines + row % lines

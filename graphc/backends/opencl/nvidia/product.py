@@ -9,7 +9,14 @@ from typing import NamedTuple
 from graphc.backends.opencl.nvidia import epilogue, ptx
 from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine, Sums, Tile, new_sums
 from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
-from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
+from graphc.backends.opencl.nvidia.operands import (
+    CHUNK,
+    MOST_BATCH_AXES,
+    Operand,
+    Precision,
+    Staging,
+    precision_of,
+)
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
 from graphc.codegen.loop_ir import Value
@@ -17,9 +24,11 @@ from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Product, extent, loads_in
-from graphc.symbolic import Evaluator, linear_in
+from graphc.symbolic import Evaluator, at_most, linear_in
 
 _GROUPS = 2
+# Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
+_HALF_LINE, _FEW_READS = 32, 3
 _TILES_DOWN = 8  # tiles go down this far before they move across, so that those in flight share operands
 
 
@@ -41,13 +50,18 @@ def _runs_along(value: Node, axes: Axes) -> int:
 
 def _side(kernel: Product, value: Node, own: Axes, length: int, precision: Precision) -> tuple[Operand, Box]:
     """Tensor cores read a 16-bit tile either way round, so its lines follow the operand's memory."""
-    if _runs_along(value, own) > _runs_along(value, kernel.inner):
-        return Operand.of(value, precision, kernel.batch, kernel.inner, own), Box(
-            PANEL, length // PANEL, precision.parts, True
-        )
-    return Operand.of(value, precision, kernel.batch, own, kernel.inner), Box(
-        length, 1, precision.parts, False
+    is_across = _runs_along(value, own) > _runs_along(value, kernel.inner)
+    box = (
+        Box(PANEL, length // PANEL, precision.parts, True)
+        if is_across
+        else Box(length, 1, precision.parts, False)
     )
+    lines, elements = (kernel.inner, own) if is_across else (own, kernel.inner)
+    other = kernel.columns if own is kernel.rows else kernel.rows
+    is_reread = not at_most(extent(other), _FEW_READS * length) and not at_most(extent(elements), PANEL)
+    return Operand.of(
+        value, precision, kernel.batch, lines, elements, _HALF_LINE if is_reread else CHUNK
+    ), box
 
 
 class _Product:
@@ -175,7 +189,11 @@ class _Product:
                 self._sum_by_steps(bands, first_band, position)
             for band, sums in enumerate(bands):
                 finisher.finish(
-                    scope, [total.get() for total in sums], row + (first_band + band) * BAND, column
+                    scope,
+                    [total.get() for total in sums],
+                    row + (first_band + band) * BAND,
+                    column,
+                    scope.size(extent(kernel.rows)),
                 )
 
 

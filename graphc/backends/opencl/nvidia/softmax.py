@@ -43,13 +43,15 @@ def _plain_scale(kernel: Attention) -> float | None:
 class Scores:
     """Where a thread's scores stand, and what is done to them before any softmax."""
 
-    def __init__(self, engine: Engine, kernel: Attention, scope: Scope, first_query: Value) -> None:
+    def __init__(
+        self, engine: Engine, kernel: Attention, scope: Scope, first_query: Value, end_query: Value
+    ) -> None:
         k = self._k = engine.k
         self._engine, self._kernel, self._scope = engine, kernel, scope
-        query_count, self._key_count = (scope.size(extent(axes)) for axes in (kernel.query, kernel.key))
+        self._key_count = scope.size(extent(kernel.key))
         self._rows = [first_query + engine.warp % 4 * 16 + engine.lane // 4 + down for down in (0, 8)]
-        self._are_real = [row < query_count for row in self._rows]
-        self.queries = [scope.at({kernel.query[0]: k.minimum(row, query_count - 1)}) for row in self._rows]
+        self._are_real = [row < end_query for row in self._rows]
+        self.queries = [scope.at({kernel.query[0]: k.minimum(row, end_query - 1)}) for row in self._rows]
         for query in self.queries:
             query.hoist([kernel.score])
         # The keys that every query of the band sees.
