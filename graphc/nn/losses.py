@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from graphc.autodiff.reverse import Gradients
+from graphc.autodiff.rules import RULES
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER, MAX
 from graphc.symbolic import Shape, at_most
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import iota
-from graphc.tensors.indexing import checked
-from graphc.tensors.operands import Operand, apply, as_axis, as_float, as_tensor, cast, fit, promoted, widen
+from graphc.tensors.indexing import checked, pick_along
+from graphc.tensors.operands import (
+    Operand,
+    apply,
+    as_axis,
+    as_float,
+    as_tensor,
+    cast,
+    composite,
+    fit,
+    promoted,
+    widen,
+)
 from graphc.tensors.reductions import reduce
 
 # PyTorch's bounds, which keep the loss of a sure and wrong answer finite, and its gradient.
@@ -48,6 +61,33 @@ def _class_axis(logits: Tensor, target: Tensor) -> int:
     return fitting[0] if fitting else last
 
 
+def _top_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
+    top = maths.stop_gradient(reduce(MAX, logits, -1, True))
+    return top, maths.exp(logits - top).sum(-1, keepdims=True)
+
+
+@composite
+def SURPRISE(logits: Tensor, labels: Tensor) -> Tensor:
+    """`-log_softmax(logits)` at each row's label."""
+    top, total = _top_and_total(logits)
+    chosen = pick_along(logits, labels[..., None], logits.ndim - 1)
+    return (maths.log(total) + (top - chosen)).squeeze(-1)
+
+
+def _surprise_gradient(g: Tensor, y: Tensor, logits: Tensor, labels: Tensor) -> Gradients:
+    """One elementwise formula. Through the body it would be a scatter, and stored exponentials."""
+    top, total = _top_and_total(logits)
+    classes = logits.shape[-1]
+    narrow = dtypes.int32 if at_most(classes, 2**31) else dtypes.int64
+    is_label = cast(iota(classes), narrow) == cast(labels, narrow)[..., None]
+    # Not `logits - top`: a value that both passes share is stored, and this one is as large as the logits.
+    shares = maths.exp(-(top - logits)) * (g[..., None] / total)
+    return [shares - maths.where(is_label, g[..., None], 0), None]
+
+
+RULES[SURPRISE] = _surprise_gradient
+
+
 def cross_entropy(
     input: Operand,
     target: Operand,
@@ -82,9 +122,7 @@ def cross_entropy(
             weight, (classes,), f"{op}: weight has shape {weight.shape}, but there are {classes} classes"
         )
 
-    shifted = logits - maths.stop_gradient(reduce(MAX, logits, -1, True))
-    log_total = maths.log(maths.exp(shifted).sum(-1))
-    surprises = log_total[..., None] - shifted
+    surprises = -logits.log_softmax()
     surprises = surprises if weight is None else surprises * weight
 
     def smoothed(losses: Tensor) -> Tensor:
@@ -97,10 +135,7 @@ def cross_entropy(
 
     kept = cast(target, dtypes.int64) != ignore_index
     labels = checked(maths.where(kept, target, 0), classes, op, wrap=False)
-    # A comparison, since the gradient of a gather is a scatter into a buffer as large as the logits.
-    narrow = dtypes.int32 if at_most(classes, 2**31) else dtypes.int64
-    is_label = cast(iota(classes), narrow) == cast(labels, narrow)[..., None]
-    losses = log_total - maths.where(is_label, shifted, 0).sum(-1)
+    losses = apply(SURPRISE, logits, labels)
     counted = cast(kept, logits.dtype)
     if weight is not None:
         own_weight = apply(GATHER, weight, labels, axis=0)
