@@ -95,26 +95,25 @@ def _function(name: str) -> Callable[..., Value]:
     )
 
 
+_FUNCTIONS = (
+    ew.EXP,
+    ew.SOFTMAX_WEIGHT,
+    ew.EXPM1,
+    ew.LOG,
+    ew.LOG1P,
+    ew.SIN,
+    ew.COS,
+    ew.TANH,
+    ew.ERF,
+    ew.SIGMOID,
+)
+
 # On values in working precision.
 MEANINGS: dict[Op, Callable[..., Value]] = {
     **{op: _binary(op.name) for op in (ew.ADD, ew.SUBTRACT, ew.MULTIPLY, ew.DIVIDE)},
     **{op: _binary(op.name) for op in (ew.EQUAL, ew.NOT_EQUAL, ew.LESS, ew.LESS_EQUAL)},
     **{op: _unary(op.name) for op in (ew.SQRT, ew.FLOOR, ew.CEIL, ew.ROUND)},
-    **{
-        op: _function(op.name)
-        for op in (
-            ew.EXP,
-            ew.SOFTMAX_WEIGHT,
-            ew.EXPM1,
-            ew.LOG,
-            ew.LOG1P,
-            ew.SIN,
-            ew.COS,
-            ew.TANH,
-            ew.ERF,
-            ew.SIGMOID,
-        )
-    },
+    **{op: _function(op.name) for op in _FUNCTIONS},
     ew.AND: _binary("and"),
     ew.OR: _binary("or"),
     ew.XOR: _binary("xor"),

@@ -8,7 +8,7 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -18,9 +18,10 @@ from graphc.ir.structured import ASSIGN, CUMSUM, MATMUL, SCATTER, Reduce
 from graphc.ir.views import Rearrangement, View
 from graphc.schedule.policy import LARGEST_EXPRESSION, Expression, is_buffer, is_inlinable
 from graphc.schedule.target import Target
-from graphc.symbolic import Dim, Index, Shape, at_most, axes_of, variables
+from graphc.symbolic import Dim, Index, Shape, at_most, axes_of, nominal, product, variables
 from graphc.tensors.attention import SIDE_RESULT, TILED
 
+_LONG_COLUMN = 512
 _LARGEST_KERNEL = 3 * LARGEST_EXPRESSION
 # For each named value or argument that is read, where: None stands for anywhere.
 Reads = dict[Node, set[Index | None]]
@@ -53,6 +54,35 @@ def _reduced(node: Node, terms: Index) -> tuple[Index, frozenset[Dim]]:
     return kept, variables(*(terms[axis] for axis in node["axes"]))
 
 
+def _inputs_at(node: Node, index: Index | None) -> Iterator[tuple[Node, Index | None]]:
+    if index is not None and isinstance(node.op, View):
+        index = node.op.source_index(node, index)
+    elif not isinstance(node.op, Elementwise | Reduce):
+        index = None
+    return ((source, index) for source in reversed(node.inputs))
+
+
+def reads_of(node: Node, member: Member | None, is_named: Callable[[Node], bool]) -> Reads:
+    reads: Reads = {}
+    index = None if member is None else member.position if member.terms is None else member.terms
+    pending, seen = list(_inputs_at(node, index)), set()
+    while pending:
+        source, index = step = pending.pop()
+        if is_named(source) or is_buffer(source):
+            reads.setdefault(source, set()).add(index)
+        elif step not in seen:
+            seen.add(step)
+            pending += _inputs_at(source, index)
+    return reads
+
+
+def _has_long_columns(group: Group, inner: frozenset[Dim] | None) -> bool:
+    """Whether its reductions go far down the columns. Those are best alone, where they can be split."""
+    if not inner or [at for at in group.axes if at != 0][-1] in inner:
+        return False
+    return nominal(product(variable.extent for variable in inner)) > _LONG_COLUMN
+
+
 class _Fuser:
     def __init__(self, named: Mapping[Node, Expression], target: Target, fusions: Collection[str]) -> None:
         self._named, self._target, self._fusions = named, target, fusions
@@ -60,26 +90,7 @@ class _Fuser:
         self.group_of: dict[Node, Group] = {}
 
     def _reads(self, node: Node, member: Member | None) -> Reads:
-        reads: Reads = {}
-        index = None if member is None else member.position if member.terms is None else member.terms
-        pending = list(self._inputs_at(node, index))
-        seen = set()
-        while pending:
-            source, index = step = pending.pop()
-            if source in self._named or is_buffer(source):
-                reads.setdefault(source, set()).add(index)
-            elif step not in seen:
-                seen.add(step)
-                pending += self._inputs_at(source, index)
-        return reads
-
-    @staticmethod
-    def _inputs_at(node: Node, index: Index | None) -> Iterator[tuple[Node, Index | None]]:
-        if index is not None and isinstance(node.op, View):
-            index = node.op.source_index(node, index)
-        elif not isinstance(node.op, Elementwise | Reduce):
-            index = None
-        return ((source, index) for source in reversed(node.inputs))
+        return reads_of(node, member, self._named.__contains__)
 
     def _carried(self, node: Node, group: Group, top: bool = False) -> Iterator[Member]:
         """Where `node` stands, by each path from a member that keeps every element exactly once."""
@@ -104,12 +115,13 @@ class _Fuser:
             options.append(Member(group.spanning[spanned.shape]))
         for option in dict.fromkeys(options):
             if not is_reduction:
-                if option.per_row or not group.is_split:
+                if option.per_row or not (group.is_split or _has_long_columns(group, group.inner)):
                     yield option
                 continue
             kept, inner = _reduced(node, option.position)
             whole_rows = variables(*kept) == variables(*group.axes) - inner
-            if whole_rows and not option.per_row and group.inner in (None, inner):
+            suits = group.inner == inner or (group.inner is None and not _has_long_columns(group, inner))
+            if whole_rows and suits and not option.per_row:
                 yield Member(kept, option.position, per_row=True)
 
     def _is_long_sum(self, node: Node) -> bool:
@@ -180,6 +192,8 @@ class _Fuser:
             return False
         if any(source in group.members for source in other.reads):
             return False
+        if _has_long_columns(group, other.inner if inner is None else inner):
+            return inner == other.inner
         return other.inner is None or (group.anchor is None and inner in (None, other.inner))
 
     def _try_join(self, node: Node, group: Group, producers: list[Group]) -> bool:

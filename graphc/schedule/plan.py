@@ -9,12 +9,14 @@ from functools import cached_property
 from graphc.ir.elementwise import COPY
 from graphc.ir.graph import Graph, postorder, readers, walk
 from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.sources import ARGUMENT
 from graphc.ir.structured import ARGSORT
 from graphc.schedule.buffers import Buffer, Home, Launch
 from graphc.schedule.fusion import Group, fuse
 from graphc.schedule.launches import Launcher
 from graphc.schedule.memory import assign_slots, overwritten
 from graphc.schedule.policy import is_buffer, name_values
+from graphc.schedule.recompute import store_less
 from graphc.schedule.target import Target
 from graphc.symbolic import Size
 
@@ -60,21 +62,39 @@ def _with_distinct_roots(graph: Graph) -> Graph:
 
 
 def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
-    """Depth first, which keeps few values alive. Checks go first, and updates as late as they can."""
-    roots = [group_of[root] for root in graph.checks + graph.outputs + graph.updates]
-    groups = postorder(
-        roots, lambda group: [group_of[source] for source in group.reads if source in group_of]
-    )
-    last = {group_of[root] for root in graph.updates if not group_of[root].is_read} - {
-        group_of[root] for root in graph.checks
-    }
-    return sorted(groups, key=lambda group: group in last)
+    """Depth first, with the checks first, which keeps few values alive.
+
+    An update that nothing reads goes as early as lets it stay in place, and so frees its gradient.
+    """
+
+    def producers(group: Group) -> list[Group]:
+        return [group_of[source] for source in group.reads if source in group_of]
+
+    checks = [group_of[root] for root in graph.checks]
+    groups = postorder([*checks, *(group_of[root] for root in graph.outputs + graph.updates)], producers)
+    writers = {number: group_of[root] for number, root in zip(graph.updated, graph.updates)}
+    last = {group for group in writers.values() if not group.is_read} - set(checks)
+    waits = {group: [*checks, *producers(group)] for group in last}
+    for group in groups:
+        for source in group.reads:
+            writer = writers.get(source["number"], group) if source.op is ARGUMENT else group
+            if writer is not group and writer in last:
+                waits[writer].append(group)
+    # Such an update's time is its last wait's, and then how many updates come before it there.
+    time = {group: (at, 0) for at, group in enumerate(groups)}
+    for group in postorder(groups, lambda group: waits.get(group, ())):
+        if group in last:
+            at, behind = max((time[other] for other in waits[group]), default=(-1, 0))
+            time[group] = at, behind + 1
+    return sorted(groups, key=time.__getitem__)
 
 
 def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
     order = walk(graph.roots)
     read_by = readers(order)
     group_of = fuse(name_values(order, read_by, set(graph.roots), fusions), target, fusions)
+    if "recompute_cheap_values" in fusions:
+        store_less(read_by, group_of, graph.roots)
     groups = _run_order(graph, group_of)
     in_place = overwritten(graph, groups, group_of) if "update_in_place" in fusions else {}
 

@@ -20,6 +20,7 @@ FUSIONS = {
     "fuse_prologue": "a product or attention computes its operands as it loads them",
     "fuse_epilogue": "elementwise work on a product or attention happens before the store",
     "tile_attention": "attention is one kernel that never holds the scores",
+    "recompute_cheap_values": "a later kernel works a value out again, where that is cheaper than storing it",
     "prepare_weights": "work on weights alone, packing included, is done once",
     "update_in_place": "updates and `at` writes reuse their buffer",
 }

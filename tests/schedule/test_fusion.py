@@ -101,6 +101,15 @@ def test_a_cache_row_and_an_optimizer_step_take_no_memory():
     assert (step.stats.kernels, step.peak_memory()) == (1, 0)
 
 
+def test_a_backward_pass_keeps_only_what_an_activation_is_made_from():
+    x, w = gc.input("x", ("n", 8), "bfloat16"), weight(8, 256).astype("bfloat16")
+    loss = (gc.gelu(x @ w, "tanh") @ weight(256, 8).astype("bfloat16")).sum() ** 2
+    kept, stored = (gc.compile(gc.grad(loss, x), disable=names) for names in ([], ["recompute_cheap_values"]))
+    assert kept.peak_memory(n=1000) < 1000 * 256 * 2 * 3 < stored.peak_memory(n=1000)
+    data = np.random.default_rng(0).standard_normal((9, 8))
+    np.testing.assert_array_equal(kept(x=data), stored(x=data))
+
+
 def test_work_on_weights_is_done_once_and_again_after_a_write(rng):
     x, w = gc.input("x", ("n", 8)), weight(8, 8)
     program, data = gc.compile(x @ gc.tanh(w @ w) + gc.exp(w).sum(0)), rng.standard_normal((3, 8), "float32")

@@ -12,6 +12,7 @@ from graphc.backends.llvm.template import (
     block_of,
     ceil_div,
     contiguity,
+    fetch_ahead,
     lanes_for,
     round_up,
     steps,
@@ -97,6 +98,7 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
     with serial.every_index(row, axes) as scope:
         for fold, total in zip(folds, totals):
             total.add(scope.spread(fold.inputs[0]))
+        fetch_ahead(scope, folds, axes[-1])
     return totals
 
 

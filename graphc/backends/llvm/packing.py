@@ -8,7 +8,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphc.backends.llvm import routines
-from graphc.backends.llvm.template import Span, Template, contiguity, is_whole_vectors, round_up, steps, sweep
+from graphc.backends.llvm.template import (
+    Span,
+    Template,
+    contiguity,
+    fetch_ahead,
+    is_whole_vectors,
+    round_up,
+    steps,
+    sweep,
+)
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
@@ -35,7 +44,9 @@ def row_major(template: Template, dtype: DType, majors: int, minors: int) -> Blo
 
 def in_panels(template: Template, dtype: DType, majors: int, minors: int) -> Block:
     width = template.host.panel_width(dtype)
-    panel_stride = round_up(majors, width) * width
+    panel_stride = (
+        round_up(majors, width) + 1
+    ) * width  # one more row, so that panels start in different sets
     return Block(
         template.scratch(dtype, round_up(minors, width) // width * panel_stride), majors, width, panel_stride
     )
@@ -65,6 +76,7 @@ def _pack_along(
         def store(lanes: Scope, at: Value) -> None:
             offset = at if block.panel_stride == width else at // width * block.panel_stride
             k.store(k.advance(block.data, row * block.stride), offset, lanes.spread(value))
+            fetch_ahead(lanes, [value], major.axes[-1])
 
         sweep(row_scope, minor, width, store, [value])
 

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.packing import Block, in_panels, pack, row_major
-from graphc.backends.llvm.template import Lowered, Span, Template, block_of, ceil_div, round_up, steps, sweep
+from graphc.backends.llvm.template import (
+    Lowered,
+    Span,
+    Template,
+    block_of,
+    ceil_div,
+    fetch_ahead,
+    round_up,
+    steps,
+    sweep,
+)
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.schedule.kernels import Product, Store, extent
@@ -16,12 +26,12 @@ from graphc.symbolic import Evaluator
 # Terms summed in registers before they are added to the total. A panel this deep stays in the L1 cache.
 # It fixes the order of the sum, so it must not depend on sizes or threads.
 _DEPTH = 256
-_MOST_ROWS = 240  # their packed block stays in the L2 cache
+_MOST_ROWS = 288  # their packed block stays in the L2 cache
 _MOST_COLUMNS = 1024
 _STRIP = 128  # columns that are packed, and later finished, together
 
 # In multiply-adds.
-_PACKING_COST = 8
+_PACKING_COST = 24
 _TASK_COST = 40_000
 
 
@@ -34,6 +44,7 @@ def finish_rows(
 
         def finish(lane_scope: Scope, at: Value) -> None:
             lane_scope.with_result(k.load(k.advance(sums.data, row * sums.stride), at, lanes)).store(stores)
+            fetch_ahead(lane_scope, [store.value for store in stores], rows.axes[-1])
 
         sweep(row_scope, columns, lanes, finish, [store.value for store in stores])
 

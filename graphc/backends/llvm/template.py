@@ -22,6 +22,7 @@ from graphc.schedule.kernels import Axes, Kernel, loads_in
 from graphc.symbolic import Dim, Evaluator, linear_in
 
 LINE = 64
+_STEPS_AHEAD = 8
 # Given the kernel's dims and the threads: the number of tasks, then the template's own arguments.
 Partition = Callable[[Evaluator, int], Sequence[int]]
 
@@ -132,6 +133,17 @@ def sweep(
         inside = scope.at_offset(tuple(leading), run)
         inside.hoist(needs)
         vectors(inside, last, first, count, lanes, lambda lane_scope, done: body(lane_scope, before + done))
+
+
+def fetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim) -> None:
+    """Ask for the vectors that `roots` load a few steps of `across` later: short runs defeat the hardware."""
+    for load in loads_in(roots):
+        offset, step = load["offset"], linear_in(load["offset"], across)
+        is_plain = len(load.inputs) == 1 and scope.vector is not None and linear_in(offset, scope.vector) == 1
+        if is_plain and step is not None and step != 0:
+            ahead = scope.size(offset + step * _STEPS_AHEAD, first_lane=True)
+            for first in range(0, scope.lanes, LINE // load.dtype.itemsize):
+                scope.k.statement("prefetch", scope.buffers[load["slot"]], ahead + first, level=2)
 
 
 def lanes_for(axis: Dim, most: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -95,8 +94,7 @@ class Compiler:
             if isinstance(code, str)
             else cl.Program(context, context.devices, [code])
         )
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
+        program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
         return program
 
     def _failure(self, text: str, log: str) -> DeviceError:

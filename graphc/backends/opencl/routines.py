@@ -1,9 +1,10 @@
-"""A plan's kernels, each lowered by the best tier that takes it, and built as one program for each tier."""
+"""A plan's kernels, each lowered by the best tier that takes it, and built."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -73,9 +74,19 @@ class RoutineBuilder:
             case: {stage: source_of(stage, setting.hardware, case[1]) for stage in lowering.stages}
             for case, lowering in taken.items()
         }
-        everything = (source for stages in sources.values() for source in stages.values())
-        program, compiled = self._compiler.build(everything, tier.rewrite_binary)
-        routines.update(
-            (case, Routine(lowering, case[1], sources[case], program)) for case, lowering in taken.items()
-        )
-        return compiled
+        # NVIDIA's compiler is slow on tensor-core kernels, but runs on several threads at once.
+        batches = [[case] for case in taken] if setting.hardware.capability else [list(taken)]
+
+        def built(batch: list[_Case]) -> tuple[cl.Program, bool]:
+            return self._compiler.build(
+                (source for case in batch for source in sources[case].values()), tier.rewrite_binary
+            )
+
+        with (
+            warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
+            ThreadPoolExecutor() as threads,
+        ):
+            programs = list(threads.map(built, batches))
+        for batch, (program, _) in zip(batches, programs):
+            routines.update((case, Routine(taken[case], case[1], sources[case], program)) for case in batch)
+        return any(compiled for _, compiled in programs)
