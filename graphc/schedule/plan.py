@@ -12,6 +12,7 @@ from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT
 from graphc.ir.structured import ARGSORT
 from graphc.schedule.buffers import Buffer, Home, Launch
+from graphc.schedule.bundles import bundle_small_updates
 from graphc.schedule.fusion import Group, fuse
 from graphc.schedule.launches import Launcher
 from graphc.schedule.memory import assign_slots, overwritten
@@ -120,4 +121,7 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
     for group in groups:
         launcher.add(group)
     outputs, updates = ([buffers[root] for root in roots] for roots in (graph.outputs, graph.updates))
-    return Table(launcher.launches, outputs, updates, results, assign_slots(launcher.launches))
+    launches = launcher.launches
+    if "bundle_small_updates" in fusions:
+        launches = bundle_small_updates(launches, target.buffers_for_each_kernel)
+    return Table(launches, outputs, updates, results, assign_slots(launches))

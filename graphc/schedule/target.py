@@ -22,6 +22,7 @@ FUSIONS = {
     "tile_attention": "attention is one kernel that never holds the scores",
     "recompute_cheap_values": "a later kernel works a value out again, where that is cheaper than storing it",
     "prepare_weights": "work on weights alone, packing included, is done once",
+    "bundle_small_updates": "small elementwise updates share a launch",
     "update_in_place": "updates and `at` writes reuse their buffer",
 }
 

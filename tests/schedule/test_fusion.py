@@ -101,6 +101,19 @@ def test_a_cache_row_and_an_optimizer_step_take_no_memory():
     assert (step.stats.kernels, step.peak_memory()) == (1, 0)
 
 
+def test_small_parameters_share_a_launch(device, rng):
+    shapes = [(3,), (5, 7), (64,), (2, 3, 4), (100, 100), (33,), (129,), (8, 8)]
+    starts, gradients = ([rng.standard_normal(shape, "float32") for shape in shapes] for _ in range(2))
+    parameters = [gc.Parameter(start) for start in starts]
+    turned = [gc.tensor(gradient.T).T for gradient in gradients]
+    step = gc.compile((), device, updates=gc.optim.SGD(parameters, 0.5, momentum=0.5).updates(grads=turned))
+    assert step.stats.kernels <= 3
+    step()
+    step()
+    for parameter, start, gradient in zip(parameters, starts, gradients):
+        np.testing.assert_allclose(parameter.numpy(), start - 1.25 * gradient, rtol=1e-5, atol=1e-6)
+
+
 def test_a_backward_pass_keeps_only_what_an_activation_is_made_from():
     x, w = gc.input("x", ("n", 8), "bfloat16"), weight(8, 256).astype("bfloat16")
     loss = (gc.gelu(x @ w, "tanh") @ weight(256, 8).astype("bfloat16")).sum() ** 2

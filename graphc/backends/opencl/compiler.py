@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +59,11 @@ def source_of(stage: Stage, hardware: Hardware, guarded: bool) -> Source:
     head = f"kernel __attribute__((reqd_work_group_size({stage.group_size}, 1, 1)))\nvoid "
     name = "k" + hashlib.sha256((head + text).encode()).hexdigest()[:16]
     return Source(name, head + name + text)
+
+
+def without_chatter() -> AbstractContextManager[object]:
+    """pyopencl warns of whatever a driver prints while it builds. The filter is the whole process's."""
+    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
 
 
 class Compiler:

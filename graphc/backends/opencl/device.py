@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyopencl as cl
 
-from graphc.backends.opencl.compiler import Compiler, Source
+from graphc.backends.opencl.compiler import Compiler, Source, without_chatter
 from graphc.backends.opencl.executable import Executable
 from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware
 from graphc.backends.opencl.memory import DeviceMemory, claim_process
@@ -35,7 +35,8 @@ class OpenCLDevice:
         context = cl.Context([handle])
         compiler = Compiler(context, hardware)
         self.routines = RoutineBuilder(compiler, tiers_for(hardware))
-        compiler.build([_PROBE])
+        with without_chatter():
+            compiler.build([_PROBE])
         self._memory = DeviceMemory(context, hardware)
         self.memory: Memory = self._memory
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from graphc.backends.opencl.compiler import Compiler, Source, source_of
+from graphc.backends.opencl.compiler import Compiler, Source, source_of, without_chatter
 from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier
 from graphc.errors import DeviceError
 from graphc.ir.dtypes import DType
@@ -83,7 +83,7 @@ class RoutineBuilder:
             )
 
         with (
-            warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
+            without_chatter(),
             ThreadPoolExecutor() as threads,
         ):
             programs = list(threads.map(built, batches))
