@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+import timeit
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -97,13 +98,8 @@ def _attention_back_ends(x: torch.Tensor) -> dict[str, SDPBackend | None]:
 
 
 def _compiled(module: nn.Module, x: torch.Tensor) -> Callable[[torch.Tensor], Any]:
-    def forward(x: torch.Tensor) -> Any:
-        return module(x)
-
-    # Compiled code is cached by code object, so each attention back end needs its own.
-    forward.__code__ = forward.__code__.replace()
     settings = {"max_autotune": True, "triton.cudagraphs": True} if x.is_cuda else {}
-    return torch.compile(forward, options={"freezing": True, **settings})
+    return torch.compile(module, options={"freezing": True, **settings})
 
 
 def _onnx_runtime(module: nn.Module, x: torch.Tensor, opset: int, threads: int) -> Contender:
@@ -126,11 +122,17 @@ def contenders(model: gc.nn.Module, data: NDArray[Any], options: argparse.Namesp
     console.print(
         f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if x.is_cuda else 'the CPU'}"
     )
-    found = {}
-    for suffix, attention in _attention_back_ends(x).items():
+    found, back_ends = {}, _attention_back_ends(x)
+    for suffix, attention in back_ends.items():
         found[f"PyTorch{suffix}"] = _pytorch(module, x, attention, options.read_back)
-        if options.compiled:
-            found[f"torch.compile{suffix}"] = _pytorch(_compiled(module, x), x, attention, options.read_back)
+    if options.compiled:  # attention stays a library call, so the best one in eager mode is the best here
+        suffix = min(
+            back_ends,
+            key=lambda suffix: min(timeit.repeat(found[f"PyTorch{suffix}"].run, repeat=3, number=1)),
+        )
+        found[f"torch.compile{suffix}"] = _pytorch(
+            _compiled(module, x), x, back_ends[suffix], options.read_back
+        )
     if not x.is_cuda and options.dtype != "bfloat16":  # for which ONNX Runtime has no CPU kernels
         for opset in _OPSETS:
             found[f"ONNX Runtime, opset {opset}"] = _onnx_runtime(module, x, opset, options.threads)
