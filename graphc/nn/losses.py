@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from graphc.autodiff.reverse import Gradients
 from graphc.autodiff.rules import RULES
 from graphc.errors import DTypeError, ShapeError, UsageError
@@ -28,7 +26,7 @@ from graphc.tensors.operands import (
 from graphc.tensors.reductions import reduce
 
 # PyTorch's bounds, which keep the loss of a sure and wrong answer finite, and its gradient.
-_LOWEST_LOG, _STEEPEST = -100.0, 1e12
+_LOWEST_LOG, _LOWEST_VARIANCE = -100.0, 1e-12
 
 
 def _reduced(losses: Tensor, reduction: str, op: str) -> Tensor:
@@ -150,11 +148,23 @@ def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Ten
     return _reduced((x - y) * (x - y), reduction, "mse_loss")
 
 
-def _floored(log: Callable[[Tensor], Tensor], x: Tensor, pole: float) -> Tensor:
-    """`log(x)`, but at least -100. Next to its pole it is a line, whose slope is steep but finite."""
-    near = maths.abs(x - pole) < 1 / _STEEPEST
-    line = maths.maximum(log(x.detach()), _LOWEST_LOG) + (x - x.detach()) * _STEEPEST
-    return maths.where(near, line, log(maths.where(near, 1, x)))
+def _floored_logs(p: Tensor) -> tuple[Tensor, Tensor]:
+    return maths.maximum(maths.log(p), _LOWEST_LOG), maths.maximum(maths.log1p(-p), _LOWEST_LOG)
+
+
+@composite
+def BINARY_SURPRISE(p: Tensor, target: Tensor) -> Tensor:
+    log_yes, log_no = _floored_logs(p)
+    return (target - 1) * log_no - target * log_yes
+
+
+def _binary_surprise_gradient(g: Tensor, y: Tensor, p: Tensor, target: Tensor) -> Gradients:
+    """Through the logs it would be NaN at 0 and 1."""
+    log_yes, log_no = _floored_logs(p)
+    return [g * (p - target) / maths.maximum(p * (1 - p), _LOWEST_VARIANCE), g * (log_no - log_yes)]
+
+
+RULES[BINARY_SURPRISE] = _binary_surprise_gradient
 
 
 def binary_cross_entropy(
@@ -162,8 +172,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """`-(target * log(input) + (1 - target) * log(1 - input))`, for probabilities. No log is below -100."""
     op = "binary_cross_entropy"
-    x, y = _alike(input, target, op)
-    losses = (y - 1) * _floored(maths.log1p, -x, -1) - y * _floored(maths.log, x, 0)
+    losses = apply(BINARY_SURPRISE, *_alike(input, target, op))
     return _reduced(losses if weight is None else losses * weight, reduction, op)
 
 
