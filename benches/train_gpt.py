@@ -28,7 +28,7 @@ import graphc as gc
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from gpt import GPT, Config
 
-ADAMW = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 ON_CPU = {"layers": 4, "width": 256, "heads": 4, "vocabulary": 256, "batch": 16, "tokens": 128}
 ON_GPU = {"layers": 12, "width": 768, "heads": 12, "vocabulary": 50257, "batch": 8, "tokens": 1024}
 PEERS = {"torch": "PyTorch", "compiled": "torch.compile", "jax": "JAX"}

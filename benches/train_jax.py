@@ -37,7 +37,7 @@ def training_step(
     weights: Mapping[str, Any], config: Any, adamw: Mapping[str, Any], options: argparse.Namespace
 ) -> Callable[[Any, Any], float]:
     os.environ["NPROC"] = str(options.threads)  # XLA sizes its thread pool by it
-    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
     lr, (beta1, beta2) = adamw["lr"], adamw["betas"]
 
     @partial(jax.jit, donate_argnums=0)
@@ -59,7 +59,8 @@ def training_step(
 
     def step(ids: Any, targets: Any) -> float:
         nonlocal state
-        state, loss = jax.block_until_ready(update(state, ids, targets))
+        state, loss = update(state, ids, targets)
+        jax.block_until_ready(state)  # type: ignore[no-untyped-call]
         return float(loss)
 
     return step

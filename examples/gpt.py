@@ -38,7 +38,8 @@ class Block(nn.Module):
         )
         mixed = gc.attention(q, k, v, causal=True).swapaxes(1, 2).reshape(x.shape)
         x = x + self.dropout(self.projection(mixed))
-        return x + self.dropout(self.down(gc.gelu(self.up(self.norm2(x)), approximate="tanh")))
+        change: gc.Tensor = self.dropout(self.down(gc.gelu(self.up(self.norm2(x)), approximate="tanh")))
+        return x + change
 
 
 class GPT(nn.Module):
@@ -63,7 +64,7 @@ class GPT(nn.Module):
 
     def forward(self, ids: gc.Tensor) -> gc.Tensor:
         x = self.tokens(ids) + self.positions.weight[: ids.shape[1]]
-        return self.norm(self.blocks(x)) @ self.tokens.weight.T
+        return gc.matmul(self.norm(self.blocks(x)), self.tokens.weight.T)
 
     def loss(self, ids: gc.Tensor, targets: gc.Tensor) -> gc.Tensor:
         return nn.cross_entropy(self(ids), targets, axis=-1)

@@ -54,12 +54,12 @@ def train(options: argparse.Namespace) -> None:
     training: tools.Curve = []
     held_out: tools.Curve = []
     with tools.progress() as bar:
-        task = bar.add_task("Training", total=steps, loss=float("nan"))
+        task = bar.add_task("Training", total=steps, note="")
         for epoch in range(1, options.epochs + 1):
             for batch in batches:
                 training.append((len(training) + 1, float(step(batch))))
                 schedule.step()
-                bar.update(task, advance=1, loss=training[-1][1])
+                bar.update(task, advance=1, note=f"loss {training[-1][1]:.3f}")
             error, right = evaluate(images=unseen, labels=unseen_labels)
             held_out.append((len(training), float(error)))
             print(f"epoch {epoch:2}: held-out loss {error:.4f}, accuracy {right / len(unseen):.1%}")

@@ -123,14 +123,14 @@ def train(options: argparse.Namespace) -> None:
     evaluate = gc.compile(model.eval().loss(ids, targets), device, threads=world.threads)
 
     with tools.progress(shown=leads) as bar:
-        task = bar.add_task("Training", total=options.steps, completed=schedule.last_epoch, loss=float("nan"))
+        task = bar.add_task("Training", total=options.steps, completed=schedule.last_epoch, note="")
         for number in range(schedule.last_epoch + 1, options.steps + 1):
             latest = step(world.shard(next(iter(batches))))
             if not np.isfinite(latest):
                 raise Mistake(f"the loss is {latest} at step {number}; try a lower --lr")
             schedule.step()
             curves["training batch"].append((number, latest))
-            bar.update(task, advance=1, loss=latest)
+            bar.update(task, advance=1, note=f"loss {latest:.3f}")
             if leads and (number % REPORT_EVERY == 0 or number == options.steps):
                 curves["held out"].append((number, float(evaluate(unseen))))
                 print(f"step {number}: training loss {latest:.4f}, held out {curves['held out'][-1][1]:.4f}")

@@ -46,12 +46,12 @@ def parser(description: str | None, plot: str) -> argparse.ArgumentParser:
 
 
 def progress(shown: bool = True) -> Progress:
-    """A bar whose tasks have a `loss` field. It is drawn only on a terminal."""
+    """A bar whose tasks have a `note` field. It is drawn only on a terminal."""
     console = Console()
     columns = (
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
-        TextColumn("loss {task.fields[loss]:.3f}"),
+        TextColumn("{task.fields[note]}"),
     )
     return Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal))
 
@@ -61,8 +61,8 @@ def plot_losses(curves: Mapping[str, Curve], title: str, path: Path, scale: str 
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (name, curve), style in zip(curves.items(), ({"linewidth": 0.8}, {"marker": "o", "markersize": 4})):
-        axes.plot(*zip(*curve), label=name, **style)
+    for (name, curve), style in zip(curves.items(), ("-", "o-")):
+        axes.plot(*zip(*curve), style, label=name, linewidth=1, markersize=4)
     axes.set(xlabel="step", ylabel="cross-entropy (nats)", yscale=scale)
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
