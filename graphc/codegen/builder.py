@@ -146,6 +146,10 @@ class Builder:
         x, y, z = self.matched(a, b, c)
         return self.pure("fma", x, y, z) if x.dtype.kind == "f" else x * y + z
 
+    def quotient(self, a: Value, b: Value) -> Value:
+        """`a / b` to the last place or so, for finite floats and a divisor far from 0 and from overflow."""
+        return a / b
+
     def select(self, condition: Value, chosen: Operand, other: Operand) -> Value:
         a, b = self.matched(chosen, other)
         if condition.constant is not None:

@@ -98,7 +98,7 @@ def _sigmoid(k: Builder, x: Value) -> Value:
     rest, exponent = _reduce(k, _clamp(k, -105, 20, x), _LN2_PARTS, _BIAS + lift)
     terms = [term * (-1) ** degree * 2**lift for degree, term in enumerate((1, *coefficients.EXP))]
     scale = _power_of_two(k, exponent)
-    return scale / (scale + _polynomial(k, rest, terms))
+    return k.quotient(scale, scale + _polynomial(k, rest, terms))
 
 
 def _small_expm1(k: Builder, x: Value) -> Value:
@@ -117,7 +117,7 @@ def _tanh(k: Builder, x: Value) -> Value:
     rest, exponent = _reduce(k, size + size, [_LN2], _BIAS)
     scale = _power_of_two(k, exponent)
     grown = k.fma(scale, _small_expm1(k, rest), scale - 1)
-    return _flip_sign(k, grown / (grown + 2), x)
+    return _flip_sign(k, k.quotient(grown, grown + 2), x)
 
 
 def _erf(k: Builder, x: Value) -> Value:
@@ -130,7 +130,7 @@ def _erf(k: Builder, x: Value) -> Value:
     # reaches it exactly. Taking below from gap, not the reverse, halves the effect of gap's rounding.
     gap = k.fma(k.fma(square, _polynomial(k, square, [2 * term for term in later]), -above), 0.5, first)
     both = above * k.fma(above, 0.5, gap)
-    return _flip_sign(k, both / k.fma(gap, gap, both), x)
+    return _flip_sign(k, k.quotient(both, k.fma(gap, gap, both)), x)
 
 
 def _binade(k: Builder, x: Value) -> Value:

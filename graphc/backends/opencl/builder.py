@@ -64,6 +64,12 @@ class GroupBuilder(Builder):
             return parts[0]
         return self.pure("joined", *parts, lanes=sum(part.lanes for part in parts))
 
+    def quotient(self, a: Value, b: Value) -> Value:
+        """The hardware's rough reciprocal and one correction: a third of a full division's instructions."""
+        reciprocal = self.library("native_recip", b)
+        rough = a * reciprocal
+        return self.fma(self.fma(-rough, b, a), reciprocal, rough)
+
     def ceil_div(self, number: Value, divisor: Operand) -> Value:
         return (number + divisor - 1) // divisor
 

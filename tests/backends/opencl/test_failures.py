@@ -161,7 +161,7 @@ def test_a_failed_build_keeps_its_source_and_log(altered, monkeypatch):
 @pytest.mark.parametrize("lower", [unbuildable, greedy])
 def test_a_refused_tier_warns_once_and_gives_way(altered, monkeypatch, lower):
     monkeypatch.setattr(tiers, "TIERS", [Tier("tuned", lambda _: True, lower), PORTABLE])
-    altered()
+    altered(capability=None)  # so that the reported local memory is the limit
     with pytest.warns(RuntimeWarning, match="tuned"):
         assert doubling()(x=[1]) == 2
     with warnings.catch_warnings(action="error"):
