@@ -110,20 +110,31 @@ def _replayed(function: Callable[..., torch.Tensor], sets: Sequence[Sequence[tor
     return Contender(run, lambda result: as_array(result.flatten()[-_CHECKED:]))
 
 
+def _copied(
+    values: Sequence[torch.Tensor], case: Case, copies: int, options: argparse.Namespace
+) -> list[list[gc.Tensor]]:
+    """Sets of inputs that each hold `values`, copied on the device."""
+    sources, *sets = (
+        [gc.input(f"x{copy}_{at}", shape, options.dtype) for at, shape in enumerate(case.shapes)]
+        for copy in range(copies + 1)
+    )
+    copy = gc.compile(
+        (), options.device, updates={x: source for inputs in sets for x, source in zip(inputs, sources)}
+    )
+    copy({source.name: value.cpu() for source, value in zip(sources, values)})
+    return sets
+
+
 def _race(case: Case, against_copy: bool, options: argparse.Namespace) -> dict[str, harness.Times]:
     copies = min(math.ceil(_SECONDS_OF_WORK * case.rate / case.work), _MOST_COPIES)
     sizes = [[case.dims.get(size, size) for size in shape] for shape in case.shapes]  # type: ignore[arg-type]
     first = [torch.randn(shape, device="cuda").to(getattr(torch, options.dtype)) for shape in sizes]
-    arrays = [as_array(x).astype(options.dtype) for x in first]
-    outputs = []
-    for copy in range(copies):
-        inputs = [gc.input(f"x{copy}_{at}", shape, options.dtype) for at, shape in enumerate(case.shapes)]
-        outputs.append(case.ours(*(x.set(array) for x, array in zip(inputs, arrays))))
+    outputs = [case.ours(*inputs) for inputs in _copied(first, case, copies, options)]
     program, sets = gc.compile(outputs, options.device), [[x.clone() for x in first] for _ in range(copies)]
     contenders = {
         "graphc": Contender(
             lambda: program.realize()[-1],
-            lambda y: y.reshape(-1)[-_CHECKED:].numpy(device=options.device),
+            lambda y: y.numpy().ravel()[-_CHECKED:],
         ),
         "PyTorch": _replayed(case.theirs, sets),
     }

@@ -116,7 +116,8 @@ def store_less(
     place = {node: at for at, node in enumerate(read_by)}
     changed: set[Group] = set()
     for group in groups:
-        chooser, kept = _Chooser(group, group_of, read_by, stored), {}
+        chooser = _Chooser(group, group_of, read_by, stored)
+        kept: dict[Node, Member] = {}
         for node in (node for node in group.members if node in readers and node not in stored):
             recipe = chooser.cheapest(node, None, len(readers[node]))
             assert recipe is not None

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import graphc as gc
-from graphc.testing.error import nmse, tolerance
+from graphc.report.error import nmse, tolerance
 from tests.property import bounded
 from tests.tensors.op_cases import GROUPS, OPERANDS, VIEWS
 

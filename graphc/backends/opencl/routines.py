@@ -74,8 +74,8 @@ class RoutineBuilder:
             case: {stage: source_of(stage, setting.hardware, case[1]) for stage in lowering.stages}
             for case, lowering in taken.items()
         }
-        # NVIDIA's compiler is slow on tensor-core kernels, but runs on several threads at once.
-        batches = [[case] for case in taken] if setting.hardware.capability else [list(taken)]
+        # Each program costs a fixed time, which only tensor-core kernels dwarf: they are built singly.
+        batches = [list(taken)] if tier is self.tiers[-1] else [[case] for case in taken]
 
         def built(batch: list[_Case]) -> tuple[cl.Program, bool]:
             return self._compiler.build(
