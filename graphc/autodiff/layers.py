@@ -27,18 +27,19 @@ def log_softmax(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradi
     return [g - maths.exp(x.log_softmax(axes)) * g.sum(axes, keepdims=True)]
 
 
-def rms_norm(g: Tensor, y: Tensor, x: Tensor, *affine: Tensor, eps: float, has_weight: bool) -> list[Tensor]:
+def rms_norm(g: Tensor, y: Tensor, x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool) -> Gradients:
     scale = maths.rsqrt((x * x).mean(-1, keepdims=True) + eps)
     normalised = x * scale
     weighted = g * affine[0] if has_weight else g
     to_x = (weighted - normalised * (weighted * normalised).mean(-1, keepdims=True)) * scale
-    return [to_x, *(g * normalised if has_weight and at == 0 else g for at in range(len(affine)))]
+    return [to_x, None, *(g * normalised if has_weight and at == 0 else g for at in range(len(affine)))]
 
 
-def layer_norm(g: Tensor, y: Tensor, x: Tensor, *affine: Tensor, eps: float, has_weight: bool) -> Gradients:
+def layer_norm(g: Tensor, y: Tensor, x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool) -> Gradients:
     """It is the RMS norm of the centred input, and centring is its own transpose."""
-    to_centred, *to_affine = rms_norm(g, y, _centred(x), *affine, eps=eps, has_weight=has_weight)
-    return [_centred(to_centred), *to_affine]
+    to_centred, *others = rms_norm(g, y, _centred(x), eps, *affine, has_weight=has_weight)
+    assert to_centred is not None
+    return [_centred(to_centred), *others]
 
 
 def _centred(x: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from graphc.ir.sources import CONSTANT, FORMULA, value_of
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, formula_of
 from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
 
+_Atoms = dict[tuple[Atom, bool], Value]
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -66,24 +68,36 @@ class Scope:
         return self.with_result(products[0], **dict(zip(["second"], products[1:])))
 
     def size(self, formula: Size, first_lane: bool = False) -> Value:
+        return self._size(formula, first_lane, {})
+
+    def _size(self, formula: Size, first_lane: bool, known: _Atoms) -> Value:
         if isinstance(formula, int):
             return self.k.index(formula)
         step = linear_in(formula, self.vector) if self.vector is not None and not first_lane else None
         if step is not None and step != 0:
-            return self.size(formula, True) + self.k.ramp(self.lanes, self.k.index_dtype) * self.size(step)
+            return self._size(formula, True, known) + self.k.ramp(self.lanes, self.k.index_dtype) * self.size(
+                step
+            )
         terms = []
         for monomial, factor in formula.terms:
             term = self.k.index(factor)
-            for value in sorted((self._atom(atom, first_lane) for atom in monomial), key=_slowest_first):
+            for value in sorted(
+                (self._atom(atom, first_lane, known) for atom in monomial), key=_slowest_first
+            ):
                 term = term * value
             terms.append(term)
         return sum(sorted(terms, key=_slowest_first), self.k.index(0))
 
-    def _atom(self, atom: Atom, first_lane: bool) -> Value:
+    def _atom(self, atom: Atom, first_lane: bool, known: _Atoms) -> Value:
         if atom.is_variable:
             spread = atom.size == self.vector and not first_lane
             return self.bound[atom.size] + (self.k.ramp(self.lanes, self.k.index_dtype) if spread else 0)
-        left, right = (self.size(arg, first_lane) for arg in atom.args)
+        if (atom, first_lane) not in known:
+            known[atom, first_lane] = self._compound(atom, first_lane, known)
+        return known[atom, first_lane]
+
+    def _compound(self, atom: Atom, first_lane: bool, known: _Atoms) -> Value:
+        left, right = (self._size(arg, first_lane, known) for arg in atom.args)
         if atom.op in ("min", "max"):
             return self.k.minimum(left, right) if atom.op == "min" else self.k.maximum(left, right)
         if all(map(nonnegative, atom.args)):

@@ -11,6 +11,7 @@ import numpy as np
 from graphc.autodiff import grad
 from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
+from graphc.ir.graph import walk
 from graphc.nn.state import load_state
 from graphc.optim.groups import parameter_list
 from graphc.tensors import Tensor, maths
@@ -49,7 +50,13 @@ def paired_gradients(
         raise UsageError(f"{caller}: give either a loss, as in updates(loss), or updates(grads=[...])")
     trained = trainable(parameters, caller)
     if loss is not None:
-        return dict(zip(trained, grad(loss, trained)))
+        gradients = grad(loss, trained)
+        if set(walk([loss.node])).isdisjoint(parameter.node for parameter in trained):
+            raise UsageError(
+                f"{caller}: the loss uses none of these parameters, so nothing would be trained. "
+                "A model's astype makes new ones: call it before model.parameters()"
+            )
+        return dict(zip(trained, gradients))
     given = _listed(grads, caller)
     if len(given) not in (len(parameters), len(trained)):
         frozen = f", {len(trained)} of them trainable" * (len(trained) < len(parameters))

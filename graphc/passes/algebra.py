@@ -16,6 +16,8 @@ from graphc.passes.engine import rule, rules_in
 from graphc.symbolic import Evaluator, product
 from graphc.tensors.operands import cast, widen, wrap
 
+SMALL_POWERS = (1, 2, 3, 4)
+
 
 @rule(ew.Elementwise)
 def fold_constants(node: Node) -> Node | None:
@@ -85,7 +87,7 @@ def multiply_by_exact_reciprocal(node: Node) -> Node | None:
 def multiply_out_small_power(node: Node) -> Node | None:
     """Products are far cheaper than a general power, and for these exponents as accurate."""
     base, exponent = widen(wrap(node.inputs[0])), value_of(node.inputs[1])
-    if exponent not in (1, 2, 3, 4):
+    if exponent not in SMALL_POWERS:
         return None
     square = base * base
     return cast([base, square, square * base, square * square][int(exponent) - 1], node.dtype).node

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from graphc.ir.dtypes import HALVES
+from graphc.ir import dtypes
 from graphc.ir.elementwise import STOP_GRADIENT
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
 from graphc.ir.structured import SCATTER, Composite
 from graphc.passes import algebra, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
+from graphc.symbolic import at_most, nominal
 from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, SIDE_RESULT
-from graphc.tensors.operands import cast, widen, wrap
+from graphc.tensors.operands import apply, cast, wrap
 
+_FEW_TERMS, _SMALL_TABLE = 256, 1 << 20
 SIMPLIFIERS = [*views.RULES, *algebra.RULES]
 RULES = [*recognise.RULES, *SIMPLIFIERS]
 
 
-def _accumulated_wide(scatter: Node) -> Node | None:
-    """16-bit floats add up in float32, and a scatter's kernel adds in its buffer."""
-    if not scatter["add"] or scatter.dtype not in HALVES:
+def _accumulated_wide(scatter: Node, has_float64: bool) -> Node | None:
+    """A scatter's kernel adds term by term in its buffer, so the buffer's type decides how accurate that is.
+
+    A small table that takes many terms, such as a histogram, adds up in float64. A large one would double.
+    """
+    if not scatter["add"] or not dtypes.is_float(scatter.dtype):
         return None
-    wide = (widen(wrap(source)).node for source in scatter.inputs)
-    return cast(wrap(SCATTER(*wide, **scatter.attributes)), scatter.dtype).node
+    table, values, *indices = map(wrap, scatter.inputs)
+    is_crowded = not at_most(indices[0].size, _FEW_TERMS) and nominal(table.size) <= _SMALL_TABLE
+    wide = dtypes.float64 if is_crowded and has_float64 else dtypes.working(scatter.dtype)
+    return cast(
+        apply(SCATTER, cast(table, wide), cast(values, wide), *indices, **scatter.attributes), scatter.dtype
+    ).node
 
 
 def _describes_its_first_input(statistic: Node) -> bool:
@@ -36,7 +45,11 @@ def _describes_its_first_input(statistic: Node) -> bool:
 
 
 def optimize(
-    graph: Graph, disabled: Collection[str], has_kernel: Callable[[Node], bool], log: list[Firing]
+    graph: Graph,
+    disabled: Collection[str],
+    has_kernel: Callable[[Node], bool],
+    has_float64: bool,
+    log: list[Firing],
 ) -> Graph:
     """Recognise and simplify, then open up the composites that the target has no kernel for, and simplify.
 
@@ -49,7 +62,7 @@ def optimize(
             return SIDE_RESULT(node.inputs[0], name=node["name"])
         if isinstance(node.op, Composite):
             return None if has_kernel(node) else node.op.body(node)
-        return _accumulated_wide(node) if node.op is SCATTER else node.inputs[0]
+        return _accumulated_wide(node, has_float64) if node.op is SCATTER else node.inputs[0]
 
     # Attention over one key is still attention, so thin products wait until it has been recognised.
     early = [rule for rule in RULES if rule.name not in disabled and rule is not algebra.sum_thin_product]

@@ -61,7 +61,8 @@ def split_preparations(
         return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
     def is_worth_keeping(node: Node) -> bool:
-        computes = bool(node.inputs) and not isinstance(node.op, View)
+        # A scalar is quicker to work out in the run than in a program of its own.
+        computes = bool(node.inputs) and not isinstance(node.op, View) and node.size != 1
         return computes and is_compact(node) and node.op is not ATTENTION  # its side results need its kernel
 
     # From the results down, so that the largest piece of weight work is the one that is kept.

@@ -9,10 +9,13 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from graphc.backends import open_device
+from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
+from graphc.ir.elementwise import POW
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT, LEAF, scalar_of
+from graphc.ir.sources import CONSTANT, LEAF, scalar_of, value_of
+from graphc.passes.algebra import SMALL_POWERS
 from graphc.program.program import Program
 from graphc.program.structure import flatten
 from graphc.tensors.core import Tensor
@@ -36,6 +39,8 @@ def _structure(order: Sequence[Node], roots: Sequence[Node]) -> int:
             node.shape,
             node.dtype,
             *map(numbers.get, node.inputs),
+            # These are multiplied out, which rounds otherwise than a power read at run time.
+            node.op is POW and value_of(node.inputs[1]) in SMALL_POWERS and value_of(node.inputs[1]),
             *(() if node.op is LEAF else node.attributes.values()),
         )
         for node in numbers
@@ -85,11 +90,13 @@ def _program(roots: Sequence[Node], device: str | None, optimize: bool) -> Progr
 
 def _dims_of(program: Program, dims: Mapping[str, int] | None) -> dict[str, int]:
     """One dict of dims may serve several tensors, not all of which use every dim."""
+    if not isinstance(dims, Mapping | None):
+        raise UsageError(f"dims is a dict from names to sizes, not {dims!r}")
     return {str(name): size for name, size in (dims or {}).items() if str(name) in program.dims}
 
 
-def _fixed_value(tensor: Tensor) -> Contents | None:
-    return tensor.storage.contents if tensor.is_leaf else None
+def _has_value(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.storage.contents is not None
 
 
 def retrieve(
@@ -97,9 +104,8 @@ def retrieve(
 ) -> tuple[Array, ...]:
     """The values of several tensors, from one run and one sync."""
     named, assemble = flatten(outputs)
-    values = [_fixed_value(tensor) for _, tensor in named]
-    if all(values) and not (device and named):
-        results = [value.to_numpy() for value in values if value]
+    if all(_has_value(tensor) for _, tensor in named) and not (device and named):
+        results = [tensor.storage.snapshot() for _, tensor in named]
     else:
         program = _program([tensor.node for _, tensor in named], device, optimize)
         results = program(_dims_of(program, dims))
@@ -107,7 +113,7 @@ def retrieve(
 
 
 def realize(tensor: Tensor, device: str | None, optimize: bool, dims: Mapping[str, int] | None) -> Tensor:
-    if (value := _fixed_value(tensor)) and not device:
-        return leaf_of(Contents(value.to_numpy()))
+    if tensor.is_leaf and not device and (value := tensor.storage.snapshot()) is not None:
+        return leaf_of(Contents(value))
     program = _program([tensor.node], device, optimize)
     return program.realize(_dims_of(program, dims))[0]  # type: ignore[no-any-return]

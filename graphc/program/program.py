@@ -14,6 +14,7 @@ from graphc.ir.node import Node
 from graphc.passes.trace import trace
 from graphc.program.structure import flatten
 from graphc.report import explain, profile
+from graphc.runtime.binding import dim_value
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.runtime.runner import Runner
 from graphc.symbolic import Size, dim, substitute
@@ -44,7 +45,7 @@ class Stats:
 
 
 def _disabled(optimize: bool, names: Iterable[str]) -> frozenset[str]:
-    chosen = frozenset([names] if isinstance(names, str) else names)
+    chosen = frozenset(map(str, [names] if isinstance(names, str) else names or ()))
     for name in sorted(chosen - OPTIMIZATIONS):
         near = difflib.get_close_matches(name, OPTIMIZATIONS, n=3) or sorted(OPTIMIZATIONS)
         raise UsageError(f"disable: there is no rule or fusion {name!r}; try {', '.join(near)}")
@@ -127,12 +128,10 @@ class Program:
 
     def peak_memory(self, values: Mapping[str, int] | None = None, /, **named: int) -> Size:
         """Bytes of intermediates and outputs, without running. Dims that are left out stay in the formula."""
-        given = {**(values or {}), **named}
+        given = {str(name): size for name, size in {**(values or {}), **named}.items()}
         if unknown := sorted(given.keys() - self._runner.trace.dims):
             raise UsageError(f"peak_memory: the program has no dim {unknown[0]!r}; its dims are {self.dims}")
-        sizes: dict[Any, Size] = {
-            dim(name): as_int(size, "peak_memory", f"dim '{name}'") for name, size in given.items()
-        }
+        sizes: dict[Any, Size] = {dim(name): dim_value(name, size) for name, size in given.items()}
         return substitute(self._runner.compilation.plan.peak_memory, sizes)
 
     def explain(self, *, source: int | None = None) -> str:

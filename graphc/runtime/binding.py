@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from graphc.errors import ShapeError, UsageError
+from graphc.errors import LimitError, ShapeError, UsageError
 from graphc.ir.node import Node
 from graphc.passes.trace import Trace
 from graphc.symbolic import Dim, Evaluator, dim, linear_in, substitute, variables
+from graphc.tensors.operands import as_int
 
 
 def _name(leaf: Node) -> str:
     return f"input '{leaf['storage'].name}'"
+
+
+def dim_value(name: object, value: object) -> int:
+    size = as_int(value, "the call", f"dim '{name}'")
+    if size < 0:
+        raise ShapeError(f"dim '{name}' cannot be negative, but the call gives {size}")
+    if size >= 2**62:
+        raise LimitError(f"dim '{name}' must be below 2**62, but the call gives {size}")
+    return size
 
 
 def _solve(formula: Dim, actual: int, values: Mapping[str, int]) -> tuple[str, int] | None:

@@ -19,6 +19,7 @@ from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Contents
 
+_DERIVED_KEPT = 4  # for each weight
 # Everything that `disable` can name. With all of it off, a program is unoptimized.
 OPTIMIZATIONS = frozenset({*(rule.name for rule in RULES), *FUSIONS})
 
@@ -43,6 +44,7 @@ class Compilation:
             recipe.graph,
             disabled,
             lambda node: tiled and device.target.has_attention_kernel(node),
+            device.target.has_float64,
             self.firings,
         )
         preparations: list[Preparation] = []
@@ -80,11 +82,14 @@ class Compilation:
     def _derive(self, sources: Sequence[Contents], threads: int | None) -> Any:
         """The one output, kept with its first source so that programs share it and a write drops it."""
         versions = [ref(source) for source in sources]
-        kept_versions, buffer = sources[0].derived.get(self.recipe, (None, None))
+        derived = sources[0].derived
+        kept_versions, buffer = derived.pop(self.recipe, (None, None))
         if kept_versions != versions:
             held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
             (buffer,) = self.at(Evaluator({}), threads).run(held, {}, fetch=False).outputs
-            sources[0].derived[self.recipe] = versions, buffer
+        derived[self.recipe] = versions, buffer
+        for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves
+            derived.pop(stale, None)
         return buffer
 
 

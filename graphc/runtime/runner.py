@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphc.backends.interface import Device, SizedRun, Timing
-from graphc.errors import IndexRangeError, ShapeError, UsageError
+from graphc.errors import IndexRangeError, UsageError
 from graphc.ir.dtypes import uint64
 from graphc.ir.graph import NO_FAULT
 from graphc.passes.trace import Trace
-from graphc.runtime.binding import bind_dims
+from graphc.runtime.binding import bind_dims, dim_value
 from graphc.runtime.compilation import Recipe, compiled
+from graphc.runtime.interrupts import interrupts_deferred
 from graphc.symbolic import Evaluator
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.data import array_for
-from graphc.tensors.operands import as_int
 from graphc.tensors.storage import Contents, Storage
 
 _SIZES_KEPT = 256
@@ -83,7 +83,13 @@ class Runner:
             for number in self.trace.graph.updated:
                 if number not in fed and (contents := held.contents[number]):
                     fed[number] = memory.upload(contents.to_numpy())
-        outputs, updates, faults = sized.run(held.arguments, fed, fetch, timings)
+        with interrupts_deferred() if commit and self._updated else nullcontext():
+            outputs, updates, faults = sized.run(held.arguments, fed, fetch, timings)
+            if commit and all(index == NO_FAULT for index in faults):
+                for storage, buffer in zip(self._updated, updates):
+                    storage.write(Contents(buffer, memory))
+        if timings is not None:
+            random.keys.state = random_state
         for check, index in zip(self.trace.checks, faults):
             if index != NO_FAULT:
                 random.keys.state = random_state
@@ -92,9 +98,6 @@ class Runner:
                     f"valid ones go from {-size * check.wrap} to {size - 1}" if size else "the axis is empty"
                 )
                 raise IndexRangeError(f"{check.caller}: index {index} is out of range; {valid}{check.place}")
-        if commit:
-            for storage, buffer in zip(self._updated, updates):
-                storage.write(Contents(buffer, memory))
         return outputs
 
     def _read(self, values: Mapping[str, Any]) -> tuple[dict[int, Any], dict[str, int]]:
@@ -104,10 +107,8 @@ class Runner:
             number = self.inputs.get(name)
             if number is not None:
                 fed[number] = self._buffer(number, value, name)
-            elif name in self.trace.dims:
-                dims[name] = as_int(value, "the call", f"dim '{name}'")
-                if dims[name] < 0:
-                    raise ShapeError(f"dim '{name}' cannot be negative, but the call gives {value}")
+            elif str(name) in self.trace.dims:
+                dims[str(name)] = dim_value(name, value)
             else:
                 raise UsageError(
                     f"the program has no input or dim {name!r}; "

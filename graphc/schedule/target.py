@@ -31,6 +31,7 @@ FUSIONS = {
 class Target:
     panel_bytes: int = 0  # the width of a packed weight's panels, in working precision; 0 for no packing
     widest_attention: int = 0  # the largest head width that has a kernel
+    has_float64: bool = True
     buffers_for_each_kernel: int = 48
     sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms
 

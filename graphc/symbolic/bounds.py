@@ -59,8 +59,7 @@ def nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
     assert isinstance(size, Dim)
-    # An atom's text holds its parts' texts, so the longest is outermost.
-    for atom in sorted(size.atoms, key=lambda atom: -len(atom.order)):
+    for atom in sorted(size.atoms, key=lambda atom: (-atom.depth, -len(atom.order))):
         if atom.op != "dim":
             factor, rest = factor_out(size, atom)
             if nonnegative(factor, depth - 1):

@@ -72,16 +72,25 @@ def nominal(size: Size) -> int:
 def substitute(size: Size, replacements: Mapping[Dim, Size]) -> Size:
     """`size` with variables replaced by other formulas, simplified."""
 
+    known: dict[Atom, Size] = {}  # a formula is a graph, whose atoms may each be reached in many ways
+
     def replaced(atom: Atom) -> Size:
         if atom.variables.isdisjoint(replacements):
             return atom.size
-        if atom.is_variable:
-            return replacements[atom.size]
-        return _ON_FORMULAS[atom.op](*(substitute(arg, replacements) for arg in atom.args))
+        if atom not in known:
+            known[atom] = (
+                replacements[atom.size]
+                if atom.is_variable
+                else _ON_FORMULAS[atom.op](*map(rebuilt, atom.args))
+            )
+        return known[atom]
 
-    if isinstance(size, int):
-        return size
-    return recombine(sum(product(map(replaced, monomial)) * factor for monomial, factor in size.terms))
+    def rebuilt(part: Size) -> Size:
+        if isinstance(part, int):
+            return part
+        return recombine(sum(product(map(replaced, monomial)) * factor for monomial, factor in part.terms))
+
+    return rebuilt(size)
 
 
 def has_division(size: Size, variable: Dim) -> bool:

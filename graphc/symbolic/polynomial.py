@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from numbers import Integral, Real
@@ -12,10 +13,18 @@ from weakref import WeakValueDictionary
 
 from graphc.errors import ShapeError
 
+_LONGEST_TEXT = 200
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = tuple[Size, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+
+def _short(text: str) -> str:
+    """A formula that is made from itself again and again has a text that doubles each time."""
+    return (
+        text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}...#{zlib.crc32(text.encode()):08x}"
+    )
 
 
 class Atom:
@@ -25,13 +34,15 @@ class Atom:
     "//", "%", "min" and "max" over two `args`.
     """
 
-    __slots__ = ("__weakref__", "args", "name", "op", "order", "size", "variables")
+    __slots__ = ("__weakref__", "_text", "args", "depth", "name", "op", "order", "size", "variables")
     _interned: ClassVar[WeakValueDictionary[object, Atom]] = WeakValueDictionary()
     _lock = threading.RLock()
 
     op: str
     name: str
     args: Shape
+    depth: int  # of the atoms within it
+    _text: str
     order: str  # sorts atoms the same way in every process, which keeps generated code stable
     size: Dim  # the polynomial that is this atom alone
     variables: frozenset[Dim]
@@ -42,7 +53,9 @@ class Atom:
             if self is None:
                 self = cls._interned[op, name, args] = super().__new__(cls)
                 self.op, self.name, self.args = op, name, args
-                self.order = f"{name}{op}{args}"
+                self.order, self._text = _short(f"{name}{op}{args}"), _short(self._written())
+                parts = (atom.depth for arg in args if isinstance(arg, Dim) for atom in arg.atoms)
+                self.depth = 1 + max(parts, default=0)
                 self.size = Dim((((self,), 1),))
                 self.variables = frozenset({self.size}) if self.is_variable else variables(*args)
             return self
@@ -55,6 +68,9 @@ class Atom:
         return self.op in ("dim", "axis")
 
     def __repr__(self) -> str:
+        return self.name or self._text
+
+    def _written(self) -> str:
         if self.is_variable:
             return self.name
         if self.op in ("min", "max"):

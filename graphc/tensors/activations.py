@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from graphc.errors import ShapeError, UsageError
-from graphc.ir.dtypes import HALVES
+from graphc.ir.dtypes import HALVES, working
 from graphc.ir.elementwise import EXP, SOFTMAX_WEIGHT
 from graphc.ir.node import Op
 from graphc.ir.structured import MAX
@@ -22,6 +22,7 @@ from graphc.tensors.operands import (
     composite,
     fit,
     promoted,
+    scalar,
     stretch,
     widen,
 )
@@ -100,7 +101,7 @@ def log_softmax(x: Operand, axis: Axes = -1) -> Tensor:
 
 
 def _normalised(
-    x: Tensor, centred: Tensor, affine: tuple[Tensor, ...], eps: float, has_weight: bool
+    x: Tensor, centred: Tensor, affine: tuple[Tensor, ...], eps: Tensor, has_weight: bool
 ) -> Tensor:
     result = centred * maths.rsqrt((centred * centred).mean(-1, keepdims=True) + eps)
     for at, operand in enumerate(affine):
@@ -109,12 +110,12 @@ def _normalised(
 
 
 @composite
-def LAYER_NORM(x: Tensor, *affine: Tensor, eps: float, has_weight: bool) -> Tensor:
+def LAYER_NORM(x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool) -> Tensor:
     return _normalised(x, widen(x) - widen(x).mean(-1, keepdims=True), affine, eps, has_weight)
 
 
 @composite
-def RMS_NORM(x: Tensor, *affine: Tensor, eps: float, has_weight: bool) -> Tensor:
+def RMS_NORM(x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool) -> Tensor:
     return _normalised(x, widen(x), affine, eps, has_weight)
 
 
@@ -127,7 +128,7 @@ def _norm(op: Op, x: Operand, weight: Operand | None, bias: Operand | None, eps:
         if operand.shape[-1:] not in ((), (1,)) and isinstance(operand.shape[-1], int):
             x = fit(x, (*x.shape[:-1], operand.shape[-1]), complaint)
     affine = [stretch(operand, x.shape, complaint) for operand, complaint in zip(affine, complaints)]
-    return apply(op, x, *affine, eps=float(eps), has_weight=weight is not None)
+    return apply(op, x, scalar(eps, working(x.dtype), op.name), *affine, has_weight=weight is not None)
 
 
 def layer_norm(

@@ -179,16 +179,24 @@ class Tensor:
         except UsageError:  # a dim that only a call can give
             return repr(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """A leaf's copy has a value of its own, so a copied model shares no weights."""
-        twin = object.__new__(type(self))
-        twin.node = self.node
-        if self.is_leaf:
-            contents = self.storage.contents
-            storage = Storage(contents and Contents(contents.to_numpy()), name=self.name)
-            storage.trainable = self.requires_grad
-            twin.node = LEAF(storage=storage, shape=self.shape, dtype=self.dtype)
-        return twin
+        if not self.is_leaf:
+            return self
+        restore, arguments = self.__reduce__()
+        return restore(*arguments)
+
+    def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+        if not self.is_leaf or self.storage.random:
+            raise UsageError("only leaves can be pickled, and this tensor is a formula; use realize() first")
+        return _leaf, (
+            type(self),
+            self.shape,
+            self.dtype,
+            self.name,
+            self.storage.snapshot(),
+            self.requires_grad,
+        )
 
     def __bool__(self) -> NoReturn:
         raise UsageError(
@@ -312,6 +320,14 @@ class Tensor:
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
     relu, gelu, silu = activations.relu, activations.gelu, activations.silu
     softmax, log_softmax = activations.softmax, activations.log_softmax
+
+
+def _leaf(
+    kind: type[Tensor], shape: Shape, dtype: DType, name: str | None, value: Array | None, trainable: bool
+) -> Tensor:
+    leaf, storage = object.__new__(kind), Storage(None if value is None else Contents(value), name=name)
+    leaf.node, storage.trainable = LEAF(storage=storage, shape=shape, dtype=dtypes.as_dtype(dtype)), trainable
+    return leaf
 
 
 class _TwoMeanings(ShapeError, UsageError):

@@ -71,6 +71,8 @@ def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
             step,
             size,
         )  # a size needs no clamp, though no proof may show it
+    if item.stop is None and step == 1 and isinstance(item.start, int) and item.start < 0:
+        return size - smallest(size, -item.start), 1, smallest(size, -item.start)  # a form that nests well
     start, stop = (
         None if bound is None else _from_start(as_size(bound, "index"), size)
         for bound in (item.start, item.stop)

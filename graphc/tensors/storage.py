@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Hashable
 from typing import Any, ClassVar, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -73,8 +75,23 @@ class Storage:
         self.name = name  # only inputs have one
         self.random = random  # a stream's key, drawn afresh for each run
         self.trainable = False
-        self.update_lock = threading.RLock()
+
+    @property
+    def update_lock(self) -> threading.RLock:
+        """Held by a call that updates the leaf, from reading it to writing it."""
+        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
 
     def write(self, contents: Contents) -> None:
-        self.contents = contents
-        Storage.last_write = object()
+        with self.update_lock:
+            self.contents = contents
+            Storage.last_write = object()
+
+    def snapshot(self) -> Array | None:
+        """A copy of the value, from between two updates."""
+        with self.update_lock:
+            return None if self.contents is None else self.contents.to_numpy()
+
+
+# Apart from the leaves, so that a forked child can drop those that its parent's other threads held.
+_locks: WeakKeyDictionary[Storage, threading.RLock] = WeakKeyDictionary()
+os.register_at_fork(after_in_child=_locks.clear)

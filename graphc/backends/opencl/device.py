@@ -31,7 +31,7 @@ class OpenCLDevice:
                 f"bytes of local memory, but graphc's kernels need {GROUP} and {LOCAL_BYTES:,}"
             )
         self.name, self.hardware = name, hardware
-        self.target = Target(widest_attention=WIDEST_ATTENTION)
+        self.target = Target(widest_attention=WIDEST_ATTENTION, has_float64=hardware.has_float64)
         context = cl.Context([handle])
         compiler = Compiler(context, hardware)
         self.routines = RoutineBuilder(compiler, tiers_for(hardware))
