@@ -67,7 +67,8 @@ def target_machine(host: Host) -> Any:
 @cache
 def _engine() -> Any:
     target_machine(this_host())
-    return llvm.create_lljit_compiler()
+    # JITLink places an object in one piece. The older linker may put its constants out of its code's reach.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def parse(text: str, host: Host) -> Any:
