@@ -14,6 +14,7 @@ from graphc.backends.llvm.template import (
     block_of,
     ceil_div,
     fetch_ahead,
+    is_whole_vectors,
     round_up,
     steps,
     sweep,
@@ -65,7 +66,8 @@ def _block_sizes(
         tasks = batch * math.prod(counts)
         each = work * (depth + _PACKING_COST) / math.prod(counts) + _TASK_COST
         # Threads never keep quite in step, so one of them is likely to wait for part of a task.
-        return each * (ceil_div(tasks, threads) + 0.15 * (threads > 1 and tasks > 1))
+        largest = min(block[0], rows) * min(block[1], columns) * math.prod(counts) / (rows * columns)
+        return each * (ceil_div(tasks, threads) - 1 + largest + 0.3 * (threads > 1 and tasks > 1))
 
     heights, widths = choices(rows, _MOST_ROWS, tile[0]), choices(columns, _MOST_COLUMNS, tile[1])
     return min(((height, width) for height in sorted(heights) for width in sorted(widths)), key=finish_time)
@@ -135,7 +137,7 @@ def lower(template: Template, kernel: Product) -> Lowered:
         if not batches * m * n:
             return 0, 1, 1
         # A block of rows that is packed across, in vectors, must start on a whole vector.
-        multiple = math.lcm(host.tile_rows, width) if m > 8 * host.tile_rows else round_up(m, host.tile_rows)
+        multiple = width if is_whole_vectors(kernel.rows[-1], width) else host.tile_rows
         height, breadth = _block_sizes(batches, m, steps, n, threads, (multiple, width))
         return batches * ceil_div(m, height) * ceil_div(n, breadth), height, breadth
 
