@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class _Held(NamedTuple):
 
     as_of: object
     contents: list[Contents | None]
+    buffers: list[Any]
     arguments: Any
 
 
@@ -44,10 +46,11 @@ class Runner:
                 raise UsageError(f"two different inputs are called '{storage.name}':{first} and{second}")
         self._streams = [number for number, storage in enumerate(self._storages) if storage.random]
         self._updated = [self._storages[number] for number in trace.graph.updated]
+        self._locking_order = sorted(self._updated, key=id)
         changing = {*self.inputs.values(), *self._streams, *trace.graph.updated}
         frozen = frozenset(range(len(trace.leaves))) - changing
         self.compilation = compiled(Recipe(trace.graph, device, len(trace.leaves), frozen, disabled))
-        self._held = _Held(None, [], None)
+        self._held = _Held(None, [], [], None)
         self._sized: dict[object, tuple[Evaluator, SizedRun]] = {}
 
     def run(
@@ -61,10 +64,15 @@ class Runner:
         """The outputs for these inputs and dims. Without `commit`, no leaf is written."""
         if not self._updated:
             return self._run(values, fetch, commit, timings)
-        with ExitStack() as locks:
-            for storage in sorted(self._updated, key=id):
-                locks.enter_context(storage.update_lock)
+        taken = []
+        try:
+            for storage in self._locking_order:
+                storage.update_lock.acquire()
+                taken.append(storage.update_lock)
             return self._run(values, fetch, commit, timings)
+        finally:
+            for lock in taken:
+                lock.release()
 
     def sizes(self, values: Mapping[str, Any]) -> Evaluator:
         """The dims that a call with `values` would run at."""
@@ -128,13 +136,12 @@ class Runner:
         held, now = self._held, Storage.last_write
         if held.as_of is not now:
             contents = [storage.contents for storage in self._storages]
-            arguments = held.arguments
-            if contents != held.contents or arguments is None:
-                buffers = [value and value.on(self.device.memory) for value in contents]
-                arguments = self.compilation.executable.hold(
-                    buffers + self.compilation.prepared(contents, self._threads)
-                )
-            held = self._held = _Held(now, contents, arguments)
+            buffers = [value and value.on(self.device.memory) for value in contents]
+            buffers += self.compilation.prepared(contents, self._threads)
+            # Updates in place leave every buffer where it was.
+            is_unmoved = held.arguments is not None and all(map(operator.is_, buffers, held.buffers))
+            arguments = held.arguments if is_unmoved else self.compilation.executable.hold(buffers)
+            held = self._held = _Held(now, contents, buffers, arguments)
         return held
 
     def _size(

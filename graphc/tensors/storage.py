@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Hashable
 from typing import Any, ClassVar, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import numpy as np
 
@@ -75,11 +75,8 @@ class Storage:
         self.name = name  # only inputs have one
         self.random = random  # a stream's key, drawn afresh for each run
         self.trainable = False
-
-    @property
-    def update_lock(self) -> threading.RLock:
-        """Held by a call that updates the leaf, from reading it to writing it."""
-        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
+        self.update_lock = threading.RLock()  # held by a call that updates the leaf, throughout
+        _living.add(self)
 
     def write(self, contents: Contents) -> None:
         with self.update_lock:
@@ -92,6 +89,13 @@ class Storage:
             return None if self.contents is None else self.contents.to_numpy()
 
 
-# Apart from the leaves, so that a forked child can drop those that its parent's other threads held.
-_locks: WeakKeyDictionary[Storage, threading.RLock] = WeakKeyDictionary()
-os.register_at_fork(after_in_child=_locks.clear)
+_living: WeakSet[Storage] = WeakSet()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of the threads that may have held these locks."""
+    for storage in _living:
+        storage.update_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

@@ -127,6 +127,7 @@ class SizedTable:
         self._threads = min(threads, max((tasks for _, tasks, _ in rows), default=1))
         self._harmless = next((at for at, launch in enumerate(table.launches) if launch.writes_state), -1)
         self._checks = slice(_HOMES, _HOMES + len(plan.graph.checks))
+        self._updates = [(buffer.home is Home.RESULT, buffer.number) for buffer in table.updates]
         self._whole = self._walk(0, len(rows))
 
     def _locate(self, buffer: Buffer) -> tuple[int, int]:
@@ -178,12 +179,7 @@ class SizedTable:
             self._walk_timed(bases, timings)
         _idle_arenas.append(arena)
         table = executable.plan.table
-        updates = [
-            results[buffer.number]
-            if buffer.home is Home.RESULT
-            else fed.get(buffer.number, kept[buffer.number])
-            for buffer in table.updates
-        ]
+        updates = [results[at] if is_new else fed.get(at, kept[at]) for is_new, at in self._updates]
         return Outcome(results[: len(table.outputs)], updates, bases[self._checks])
 
     def _walk_timed(self, bases: Any, timings: list[Timing]) -> None:
