@@ -22,6 +22,8 @@ bench: .venv/installed-bench
 	$(BIN)/python benches/elementwise.py
 	$(BIN)/python benches/compile_time.py
 	$(BIN)/python benches/minilm.py
+	$(BIN)/python benches/train_gpt.py
+	$(BIN)/python benches/adam.py
 
 # The tests run on every device. Where no driver works, PoCL runs OpenCL on the CPU.
 opencl: .venv/installed

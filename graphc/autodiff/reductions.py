@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from graphc.autodiff.reverse import Gradients
+from graphc.ir.elementwise import CAST
 from graphc.ir.structured import MATMUL, MAX
-from graphc.ir.views import WINDOW
+from graphc.ir.views import TRANSPOSE, WINDOW
 from graphc.symbolic import Shape, product
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import iota
@@ -64,10 +65,16 @@ def std(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], correction: floa
 
 def matmul(g: Tensor, y: Tensor, left: Tensor, right: Tensor, batch: int, inner: int) -> Gradients:
     _, rows, _, columns = map(len, MATMUL.groups(y.node))
-    return (
-        _product(g, _groups_swapped(right, batch, inner), batch, columns),
-        _product(_groups_swapped(left, batch, rows), g, batch, rows),
-    )
+    to_left = _product(g, _groups_swapped(right, batch, inner), batch, columns)
+    if (batch, inner) == (0, 1) and _is_turned_matrix(right):
+        # Made the way round that the weight is stored, so that an optimizer's update runs along its rows.
+        return to_left, _product(_groups_swapped(g, batch, rows), left, batch, rows).T
+    return to_left, _product(_groups_swapped(left, batch, rows), g, batch, rows)
+
+
+def _is_turned_matrix(x: Tensor) -> bool:
+    source = x.node.inputs[0] if x.node.op is CAST else x.node
+    return source.op is TRANSPOSE and x.ndim == 2
 
 
 def _groups_swapped(x: Tensor, batch: int, first: int) -> Tensor:

@@ -46,7 +46,6 @@ class _Formula(Op):
 
 LEAF = Source("leaf")  # data, in its `storage`; only in graphs that users hold
 ARGUMENT = Source("argument")  # the leaf with this `number`; only in graphs being compiled
-PACKED = Source("packed")  # an argument that is a matmul's right side, in its target's own layout
 PARAMETER = Source("parameter")  # the argument with this `number` of a scalar function in an attribute
 CONSTANT = _Constant("constant")
 IOTA = _Iota("iota")  # 0, 1, ... below `size`

@@ -123,6 +123,8 @@ TRANSPOSE = _Transpose("transpose")
 BROADCAST = _Broadcast("broadcast")
 SLICE = _Slice("slice")
 WINDOW = _Window("window")
+# A matmul's right side, of this `shape`, as its input holds it in the target's own layout.
+PACKED = View("packed")
 CONCAT = _Concat("concat")
 
 

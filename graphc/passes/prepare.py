@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
-from graphc.ir.sources import ARGUMENT, PACKED
+from graphc.ir.sources import ARGUMENT
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import CONCAT, View
+from graphc.ir.views import CONCAT, PACKED, View
 from graphc.tensors.attention import ATTENTION
 
 # Given a matmul, its right side in the layout that the target's kernels read fastest, or None.
@@ -46,51 +46,49 @@ def _standalone(node: Node) -> Preparation:
     return Preparation(Graph(tuple(replace([node], renumbered))), tuple(old["number"] for old in arguments))
 
 
-def split_preparations(
-    graph: Graph, frozen: Collection[int], first_number: int, pack: Packer
-) -> tuple[Graph, list[Preparation]]:
-    """The graph, reading prepared values as further arguments from `first_number` on; and how to make them.
+def _is_compact(node: Node, weight_bytes: Mapping[Node, int]) -> bool:
+    """No larger than the weights that it is made from, so that quantised weights stay small."""
+    return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
-    Nothing is prepared that is larger than its weights, so quantised weights stay small.
-    """
+
+def pack_weights(graph: Graph, weights: Collection[int], pack: Packer) -> Graph:
+    """Have products read their weights packed. One that each run updates is packed once a run."""
+    order = walk(graph.roots)
+    weight_bytes = _weight_bytes(order, weights)
+    rebuilt: dict[Node, Node] = {}
+    for node in order:
+        new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
+        if node.op is MATMUL and _is_compact(node.inputs[1], weight_bytes) and (panels := pack(new)):
+            new = new.with_inputs((new.inputs[0], PACKED(panels, shape=new.inputs[1].shape)))
+        rebuilt[node] = new
+    return graph.with_roots([rebuilt[root] for root in graph.roots])
+
+
+def split_preparations(
+    graph: Graph, frozen: Collection[int], first_number: int
+) -> tuple[Graph, list[Preparation]]:
+    """The graph, reading prepared values as arguments from `first_number` on; and how to make them."""
     order = walk(graph.roots)
     weight_bytes = _weight_bytes(order, frozen)
-    numbers: dict[Node, int] = {}
-
-    def is_compact(node: Node) -> bool:
-        return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
+    panels = {node.inputs[0] for node in order if node.op is PACKED} & weight_bytes.keys()
 
     def is_worth_keeping(node: Node) -> bool:
         # A scalar is quicker to work out in the run than in a program of its own.
         computes = bool(node.inputs) and not isinstance(node.op, View) and node.size != 1
-        return computes and is_compact(node) and node.op is not ATTENTION  # its side results need its kernel
+        # Attention's side results need its kernel.
+        return computes and _is_compact(node, weight_bytes) and node.op is not ATTENTION
 
     # From the results down, so that the largest piece of weight work is the one that is kept.
     prepared: dict[Node, Node] = {}
-    packed: dict[Node, Node] = {}
     runs = set(graph.roots)
     feeds_live_work: set[Node] = set()
     for node in reversed(order):
         if node not in runs:
             continue
-        if node in feeds_live_work and is_worth_keeping(node):
-            number = numbers.setdefault(node, first_number + len(numbers))
-            prepared[node] = ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
+        if node in panels or (node in feeds_live_work and is_worth_keeping(node)):
+            prepared[node] = ARGUMENT(number=first_number + len(prepared), shape=node.shape, dtype=node.dtype)
             continue
-        inputs = node.inputs
-        if node.op is MATMUL and is_compact(inputs[1]) and (panels := pack(node)) is not None:
-            number = numbers.setdefault(panels, first_number + len(numbers))
-            packed[node] = PACKED(number=number, shape=inputs[1].shape, dtype=node.dtype)
-            inputs = inputs[:1]
-        runs.update(inputs)
+        runs.update(node.inputs)
         if node not in weight_bytes or node in feeds_live_work:
-            feeds_live_work.update(inputs)
-
-    rebuilt = dict(prepared)
-    for node in order:
-        if node in runs and node not in prepared:
-            if node in packed:
-                rebuilt[node] = node.with_inputs((rebuilt[node.inputs[0]], packed[node]))
-            else:
-                rebuilt[node] = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
-    return graph.with_roots([rebuilt[root] for root in graph.roots]), [_standalone(node) for node in numbers]
+            feeds_live_work.update(node.inputs)
+    return graph.with_roots(replace(graph.roots, prepared)), [_standalone(node) for node in prepared]

@@ -13,7 +13,7 @@ from graphc.ir.graph import Graph
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, optimize
-from graphc.passes.prepare import Preparation, split_preparations
+from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
@@ -49,9 +49,8 @@ class Compilation:
         )
         preparations: list[Preparation] = []
         if "prepare_weights" not in disabled:
-            graph, preparations = split_preparations(
-                graph, recipe.frozen, recipe.arguments, device.target.pack
-            )
+            graph = pack_weights(graph, {*recipe.frozen, *graph.updated}, device.target.pack)
+            graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
         verify(graph.roots)
         self.plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)
         self.executable = device.build(self.plan)

@@ -10,9 +10,9 @@ from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform
 from graphc.ir.node import Node
-from graphc.ir.sources import PACKED, PARAMETER
+from graphc.ir.sources import PARAMETER
 from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, MATMUL, SCATTER
-from graphc.ir.views import CONCAT, Rearrangement
+from graphc.ir.views import CONCAT, PACKED, Rearrangement
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.expressions import TOP, Expressions, converted, widened
@@ -242,7 +242,7 @@ class Launcher:
         built, (left, right) = Expressions(self._buffers), node.inputs
         sides: dict[str, Any] = {"left": widened(built.read(left, batch + rows + inner)), "right": None}
         if right.op is PACKED:
-            sides["packed"] = built.slot(self._buffers[right])
+            sides["packed"] = built.slot(self._buffers[right.inputs[0]])
         else:
             sides["right"] = widened(built.read(right, batch + inner + columns))
         groups = {"batch": batch, "rows": rows, "inner": inner, "columns": columns}

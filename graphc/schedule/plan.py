@@ -10,13 +10,12 @@ from graphc.ir.elementwise import COPY
 from graphc.ir.graph import Graph, postorder, readers, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT
-from graphc.ir.structured import ARGSORT
 from graphc.schedule.buffers import Buffer, Home, Launch
 from graphc.schedule.bundles import bundle_small_updates
 from graphc.schedule.fusion import Group, fuse
 from graphc.schedule.launches import Launcher
 from graphc.schedule.memory import assign_slots, overwritten
-from graphc.schedule.policy import is_buffer, name_values
+from graphc.schedule.policy import READ_ROW_MAJOR, is_buffer, name_values
 from graphc.schedule.recompute import store_less
 from graphc.schedule.target import Target
 from graphc.symbolic import Size
@@ -72,7 +71,17 @@ def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
         return [group_of[source] for source in group.reads if source in group_of]
 
     checks = [group_of[root] for root in graph.checks]
-    groups = postorder([*checks, *(group_of[root] for root in graph.outputs + graph.updates)], producers)
+    results = [group_of[root] for root in graph.outputs + graph.updates]
+    # Scalars made from scalars, such as a step size, hold no memory, and every update may wait for them.
+    scalars: dict[Group, None] = {}
+    for group in postorder(results, producers):
+        if (
+            group.is_read
+            and not any(at != 0 for at in group.axes)
+            and all(x in scalars for x in producers(group))
+        ):
+            scalars[group] = None
+    groups = postorder([*checks, *scalars, *results], producers)
     writers = {number: group_of[root] for number, root in zip(graph.updated, graph.updates)}
     last = {group for group in writers.values() if not group.is_read} - set(checks)
     waits = {group: [*checks, *producers(group)] for group in last}
@@ -105,8 +114,8 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
         for node in order
         if is_buffer(node)
     }
-    sort_keys = [node.inputs[0] for node in order if node.op is ARGSORT]
-    for node in (*graph.roots, *sort_keys, *in_place, *in_place.values()):
+    plain = [node.inputs[0] for node in order if node.op in READ_ROW_MAJOR]
+    for node in (*graph.roots, *plain, *in_place, *in_place.values()):
         buffers.setdefault(node, Buffer(node.shape, node.dtype))
     for node in (node for group in groups for node in group.members if node in in_place):
         buffers[node] = buffers[in_place[node]]

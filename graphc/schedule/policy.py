@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from graphc.ir import elementwise as ew
 from graphc.ir.node import Node
-from graphc.ir.sources import ARGUMENT, PACKED
+from graphc.ir.sources import ARGUMENT
 from graphc.ir.structured import ARGSORT, GATHER, MATMUL, Reduce
 from graphc.ir.views import (
     BROADCAST,
     CONCAT,
+    PACKED,
     RELABEL,
     RESHAPE,
     WINDOW,
@@ -24,6 +25,7 @@ from graphc.ir.views import (
 )
 from graphc.tensors.attention import TILED, multiplied_inputs
 
+READ_ROW_MAJOR = (ARGSORT, PACKED)  # their input must be stored, and plainly
 LARGEST_EXPRESSION = 64
 _MOST_LOADS = 12
 _MOST_INLINE_PARTS = 3  # a padded axis has three
@@ -33,7 +35,7 @@ _RESHAPE_WEIGHT = 12  # each may double the size of the index formulas under it
 
 
 def is_buffer(node: Node) -> bool:
-    return node.op in (ARGUMENT, PACKED)
+    return node.op is ARGUMENT
 
 
 def _only_moves(node: Node) -> bool:
@@ -93,6 +95,8 @@ def _demands(
 
 
 def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusions: Collection[str]) -> bool:
+    if node.op is PACKED:
+        return False
     if expression.size > LARGEST_EXPRESSION or expression.loads > _MOST_LOADS:
         return True
     if _only_moves(node):
@@ -136,7 +140,7 @@ def name_values(
             isinstance(node.op, ew.Elementwise | Rearrangement)
             and any(part.follows_a_kernel for part in parts),
         )
-        must_be_stored = node in roots or any(reader.op is ARGSORT for reader in readers[node])
+        must_be_stored = node in roots or any(reader.op in READ_ROW_MAJOR for reader in readers[node])
         if (
             must_be_stored
             or not is_inlinable(node)

@@ -101,6 +101,21 @@ def test_a_cache_row_and_an_optimizer_step_take_no_memory():
     assert (step.stats.kernels, step.peak_memory()) == (1, 0)
 
 
+def test_a_training_step_frees_each_gradient_as_it_goes():
+    def step_memory(layers):
+        y, weights = (
+            gc.input("x", ("n", 8)),
+            [gc.Parameter(np.ones((8, 8), "float32")) for _ in range(layers)],
+        )
+        for w in weights:
+            y = gc.relu(y @ w)
+        return gc.compile((), updates=gc.optim.Adam(weights).updates(y.sum())).peak_memory(n=100_000)
+
+    assert (
+        step_memory(12) - step_memory(4) < 8 * 1.1 * 100_000 * 8 * 4
+    )  # one activation a layer, and no gradient
+
+
 def test_small_parameters_share_a_launch(device, rng):
     shapes = [(3,), (5, 7), (64,), (2, 3, 4), (100, 100), (33,), (129,), (8, 8)]
     starts, gradients = ([rng.standard_normal(shape, "float32") for shape in shapes] for _ in range(2))
