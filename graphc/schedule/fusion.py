@@ -87,6 +87,7 @@ class _Fuser:
     def __init__(self, named: Mapping[Node, Expression], target: Target, fusions: Collection[str]) -> None:
         self._named, self._target, self._fusions = named, target, fusions
         self._ranks = count()
+        self._scalars: Group | None = None
         self.group_of: dict[Node, Group] = {}
 
     def _reads(self, node: Node, member: Member | None) -> Reads:
@@ -234,7 +235,22 @@ class _Fuser:
         for group in sorted(movable, key=lambda group: group.anchor is None):
             if self._may_join(node, group) and self._try_join(node, group, producers):
                 return None
-        return self._start(node)
+        return (
+            self._start(node) if node.shape or producers or not is_inlinable(node) else self._add_scalar(node)
+        )
+
+    def _add_scalar(self, node: Node) -> None:
+        """Scalars made from arguments alone, such as an optimizer's step sizes, share one kernel."""
+        group = self._scalars
+        # Another group may have absorbed it, or it may have come to wait for one.
+        is_open = (
+            group
+            and self.group_of[next(iter(group.members))] is group
+            and not any(x in self.group_of for x in group.reads)
+        )
+        if not (group and is_open and self._may_join(node, group) and self._try_join(node, group, [])):
+            self._start(node)
+            self._scalars = self.group_of[node]
 
 
 def fuse(named: Mapping[Node, Expression], target: Target, fusions: Collection[str]) -> dict[Node, Group]:

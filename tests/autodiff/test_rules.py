@@ -221,7 +221,8 @@ def test_every_primitive_that_passes_floats_on_has_a_rule():
         if isinstance(op, Op) and op not in RULES and not isinstance(op, sources.Source)
         if any(map(is_float, getattr(op, "takes", [gc.float32]))) and getattr(op, "gives", None) is None
     }
-    assert missing == {"iota", "formula", "argsort"}  # these give integers
+    # The first three give integers, and the last is made only after gradients are taken.
+    assert missing == {"iota", "formula", "argsort", "packed"}
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
