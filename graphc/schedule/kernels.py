@@ -16,7 +16,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import Source, constant
-from graphc.symbolic import Dim, Size, product, variables
+from graphc.symbolic import Dim, Evaluator, Size, product, variables
 
 # (guard, *lookups): the element at `offset` of the buffer in `slot`; unspecified where the guard is false.
 LOAD = Source("load")
@@ -88,6 +88,11 @@ class Kernel:
         return tuple(
             sorted(used - own - {node["variable"] for node in self.nodes if node.op is LOOKUP}, key=str)
         )
+
+    def sizes_at(self, values: Sequence[int]) -> Evaluator:
+        """Evaluates its extents, given the values of its `dims`. Only named dims stand in those."""
+        named = zip(self.dims, values)
+        return Evaluator({str(dim): value for dim, value in named if dim.atom and dim.atom.op == "dim"})
 
     def with_formulas(self, change: Callable[[Size], Size], groups: dict[str, Axes]) -> Self:
         def changed(node: Node) -> Node:

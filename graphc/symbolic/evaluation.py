@@ -91,8 +91,3 @@ def substitute(size: Size, replacements: Mapping[Dim, Size]) -> Size:
         return recombine(sum(product(map(replaced, monomial)) * factor for monomial, factor in part.terms))
 
     return rebuilt(size)
-
-
-def has_division(size: Size, variable: Dim) -> bool:
-    """Whether `variable` stands inside a division, a modulo, a min or a max."""
-    return isinstance(size, Dim) and any(variable in a.variables and not a.is_variable for a in size.atoms)

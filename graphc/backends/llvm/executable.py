@@ -17,7 +17,7 @@ from graphc.backends.llvm.template import LINE, Partition, round_up
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import NO_FAULT
-from graphc.schedule.buffers import Buffer, Home, Launch
+from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator
 
@@ -111,7 +111,7 @@ class SizedTable:
         for launch, native in zip(table.launches, executable.natives):
             dims = sizes.shape(launch.sizes)
             if (key := (native.partition, dims)) not in partitions:
-                partitions[key] = native.partition(_own_sizes(launch, dims), threads)
+                partitions[key] = native.partition(launch.kernel.sizes_at(dims), threads)
             tasks, *chosen = partitions[key]
             rows.append((native.library.address("kernel"), tasks, len(arguments)))
             arguments += [
@@ -189,16 +189,6 @@ class SizedTable:
             start = time.perf_counter()
             self._pool.walk(walk, bases)
             timings.append(Timing(launch, time.perf_counter() - start))
-
-
-def _own_sizes(launch: Launch, values: Sequence[int]) -> Evaluator:
-    return Evaluator(
-        {
-            str(dim): value
-            for dim, value in zip(launch.kernel.dims, values)
-            if dim.atom and dim.atom.op == "dim"
-        }
-    )
 
 
 def _check_memory(nbytes: int, sizes: Evaluator) -> None:

@@ -225,8 +225,7 @@ def _calls_of(
     cases = [(routine.lowering, values) for routine, values in zip(routines.of_launch, dims)]
     for launch, (lowering, values) in zip(launches, cases):
         if (lowering, values) not in known:
-            named = zip(launch.kernel.dims, values)
-            sizes = Evaluator({str(dim): value for dim, value in named if dim.atom and dim.atom.op == "dim"})
+            sizes = launch.kernel.sizes_at(values)
             known[lowering, values] = [call for call in lowering.calls(sizes) if call.groups]
             for call in known[lowering, values]:
                 for at, space in enumerate(call.stage.workspaces):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import LINE_BYTES, PANEL, STEP, Box, Engine, PanelCopy, Sums, Tile
 from graphc.backends.opencl.nvidia.operands import Matrix
+from graphc.backends.opencl.nvidia.pipeline import local_bytes
 from graphc.codegen.loop_ir import Value
 from graphc.ir import dtypes
 
@@ -61,10 +62,7 @@ class Hopper(Engine):
     def _make_maps(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> None:
         """OpenCL hides addresses from the host, so each work-group makes its own maps, with one warp."""
         k = self.k
-        drafts = k.convert(
-            k.address(k.local(dtypes.uint8, MAP_BYTES * len(matrices), MAP_BYTES), dtypes.uint32),
-            k.index_dtype,
-        )
+        drafts = local_bytes(k, MAP_BYTES * len(matrices), MAP_BYTES)
         first = k.address(scratch) + k.convert(k.group * (MAP_BYTES * len(matrices)), dtypes.uint64)
         self._maps = [first + MAP_BYTES * at for at in range(len(matrices))]
         for at in range(len(matrices)):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
+from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace, groups_for
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -215,4 +215,6 @@ class Staging:
         self.stages = [stage for _, stage in self._copies]
 
     def calls(self, sizes: Evaluator) -> list[Call]:
-        return [stage.over(-(-operand.staged_chunks(sizes) // GROUP)) for operand, stage in self._copies]
+        return [
+            stage.over(groups_for(operand.staged_chunks(sizes), GROUP)) for operand, stage in self._copies
+        ]

@@ -18,7 +18,7 @@ from graphc.backends.opencl.nvidia.operands import (
     precision_of,
 )
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
-from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
+from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace, groups_for
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -224,7 +224,7 @@ def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering |
 
     def calls(sizes: Evaluator) -> list[Call]:
         batch, rows, columns = (sizes(extent(axes)) for axes in (kernel.batch, kernel.rows, kernel.columns))
-        groups = min(units, batch * -(-rows // tiling.rows) * -(-columns // tiling.columns))
+        groups = min(units, batch * groups_for(rows, tiling.rows) * groups_for(columns, tiling.columns))
         return [*staging.calls(sizes), stage.over(groups, groups)]
 
     return Lowering([*staging.stages, stage], calls)
