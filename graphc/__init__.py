@@ -1,6 +1,6 @@
 """graphc: a lazy graph-compiling tensor framework."""
 
-from graphc import distributed, nn, optim, random, testing
+from graphc import distributed, nn, onnx, optim, random, testing
 from graphc.autodiff import grad
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
@@ -31,9 +31,12 @@ from graphc.ir.dtypes import (
 )
 from graphc.ir.dtypes import bool_ as bool
 from graphc.nn.precision import autocast
+from graphc.onnx import from_torch
 from graphc.program.compare import compare
 from graphc.program.implicit import retrieve
 from graphc.program.program import Program, compile
+from graphc.program.rules import rule
+from graphc.program.saving import load
 from graphc.symbolic import Dim, dim
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
@@ -128,13 +131,13 @@ __all__ = [
     "argmax", "argmin", "argsort", "astype", "attention", "autocast", "avg_pool2d", "bfloat16", "bitcast",
     "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat", "conv1d", "conv2d",
     "conv_transpose2d", "cos", "cumsum", "devices", "dim", "distributed", "einsum", "erf", "exp",
-    "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "full",
-    "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan",
-    "layer_norm", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax", "logsumexp",
-    "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "moveaxis", "nn",
-    "ones", "ones_like", "optim", "pad", "pow", "prod", "random", "relu", "repeat", "reshape", "retrieve",
-    "rms_norm", "round", "rsqrt", "save_checkpoint", "save_weights", "sigmoid", "sign", "silu", "sin",
-    "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take",
-    "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8",
-    "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
+    "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch",
+    "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf",
+    "isnan", "layer_norm", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
+    "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
+    "moveaxis", "nn", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "random", "relu", "repeat",
+    "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule", "save_checkpoint", "save_weights", "sigmoid",
+    "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient",
+    "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose",
+    "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
