@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import overload
 
 from graphc.errors import ShapeError
 from graphc.symbolic import bounds
@@ -91,9 +92,17 @@ def recombine(size: Size) -> Size:
     return size
 
 
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Size, divisor: Size) -> Size: ...
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+@overload
+def round_up(size: int, multiple: int) -> int: ...
+@overload
+def round_up(size: Size, multiple: int) -> Size: ...
 def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple

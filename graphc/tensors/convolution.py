@@ -41,7 +41,7 @@ def _per_axis(value: PerAxis, rank: int, op: str, name: str, lowest: int = 1) ->
     return numbers * (rank // len(numbers))
 
 
-def _windows(
+def windows(
     x: Tensor,
     taps: Sequence[Size],
     stride: Sequence[int],
@@ -62,19 +62,19 @@ def _windows(
     return x
 
 
-def _correlate(windows: Tensor, weight: Tensor, groups: int) -> Tensor:
+def correlate(patches: Tensor, weight: Tensor, groups: int) -> Tensor:
     """`[n, channels, positions..., taps...]` and `[filters, channels / groups, taps...]`, channels last."""
     rank = weight.ndim - 2
     filters, depth = weight.shape[:2]
     if depth == 1 and filters == groups:
         # A depthwise filter meets one channel, which is too thin for a matrix product.
         taps = shapes.moveaxis(weight[:, 0], 0, -1)
-        terms = widen(shapes.moveaxis(windows, 1, -1)) * widen(taps)
+        terms = widen(shapes.moveaxis(patches, 1, -1)) * widen(taps)
         return terms.sum(range(rank + 1, 2 * rank + 1), dtype=terms.dtype)
-    windows = shapes.reshape(windows, shapes.replaced(windows.shape, 1, groups, depth))
+    patches = shapes.reshape(patches, shapes.replaced(patches.shape, 1, groups, depth))
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, filters // groups))
     # Channels go innermost: a result is stored that way, so the next layer reads whole runs of it.
-    left, right = shapes.moveaxis(windows, (1, 2), (0, -1)), shapes.moveaxis(weight, (2, 1), (-2, -1))
+    left, right = shapes.moveaxis(patches, (1, 2), (0, -1)), shapes.moveaxis(weight, (2, 1), (-2, -1))
     result = contract(left, right, batch=1, inner=rank + 1)
     return shapes.flatten(shapes.moveaxis(result, 0, -2), -2)
 
@@ -131,8 +131,8 @@ def _convolve(
         margins = [(total // 2, total - total // 2) for total in totals]
     else:
         raise UsageError(f"{op}: padding is numbers, 'valid', or with a stride of 1 'same'; not {padding!r}")
-    windows = _windows(_batched(x, rank, weight.shape[1] * groups, op), taps, steps, gaps, margins, 0, op)
-    return _finished(_correlate(windows, weight, groups), bias, x, op)
+    patches = windows(_batched(x, rank, weight.shape[1] * groups, op), taps, steps, gaps, margins, 0, op)
+    return _finished(correlate(patches, weight, groups), bias, x, op)
 
 
 def conv1d(
@@ -215,7 +215,7 @@ def conv_transpose2d(
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))
     weight = shapes.flatten(shapes.transpose(weight, (0, 4, 6, 2, 1, 3, 5)), 0, 3)
     margins = [(size - 1, size - 1 + -(-extra // step)) for size, extra, step in zip(taps, extras, steps)]
-    phases = _correlate(_windows(images, taps, (1, 1), (1, 1), margins, 0, op), weight, groups)
+    phases = correlate(windows(images, taps, (1, 1), (1, 1), margins, 0, op), weight, groups)
     n, rows, columns, _ = phases.shape
     phases = shapes.transpose(
         phases.reshape(n, rows, columns, groups, *steps, filters // groups), (0, 1, 4, 2, 5, 3, 6)
@@ -256,7 +256,7 @@ class _Pool:
             )
 
     def windows(self, x: Tensor, fill: float) -> Tensor:
-        return _windows(x, self.taps, self.steps, self.gaps, self.margins, fill, self.op)
+        return windows(x, self.taps, self.steps, self.gaps, self.margins, fill, self.op)
 
 
 def max_pool2d(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.packing import Block, in_panels, pack, row_major
 from graphc.backends.llvm.product import finish_rows
-from graphc.backends.llvm.template import Lowered, Span, Template, block_of, ceil_div, round_up, steps
+from graphc.backends.llvm.template import Lowered, Span, Template, block_of, steps
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
@@ -18,7 +18,7 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.expressions import converted
 from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, Axes, extent
-from graphc.symbolic import Evaluator, variables
+from graphc.symbolic import Evaluator, ceil_div, round_up, variables
 
 # Keys that are absorbed at once. It fixes the order of the sums, so it must not depend on sizes or threads.
 _KEYS = 192

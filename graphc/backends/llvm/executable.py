@@ -13,13 +13,13 @@ import numpy as np
 from graphc.backends.interface import Outcome, Timing
 from graphc.backends.llvm.jit import Library
 from graphc.backends.llvm.pool import the_pool, usable_cores
-from graphc.backends.llvm.template import LINE, Partition, round_up
+from graphc.backends.llvm.template import LINE, Partition
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import NO_FAULT
 from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
-from graphc.symbolic import Evaluator
+from graphc.symbolic import Evaluator, round_up
 
 _PAGE = 4096
 _ARENA, _CHECKS, _HOMES = 0, 1, 2  # the first entries of a run's `bases`

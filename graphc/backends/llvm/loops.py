@@ -10,11 +10,9 @@ from graphc.backends.llvm.template import (
     Span,
     Template,
     block_of,
-    ceil_div,
     contiguity,
     fetch_ahead,
     lanes_for,
-    round_up,
     steps,
     sweep,
     vectors,
@@ -27,7 +25,7 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Loops, Serial, Sort, extent
-from graphc.symbolic import Evaluator, at_most, substitute
+from graphc.symbolic import Evaluator, at_most, ceil_div, round_up, substitute
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
 _TASKS_FOR_EACH_THREAD = 4

@@ -14,7 +14,6 @@ from graphc.backends.llvm.template import (
     contiguity,
     fetch_ahead,
     is_whole_vectors,
-    round_up,
     steps,
     sweep,
 )
@@ -22,7 +21,7 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.symbolic import nominal
+from graphc.symbolic import nominal, round_up
 
 
 class Block(NamedTuple):

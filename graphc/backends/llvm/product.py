@@ -12,17 +12,15 @@ from graphc.backends.llvm.template import (
     Span,
     Template,
     block_of,
-    ceil_div,
     fetch_ahead,
     is_whole_vectors,
-    round_up,
     steps,
     sweep,
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.schedule.kernels import Product, Store, extent
-from graphc.symbolic import Evaluator
+from graphc.symbolic import Evaluator, ceil_div, round_up
 
 # Terms summed in registers before they are added to the total. A panel this deep stays in the L1 cache.
 # It fixes the order of the sum, so it must not depend on sizes or threads.

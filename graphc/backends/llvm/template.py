@@ -19,7 +19,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Kernel, loads_in
-from graphc.symbolic import Dim, Evaluator, linear_in
+from graphc.symbolic import Dim, Evaluator, linear_in, round_up
 
 LINE = 64
 _STEPS_AHEAD = 8
@@ -32,14 +32,6 @@ class Lowered:
     function: Function
     scratch_bytes: int
     partition: Partition
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
 
 
 class Template:
