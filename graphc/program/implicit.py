@@ -16,10 +16,12 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, LEAF, scalar_of, value_of
 from graphc.passes.algebra import SMALL_POWERS
-from graphc.program.program import Program
+from graphc.passes.trace import trace
 from graphc.program.structure import flatten
+from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.runner import Runner
 from graphc.tensors.core import Tensor
-from graphc.tensors.operands import leaf_of, wrap
+from graphc.tensors.operands import leaf_of
 from graphc.tensors.storage import Contents
 
 _STRUCTURES_REMEMBERED = 256
@@ -27,7 +29,8 @@ _lock = threading.RLock()
 # For each structure, its constants as first seen, with None for those that have changed since.
 _constants: OrderedDict[int, list[int | None]] = OrderedDict()
 # Each lasts as long as its first output, so that running one tensor again skips the walk over its graph.
-_programs: WeakKeyDictionary[Node, tuple[Hashable, Program]] = WeakKeyDictionary()
+# A `Program` would hold that output, and so last for ever.
+_runners: WeakKeyDictionary[Node, tuple[Hashable, Runner]] = WeakKeyDictionary()
 
 
 def _structure(order: Sequence[Node], roots: Sequence[Node]) -> int:
@@ -78,21 +81,23 @@ def _with_changing_constants_as_leaves(roots: Sequence[Node]) -> list[Node]:
     return [current(root) for root in roots]
 
 
-def _program(roots: Sequence[Node], device: str | None, optimize: bool) -> Program:
+def _runner(roots: Sequence[Node], device: str | None, optimize: bool) -> Runner:
     key = (open_device(device), optimize, *map(ref, roots))
-    kept_key, program = _programs.get(roots[0], (None, None))
-    if program is None or kept_key != key:
-        program = Program(list(map(wrap, _with_changing_constants_as_leaves(roots))), device, optimize)
-        if roots[0].op is not LEAF:  # a program holds its leaves, so that entry would never go
-            _programs[roots[0]] = key, program
-    return program
+    kept_key, runner = _runners.get(roots[0], (None, None))
+    if runner is None or kept_key != key:
+        traced = trace(_with_changing_constants_as_leaves(roots), {})
+        runner = Runner(traced, open_device(device), frozenset() if optimize else OPTIMIZATIONS, None)
+        runner.compilation.claim()  # so that no later program counts this compile as its own
+        if roots[0].op is not LEAF:  # a runner holds its leaves, so that entry would never go
+            _runners[roots[0]] = key, runner
+    return runner
 
 
-def _dims_of(program: Program, dims: Mapping[str, int] | None) -> dict[str, int]:
+def _dims_of(runner: Runner, dims: Mapping[str, int] | None) -> dict[str, int]:
     """One dict of dims may serve several tensors, not all of which use every dim."""
     if not isinstance(dims, Mapping | None):
         raise UsageError(f"dims is a dict from names to sizes, not {dims!r}")
-    return {str(name): size for name, size in (dims or {}).items() if str(name) in program.dims}
+    return {str(name): size for name, size in (dims or {}).items() if str(name) in runner.trace.dims}
 
 
 def _has_value(tensor: Tensor) -> bool:
@@ -107,13 +112,14 @@ def retrieve(
     if all(_has_value(tensor) for _, tensor in named) and not (device and named):
         results = [tensor.storage.snapshot() for _, tensor in named]
     else:
-        program = _program([tensor.node for _, tensor in named], device, optimize)
-        results = program(_dims_of(program, dims))
+        runner = _runner([tensor.node for _, tensor in named], device, optimize)
+        results = runner.run(_dims_of(runner, dims), fetch=True)
     return assemble(iter(results))  # type: ignore[no-any-return]
 
 
 def realize(tensor: Tensor, device: str | None, optimize: bool, dims: Mapping[str, int] | None) -> Tensor:
     if tensor.is_leaf and not device and (value := tensor.storage.snapshot()) is not None:
         return leaf_of(Contents(value))
-    program = _program([tensor.node], device, optimize)
-    return program.realize(_dims_of(program, dims))[0]  # type: ignore[no-any-return]
+    runner = _runner([tensor.node], device, optimize)
+    (buffer,) = runner.run(_dims_of(runner, dims), fetch=False)
+    return leaf_of(Contents(buffer, runner.device.memory))

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
 from graphc.backends.interface import Timing
-from graphc.errors import DTypeError, UsageError
-from graphc.ir.node import Node
-from graphc.passes.trace import trace
-from graphc.program.structure import flatten
+from graphc.errors import UsageError
+from graphc.program.definition import define
 from graphc.report import explain, profile
 from graphc.runtime.binding import dim_value
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.runtime.runner import Runner
 from graphc.symbolic import Size, dim, substitute
 from graphc.tensors.core import Tensor
-from graphc.tensors.creation import full
-from graphc.tensors.operands import Operand, as_int, as_tensor, fit, is_scalar, leaf_of
+from graphc.tensors.operands import Operand, as_int, leaf_of
 from graphc.tensors.storage import Contents
 
 if TYPE_CHECKING:
@@ -52,19 +50,6 @@ def _disabled(optimize: bool, names: Iterable[str]) -> frozenset[str]:
     return chosen if optimize else OPTIMIZATIONS
 
 
-def _new_value(leaf: Tensor, value: Operand) -> Node:
-    if not isinstance(leaf, Tensor) or not leaf.is_leaf:
-        raise UsageError(f"updates: only a leaf can be overwritten, and {leaf!r} is not one")
-    new = full(leaf.shape, value, leaf.dtype) if is_scalar(value) else as_tensor(value, "updates")
-    if new.dtype != leaf.dtype:
-        raise DTypeError(
-            f"updates: a {leaf.dtype} leaf cannot take a {new.dtype} value; convert it with astype"
-        )
-    return fit(
-        new, leaf.shape, f"updates: a leaf of shape {leaf.shape} cannot take a value of shape {new.shape}"
-    ).node
-
-
 class Program:
     """A graph compiled once for every size. Call it with its inputs and dims by name. See `compile`."""
 
@@ -78,16 +63,12 @@ class Program:
         threads: int | None = None,
         disable: Iterable[str] = (),
     ) -> None:
-        named, self._assemble = flatten(outputs)
+        self._definition = define(outputs, updates)
         if threads is not None and as_int(threads, "compile", "threads") < 1:
             raise UsageError(f"compile: threads must be at least 1, not {threads}")
-        if not isinstance(updates, Mapping | None):
-            raise UsageError(
-                f"compile: updates is a dict from leaves to new values, not a {type(updates).__name__}"
-            )
-        written = [(_new_value(leaf, value), leaf.node) for leaf, value in (updates or {}).items()]
-        traced = trace([tensor.node for _, tensor in named], {leaf: value for value, leaf in written})
-        self._runner = Runner(traced, open_device(device), _disabled(optimize, disable), threads)
+        self._optimize, self._threads = bool(optimize), threads
+        self._disabled = _disabled(optimize, disable)
+        self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
         self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
 
     @property
@@ -117,12 +98,12 @@ class Program:
 
     def __call__(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """Run, and return NumPy arrays in the outputs' structure. Arguments hold for this call alone."""
-        return self._assemble(iter(self._results(values, named, fetch=True)))
+        return self._definition.assemble(iter(self._results(values, named, fetch=True)))
 
     def realize(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """The same call, with the results left on the device as new leaves."""
         memory = self._runner.device.memory
-        return self._assemble(
+        return self._definition.assemble(
             leaf_of(Contents(buffer, memory)) for buffer in self._results(values, named, fetch=False)
         )
 
@@ -153,6 +134,12 @@ class Program:
     def to_networkx(self) -> networkx.DiGraph[int]:
         """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""
         return explain.as_networkx(self._runner.compilation.plan)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph and its weights to one file, which `gc.load` runs on any device."""
+        from graphc.program import saving  # which builds programs
+
+        saving.save(self, path)
 
     def __repr__(self) -> str:
         return f"Program(device={self.device!r}, inputs={self.inputs}, dims={self.dims})"
