@@ -12,6 +12,7 @@ ROWS = [
     ["symbolic"],
     ["ir"],
     ["tensors"],
+    ["weights"],
     ["passes"],
     ["autodiff"],
     ["schedule"],
@@ -20,7 +21,7 @@ ROWS = [
     ["runtime"],
     ["report"],
     ["program"],
-    ["nn", "optim", "checkpoint", "data", "onnx", "weights", "distributed", "testing", "random"],
+    ["nn", "optim", "checkpoint", "data", "onnx", "distributed", "testing", "random"],
     ["__init__"],
     ["cli", "__main__"],
 ]

@@ -8,11 +8,11 @@ from __future__ import annotations
 import json
 import secrets
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from graphc.errors import FormatError
 from graphc.ir.dtypes import Array
-from graphc.weights import file
+from graphc.weights import file, foreign
 from graphc.weights.atomic import replacing
 
 _WHOLE = "model.safetensors"
@@ -41,27 +41,24 @@ def _shards_of(index: Path) -> dict[str, list[str]]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{index}: {file.other_format(text) or f'it is not valid JSON: {error}'}") from None
+        problem = foreign.mistaken_for(text, "an index of shards") or f"it is not valid JSON: {error}"
+        raise FormatError(f"{index}: {problem}") from None
     fields = document if isinstance(document, dict) else {}
     if isinstance(fields.get("metadata"), dict):
-        file.check_version(fields["metadata"], index)
+        file.check_weights_version(fields["metadata"], index)
     if not isinstance(fields.get("weight_map"), dict):
         raise FormatError(f"{index}: it is not an index of shards, since it has no 'weight_map' object")
     shards: dict[str, list[str]] = {}
     for name, shard in fields["weight_map"].items():
         if not isinstance(shard, str):
             raise FormatError(f"{index}: the shard of '{name}' is {shard!r}, not a file name")
-        # Windows' rules cover both separators. Links stay allowed: the hub's cache is made of them.
-        place = PureWindowsPath(shard)
-        if place.anchor or ".." in place.parts:
-            raise FormatError(f"{index}: the shard path {shard!r} leaves the model's folder")
         shards.setdefault(shard, []).append(name)
     return shards
 
 
 def read_shards(index: Path) -> dict[str, Array]:
     shards = _shards_of(index)
-    if missing := [shard for shard in shards if not (index.parent / shard).is_file()]:
+    if missing := [shard for shard in shards if not foreign.beside(index, shard, "shard").is_file()]:
         raise FormatError(f"{index}: shards that it names are missing: {', '.join(map(repr, missing))}")
     weights: dict[str, Array] = {}
     for shard, names in shards.items():

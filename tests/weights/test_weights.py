@@ -163,12 +163,14 @@ def with_header(header):
     [
         (LFS_POINTER, "Git LFS pointer"),
         (pickle.dumps(OLD), "is a pickle"),
-        (b"<!DOCTYPE html><title>404</title>", "not a safetensors file"),
+        (b"<!DOCTYPE html><title>404</title>", "not a safetensors file: it is a web page"),
+        (with_header({"a": {"dtype": "U8", "shape": [0, 2**63], "data_offsets": [0, 0]}}), "damaged"),
+        (with_header({"a": {"dtype": "U8", "shape": [0] * 99, "data_offsets": [0, 0]}}), "damaged"),
         (with_header({"a": {"dtype": "U8", "shape": [2**50], "data_offsets": [0, 2**50]}}), "truncated"),
         (with_header({"__metadata__": {"graphc.tied": '{"a": "b"}'}}), "tied weights is damaged"),
         (safetensors.numpy.save({"a": np.ones(2, ml_dtypes.float8_e5m2)}), "'a' has the dtype F8_E5M2"),
     ],
-    ids=["lfs", "pickle", "html", "huge", "tied", "float8"],
+    ids=["lfs", "pickle", "html", "overflow", "rank", "huge", "tied", "float8"],
 )
 def test_a_wrong_file_is_named_for_what_it_is(contents, message, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(contents)
@@ -207,6 +209,25 @@ def test_a_wrong_index_names_the_cause_and_a_save_over_it_stays_inside(index, me
     gc.save_weights(NEW, folder, max_shard_size=32)
     assert_same(gc.load_weights(folder), NEW)
     assert_same(gc.load_weights(outside), OLD)
+
+
+def test_a_link_leads_nowhere_but_to_the_hub_caches_blobs(tmp_path):
+    snapshot = tmp_path / "models--a--b" / "snapshots" / "revision"
+    gc.save_weights(OLD, snapshot, max_shard_size=10**6)
+    (shard,) = snapshot.glob("*.safetensors")
+    data = shard.read_bytes()
+
+    def load_through_link_to(place):
+        (tmp_path / place).mkdir(exist_ok=True)
+        (tmp_path / place / "blob").write_bytes(data)
+        shard.unlink()
+        shard.symlink_to(tmp_path / place / "blob")
+        return gc.load_weights(snapshot)
+
+    for blobs in ("models--a--b/blobs", "blobs"):
+        assert_same(load_through_link_to(blobs), OLD)
+    with pytest.raises(gc.FormatError, match="leaves the model's folder, by a link"):
+        load_through_link_to("private")
 
 
 def test_a_folder_that_is_incomplete_or_ambiguous_is_refused(tmp_path):
