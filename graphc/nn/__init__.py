@@ -24,6 +24,7 @@ from graphc.nn.losses import binary_cross_entropy, binary_cross_entropy_with_log
 from graphc.nn.module import Module
 from graphc.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from graphc.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from graphc.nn.quantization import quantize
 from graphc.nn.transformer import (
     Transformer,
     TransformerDecoder,
@@ -40,5 +41,5 @@ __all__ = [
     "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
     "Softmax", "Softplus", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
     "TransformerEncoder", "TransformerEncoderLayer", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "cross_entropy", "mse_loss",
+    "binary_cross_entropy_with_logits", "cross_entropy", "mse_loss", "quantize",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from graphc.errors import IndexRangeError, UsageError
 from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
 from graphc.nn.module import Module
+from graphc.nn.quantized_weight import QuantizedWeight
 from graphc.tensors import Tensor, maths, random, shapes
 from graphc.tensors.indexing import embedding
 from graphc.tensors.operands import Operand, as_float, as_tensor, cast, widen
@@ -70,7 +71,10 @@ class Embedding(Module):
 
     def forward(self, ids: Operand) -> Tensor:
         ids = as_tensor(ids, "embedding")
-        rows = embedding(ids, self.weight)
+        weight: Tensor = self.weight
+        if isinstance(weight, QuantizedWeight):
+            return weight.embedded(ids)
+        rows = embedding(ids, weight)
         if self.padding_idx is None:
             return rows
         return maths.where(ids.astype("int64")[..., None] == self.padding_idx, rows.detach(), rows)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 from graphc.errors import DTypeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.nn.quantized_weight import QuantizedWeight
 from graphc.nn.state import IncompatibleKeys, load_state
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.creation import tensor
@@ -89,7 +90,9 @@ class Module:
         return [(name, leaf) for name in self._buffers if (leaf := vars(self).get(name)) is not None]
 
     def _own_state(self) -> list[tuple[str, Tensor]]:
-        return self._members(Parameter) + [pair for pair in self._own_buffers() if self._buffers[pair[0]]]
+        quantized = [pair for name, weight in self._members(QuantizedWeight) for pair in weight.state(name)]
+        persistent = [pair for pair in self._own_buffers() if self._buffers[pair[0]]]
+        return quantized + self._members(Parameter) + persistent
 
     def _tree(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
         """Each module under every prefix that it has. A reference back to a parent is not followed."""
@@ -130,7 +133,7 @@ class Module:
         return [leaf for _, leaf in self.named_buffers()]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The live leaves of the parameters and persistent buffers. A tied weight has all its names."""
+        """The live leaves of the parameters, codes and persistent buffers. Tied ones have all their names."""
         return dict(self._gathered(Module._own_state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
@@ -162,9 +165,14 @@ class Module:
             for leaf in (*self.parameters(), *self.buffers())
             if dtypes.is_float(leaf.dtype) and leaf.dtype != wanted
         }
+        quantized = self._gathered(lambda module: module._members(QuantizedWeight))
+        self._replace(replacements | {weight: weight.giving(wanted) for _, weight in quantized})
+        return self
+
+    def _replace(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        """Put other tensors in the place of some, under every name that they have."""
         for module in self.modules():
             vars(module).update({name: _swapped(old, replacements) for name, old in vars(module).items()})
-        return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw every parameter."""

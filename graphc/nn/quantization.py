@@ -1,0 +1,122 @@
+"""`quantize`: rounding a model's matrices to small integer codes."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+
+from graphc.errors import UsageError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import Array
+from graphc.nn.attention import MultiheadAttention
+from graphc.nn.basic import Embedding, Linear
+from graphc.nn.module import Module
+from graphc.nn.quantized_weight import QuantizedWeight
+from graphc.program.program import Program
+from graphc.symbolic import ceil_div
+from graphc.tensors import Parameter, Tensor, creation, maths
+from graphc.tensors.indexing import take_along_axis
+from graphc.tensors.operands import as_int
+
+Model = TypeVar("Model", bound=Module)
+
+_MATRICES = {
+    Linear: ("weight",),
+    Embedding: ("weight",),
+    MultiheadAttention: ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"),
+}
+_GROUP_UNIT = 32
+# Small groups have many scales. bfloat16 halves them and keeps float32's range.
+_SCALE_DTYPES = {4: dtypes.bfloat16, 8: dtypes.float32}
+# Where a group's largest weight is tried, in steps beyond the lowest code.
+_OVERSHOOTS = np.arange(-7, 9, dtype=np.float32) / 5
+
+
+def _steps(values: Tensor, bits: int) -> Tensor:
+    """The nearest codes, counted from the middle one."""
+    return maths.clip(maths.round(values), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _best_scales(groups: Tensor, bits: int) -> Tensor:
+    """For each row, of several roundings with their least-squares scales, the one with the least error."""
+    # There is one more code below the middle than above it, so the largest weight goes on that side.
+    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    peak = maths.where(high > -low, -high, -low)
+    unit = (groups / maths.where(peak == 0, 1, peak))[:, None]
+    steps = _steps(unit * (2 ** (bits - 1) + _OVERSHOOTS)[:, None], bits)
+    overlap = (steps * unit).sum(-1)
+    scales = overlap / maths.maximum((steps * steps).sum(-1), 1)
+    return peak * take_along_axis(scales, (scales * overlap).argmax(-1, keepdims=True))
+
+
+@cache
+def _rounder(bits: int) -> Program:
+    groups = creation.input("groups", ("count", "size"))
+    scales = _best_scales(groups, bits).astype(_SCALE_DTYPES[bits])
+    steps = _steps(maths.where(scales == 0, 0, groups / scales), bits)
+    return Program(((steps + 2 ** (bits - 1)).astype(dtypes.uint8), scales), "cpu")
+
+
+def _finite_values(name: str, weight: Tensor) -> Array:
+    values = dtypes.convert(weight.numpy(), dtypes.float32)
+    if not np.isfinite(values).all():
+        raise UsageError(f"quantize: '{name}' holds NaN or infinity, which no code stands for")
+    return values
+
+
+def _quantized(name: str, weight: Tensor, bits: int, group_size: int | None) -> QuantizedWeight:
+    values = _finite_values(name, weight)
+    rows, width = values.shape
+    group = min(group_size, ceil_div(width, _GROUP_UNIT) * _GROUP_UNIT) if group_size else width
+    if padding := -width % group:
+        values = np.pad(values, [(0, 0), (0, padding)])
+    codes, scales = _rounder(bits)(groups=values.reshape(-1, group))
+    codes = codes.reshape(rows, -1)
+    if bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    leaves = creation.tensor(codes), creation.tensor(scales.reshape(rows, -1))
+    return QuantizedWeight(*leaves, bits, width, weight.dtype)
+
+
+def _matrices(model: Module) -> dict[Tensor, str]:
+    """The weights of the layers that can be quantized, each under its first name."""
+    found: dict[Tensor, str] = {}
+    for prefix, module in model.named_modules():
+        for name in (name for kind, names in _MATRICES.items() if isinstance(module, kind) for name in names):
+            weight = getattr(module, name, None)
+            if isinstance(weight, Parameter | QuantizedWeight) and weight.ndim == 2 and weight.size != 0:
+                found.setdefault(weight, f"{prefix}.{name}".lstrip("."))
+    return found
+
+
+def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> Model:
+    """Keep the matrices of `model`'s Linear, Embedding and attention layers in 8 or 4 bits, and return it.
+
+    `group_size` neighbours in a row share a scale: a multiple of 32, by default the whole row in 8 bits and
+    32 in 4. Graphs built afterwards dequantise inside their products. Weights that are already quantized
+    stay as they are, so parts of a model can be given more bits first. After an error nothing has changed.
+    """
+    if not isinstance(model, Module):
+        raise UsageError(f"quantize: it takes a gc.nn.Module, not a {type(model).__name__}")
+    bits = as_int(bits, "quantize", "bits")
+    if bits not in _SCALE_DTYPES:
+        raise UsageError(f"quantize: bits is 8 or 4, not {bits}")
+    if group_size is None:
+        group_size = _GROUP_UNIT if bits == 4 else None
+    elif (group_size := as_int(group_size, "quantize", "group_size")) < 1 or group_size % _GROUP_UNIT:
+        raise UsageError(f"quantize: group_size is a positive multiple of {_GROUP_UNIT}, not {group_size}")
+    matrices = _matrices(model)
+    if not matrices:
+        raise UsageError(f"quantize: {type(model).__name__} has no Linear, Embedding or attention weights")
+    if all(isinstance(weight, QuantizedWeight) for weight in matrices):
+        raise UsageError("quantize: the model is already quantized; start again from its float weights")
+    model._replace(
+        {
+            weight: _quantized(name, weight, bits, group_size)
+            for weight, name in matrices.items()
+            if isinstance(weight, Parameter)
+        }
+    )
+    return model
