@@ -25,6 +25,7 @@ import graphc as gc
 from graphc import nn
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FILES = ("config.json", "sentence_bert_config.json", "1_Pooling/*", "tokenizer.json", "model*.safetensors*")
 BATCH_SIZE = 32
 
 
@@ -146,23 +147,16 @@ class MiniLM(nn.Module):
         return gc.compile(self(ids, mask), **options)
 
 
-def model_folder(model: str) -> Path:
-    """The folder `model`, or else the download of the hub's model of that name."""
+def model_folder(model: str, files: Sequence[str] = FILES) -> Path:
+    """The folder `model`, or else the download of these files of the hub's model of that name."""
     from huggingface_hub import snapshot_download
 
     if Path(model).is_dir():
         return Path(model)
     if Path(model).exists() or model.startswith((".", "/", "~")):
         raise Mistake(f"{model} is not a folder")
-    files = [
-        "config.json",
-        "sentence_bert_config.json",
-        "1_Pooling/*",
-        "tokenizer.json",
-        "model*.safetensors*",
-    ]
     try:
-        return Path(snapshot_download(model, allow_patterns=files))
+        return Path(snapshot_download(model, allow_patterns=list(files)))
     except (OSError, ValueError) as error:
         raise Mistake(f"{model} is not a folder, and cannot be fetched from the hub: {error}") from None
 
