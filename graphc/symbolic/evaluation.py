@@ -47,6 +47,12 @@ class Evaluator:
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self, shape))
 
+    @property
+    def place(self) -> str:
+        """The part of a message that gives the dims' values, if there are any."""
+        values = ", ".join(f"{name} = {value}" for name, value in self.values.items())
+        return values and f" at {values}"
+
     def _atom(self, atom: Atom) -> int:
         if atom.is_variable:
             return self.values[atom.name]

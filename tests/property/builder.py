@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import graphc as gc
+from graphc.tensors.quantized import dequantize
 from tests.property import bounded
 from tests.property.bounded import BFLOAT16, Bounded, is_float
 
@@ -15,6 +16,7 @@ INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 1
 BOOL, FLOAT32, INT64 = np.dtype("bool"), np.dtype("float32"), np.dtype("int64")
 DIMS = ("a", "b", "c")
 MOST_ELEMENTS = 20_000
+MOST_IN_A_LAYER = 150_000  # enough for several tiles each way
 
 
 class Unfit(Exception):
@@ -76,7 +78,7 @@ class Builder(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.data = np.random.default_rng(seed)
-        self.values = []
+        self.values, self.most_elements = [], MOST_ELEMENTS
         self.sizes = [
             {name: self.choice(choices) for name in DIMS}
             for choices in ([2, 3, 4, 5, 7, 8], [1, 1, 2, 13, 16, 17], [3, 5, 17, 33, 70])
@@ -106,7 +108,13 @@ class Builder(random.Random):
         return [self.in_numpy(source, run) for run in range(len(self.sizes))]
 
     def in_graphc(self, source, data=None):
-        names = {"gc": gc, "inf": math.inf, "data": data, **{name: gc.dim(name) for name in DIMS}}
+        names = {
+            "gc": gc,
+            "dequantize": dequantize,
+            "inf": math.inf,
+            "data": data,
+            **{name: gc.dim(name) for name in DIMS},
+        }
         try:
             return eval(source, names | {value.name: value.tensor for value in self.values})
         except Exception as error:
@@ -114,7 +122,7 @@ class Builder(random.Random):
             raise
 
     def add(self, source, runs, operands=()):
-        need(all(run.value.size <= MOST_ELEMENTS and run.value.ndim <= 5 for run in runs))
+        need(all(run.value.size <= self.most_elements and run.value.ndim <= 5 for run in runs))
         tensor = self.in_graphc(source, runs[0].value)
         self.values.append(Value(f"v{len(self.values)}", source, tensor, runs, tuple(operands)))
         return self.values[-1]
@@ -148,15 +156,15 @@ class Builder(random.Random):
         chosen = self.data.random(shape) < 0.03 * special
         return np.where(chosen, self.data.choice(np.array(rare, dtype), shape), values)
 
-    def leaf(self, shape, dtype, *, finite=False, draw=None):
-        """A new input, or a weight if its shape is fixed."""
+    def leaf(self, shape, dtype, *, finite=False, draw=None, weight=0.5):
+        """A new input, or by the chance `weight` a weight, if its shape is fixed."""
         shapes = self.at_each_size(written(shape))
-        need(max(map(math.prod, shapes)) <= MOST_ELEMENTS)
+        need(max(map(math.prod, shapes)) <= self.most_elements)
         special = self.has_special_values and not finite
         arrays = [
             draw(run, sizes) if draw else self.draw(sizes, dtype, special) for run, sizes in enumerate(shapes)
         ]
-        if not draw and all(isinstance(size, int) for size in shape) and self.chance(0.5):
+        if all(isinstance(size, int) for size in shape) and self.chance(weight):
             source = f"gc.tensor(data.reshape({written(shape)}), '{dtype}')"
             return self.add(source, [bounded.exact(arrays[0])] * len(arrays))
         source = f"gc.input('v{len(self.values)}', {written(shape)}, '{dtype}')"
@@ -170,7 +178,7 @@ class Builder(random.Random):
             need(limits[run] or not math.prod(sizes))
             return np.asarray(self.data.integers(-limits[run], max(limits[run], 1), sizes, dtype))
 
-        return self.leaf(shape, dtype, draw=draw)
+        return self.leaf(shape, dtype, draw=draw, weight=0)
 
     def operand(self, shape, dtype, *, finite=False):
         """A value of this type: one that the graph has already, or a new leaf."""

@@ -166,9 +166,14 @@ def masked(scores, mask):
 
 def attention(g, x):
     q, k, v, mask = attention_operands(g, x)
-    causal, scale, copies = g.chance(0.4), g.choice([None, 0.5]), 1
     if k.ndim > 2 and k.shape[-3] in (4, 8, 16) and g.chance(0.7):
-        k, v, copies = g.move(f"{k}[..., ::2, :, :]", k), g.move(f"{v}[..., ::2, :, :]", v), 2
+        return attend(g, q, g.move(f"{k}[..., ::2, :, :]", k), g.move(f"{v}[..., ::2, :, :]", v), mask, 2)
+    return attend(g, q, k, v, mask, 1)
+
+
+def attend(g, q, k, v, mask, copies):
+    """`copies` query heads share each head of `k` and `v`."""
+    causal, scale = g.chance(0.4), g.choice([None, 0.5])
 
     def meaning(q, k, v, *masks):
         if copies > 1:
@@ -228,11 +233,16 @@ def convolve(g, x):
     options = g.randint(1, 2), g.randint(0, 2), g.randint(1, 2)
     depth = channels // groups if groups > 1 else channels
     weight = g.operand([filters, depth, *[taps] * rank], x.dtype, finite=True)
+    return convolution(g, x, weight, options, groups)
+
+
+def convolution(g, x, weight, options, groups):
+    rank, taps = x.ndim - 2, weight.shape[-1]
     subscripts = "nchi,fci->nfh" if rank == 1 else "nchwij,fcij->nfhw"
 
     def correlate(x, weight):
         parts = zip(np.split(windows(x, taps, *options), groups, 1), np.split(weight, groups))
-        return np.concatenate([np.einsum(subscripts, *part) for part in parts], 1)
+        return np.concatenate([np.einsum(subscripts, *part, optimize=True) for part in parts], 1)
 
     source = f"gc.conv{rank}d({x}, {weight}, None, {', '.join(map(str, options))}, {groups})"
     count = weight.longest(1) * taps**rank

@@ -1,13 +1,21 @@
 """A whole random graph, and checking a device's results for it."""
 
+import faulthandler
+import itertools
+import traceback
+from unittest.mock import patch
+
 import numpy as np
 
 import graphc as gc
+from graphc.backends import checked
 from tests.property import folding_steps, moving_steps, pointwise_steps
 from tests.property.bounded import mismatch
-from tests.property.builder import Builder, Unfit, need
+from tests.property.builder import MOST_IN_A_LAYER, Builder, Unfit, need
+from tests.property.gradients import gradient
+from tests.property.layers import LAYERS
 
-STEPS = pointwise_steps.STEPS | moving_steps.STEPS | folding_steps.STEPS
+STEPS = pointwise_steps.STEPS | moving_steps.STEPS | folding_steps.STEPS | {gradient: 3}
 
 
 class RandomGraph(Builder):
@@ -17,27 +25,33 @@ class RandomGraph(Builder):
         super().__init__(seed)
         self.number, self.steps_taken, self.updates = seed, [], {}
         with np.errstate(all="ignore"):
+            if self.chance(0.2):
+                (layer,), self.most_elements = self.choices(list(LAYERS), LAYERS.values()), MOST_IN_A_LAYER
+                if any(self._attempt(layer, self) for _ in range(20)):
+                    self.steps_taken.append(layer)
             while not self.values:
                 shape = [self.any_size() for _ in range(self.choice([1, 2, 2, 2, 3, 3, 3, 4]))]
                 self._attempt(self.leaf, shape, self.usual_dtype)
-            length = self.randint(2, 10)
+            length = self.randint(1, 3) if self.steps_taken else self.randint(2, 10)
             while len(self.steps_taken) < length:
                 (step,) = self.choices(list(STEPS), STEPS.values())
                 if self._attempt(
                     step, self, self.values[-1] if self.chance(0.7) else self.choice(self.values)
                 ):
                     self.steps_taken.append(step)
+            if self.chance(0.3) and self._attempt(gradient, self, self.values[-1]):
+                self.steps_taken.append(gradient)
             for _ in range(self.choice([0, 0, 1, 3])):
                 self._attempt(self._add_update)
         read = {operand for value in self.values for operand in value.operands} | set(self.updates.values())
         self.outputs = [value for value in self.values if value not in read or self.chance(0.07)]
 
     def _attempt(self, function, *arguments):
-        before = len(self.values)
+        before, updates = len(self.values), dict(self.updates)
         try:
             return function(*arguments)
         except Unfit:
-            del self.values[before:]
+            self.values[before:], self.updates = [], updates
             return None
 
     def _add_update(self):
@@ -51,15 +65,18 @@ class RandomGraph(Builder):
         self.updates[leaf] = new
 
     def fault(self, outputs, updates, device, optimize):
-        """The first wrong result of one program, run at each size; or None."""
+        """The first wrong result of one program, at each size, run checked and then as usual; or None."""
         changes = {leaf.tensor: new.tensor for leaf, new in updates.items()}
-        program = gc.compile([value.tensor for value in outputs], device, optimize, updates=changes)
-        for run, sizes in enumerate(self.sizes):
+        tensors, threads = [value.tensor for value in outputs], 1 + self.number % 3
+        program = gc.compile(tensors, device, optimize, updates=changes, threads=threads)
+        modes = [False] if device == "reference" else [True, False]
+        for (run, sizes), is_checked in itertools.product(enumerate(self.sizes), modes):
             for leaf in self.updates:
                 leaf.tensor.set(leaf.runs[run].value)
             passed = [value for value in self.values if value.name in program.inputs and value not in updates]
             inputs = {value.name: value.runs[run].value for value in passed}
-            results = program(inputs | {name: sizes[name] for name in program.dims})
+            with patch.object(checked, "enabled", is_checked):
+                results = program(inputs | {name: sizes[name] for name in program.dims})
             results += [leaf.tensor.numpy() for leaf in updates]
             for value, result in zip([*outputs, *updates.values()], results, strict=True):
                 if problem := mismatch(value.runs[run], result):
@@ -77,7 +94,23 @@ class RandomGraph(Builder):
             outputs = ", ".join(map(str, self.outputs))
             updates = ", ".join(f"{leaf}: {new}" for leaf, new in self.updates.items())
             error.add_note(
-                f"seed {self.number}; run it alone with GRAPHC_TEST_GRAPHS=1:{self.number}\n{self.recipe()}\n"
+                f"seed {self.number}; python -m tests.property 1 --first {self.number}\n"
+                f"{self.recipe()}\n"
                 f"gc.compile([{outputs}], {device!r}, {optimize}, updates={{{updates}}})\nsizes: {self.sizes}"
             )
             raise
+
+
+def problem_with(seed, device, patience):
+    """For the long mode. A graph that takes more than `patience` seconds ends the process."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(patience, exit=True)
+    try:
+        graph = RandomGraph(seed)
+        for optimize in (True, False) if seed % 5 == 0 else (True,):
+            graph.check(device, optimize)
+    except Exception:
+        return traceback.format_exc(limit=-4)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return None

@@ -1,6 +1,6 @@
 """Seeded random graphs against NumPy, each at several sizes from one compile.
 
-`GRAPHC_TEST_GRAPHS=2000` runs that many graphs on each device, and `2000:500` starts at seed 500.
+`python -m tests.property` is the long mode. Here too `GRAPHC_TEST_GRAPHS=2000:500` runs 2,000 from seed 500.
 """
 
 import functools
@@ -11,6 +11,7 @@ import pytest
 
 from tests.property.bounded import is_float, mismatch
 from tests.property.graphs import STEPS, RandomGraph
+from tests.property.layers import LAYERS
 
 # How many graphs run by default, optimized and not. An OpenCL build is slow.
 QUICK = {"reference": (100, 25), "cpu": (70, 15), "opencl": (10, 2)}
@@ -38,7 +39,7 @@ def test_a_random_graph_equals_numpy(seed, device, optimize):
 
 def test_the_quick_graphs_take_every_kind_of_step():
     graphs = [graph_of(seed) for seed in range(100)]
-    assert {step for graph in graphs for step in graph.steps_taken} == set(STEPS)
+    assert {step for graph in graphs for step in graph.steps_taken} == {*STEPS, *LAYERS}
     assert sum(bool(graph.updates) for graph in graphs) > 10
     assert {0, 1, 17, 33, 70} <= {
         size for graph in graphs for sizes in graph.sizes for size in sizes.values()

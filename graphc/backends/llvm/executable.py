@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphc.backends import checked
 from graphc.backends.interface import Outcome, Timing
+from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.jit import Library
 from graphc.backends.llvm.pool import the_pool, usable_cores
 from graphc.backends.llvm.template import LINE, Partition
@@ -20,9 +22,11 @@ from graphc.ir.graph import NO_FAULT
 from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, round_up
+from graphc.tensors.storage import HOST
 
 _PAGE = 4096
 _ARENA, _CHECKS, _HOMES = 0, 1, 2  # the first entries of a run's `bases`
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 class Native(NamedTuple):
@@ -92,6 +96,7 @@ class Executable:
 class SizedTable:
     def __init__(self, executable: Executable, sizes: Evaluator, threads: int) -> None:
         self._executable, self._pool = executable, executable.pool
+        self._sizes, self._threads_asked = sizes, threads
         plan, table = executable.plan, executable.plan.table
         self._scratch_bytes = round_up(
             max((native.scratch_bytes for native in executable.natives), default=0), _PAGE
@@ -163,6 +168,8 @@ class SizedTable:
         timings: list[Timing] | None = None,
     ) -> Outcome:
         template, kept = held
+        if checked.enabled and timings is None:
+            return checked.run(self._executable.plan, self._sizes, HOST, kept, fed, fetch, self._trial)
         executable, bases = self._executable, type(template).from_buffer_copy(template)
         for number, array in fed.items():
             bases[executable.first_argument + number] = _address(array)
@@ -181,6 +188,23 @@ class SizedTable:
         table = executable.plan.table
         updates = [results[at] if is_new else fed.get(at, kept[at]) for is_new, at in self._updates]
         return Outcome(results[: len(table.outputs)], updates, bases[self._checks])
+
+    def _trial(self, number: int, contents: Mapping[Buffer, Array], trial: int) -> dict[Buffer, Array]:
+        launch, native = self._executable.plan.launches[number], self._executable.natives[number]
+        dims = self._sizes.shape(launch.sizes)
+        tasks, *chosen = native.partition(launch.kernel.sizes_at(dims), self._threads_asked)
+        scratch = Guarded("its scratch", native.scratch_bytes, trial == 0)
+        copies = {}
+        for buffer, data in contents.items():
+            copies[buffer] = Guarded(checked.name_of(buffer, contents), data.size, trial == 0)
+            copies[buffer].bytes[:] = data
+        places = [number for buffer in launch.buffers for number in (0, copies[buffer].address)]
+        arguments, bases = _integers([*places, *dims, *chosen]), _integers([0])
+        kernel = _Kernel(native.library.address("kernel"))
+        with watching([scratch, *copies.values()]):
+            for task in range(tasks):
+                kernel(arguments, bases, task, scratch.address)
+        return {buffer: copy.bytes.copy() for buffer, copy in copies.items()}
 
     def _walk_timed(self, bases: Any, timings: list[Timing]) -> None:
         for launch in range(len(self._executable.natives)):

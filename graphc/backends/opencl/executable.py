@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from graphc.backends import checked
 from graphc.backends.interface import Outcome, Timing
+from graphc.backends.opencl.guards import Guarded
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.index_width import NARROW_LIMIT, is_narrow
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
 from graphc.backends.opencl.routines import Routine, Routines
 from graphc.backends.opencl.template import Call, Stage
 from graphc.ir import dtypes
-from graphc.ir.dtypes import DType
+from graphc.ir.dtypes import Array, DType
 from graphc.schedule.buffers import Buffer, Home, Launch
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator
@@ -102,7 +104,7 @@ class SizedCalls:
 
         dims = [sizes.shape(launch.sizes) for launch in table.launches]
         routines = executable.narrow
-        calls, workspaces = _calls_of(routines, table.launches, dims)
+        calls, workspaces = _calls_of(routines.of_launch, table.launches, dims)
         buffers = {buffer for launch in table.launches for buffer in launch.buffers}
         if (
             any(sizes(buffer.nbytes) >= NARROW_LIMIT * buffer.dtype.itemsize for buffer in buffers)
@@ -113,10 +115,11 @@ class SizedCalls:
             )
         ):
             routines = executable.wide
-            calls, workspaces = _calls_of(routines, table.launches, dims)
+            calls, workspaces = _calls_of(routines.of_launch, table.launches, dims)
         slots += workspaces
         self._memory.check_fit(slots + others, what)
 
+        self._sizes, self._routines = sizes, routines
         largest_first = sorted(range(len(slots)), key=lambda slot: -slots[slot])
         self._slots = [slots[slot] for slot in largest_first]
         self._numbers = {
@@ -164,6 +167,8 @@ class SizedCalls:
         self, held: Held, fed: Mapping[int, DeviceArray], fetch: bool, timings: list[Timing] | None = None
     ) -> Outcome:
         memory, checks, table = self._memory, self._executable.checks, self._executable.plan.table
+        if checked.enabled and timings is None:
+            return checked.run(self._executable.plan, self._sizes, memory, held, fed, fetch, self._trial)
         arguments = [fed.get(number) or held[number] for number in self._arguments]
         with memory.turn():
             results = [memory.allocate(*result) for result in self._results]
@@ -200,6 +205,34 @@ class SizedCalls:
                     function.set_arg(position, buffer.data)
         executable.last_sized, executable.last_serials = self._token, serials
 
+    def _trial(self, number: int, contents: Mapping[Buffer, Array], trial: int) -> dict[Buffer, Array]:
+        memory, launch = self._memory, self._executable.plan.launches[number]
+        routine, dims = self._routines.of_launch[number], self._sizes.shape(launch.sizes)
+        (calls,), workspaces = _calls_of([routine], [launch], [dims])
+        with memory.turn():
+            copies = {
+                buffer: Guarded(memory, checked.name_of(buffer, contents), data, trial)
+                for buffer, data in contents.items()
+            }
+            spaces = [
+                Guarded(memory, f"its workspace {at}", np.full(nbytes, checked.POISON, np.uint8), trial)
+                for at, nbytes in enumerate(workspaces)
+            ]
+            for stage, groups, arguments in calls:
+                buffers = [*map(copies.__getitem__, launch.buffers), *spaces[: len(stage.workspaces)]]
+                values: list[Any] = [buffer.data for buffer in buffers]
+                values += map(self._routines.index_dtype.type, (*dims, *arguments))
+                if self._executable.checks and routine.guarded:
+                    values += [self._executable.checks.whole.data, np.int32(0)]
+                function = cl.Kernel(routine.program, routine.sources[stage].name)
+                for position, value in enumerate(values):
+                    function.set_arg(position, value)
+                grid, group = (groups * stage.group_size,), (stage.group_size,)
+                cl.enqueue_nd_range_kernel(memory.queue, function, grid, group)
+            for space in spaces:
+                space.contents()
+            return {buffer: copy.contents() for buffer, copy in copies.items()}
+
     def _run_timed(self) -> list[Timing]:
         self._memory.queue.finish()
         queue = self._memory.timed_queue
@@ -217,12 +250,12 @@ class SizedCalls:
 
 
 def _calls_of(
-    routines: Routines, launches: Sequence[Launch], dims: Sequence[tuple[int, ...]]
+    routines: Sequence[Routine], launches: Sequence[Launch], dims: Sequence[tuple[int, ...]]
 ) -> tuple[list[list[Call]], list[int]]:
     """Each launch's calls, and the bytes of the workspaces, which all launches share."""
     known: dict[object, list[Call]] = {}
     workspaces: dict[int, int] = {}
-    cases = [(routine.lowering, values) for routine, values in zip(routines.of_launch, dims)]
+    cases = [(routine.lowering, values) for routine, values in zip(routines, dims)]
     for launch, (lowering, values) in zip(launches, cases):
         if (lowering, values) not in known:
             sizes = launch.kernel.sizes_at(values)

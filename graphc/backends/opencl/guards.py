@@ -1,0 +1,32 @@
+"""OpenCL's guards for the checked mode: poisoned margins around each buffer."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyopencl as cl
+
+from graphc.backends.checked import Stray
+from graphc.backends.opencl.memory import DeviceMemory
+from graphc.ir.dtypes import Array
+
+_MARGIN = 1 << 16
+# One for each trial: NaN or -1, and a large number. So a result read from a margin differs between them.
+_POISONS = (0xFF, 0x5A)
+
+
+class Guarded:
+    def __init__(self, memory: DeviceMemory, name: str, contents: Array, trial: int) -> None:
+        self._queue, self._name, self._poison = memory.queue, name, _POISONS[trial]
+        self._host = np.pad(contents, _MARGIN, constant_values=self._poison)
+        self._whole = cl.Buffer(memory.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._host)
+        self.data = self._whole.get_sub_region(_MARGIN, max(contents.size, 1))
+
+    def contents(self) -> Array:
+        """The bytes as they are now. Raises `Stray` if a margin has been written."""
+        cl.enqueue_copy(self._queue, self._host, self._whole)
+        nbytes = self._host.size - 2 * _MARGIN
+        for start in (nbytes, -_MARGIN):
+            changed = np.flatnonzero(self._host[_MARGIN + start :][:_MARGIN] != self._poison)
+            if changed.size:
+                raise Stray(f"wrote byte {start + changed[0]:,} of {self._name}, which has {nbytes:,} bytes")
+        return self._host[_MARGIN:-_MARGIN]

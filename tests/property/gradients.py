@@ -1,0 +1,121 @@
+"""Gradients as a step. NumPy interprets the unoptimized gradient graph to give the expected value.
+
+Its slack is measured: the graph is interpreted again with every rounding made many times worse. In float64
+the gradient must also agree with a finite difference of the loss, which judges the gradient rules themselves.
+"""
+
+import re
+
+import ml_dtypes
+import numpy as np
+
+import graphc as gc
+from graphc.ir import elementwise as ew
+from graphc.ir import structured
+from graphc.ir.graph import postorder, walk
+from graphc.ir.sources import ARGUMENT
+from graphc.symbolic import Evaluator
+from tests.property import bounded
+from tests.property.bounded import Bounded, is_float
+from tests.property.builder import Value, need
+
+SUMS = {structured.SUM, structured.MATMUL, structured.CUMSUM, structured.SCATTER}
+EXACT = {
+    ew.NEGATIVE, ew.ABS, ew.FLOOR, ew.CEIL, ew.ROUND, ew.MAXIMUM, ew.MINIMUM, ew.WHERE, ew.BITCAST, ew.COPY,
+    ew.STOP_GRADIENT,
+}  # fmt: skip
+# At a tie, a gradient need not be what a finite difference finds.
+KINKS = re.compile(r"(?<!soft)max|min|sort|abs|relu|clip|where")
+
+
+def ancestors(value):
+    return postorder([value], lambda value: [x for x in value.operands if isinstance(x, Value)])
+
+
+class Interpreter:
+    def __init__(self, g, tensor):
+        runner = gc.compile(tensor, "reference", optimize=False)._runner
+        self.root = runner.compilation.plan.graph.outputs[0]
+        leaves = {value.tensor.node: value for value in g.values if value.tensor.is_leaf}
+        self.g, self.order, self.leaves = g, walk([self.root]), [leaves[node] for node in runner.trace.leaves]
+
+    def __call__(self, run, disturb=lambda array: array, moved=None):
+        sizes, values = Evaluator(self.g.sizes[run]), {}
+        for node in self.order:
+            if node.op is ARGUMENT:
+                leaf = self.leaves[node["number"]]
+                values[node] = (moved or {}).get(leaf, leaf.runs[run].value)
+                continue
+            need(sizes(node.size) <= 10 * self.g.most_elements)
+            inputs = [values[source] for source in node.inputs]
+            result = node.op.evaluate(node, list(map(disturb, inputs)) if node.op in SUMS else inputs, sizes)
+            rounds = isinstance(node.op, ew.Elementwise) and node.op not in EXACT
+            values[node] = disturb(result) if rounds or node.op in (*SUMS, structured.PROD) else result
+        return np.array(values[self.root])
+
+
+def noise(seed, sign):
+    """Opposite signs with one seed push every near tie both ways."""
+    rng = np.random.default_rng(seed)
+
+    def disturb(array):
+        if not is_float(array.dtype):
+            return array
+        info = ml_dtypes.finfo(array.dtype)
+        size = (2 if array.dtype.itemsize == 2 else 32) * float(info.eps)
+        # Devices may flush subnormal numbers, and 16-bit ones are coarse.
+        floor = max(float(info.smallest_subnormal), float(np.finfo(bounded.working(array.dtype)).tiny))
+        wide, draw = array.astype(np.float64), rng.uniform(-1, 1, array.shape)
+        change = sign * (np.sign(draw) / 2 + draw) * (np.abs(wide) * size + floor * (wide != 0))
+        return np.asarray(np.where(np.isfinite(wide), wide + change, wide)).astype(array.dtype)
+
+    return disturb
+
+
+def expected(interpret, run):
+    value = interpret(run)
+    wide = value.astype(np.float64)
+    samples = [interpret(run, noise(seed, sign)).astype(np.float64) for seed in range(3) for sign in (1, -1)]
+    spread = np.max([bounded.distance(sample, wide) for sample in samples], 0)
+    finite = spread[np.isfinite(spread)]
+    slack = 3 * spread + (np.quantile(finite, 0.75) if finite.size else 0) + 5e-324
+    # Which products meet 0 and infinity depends on how a composite is worked out.
+    return bounded.rounded(wide, np.where(np.isfinite(wide), slack, np.inf), value.dtype)
+
+
+def check_slope(g, loss, leaf, found: Bounded):
+    """Along one random direction, unless the loss has a kink or a pole there."""
+    at, direction = leaf.runs[0].value, g.data.normal(size=leaf.runs[0].value.shape)
+    losses = [loss(0, moved={leaf: np.asarray(at + step * direction)}) for step in (-1e-6, 0, 1e-6, 2e-6)]
+    left, right, further = np.diff(losses) * 1e6
+    terms = np.abs(found.value * direction).sum() + (found.slack * np.abs(direction)).sum() * 1e4
+    tolerance = 1e-4 * terms + 1e-7 * abs(losses[1]) + 1e-6
+    if max(abs(left - right), abs(right - further)) < tolerance:
+        slope = (found.value * direction).sum()
+        assert not abs(slope - right) > 4 * tolerance, f"the slope is {right}, not {slope}:\n{g.recipe()}"
+
+
+def descend(weight, slope):
+    return bounded.pointwise(lambda weight, slope: weight - slope / 8, weight, slope, ulps=2)
+
+
+def gradient(g, x):
+    need(is_float(x.dtype))
+    under = ancestors(x)
+    need(len(under) > 1 and all(value.is_moderate for value in under))
+    floats = [value for value in under[:-1] if is_float(value.dtype)]
+    leaves = [value for value in floats if not value.operands]
+    need(leaves)
+    weights = g.leaf(x.shape, x.dtype, finite=True)
+    loss = f"({x} * {weights}).sum()"
+    has_kinks = any(KINKS.search(value.source) for value in under)
+    is_smooth = not has_kinks and all(value.dtype == np.float64 for value in [*floats, x])
+    for leaf in g.sample(leaves, min(len(leaves), g.randint(1, 3))):
+        source = f"gc.grad({loss}, {leaf})"
+        interpret = Interpreter(g, g.in_graphc(source))
+        result = g.add(source, [expected(interpret, run) for run in range(len(g.sizes))], [x, weights, leaf])
+        if is_smooth:
+            check_slope(g, Interpreter(g, g.in_graphc(loss)), leaf, result.runs[0])
+        if g.chance(0.4):
+            result = g.updates[leaf] = g.step(f"{leaf} - {result} / 8", descend, leaf, result)
+    return result
