@@ -2,45 +2,28 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from graphc.errors import UsageError
-from graphc.ir import dtypes
-from graphc.ir.dtypes import Array
-from graphc.ir.graph import walk
-from graphc.ir.node import Node
-from graphc.ir.sources import LEAF
-from graphc.passes.trace import Trace
+from graphc.backends import open_device
+from graphc.errors import IndexRangeError, UsageError
+from graphc.program.blame import blame
+from graphc.program.definition import define
+from graphc.program.experiment import Difference, Experiment
+from graphc.program.options import check_threads, chosen
 from graphc.program.program import Program
-from graphc.program.structure import flatten
-from graphc.report.error import nmse, tolerance
-from graphc.runtime.runner import Runner
+from graphc.program.rehearsal import Draws, Rehearsal
+from graphc.program.rules import UserRule, checked_rules
+from graphc.report.lines import code_at
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import Operand
-from graphc.tensors.storage import Contents, Storage
 
 _MOST_ROUNDS = 10
 _ENOUGH_SECONDS = 0.3
-
-
-@dataclass(frozen=True)
-class Difference:
-    """How far one optimized result is from the unoptimized one."""
-
-    name: str
-    nmse: float
-    largest_error: float
-    tolerance: float  # of the NMSE
-
-    @property
-    def ok(self) -> bool:
-        return self.nmse <= self.tolerance
 
 
 @dataclass(frozen=True)
@@ -58,7 +41,11 @@ class Report:
     outputs: list[Difference]  # then the leaves that a run would overwrite
     optimized: Cost
     unoptimized: Cost
-    culprit: str | None = None  # the rule or fusion at fault; None if there is no fault, or it is not known
+    culprit: str | None = None  # the first rule or fusion that breaks the tolerance
+    line: str | None = None  # the user's "file:line" at which it does
+    code: str = ""  # that line's text
+    accomplices: tuple[str, ...] = ()  # the optimizations without which it does no harm
+    disable: tuple[str, ...] = ()  # what to disable for a clean result: the culprit, and any further ones
 
     @property
     def ok(self) -> bool:
@@ -88,72 +75,32 @@ class Report:
         lines.append(row("", "kernels", "ms", "peak bytes"))
         for name, cost in (("optimized", self.optimized), ("unoptimized", self.unoptimized)):
             lines.append(row(name, cost.kernels, f"{cost.seconds * 1e3:.3f}", f"{cost.peak_memory:,}"))
-        return "\n".join(lines)
+        return "\n".join(lines + self._findings())
+
+    def _findings(self) -> list[str]:
+        if self.culprit is None:
+            return ["no rule or fusion is at fault: equal runs give different results"] * (not self.ok)
+        company = f" together with {', '.join(self.accomplices)}" * bool(self.accomplices)
+        return [
+            f"culprit: {self.culprit}{company}, at {self.line}",
+            *[f"    {self.code}"] * bool(self.code),
+            f"the results agree with disable={list(self.disable)}",
+        ]
 
 
-class _Rehearsal:
-    """A program's own kernels, writing to stand-ins for the leaves that it updates."""
-
-    def __init__(self, program: Program, values: Mapping[str, Any], threads: int | None) -> None:
-        real, self._values = program._runner, values
-        leaves = list(real.trace.leaves)
-        self._stand_ins: list[tuple[Storage, Array | None]] = []
-        for number in real.trace.graph.updated:
-            leaf = leaves[number]
-            stand_in, contents = Storage(name=leaf["storage"].name), leaf["storage"].contents
-            leaves[number] = LEAF(storage=stand_in, shape=leaf.shape, dtype=leaf.dtype)
-            self._stand_ins.append((stand_in, contents.to_numpy() if contents else None))
-        trace = replace(real.trace, leaves=tuple(leaves))
-        self._runner = Runner(trace, real.device, real.compilation.recipe.disabled, threads)
-        self.seconds: list[float] = []
-
-    def run(self) -> list[Array]:
-        """From the same state and random draws each time."""
-        memory, draws = self._runner.device.memory, random.keys.state
-        for stand_in, value in self._stand_ins:
-            if value is not None:
-                stand_in.write(Contents(memory.upload(value.copy()), memory))
-        try:
-            begin = time.perf_counter()
-            outputs = self._runner.run(self._values, fetch=True)
-            self.seconds.append(time.perf_counter() - begin)
-        finally:
-            random.keys.state = draws
-        return outputs
-
-    def results(self) -> list[Array]:
-        """The outputs, and then the updated leaves."""
-        outputs = self.run()
-        return outputs + [leaf.contents.to_numpy() for leaf, _ in self._stand_ins if leaf.contents]
-
-    def cost(self) -> Cost:
-        plan = self._runner.compilation.plan
-        return Cost(len(plan.launches), min(self.seconds), self._runner.sizes(self._values)(plan.peak_memory))
-
-
-def _largest_error(expected: Array, found: Array) -> float:
-    """Infinite where only one side is NaN."""
-    a, b = (dtypes.convert(x, dtypes.float64).ravel() for x in (expected, found))
-    differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    with np.errstate(over="ignore"):
-        errors = np.abs(a[differ] - b[differ])
-    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
-
-
-def _tolerances(trace: Trace) -> list[float]:
-    """A float result is as rough as the narrowest float that it is made from. Others are exact."""
-    roughest: dict[Node, float] = {}
-    for node in walk(trace.graph.roots):
-        roughest[node] = max(
-            [tolerance(node.dtype, whole_model=True), *map(roughest.__getitem__, node.inputs)]
-        )
-    results = (*trace.graph.outputs, *trace.graph.updates)
-    return [roughest[node] if dtypes.is_float(node.dtype) else 0.0 for node in results]
-
-
-def _update_names(trace: Trace) -> list[str]:
-    names = (trace.leaves[number]["storage"].name for number in trace.graph.updated)
-    return [f"update[{name or at!r}]" for at, name in enumerate(names)]
+def _costs(sides: list[Rehearsal], values: Mapping[str, Any]) -> list[Cost]:
+    """The sides take turns, so that a change in the machine's load falls on both."""
+    for _ in range(_MOST_ROUNDS):
+        for side in sides:
+            with suppress(IndexRangeError):
+                side.run(side.own(values))
+        if sum(sum(side.seconds[1:]) for side in sides) > _ENOUGH_SECONDS:
+            break
+    costs = []
+    for side in sides:
+        plan, sizes = side.runner.compilation.plan, side.runner.sizes(side.own(values))
+        costs.append(Cost(len(plan.launches), min(side.seconds), sizes(plan.peak_memory)))
+    return costs
 
 
 def compare(
@@ -165,32 +112,49 @@ def compare(
     updates: Mapping[Tensor, Operand] | None = None,
     threads: int | None = None,
     disable: Iterable[str] = (),
+    rules: Iterable[UserRule] = (),
+    tolerance: float | None = None,
 ) -> Report:
     """Run `outputs` optimized and unoptimized, on the inputs and dims in `values`, and report on both.
 
-    The options are `compile`'s. What `updates` would write is compared too. Both sides get the same random
-    draws, and neither a leaf nor the random sequence changes.
+    If they differ, find the rule or fusion at fault. The options are `compile`'s, and `tolerance` replaces
+    each result's own limit on the NMSE. `outputs` may be a `Program`, which brings its own options. What
+    `updates` would write is compared too. Both sides get the same random draws, and neither a leaf nor the
+    random sequence changes.
     """
     if not isinstance(values, Mapping | None):
         raise UsageError(
             f"compare: values is a dict of inputs and dims by name, not a {type(values).__name__}"
         )
-    programs = (
-        Program(outputs, device, optimize, updates=updates, threads=threads, disable=disable),
-        Program(outputs, device, False, updates=updates, threads=threads),
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise UsageError(f"compare: tolerance is an NMSE of 0 or more, not {tolerance!r}")
+    check_threads(threads)
+    if isinstance(outputs, Program):
+        if updates:
+            raise UsageError("compare: a program has its own updates; pass its outputs to compare others")
+        definition, device, threads = outputs._written, device or outputs.device, threads or outputs._threads
+        own = outputs._choice
+        choice = chosen(optimize and outputs._optimize, disable, (*own.rules, *checked_rules(rules)))
+        choice = choice.only(set(choice.names) - own.off)
+    else:
+        definition, choice = define(outputs, updates), chosen(optimize, disable, rules)
+    values = values or {}
+    experiment = Experiment(
+        definition, values, open_device(device), threads, Draws(random.keys.state), tolerance
     )
-    optimized, unoptimized = (_Rehearsal(program, values or {}, threads) for program in programs)
-    trace = programs[0]._runner.trace
-    names = [name for name, _ in flatten(outputs)[0]] + _update_names(trace)
-    differences = [
-        Difference(name, nmse(expected, found), _largest_error(expected, found), allowed)
-        for name, found, expected, allowed in zip(
-            names, optimized.results(), unoptimized.results(), _tolerances(trace), strict=True
-        )
-    ]
-    for _ in range(_MOST_ROUNDS):
-        optimized.run()
-        unoptimized.run()
-        if sum(optimized.seconds[1:] + unoptimized.seconds[1:]) > _ENOUGH_SECONDS:
-            break
-    return Report(programs[0].device, differences, optimized.cost(), unoptimized.cost())
+    optimized = experiment.rehearsal(choice)
+    if optimized.own(values).keys() != values.keys():
+        optimized.runner.sizes(values)  # raises, with the names that it knows
+    differences = experiment.differences(optimized)
+    fast, slow = _costs([optimized, experiment.unoptimized], values)
+    report = Report(experiment.device.name, differences, fast, slow)
+    if report.ok or (found := blame(experiment, choice)) is None:
+        return report
+    return replace(
+        report,
+        culprit=found.culprit,
+        line="{}:{}".format(*found.origin),
+        code=code_at(found.origin),
+        accomplices=found.accomplices,
+        disable=found.disable,
+    )

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
 from graphc.backends.interface import Timing
 from graphc.errors import UsageError
 from graphc.program.definition import define
+from graphc.program.options import check_threads, chosen
+from graphc.program.rules import UserRule, apply_rules
 from graphc.report import explain, profile
 from graphc.runtime.binding import dim_value
-from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.compilation import Compilation
 from graphc.runtime.runner import Runner
 from graphc.symbolic import Size, dim, substitute
 from graphc.tensors.core import Tensor
-from graphc.tensors.operands import Operand, as_int, leaf_of
+from graphc.tensors.operands import Operand, leaf_of
 from graphc.tensors.storage import Contents
 
 if TYPE_CHECKING:
@@ -42,14 +43,6 @@ class Stats:
         return f"Stats(kernels={self.kernels}, syncs={self.syncs}, compilations={self.compilations})"
 
 
-def _disabled(optimize: bool, names: Iterable[str]) -> frozenset[str]:
-    chosen = frozenset(map(str, [names] if isinstance(names, str) else names or ()))
-    for name in sorted(chosen - OPTIMIZATIONS):
-        near = difflib.get_close_matches(name, OPTIMIZATIONS, n=3) or sorted(OPTIMIZATIONS)
-        raise UsageError(f"disable: there is no rule or fusion {name!r}; try {', '.join(near)}")
-    return chosen if optimize else OPTIMIZATIONS
-
-
 class Program:
     """A graph compiled once for every size. Call it with its inputs and dims by name. See `compile`."""
 
@@ -62,12 +55,14 @@ class Program:
         updates: Mapping[Tensor, Operand] | None = None,
         threads: int | None = None,
         disable: Iterable[str] = (),
+        rules: Iterable[UserRule] = (),
     ) -> None:
-        self._definition = define(outputs, updates)
-        if threads is not None and as_int(threads, "compile", "threads") < 1:
-            raise UsageError(f"compile: threads must be at least 1, not {threads}")
+        check_threads(threads)
         self._optimize, self._threads = bool(optimize), threads
-        self._disabled = _disabled(optimize, disable)
+        self._choice = chosen(optimize, disable, rules)
+        self._disabled = self._choice.disabled
+        self._written = define(outputs, updates)
+        self._definition, self._firings = apply_rules(self._written, self._choice.active_rules)
         self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
         self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
 
@@ -117,11 +112,13 @@ class Program:
 
     def explain(self, *, source: int | None = None) -> str:
         """The kernels, what each fused, the rules that fired and the memory; or one kernel's `source`."""
-        return (
-            explain.as_text(self._runner.compilation)
-            if source is None
-            else explain.source(self._runner.compilation, source)
-        )
+        if source is not None:
+            return explain.source(self._runner.compilation, source)
+        return explain.as_text(self._relined(), self._firings)
+
+    def _relined(self) -> Compilation:
+        """Programs of one structure share their nodes, which point to the lines of the last to be built."""
+        return Compilation(replace(self._runner.compilation.recipe, graph=self._definition.traced().graph))
 
     def profile(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> profile.Profile:
         """Run once, timing each kernel. No leaf is written."""
@@ -133,7 +130,7 @@ class Program:
 
     def to_networkx(self) -> networkx.DiGraph[int]:
         """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""
-        return explain.as_networkx(self._runner.compilation.plan)
+        return explain.as_networkx(self._relined().plan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and its weights to one file, which `gc.load` runs on any device."""
@@ -153,11 +150,13 @@ def compile(
     updates: Mapping[Tensor, Operand] | None = None,
     threads: int | None = None,
     disable: Iterable[str] = (),
+    rules: Iterable[UserRule] = (),
 ) -> Program:
     """Compile a tensor, or a tuple, list or dict of them, once for every size.
 
     `device` is one of `gc.devices()`; by default `$GRAPHC_DEVICE`, or else "cpu". `optimize=False` runs one
     kernel for each op, and `disable` turns off single rules and fusions by name. Each run overwrites the
     leaves in `updates` together, from their old values. `threads` defaults to the cores this process may use.
+    `rules` are rewrites made with `gc.rule`, which come before graphc's own.
     """
-    return Program(outputs, device, optimize, updates=updates, threads=threads, disable=disable)
+    return Program(outputs, device, optimize, updates=updates, threads=threads, disable=disable, rules=rules)

@@ -1,9 +1,152 @@
-"""Users' own rewrites."""
+"""Users' own rewrites.
+
+They are applied to the user's graph, before tracing. So a rule may bring in new leaves and requirements, and
+the compile cache stays keyed by structure alone.
+"""
 
 from __future__ import annotations
 
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from graphc.errors import DTypeError, ShapeError, UsageError
+from graphc.ir.graph import walk
+from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.sources import SHAPED_BY
+from graphc.ir.views import BROADCAST
+from graphc.passes.engine import Firing
+from graphc.program.definition import Definition
+from graphc.program.rule_ops import RULE_OPS
+from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.tensors.core import Tensor
 
-def rule(op: str) -> Any:
-    raise NotImplementedError
+Rewrite = Callable[..., "Tensor | None"]
+_Parameter = inspect.Parameter
+
+
+def suggestions(name: str, known: Collection[str]) -> str:
+    """The names that may have been meant, or else all of them."""
+    return ", ".join(difflib.get_close_matches(name, known, n=3) or sorted(known))
+
+
+class UserRule:
+    """What `@gc.rule` makes of a function. Calling it calls the function."""
+
+    def __init__(self, function: Rewrite, op: str, name: str) -> None:
+        self.name, self.op, self.__doc__ = name, op, function.__doc__
+        self._function, self._entry = function, RULE_OPS[op]
+        self._parameters = list(inspect.signature(function).parameters.values())
+        entry = self._entry
+        positional, named = self._spread(dict.fromkeys(entry.inputs + entry.optional + entry.options))
+        try:
+            inspect.signature(function).bind(*positional, **named)
+        except TypeError as error:
+            further = ", ".join(entry.optional + entry.options)
+            raise UsageError(
+                f"rule '{name}': {error}; a rule for {op} takes ({', '.join(entry.inputs)})"
+                + f", and if it wants them, {further}" * bool(further)
+            ) from None
+
+    def __call__(self, *arguments: Any, **named: Any) -> Tensor | None:
+        return self._function(*arguments, **named)
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name} for {self.op}>"
+
+    def _spread(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The inputs by position, and of the other arguments those that the function has room for."""
+        entry, kinds = self._entry, {parameter.kind for parameter in self._parameters}
+        asked = [parameter.name for parameter in self._parameters]
+        named = [name for name in entry.optional + entry.options if name in asked]
+        unnamed = [name for name in entry.optional if name not in named]
+        places = sum(
+            parameter.kind <= _Parameter.POSITIONAL_OR_KEYWORD and parameter.name not in named
+            for parameter in self._parameters
+        )
+        if _Parameter.VAR_POSITIONAL in kinds:
+            places = len(entry.inputs) + len(unnamed)
+        positional = [*entry.inputs, *unnamed[: max(places - len(entry.inputs), 0)]]
+        if _Parameter.VAR_KEYWORD in kinds:
+            named = [name for name in entry.optional + entry.options if name not in positional]
+        return [arguments[name] for name in positional], {name: arguments[name] for name in named}
+
+    def replacement(self, node: Node) -> Node | None:
+        if node.op is not self._entry.op or (arguments := self._entry.arguments(node)) is None:
+            return None
+        positional, named = self._spread(arguments)
+        try:
+            with on_behalf_of(node):
+                result: object = self._function(*positional, **named)
+        except Exception as error:
+            error.add_note(f"in the rule '{self.name}', on {self.op}{node.place}")
+            raise
+        if result is None:
+            return None
+        start = f"rule '{self.name}' replaces {self.op}"
+        if not isinstance(result, Tensor):
+            raise UsageError(f"{start} with a {type(result).__name__}, not a tensor or None{node.place}")
+        if result.shape != node.shape:
+            raise ShapeError(f"{start} of shape {node.shape} with shape {result.shape}{node.place}")
+        if result.dtype != node.dtype:
+            raise DTypeError(f"{start} of dtype {node.dtype} with dtype {result.dtype}{node.place}")
+        return None if result.node is node else result.node
+
+
+def rule(op: str, *, name: str | None = None) -> Callable[[Rewrite], UserRule]:
+    """Make a rewrite for `compile(rules=[...])`, named after the function.
+
+    `op` names an elementwise function, a reduction, `matmul`, `softmax`, a norm or `attention`. The function
+    gets the op's inputs, and options such as `axis` if it has parameters for them. It returns a tensor of the
+    op's shape and dtype, or None to leave the op alone. It never fires on its own output.
+    """
+    if not isinstance(op, str):
+        raise UsageError('rule: name the op that it is for, as in @gc.rule(op="exp")')
+    if op not in RULE_OPS:
+        raise UsageError(f"rule: there can be no rule for {op!r}; try {suggestions(op, RULE_OPS)}")
+    return lambda function: UserRule(function, op, name or getattr(function, "__name__", f"rule_for_{op}"))
+
+
+def checked_rules(rules: Iterable[UserRule] | UserRule | None) -> tuple[UserRule, ...]:
+    by_name: dict[str, UserRule] = {}
+    for given in rules if isinstance(rules, Iterable) else [rules] * (rules is not None):
+        if not isinstance(given, UserRule):
+            raise UsageError(f"rules: {given!r} is not a rule; make it one with @gc.rule(op=...)")
+        if given.name in OPTIMIZATIONS or by_name.setdefault(given.name, given) is not given:
+            raise UsageError(f"rules: another rule or fusion is called '{given.name}'; pass name= to gc.rule")
+    return tuple(by_name.values())
+
+
+def apply_rules(
+    definition: Definition, rules: Sequence[UserRule], limits: Mapping[str, int] | None = None
+) -> tuple[Definition, list[Firing]]:
+    """The definition rewritten from its leaves up, and what fired. The first rule that answers has the op.
+
+    A rule that is named in `limits` fires only that often.
+    """
+    log: list[Firing] = []
+    left = dict(limits or {})
+
+    def rewritten(roots: Sequence[Node], rules: Sequence[UserRule], final: Collection[Node]) -> list[Node]:
+        changed = {node: node for node in final}
+        for node in walk(roots, stop=final):
+            if node not in changed:
+                changed[node] = replaced(node.with_inputs(tuple(changed[x] for x in node.inputs)), rules)
+        return [changed[root] for root in roots]
+
+    def replaced(node: Node, rules: Sequence[UserRule]) -> Node:
+        for candidate in rules:
+            if left.get(candidate.name) != 0 and (result := candidate.replacement(node)) is not None:
+                left[candidate.name] = left.get(candidate.name, 0) - 1
+                log.append(Firing(candidate.name, node.origin))
+                # Each level has one rule fewer, so rules that undo each other come to an end.
+                others = [other for other in rules if other is not candidate]
+                given = {*node.inputs, *(x.inputs[0] for x in node.inputs if x.op is BROADCAST)}
+                (result,) = rewritten([result], others, given)
+                # The program keeps the inputs, checks of sizes and effects that the replacement drops.
+                with on_behalf_of(node):
+                    return SHAPED_BY(result, node)
+        return node
+
+    return (definition.with_roots(rewritten(definition.roots, rules, ())) if rules else definition), log

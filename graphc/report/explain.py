@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import UsageError
 from graphc.ir.views import View
+from graphc.passes.engine import Firing
+from graphc.report.lines import short_place
 from graphc.runtime.compilation import Compilation
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.plan import Plan
@@ -31,11 +33,14 @@ def fused_ops(launch: Launch) -> str:
 
 
 def line_of(launch: Launch) -> str:
-    path, line = launch.computes[-1].origin
-    return f"{os.path.basename(path)}:{line}"
+    return short_place(launch.computes[-1].origin)
 
 
-def as_text(compilation: Compilation) -> str:
+def rules_fired(firings: Sequence[Firing]) -> str:
+    return _counted(Counter(firing.rule for firing in firings)) or "none"
+
+
+def as_text(compilation: Compilation, users_firings: Sequence[Firing]) -> str:
     plan = compilation.plan
     distinct = len({launch.kernel for launch in plan.launches})
     lines = [f"{len(plan.launches)} launches of {distinct} kernels on {compilation.recipe.device.name}"]
@@ -44,7 +49,7 @@ def as_text(compilation: Compilation) -> str:
         in_place = " in place" * launch.writes_state
         lines.append(f"{number:>4}  {family(launch):<9} -> {written}{in_place}  [{line_of(launch)}]")
         lines.append(f"{'':6}{fused_ops(launch)}")
-    lines.append(f"rules fired: {_counted(Counter(firing.rule for firing in compilation.firings)) or 'none'}")
+    lines.append(f"rules fired: {rules_fired([*users_firings, *compilation.firings])}")
     lines.append(f"peak memory: {plan.peak_memory} bytes")
     return "\n".join(lines)
 

@@ -1,12 +1,16 @@
+import inspect
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import graphc as gc
-from graphc.ir.elementwise import EXP
+from graphc.ir.elementwise import COS, EXP, SIN
+from graphc.ir.graph import transform
 from graphc.passes import pipeline
 from graphc.passes.engine import Rule
 from graphc.runtime.compilation import compiled
+from graphc.schedule import plan
 from graphc.tensors.operands import wrap
 
 
@@ -19,6 +23,40 @@ def wrong_exp(monkeypatch):
     compiled.cache_clear()
     yield name
     compiled.cache_clear()
+
+
+@pytest.fixture
+def wrong_fusion(monkeypatch):
+    """Makes the scheduler take sin for cos in its kernels when all of the named fusions are on."""
+
+    def plant(*names):
+        def schedule(graph, target, fusions, *rest):
+            if set(names) <= fusions:
+                graph = graph.with_roots(
+                    transform(graph.roots, lambda x: COS(*x.inputs) if x.op is SIN else x)
+                )
+            return sound(graph, target, fusions, *rest)
+
+        sound = plan._schedule
+        monkeypatch.setattr(plan, "_schedule", schedule)
+        compiled.cache_clear()
+
+    yield plant
+    compiled.cache_clear()
+
+
+@gc.rule(op="exp")
+def cheap_exp(x):
+    return 1 + x
+
+
+@gc.rule(op="tanh")
+def by_sigmoid(x):
+    return 2 * gc.sigmoid(2 * x) - 1
+
+
+def here():
+    return f"{__file__}:{inspect.currentframe().f_back.f_lineno}"
 
 
 def test_a_sound_program_agrees_and_costs_less(device, rng):
@@ -47,7 +85,7 @@ def test_a_wrong_rewrite_is_measured_for_each_output(wrong_exp):
     assert "DIFFER" in text[0]
     assert text[2].split() == ["output['sound']", "0", "1e-07", "0"]
     assert text[3].split() == ["output['wrong']", "0.31", "1e-07", "4.4", "differs"]
-    assert [line.split()[0] for line in text[-2:]] == ["optimized", "unoptimized"]
+    assert [line.split()[0] for line in text[5:7]] == ["optimized", "unoptimized"]
     assert gc.compare(outputs, {"x": data}, disable=[wrong_exp]).ok
 
 
@@ -100,3 +138,99 @@ def test_bad_calls_say_what_is_wrong():
         gc.compare(y)
     with pytest.raises(gc.UsageError, match="dict of inputs"):
         gc.compare(y, np.ones(2))
+    with pytest.raises(gc.UsageError, match="no input or dim 'z'"):
+        gc.compare(y, {"x": [1, 2], "z": 1})
+    with pytest.raises(gc.UsageError, match="tolerance is an NMSE"):
+        gc.compare(y, tolerance=-1)
+    with pytest.raises(gc.UsageError, match="has its own updates"):
+        gc.compare(gc.compile(y), updates={gc.tensor(1): 2})
+
+
+def test_a_users_rule_is_blamed_at_the_line_where_it_does_harm(device):
+    x = gc.input("x", ("n",))
+    harmless = gc.exp(x * 1e-6)
+    harmed, line = gc.exp(gc.tanh(harmless)), here()
+    y = gc.exp(harmed * 1e-6) + harmed
+    options = {"values": {"x": [1, 2]}, "device": device, "rules": [by_sigmoid, cheap_exp]}
+    report = gc.compare(y, **options)
+    assert (report.ok, report.culprit, report.line, report.accomplices) == (False, "cheap_exp", line, ())
+    assert str(report).splitlines()[-3:] == [
+        f"culprit: cheap_exp, at {line}",
+        "    harmed, line = gc.exp(gc.tanh(harmless)), here()",
+        "the results agree with disable=['cheap_exp']",
+    ]
+    assert gc.compare(y, **options, disable=[report.culprit]).ok
+
+
+def test_a_built_in_rule_is_blamed_at_this_programs_line(wrong_exp):
+    def check(y, line):
+        report = gc.compare(y, {"x": [1e-4, 2e-4]}, "reference")
+        assert (report.culprit, report.line) == (wrong_exp, line)
+
+    # Its error is within the tolerance until the subtraction. The two graphs share a compilation.
+    first, line = gc.exp(gc.input("x", ("n",), "float32") * 50), here()
+    check((first - 1) * 3, line)
+    second, line = gc.exp(gc.input("x", ("n",), "float32") * 50), here()
+    check((second - 1) * 3, line)
+
+
+@pytest.mark.parametrize("names", [["fuse_reductions"], ["fold_views", "fuse_prologue", "update_in_place"]])
+def test_a_fusion_is_blamed_also_where_it_needs_company(wrong_fusion, names):
+    wrong_fusion(*names)
+    x = gc.input("x", ("rows", 4))
+    before = x[: gc.dim("n")] * 2
+    harmed, line = gc.sin(before), here()
+    y, values = (harmed + gc.arange(4)).sum(-1), {"x": np.ones((3, 4)), "n": 2}
+    report = gc.compare(y, values)
+    assert (report.culprit, report.accomplices, report.line) == (names[-1], tuple(names[:-1]), line)
+    assert gc.compare(y, values, disable=[report.culprit]).ok
+
+
+def test_two_rules_that_break_only_together():
+    no_sigmoid = gc.rule("sigmoid", name="no_sigmoid")(lambda x: x)
+    y, options = gc.tanh(gc.tensor([1.0])), {"device": "reference", "rules": [by_sigmoid, no_sigmoid]}
+    report = gc.compare(y, **options)
+    assert (report.culprit, report.accomplices) == ("no_sigmoid", ("by_sigmoid",))
+    assert "no_sigmoid together with by_sigmoid" in str(report)
+    assert gc.compare(y, **options, disable=[report.culprit]).ok
+
+
+def test_of_two_separate_faults_the_first_is_named_and_both_are_cured():
+    x = gc.tensor([1.0])
+    options = {"device": "reference", "rules": [gc.rule("sin", name="no_sin")(lambda x: x), cheap_exp]}
+    report = gc.compare([gc.exp(x), gc.sin(x)], **options)
+    assert (report.culprit, report.disable) == ("no_sin", ("no_sin", "cheap_exp"))
+    assert gc.compare([gc.exp(x), gc.sin(x)], **options, disable=report.disable).ok
+
+
+def test_a_fault_that_another_rule_undoes_is_not_blamed():
+    there, back = gc.rule("sin", name="there")(gc.cos), gc.rule("cos", name="back")(gc.sin)
+    x = gc.tensor([1.0])
+    report = gc.compare(gc.sin(x) + gc.exp(x), device="reference", rules=[there, back, cheap_exp])
+    assert report.disable == ("cheap_exp",)
+
+
+def test_a_rule_that_sends_an_index_out_of_range_is_blamed():
+    x = gc.tensor([1.0, 2.0])
+    far = gc.rule("argmax", name="far")(lambda x: x.argmax() + 5)
+    report = gc.compare(x[x.argmax()], rules=[far])
+    assert (report.culprit, report.nmse) == ("far", np.inf)
+
+
+def test_a_rule_that_reorders_streams_and_state_gets_the_same_draws():
+    swapped = gc.rule("add", name="swapped")(lambda a, b: b + a)
+    first, second = gc.nn.BatchNorm1d(2), gc.nn.BatchNorm1d(2)
+    y = first(gc.random.normal((4, 2))) * 3 + second(gc.random.uniform((4, 2)))
+    assert gc.compare(y, device="reference", rules=[swapped]).ok
+
+
+def test_a_program_is_compared_with_its_own_options():
+    state = gc.tensor([1.0])
+    options = {"device": "reference", "updates": {state: gc.exp(state)}}
+    program = gc.compile((), **options, rules=[cheap_exp])
+    report = gc.compare(program)
+    assert (report.device, report.culprit, state.item()) == ("reference", "cheap_exp", 1)
+    assert gc.compare(program, device="cpu").device == "cpu"
+    assert gc.compare(program, disable=["cheap_exp"]).ok and gc.compare(program, tolerance=0.1).ok
+    assert gc.compare(gc.compile((), **options, rules=[cheap_exp], disable=["cheap_exp"])).ok
+    assert gc.compare(gc.compile((), **options), rules=[cheap_exp]).culprit == "cheap_exp"

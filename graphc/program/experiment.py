@@ -1,0 +1,93 @@
+"""One graph on one set of values, with any choice of optimizations, against the unoptimized run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphc.backends.interface import Device
+from graphc.errors import IndexRangeError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import Array
+from graphc.passes.trace import Trace
+from graphc.program.definition import Definition
+from graphc.program.options import Optimizations
+from graphc.program.rehearsal import Draws, Rehearsal, Result, results_of, tolerances
+from graphc.program.rules import apply_rules
+from graphc.report.error import nmse
+from graphc.runtime.compilation import OPTIMIZATIONS
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far one optimized result is from the unoptimized one."""
+
+    name: str
+    nmse: float
+    largest_error: float
+    tolerance: float  # of the NMSE
+
+    @property
+    def ok(self) -> bool:
+        return self.nmse <= self.tolerance
+
+
+def _largest_error(expected: Array, found: Array) -> float:
+    """Infinite where only one side is NaN."""
+    a, b = (dtypes.convert(x, dtypes.float64).ravel() for x in (expected, found))
+    differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    with np.errstate(over="ignore"):
+        errors = np.abs(a[differ] - b[differ])
+    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
+
+
+@dataclass(frozen=True)
+class Experiment:
+    definition: Definition
+    values: Mapping[str, Any]
+    device: Device
+    threads: int | None
+    draws: Draws
+    tolerance: float | None  # for every result; None for each one's own
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self.definition.traced()
+
+    @cached_property
+    def unoptimized(self) -> Rehearsal:
+        return Rehearsal(self.trace, self.device, OPTIMIZATIONS, self.draws, self.threads)
+
+    @cached_property
+    def expected(self) -> dict[Result, Array]:
+        return self.unoptimized.results(self.unoptimized.own(self.values))
+
+    def rehearsal(self, choice: Optimizations, limits: Mapping[str, int] | None = None) -> Rehearsal:
+        definition, _ = apply_rules(self.definition, choice.active_rules, limits)
+        return Rehearsal(definition.traced(), self.device, choice.disabled, self.draws, self.threads)
+
+    def differences(self, rehearsal: Rehearsal) -> list[Difference]:
+        """Of the outputs, and then of the leaves that a run would overwrite."""
+        expected = self.expected
+        try:
+            found = rehearsal.results(rehearsal.own(self.values))
+        except IndexRangeError:  # the unoptimized run's indices were in range, so this is a wrong result
+            found = {}
+        names, allowed = self.definition.names, tolerances(self.trace, whole_model=True)
+        return [
+            Difference(
+                names[key] if isinstance(key, int) else f"update[{key.name or at - len(names)!r}]",
+                nmse(expected[key], found[key]) if key in found else math.inf,
+                _largest_error(expected[key], found[key]) if key in found else math.inf,
+                allowed[key] if self.tolerance is None else self.tolerance,
+            )
+            for at, key in enumerate(results_of(self.trace))
+        ]
+
+    def breaks(self, choice: Optimizations, limits: Mapping[str, int] | None = None) -> bool:
+        return not all(difference.ok for difference in self.differences(self.rehearsal(choice, limits)))
