@@ -44,17 +44,24 @@ def _describes_its_first_input(statistic: Node) -> bool:
     )
 
 
-def optimize(
+def simplify(graph: Graph, disabled: Collection[str], log: list[Firing]) -> Graph:
+    """Recognise composites, and simplify around them.
+
+    Interning has already merged common subexpressions, and dead code is never reached from a root.
+    """
+    # Attention over one key is still attention, so thin products wait until it has been recognised.
+    early = [rule for rule in RULES if rule.name not in disabled and rule is not algebra.sum_thin_product]
+    return graph.with_roots(rewrite(graph.roots, early, log))
+
+
+def to_primitives(
     graph: Graph,
     disabled: Collection[str],
     has_kernel: Callable[[Node], bool],
     has_float64: bool,
     log: list[Firing],
 ) -> Graph:
-    """Recognise and simplify, then open up the composites that the target has no kernel for, and simplify.
-
-    Interning has already merged common subexpressions, and dead code is never reached from a root.
-    """
+    """Open up the composites that the target has no kernel for, and simplify what that shows."""
 
     @rule(Composite, STOP_GRADIENT, SCATTER)
     def expand(node: Node) -> Node | None:
@@ -64,8 +71,5 @@ def optimize(
             return None if has_kernel(node) else node.op.body(node)
         return _accumulated_wide(node, has_float64) if node.op is SCATTER else node.inputs[0]
 
-    # Attention over one key is still attention, so thin products wait until it has been recognised.
-    early = [rule for rule in RULES if rule.name not in disabled and rule is not algebra.sum_thin_product]
-    roots = rewrite(graph.roots, early, log)
-    roots = rewrite(roots, [expand], [])
+    roots = rewrite(graph.roots, [expand], [])
     return graph.with_roots(rewrite(roots, [rule for rule in SIMPLIFIERS if rule.name not in disabled], log))

@@ -51,15 +51,16 @@ def _is_compact(node: Node, weight_bytes: Mapping[Node, int]) -> bool:
     return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
 
-def pack_weights(graph: Graph, weights: Collection[int], pack: Packer) -> Graph:
+def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, quantised: bool = False) -> Graph:
     """Have products read their weights packed. One that each run updates is packed once a run."""
     order = walk(graph.roots)
     weight_bytes = _weight_bytes(order, weights)
     rebuilt: dict[Node, Node] = {}
     for node in order:
         new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
-        if node.op is MATMUL and _is_compact(node.inputs[1], weight_bytes) and (panels := pack(new)):
-            new = new.with_inputs((new.inputs[0], PACKED(panels, shape=new.inputs[1].shape)))
+        if node.op is MATMUL and weight_bytes.get(right := node.inputs[1]) and right.op is not PACKED:
+            packed = pack(new) if quantised or _is_compact(right, weight_bytes) else None
+            new = new.with_inputs((new.inputs[0], packed or new.inputs[1]))
         rebuilt[node] = new
     return graph.with_roots([rebuilt[root] for root in graph.roots])
 

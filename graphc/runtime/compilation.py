@@ -12,7 +12,7 @@ from graphc.backends.interface import Device, SizedRun
 from graphc.ir.graph import Graph
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
-from graphc.passes.pipeline import RULES, optimize
+from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
@@ -40,8 +40,11 @@ class Compilation:
         self.recipe, device, disabled = recipe, recipe.device, recipe.disabled
         self.firings: list[Firing] = []
         tiled = "tile_attention" not in disabled
-        graph = optimize(
-            recipe.graph,
+        graph = simplify(recipe.graph, disabled, self.firings)
+        if "prepare_weights" not in disabled:
+            graph = pack_weights(graph, recipe.frozen, device.target.pack_codes, quantised=True)
+        graph = to_primitives(
+            graph,
             disabled,
             lambda node: tiled and device.target.has_attention_kernel(node),
             device.target.has_float64,

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
@@ -29,7 +30,8 @@ READ_ROW_MAJOR = (ARGSORT, PACKED)  # their input must be stored, and plainly
 LARGEST_EXPRESSION = 64
 _MOST_LOADS = 12
 _MOST_INLINE_PARTS = 3  # a padded axis has three
-_PROLOGUE_COST = 6  # enough for dequantisation
+_PROLOGUE_COST = 6
+_DEQUANTISING_COST = 16  # worth more: storing the value would undo the saving
 _REPEATED_COST = 3  # what is cheaper to repeat than to store and load
 _RESHAPE_WEIGHT = 12  # each may double the size of the index formulas under it
 
@@ -70,6 +72,7 @@ class Expression:
     cost: int = 0
     loads: int = 0
     follows_a_kernel: bool = False  # it could be the tail of the kernel that computes one of its inputs
+    reads_codes: bool = False  # an argument of 8-bit integers
 
 
 def _demands(
@@ -112,7 +115,8 @@ def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusion
     )
     if only_widens or (not expression.loads and expression.cost <= _PROLOGUE_COST):
         return False
-    if demand.by_product and (expression.cost > _PROLOGUE_COST or expression.follows_a_kernel):
+    affordable = _DEQUANTISING_COST if expression.reads_codes else _PROLOGUE_COST
+    if demand.by_product and (expression.cost > affordable or expression.follows_a_kernel):
         return True
     return demand.readers > 1 or (demand.repeated and expression.cost + expression.loads - 1 > _REPEATED_COST)
 
@@ -129,7 +133,7 @@ def name_values(
     seen_as: dict[Node, Expression] = {}
     for node in order:
         if is_buffer(node):
-            seen_as[node] = Expression(loads=1)
+            seen_as[node] = Expression(loads=1, reads_codes=node.dtype in (dtypes.int8, dtypes.uint8))
             continue
         parts = [seen_as[source] for source in dict.fromkeys(node.inputs)]
         weight = _RESHAPE_WEIGHT if node.op is RESHAPE and not _is_implicit(node) else 1
@@ -139,6 +143,7 @@ def name_values(
             sum(part.loads for part in parts),
             isinstance(node.op, ew.Elementwise | Rearrangement)
             and any(part.follows_a_kernel for part in parts),
+            any(part.reads_codes for part in parts),
         )
         must_be_stored = node in roots or any(reader.op in READ_ROW_MAJOR for reader in readers[node])
         if (

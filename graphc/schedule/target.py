@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.ir.structured import MATMUL
-from graphc.symbolic import ceil_div, product
-from graphc.tensors import shapes
+from graphc.schedule import panels
 from graphc.tensors.attention import TILED, multiplied_inputs
-from graphc.tensors.operands import wrap
 
 # Each has a stable name, so that it can be blamed and disabled.
 FUSIONS = {
@@ -30,6 +27,7 @@ FUSIONS = {
 @dataclass(frozen=True)
 class Target:
     panel_bytes: int = 0  # the width of a packed weight's panels, in working precision; 0 for no packing
+    vector_bytes: int = 0  # 0 for no packing of quantised weights
     widest_attention: int = 0  # the largest head width that has a kernel
     has_float64: bool = True
     buffers_for_each_kernel: int = 48
@@ -39,16 +37,12 @@ class Target:
         widths = [source.shape[-1] for source in multiplied_inputs(node)] if node.op in TILED else [0]
         return all(isinstance(width, int) and 0 < width <= self.widest_attention for width in widths)
 
-    def panel_width(self, dtype: dtypes.DType) -> int:
-        return self.panel_bytes // dtypes.working(dtype).itemsize
-
     def pack(self, matmul: Node) -> Node | None:
-        """A matmul's right side as `[batch, panel, inner, column within the panel]`, padded with zeros."""
-        width = self.panel_width(matmul.dtype)
-        if not width:
-            return None
-        batch, _, inner, columns = map(product, MATMUL.groups(matmul))
-        panels = ceil_div(columns, width)
-        matrix = wrap(matmul.inputs[1]).reshape(batch, inner, columns)
-        padded = shapes.pad(matrix, [(0, 0), (0, 0), (0, panels * width - columns)])
-        return padded.reshape(batch, inner, panels, width).swapaxes(1, 2).node
+        """A matmul's right side in the layout that the kernels read fastest."""
+        width = self.panel_bytes // dtypes.working(matmul.dtype).itemsize
+        return panels.in_panels(matmul, width) if width else None
+
+    def pack_codes(self, matmul: Node) -> Node | None:
+        """The same, for quantised weights, which stay small."""
+        is_plain = self.vector_bytes and (matmul["batch"], matmul["inner"]) == (0, 1)
+        return panels.codes_in_panels(matmul.inputs[1], self.vector_bytes // 4) if is_plain else None

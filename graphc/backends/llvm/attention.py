@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.packing import Block, in_panels, pack, row_major
-from graphc.backends.llvm.product import finish_rows
-from graphc.backends.llvm.template import Lowered, Span, Template, block_of, steps
+from graphc.backends.llvm.template import Lowered, Span, Template, block_of, steps, sweep
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
@@ -17,8 +16,8 @@ from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, Axes, extent
-from graphc.symbolic import Evaluator, ceil_div, round_up, variables
+from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, Axes, extent, formula_of
+from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, round_up, substitute, variables
 
 # Keys that are absorbed at once. It fixes the order of the sums, so it must not depend on sizes or threads.
 _KEYS = 192
@@ -40,6 +39,21 @@ def _tables(kernel: Attention) -> list[Node]:
     return [node for node in used if node in loaded and node.dtype in (dtypes.bool_, kernel.q.dtype)]
 
 
+def _with_shared_heads_as_queries(kernel: Attention) -> tuple[Attention, int]:
+    """Query heads that share their keys take turns along the queries, so that one query fills more lanes.
+
+    It also gives how many heads that is.
+    """
+    (query,), head = kernel.query, kernel.batch[-1]
+    key_side = variables(*map(formula_of, walk([kernel.k, kernel.v])))
+    if kernel.is_gradient or head in key_side or not isinstance(head.extent, int) or head.extent < 2:
+        return kernel, 1
+    both = axis("queries", query.extent * head.extent)
+    apart: dict[Dim, Size] = {query: both // head.extent, head: both % head.extent}
+    groups = {"batch": kernel.batch[:-1] or (axis("batch", 1),), "query": (both,)}
+    return kernel.with_formulas(lambda formula: substitute(formula, apart), groups), head.extent
+
+
 class _Pair(NamedTuple):
     """Scratch for one of the score's products."""
 
@@ -51,7 +65,8 @@ class _Pair(NamedTuple):
 
 class _Attention:
     def __init__(self, template: Template, kernel: Attention) -> None:
-        self.template, self.kernel, self.k = template, kernel, template.k
+        self.template, self.k, self._written = template, template.k, kernel
+        self.kernel, self.heads = kernel, _ = _with_shared_heads_as_queries(kernel)
         self.dtype = dtype = kernel.q.dtype
         self.lanes, self.width = template.host.panel_width(dtype), int(extent(kernel.width))
         self.pairs = [
@@ -63,8 +78,9 @@ class _Attention:
             )
             for depth in (int(extent(axes)) for _, _, axes in kernel.pairs)
         ]
-        self.scores, self.values = self.pairs[0].products, row_major(template, dtype, _KEYS, self.width)
-        self.totals = in_panels(template, dtype, self.width, _MOST_QUERIES)
+        self.scores, self.values = self.pairs[0].products, in_panels(template, dtype, _KEYS, self.width)
+        self.totals = row_major(template, dtype, _MOST_QUERIES, self.width)
+        self.factors = template.scratch(dtype, self.lanes)
         self.tops, self.weights = (template.scratch(dtype, _MOST_QUERIES) for _ in range(2))
 
     def _filled(self, value: float) -> Value:
@@ -76,18 +92,23 @@ class _Attention:
     def _whole(self, axes: Axes) -> Span:
         return Span(axes, self.k.index(0), self.k.index(int(extent(axes))))
 
-    def _multiply(self, a_row: int, a_step: int) -> Function:
-        return routines.multiply(
-            self.template.host, self.dtype, routines.Strides(a_row, a_step, self.lanes), False
-        )
+    def _multiply(self, a_row: int, a_step: int, c_row: int) -> Function:
+        return routines.multiply(self.template.host, self.dtype, routines.Strides(a_row, a_step, c_row))
 
-    def _scale_totals(self, totals: Value, factor: Value | None) -> None:
-        """With None, clear them."""
+    def _totals_of(self, query: Value) -> Value:
+        return self.k.advance(self.totals.data, query * self.totals.stride)
+
+    def _keys_seen(self, scope: Scope, queries: Span) -> tuple[Value, Value]:
+        first, last = (at // self.heads for at in (queries.start, queries.start + queries.count - 1))
+        return keys_seen(scope, self._written, first, last + 1 - first)
+
+    def _rescale(self, first: Value, count: Value, factors: Value) -> None:
         k = self.k
-        with k.loop(0, self.width * self.lanes, self.lanes) as at:
-            k.store(
-                totals, at, self._filled(0) if factor is None else k.load(totals, at, self.lanes) * factor
-            )
+        k.store(self.factors, 0, factors)
+        with k.loop(0, count) as query:
+            totals, factor = self._totals_of(first + query), k.load(self.factors, query)
+            with k.loop(0, self.width, self.lanes) as at:
+                k.store(totals, at, k.load(totals, at, self.lanes) * factor)
 
     def _in_lanes(self, scope: Scope, queries: Span) -> Scope:
         mask = self.k.ramp(self.lanes, dtypes.int32) < self.k.convert(queries.count, dtypes.int32)
@@ -110,7 +131,8 @@ class _Attention:
                 key_scope.known[node] = k.convert(k.load(table.data, key * lanes, lanes), node.dtype)
             score = key_scope.spread(kernel.score)
             if kernel.causal:
-                lane = k.convert(keys.start + key - diagonal(scope, kernel, queries.start), dtypes.int32)
+                query = keys.start + key - diagonal(scope, self._written, k.index(0))
+                lane = k.convert(query * self.heads - queries.start, dtypes.int32)
                 sees = (
                     k.ramp(lanes, dtypes.int32) <= lane
                     if kernel.turned
@@ -122,7 +144,7 @@ class _Attention:
             largest.set(k.maximum(score, largest.get()))
         return largest.get()
 
-    def _softmax_step(self, first: Value, keys: Span, old_top: Value, top: Value) -> None:
+    def _softmax_step(self, first: Value, queries: Span, keys: Span, old_top: Value, top: Value) -> None:
         """Turn the scores into weights, and shrink what earlier keys added."""
         k, lanes, scores = self.k, self.lanes, self.scores
         shift, added = k.select(top.equals(-math.inf), 0, top), k.variable(self._filled(0))
@@ -138,69 +160,47 @@ class _Attention:
         rescale = maths.softmax_weight(k, old_top - shift)
         k.store(self.tops, first, top)
         k.store(self.weights, first, k.fma(k.load(self.weights, first, lanes), rescale, added.get()))
-        with k.when(keys.start > 0):
-            self._scale_totals(self._panel(self.totals, first), rescale)
+        with k.when((keys.start > 0) & k.any(rescale.differs(1))):
+            self._rescale(first, queries.count, rescale)
 
     def _absorb(self, scope: Scope, first: Value, queries: Span, keys: Span, skipped: Value) -> None:
         """Add keys to one panel of queries. They start `skipped` rows into the packed block."""
         k = self.k
         for pair in self.pairs:
-            rows, panel = (
-                k.advance(pair.keys.data, skipped * pair.keys.stride),
-                self._panel(pair.queries, first),
-            )
-            k.call(
-                self._multiply(pair.keys.stride, 1),
-                rows,
-                panel,
-                pair.products,
-                keys.count,
-                1,
-                pair.depth,
-                0,
-                0,
-            )
+            rows = k.advance(pair.keys.data, skipped * pair.keys.stride)
+            multiply = self._multiply(pair.keys.stride, 1, self.lanes)
+            k.call(multiply, rows, self._panel(pair.queries, first), pair.products, pair.depth, 0, keys.count)
         old_top = k.load(self.tops, first, self.lanes)
         top = self._modify_scores(scope, queries, keys, old_top)
         if not self.kernel.is_gradient:
-            self._softmax_step(first, keys, old_top, top)
-        values, totals = (
-            k.advance(self.values.data, skipped * self.values.stride),
-            self._panel(self.totals, first),
-        )
-        k.call(
-            self._multiply(1, self.values.stride),
-            values,
-            self.scores,
-            totals,
-            self.width,
-            1,
-            keys.count,
-            0,
-            1,
-        )
+            self._softmax_step(first, queries, keys, old_top, top)
+        multiply = self._multiply(1, self.lanes, self.totals.stride)
+        with k.loop(0, self.width, self.lanes) as column:
+            values = k.advance(self._panel(self.values, column), skipped * self.lanes)
+            totals = k.advance(self._totals_of(first), column)
+            k.call(multiply, self.scores, values, totals, keys.count, 1, queries.count)
 
     def _normalise(self, scope: Scope, first: Value, queries: Span) -> None:
         k, kernel = self.k, self.kernel
         top, weight = (k.load(rows, first, self.lanes) for rows in (self.tops, self.weights))
         is_empty = weight.equals(0) if kernel.zero_if_masked else scope.size(extent(kernel.key)).equals(0)
         normaliser = 1 / k.select(is_empty, 1, weight)
-        self._scale_totals(self._panel(self.totals, first), normaliser)
+        k.store(self.factors, 0, normaliser)
         statistics = {"top": k.select(top.equals(-math.inf), 0, top), "normaliser": normaliser}
         self._in_lanes(scope, queries).with_result(**statistics).store(kernel.row_stores)
 
     def _finish(self, scope: Scope, first: Value, queries: Span) -> None:
-        template, totals = self.template, self._panel(self.totals, first)
+        k, stores = self.k, self.kernel.element_stores
         if not self.kernel.is_gradient:
             self._normalise(scope, first, queries)
-        rows, transpose = (
-            row_major(template, self.dtype, self.lanes, self.width),
-            routines.transpose(template.host, self.dtype),
-        )
-        self.k.call(transpose, totals, self.lanes, rows.data, rows.stride, self.width, self.lanes)
-        finish_rows(
-            template, scope, self.kernel.element_stores, queries, self._whole(self.kernel.width), rows
-        )
+        with steps(scope, queries) as (row, query):
+
+            def finish(lanes: Scope, at: Value) -> None:
+                total = k.load(self._totals_of(first + query), at, self.lanes)
+                result = total if self.kernel.is_gradient else total * k.load(self.factors, query)
+                lanes.with_result(result).store(stores)
+
+            sweep(row, self._whole(self.kernel.width), self.lanes, finish, [store.value for store in stores])
 
     def run(self, scope: Scope, queries: Span) -> None:
         k, kernel, template = self.k, self.kernel, self.template
@@ -213,15 +213,16 @@ class _Attention:
         with k.loop(0, queries.count, self.lanes) as first:
             k.store(self.tops, first, self._filled(-math.inf))
             k.store(self.weights, first, self._filled(0))
-            self._scale_totals(self._panel(self.totals, first), None)
-        start, stop = keys_seen(scope, kernel, queries.start, queries.count)
+        with k.loop(0, queries.count * self.totals.stride, self.lanes) as at:
+            k.store(self.totals.data, at, self._filled(0))
+        start, stop = self._keys_seen(scope, queries)
         with k.loop(start // _KEYS * _KEYS, stop, _KEYS) as first_key:
             keys = Span(kernel.key, first_key, k.minimum(_KEYS, stop - first_key))
             for (_, key_side, depth), pair in zip(kernel.pairs, self.pairs):
                 pack(template, scope, key_side, keys, self._whole(depth), pair.keys)
             pack(template, scope, kernel.v, keys, self._whole(kernel.width), self.values)
             with k.loop(0, queries.count, self.lanes) as first:
-                own_start, own_stop = keys_seen(scope, kernel, queries.start + first, panel_at(first).count)
+                own_start, own_stop = self._keys_seen(scope, panel_at(first))
                 skipped = k.maximum(own_start - first_key, 0) & -self.lanes if kernel.turned else k.index(0)
                 seen = Span(
                     kernel.key, first_key + skipped, k.minimum(keys.count, own_stop - first_key) - skipped
@@ -234,6 +235,7 @@ class _Attention:
 
 def lower(template: Template, kernel: Attention) -> Lowered:
     attention, block_queries = _Attention(template, kernel), template.argument()
+    kernel = attention.kernel
     query_count = template.scope.size(extent(kernel.query))
     blocks = (query_count + block_queries - 1) // block_queries
     scope = template.scope.at_offset(kernel.batch, template.task // blocks)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,12 +11,13 @@ from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.template import LINE
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import decode, in_memory
-from graphc.codegen.loop_ir import Function, Value
+from graphc.codegen.loop_ir import Function, Value, Variable
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 
-_UNROLL = 4
-_PANELS_FOR_ONE_ROW = 4
+UNROLL = 4
+PANELS_FOR_ONE_ROW = 4  # a lone row has too few sums in one panel to keep the multipliers busy
+STREAM_AHEAD = 1024  # bytes
 
 
 @dataclass(frozen=True)
@@ -26,75 +29,68 @@ class Strides:
     c_row: int
 
 
-class _Multiply:
+def multiply_add(k: Builder, *operands: Value) -> Value:
+    a, b, c = k.matched(*operands)
+    return k.pure("multiply_add", a, b, c) if a.dtype.kind == "f" else a * b + c
+
+
+def _heights(host: Host) -> list[int]:
+    return sorted({host.tile_rows, *(height for height in (8, 6, 5, 4, 3, 2, 1) if height < host.tile_rows)})
+
+
+@contextmanager
+def tiles(k: Builder, host: Host, rows: Value) -> Iterator[tuple[Value, Value]]:
+    """A loop over tiles' first rows and heights. A low tile is slow, so the last two share their rows."""
+    done, full = k.variable(k.index(0)), host.tile_rows
+    with k.repeat(rows > 0) as going:
+        first = done.get()
+        left, height = rows - first, k.index(1)
+        for choice in _heights(host)[1:]:
+            height = k.select(left >= choice, choice, height)
+        height = k.select((left > full) & (left < full + 4), full * 2 // 3, height)
+        yield first, height
+        done.set(first + height)
+        going.set(first + height < rows)
+
+
+class _Tile:
     """`c = a @ b`, or `c += a @ b`, with `b` in panels. Each sum starts at 0 and goes step by step, in every
     shape of tile, so a row's bits do not depend on the rows around it."""
 
-    def __init__(self, host: Host, stored: DType, strides: Strides, streams: bool) -> None:
-        self.k = k = Builder(
-            f"multiply_{stored}_{strides.a_row}_{strides.a_step}_{strides.c_row}_{streams:d}",
-            native_half=host.native_half,
+    def __init__(self, name: str, host: Host, stored: DType, strides: Strides) -> None:
+        name += f"_{stored}_{strides.a_row}_{strides.a_step}_{strides.c_row}"
+        self.k = k = Builder(name, native_half=host.native_half)
+        self._host, self._stored, self._strides = host, stored, strides
+        self.dtype = dtypes.working(stored)
+        self._width, self._lanes = host.panel_width(self.dtype), host.vector_bytes // self.dtype.itemsize
+        self.a, self.b, self.c = (
+            k.parameter(dtype, pointer=True) for dtype in (self.dtype, in_memory(stored), self.dtype)
         )
-        self._stored, self._strides, self._streams = stored, strides, streams
-        self._dtype = dtypes.working(stored)
-        self._width, self._lanes = host.panel_width(self._dtype), host.vector_bytes // self._dtype.itemsize
-        a, b, c = (
-            k.parameter(dtype, pointer=True) for dtype in (self._dtype, in_memory(stored), self._dtype)
-        )
-        rows, panels, self._depth, self._panel_stride, self._add = (
-            k.parameter(dtypes.int64) for _ in range(5)
-        )
+        self._depth, self._add = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
+        self.scales: Value | None = None  # for the columns' sums, before they are added
 
-        # A lone row has too few sums in one panel to keep the multipliers busy.
-        wide = k.select(rows.equals(1), panels & -_PANELS_FOR_ONE_ROW, 0) if streams else k.index(0)
-        if streams:
-            with k.loop(0, wide, _PANELS_FOR_ONE_ROW) as panel:
-                self._tile(
-                    a,
-                    k.advance(b, panel * self._panel_stride),
-                    k.advance(c, panel * self._width),
-                    1,
-                    _PANELS_FOR_ONE_ROW,
-                    None,
-                )
-        # The next panel is fetched a little at every step, spread evenly over all the tiles of this one.
-        self._fetch_step = (
-            _UNROLL * self._width + (tiles := (rows + host.tile_rows - 1) // host.tile_rows) - 1
-        ) // tiles
-        heights = sorted(
-            {host.tile_rows, *(h for h in (8, 6, 5, 4, 3, 2, 1) if h < host.tile_rows)}, reverse=True
-        )
-        with k.loop(wide, panels) as panel:
-            right, done = k.advance(b, panel * self._panel_stride), k.index(0)
-            fetched = k.variable(self._panel_stride)
-            for height in heights:
-                stop = done + (rows - done) // height * height
-                with k.loop(done, stop, height) as row:
-                    out = k.advance(c, row * strides.c_row + panel * self._width)
-                    self._tile(
-                        k.advance(a, row * strides.a_row),
-                        right,
-                        out,
-                        height,
-                        1,
-                        fetched.get() if streams else None,
-                    )
-                    fetched.set(fetched.get() + self._fetch_step * (self._depth // _UNROLL))
-                done = stop
+    def any_height(
+        self, a: Value, b: Value, c: Value, height: Value, fetch: tuple[Value, Value] | None
+    ) -> None:
+        for choice in reversed(_heights(self._host)):
+            with self.k.when(height.equals(choice)):
+                self.multiply(a, [b], c, choice, fetch)
 
-    def _multiply_add(self, *operands: Value) -> Value:
-        a, b, c = self.k.matched(*operands)
-        return self.k.pure("multiply_add", a, b, c) if a.dtype.kind == "f" else a * b + c
-
-    def _tile(self, a: Value, b: Value, c: Value, height: int, panels: int, ahead: Value | None) -> None:
+    def multiply(
+        self, a: Value, panels: Sequence[Value], c: Value, height: int, fetch: tuple[Value, Value] | None
+    ) -> None:
+        """`fetch` is what to bring closer meanwhile: an offset from `b`, and its step in each round."""
         k, strides = self.k, self._strides
-        columns = range(0, panels * self._width, self._lanes)
-        sums = [[k.variable(k.constant(0, self._dtype, self._lanes)) for _ in columns] for _ in range(height)]
-        sources = [k.advance(b, self._panel_stride * panel) for panel in range(panels)]
+        columns = range(0, len(panels) * self._width, self._lanes)
+        sums = [[k.variable(k.constant(0, self.dtype, self._lanes)) for _ in columns] for _ in range(height)]
+        line = LINE // self._stored.itemsize
 
-        def multiply_add(first: Value, count: int) -> None:
+        def absorb(first: Value, count: int) -> None:
             left = k.advance(a, first * strides.a_step)
-            rights = [k.advance(source, first * self._width) for source in sources]
+            rights = [k.advance(panel, first * self._width) for panel in panels]
+            for right in rights if len(panels) > 1 else ():
+                for at in range(0, count * self._width, line):
+                    k.statement("prefetch", right, k.index(at + STREAM_AHEAD // LINE * line), level=1)
             for step in range(count):
                 loaded = (
                     k.load(rights[at // self._width], step * self._width + at % self._width, self._lanes)
@@ -104,42 +100,93 @@ class _Multiply:
                 for row, row_sums in enumerate(sums):
                     factor = k.load(left, row * strides.a_row + step * strides.a_step)
                     for total, vector in zip(row_sums, vectors):
-                        total.set(self._multiply_add(factor, vector, total.get()))
+                        total.set(multiply_add(k, factor, vector, total.get()))
 
-        for row in range(height * self._streams):
-            for at in range(0, panels * self._width, LINE // self._dtype.itemsize):
-                k.statement("prefetch", c, k.index(row * strides.c_row + at), level=1)
-        unrolled, cursor = self._depth & -_UNROLL, None if ahead is None else k.variable(ahead)
-        with k.loop(0, unrolled, _UNROLL) as first:
-            if cursor:
-                parts = max(1, self._width * self._stored.itemsize * 2 // LINE)
+        unrolled, cursor = self._depth & -UNROLL, fetch and k.variable(fetch[0])
+        with k.loop(0, unrolled, UNROLL) as first:
+            if fetch and cursor:
+                parts = max(1, 2 * self._width // line)
                 for part in range(parts):
-                    k.statement("prefetch", b, cursor.get() + self._fetch_step * part // parts, level=2)
-                cursor.set(cursor.get() + self._fetch_step)
-            multiply_add(first, _UNROLL)
+                    k.statement("prefetch", panels[0], cursor.get() + fetch[1] * part // parts, level=2)
+                cursor.set(cursor.get() + fetch[1])
+            absorb(first, UNROLL)
         with k.loop(unrolled, self._depth) as first:
-            multiply_add(first, 1)
-
+            absorb(first, 1)
         places = [
-            (row * strides.c_row + at, total)
-            for row in range(height)
-            for at, total in zip(columns, sums[row])
+            (row * strides.c_row, at, total) for row in range(height) for at, total in zip(columns, sums[row])
         ]
-        with k.when(self._add.differs(0)):
-            for offset, total in places:
-                total.set(total.get() + k.load(c, offset, self._lanes))
-        for offset, total in places:
-            k.store(c, offset, total.get())
+        add_to(k, c, places, self._add, self.scales)
+
+
+def add_to(
+    k: Builder, c: Value, sums: Sequence[tuple[int, int, Variable]], add: Value, scales: Value | None
+) -> None:
+    """Store `sums`, each at its row's offset and its column; with `add`, on top of what is there."""
+    if scales is not None:
+        for _, column, total in sums:
+            total.set(total.get() * k.load(scales, column, total.slot.lanes))
+    with k.when(add.differs(0)):
+        for row, column, total in sums:
+            total.set(total.get() + k.load(c, row + column, total.slot.lanes))
+    for row, column, total in sums:
+        k.store(c, row + column, total.get())
 
 
 @cache
-def multiply(host: Host, stored: DType, strides: Strides, streams: bool) -> Function:
-    """`(a, b, c, rows, panels, depth, panel stride, add)`. With `streams`, `b` and `c` come from far away."""
-    return _Multiply(host, stored, strides, streams).k.function
+def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
+    """`(a, b, c, depth, add, rows)`, for one panel that is near at hand."""
+    tile = _Tile("multiply", host, dtype, strides)
+    k = tile.k
+    with tiles(k, host, k.parameter(dtypes.int64)) as (row, height):
+        a, c = k.advance(tile.a, row * strides.a_row), k.advance(tile.c, row * strides.c_row)
+        tile.any_height(a, tile.b, c, height, None)
+    return k.function
+
+
+@cache
+def multiply_tile(host: Host, stored: DType, strides: Strides) -> Function:
+    """`(a, b, c, depth, add, height, fetch, its step)`, for one of `tiles`."""
+    tile = _Tile("multiply_tile", host, stored, strides)
+    height, fetch, step = (tile.k.parameter(dtypes.int64) for _ in range(3))
+    tile.any_height(tile.a, tile.b, tile.c, height, (fetch, step))
+    return tile.k.function
+
+
+@cache
+def multiply_scaled_tile(host: Host, strides: Strides) -> Function:
+    """`(a, b, c, depth, add, height, the columns' scales)`, for one of `tiles`."""
+    tile = _Tile("multiply_scaled_tile", host, dtypes.float32, strides)
+    height, tile.scales = tile.k.parameter(dtypes.int64), tile.k.parameter(dtypes.float32, pointer=True)
+    tile.any_height(tile.a, tile.b, tile.c, height, None)
+    return tile.k.function
+
+
+@cache
+def multiply_row(host: Host, stored: DType) -> Function:
+    """`(a, b, c, depth, add, panels, panel stride)`: one row by up to `PANELS_FOR_ONE_ROW` panels."""
+    tile = _Tile("multiply_row", host, stored, Strides(0, 1, 0))
+    k = tile.k
+    count, stride = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
+    panels = [k.advance(tile.b, k.minimum(panel, count - 1) * stride) for panel in range(PANELS_FOR_ONE_ROW)]
+    tile.multiply(tile.a, panels, tile.c, 1, None)
+    return k.function
 
 
 def transpose_block(host: Host, dtype: DType) -> int:
     return min(host.vector_bytes // dtype.itemsize, 8)
+
+
+def transposed(k: Builder, block: Sequence[Value]) -> list[Value]:
+    """A square of vectors, turned."""
+    side, block = len(block), list(block)
+    for gap in (1 << bit for bit in range(side.bit_length() - 1)):
+        # Exchange the off-diagonal quarters of every square of side 2 * gap.
+        upper = [side + lane - gap if lane & gap else lane for lane in range(side)]
+        lower = [side + lane if lane & gap else lane + gap for lane in range(side)]
+        block = [
+            k.shuffle(block[at & ~gap], block[at | gap], lower if at & gap else upper) for at in range(side)
+        ]
+    return block
 
 
 @cache
@@ -151,15 +198,7 @@ def transpose(host: Host, dtype: DType) -> Function:
     rows, columns = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
     with k.loop(0, columns, side) as column, k.loop(0, rows, side) as row:
         corner = k.advance(source, row * source_stride + column)
-        block = [k.load(corner, source_stride * at, side) for at in range(side)]
-        for gap in (1 << bit for bit in range(side.bit_length() - 1)):
-            # Exchange the off-diagonal quarters of every square of side 2 * gap.
-            upper = [side + lane - gap if lane & gap else lane for lane in range(side)]
-            lower = [side + lane if lane & gap else lane + gap for lane in range(side)]
-            block = [
-                k.shuffle(block[at & ~gap], block[at | gap], lower if at & gap else upper)
-                for at in range(side)
-            ]
+        block = transposed(k, [k.load(corner, source_stride * at, side) for at in range(side)])
         corner = k.advance(target, column * target_stride + row)
         for at, vector in enumerate(block):
             k.store(corner, target_stride * at, vector)

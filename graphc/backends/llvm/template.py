@@ -127,15 +127,15 @@ def sweep(
         vectors(inside, last, first, count, lanes, lambda lane_scope, done: body(lane_scope, before + done))
 
 
-def fetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim) -> None:
+def fetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim, ahead: int = _STEPS_AHEAD) -> None:
     """Ask for the vectors that `roots` load a few steps of `across` later: short runs defeat the hardware."""
     for load in loads_in(roots):
         offset, step = load["offset"], linear_in(load["offset"], across)
         is_plain = len(load.inputs) == 1 and scope.vector is not None and linear_in(offset, scope.vector) == 1
         if is_plain and step is not None and step != 0:
-            ahead = scope.size(offset + step * _STEPS_AHEAD, first_lane=True)
+            start = scope.size(offset + step * ahead, first_lane=True)
             for first in range(0, scope.lanes, LINE // load.dtype.itemsize):
-                scope.k.statement("prefetch", scope.buffers[load["slot"]], ahead + first, level=2)
+                scope.k.statement("prefetch", scope.buffers[load["slot"]], start + first, level=2)
 
 
 def lanes_for(axis: Dim, most: int) -> int:

@@ -12,6 +12,7 @@ from graphc.backends.llvm import jit, routines
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
 from graphc.backends.llvm.printer import Printer
+from graphc.tensors.quantized import dequantize
 
 HOSTS = {
     "sse2": host_for("x86_64-unknown-linux-gnu", "x86-64", ""),
@@ -104,7 +105,7 @@ def test_float16_converts_exactly_both_ways(tiles, rng):
 )
 def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_add):
     host = HOSTS[name]
-    routine = routines.multiply(host, gc.float32, routines.Strides(304, 1, 1072), True)
+    routine = routines.multiply_tile(host, gc.float32, routines.Strides(304, 1, 32))
     assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(routine).text, host))
     hottest = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(re.findall(multiply_add, block)))
     lines = hottest.splitlines()
@@ -115,3 +116,34 @@ def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_ad
         for line in lines[products[0] : products[-1]]
         if re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm|q\d.*\[sp", line)
     ]
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "groups", "has_zeros"), [(8, 300, 1, False), (4, 32, 9, False), (4, 512, 2, True)]
+)
+def test_quantised_products_are_right_and_a_row_does_not_depend_on_the_others(
+    tiles, rng, bits, group, groups, has_zeros
+):
+    size, codes = group * groups - 3, rng.integers(0, 2**bits, (139, groups, group), "uint8")
+    scales = rng.standard_normal((139, groups), "float32")
+    zeros = rng.integers(0, 2**bits, scales.shape, "uint8") if has_zeros else None
+    weight = (codes - (zeros[..., None] if has_zeros else 2 ** (bits - 1)) * 1.0) * scales[..., None]
+    stored = (codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4).reshape(139, -1)
+    y = gc.input("x", ("m", size)) @ dequantize(stored, scales, zeros, bits=bits, size=size).T
+    program, x = gc.compile(y, threads=2), rng.standard_normal((301, size), "float32")
+    assert program.peak_memory(m=1) == 139 * 4
+    whole = program(x=x)
+    assert close(x @ weight.reshape(139, -1)[:, :size].T, whole)
+    for rows in (1, 2, 7):
+        np.testing.assert_array_equal(program(x=x[:rows]), whole[:rows])
+
+
+def test_query_heads_that_share_keys_are_right_and_one_query_has_the_bits_of_many(tiles, rng):
+    q, k = gc.input("q", (6, "n", 24)), gc.input("k", (2, "m", 24))
+    program = gc.compile(gc.attention(q, k, k, gc.input("bias", (6, 1, "m")), causal=True))
+    q, k, bias = (rng.standard_normal(shape, "float32") for shape in [(6, 99, 24), (2, 230, 24), (6, 1, 230)])
+    wide_q, wide_k = torch.tensor(q).double(), torch.tensor(k).double().repeat_interleave(3, 0)
+    mask = torch.tensor(np.where(np.tri(99, 230, 131, bool), bias, -np.inf)).double()
+    whole = program(q=q, k=k, bias=bias)
+    assert close(torch.nn.functional.scaled_dot_product_attention(wide_q, wide_k, wide_k, mask), whole)
+    np.testing.assert_array_equal(program(q=q[:, -1:], k=k, bias=bias), whole[:, -1:])
