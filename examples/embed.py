@@ -9,10 +9,11 @@ It needs the `hub` extra. One compile serves every batch size and sentence lengt
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -173,22 +174,29 @@ def read_settings(path: Path, required: bool = False) -> dict[str, Any]:
     return settings
 
 
+def read_tokenizer(folder: Path) -> Any:
+    """The folder's tokenizer, which neither pads nor cuts."""
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise Mistake(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 class Embedder:
     """A model's tokenizer and its compiled program."""
 
     def __init__(self, folder: Path, device: str | None = None) -> None:
-        from tokenizers import Tokenizer
-
         config = Config.from_dict(read_settings(folder / "config.json", required=True))
         if not read_settings(folder / "1_Pooling" / "config.json").get("pooling_mode_mean_tokens", True):
             raise Mistake("the model does not pool by the mean of its tokens, as this example does")
         trained_length = read_settings(folder / "sentence_bert_config.json").get("max_seq_length")
         self.max_tokens = trained_length or config.max_position_embeddings
-        try:
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise Mistake(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
-        self.tokenizer.no_padding()
+        self.tokenizer = read_tokenizer(folder)
         self.tokenizer.enable_truncation(self.max_tokens)
         self.width = config.hidden_size
         model = MiniLM(config)
@@ -216,11 +224,15 @@ class Embedder:
         return vectors
 
 
-def read_sentences(path: Path) -> list[str]:
+def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig").split("\n")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise Mistake(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
+
+
+def read_sentences(path: Path) -> list[str]:
+    return read_text(path).split("\n")
 
 
 def rank(options: argparse.Namespace) -> None:
@@ -238,6 +250,20 @@ def rank(options: argparse.Namespace) -> None:
         print(f"{similarities[row]:6.3f}  {sentences[row]}")
 
 
+@contextlib.contextmanager
+def mistakes_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error.name} is missing; install it with: pip install 'graphc[hub]'")
+    except BrokenPipeError:  # as after `| head`
+        sys.exit(1)
+    except (Mistake, gc.GraphcError, OSError, MemoryError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -248,16 +274,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--top", type=int, help="show only this many")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a hub name (%(default)s)")
     parser.add_argument("--device", help="one of gc.devices()")
-    try:
+    with mistakes_as_messages():
         rank(parser.parse_intermixed_args(arguments))
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error.name} is missing; install it with: pip install 'graphc[hub]'")
-    except BrokenPipeError:  # as after `| head`
-        sys.exit(1)
-    except (Mistake, gc.GraphcError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

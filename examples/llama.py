@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 import graphc as gc
 from graphc import nn
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "model*.safetensors*")
 FAMILY = ("llama", "mistral", "qwen2")
 DEFAULT_CONTEXT = 4096
 # One wide product beats several, so these published layers are joined as they are loaded.
@@ -103,6 +106,12 @@ class Config:
             output_bias=bool(settings.get("attention_bias")),
             mlp_bias=bool(settings.get("mlp_bias")),
         )
+
+    def context(self, wanted: int | None = None) -> int:
+        """The most tokens that a text may have."""
+        if wanted and wanted > self.positions:
+            raise Mistake(f"the model takes a context of at most {self.positions} tokens, not {wanted}")
+        return wanted or min(self.positions, DEFAULT_CONTEXT)
 
 
 class Cache:
@@ -201,21 +210,28 @@ class Llama(nn.Module):
     def load_published(self, published: Mapping[str, Any]) -> None:
         """Load the weights of a LlamaForCausalLM."""
         weights = {name.removeprefix("model."): value for name, value in published.items()}
-        for name in self.state_dict():
-            for whole, parts in JOINED.items():
-                names = [name.replace(whole, part) for part in parts]
-                if whole in name and len({weights[part].shape[1:] for part in names if part in weights}) == 1:
-                    weights[name] = np.concatenate([weights.pop(part) for part in names if part in weights])
+        for name, (whole, parts) in itertools.product(self.state_dict(), JOINED.items()):
+            names = [name.replace(whole, part) for part in parts]
+            if whole in name and weights.keys() >= set(names):
+                weights[name] = np.concatenate([weights.pop(part) for part in names])
         self.load_state_dict({name: value for name, value in weights.items() if "inv_freq" not in name})
+
+
+def read_config(folder: Path) -> Config:
+    return Config.from_dict(read_settings(folder / "config.json", required=True))
 
 
 def load(folder: Path, bits: int | None = None) -> Llama:
     """The model that a folder of the hub's layout holds, in float32 or quantized."""
-    config = Config.from_dict(read_settings(folder / "config.json", required=True))
-    weights = gc.load_weights(folder)
+    config, weights = read_config(folder), gc.load_weights(folder)
     model = Llama(config)
     model.load_published(weights)
     return nn.quantize(model, bits) if bits else model
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """Tied weights count once."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in set(model.state_dict().values()))
 
 
 def chosen(logits: gc.Tensor, temperature: float, top_p: float) -> gc.Tensor:
@@ -243,9 +259,7 @@ class Decoder:
         **options: Any,
     ) -> None:
         """`context` is the most tokens that a text may have. The other options are `gc.compile`'s."""
-        self.context = context or min(model.config.positions, DEFAULT_CONTEXT)
-        if self.context > model.config.positions:
-            raise Mistake(f"the model takes a context of {model.config.positions} tokens, not {context}")
+        self.context = model.config.context(context)
         cache = Cache(self.context)
         logits = model(gc.input("ids", ("tokens",), "int64"), cache, only_last=True)[0]
         self.program = gc.compile(chosen(logits, temperature, top_p), updates=cache.updates, **options)
@@ -256,7 +270,7 @@ class Decoder:
         if not prompt:
             raise Mistake("the prompt is empty")
         if len(prompt) >= self.context:
-            raise Mistake(f"a prompt of {len(prompt)} tokens leaves no room in a context of {self.context}")
+            raise Mistake(f"the prompt has {len(prompt)} tokens, and the context only {self.context}")
         differing = (at for at, (old, new) in enumerate(zip(self.cached, prompt)) if old != new)
         del self.cached[min(next(differing, self.context), len(prompt) - 1) :]
         fresh = list(prompt[len(self.cached) :])
