@@ -2,8 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from graphc.onnx.model import Model, UnsupportedError, needed
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+__all__ = ["Model", "UnsupportedError", "load"]
 
 
-def from_torch(module: Any, inputs: Any) -> Any:
-    raise NotImplementedError
+def load(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
+    """An ONNX model, from its path, its bytes or a `ModelProto`. Compile its `outputs`.
+
+    Named dims become dynamic dims. `UnsupportedError` lists everything in the model that graphc cannot run.
+    """
+    needed("onnx", "gc.onnx.load")
+    from graphc.onnx.importer import imported
+    from graphc.onnx.reading import Source
+
+    return imported(Source(source))
+
+
+def from_torch(
+    module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]] | None = None
+) -> Model:
+    """A PyTorch module, by way of its ONNX export in evaluation mode.
+
+    `inputs` has an example for each argument of `forward`, by its name or else in order. `dynamic` names
+    the axes that may take any size, as in `{"ids": {0: "batch", 1: "seq"}}`.
+    """
+    for package in ("torch", "onnx", "onnxscript"):
+        needed(package, "gc.from_torch")
+    from graphc.onnx.pytorch import converted
+
+    return converted(module, inputs, dynamic or {})
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("graphc.onnx.backend")
+    raise AttributeError(f"module 'graphc.onnx' has no attribute {name!r}")

@@ -6,13 +6,15 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.graph import postorder
 from graphc.ir.node import Node
-from graphc.ir.sources import PARAMETER
+from graphc.ir.sources import PARAMETER, value_of
 from graphc.ir.structured import MATMUL, MAX, SUM, Reduce
 from graphc.ir.views import BROADCAST, RESHAPE
+from graphc.passes import recognise_layers
 from graphc.passes.engine import rule, rules_in
 from graphc.tensors.activations import SOFTMAX
 from graphc.tensors.attention import ATTENTION, parameter
 from graphc.tensors.core import Tensor
+from graphc.tensors.maths import ISNAN
 from graphc.tensors.operands import cast, widen, wrap
 
 # How many elementwise steps may stand between the scores and their softmax.
@@ -103,12 +105,26 @@ def _right_side_for_each_batch(product: Node) -> Tensor:
     return right.broadcast_to(batch + rows[:-1] + inner + columns)
 
 
+def _under_weights(weights: Node) -> tuple[Node, bool]:
+    """What is under casts, and under the step with which PyTorch's exports zero a row that is all masked."""
+    zeroed = False
+    while True:
+        if weights.op is ew.CAST and dtypes.is_float(weights.dtype):
+            weights = weights.inputs[0]
+        elif (
+            weights.op is ew.WHERE
+            and weights.inputs[0] is ISNAN(weights.inputs[2])
+            and value_of(weights.inputs[1]) == 0
+        ):
+            weights, zeroed = weights.inputs[2], True
+        else:
+            return weights, zeroed
+
+
 @rule(MATMUL)
 def recognise_attention(node: Node) -> Node | None:
     """softmax(f(q @ k.T)) @ v, for any elementwise f: scales, masks, soft caps."""
-    weights = node.inputs[0]
-    if weights.op is ew.CAST:
-        weights = weights.inputs[0]
+    weights, zeroed = _under_weights(node.inputs[0])
     if (
         not _is_plain_product(node)
         or weights.op is not SOFTMAX
@@ -124,7 +140,7 @@ def recognise_attention(node: Node) -> Node | None:
         _right_side_for_each_batch(path[0]).mT.node,
         _right_side_for_each_batch(node).node,
     )
-    return ATTENTION(q, k, v, *extras, modifier=modifier, causal=False, zero_if_masked=False)
+    return ATTENTION(q, k, v, *extras, modifier=modifier, causal=False, zero_if_masked=zeroed)
 
 
-RULES = rules_in(list(globals().values()))
+RULES = [*rules_in(list(globals().values())), *recognise_layers.RULES]

@@ -18,6 +18,10 @@ def softmax_steps(x, axis, sum_axis):
     return weights / weights.sum(sum_axis, keepdims=True)
 
 
+def mean_square(x, axis):
+    return (x * x).mean(axis, keepdims=True)
+
+
 # For each rule: a graph that it rewrites, and a similar one that it must not.
 CASES = {
     "fold_constants": (lambda x: x + gc.exp(gc.zeros(())), lambda x: x + 1),
@@ -42,6 +46,19 @@ CASES = {
         lambda x: gc.softmax(x[:1] @ x[:1].T) @ x[:1],
         lambda x: gc.softmax(x @ x.T, 0) @ x,
     ),
+    "recognise_rms_norm": (
+        lambda x: x * gc.rsqrt(mean_square(x, -1) + 1),
+        lambda x: x * gc.rsqrt(mean_square(x, 0) + 1),
+    ),
+    "recognise_layer_norm": (
+        lambda x: gc.rms_norm(x - x.mean(-1, keepdims=True)),
+        lambda x: gc.rms_norm(x - x.mean(0, keepdims=True)),
+    ),
+    "recognise_gelu": (
+        lambda x: x * 0.5 * (1 + gc.erf(x * 0.5**0.5)),
+        lambda x: x * 0.5 * (1 + gc.erf(x * 0.7071)),
+    ),
+    "recognise_silu": (lambda x: gc.sigmoid(x) * x, lambda x: gc.sigmoid(x * 1.702) * x),
 }
 
 

@@ -1,0 +1,269 @@
+"""Values that are known at import: constants, and arithmetic on shapes.
+
+Each ONNX op is written once, on tensors. Where one needs a value, such as Reshape's shape, the primitives
+under that tensor are evaluated here. What depends on dims is an object array of formulas, with 0 and 1 for
+bools and `_Ratio`s for floats.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from graphc.errors import ShapeError
+from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import Array
+from graphc.ir.graph import postorder, walk
+from graphc.ir.node import Node, Op
+from graphc.ir.sources import FORMULA, LEAF, REQUIRE, constant
+from graphc.ir.structured import GATHER, Composite, Reduce
+from graphc.ir.views import CONCAT, View
+from graphc.onnx.model import DataDependentError, UnsupportedError
+from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest
+from graphc.tensors import Tensor, creation, shapes
+from graphc.tensors.operands import scalar, wrap
+from graphc.tensors.storage import HOST
+
+# Later opsets turned many attributes into inputs, so an op may get either.
+Given: TypeAlias = "Tensor | Sequence[Any] | float | None"
+
+_LARGEST_EVALUATED, _LARGEST_FOLDED = 1 << 16, 64
+_values: WeakKeyDictionary[Node, Array | None] = WeakKeyDictionary()
+
+
+class _NoFormula(Exception):
+    """The value depends on dims in a way that integer formulas cannot follow."""
+
+
+class _Ratio(NamedTuple):
+    top: Size
+    bottom: Size
+
+
+def _exact(value: Any) -> _Ratio:
+    """A float that no rounding has touched: a formula over a small power of two."""
+    if not isinstance(value, _Ratio) and math.isfinite(value):
+        value = _Ratio(*float(value).as_integer_ratio())
+    if not isinstance(value, _Ratio) or not isinstance(value.bottom, int) or 1024 % value.bottom:
+        raise _NoFormula
+    return value
+
+
+def _quotient(a: _Ratio, b: _Ratio) -> _Ratio:
+    if b.top == 0 or not nonnegative(b.top):
+        raise _NoFormula
+    return _Ratio(a.top * b.bottom, a.bottom * b.top)
+
+
+def _is_positive(size: Size) -> Size:
+    return smallest(largest(size, 0), 1)
+
+
+def _differ(a: Size, b: Size) -> Size:
+    return _is_positive(a - b) + _is_positive(b - a)
+
+
+_ON_SIZES: dict[Op, Callable[..., Size]] = {
+    ew.NEGATIVE: operator.neg,
+    ew.ABS: abs,
+    ew.ADD: operator.add,
+    ew.SUBTRACT: operator.sub,
+    ew.MULTIPLY: operator.mul,
+    ew.FLOOR_DIVIDE: lambda a, b: 0 if b == 0 else a // b,
+    ew.REMAINDER: lambda a, b: 0 if b == 0 else a % b,
+    ew.MINIMUM: smallest,
+    ew.MAXIMUM: largest,
+    ew.EQUAL: lambda a, b: 1 - _differ(a, b),
+    ew.NOT_EQUAL: _differ,
+    ew.LESS: lambda a, b: _is_positive(b - a),
+    ew.LESS_EQUAL: lambda a, b: 1 - _is_positive(a - b),
+    ew.WHERE: lambda condition, a, b: b + condition * (a - b),
+}
+_ON_TRUTHS: dict[Op, Callable[..., Size]] = {
+    **_ON_SIZES,
+    ew.INVERT: lambda a: 1 - a,
+    ew.AND: smallest,
+    ew.OR: largest,
+    ew.XOR: _differ,
+}
+_ON_RATIOS: dict[Op, Callable[[_Ratio, _Ratio], _Ratio]] = {
+    ew.ADD: lambda a, b: _Ratio(a.top * b.bottom + b.top * a.bottom, a.bottom * b.bottom),
+    ew.SUBTRACT: lambda a, b: _Ratio(a.top * b.bottom - b.top * a.bottom, a.bottom * b.bottom),
+    ew.MULTIPLY: lambda a, b: _Ratio(a.top * b.top, a.bottom * b.bottom),
+    ew.DIVIDE: _quotient,
+}
+
+
+def _converted(value: Any, node: Node) -> Any:
+    if node.dtype.itemsize < 4 and node.dtype != dtypes.bool_:
+        raise _NoFormula  # a size need not fit
+    if not dtypes.is_float(node.inputs[0].dtype):
+        if dtypes.is_float(node.dtype):
+            return _Ratio(value, 1)
+        return _differ(value, 0) if node.dtype == dtypes.bool_ else value
+    if dtypes.is_float(node.dtype):
+        return value
+    top, bottom = value if isinstance(value, _Ratio) else _exact(value)
+    if node.dtype == dtypes.bool_:
+        return _differ(top, 0)
+    return largest(top, 0) // bottom - largest(-top, 0) // bottom
+
+
+def _element(op: Op, node: Node, *operands: Any) -> Any:
+    dtype = node.inputs[-1].dtype
+    operands = tuple(int(value) if isinstance(value, bool) else value for value in operands)
+    if op is ew.CAST:
+        return _converted(operands[0], node)
+    if not dtypes.is_float(dtype):
+        table = _ON_TRUTHS if dtype == dtypes.bool_ else _ON_SIZES
+        if op in table:
+            return table[op](*operands)
+    elif op in _ON_RATIOS:
+        return _ON_RATIOS[op](*map(_exact, operands))
+    elif op in (ew.FLOOR, ew.CEIL):
+        top, bottom = operands[0] if isinstance(operands[0], _Ratio) else _exact(operands[0])
+        return _Ratio(top // bottom if op is ew.FLOOR else ceil_div(top, bottom), 1)
+    raise _NoFormula
+
+
+def _formulas(items: Iterable[Any], node: Node) -> Array:
+    """An object array; or an ordinary one, if no dim is left."""
+    array = np.fromiter(items, object)
+    parts = (part for item in array for part in (item if isinstance(item, _Ratio) else (item,)))
+    if not any(isinstance(part, Dim) for part in parts):
+        numbers = [item.top / item.bottom if isinstance(item, _Ratio) else item for item in array]
+        array = np.array(numbers).astype(node.dtype)
+    return array.reshape(node.shape)  # type: ignore[arg-type]
+
+
+def _symbolically(node: Node, values: list[Array]) -> Array:
+    op = node.op
+    if isinstance(op, View) or op in (CONCAT, REQUIRE):
+        return _formulas(op.evaluate(node, values, Evaluator({})).flat, node)
+    if op is GATHER and all(index.dtype != object for index in values[1:]):
+        return _formulas(values[0][(slice(None),) * node["axis"] + (*values[1:], ...)].flat, node)
+    if isinstance(op, Reduce):
+        rows = np.moveaxis(values[0], node["axes"], range(len(node["axes"]))).reshape(-1, int(node.size)).T
+        return _formulas(
+            (functools.reduce(functools.partial(_element, op.combine, node), x) for x in rows), node
+        )
+    if isinstance(op, ew.Elementwise):
+        return _formulas(
+            (_element(op, node, *x) for x in zip(*(v.astype(object).flat for v in values))), node
+        )
+    raise _NoFormula
+
+
+def _is_within_reach(node: Node) -> bool:
+    return not node.formulas and int(node.size) <= _LARGEST_EVALUATED
+
+
+def _evaluated(node: Node) -> Array | None:
+    if node.op is LEAF:
+        storage = node["storage"]
+        return None if storage.name or storage.random else storage.contents.on(HOST)
+    if node.op is FORMULA:
+        return _formulas([node["formula"]], node)
+    if not _is_within_reach(node):
+        return None
+    values = [value for source in node.inputs if (value := _values[source]) is not None]
+    if len(values) < len(node.inputs):
+        return None
+    if isinstance(node.op, Composite):
+        return known(wrap(node.op.body(node)))
+    if any(value.dtype == object for value in values):
+        try:
+            return _symbolically(node, values)
+        except _NoFormula:
+            return None
+    if node.op is ew.CHECK_INDEX and np.any((values[0] >= node["size"]) | (values[0] < -node["size"])):
+        return None  # the run reports it
+    with np.errstate(all="ignore"):
+        return np.asarray(node.op.evaluate(node, values, Evaluator({})))
+
+
+def known(x: Tensor) -> Array | None:
+    """The value of `x`, if that depends on constants and dims alone."""
+    for node in postorder([x.node], lambda n: n.inputs if n not in _values and _is_within_reach(n) else ()):
+        if node not in _values:
+            _values[node] = _evaluated(node)
+    return _values[x.node]
+
+
+def fixed(x: Tensor) -> Array | None:
+    """The value of `x`, if that depends on constants alone."""
+    value = known(x)
+    return None if value is None or value.dtype == object else value
+
+
+def literal(array: Array) -> Tensor:
+    """One number becomes a constant, which rules can read; more become a leaf."""
+    if array.size == 1:
+        return wrap(constant(array.reshape(()), dtypes.as_dtype(array.dtype), array.shape))
+    return creation.tensor(array)
+
+
+def from_sizes(sizes: Iterable[Size], dtype: dtypes.DType = dtypes.int64) -> Tensor:
+    parts = [scalar(size, dtype, "Shape") for size in sizes]
+    return shapes.stack(parts) if parts else creation.zeros(0, dtype)
+
+
+def folded(x: Tensor) -> Tensor:
+    """A small tensor without the steps that led to it, if its value is known."""
+    if not x.node.inputs or not isinstance(x.size, int) or x.size > _LARGEST_FOLDED:
+        return x
+    value = known(x)
+    if value is None or (value.dtype == object and x.dtype != dtypes.int64):
+        return x
+    return from_sizes(value.flat).reshape(x.shape) if value.dtype == object else literal(value)
+
+
+def dependence_on(x: Tensor, what: str) -> UnsupportedError:
+    """The refusal for a `what` that must be known at import, and is not."""
+    leaves = [node["storage"] for node in walk([x.node]) if node.op is LEAF]
+    if inputs := [storage.name for storage in leaves if storage.name]:
+        names = ", ".join(map(repr, inputs))
+        return DataDependentError(
+            f"a shape depends on data: the {what} comes from the values of {names}", inputs
+        )
+    if any(storage.random for storage in leaves):
+        return DataDependentError(f"a shape depends on data: the {what} is random")
+    return UnsupportedError(f"the {what} depends on dynamic dims in a way that graphc cannot follow")
+
+
+def _listed(given: Given, what: str, allowed: tuple[type, ...]) -> list[Any]:
+    if not isinstance(given, Tensor):
+        return [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+    value = known(given)
+    if value is None or not all(isinstance(item, allowed) for item in value.ravel().tolist()):
+        raise dependence_on(given, what)
+    return value.ravel().tolist()  # type: ignore[no-any-return]
+
+
+def numbers(given: Given, what: str) -> list[Any]:
+    return _listed(given, what, (int, float))
+
+
+def sizes(given: Given, what: str) -> list[Size]:
+    return [item if isinstance(item, Dim) else int(item) for item in _listed(given, what, (int, float, Dim))]
+
+
+def _only(items: list[Any], what: str) -> Any:
+    if len(items) != 1:
+        raise ShapeError(f"the {what} must be one value, not {len(items)}")
+    return items[0]
+
+
+def number(given: Given, what: str) -> Any:
+    return _only(numbers(given, what), what)
+
+
+def size(given: Given, what: str) -> Size:
+    return _only(sizes(given, what), what)  # type: ignore[no-any-return]

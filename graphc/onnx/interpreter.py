@@ -1,0 +1,256 @@
+"""Walking ONNX nodes, functions and subgraphs, and building the tensors that they compute."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from graphc.errors import FormatError, GraphcError, LimitError
+from graphc.ir.node import Node, on_behalf_of
+from graphc.onnx import ops  # noqa: F401  (fills the table)
+from graphc.onnx.folding import folded
+from graphc.onnx.model import UnsupportedError
+from graphc.onnx.reading import Narrow, Source, element_type_of, opsets_of
+from graphc.onnx.registry import OPS, Call
+from graphc.tensors import Tensor
+
+_OLDEST_OPSET = 7  # before it, broadcasting had other rules
+_DEEPEST_NESTING, _MOST_NODES = 64, 1_000_000
+# Stands for the results of a refused node, so that the walk can go on and find the other refusals.
+REFUSED: Any = object()
+
+
+class _Interrupted(Exception):
+    """A subgraph's results depend on a refusal, which is already recorded."""
+
+
+class _Located(Exception):
+    """Carries an error that already names its node past the nodes around it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Frame:
+    values: ChainMap[str, Any]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto]  # of the call, inside a function
+    caller: tuple[str, str] | None = None  # the op and name of the user's node, inside a schema's body
+    prefix: str = ""
+    depth: int = 0
+
+
+def _domain(node: NodeProto) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
+@cache
+def _schema(name: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, version, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+@cache
+def _defaults(schema: onnx.defs.OpSchema) -> dict[str, AttributeProto]:
+    return {name: item.default_value for name, item in schema.attributes.items()}
+
+
+def _type_of(value: Any) -> bytes:
+    if isinstance(value, list) and value:
+        element = onnx.TypeProto.FromString(_type_of(value[0]))
+        return onnx.helper.make_sequence_type_proto(element).SerializeToString()
+    if not isinstance(value, Tensor):
+        return b""
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(element_type_of(value), shape).SerializeToString()
+
+
+def _identity(node: NodeProto, frame: _Frame) -> tuple[str, str]:
+    """The op and the name that messages give. A node without a name goes by its first output's."""
+    op = f"{_domain(node)}.{node.op_type}".lstrip(".")
+    return frame.caller or (op, f"{frame.prefix}{node.name or next(filter(None, node.output), '')}")
+
+
+class Interpreter:
+    def __init__(self, source: Source) -> None:
+        self._source, self._steps = source, 0
+        self._functions = {(item.domain, item.name, item.overload): item for item in source.model.functions}
+        self.refusals: list[tuple[str, str, UnsupportedError]] = []  # what, its name, and why
+
+    def initializers(self, graph: GraphProto) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        protos: list[Any] = [*graph.initializer, *graph.sparse_initializer]
+        for proto in protos:
+            name = getattr(proto, "values", proto).name
+            try:
+                found[name] = self._source.tensor(proto)
+            except UnsupportedError as error:
+                found[name] = REFUSED
+                self.refusals.append(("initializer", name, error))
+        return found
+
+    def run(self, values: Mapping[str, Any]) -> list[Any]:
+        """The main graph's outputs, from its inputs and initializers."""
+        model = self._source.model
+        frame = _Frame(ChainMap(dict(values)), opsets_of(model), {})
+        try:
+            return self._nodes(model.graph.node, [output.name for output in model.graph.output], frame)
+        except _Located as located:
+            raise located.args[0] from located.args[0].__cause__
+
+    def _read(self, names: Iterable[str], frame: _Frame, reader: str) -> list[Any]:
+        try:
+            return [frame.values[name] if name else None for name in names]
+        except KeyError as missing:
+            complaint = f"{self._source.name}: {reader} reads {missing}, which nothing before it gives"
+            raise _Located(FormatError(complaint)) from None
+
+    def _nodes(self, nodes: Sequence[NodeProto], results: Iterable[str], frame: _Frame) -> list[Any]:
+        self._steps += len(nodes) + 1
+        if frame.depth > _DEEPEST_NESTING:
+            raise FormatError(f"functions call themselves, or nest more than {_DEEPEST_NESTING} deep")
+        if self._steps > _MOST_NODES:
+            raise LimitError(f"with functions and loops written out, there are over {_MOST_NODES:,} nodes")
+        readers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in nodes:
+            for name in node.input:
+                readers[name].append(node)
+        for node in nodes:
+            frame.values.update(zip(node.output, self._node(node, frame, readers)))
+        return self._read(results, frame, "the graph's output")
+
+    def _node(self, node: NodeProto, frame: _Frame, readers: Mapping[str, list[NodeProto]]) -> list[Any]:
+        op, name = _identity(node, frame)
+        inputs = self._read(node.input, frame, f"node {name!r} ({op})")
+        place = f"{self._source.name}: node {name!r} ({op})"
+        marker = Node()
+        marker.origin = self._source.name, repr(name)[1:-1]  # type: ignore[assignment]
+        try:
+            with on_behalf_of(marker):
+                results = self._lowered(node, inputs, frame, readers)
+                if any(node.output[len(results) :]):
+                    raise UnsupportedError(f"only {len(results)} of its outputs are supported")
+                return [
+                    folded(x) if isinstance(x, Tensor) and not isinstance(x, Narrow) else x for x in results
+                ]
+        except UnsupportedError as error:
+            inner = f"in its definition, {node.op_type}: " if frame.caller else ""
+            error.args = (f"{inner}{error}",)
+            self.refusals.append((op, name, error))
+        except _Interrupted:
+            pass
+        except GraphcError as error:
+            raise _Located(type(error)(f"{place}: {error}")) from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            malformed = FormatError(f"{place} is malformed: {error}")
+            malformed.__cause__ = error
+            raise _Located(malformed) from None
+        return [REFUSED] * len(node.output)
+
+    def _lowered(
+        self, node: NodeProto, inputs: list[Any], frame: _Frame, readers: Mapping[str, list[NodeProto]]
+    ) -> list[Any]:
+        domain, given = _domain(node), dict(self._given(node, frame))
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            given = {item.name: item for item in function.attribute_proto} | given
+            prefix = f"{_identity(node, frame)[1]}/"
+            return self._call(function, inputs, given, dataclasses.replace(frame, prefix=prefix))
+        schema = _schema(node.op_type, frame.opsets.get(domain, 1), domain)
+        lowering = OPS.get((domain, node.op_type))
+        if not domain and schema and schema.since_version < _OLDEST_OPSET:
+            later = _schema(node.op_type, _OLDEST_OPSET, "")
+            if later and later.since_version != schema.since_version:
+                raise UnsupportedError(f"opset {frame.opsets.get('')} is too old; convert the model to 11")
+        has_body = schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+        if not (lowering or has_body) or not (schema or domain):
+            raise UnsupportedError("graphc does not have this op")
+        if any(value is REFUSED for value in inputs):
+            for graph in (item.g for item in given.values() if item.type == AttributeProto.GRAPH):
+                self._subgraph(graph, frame, *[REFUSED] * len(graph.input), quietly=True)
+            raise _Interrupted
+        attributes = _defaults(schema) | given if schema else given
+        expanded = partial(self._expanded, node, schema, inputs, given, frame)
+        if lowering is None:
+            return expanded()
+        if unknown := sorted(given.keys() - lowering.signature.parameters.keys()):
+            raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
+        parameters = lowering.signature.parameters
+        values = {key: self._attribute(item, frame) for key, item in attributes.items() if key in parameters}
+        if "call" in parameters:
+            values["call"] = Call(schema.since_version if schema else 1, node.output, readers, expanded)
+        bound = lowering.signature.bind(*inputs, **values)
+        results = lowering.function(*bound.args, **bound.kwargs)
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def _given(self, node: NodeProto, frame: _Frame) -> Iterator[tuple[str, AttributeProto]]:
+        for item in node.attribute:
+            found = frame.attributes.get(item.ref_attr_name) if item.ref_attr_name else item
+            if found is not None and found.type:
+                yield item.name, found
+
+    def _attribute(self, item: AttributeProto, frame: _Frame) -> Any:
+        value = onnx.helper.get_attribute_value(item)
+        match item.type:
+            case AttributeProto.STRING:
+                return value.decode()
+            case AttributeProto.STRINGS:
+                return [text.decode() for text in value]
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return self._source.tensor(value)
+            case AttributeProto.GRAPH:
+                return partial(self._subgraph, value, frame)
+            case AttributeProto.FLOAT:
+                return float(np.float32(value))
+        return value
+
+    def _subgraph(self, graph: GraphProto, frame: _Frame, *inputs: Any, quietly: bool = False) -> list[Any]:
+        own = self.initializers(graph) | {item.name: value for item, value in zip(graph.input, inputs)}
+        inner = dataclasses.replace(frame, values=frame.values.new_child(own), depth=frame.depth + 1)
+        results = self._nodes(graph.node, [output.name for output in graph.output], inner)
+        if not quietly and any(value is REFUSED for value in results):
+            raise _Interrupted
+        return results
+
+    def _call(
+        self, function: FunctionProto, inputs: list[Any], given: Mapping[str, AttributeProto], frame: _Frame
+    ) -> list[Any]:
+        inner = dataclasses.replace(
+            frame,
+            values=ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs))),
+            opsets={**frame.opsets, **opsets_of(function)},
+            attributes=given,
+            depth=frame.depth + 1,
+        )
+        defined = {name for node in function.node for name in node.output} | set(function.input)
+        return self._nodes(
+            function.node, [name if name in defined else "" for name in function.output], inner
+        )
+
+    def _expanded(
+        self, node: NodeProto, schema: Any, inputs: list[Any], given: dict[str, AttributeProto], frame: _Frame
+    ) -> list[Any]:
+        """The node's results, by way of the body that ONNX defines its op with."""
+        if schema.has_context_dependent_function:
+            names = [name * (value is not None) for name, value in zip(node.input, inputs)]
+            call = NodeProto(op_type=node.op_type, domain=node.domain, input=names, output=node.output)
+            for name, item in given.items():
+                call.attribute.append(item)
+                call.attribute[-1].name = name
+            body = schema.get_context_dependent_function_with_opset_version(
+                max(schema.context_dependent_function_opset_versions),
+                call.SerializeToString(),
+                list(map(_type_of, inputs)),
+            )
+        else:
+            body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+        if not body:
+            raise UnsupportedError("ONNX defines no body for it with these types and attributes")
+        inner = dataclasses.replace(frame, caller=_identity(node, frame))
+        return self._call(FunctionProto.FromString(body), inputs, _defaults(schema) | given, inner)

@@ -1,0 +1,165 @@
+"""Arithmetic, logic, comparisons and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from graphc.ir import dtypes
+from graphc.onnx.reading import dtype_of, element_type_of
+from graphc.onnx.registry import chosen, op, ops
+from graphc.tensors import Tensor, maths
+from graphc.tensors.operands import cast, widen
+
+Unary = Callable[[Tensor], Tensor]
+
+
+def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An op of several steps rounds to 16 bits only at its end. Integers pass through floats."""
+
+    @functools.wraps(function)
+    def wide(x: Tensor, *rest: Tensor, **attributes: object) -> Tensor:
+        return cast(function(widen(x), *rest, **attributes), x.dtype)
+
+    return wide
+
+
+def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
+    return maths.where(maths.bitcast(x, dtypes.signed(x.dtype)) < 0, -magnitude, magnitude)
+
+
+def _angle(opposite: Tensor, adjacent: Tensor | float) -> Tensor:
+    """atan2 in the first quadrant. Each step takes off the tangent of the error, which cubes the error."""
+    angle = opposite / (opposite + adjacent) * (math.pi / 2)
+    for _ in range(3 if opposite.dtype == dtypes.float64 else 2):
+        sin, cos = maths.sin(angle), maths.cos(angle)
+        angle -= (sin * adjacent - cos * opposite) / (cos * adjacent + sin * opposite)
+    return angle
+
+
+def _other_side(x: Tensor) -> Tensor:
+    return maths.sqrt((1 - x) * (1 + x))
+
+
+def _acos(x: Tensor) -> Tensor:
+    angle = _angle(_other_side(x), abs(x))
+    return maths.where(x < 0, math.pi - angle, angle)
+
+
+def _cosh(x: Tensor) -> Tensor:
+    root = maths.exp(abs(x) / 2)  # exp(x) itself overflows before cosh does
+    return root / 2 * root + 0.5 / root / root
+
+
+def _large_or(x: Tensor, otherwise: Tensor) -> Tensor:
+    """asinh and acosh are both log(2x) long before x * x overflows."""
+    return maths.where(x > 1e9, maths.log(x) + math.log(2), otherwise)
+
+
+def _asinh(x: Tensor) -> Tensor:
+    return _with_sign_of(x, _large_or(abs(x), maths.log1p(abs(x) + x * x / (1 + maths.sqrt(1 + x * x)))))
+
+
+_DERIVED: dict[str, Unary] = {
+    "Tan": lambda x: maths.sin(x) / maths.cos(x),
+    "Asin": lambda x: _with_sign_of(x, _angle(abs(x), _other_side(x))),
+    "Acos": _acos,
+    "Atan": lambda x: _with_sign_of(x, _angle(maths.minimum(abs(x), 1e30), 1)),
+    "Sinh": lambda x: maths.tanh(x) * _cosh(x),
+    "Cosh": _cosh,
+    "Asinh": _asinh,
+    "Acosh": lambda x: _large_or(x, maths.log1p(x - 1 + maths.sqrt(x - 1) * maths.sqrt(x + 1))),
+    "Atanh": lambda x: _with_sign_of(x, maths.log1p(2 * abs(x) / (1 - abs(x))) / 2),
+    "Erf": maths.erf,
+}
+ops({name: in_float32(function) for name, function in _DERIVED.items()})
+ops(
+    {
+        "Abs": maths.abs,
+        "Neg": maths.negative,
+        "Sign": maths.sign,
+        "Floor": maths.floor,
+        "Ceil": maths.ceil,
+        "Round": lambda x: maths.round(x),
+        "Reciprocal": lambda x: 1 / x,
+        "Sqrt": maths.sqrt,
+        "Exp": maths.exp,
+        "Expm1": maths.expm1,
+        "Log": maths.log,
+        "Log1p": maths.log1p,
+        "Sin": maths.sin,
+        "Cos": maths.cos,
+        "Tanh": maths.tanh,
+        "IsNaN": maths.isnan,
+        "Add": maths.add,
+        "Sub": maths.subtract,
+        "Mul": maths.multiply,
+        "Max": lambda *terms: functools.reduce(maths.maximum, terms),
+        "Min": lambda *terms: functools.reduce(maths.minimum, terms),
+        "Sum": lambda *terms: functools.reduce(maths.add, terms),
+        "Mean": in_float32(lambda *terms: functools.reduce(maths.add, terms) / len(terms)),
+        "Equal": maths.equal,
+        "Less": maths.less,
+        "LessOrEqual": maths.less_equal,
+        "Greater": lambda a, b: maths.less(b, a),
+        "GreaterOrEqual": lambda a, b: maths.less_equal(b, a),
+        "Where": maths.where,
+        "Clip": maths.clip,
+        "BitCast": lambda x, *, to: (
+            x != 0 if dtype_of(to) == dtypes.bool_ else maths.bitcast(x, dtype_of(to))
+        ),
+    }
+)
+op("Not", "BitwiseNot")(maths.invert)
+op("And", "BitwiseAnd")(maths.bitwise_and)
+op("Or", "BitwiseOr")(maths.bitwise_or)
+op("Xor", "BitwiseXor")(maths.bitwise_xor)
+
+
+def _rounds_away_from_zero(a: Tensor, b: Tensor) -> Tensor:
+    """Where `a // b`, which rounds down, is not the quotient that ONNX truncates."""
+    return ((a < 0) ^ (b < 0)) & (a % b != 0)
+
+
+@op("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / b if dtypes.is_float(a.dtype) else a // b + cast(_rounds_away_from_zero(a, b), a.dtype)
+
+
+@op("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    if not fmod:
+        return a % b
+    if dtypes.is_float(a.dtype):
+        return _with_sign_of(a, abs(a) % abs(b))
+    return maths.where(_rounds_away_from_zero(a, b), a % b - b, a % b)
+
+
+@op("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    if dtypes.is_float(base.dtype) == dtypes.is_float(exponent.dtype) and exponent.dtype != dtypes.uint64:
+        return cast(base**exponent, base.dtype)
+    wide = dtypes.float64 if dtypes.is_float(exponent.dtype) else dtypes.working(base.dtype)
+    return cast(cast(base, wide) ** cast(exponent, wide), base.dtype)
+
+
+@op("BitShift")
+def shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    return chosen("direction", direction, {"LEFT": maths.left_shift, "RIGHT": maths.right_shift})(x, count)
+
+
+@op("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
+
+
+# `saturate` and `round_mode` matter only to the 8-bit floats, which are refused.
+@op("Cast")
+def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
+    return maths.astype(x, dtype_of(to))[...]
+
+
+@op("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "") -> Tensor:
+    return cast_to(x, to=element_type_of(like))

@@ -1,0 +1,166 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+from graphc.errors import ShapeError
+from graphc.ir import dtypes
+from graphc.ir.sources import REQUIRE
+from graphc.ir.structured import GATHER
+from graphc.ir.views import View
+from graphc.onnx import folding
+from graphc.onnx.model import DataDependentError
+from graphc.onnx.ops.shapes import along
+from graphc.onnx.registry import chosen, op
+from graphc.symbolic import Shape, Size, at_most, product
+from graphc.tensors import Tensor, creation, indexing, maths, shapes
+from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch, wrap
+
+
+def _checked(indices: Tensor, size: Size, caller: str) -> Tensor:
+    """Indices that are a view of constants, such as positions, need no check in each run."""
+    source = indices.node
+    while isinstance(source.op, View) or source.op is REQUIRE:
+        (source,) = source.inputs
+    values = folding.fixed(wrap(source))
+    if values is not None and values.size and values.min() >= 0 and at_most(int(values.max()) + 1, size):
+        return cast(indices, dtypes.int64)
+    return indexing.checked(indices, size, caller)
+
+
+def grid(shape: Shape) -> list[Tensor]:
+    """For each axis, every element's place along it."""
+    return [
+        along(creation.iota(size), axis, len(shape)).broadcast_to(shape) for axis, size in enumerate(shape)
+    ]
+
+
+@op("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = as_axis(axis, x.ndim, "Gather")
+    if indices.size == 1 and folding.known(indices) is not None:  # a view
+        picked = x[(slice(None),) * axis + (folding.size(indices, "index"),)]
+        return picked.reshape(shapes.replaced(x.shape, axis, *indices.shape))
+    return apply(GATHER, x, _checked(indices, x.shape[axis], "Gather"), axis=axis)
+
+
+def _elements(x: Tensor, indices: Tensor, axis: int, caller: str) -> list[Tensor]:
+    """An index for each axis of `x`: `indices` along `axis`, and its own places along the others."""
+    axis, complaint = as_axis(axis, x.ndim, caller), f"{caller}: indices {indices.shape} do not fit {x.shape}"
+    if indices.ndim != x.ndim:
+        raise ShapeError(complaint)
+    for at in set(range(x.ndim)) - {axis}:
+        indices = require(indices, indices.shape[at], "<=", x.shape[at], complaint)
+    index = grid(indices.shape)
+    index[axis] = _checked(indices, x.shape[axis], caller)
+    return index
+
+
+def _tuples(x: Tensor, indices: Tensor, first: int, caller: str) -> list[Tensor]:
+    return [_checked(indices[..., at], x.shape[first + at], caller) for at in range(indices.shape[-1])]
+
+
+@op("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return apply(GATHER, x, *_elements(x, indices, axis, "GatherElements"), axis=0)
+
+
+@op("GatherND")
+def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    complaint = f"GatherND: the batch axes of {indices.shape} and {x.shape} differ"
+    indices = fit(indices, x.shape[:batch_dims] + indices.shape[batch_dims:], complaint)
+    batch = grid(indices.shape[:-1])[:batch_dims]
+    return apply(GATHER, x, *batch, *_tuples(x, indices, batch_dims, "GatherND"), axis=0)
+
+
+def _combined_by_runs(table: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """Scatters only write or add. So sort by place, and fold each run of equal places into its last."""
+    combine = chosen(
+        "reduction", reduction, {"mul": maths.multiply, "max": maths.maximum, "min": maths.minimum}
+    )
+    order, count = places.argsort(), places.shape[0]
+    places, totals, at = places[order], updates[order], creation.iota(count)
+    for step in range(count.bit_length() if isinstance(count, int) else 32):
+        earlier = maths.maximum(at - 2**step, 0)
+        in_run = (at >= 2**step) & (places[earlier] == places)
+        totals = maths.where(in_run[:, None], combine(totals, totals[earlier]), totals)
+    return table.at[places].set(combine(table[places], totals))
+
+
+def _scatter(x: Tensor, index: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
+    rest = x.shape[len(index) :]
+    updates = fit(updates, index[0].shape + rest, f"updates of shape {updates.shape} do not fit the indices")
+    if reduction in ("none", "add"):
+        selection = x.at[tuple(index)]
+        return selection.set(updates) if reduction == "none" else selection.add(updates)
+    places = index[0]
+    for part, size in zip(index[1:], x.shape[1:]):
+        places = places * size + part
+    table = x.reshape(product(x.shape[: len(index)]), product(rest))
+    rows = updates.reshape(places.size, product(rest))
+    return _combined_by_runs(table, places.ravel(), rows, reduction).reshape(x.shape)
+
+
+@op("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
+) -> Tensor:
+    return _scatter(x, _elements(x, indices, axis, "ScatterElements"), updates, reduction)
+
+
+@op("ScatterND")
+def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return _scatter(x, _tuples(x, indices, 0, "ScatterND"), updates, reduction)
+
+
+@op("TensorScatter")
+def write_to_cache(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, mode: str, axis: int
+) -> Tensor:
+    axis = as_axis(axis, cache.ndim, "TensorScatter")
+    index = grid(update.shape[: axis + 1])
+    if starts is not None:
+        index[axis] += along(starts, 0, axis + 1)
+    if chosen("mode", mode, {"linear": False, "circular": True}):
+        index[axis] %= cache.shape[axis]
+    return cache.at[tuple(index)].set(update)
+
+
+@op("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    classes, hot = folding.size(depth, "depth"), cast(indices, dtypes.int64).expand_dims(axis)
+    is_hot = maths.where(hot < 0, hot + classes, hot) == along(creation.iota(classes), axis, hot.ndim)
+    return maths.where(is_hot, values[1], values[0])
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    times, ends = (
+        along(creation.iota(x.shape[time_axis]), time_axis, x.ndim),
+        along(lengths, batch_axis, x.ndim),
+    )
+    sources = stretch(
+        maths.where(times < ends, ends - 1 - times, times), x.shape, "there is a length for each batch"
+    )
+    return gather_elements(x, sources, axis=time_axis)
+
+
+def _constant(x: Tensor) -> dtypes.Array:
+    value = folding.fixed(x)
+    if value is None:
+        raise DataDependentError("the shape of its result depends on data")
+    return value
+
+
+@op("NonZero")
+def nonzero(x: Tensor) -> Tensor:
+    return shapes.stack([folding.literal(places) for places in _constant(x).nonzero()])
+
+
+@op("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
+    return indexing.take(x, _constant(condition).nonzero()[0], axis)
+
+
+@op("Unique", "NonMaxSuppression")
+def selection(*inputs: Tensor, axis: int = 0, sorted: int = 1, center_point_box: int = 0) -> Tensor:
+    raise DataDependentError("the shape of its result depends on data")

@@ -1,0 +1,185 @@
+"""Ops that make constants, read shapes, or move elements about."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import ShapeError
+from graphc.ir import dtypes
+from graphc.onnx import folding
+from graphc.onnx.folding import Given
+from graphc.onnx.reading import dtype_of
+from graphc.onnx.registry import Call, chosen, op, ops
+from graphc.symbolic import Size, at_most, ceil_div, largest, nonnegative, product, smallest
+from graphc.tensors import Tensor, creation, shapes
+from graphc.tensors.operands import as_axes, as_axis, cast, common_shape, fit, require, widen
+
+# Exporters write "to the end" as the largest int32 or int64.
+_FAR = 2**31 - 1
+
+ops(
+    {
+        "Identity": lambda x: x,
+        "Shape": lambda x, *, start=0, end=None: folding.from_sizes(x.shape[start:end]),
+        "Size": lambda x: folding.from_sizes([x.size])[0],
+        "Transpose": lambda x, *, perm: shapes.transpose(x, perm),
+        "Concat": lambda *parts, axis: shapes.concat(parts, axis),
+        "Unsqueeze": lambda x, axes: shapes.expand_dims(x, folding.numbers(axes, "list of axes")),
+        "Squeeze": lambda x, axes=None: shapes.squeeze(x, folding.numbers(axes, "list of axes") or None),
+        "Tile": lambda x, repeats: shapes.tile(x, folding.sizes(repeats, "number of repeats")),
+    }
+)
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """`vector` as one axis of `rank`, ready to broadcast."""
+    return vector.reshape(shapes.replaced((1,) * rank, axis % rank, vector.size))
+
+
+@op("Constant")
+def constant(
+    *,
+    value: Tensor | None,
+    sparse_value: Tensor | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+) -> Tensor:
+    for tensor in (value, sparse_value):
+        if tensor is not None:
+            return tensor
+    if value_int is not None or value_ints is not None:
+        return folding.literal(np.array(value_ints if value_int is None else value_int, dtypes.int64))
+    if value_float is None and value_floats is None:
+        raise ShapeError("it has no value")
+    return folding.literal(np.array(value_floats if value_float is None else value_float, dtypes.float32))
+
+
+@op("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Tensor | None) -> Tensor:
+    fill = 0.0 if value is None else folding.folded(value.reshape(()))
+    return creation.full(folding.sizes(shape, "shape"), fill)
+
+
+@op("Range")
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    if not dtypes.is_float(start.dtype):
+        first, stop, step = (folding.size(bound, "range") for bound in (start, limit, delta))
+        return creation.arange(first, stop, step, start.dtype)
+    start, limit, step_size = (widen(bound.reshape(())) for bound in (start, limit, delta))
+    count = folding.size(cast(((limit - start) / step_size).ceil(), dtypes.int64), "range")
+    return cast(start + cast(creation.iota(largest(count, 0)), start.dtype) * step_size, delta.dtype)
+
+
+@op("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
+    rows, columns = x.shape
+    return creation.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype))
+
+
+@op("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    wanted = folding.sizes(shape, "shape")
+    return x.reshape([x.shape[at] if size == 0 and not allowzero else size for at, size in enumerate(wanted)])
+
+
+@op("Flatten")
+def as_matrix(x: Tensor, *, axis: int) -> Tensor:
+    return x.reshape(product(x.shape[:axis]), product(x.shape[axis:]))
+
+
+@op("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return x.broadcast_to(common_shape([x.shape, tuple(folding.sizes(shape, "shape"))]))
+
+
+def _bound(position: Size, step: Size, is_start: bool) -> Size | None:
+    if isinstance(position, int) and abs(position) >= _FAR:
+        is_own_end = (position > 0) == (is_start == at_most(step, 0))
+        return None if is_own_end else position
+    return position
+
+
+@op("Slice")
+def sliced(x: Tensor, starts: Given, ends: Given, axes: Given = None, steps: Given = None) -> Tensor:
+    firsts, lasts = folding.sizes(starts, "start of the slice"), folding.sizes(ends, "end of the slice")
+    chosen_axes = as_axes(folding.numbers(axes, "list of axes") or range(len(firsts)), x.ndim, "Slice")
+    strides = folding.sizes(steps, "step of the slice") or [1] * len(firsts)
+    index = [slice(None)] * x.ndim
+    for axis, first, last, step in zip(chosen_axes, firsts, lasts, strides, strict=True):
+        if at_most(step, 0) and at_most(first, -1):  # unlike NumPy, ONNX keeps such a start inside
+            first = largest(first + x.shape[axis], 0)
+        start = None if first == 0 and not at_most(step, 0) else _bound(first, step, True)
+        index[axis] = slice(start, _bound(last, step, False), step)
+    return x[tuple(index)]
+
+
+def pieces(x: Tensor, axis: int, lengths: list[Size]) -> list[Tensor]:
+    complaint = f"parts of the sizes {lengths} do not make up axis {axis} of {x.shape}"
+    x = fit(x, shapes.replaced(x.shape, axis, sum(lengths)), complaint)
+    for length in lengths:
+        x = require(x, 0, "<=", length, complaint)
+    return [shapes.narrow(x, axis, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
+
+
+@op("Split")
+def split(
+    x: Tensor, split: Given = None, *, axis: int, num_outputs: int | None = None, call: Call
+) -> tuple[Tensor, ...]:
+    axis, count = as_axis(axis, x.ndim, "Split"), len(call.outputs)
+    width = ceil_div(x.shape[axis], count)
+    ends = [smallest(width * at, x.shape[axis]) for at in range(count)] + [x.shape[axis]]
+    lengths = folding.sizes(split, "size of the parts") or [b - a for a, b in pairwise(ends)]
+    return tuple(pieces(x, axis, lengths))
+
+
+@op("Pad")
+def pad(x: Tensor, pads: Given, value: Any = None, axes: Given = None, *, mode: str) -> Tensor:
+    widths = folding.sizes(pads, "padding")
+    padded = as_axes(folding.numbers(axes, "list of axes") or None, x.ndim, "Pad")
+    margins: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
+    for axis, before, after in zip(padded, widths[: len(padded)], widths[len(padded) :], strict=True):
+        margins[axis] = largest(before, 0), largest(after, 0)
+        if not (nonnegative(before) and nonnegative(after)):  # a negative width crops
+            kept = x.shape[axis] + smallest(before, 0) + smallest(after, 0)
+            x = require(x, 0, "<=", kept, f"Pad: {widths} takes more than there is of {x.shape}")
+            x = shapes.narrow(x, axis, largest(-before, 0), kept)
+    fill = value.reshape(()) if isinstance(value, Tensor) and value.size == 1 else value
+    return shapes.pad(x, margins, mode, 0 if fill is None or getattr(fill, "size", 1) == 0 else fill)
+
+
+@op("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    offsets = creation.iota(x.shape[-1]) - creation.iota(x.shape[-2])[:, None]
+    diagonal = 0 if k is None else k.reshape(())
+    return x.masked_fill(offsets < diagonal if upper else offsets > diagonal, False)
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (n, depth, rows, columns), side = x.shape, blocksize
+    channels = depth // side**2
+    parts, order = chosen(
+        "mode",
+        mode,
+        {
+            "DCR": ((side, side, channels), (0, 3, 4, 1, 5, 2)),
+            "CRD": ((channels, side, side), (0, 1, 4, 2, 5, 3)),
+        },
+    )
+    return (
+        x.reshape(n, *parts, rows, columns).permute(order).reshape(n, channels, rows * side, columns * side)
+    )
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, channels, rows, columns = x.shape
+    rows, columns = rows // blocksize, columns // blocksize
+    order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = x.reshape(n, channels, rows, blocksize, columns, blocksize)
+    return blocks.permute(order).reshape(n, channels * blocksize**2, rows, columns)

@@ -1,0 +1,122 @@
+"""From a PyTorch module to its ONNX export, and from there to graphc."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graphc.errors import ShapeError, UsageError
+from graphc.onnx.importer import imported
+from graphc.onnx.model import Model, UnsupportedError
+from graphc.onnx.reading import Source
+from graphc.symbolic import Size, dim
+from graphc.tensors.operands import as_axis
+
+
+class _Flat(torch.nn.Module):
+    """Takes tensors in order, and gives every tensor that the module returns. Notes their names."""
+
+    def __init__(self, module: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.module, self.names = module, names
+        parameters = inspect.signature(module.forward).parameters
+        takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
+        named = [
+            name in parameters and parameters[name].kind is not inspect.Parameter.POSITIONAL_ONLY
+            for name in names
+        ]
+        self.by_name = all(named) or (takes_any and (any(named) or len(parameters) == 1))
+
+    def results(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        result = self.module(**dict(zip(self.names, tensors))) if self.by_name else self.module(*tensors)
+        return dict(_tensors_in(result, ""))
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.results(*tensors).values())
+
+
+def _tensors_in(result: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(result, torch.Tensor):
+        yield name or "output", result
+    elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
+        for key, item in getattr(result, "_asdict", lambda: result)().items():
+            yield from _tensors_in(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(result, list | tuple):
+        for at, item in enumerate(result):
+            yield from _tensors_in(item, f"{name or 'output'}_{at}")
+
+
+@contextlib.contextmanager
+def _quietly_evaluating(module: torch.nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        module.eval()
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        logger.setLevel(level)
+        for part, training in modes.items():
+            part.training = training
+
+
+def _dynamic_axes(
+    examples: Mapping[str, torch.Tensor], dynamic: Mapping[str, Mapping[int, str]]
+) -> dict[str, dict[int, str]]:
+    if unknown := sorted(dynamic.keys() - examples.keys()):
+        raise UsageError(f"from_torch: dynamic names {unknown[0]!r}, but the inputs are {list(examples)}")
+    return {
+        name: {
+            as_axis(axis, x.ndim, "from_torch"): str(label) for axis, label in dynamic.get(name, {}).items()
+        }
+        for name, x in examples.items()
+    }
+
+
+def _general(example: torch.Tensor, axes: Mapping[int, str]) -> torch.Tensor:
+    """PyTorch takes a size of 1 in an example for a fixed size."""
+    for axis in (axis for axis in axes if example.shape[axis] == 1):
+        example = torch.cat([example, example], axis)
+    return example.clone()  # one tensor given twice would become one input
+
+
+def converted(module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]]) -> Model:
+    if not isinstance(module, torch.nn.Module) or not isinstance(inputs, Mapping):
+        raise UsageError("from_torch: it takes a torch.nn.Module, and a dict from names to example inputs")
+    examples = {name: torch.as_tensor(value) for name, value in inputs.items()}
+    axes = _dynamic_axes(examples, dynamic)
+    tensors = tuple(_general(x, axes[name]) for name, x in examples.items())
+    flat = _Flat(module, list(examples))
+    with _quietly_evaluating(module), tempfile.TemporaryDirectory() as folder:
+        output_names, path = list(flat.results(*tensors)), Path(folder, "model.onnx")
+        if not output_names:
+            raise UsageError("from_torch: the module returns no tensor")
+        free = tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes.values())
+        try:
+            torch.onnx.export(
+                flat.eval(), tensors, path, input_names=list(examples), dynamic_shapes=(free,), verbose=False
+            )
+        except torch.onnx.OnnxExporterError as error:
+            reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
+            raise UnsupportedError(f"from_torch: PyTorch cannot export this module: {reason}") from error
+        source = Source(path)
+        source.name = type(module).__name__
+        shapes: dict[str, list[Size]] = {}
+        for info, (name, x) in zip(source.model.graph.input, examples.items()):
+            for axis in (axis for axis in axes[name] if not info.type.tensor_type.shape.dim[axis].dim_param):
+                raise ShapeError(f"from_torch: the module takes only one size for axis {axis} of {name!r}")
+            shapes[name] = [
+                dim(axes[name][at]) if at in axes[name] else size for at, size in enumerate(x.shape)
+            ]
+        model = imported(source, shapes=shapes)
+    return Model(model.inputs, dict(zip(output_names, model.outputs.values(), strict=True)))

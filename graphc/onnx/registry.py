@@ -1,0 +1,64 @@
+"""The table of ONNX ops.
+
+An op is a function on tensors. Its inputs come in order, with None for one that is left out. Its attributes
+come by name, with the schema's defaults. A node with an attribute that the function does not name is refused,
+so a newer opset never silently changes a result. An op without a function here is expanded to the body that
+its schema defines, if it has one.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from graphc.onnx.model import UnsupportedError
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Option = TypeVar("Option")
+Body = Callable[..., list[Any]]  # a graph-valued attribute, from its inputs to its outputs
+
+
+@dataclass(frozen=True)
+class Call:
+    """What an op gets if it has a parameter named `call`."""
+
+    version: int  # the opset in which the op last changed
+    outputs: Sequence[str]
+    readers: Mapping[str, Sequence[NodeProto]]  # of each value in the graph
+    expanded: Callable[[], list[Any]]  # the results by way of the schema's own body
+
+    def uses(self, *outputs: int) -> bool:
+        return any(at < len(self.outputs) and self.outputs[at] for at in outputs)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+
+
+OPS: dict[tuple[str, str], Lowering] = {}
+
+
+def op(*names: str, domain: str = "") -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OPS.update({(domain, name): Lowering(function, inspect.signature(function)) for name in names})
+        return function
+
+    return register
+
+
+def ops(table: Mapping[str, Callable[..., Any]]) -> None:
+    for name, function in table.items():
+        op(name)(function)
+
+
+def chosen(attribute: str, value: object, options: Mapping[Any, Option]) -> Option:
+    if value not in options:
+        raise UnsupportedError(f"{attribute}={value!r} is not supported")
+    return options[value]
