@@ -1,0 +1,124 @@
+"""A program as one safetensors file: its graph as JSON, and its leaves' values. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import FormatError, GraphcError, UsageError
+from graphc.ir.dtypes import Array, uint8
+from graphc.program.definition import Definition
+from graphc.program.program import Program
+from graphc.program.saving import fields
+from graphc.program.saving.reading import definition_of
+from graphc.program.saving.writing import document_of
+from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.tensors.operands import wrap
+from graphc.tensors.storage import HOST
+from graphc.weights import file
+
+VERSION = 1
+_VERSION_KEY, _CHECKSUM_KEY, _DOCUMENT = "graphc.program", "graphc.crc32", "program"
+_PARTS = ("formulas", "places", "nodes", "outputs", "updates", "options")
+
+
+def _checksum(arrays: Mapping[str, Array]) -> str:
+    total = 0
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].reshape(-1).view(uint8).data, total)
+    return f"{total:08x}"
+
+
+def write(document: object, values: Mapping[str, Array], path: Path) -> None:
+    text = json.dumps(document, separators=(",", ":"))
+    arrays = {**values, _DOCUMENT: np.frombuffer(text.encode(), uint8)}
+    file.write_arrays(arrays, {_VERSION_KEY: str(VERSION), _CHECKSUM_KEY: _checksum(arrays)}, path)
+
+
+def _check_version(metadata: Mapping[str, str], path: Path) -> None:
+    if _VERSION_KEY not in metadata:
+        raise FormatError(f"{path}: it is not a saved program: it holds weights, but no graph")
+    file.check_version(metadata[_VERSION_KEY], VERSION, path)
+
+
+def read(path: Path) -> tuple[Any, dict[str, Array]]:
+    arrays, metadata = file.read_arrays(path, "a saved program", _check_version)
+    if _DOCUMENT not in arrays or metadata.get(_CHECKSUM_KEY) != _checksum(arrays):
+        raise FormatError(f"{path}: the file is damaged: its checksum does not match")
+    try:
+        document = json.loads(arrays.pop(_DOCUMENT).tobytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: the file is damaged: its graph is not JSON ({error})") from None
+    return document, {name: np.require(array, requirements="CAW") for name, array in arrays.items()}
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> None:
+    if Path(path).is_dir():
+        raise UsageError(f"save: {path} is a folder; a program is one file")
+    document, storages = document_of(program._definition)
+    document["options"] = {
+        "optimize": program._optimize,
+        "disable": sorted(program._disabled) if program._optimize else [],
+        "threads": program._threads and int(program._threads),
+    }
+    with ExitStack() as locks:
+        # In the order that a run takes them. The state is then that of between two steps, and needs no copy.
+        for storage in sorted(storages.values(), key=id):
+            locks.enter_context(storage.update_lock)
+        values = {
+            name: np.asarray(storage.contents.on(HOST), order="C")
+            for name, storage in storages.items()
+            if storage.contents
+        }
+        try:
+            definition_of(document, values)
+        except GraphcError as error:
+            raise UsageError(f"save: the file could not be loaded again: {error}") from None
+        write(document, values, Path(path))
+
+
+def _saved_options(value: object) -> dict[str, Any]:
+    saved = fields.record(value, ["optimize", "disable", "threads"])
+    threads = None if saved["threads"] is None else fields.integer(saved["threads"], range(1, 2**63))
+    return {
+        "optimize": fields.typed(saved["optimize"], bool),
+        # A rule that a later release has dropped is as good as disabled.
+        "disable": OPTIMIZATIONS.intersection(map(fields.text, fields.items(saved["disable"]))),
+        "threads": threads and min(threads, os.cpu_count() or 1),
+    }
+
+
+def read_definition(path: Path) -> tuple[Definition, dict[str, Any]]:
+    """What a file computes, and the options that it was compiled with."""
+    document, values = read(path)
+    try:
+        options = _saved_options(fields.record(document, _PARTS)["options"])
+        return definition_of(document, values), options
+    except (GraphcError, OverflowError, RecursionError) as error:  # the last two, from proofs about sizes
+        raise FormatError(f"{path}: the file is damaged: {error}") from None
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str | None = None,
+    optimize: bool | None = None,
+    *,
+    threads: int | None = None,
+    disable: Iterable[str] | None = None,
+) -> Program:
+    """The program that `Program.save` wrote, compiled for `device`, with weights and state of its own.
+
+    The options are `compile`'s. Those that are left out are as they were saved, but for the device.
+    """
+    definition, options = read_definition(Path(path))
+    given = {"optimize": optimize, "threads": threads, "disable": disable}
+    options |= {name: value for name, value in given.items() if value is not None}
+    updates = {wrap(leaf): wrap(new) for leaf, new in definition.updates.items()}
+    return Program(definition.assemble(map(wrap, definition.outputs)), device, updates=updates, **options)

@@ -1,0 +1,124 @@
+"""Sizes in a file: an integer, or `{"formula": n}` for entry n of a table of formulas."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from graphc.ir.graph import postorder
+from graphc.program.saving import fields
+from graphc.symbolic import Dim, Requirement, Size, dim, largest, product, smallest
+from graphc.symbolic.polynomial import collect, terms_of
+
+Fact: TypeAlias = tuple[Size, Literal["==", "<="], Size]
+
+_OF_TWO: dict[str, Callable[[Size, Size], Size]] = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": smallest,
+    "max": largest,
+}
+# A few bytes can spell a formula that takes for ever to multiply out, or too many frames to evaluate.
+_MOST_TERMS, _MOST_BITS, _MOST_DEPTH = 1024, 4096, 100
+
+
+class Guard(Requirement):
+    """A fact that the reader has worked out. It is never written, since every reader does that anew."""
+
+
+def _parts(formula: Dim) -> list[Dim]:
+    if formula.atom:
+        return [part for part in formula.atom.args if isinstance(part, Dim)]
+    return [atom.size for atom in formula.atoms]
+
+
+class FormulaWriter:
+    def __init__(self) -> None:
+        self.table: list[Any] = []
+        self._numbers: dict[Dim, int] = {}
+
+    def size(self, size: Size) -> Any:
+        if not isinstance(size, Dim):
+            return int(size)
+        for part in postorder([size], lambda formula: () if formula in self._numbers else _parts(formula)):
+            if part not in self._numbers:
+                self._numbers[part] = len(self.table)
+                self.table.append(self._entry(part))
+        return self._known(size)
+
+    def _known(self, size: Size) -> Any:
+        return {"formula": self._numbers[size]} if isinstance(size, Dim) else size
+
+    def _entry(self, formula: Dim) -> list[Any]:
+        if atom := formula.atom:
+            return [atom.op, atom.name] if atom.is_variable else [atom.op, *map(self._known, atom.args)]
+        terms = ([factor, *(self._known(atom.size) for atom in atoms)] for atoms, factor in formula.terms)
+        return ["sum", *terms]
+
+
+def check_product(sizes: Iterable[Size]) -> None:
+    terms = math.prod(len(terms_of(size)) for size in sizes)
+    fields.expect(terms <= _MOST_TERMS, f"a product of sizes has more than {_MOST_TERMS} terms")
+
+
+class _Formula(NamedTuple):
+    size: Size
+    bits: int  # that its value may take
+    depth: int
+
+
+class FormulaReader:
+    """Builds each formula by the algebra's own operators, so that it has a form that proofs may rely on."""
+
+    def __init__(self, table: object) -> None:
+        self._formulas: list[_Formula] = []
+        self.facts: list[Fact] = []  # with which a kernel's 64-bit arithmetic agrees with Python's
+        for entry in fields.items(table):
+            formula = self._formula(entry)
+            is_modest = formula.bits <= _MOST_BITS and formula.depth <= _MOST_DEPTH
+            fields.expect(is_modest, "a formula is too large, or nested too deeply")
+            self._formulas.append(formula)
+
+    def size(self, value: object) -> Size:
+        return self._operand(value).size
+
+    def _operand(self, value: object) -> _Formula:
+        if isinstance(value, dict):
+            return fields.earlier(fields.record(value, ["formula"])["formula"], self._formulas)
+        # A bound on uint64 is larger than any size, and stands only in requirements.
+        number = fields.integer(value, range(-(2**64), 2**64))
+        return _Formula(number, number.bit_length(), 0)
+
+    def _formula(self, entry: object) -> _Formula:
+        kind, *rest = fields.items(entry) or [None]
+        if kind == "dim":
+            return _Formula(dim(fields.text(*fields.items(rest, 1))), 62, 1)
+        if kind == "sum":
+            return self._sum([list(map(self._operand, fields.items(term))) for term in rest])
+        combine = fields.named(kind, _OF_TWO, "kind of formula")
+        left, right = map(self._operand, fields.items(rest, 2))
+        self.facts += [*in_int64(left.size), *in_int64(right.size)]
+        if kind in ("//", "%"):
+            self.facts.append(not_zero(right.size))
+        bits, depth = max(left.bits, right.bits), max(left.depth, right.depth)
+        return _Formula(combine(left.size, right.size), bits, depth + 1)
+
+    def _sum(self, terms: list[list[_Formula]]) -> _Formula:
+        bits = max((sum(max(part.bits, 1) for part in term) for term in terms), default=0)
+        count = sum(math.prod(len(terms_of(part.size)) for part in term[:_MOST_BITS]) for term in terms)
+        fields.expect(bits <= _MOST_BITS and count <= _MOST_TERMS, "a formula is too large")
+        total = collect(item for term in terms for item in terms_of(product(part.size for part in term)))
+        depth = max((part.depth for term in terms for part in term), default=0)
+        return _Formula(total, bits + len(terms).bit_length(), depth)
+
+
+def in_int64(size: Size) -> Iterator[Fact]:
+    if not (isinstance(size, Dim) and size.atom):  # a dim always is, and other atoms are if their parts are
+        yield fields.INT64.start, "<=", size
+        yield size, "<=", fields.INT64.stop - 1
+
+
+def not_zero(size: Size) -> Fact:
+    return 1, "<=", abs(size)

@@ -1,0 +1,177 @@
+"""A document that nobody vouches for, as a definition that is as safe to run as one built in Python."""
+
+from __future__ import annotations
+
+import re
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from graphc.errors import FormatError, GraphcError, LimitError, ShapeError
+from graphc.ir import dtypes
+from graphc.ir.dtypes import Array
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.ir.sources import LEAF, PARAMETER, REQUIRE
+from graphc.ir.verify import verify
+from graphc.program.definition import Definition, define
+from graphc.program.saving import conditions, fields
+from graphc.program.saving.formulas import Fact, FormulaReader, Guard, check_product
+from graphc.program.saving.ops import ERRORS, OPS, Kind
+from graphc.symbolic import Requirement, Shape
+from graphc.tensors.operands import wrap
+from graphc.tensors.storage import Contents, Storage
+
+_MOST_AXES = 64  # as NumPy
+_MOST_NESTING = 32
+_MOST_ELEMENTS = 2**60  # so that an offset in bytes has 64 bits
+_DTYPES = {str(dtype): dtype for dtype in dtypes.ALL}
+
+
+def _count(value: object) -> int:
+    return fields.integer(value, range(2**63))
+
+
+class _Reader:
+    def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        self._arrays, self._formulas = arrays, FormulaReader(document["formulas"])
+        places = (fields.items(place, 2) for place in fields.items(document["places"]))
+        self._places = [(fields.text(source), fields.integer(line)) for source, line in places]
+        self._decoders: dict[Kind, Callable[[Any], Any]] = {
+            "flag": lambda value: fields.typed(value, bool),
+            "count": _count,
+            "counts": lambda value: tuple(map(_count, fields.items(value))),
+            "bits": lambda value: fields.integer(value, range(2**64)),
+            "real": lambda value: fields.typed(value, float),
+            "text": fields.text,
+            "dtype": lambda value: fields.named(value, _DTYPES, "dtype"),
+            "size": self._formulas.size,
+            "sizes": self._sizes,
+            "node": self.node,
+            "storage": self._storage,
+            "requirement": self._requirement,
+        }
+        self.nodes: list[Node] = []
+        self.guards: dict[Fact, Guard | None] = {}  # None for what holds at every size
+        self._guard(self._formulas.facts, "a size's formula divides by 0 or overflows")
+        for entry in fields.items(document["nodes"]):
+            try:
+                self.nodes.append(self._next_node(entry))
+            except GraphcError as error:
+                raise FormatError(f"node {len(self.nodes)}: {error}") from None
+
+    def node(self, value: object) -> Node:
+        return fields.earlier(value, self.nodes)
+
+    def _next_node(self, value: object) -> Node:
+        name, sources, attributes, place = fields.items(value, 4)
+        op, counts, condition, kinds = fields.named(name, OPS, "op")
+        inputs = list(map(self.node, fields.items(sources)))
+        fields.expect(len(inputs) in counts, f"{name} cannot take {len(inputs)} inputs")
+        decoded = {
+            key: self._decoders[kinds[key]](item) for key, item in fields.record(attributes, kinds).items()
+        }
+        facts = list(condition(*inputs, **decoded) or ())
+        node = op(*inputs, **decoded)
+        node.origin = fields.earlier(place, self._places)
+        self._check_shape(node.shape)
+        self._guard(
+            ((0, "<=", size) for size in node.shape), f"{name}: the shape {node.shape} has a negative size"
+        )
+        extents = ((size, "<=", _MOST_ELEMENTS) for size in (*node.shape, node.size))
+        self._guard(extents, f"{name}: the shape {node.shape} is too large", LimitError)  # type: ignore[arg-type]
+        if facts:
+            self._guard(facts, f"{name}: {node.shape} does not fit in its input {inputs[0].shape}")
+        return node
+
+    def _guard(self, facts: Iterable[Fact], complaint: str, error: type[GraphcError] = ShapeError) -> None:
+        for fact in facts:
+            if fact not in self.guards:
+                guard = Guard(*fact, complaint, error)
+                self.guards[fact] = guard if guard.is_open() else None
+
+    def _check_shape(self, shape: Shape) -> Shape:
+        fields.expect(len(shape) <= _MOST_AXES, f"a shape has more than {_MOST_AXES} axes")
+        check_product(shape)
+        return shape
+
+    def _sizes(self, value: object) -> Shape:
+        return self._check_shape(tuple(map(self._formulas.size, fields.items(value))))
+
+    def _storage(self, value: object) -> Storage:
+        """A leaf's array has the leaf's number, so no two leaves share one."""
+        stored, array = fields.record(value, ["name", "random"]), self._arrays.get(str(len(self.nodes)))
+        if array is not None and array.dtype == dtypes.bool_:
+            fields.expect(array.view(dtypes.uint8).max(initial=0) <= 1, "a bool is neither 0 nor 1")
+        return Storage(
+            None if array is None else Contents(array),
+            name=None if stored["name"] is None else fields.text(stored["name"]),
+            random=fields.typed(stored["random"], bool),
+        )
+
+    def _requirement(self, value: object) -> Requirement:
+        left, relation, right, complaint, error = fields.items(value, 5)
+        fields.expect(relation in ("==", "<="), "a requirement's relation is unknown")
+        fact = self._formulas.size(left), relation, self._formulas.size(right)
+        return Requirement(*fact, fields.text(complaint), fields.named(error, ERRORS, "kind of error"))
+
+    def structure(self, value: object, depth: int = 0) -> Any:
+        """The outputs as tensors, in their tuples, lists and dicts."""
+        if not isinstance(value, dict):
+            return wrap(self.node(value))
+        fields.expect(
+            depth < _MOST_NESTING and len(value) == 1, "the outputs are malformed, or nested too deeply"
+        )
+        ((kind, items),) = value.items()
+        if kind == "dict":
+            pairs = (fields.items(pair, 2) for pair in fields.items(items))
+            return {_key(key): self.structure(item, depth + 1) for key, item in pairs}
+        if kind == "named_tuple":
+            title, names, items = fields.items(items, 3)
+            build = _named_tuple(title, fields.items(names, len(fields.items(items))))
+        else:
+            build = fields.named(kind, {"tuple": tuple, "list": list}, "kind of output")
+        return build(self.structure(item, depth + 1) for item in fields.items(items))
+
+
+def _key(value: object) -> str | int:
+    return value if isinstance(value, int) else fields.text(value)
+
+
+def _named_tuple(title: object, names: list[object]) -> Callable[[Iterable[Any]], Any]:
+    """`namedtuple` writes its names into source, so only plain words reach it. Others go by position."""
+    words = [
+        name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else "_" for name in map(fields.text, names)
+    ]
+    kind: Any = namedtuple("Outputs", words, rename=True)  # type: ignore[misc]
+    kind.__name__ = kind.__qualname__ = fields.text(title).replace("\0", "")
+    return kind._make  # type: ignore[no-any-return]
+
+
+def _guarded(definition: Definition, guards: Iterable[Guard | None]) -> Definition:
+    """On the last root, so that the author's own requirements, which say more, are checked first."""
+    roots = list(definition.roots)
+    for guard in filter(None, guards) if roots else ():
+        origin, roots[-1] = roots[-1].origin, REQUIRE(roots[-1], requirement=guard)
+        roots[-1].origin = origin
+    return definition.with_roots(roots)
+
+
+def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array]) -> Definition:
+    """Raises a `GraphcError` for whatever is wrong with it."""
+    try:
+        reader = _Reader(document, arrays)
+        verify(reader.nodes)
+    except AssertionError as error:
+        raise FormatError(str(error)) from None
+    updates = [tuple(map(reader.node, fields.items(pair, 2))) for pair in fields.items(document["updates"])]
+    for leaf, new in updates:
+        conditions.update(leaf, new)
+    definition = define(
+        reader.structure(document["outputs"]), {wrap(leaf): wrap(new) for leaf, new in updates}
+    )
+    order = walk([*definition.roots, *definition.updates])
+    fields.expect(all(node.op is not PARAMETER for node in order), "a parameter stands outside its modifier")
+    names = [node["storage"].name for node in order if node.op is LEAF and node["storage"].name]
+    fields.expect(len(set(names)) == len(names), "two inputs have one name")
+    return _guarded(definition, reader.guards.values())

@@ -1,0 +1,105 @@
+"""A program's definition as a JSON document, and the leaves' values that go with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphc.errors import UsageError
+from graphc.ir.graph import postorder
+from graphc.ir.node import Node, Origin
+from graphc.ir.structured import Composite
+from graphc.program.definition import Definition
+from graphc.program.saving.formulas import FormulaWriter, Guard
+from graphc.program.saving.ops import ERRORS, NAMES, OPS, Kind
+from graphc.symbolic import Requirement
+from graphc.tensors.storage import Storage
+
+_ERROR_NAMES = {error: name for name, error in ERRORS.items()}
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.formulas = FormulaWriter()
+        self.places: dict[Origin, int] = {}
+        self.nodes: list[Any] = []
+        self.numbers: dict[Node, int] = {}
+        self.storages: dict[str, Storage] = {}
+        self._bodies: dict[Node, Node] = {}  # what is written in a node's place
+        self._encoders: dict[Kind, Callable[[Any], Any]] = {
+            "flag": bool,
+            "count": int,
+            "counts": lambda counts: list(map(int, counts)),
+            "bits": int,
+            "real": float,
+            "text": str,
+            "dtype": str,
+            "size": self.formulas.size,
+            "sizes": lambda sizes: list(map(self.formulas.size, sizes)),
+            "node": self.numbers.__getitem__,
+            "storage": self._storage,
+            "requirement": self._requirement,
+        }
+
+    def add(self, roots: Sequence[Node]) -> None:
+        for node in postorder(roots, self._needs):
+            if node in self._bodies:
+                self.numbers[node] = self.numbers[self._bodies[node]]
+                continue
+            kinds = OPS[NAMES[node.op]].attributes
+            attributes = {name: self._encoders[kinds[name]](value) for name, value in node.attributes.items()}
+            inputs = [self.numbers[source] for source in node.inputs]
+            self.numbers[node] = len(self.nodes)
+            place = self.places.setdefault(node.origin, len(self.places))
+            self.nodes.append([NAMES[node.op], inputs, attributes, place])
+
+    def _needs(self, node: Node) -> Sequence[Node]:
+        if isinstance(node.attributes.get("requirement"), Guard):
+            return [self._bodies.setdefault(node, node.inputs[0])]
+        if node.op in NAMES:
+            return [*node.inputs, *(value for value in node.attributes.values() if isinstance(value, Node))]
+        if not isinstance(node.op, Composite):
+            raise UsageError(f"save: the format has no op {node.op.name!r}{node.place}")
+        return [self._bodies.setdefault(node, node.op.body(node))]
+
+    def _storage(self, storage: Storage) -> Any:
+        self.storages[str(len(self.nodes))] = storage
+        return {"name": storage.name, "random": storage.random}
+
+    def _requirement(self, fact: Requirement) -> Any:
+        left, right = map(self.formulas.size, (fact.left, fact.right))
+        return [left, fact.relation, right, fact.complaint, _ERROR_NAMES[fact.error]]
+
+
+def _structure(outputs: Any) -> Any:
+    if isinstance(outputs, int):
+        return outputs
+    if not isinstance(outputs, dict):
+        kind, items = type(outputs), list(map(_structure, outputs))
+        if hasattr(kind, "_fields"):
+            return {"named_tuple": [kind.__name__, list(kind._fields), items]}
+        return {"list" if isinstance(outputs, list) else "tuple": items}
+    if odd := [key for key in outputs if not isinstance(key, str | int)]:
+        raise UsageError(f"save: the keys of a dict of outputs must be strings or integers, not {odd[0]!r}")
+    return {"dict": [[key, _structure(item)] for key, item in outputs.items()]}
+
+
+def _without_folder(source: str) -> str:
+    """A file that is passed on should not tell how its author's disk is laid out."""
+    return os.path.basename(source) if source.endswith(".py") else source
+
+
+def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Storage]]:
+    """The document, and the leaves' storages under their nodes' numbers."""
+    writer = _Writer()
+    writer.add([*definition.roots, *definition.updates])
+    number = writer.numbers.__getitem__
+    document = {
+        "formulas": writer.formulas.table,
+        "places": [[_without_folder(source), line] for source, line in writer.places],
+        "nodes": writer.nodes,
+        "outputs": _structure(definition.assemble(map(number, definition.outputs))),
+        "updates": [[number(leaf), number(new)] for leaf, new in definition.updates.items()],
+    }
+    return document, writer.storages

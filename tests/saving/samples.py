@@ -1,0 +1,112 @@
+"""Small programs that between them hold every op of the format.
+
+`python -m tests.saving.samples FOLDER` writes them as one file, with its results. A fixture that has been
+released is never written again: a new op gets a new one.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import graphc as gc
+from graphc.tensors.quantized import dequantize
+
+
+def data(*shape, dtype="float32"):
+    return np.random.default_rng(shape).uniform(0.5, 2, shape).astype(dtype)
+
+
+def elements(x, ids):
+    y, k = x - 1, ids.astype("int32") + 5
+    of_floats = [gc.exp, gc.expm1, gc.log, gc.log1p, gc.sin, gc.cos, gc.tanh, gc.erf, gc.sigmoid, gc.sqrt]
+    of_floats += [gc.rsqrt, gc.sign, gc.relu, gc.silu, gc.gelu, gc.floor, gc.ceil, gc.round, gc.stop_gradient]
+    return [
+        sum(function(x) * weight for weight, function in enumerate(of_floats, 1)),
+        gc.gelu(y, "tanh")
+        + abs(-y) / x
+        + x**y
+        + gc.clip(y, 0, 0.5)
+        + gc.maximum(y, 0.2) * gc.minimum(y, 0.3),
+        (~k & 7 | k << 2) ^ (k >> 1) + k // 3 - k % 4,
+        gc.where((x < 1) | (x <= y) | gc.isnan(x) | gc.isinf(x), (x == y), (x != y)),
+        x.bitcast("int32"),
+    ]
+
+
+def views(x, ids):
+    n, table = x.shape[0], gc.tensor(data(9, 4))
+    return [
+        gc.concat([x[::-2], x.T.reshape(n, 4)[1:]])[:, 1:3],
+        (table[:n] + x) / n,
+        x.at[1 : n // 2 + 1, ::2].set(gc.tensor(data(2))) + gc.ones_like(x),
+        gc.tensor(data(12)).reshape(3, 4)[1:, ::-1].at[0].set(2.0),
+    ]
+
+
+def indexing(x, ids):
+    table = gc.tensor(data(9, 4))
+    return [
+        table[ids],
+        table.at[ids].add(x),
+        x.argsort(),
+        x.cumsum(0),
+        x @ table.T,
+        gc.arange(x.shape[0] % 3),
+    ]
+
+
+def folds(x, ids):
+    functions = [gc.sum, gc.prod, gc.max, gc.min, gc.mean, gc.std, gc.logsumexp, gc.argmax, gc.argmin]
+    return [
+        sum(function(x, 1) * weight for weight, function in enumerate(functions, 1)),
+        x.var(0, correction=1),
+        (x > 1).any(1) ^ (x > 1).all(1),
+        x.softmax(0) + x.log_softmax(1),
+    ]
+
+
+def layers(x, ids):
+    weight, codes = gc.tensor(data(4)), gc.tensor(np.arange(6, dtype="uint8").reshape(3, 2) * 41)
+    return [
+        gc.layer_norm(x, weight, weight) + gc.rms_norm(x),
+        x @ dequantize(codes, data(3, 2, dtype="float16"), data(3, 2), bits=4).T,
+        gc.conv1d(x.T, data(2, 4, 2), stride=2, dilation=2),
+        gc.max_pool2d(gc.tensor(data(1, 4, 5)), 2),
+    ]
+
+
+def attention(x, ids):
+    y = gc.attention(x, gc.tensor(data(6, 4)), gc.tensor(data(6, 3)), mask=data(6) > 0.8, causal=True)
+    return [y, gc.grad((y * y).sum(), x)]
+
+
+def state(x, ids):
+    return [gc.nn.BatchNorm1d(4)(x) + gc.random.uniform(x.shape)]
+
+
+SAMPLES = [elements, views, indexing, folds, layers, attention, state]
+
+
+def compiled(*samples, device="reference"):
+    x, ids = gc.input("x", ("n", 4)), gc.input("ids", ("n",), "int64")
+    total = gc.tensor(data(4))
+    outputs = {sample.__name__: sample(x, ids) for sample in samples} | {"total": [total + ids.sum()]}
+    return gc.compile(outputs, device, updates={total: total + x.sum(0)})
+
+
+def values(n=5):
+    return {"x": data(n, 4), "ids": np.arange(n) * 2 % 9 - 1}
+
+
+def second_run(program):
+    """The results by name, once the first run has moved the state."""
+    gc.manual_seed(0)
+    program(values())
+    return {f"{name} {at}": y for name, ys in program(values()).items() for at, y in enumerate(ys)}
+
+
+if __name__ == "__main__":
+    whole = compiled(*SAMPLES)
+    whole.save(Path(sys.argv[1], "program.graphc"))
+    gc.save_weights(second_run(whole), Path(sys.argv[1], "results.safetensors"))
