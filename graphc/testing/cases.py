@@ -1,0 +1,185 @@
+"""The table behind `graphc diff`: every primitive, and the ops of an inference engine.
+
+Sizes all differ and fill no vector or tile evenly, so that swapped axes and ragged edges show.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphc.autodiff import grad
+from graphc.errors import UsageError
+from graphc.ir.dtypes import FLOATS, HALVES, DTypeLike, bool_, float32, int8, int32, int64, signed, uint8
+from graphc.symbolic import dim
+from graphc.tensors import (
+    Tensor,
+    activations,
+    convolution,
+    creation,
+    indexing,
+    maths,
+    random,
+    reductions,
+    shapes,
+)
+from graphc.tensors.attention import attention
+from graphc.tensors.products import einsum
+from graphc.tensors.quantized import dequantize
+from graphc.tensors.sorting import argsort, sort, topk
+from graphc.testing.trial import Case
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+CASES: dict[str, Case] = {}
+
+
+def case(
+    inputs: Sequence[object],
+    *,
+    dtypes: Iterable[DTypeLike] = ("float32",),
+    dims: Mapping[str, int] | None = None,
+    weights: int = 0,
+    tolerance: float | None = None,
+) -> Callable[[Function], Function]:
+    """Add a function to the table under its own name, replacing any case of that name. See `diff`."""
+    if callable(inputs):
+        raise UsageError("case: give the inputs' shapes, as in @gc.testing.case([(8, 5)])")
+
+    def add(function: Function) -> Function:
+        added = Case.checked(function, inputs, dtypes, dims, weights, tolerance)
+        CASES[added.name] = added
+        return function
+
+    return add
+
+
+_DIMS = {"n": 5, "tokens": 19, "past": 11}
+_INTEGERS = (int8, uint8, int32, int64)
+_NUMBERS = (*FLOATS, *_INTEGERS)
+_WIDTHS = (uint8, HALVES[0], float32, int64)  # moving data depends on nothing but its width
+_MODEL = (float32, *HALVES)
+_X, _CUBE = ("n", 37), (3, "n", 14)
+_IDS = np.array([[2, 0, -1, 2], [1, 1, -3, 0]])
+_HEADS = (4, "tokens", 32)
+
+
+def _add(
+    name: str,
+    function: Callable[..., object],
+    inputs: Sequence[Any],
+    dtypes: Iterable[DTypeLike],
+    weights: int = 0,
+) -> None:
+    CASES[name] = Case.checked(function, inputs, dtypes, _DIMS, weights, name=name)
+
+
+def _each(module: object, names: str, inputs: Sequence[Any], dtypes: Iterable[DTypeLike]) -> None:
+    for name in names.split():
+        _add(name, getattr(module, name), inputs, dtypes)
+
+
+def _folded(name: str) -> Callable[[Tensor], list[Tensor]]:
+    """Along the rows, and across them."""
+    return lambda x: [getattr(reductions, name)(x, axis) for axis in (-1, 0)]
+
+
+def _qkv_split(x: Tensor) -> list[Tensor]:
+    return [part.reshape(-1, 4, 8).swapaxes(0, 1) for part in shapes.split(x, 3, -1)]
+
+
+def _rotary(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin, (first, second) = maths.cos(angles), maths.sin(angles), shapes.split(x, 2, -1)
+    return shapes.concat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> list[Tensor]:
+    return [x + residual, activations.rms_norm(x + residual, weight)]
+
+
+def _kv_append(cache: Tensor, new: Tensor) -> dict[Tensor, Tensor]:
+    return {cache: cache.at[:, dim("past") : dim("past") + new.shape[1]].set(new)}
+
+
+def _quantized_linear(bits: int) -> Callable[..., Tensor]:
+    return lambda x, codes, scales: x @ dequantize(codes, scales, bits=bits, dtype=x.dtype).T
+
+
+def _attention_gradient(q: Tensor, k: Tensor, v: Tensor, incoming: Tensor) -> list[Tensor]:
+    return grad((attention(q, k, v, causal=True) * incoming).sum(), [q, k, v])
+
+
+_each(maths, "sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid floor ceil round", [_X], FLOATS)
+_each(maths, "negative abs sign", [_X], _NUMBERS)
+_each(maths, "add subtract multiply floor_divide remainder pow maximum minimum", [_X, _X], _NUMBERS)
+_each(maths, "divide", [_X, _X], FLOATS)
+_each(maths, "equal not_equal less less_equal", [_X, _X], _NUMBERS)
+_each(maths, "invert", [_X], (bool_, *_INTEGERS))
+_each(maths, "bitwise_and bitwise_or bitwise_xor", [_X, _X], (bool_, *_INTEGERS))
+_each(maths, "left_shift right_shift", [_X, _X], _INTEGERS)
+_each(maths, "clip", [_X, _X, _X], _NUMBERS)
+_each(activations, "relu gelu silu softmax log_softmax", [_X], FLOATS)
+_add("gelu_tanh", lambda x: activations.gelu(x, "tanh"), [_X], FLOATS)
+_add("isnan", lambda x: maths.isnan(maths.sqrt(x)), [_X], FLOATS)
+_add("isinf", lambda x: maths.isinf(1 / maths.floor(x)), [_X], FLOATS)
+_add("where", lambda x, y: maths.where(x < 0, x, y), [_X, _X], _WIDTHS)
+_add("astype", lambda x: [x.astype(to) for to in (bool_, uint8, int32, *_MODEL)], [_X], _NUMBERS)
+_add("bitcast", lambda x: maths.bitcast(x, signed(x.dtype)), [_X], FLOATS)
+_add("stop_gradient", maths.stop_gradient, [_X], [float32])
+_add("arange", lambda x: creation.arange(x.shape[0], dtype=x.dtype) + x.shape[0], [("n",)], (int32, float32))
+_add("random", lambda x: random.uniform(x.shape, dtype=x.dtype), [_X], FLOATS)
+
+for _name in ("sum", "prod", "max", "min", "cumsum"):
+    _add(_name, _folded(_name), [_X], (*FLOATS, int32))
+for _name in ("mean", "var", "std", "logsumexp", "argmax", "argmin"):
+    _add(_name, _folded(_name), [_X], _MODEL)
+for _name in ("any", "all"):
+    _add(_name, _folded(_name), [(37, 2)], [bool_])
+_add("long_sum", reductions.sum, [(70001,)], (float32, int32))
+_add("sort", lambda x: [sort(x), argsort(x, 0)], [_X], (*_MODEL, int32))
+_add("topk", lambda x: topk(x, 3), [_X], _MODEL)
+
+_add("reshape", lambda x: x.swapaxes(0, 1).reshape(-1, 7), [_CUBE], _WIDTHS)
+_add("transpose", lambda x: x.transpose(2, 0, 1), [_CUBE], _WIDTHS)
+_add("broadcast_to", lambda x: x[:, None].broadcast_to((dim("n"), 3, 37)), [_X], _WIDTHS)
+_add("slice", lambda x: x[1:, ::-1, 2:13:3], [_CUBE], _WIDTHS)
+_add("concat", lambda x, y: [shapes.concat([x, y], 1), shapes.stack([x, y, y, x])], [_X, _X], _WIDTHS)
+_add("pad", lambda x: shapes.pad(x, [(1, 2), (3, 0)]), [_X], _WIDTHS)
+_add("take", lambda x, ids: indexing.take(x, ids, 1), [_CUBE, _IDS], _WIDTHS)
+_add("scatter", lambda x, ids, new: x.at[ids].set(new), [_X, _IDS, (2, 4, 37)], _WIDTHS)
+_add("scatter_add", lambda x, ids, new: x.at[ids].add(new), [_X, _IDS, (2, 4, 37)], (*_MODEL, int32))
+_add("assign", lambda x, new: x.at[:, 1:30:4].set(new), [_X, ("n", 8)], _WIDTHS)
+_add("copy", lambda x: [x, x], [_X], _WIDTHS)
+
+_add("matmul", lambda x, y: x @ y, [("tokens", 70), (70, 45)], (*FLOATS, int32))
+_add("matmul_batched", lambda x, y: x @ y.mT, [(3, "tokens", 24), (3, 45, 24)], _MODEL)
+_add("matmul_vector", lambda x, y: x @ y, [("tokens", 70), (70,)], _MODEL)
+_add("linear", lambda x, w, b: x @ w.T + b, [("tokens", 128), (200, 128), (200,)], _MODEL, weights=2)
+for _bits in (8, 4):
+    _codes = np.random.default_rng(0).integers(256, size=(45, 16 * _bits), dtype=uint8)
+    _add(f"linear_int{_bits}", _quantized_linear(_bits), [("n", 128), _codes, (45, 4)], _MODEL, weights=2)
+_add("einsum", lambda x, y: einsum("abc,cda->db", x, y), [_CUBE, (14, 6, 3)], _MODEL)
+_add("conv2d", lambda x, w: convolution.conv2d(x, w, padding=1), [(2, 3, 9, 11), (7, 3, 3, 3)], _MODEL, 1)
+_add("max_pool2d", lambda x: convolution.max_pool2d(x, 3, 2), [(2, 3, 9, 11)], _MODEL)
+
+_add("to_token_major", lambda x: x.transpose(1, 0, 2), [_HEADS], _MODEL)
+_add("to_head_major", lambda x: x.transpose(1, 0, 2), [("tokens", 4, 32)], _MODEL)
+_add("qkv_split", _qkv_split, [("tokens", 96)], _MODEL)
+_add("rotary", _rotary, [_HEADS, ("tokens", 16)], _MODEL)
+_add("rms_norm", activations.rms_norm, [("tokens", 70), (70,)], _MODEL, weights=1)
+_add("layer_norm", activations.layer_norm, [("tokens", 70), (70,), (70,)], _MODEL, weights=2)
+_add("add_norm", _add_norm, [("tokens", 70), ("tokens", 70), (70,)], _MODEL, weights=1)
+_add("gated_silu", lambda gate, up: activations.silu(gate) * up, [_X, _X], _MODEL)
+_add("embedding", indexing.embedding, [_IDS % 50, (50, 37)], _MODEL, weights=1)
+_add("kv_append", _kv_append, [(4, 24, 32), (4, "n", 32)], _MODEL)
+_add("attention", attention, [_HEADS, (4, 70, 32), (4, 70, 32)], _MODEL)
+_add(
+    "attention_causal", lambda *qkv: attention(*qkv, causal=True), [_HEADS, (2, 70, 32), (2, 70, 32)], _MODEL
+)
+_add(
+    "attention_masked", lambda q, k, v, m: attention(q, k, v, m > 0), [*[_HEADS] * 3, ("tokens",) * 2], _MODEL
+)
+_add("attention_gradient", _attention_gradient, [_HEADS] * 4, _MODEL)
+_add("row_argmax", lambda logits: logits.argmax(-1), [("n", 5003)], _MODEL)
