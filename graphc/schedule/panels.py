@@ -8,89 +8,88 @@ from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import PACKED, TRANSPOSE
-from graphc.symbolic import ceil_div, product
+from graphc.symbolic import Size, ceil_div, product, round_up
 from graphc.tensors import shapes
 from graphc.tensors.core import Tensor
-from graphc.tensors.creation import iota
 from graphc.tensors.operands import cast, wrap
-from graphc.tensors.quantized import DEQUANTIZE, unpacked
+from graphc.tensors.quantized import DEQUANTIZE
 
 # Terms that a product sums before it adds them to its total. It fixes the order of the sum, so it must not
 # depend on sizes or threads. A panel this deep stays in the L1 cache.
 DEPTH = 256
+# The panels that a lone row takes at once. One has too few sums to keep the multipliers busy, and memory
+# gives a third more to several long streams than to one.
+STREAMS = 4
+
+
+def streams_for(columns: int, width: int) -> tuple[int, int]:
+    """Into how many streams a weight's panels are dealt, and how many panels each stream has."""
+    panels = ceil_div(columns, width)
+    return (STREAMS, ceil_div(panels, STREAMS)) if panels >= STREAMS**2 else (1, panels)
+
+
+def _dealt(matrix: Tensor, width: int) -> Tensor:
+    """`[batch, rows, columns]` as `[batch, stream, panel, row, column in the panel]`, padded with zeros."""
+    batch, rows, columns = map(int, matrix.shape)
+    streams, length = streams_for(columns, width)
+    padded = shapes.pad(matrix, [(0, 0), (0, 0), (0, streams * length * width - columns)])
+    return padded.reshape(batch, rows, length, streams, width).transpose(0, 3, 2, 1, 4)
 
 
 def in_panels(matmul: Node, width: int) -> Node:
-    """A matmul's right side as `[batch, panel, inner, column within the panel]`, padded with zeros."""
     batch, _, inner, columns = map(product, MATMUL.groups(matmul))
-    panels = ceil_div(columns, width)
-    matrix = wrap(matmul.inputs[1]).reshape(batch, inner, columns)
-    padded = shapes.pad(matrix, [(0, 0), (0, 0), (0, panels * width - columns)])
-    return PACKED(
-        padded.reshape(batch, inner, panels, width).swapaxes(1, 2).node, shape=matmul.inputs[1].shape
-    )
+    right = wrap(matmul.inputs[1])
+    return PACKED(_dealt(right.reshape(batch, inner, columns), width).node, shape=right.shape)
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Quantised weights in 32-bit words. For each group, a panel has a header and then a row for each step.
+    """Quantised weights in panels of 32-bit words. A word holds one column's signed codes for several steps.
 
-    In a row, the codes of one word are signed, and belong to the same lane of neighbouring vectors. The
-    header is the columns' scales and then their zeros, in float32, for a code at the top of a word.
+    Each group starts with a row of scales, and perhaps one of zeros: floats, for a code at the top of a word.
     """
 
     bits: int
     group: int
     has_zeros: bool
-    lanes: int
-    vectors: int = 8  # enough sums to keep the multipliers busy on one row
 
     @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
+    def steps_in_a_word(self) -> int:
+        return 32 // self.bits
 
     @property
-    def header_words(self) -> int:
-        return self.width * (1 + self.has_zeros)
+    def header_rows(self) -> int:
+        return 1 + self.has_zeros
 
     @property
-    def row_words(self) -> int:
-        return self.width * self.bits // 32
+    def group_rows(self) -> int:
+        return self.header_rows + self.group // self.steps_in_a_word
 
     @property
-    def group_words(self) -> int:
-        return self.header_words + self.group * self.row_words
+    def run(self) -> int:
+        """The steps of a block that share their scales."""
+        return self.group if DEPTH % self.group == 0 else DEPTH
+
+    def rows(self, steps: Size) -> Size:
+        return round_up(steps, self.group) // self.group * self.group_rows
 
 
-def codes_in_panels(right: Node, lanes: int) -> Node | None:
+def codes_in_panels(right: Node, width: int) -> Node | None:
     """A matmul's right side as `Codes`, if it is dequantised weights that the CPU has a kernel for."""
     if right.op is not TRANSPOSE or right["axes"] != (1, 0) or right.inputs[0].op is not DEQUANTIZE:
         return None
     (weight,) = right.inputs
     codes, scales, *zeros = map(wrap, weight.inputs)
     (columns, groups), group = scales.shape, weight["group"]
+    layout = Codes(weight["bits"], group, bool(zeros))
     fits_blocks = groups == 1 or DEPTH % group == 0 or group % DEPTH == 0
+    fits_words = group % layout.steps_in_a_word == weight["size"] % layout.steps_in_a_word == 0
     has_whole_zeros = all(zero.dtype == dtypes.uint8 for zero in zeros)
-    if weight.dtype != dtypes.float32 or int(columns) < 2 or not (fits_blocks and has_whole_zeros):
+    if weight.dtype != dtypes.float32 or columns == 1 or not (fits_blocks and fits_words and has_whole_zeros):
         return None
-    layout = Codes(weight["bits"], group, bool(zeros), lanes)
-    panels, in_a_word = ceil_div(columns, layout.width), 32 // layout.bits
-
-    def by_panel(x: Tensor, *shape: int) -> Tensor:
-        return shapes.pad(x, [(0, panels * layout.width - columns), (0, 0)]).reshape(panels, *shape)
-
     middle, lift = 2 ** (layout.bits - 1), 2.0 ** (32 - layout.bits)
-    parts = [
-        cast(scales, dtypes.float32) / lift,
-        *((cast(zero, dtypes.float32) - middle) * lift for zero in zeros),
-    ]
-    header = [
-        by_panel(part.bitcast(dtypes.uint32), layout.width, int(groups)).swapaxes(1, 2) for part in parts
-    ]
-    apart = by_panel(unpacked(codes, layout.bits) ^ middle, -1, in_a_word, lanes, int(groups), group)
-    shifted = cast(apart.transpose(0, 4, 5, 1, 3, 2), dtypes.uint32) << cast(
-        iota(in_a_word) * layout.bits, dtypes.uint32
-    )
-    rows = shapes.flatten(shifted.sum(-1, dtype=dtypes.uint32), 2)
-    words = shapes.concat([*header, rows], -1)
-    return PACKED(words.bitcast(right.dtype).node, shape=right.shape, codes=layout)
+    header = [cast(scales, weight.dtype) / lift, *((cast(x, weight.dtype) - middle) * lift for x in zeros)]
+    signed = cast(codes ^ (0x80 if layout.bits == 8 else 0x88), dtypes.uint32).reshape(columns, groups, -1, 4)
+    words = signed[..., 0] | signed[..., 1] << 8 | signed[..., 2] << 16 | signed[..., 3] << 24
+    rows = shapes.concat([*(part[..., None] for part in header), words.bitcast(weight.dtype)], -1)
+    return PACKED(_dealt(shapes.flatten(rows, 1).T[None], width).node, shape=right.shape, codes=layout)

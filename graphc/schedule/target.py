@@ -27,7 +27,6 @@ FUSIONS = {
 @dataclass(frozen=True)
 class Target:
     panel_bytes: int = 0  # the width of a packed weight's panels, in working precision; 0 for no packing
-    vector_bytes: int = 0  # 0 for no packing of quantised weights
     widest_attention: int = 0  # the largest head width that has a kernel
     has_float64: bool = True
     buffers_for_each_kernel: int = 48
@@ -44,5 +43,5 @@ class Target:
 
     def pack_codes(self, matmul: Node) -> Node | None:
         """The same, for quantised weights, which stay small."""
-        is_plain = self.vector_bytes and (matmul["batch"], matmul["inner"]) == (0, 1)
-        return panels.codes_in_panels(matmul.inputs[1], self.vector_bytes // 4) if is_plain else None
+        is_plain = self.panel_bytes and (matmul["batch"], matmul["inner"]) == (0, 1)
+        return panels.codes_in_panels(matmul.inputs[1], self.panel_bytes // 4) if is_plain else None

@@ -7,6 +7,8 @@ by panel. Each tile's epilogue follows the tile at once, so its loads and stores
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from graphc.backends.llvm import codes, routines
@@ -23,10 +25,11 @@ from graphc.backends.llvm.template import (
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
+from graphc.ir.node import Node
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent
-from graphc.schedule.panels import DEPTH
+from graphc.schedule.panels import DEPTH, STREAMS, Codes, streams_for
 from graphc.symbolic import Evaluator, ceil_div, round_up
 
 _SLAB = 288  # rows times blocks of `DEPTH` steps
@@ -37,9 +40,12 @@ _PACKING_COST = 12
 _STREAMING_COST = 2
 _TASK_COST = 20_000
 
+# Multiplies one tile, given its part of the left side, its sums and its height.
+_Multiply = Callable[[Value, Value, Value], None]
+
 
 def _block_sizes(
-    batch: int, rows: int, depth: int, columns: int, threads: int, tile: tuple[int, int], is_packed: bool
+    batch: int, rows: int, depth: int, columns: int, threads: int, tile: tuple[int, int], is_streamed: bool
 ) -> tuple[int, int]:
     """The rows and columns of a task with which the last thread should finish soonest."""
     blocks = max(ceil_div(depth, DEPTH), 1)
@@ -51,7 +57,7 @@ def _block_sizes(
 
     def finish_time(block: tuple[int, int]) -> float:
         counts = ceil_div(rows, block[0]), ceil_div(columns, block[1])
-        right_cost = _STREAMING_COST if is_packed else 2 * _PACKING_COST
+        right_cost = _STREAMING_COST if is_streamed else 2 * _PACKING_COST
         work = rows * columns + _PACKING_COST * rows * counts[1] + right_cost * columns * counts[0]
         tasks = batch * math.prod(counts)
         each = work * (depth + _PACKING_COST) / math.prod(counts) + _TASK_COST
@@ -59,7 +65,7 @@ def _block_sizes(
         largest = min(block[0], rows) * min(block[1], columns) * math.prod(counts) / (rows * columns)
         return each * (ceil_div(tasks, threads) - 1 + largest + 0.3 * (threads > 1 and tasks > 1))
 
-    most_rows = _SLAB // min(blocks, 3) if is_packed else _SLAB
+    most_rows = _SLAB // min(blocks, 3) if is_streamed else _SLAB
     return min(
         (
             (height, width)
@@ -95,6 +101,8 @@ class _Product:
         self.left = row_major(template, dtype, _SLAB + self.width, DEPTH)._replace(majors=_SLAB)
         self.sums = template.scratch(dtype, _SLAB * (_MOST_COLUMNS + _STRIP))  # as [panel, row, column]
         self.strides = routines.Strides(self.left.stride, 1, self.width)
+        self.is_lone = row_count.equals(1)
+        self.at_once = self.k.select(self.is_lone, STREAMS * self.width, self.k.index(self.width))  # columns
         # Without the operands' formulas, more of the axes merge: a convolution's rows are one run.
         self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None))
 
@@ -113,116 +121,120 @@ class _Product:
         scope = self.template.scope.at_offset(self.epilogue.batch, self.batch)
         sweep(scope, replace(columns, axes=self.epilogue.columns), self.width, finish, values)
 
-    def _strip_width(self) -> Value:
-        if self.kernel.packed is None or self.kernel.codes:
-            return self.k.index(self.kernel.codes.width if self.kernel.codes else _STRIP)
-        return self._columns_at_once()
+    def _weight_panel(self, column: Value) -> tuple[Value, Value]:
+        """Where a packed weight's panel starts, and how far the next is, within a lone row's panels."""
+        kernel, number = self.kernel, column // self.width
+        streams, length = streams_for(int(extent(kernel.columns)), self.width)
+        steps = extent(kernel.inner)
+        size = int(kernel.codes.rows(steps) if kernel.codes else steps) * self.width
+        place = (self.batch * streams + number % streams) * length + number // streams
+        return place * size, self.k.index(size * length if streams > 1 else size)
 
-    def _columns_at_once(self) -> Value:
-        lone = self.kernel.codes.width if self.kernel.codes else routines.PANELS_FOR_ONE_ROW * self.width
-        return self.k.select(self.rows.count.equals(1), lone, self.width)
+    def _absorb(self, left: Value, inner: Span, columns: Span, sums: Value, multiply: _Multiply) -> None:
+        """Add one block of steps to one panel's sums, or a lone row's, and finish them if it is the last."""
+        k = self.k
+        with routines.tiles(k, self.host, self.rows.count) as (row, height):
+            c = k.advance(sums, row * self.width)
+            multiply(k.advance(left, row * self.left.stride), c, height)
+            with k.when(inner.start + DEPTH >= self.depth):
+                self._finish(row, height, columns, c)
 
-    def _right_side(self, inner: Span, strip: Span) -> tuple[Value, Value]:
-        """The strip's first panel, and the distance between panels."""
-        k, kernel = self.k, self.kernel
-        if kernel.packed is not None and not kernel.codes:
-            panel = (
-                self.batch * ((self.column_count + self.width - 1) // self.width) + strip.start // self.width
-            )
-            start = (panel * self.depth + inner.start) * self.width
-            return k.advance(self.scope.buffers[kernel.packed], start), self.depth * self.width
-        right = in_panels(self.template, self.dtype, DEPTH, _STRIP)
-        if kernel.codes:
-            with k.when(self.rows.count > 1):
-                widen = codes.widen(kernel.codes, self.width, right.panel_stride)
-                k.call(widen, self._codes(strip), inner.start, inner.count, right.data)
-        elif kernel.right:
-            pack(self.template, self.scope, kernel.right, inner, strip, right)
-        return right.data, k.index(right.panel_stride)
+    def _by_floats(
+        self, b: Value, stride: Value, inner: Span, columns: Span, ahead: Value | None
+    ) -> _Multiply:
+        """What is `ahead` of `b` is fetched a little in every round, spread evenly over the tiles."""
+        k, host, kernel = self.k, self.host, self.kernel
+        stored = self.dtype if kernel.packed is None else kernel.slots[kernel.packed]
+        tiles = (self.rows.count + host.tile_rows - 1) // host.tile_rows
+        step = k.index(0) if ahead is None else k.index(routines.UNROLL * self.width) // tiles + 1
+        fetched = k.variable(k.index(0) if ahead is None else ahead)
 
-    def _codes(self, strip: Span) -> Value:
-        layout, slot = self.kernel.codes, self.kernel.packed
-        assert layout and slot is not None
-        words = (self.depth + layout.group - 1) // layout.group * layout.group_words
-        return self.k.advance(self.scope.buffers[slot], strip.start // layout.width * words)
+        def multiply(a: Value, c: Value, height: Value) -> None:
+            shared = a, b, c, inner.count, inner.start
+            with k.when(self.is_lone):
+                k.call(routines.multiply_row(host, stored), *shared, self._panels_in(columns), stride)
+            with k.when(~self.is_lone):
+                k.call(
+                    routines.multiply_tile(host, stored, self.strides), *shared, height, fetched.get(), step
+                )
+            fetched.set(fetched.get() + step * (inner.count // routines.UNROLL))
 
-    def _multiply_codes(
-        self, a: Value, b: Value, c: Value, height: Value, inner: Span, columns: Span
+        return multiply
+
+    def _by_codes(self, layout: Codes, panel: Value, stride: Value, inner: Span, columns: Span) -> _Multiply:
+        k, host, width = self.k, self.host, self.width
+        widened, block = self.template.scratch(self.dtype, DEPTH * width), (panel, inner.start, inner.count)
+        with k.when(~self.is_lone):
+            k.call(codes.widen(host, layout), *block, widened)
+
+        def multiply(a: Value, c: Value, height: Value) -> None:
+            with k.when(self.is_lone):
+                k.call(codes.multiply_row(host, layout), *block, a, c, self._panels_in(columns), stride)
+            with k.when(~self.is_lone), k.loop(0, inner.count, layout.run) as start:
+                step, count = inner.start + start, k.minimum(layout.run, inner.count - start)
+                operands = k.advance(a, start), k.advance(widened, start * width), c
+                scales = k.advance(panel, codes.header_of(layout, step, width))
+                k.call(
+                    routines.multiply_scaled_tile(host, self.strides), *operands, count, step, height, scales
+                )
+
+        return multiply
+
+    def _panels_in(self, columns: Span) -> Value:
+        return (columns.count + self.width - 1) // self.width
+
+    def _absorb_weight(
+        self, slot: int, left: Value, inner: Span, strip: Span, sums: Value, slab: Span
     ) -> None:
-        k, layout = self.k, self.kernel.codes
-        assert layout
-        panel, length = self._codes(columns), codes.run_length(layout)
-        with k.when(self.rows.count.equals(1)):
-            k.call(codes.multiply_row(layout), panel, inner.start, inner.count, a, c)
-        with k.when(self.rows.count > 1), k.loop(0, inner.count, length) as start:
-            step, count = inner.start + start, k.minimum(length, inner.count - start)
-            scales = k.advance(codes.header_of(k, layout, panel, step), columns.start % layout.width)
-            routine = routines.multiply_scaled_tile(self.host, self.strides)
-            k.call(
-                routine, k.advance(a, start), k.advance(b, start * self.width), c, count, step, height, scales
+        k, weight = self.k, self.scope.buffers[slot]
+        start, stride = self._weight_panel(strip.start)
+        if self.kernel.codes:
+            multiply = self._by_codes(self.kernel.codes, k.advance(weight, start), stride, inner, strip)
+        else:
+            here = start + inner.start * self.width
+            next_panel = self._weight_panel(strip.start + self.width)[0] + slab.start * self.width
+            ahead = k.select(
+                inner.start + DEPTH < slab.start + slab.count, DEPTH * self.width, next_panel - here
             )
+            multiply = self._by_floats(k.advance(weight, here), stride, inner, strip, ahead)
+        self._absorb(left, inner, strip, sums, multiply)
 
-    def _absorb(self, left: Value, inner: Span, strip: Span, sums: Value) -> None:
-        """Add one block of steps to a strip's sums, and finish them if it is the last."""
-        k, host, width, rows = self.k, self.host, self.width, self.rows.count
-        panels, stride = self._right_side(inner, strip)
-        # A weight's next block is fetched a little in every round, spread evenly over the tiles of this one.
-        fetch_step = k.index(routines.UNROLL * width) // ((rows + host.tile_rows - 1) // host.tile_rows) + 1
-        fetch_step = fetch_step if self.kernel.right is None else k.index(0)
-        stored = self.dtype if self.kernel.packed is None else self.kernel.slots[self.kernel.packed]
-        with k.loop(0, strip.count, self._columns_at_once()) as first:
-            columns = Span(
-                strip.axes, strip.start + first, k.minimum(self._columns_at_once(), strip.count - first)
-            )
-            b, fetched = k.advance(panels, first // width * stride), k.variable(self._next_block(inner))
-            with routines.tiles(k, host, rows) as (row, height):
-                a, c = k.advance(left, row * self.left.stride), k.advance(sums, first * rows + row * width)
-                if self.kernel.codes:
-                    self._multiply_codes(a, b, c, height, inner, columns)
-                else:
-                    shared = a, b, c, inner.count, inner.start
-                    with k.when(rows.equals(1)):
-                        count = (columns.count + width - 1) // width
-                        k.call(routines.multiply_row(host, stored), *shared, count, stride)
-                    with k.when(rows > 1):
-                        routine = routines.multiply_tile(host, stored, self.strides)
-                        k.call(routine, *shared, height, fetched.get(), fetch_step)
-                    fetched.set(fetched.get() + fetch_step * (inner.count // routines.UNROLL))
-                with k.when(inner.start + DEPTH >= self.depth):
-                    self._finish(row, height, columns, c)
-
-    def _next_block(self, inner: Span) -> Value:
-        """How far the weight's block that comes after this one is: it may be the next panel's."""
-        if self.kernel.right is not None:
-            return self.k.index(0)
-        slab_start = inner.start // self._slab_steps * self._slab_steps
-        ends_slab = inner.start + DEPTH >= self.k.minimum(slab_start + self._slab_steps, self.depth)
-        return self.k.select(ends_slab, self.depth + slab_start - inner.start, DEPTH) * self.width
-
-    @property
-    def _slab_steps(self) -> Value:
-        return self.k.index(_SLAB) // self.rows.count * DEPTH
+    def _absorb_operand(self, value: Node, left: Value, inner: Span, strip: Span, sums: Value) -> None:
+        k, right = self.k, in_panels(self.template, self.dtype, DEPTH, _STRIP)
+        pack(self.template, self.scope, value, inner, strip, right)
+        with k.loop(0, strip.count, self.at_once) as first:
+            columns = Span(strip.axes, strip.start + first, k.minimum(self.at_once, strip.count - first))
+            b = k.advance(right.data, first // self.width * right.panel_stride)
+            multiply = self._by_floats(b, k.index(right.panel_stride), inner, columns, None)
+            self._absorb(left, inner, columns, k.advance(sums, first * self.rows.count), multiply)
 
     def run(self) -> None:
         k, kernel, rows = self.k, self.kernel, self.rows.count
         # At least one round, so that an empty sum gives zeros.
-        depth = k.maximum(self.depth, 1)
-        with k.loop(0, depth, self._slab_steps) as slab_start:
-            slab_stop = k.minimum(slab_start + self._slab_steps, depth)
+        depth, slab_steps = k.maximum(self.depth, 1), k.index(_SLAB) // rows * DEPTH
+        strip_width = self.at_once if kernel.right is None else k.index(_STRIP)
+        with k.loop(0, depth, slab_steps) as slab_start:
+            slab = Span(kernel.inner, slab_start, k.minimum(slab_steps, depth - slab_start))
 
-            def block_at(first: Value) -> tuple[Value, Span]:
-                left = k.advance(self.left.data, (first - slab_start) // DEPTH * rows * self.left.stride)
-                return left, Span(kernel.inner, first, k.minimum(DEPTH, self.depth - first))
+            @contextmanager
+            def blocks() -> Iterator[tuple[Value, Span]]:
+                with k.loop(0, slab.count, DEPTH) as done:
+                    left, first = (
+                        k.advance(self.left.data, done // DEPTH * rows * self.left.stride),
+                        slab_start + done,
+                    )
+                    yield left, Span(kernel.inner, first, k.minimum(DEPTH, self.depth - first))
 
-            with k.loop(slab_start, slab_stop, DEPTH) as first_step:
-                left, inner = block_at(first_step)
+            with blocks() as (left, inner):
                 pack(self.template, self.scope, kernel.left, self.rows, inner, self.left._replace(data=left))
-            with k.loop(0, self.columns.count, self._strip_width()) as first:
-                count = k.minimum(self._strip_width(), self.columns.count - first)
+            with k.loop(0, self.columns.count, strip_width) as first, blocks() as (left, inner):
+                count = k.minimum(strip_width, self.columns.count - first)
                 strip = Span(kernel.columns, self.columns.start + first, count)
-                sums = k.advance(self.sums, k.select(depth > self._slab_steps, first * rows, 0))
-                with k.loop(slab_start, slab_stop, DEPTH) as first_step:
-                    self._absorb(*block_at(first_step), strip, sums)
+                sums = k.advance(self.sums, k.select(depth > slab_steps, first * rows, 0))
+                if kernel.packed is not None:
+                    self._absorb_weight(kernel.packed, left, inner, strip, sums, slab)
+                elif kernel.right:
+                    self._absorb_operand(kernel.right, left, inner, strip, sums)
 
 
 def lower(template: Template, kernel: Product) -> Lowered:
@@ -230,19 +242,15 @@ def lower(template: Template, kernel: Product) -> Lowered:
     product.run()
     width, tile_rows = product.width, template.host.tile_rows
     # A block of rows that is packed across, in vectors, must start on a whole vector.
-    tile = (
-        width if is_whole_vectors(kernel.rows[-1], width) else tile_rows,
-        kernel.codes.width if kernel.codes else width,
-    )
+    rows_at_once = width if is_whole_vectors(kernel.rows[-1], width) else tile_rows
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int, int]:
         batches, m, steps, n = (sizes(extent(axes)) for axes in kernel.axis_groups.values())
         if not batches * m * n:
             return 0, 1, 1
-        lone = tile if m > 1 or kernel.codes else (1, routines.PANELS_FOR_ONE_ROW * width)
-        is_packed = kernel.right is None and not (kernel.codes and m > 1)
-        # A lone row waits for memory, and takes as long as several.
-        height, breadth = _block_sizes(batches, m, steps, n, threads, lone, is_packed)
+        tile = (rows_at_once, width) if m > 1 else (1, STREAMS * width)
+        is_streamed = kernel.right is None and not (kernel.codes and m > 1)
+        height, breadth = _block_sizes(batches, m, steps, n, threads, tile, is_streamed)
         return batches * ceil_div(m, height) * ceil_div(n, breadth), height, breadth
 
     return template.finish(partition)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -14,10 +14,9 @@ from graphc.codegen.conversions import decode, in_memory
 from graphc.codegen.loop_ir import Function, Value, Variable
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.schedule.panels import STREAMS
 
 UNROLL = 4
-PANELS_FOR_ONE_ROW = 4  # a lone row has too few sums in one panel to keep the multipliers busy
-STREAM_AHEAD = 1024  # bytes
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,6 @@ class _Tile:
         def absorb(first: Value, count: int) -> None:
             left = k.advance(a, first * strides.a_step)
             rights = [k.advance(panel, first * self._width) for panel in panels]
-            for right in rights if len(panels) > 1 else ():
-                for at in range(0, count * self._width, line):
-                    k.statement("prefetch", right, k.index(at + STREAM_AHEAD // LINE * line), level=1)
             for step in range(count):
                 loaded = (
                     k.load(rights[at // self._width], step * self._width + at % self._width, self._lanes)
@@ -112,24 +108,28 @@ class _Tile:
             absorb(first, UNROLL)
         with k.loop(unrolled, self._depth) as first:
             absorb(first, 1)
-        places = [
-            (row * strides.c_row, at, total) for row in range(height) for at, total in zip(columns, sums[row])
-        ]
-        add_to(k, c, places, self._add, self.scales)
+        if self.scales is not None:
+            for at, total in (place for row_sums in sums for place in zip(columns, row_sums)):
+                total.set(total.get() * k.load(self.scales, at, self._lanes))
+        places = {
+            row * strides.c_row + at: total for row in range(height) for at, total in zip(columns, sums[row])
+        }
+        add_to(k, c, places, self._add)
 
 
-def add_to(
-    k: Builder, c: Value, sums: Sequence[tuple[int, int, Variable]], add: Value, scales: Value | None
-) -> None:
-    """Store `sums`, each at its row's offset and its column; with `add`, on top of what is there."""
-    if scales is not None:
-        for _, column, total in sums:
-            total.set(total.get() * k.load(scales, column, total.slot.lanes))
+def add_to(k: Builder, c: Value, sums: Mapping[int, Variable], add: Value) -> None:
+    """Store `sums` at their offsets; with `add`, on top of what is there."""
     with k.when(add.differs(0)):
-        for row, column, total in sums:
-            total.set(total.get() + k.load(c, row + column, total.slot.lanes))
-    for row, column, total in sums:
-        k.store(c, row + column, total.get())
+        for offset, total in sums.items():
+            total.set(total.get() + k.load(c, offset, total.slot.lanes))
+    for offset, total in sums.items():
+        k.store(c, offset, total.get())
+
+
+def streams(k: Builder, first: Value) -> list[Value]:
+    """Takes two more parameters, a count of panels and their stride. The last stands in for missing ones."""
+    count, stride = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
+    return [k.advance(first, k.minimum(panel, count - 1) * stride) for panel in range(STREAMS)]
 
 
 @cache
@@ -163,13 +163,10 @@ def multiply_scaled_tile(host: Host, strides: Strides) -> Function:
 
 @cache
 def multiply_row(host: Host, stored: DType) -> Function:
-    """`(a, b, c, depth, add, panels, panel stride)`: one row by up to `PANELS_FOR_ONE_ROW` panels."""
+    """`(a, b, c, depth, add, panels, panel stride)`: one row by up to `STREAMS` panels."""
     tile = _Tile("multiply_row", host, stored, Strides(0, 1, 0))
-    k = tile.k
-    count, stride = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
-    panels = [k.advance(tile.b, k.minimum(panel, count - 1) * stride) for panel in range(PANELS_FOR_ONE_ROW)]
-    tile.multiply(tile.a, panels, tile.c, 1, None)
-    return k.function
+    tile.multiply(tile.a, streams(tile.k, tile.b), tile.c, 1, None)
+    return tile.k.function
 
 
 def transpose_block(host: Host, dtype: DType) -> int:

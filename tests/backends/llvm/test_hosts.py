@@ -119,21 +119,21 @@ def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_ad
 
 
 @pytest.mark.parametrize(
-    ("bits", "group", "groups", "has_zeros"), [(8, 300, 1, False), (4, 32, 9, False), (4, 512, 2, True)]
+    ("bits", "group", "groups", "has_zeros"), [(8, 304, 1, False), (4, 32, 9, False), (4, 512, 2, True)]
 )
 def test_quantised_products_are_right_and_a_row_does_not_depend_on_the_others(
     tiles, rng, bits, group, groups, has_zeros
 ):
-    size, codes = group * groups - 3, rng.integers(0, 2**bits, (139, groups, group), "uint8")
-    scales = rng.standard_normal((139, groups), "float32")
+    size, codes = group * groups - 8, rng.integers(0, 2**bits, (531, groups, group), "uint8")
+    scales = rng.standard_normal((531, groups), "float32")
     zeros = rng.integers(0, 2**bits, scales.shape, "uint8") if has_zeros else None
     weight = (codes - (zeros[..., None] if has_zeros else 2 ** (bits - 1)) * 1.0) * scales[..., None]
-    stored = (codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4).reshape(139, -1)
+    stored = (codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4).reshape(531, -1)
     y = gc.input("x", ("m", size)) @ dequantize(stored, scales, zeros, bits=bits, size=size).T
     program, x = gc.compile(y, threads=2), rng.standard_normal((301, size), "float32")
-    assert program.peak_memory(m=1) == 139 * 4
+    assert program.peak_memory(m=1) == 531 * 4
     whole = program(x=x)
-    assert close(x @ weight.reshape(139, -1)[:, :size].T, whole)
+    assert close(x @ weight.reshape(531, -1)[:, :size].T, whole)
     for rows in (1, 2, 7):
         np.testing.assert_array_equal(program(x=x[:rows]), whole[:rows])
 
