@@ -111,7 +111,7 @@ def _contenders(options: argparse.Namespace, scratch: Path, say: Callable[[str],
 
 def _show(entries: dict[Any, Entry], bandwidth: float, options: argparse.Namespace) -> None:
     title = f"{options.model}: tokens/s over {options.tokens} tokens, after {options.depth}"
-    table = harness.table(title, "", "best", "median", "/ llama.cpp", "/ float32", "GB/s", "/ bandwidth")
+    table = harness.table(title, "", "best", "median", "x peer", "x float32", "GB/s", "share")
     rates = {key: options.tokens / statistics.median(entry.samples) for key, entry in entries.items()}
     for (name, library), entry in entries.items():
         rate = rates[name, library]
@@ -126,8 +126,8 @@ def _show(entries: dict[Any, Entry], bandwidth: float, options: argparse.Namespa
             f"{rate:.1f}",
             *(f"{figure:.2f}" if figure else "" for figure in figures),
         )
-    table.caption = "ratios: by medians" + (
-        f"; bandwidth: {bandwidth / 1e9:.1f} GB/s read" if bandwidth else ""
+    table.caption = "by medians" + (
+        f"; share: of the {bandwidth / 1e9:.1f} GB/s that can be read" if bandwidth else ""
     )
     harness.console.print(table)
 

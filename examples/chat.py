@@ -73,8 +73,15 @@ class Codec:
         return self.encode(text, add_special_tokens=False)
 
     def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Each token's text as it comes. A character of several tokens comes whole, with its last."""
+        """The text that `tokens` add, as they come. A character of several tokens comes whole."""
         from tokenizers.decoders import DecodeStream
 
         stream = DecodeStream(list(after), skip_special_tokens=True)
-        return (stream.step(self.tokenizer, token) or "" for token in tokens)
+        waiting: list[int] = []
+        for token in tokens:
+            waiting.append(token)
+            if piece := stream.step(self.tokenizer, token):
+                waiting.clear()
+                yield piece
+        if rest := self.tokenizer.decode(waiting):
+            yield rest

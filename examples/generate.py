@@ -48,25 +48,30 @@ class Writer:
         if options.seed is not None:
             gc.manual_seed(options.seed)
 
-    def _tokens(self, prompt: Sequence[int]) -> Iterator[int]:
-        """Up to a stop token. A note then gives the speed, and what cut the reply short."""
-        times, ending = [time.perf_counter()], ""
-        for token in itertools.islice(self.decoder.generate(prompt), self.max_tokens):
-            times.append(time.perf_counter())
-            if token in self.codec.stop:
-                break
-            yield token
-        else:
-            ending = "; cut off by " + ("--max-tokens" if len(times) - 1 == self.max_tokens else "--context")
-        rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
-        print(flush=True)
-        notes.print(f"[{len(prompt)} tokens of prompt in {times[1] - times[0]:.2f} s{rate}{ending}]")
-
     def write(self, prompt: Sequence[int], continues: bool = False) -> str:
-        pieces = []
-        for piece in self.codec.pieces(self._tokens(prompt), after=prompt if continues else ()):
+        """What follows the prompt, up to a stop token. A note gives the speed, and what cut it short."""
+        pieces, times, stopped = [], [time.perf_counter()], False
+
+        def goes_on(token: int) -> bool:
+            nonlocal stopped
+            times.append(time.perf_counter())
+            stopped = token in self.codec.stop
+            return not stopped
+
+        tokens = itertools.takewhile(
+            goes_on, itertools.islice(self.decoder.generate(prompt), self.max_tokens)
+        )
+        for piece in self.codec.pieces(tokens, after=prompt if continues else ()):
             print(piece, end="", flush=True)
             pieces.append(piece)
+        print(flush=True)
+        start, first, *others = times
+        note = f"{len(prompt)} tokens of prompt in {first - start:.2f} s"
+        if others:
+            note += f", then {len(others) / (others[-1] - first):.1f} tokens/s"
+        if not stopped:
+            note += "; cut off by " + ("--max-tokens" if len(others) + 1 == self.max_tokens else "--context")
+        notes.print(f"[{note}]")
         return "".join(pieces)
 
     def reply(self, system: list[Message], turns: list[Message]) -> str:

@@ -224,6 +224,9 @@ def read_config(folder: Path) -> Config:
 def load(folder: Path, bits: int | None = None) -> Llama:
     """The model that a folder of the hub's layout holds, in float32 or quantized."""
     config, weights = read_config(folder), gc.load_weights(folder)
+    held = sum(value.size for value in weights.values())
+    if (least := config.width * (config.vocabulary + config.layers * config.inner_width)) > held:
+        raise Mistake(f"config.json describes over {least:,} weights, and {folder} holds only {held:,}")
     model = Llama(config)
     model.load_published(weights)
     return nn.quantize(model, bits) if bits else model
@@ -238,7 +241,7 @@ def chosen(logits: gc.Tensor, temperature: float, top_p: float) -> gc.Tensor:
     """The likeliest token; or one drawn from the fewest that hold `top_p` of the probability."""
     if temperature == 0:
         return logits.argmax()
-    scores = (logits.astype("float32") - logits.max()) / temperature
+    scores = (logits.astype("float32") - logits.max()) / max(temperature, 1e-30)  # less would round to 0
     if top_p < 1:
         ranked = gc.sort(scores, descending=True)
         shares = gc.softmax(ranked)

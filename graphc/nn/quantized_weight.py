@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from graphc.errors import UsageError
 from graphc.ir.dtypes import DType
 from graphc.tensors import Tensor
 from graphc.tensors.indexing import embedding
 from graphc.tensors.quantized import dequantize
+from graphc.tensors.storage import Storage
 
 
 class QuantizedWeight(Tensor):
@@ -16,6 +18,10 @@ class QuantizedWeight(Tensor):
     def __init__(self, codes: Tensor, scales: Tensor, bits: int, width: int, dtype: DType) -> None:
         self.codes, self.scales, self.bits = codes, scales, bits
         self.node = dequantize(codes, scales, bits=bits, size=width, dtype=dtype).node
+
+    @property
+    def storage(self) -> Storage:
+        raise UsageError("a quantized weight can be neither written nor trained; do that before quantize")
 
     def state(self, name: str) -> list[tuple[str, Tensor]]:
         """The leaves as they are stored. Shapes alone would not always tell 4 bits from 8."""

@@ -72,6 +72,10 @@ def load_state(
         [name for name in values if name not in leaves],
     )
     problems = _of_names(keys) if strict else []
+    if problems and any(str(name).endswith((".codes4", ".codes8")) for names in keys for name in names):
+        problems.append(
+            UsageError("load floats before gc.nn.quantize, and codes after it, with the same bits")
+        )
     writes: dict[Storage, tuple[str, Array]] = {}
     for name, leaf in leaves.items():
         if name not in values:
