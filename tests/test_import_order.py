@@ -8,7 +8,7 @@ from pathlib import Path
 import graphc
 
 ROWS = [
-    ["errors"],
+    ["errors", "locks"],
     ["symbolic"],
     ["ir"],
     ["tensors"],

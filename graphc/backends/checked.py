@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.backends.interface import Outcome
+from graphc.backends.interface import Outcome, Pause
 from graphc.errors import DeviceError
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import NO_FAULT
@@ -54,6 +54,7 @@ def run(
     fed: Mapping[int, Any],
     fetch: bool,
     trial: Trial,
+    pause: Pause | None,
 ) -> Outcome:
     """A whole run. Values wait on the host between launches, and no argument is written in place."""
     table, values = plan.table, dict[Buffer, Array]()
@@ -72,6 +73,8 @@ def run(
         return bytes_of(buffer).copy().view(buffer.dtype).reshape(sizes.shape(buffer.shape))
 
     for number, launch in enumerate(table.launches):
+        if pause:
+            pause()
         if launch.writes_state and any(index != NO_FAULT for index in faults):
             break
         try:

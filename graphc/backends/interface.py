@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,11 +11,14 @@ from graphc.schedule.target import Target
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Memory
 
+# A long run calls this now and then between kernels, until it first writes an argument. It may raise.
+Pause = Callable[[], None]
+
 
 class Outcome(NamedTuple):
     outputs: list[Any]  # NumPy arrays if they were fetched, else buffers in the device's memory
     updates: list[Any]  # buffers; an argument's own, where it was written in place
-    faults: Sequence[int]  # one for each check. After a fault no argument has been written
+    faults: list[int]  # one for each check. After a fault no argument has been written
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,12 @@ class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 
     def run(
-        self, held: Any, fed: Mapping[int, Any], fetch: bool, timings: list[Timing] | None = None
+        self,
+        held: Any,
+        fed: Mapping[int, Any],
+        fetch: bool,
+        timings: list[Timing] | None = None,
+        pause: Pause | None = None,
     ) -> Outcome:
         """Run, and wait once. Arguments come from `fed`, by number, or else from `held`."""
 

@@ -2,28 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from graphc.backends.interface import Outcome, Timing
+from graphc.backends import host_memory
+from graphc.backends.interface import Outcome, Pause, Timing
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
+from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
+from graphc.ir.views import BROADCAST, SLICE, TRANSPOSE
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Target
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import HOST
 
 
-@dataclass(frozen=True)
+def _steps(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
+    """Each node in order, with the values that nothing reads after it."""
+    order, roots = walk(graph.roots), set(graph.roots)
+    last_reader = {source: node for node in order for source in node.inputs}
+    for node in order:
+        yield node, [source for source in set(node.inputs) - roots if last_reader[source] is node]
+
+
 class _Interpretation:
-    graph: Graph
-    order: list[Node]
-    sizes: Evaluator
+    def __init__(self, graph: Graph, steps: list[tuple[Node, list[Node]]], sizes: Evaluator) -> None:
+        self.graph, self.steps, self.sizes = graph, steps, sizes
+        self._peak = self._peak_bytes()
+
+    def _peak_bytes(self) -> int:
+        """An estimate on the safe side: NumPy makes temporaries, and sums are worked out in 64 bits."""
+        sizes, live, peak = self.sizes, 0, 0
+        owned: dict[Node, int] = {}
+        for node, dead in self.steps:
+            if node.op in (ARGUMENT, BROADCAST, SLICE, TRANSPOSE):
+                # A view keeps its base alive.
+                owned[node] = sum(owned.pop(source) for source in dead)
+                continue
+            widened = () if isinstance(node.op, Elementwise) else node.inputs
+            owned[node] = sizes(node.nbytes)
+            live += owned[node]
+            peak = max(peak, live + 8 * sum(sizes(value.size) for value in (node, *widened)))
+            live -= sum(owned.pop(source) for source in dead)
+        return max(peak, live + sum(sizes(root.nbytes) for root in self.graph.roots))
 
     def run(
         self,
@@ -31,21 +56,22 @@ class _Interpretation:
         fed: Mapping[int, Array],
         fetch: bool,
         timings: list[Timing] | None = None,
+        pause: Pause | None = None,
     ) -> Outcome:
         if timings is not None:
             raise UsageError("profile: the reference device runs no kernels; use 'cpu' or 'opencl'")
-        last_reader = {source: node for node in self.order for source in node.inputs}
-        roots = set(self.graph.roots)
+        host_memory.require(self._peak, f"the run{self.sizes.place}")
         values: dict[Node, Array] = {}
         with np.errstate(all="ignore"):
-            for node in self.order:
+            for node, dead in self.steps:
+                if pause:
+                    pause()
                 if node.op is ARGUMENT:
                     values[node] = fed[node["number"]] if node["number"] in fed else held[node["number"]]
                     continue
                 values[node] = node.op.evaluate(node, [values[source] for source in node.inputs], self.sizes)
-                for source in set(node.inputs) - roots:
-                    if last_reader[source] is node:
-                        del values[source]
+                for source in dead:
+                    del values[source]
         outputs, updates = (
             [np.array(values[root], order="C") for root in group]
             for group in (self.graph.outputs, self.graph.updates)
@@ -57,13 +83,13 @@ class _Interpreter:
     compiled = False
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._order = graph, walk(graph.roots)
+        self._graph, self._steps = graph, list(_steps(graph))
 
     def hold(self, buffers: Sequence[Array | None]) -> Sequence[Array | None]:
         return buffers
 
     def at(self, sizes: Evaluator, threads: int | None) -> _Interpretation:
-        return _Interpretation(self._graph, self._order, sizes)
+        return _Interpretation(self._graph, self._steps, sizes)
 
     def source(self, launch: int) -> str:
         return "(interpreted by NumPy)"

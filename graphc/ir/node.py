@@ -6,19 +6,20 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
 from graphc.ir.dtypes import Array, DType
+from graphc.locks import fork_waits_for
 from graphc.symbolic import Dim, Evaluator, Shape, Size, product
 
 Type = tuple[Shape, DType]
-Origin = tuple[str, int]
+Origin = tuple[str, int | str]  # a file, and a line or an imported node's name
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _interned: WeakValueDictionary[object, Node] = WeakValueDictionary()
-_interning = threading.RLock()
+_interning = fork_waits_for()
 
 
 class _Building(threading.local):
@@ -123,10 +124,15 @@ def _user_line() -> Origin:
 
 
 @contextmanager
-def on_behalf_of(node: Node) -> Iterator[None]:
-    """Nodes made inside point to the line that built `node`."""
-    outer, _building.origin = _building.origin, node.origin
+def built_at(origin: Origin) -> Iterator[None]:
+    """Nodes made inside point to `origin`."""
+    outer, _building.origin = _building.origin, origin
     try:
         yield
     finally:
         _building.origin = outer
+
+
+def on_behalf_of(node: Node) -> AbstractContextManager[None]:
+    """Nodes made inside point to the line that built `node`."""
+    return built_at(node.origin)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from graphc.errors import LimitError, ShapeError, UsageError
+from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.passes.trace import Trace
-from graphc.symbolic import Dim, Evaluator, dim, linear_in, substitute, variables
+from graphc.symbolic import Dim, Evaluator, Formulas, ceiling, dim, linear_in, substitute, variables
 from graphc.tensors.operands import as_int
+
+_MOST_BYTES = 2**63 - 1
 
 
 def _name(leaf: Node) -> str:
@@ -16,7 +21,7 @@ def _name(leaf: Node) -> str:
 
 
 def dim_value(name: object, value: object) -> int:
-    size = as_int(value, "the call", f"dim '{name}'")
+    size = value if type(value) is int else as_int(value, "the call", f"dim '{name}'")
     if size < 0:
         raise ShapeError(f"dim '{name}' cannot be negative, but the call gives {size}")
     if size >= 2**62:
@@ -24,7 +29,7 @@ def dim_value(name: object, value: object) -> int:
     return size
 
 
-def _solve(formula: Dim, actual: int, values: Mapping[str, int]) -> tuple[str, int] | None:
+def solve(formula: Dim, actual: int, values: Mapping[str, int]) -> tuple[str, int] | None:
     """The one unknown dim of `formula`, and the value that comes nearest to making it `actual`."""
     rest = substitute(formula, {dim(name): value for name, value in values.items()})
     unknowns = list(variables(rest))
@@ -34,7 +39,7 @@ def _solve(formula: Dim, actual: int, values: Mapping[str, int]) -> tuple[str, i
     return str(unknowns[0]), max((actual - int(rest - unknowns[0] * step)) // step, 0)
 
 
-def bind_dims(
+def _bind_dims(
     trace: Trace, shapes: Sequence[tuple[Node, tuple[int, ...]]], given: Mapping[str, int]
 ) -> Evaluator:
     """The sizes of one run, from its inputs' actual `shapes` and the dims that the call has `given`."""
@@ -59,7 +64,9 @@ def bind_dims(
             else:
                 sources.setdefault(name, _name(leaf))
 
-    while solved := next(filter(None, (_solve(size, actual, values) for size, actual, _ in formulas)), None):
+    while not trace.dims <= values.keys() and (
+        solved := next(filter(None, (solve(size, actual, values) for size, actual, _ in formulas)), None)
+    ):
         values[solved[0]] = solved[1]
     if missing := sorted(trace.dims - values.keys()):
         raise UsageError(
@@ -72,6 +79,52 @@ def bind_dims(
             raise ShapeError(
                 f"{_name(leaf)} has size {actual} where its shape says {size}, which is {sizes(size)}"
             )
-    for requirement, place in trace.requirements.items():
-        requirement.check(sizes, place)
     return sizes
+
+
+def _overflow(node: Node, sizes: Evaluator) -> str | None:
+    """An empty axis is no excuse, since the others' strides are still worked out."""
+    shape = sizes.shape(node.shape)
+    if math.prod(max(size, 1) for size in shape) * node.dtype.itemsize > _MOST_BYTES:
+        return f"{node.op.name}: a {node.dtype} value of shape {shape}"
+    too_large = (formula for formula in node.formulas if abs(sizes(formula)) > _MOST_BYTES)
+    return next((f"{node.op.name}: {formula} = {sizes(formula):,}" for formula in too_large), None)
+
+
+class Binder:
+    """Decoding brings a new size with every call, so what can be worked out once is."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, facts = trace, trace.requirements
+        self._margins = Formulas([fact.right - fact.left for fact in facts])
+        self._must_be_zero = [fact.relation == "==" for fact in facts]
+        kinds = {(node.shape, node.dtype, *node.formulas): node for node in walk(trace.graph.roots)[::-1]}
+        self._nodes = list(kinds.values())[::-1]
+        self._safe = -1  # nothing overflows while no dim passes this
+        self._refuse_overflow([node for node in self._nodes if not node.formulas], Evaluator({}))
+
+    def bind(self, shapes: Sequence[tuple[Node, tuple[int, ...]]], given: Mapping[str, int]) -> Evaluator:
+        sizes = _bind_dims(self._trace, shapes, given)
+        if not self._all_hold(sizes):
+            for requirement, place in self._trace.requirements.items():
+                requirement.check(sizes, place)
+        largest = max(sizes.values.values(), default=0)
+        if largest > self._safe:
+            at_worst = ceiling(2 * largest + 1)
+            if any(_overflow(node, at_worst) for node in self._nodes):
+                self._refuse_overflow(self._nodes, sizes)
+            else:
+                self._safe = 2 * largest + 1
+        return sizes
+
+    def _all_hold(self, sizes: Evaluator) -> bool:
+        try:
+            margins = self._margins(sizes)
+        except ShapeError:  # a division by 0, which an earlier requirement may explain better
+            return False
+        return min(margins, default=0) >= 0 and not any(compress(margins, self._must_be_zero))
+
+    def _refuse_overflow(self, nodes: Sequence[Node], sizes: Evaluator) -> None:
+        for node in nodes:
+            if culprit := _overflow(node, sizes):
+                raise LimitError(f"{culprit} overflows 64 bits{sizes.place}{node.place}")

@@ -1,24 +1,40 @@
-"""Ctrl-C waits while state is being written, so that a step's updates are all made or none."""
+"""Signals wait while state is being written, so that a step's updates are all made or none."""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums, at many times the cost
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from types import FrameType
+
+# Those whose handlers commonly raise, or save a checkpoint.
+_SIGNALS = tuple(map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)))
 
 
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    # Only the main thread sees signals, and a handler that was not set from Python cannot be put back.
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    arrived: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            signal.raise_signal(signal.SIGINT)
+class Deferral:
+    def __init__(self) -> None:
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self._arrived: dict[int, FrameType | None] = {}
+
+    def begin(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # no other sees signals
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._arrived.__setitem__)
+
+    def end(self) -> None:
+        """Handle what has arrived, and whatever arrives from now on."""
+        handlers, self._handlers = self._handlers, {}
+        for number, handler in reversed(handlers.items()):
+            _signal.signal(number, handler)
+        while self._arrived:
+            number, frame = self._arrived.popitem()
+            handlers[number](number, frame)
+
+    def pause(self) -> None:
+        """For a moment at which nothing has been written yet."""
+        if self._arrived:
+            self.end()
+            self.begin()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from operator import attrgetter, is_, is_not
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +16,9 @@ from graphc.errors import IndexRangeError, UsageError
 from graphc.ir.dtypes import uint64
 from graphc.ir.graph import NO_FAULT
 from graphc.passes.trace import Trace
-from graphc.runtime.binding import bind_dims, dim_value
+from graphc.runtime.binding import Binder, dim_value
 from graphc.runtime.compilation import Recipe, compiled
-from graphc.runtime.interrupts import interrupts_deferred
+from graphc.runtime.interrupts import Deferral
 from graphc.symbolic import Evaluator
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
@@ -24,15 +26,21 @@ from graphc.tensors.data import array_for
 from graphc.tensors.storage import Contents, Storage
 
 _SIZES_KEPT = 256
+_RLock: Any = type(threading.RLock())
+_contents_of, _lock_of, _has_dependants = map(attrgetter, ("contents", "update_lock", "has_dependants"))
 
 
-class _Held(NamedTuple):
-    """The leaves' values as of one write, in the form that the executable takes."""
+class _Held:
+    """The leaves' values as of one write. Once a run has needed them, also as the executable takes them."""
 
-    as_of: object
-    contents: list[Contents | None]
-    buffers: list[Any]
-    arguments: Any
+    __slots__ = ("arguments", "as_of", "buffers", "contents", "updated_buffers", "updated_contents")
+
+    def __init__(self, as_of: object, contents: list[Contents | None]) -> None:
+        self.as_of, self.contents = as_of, contents
+        self.arguments: Any = None
+        self.buffers: list[Any] = []
+        self.updated_buffers: list[Any] = []
+        self.updated_contents: list[Contents | None] = []
 
 
 class Runner:
@@ -47,11 +55,14 @@ class Runner:
         self._streams = [number for number, storage in enumerate(self._storages) if storage.random]
         self._updated = [self._storages[number] for number in trace.graph.updated]
         self._locking_order = sorted(self._updated, key=id)
-        changing = {*self.inputs.values(), *self._streams, *trace.graph.updated}
-        frozen = frozenset(range(len(trace.leaves))) - changing
-        self.compilation = compiled(Recipe(trace.graph, device, len(trace.leaves), frozen, disabled))
-        self._held = _Held(None, [], [], None)
-        self._sized: dict[object, tuple[Evaluator, SizedRun]] = {}
+        self._written = frozenset(trace.graph.updated)
+        self._frozen = frozenset(range(len(trace.leaves))) - {*self.inputs.values(), *self._streams}
+        self._frozen -= self._written
+        self._dtypes, self._binder = [leaf.dtype for leaf in trace.leaves], Binder(trace)
+        self._no_faults = [NO_FAULT] * len(trace.checks)
+        self.compilation = compiled(Recipe(trace.graph, device, len(trace.leaves), self._frozen, disabled))
+        self._held = _Held(None, [None] * len(trace.leaves))
+        self._sized: OrderedDict[object, tuple[Evaluator, SizedRun]] = OrderedDict()
 
     def run(
         self,
@@ -63,94 +74,137 @@ class Runner:
     ) -> list[Any]:
         """The outputs for these inputs and dims. Without `commit`, no leaf is written."""
         if not self._updated:
-            return self._run(values, fetch, commit, timings)
-        taken = []
+            return self._run(values, fetch, None, timings)
+        locks, deferral = list(map(_lock_of, self._locking_order)), Deferral()
+        taken: list[bool] = []
         try:
-            for storage in self._locking_order:
-                storage.update_lock.acquire()
-                taken.append(storage.update_lock)
-            return self._run(values, fetch, commit, timings)
+            # One call each way, so that no signal comes between a lock and the note of it.
+            taken.extend(map(_RLock.acquire, locks))
+            return self._run(values, fetch, deferral if commit else None, timings)
         finally:
-            for lock in taken:
-                lock.release()
+            any(map(_RLock.release, compress(locks, taken)))
+            deferral.end()
 
     def sizes(self, values: Mapping[str, Any]) -> Evaluator:
         """The dims that a call with `values` would run at."""
-        return self._size(*self._read(values), self._hold())[0]
+        return self._size(*self._read(values), self._current())[0]
 
     def _run(
-        self, values: Mapping[str, Any], fetch: bool, commit: bool, timings: list[Timing] | None
+        self, values: Mapping[str, Any], fetch: bool, deferral: Deferral | None, timings: list[Timing] | None
     ) -> list[Any]:
+        """Updates are committed if there is a `deferral` to do it under."""
         fed, dims = self._read(values)
-        held = self._hold()
+        held = self._held if self._held.as_of is Storage.last_write else self._current()
+        # Sizes come first: preparing weights runs kernels, which trust that every requirement holds.
         sizes, sized = self._size(fed, dims, held)
-        memory, random_state = self.device.memory, random.keys.state
-        for number in self._streams:
-            fed[number] = memory.upload(np.array(random.keys.draw(), uint64))
-        if not commit:
-            for number in self.trace.graph.updated:
+        if held.arguments is None:
+            self._hold(held)
+        if self._updated and not deferral:
+            for number in self._written:
                 if number not in fed and (contents := held.contents[number]):
-                    fed[number] = memory.upload(contents.to_numpy())
-        with interrupts_deferred() if commit and self._updated else nullcontext():
-            outputs, updates, faults = sized.run(held.arguments, fed, fetch, timings)
-            if commit and all(index == NO_FAULT for index in faults):
-                for storage, buffer in zip(self._updated, updates):
-                    storage.write(Contents(buffer, memory))
-        if timings is not None:
-            random.keys.state = random_state
-        for check, index in zip(self.trace.checks, faults):
-            if index != NO_FAULT:
+                    fed[number] = self.device.memory.upload(contents.to_numpy())
+        random_state, counts = random.keys.state, False
+        try:
+            for number in self._streams:
+                fed[number] = self.device.memory.upload(np.array(random.keys.draw(), uint64))
+            if deferral:
+                deferral.begin()
+            outputs, updates, faults = sized.run(
+                held.arguments, fed, fetch, timings, deferral and deferral.pause
+            )
+            if faults != self._no_faults:
+                raise self._index_error(faults, sizes)
+            if deferral:
+                self._commit(updates, held)
+            counts = timings is None
+        finally:
+            if self._streams and not counts:  # a profile or a failed run leaves later draws as they were
                 random.keys.state = random_state
-                size = sizes(check.size)
-                valid = (
-                    f"valid ones go from {-size * check.wrap} to {size - 1}" if size else "the axis is empty"
-                )
-                raise IndexRangeError(f"{check.caller}: index {index} is out of range; {valid}{check.place}")
         return outputs
+
+    def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
+        check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)
+        size = sizes(check.size)
+        valid = f"valid ones go from {-size * check.wrap} to {size - 1}" if size else "the axis is empty"
+        return IndexRangeError(f"{check.caller}: index {index} is out of range; {valid}{check.place}")
+
+    def _commit(self, updates: Sequence[Any], held: _Held) -> None:
+        """A leaf that was written in place keeps its `Contents`, unless something has been made from them."""
+        old_buffers, old_contents = held.updated_buffers, held.updated_contents
+        is_current = held.as_of is Storage.last_write
+        if is_current and all(map(is_, updates, old_buffers)) and not any(map(_has_dependants, old_contents)):
+            return
+        for storage, buffer, old in zip(self._updated, updates, old_contents):
+            if not (old and old is storage.contents and old.is_only(buffer)):
+                storage.write(Contents(buffer, self.device.memory))
 
     def _read(self, values: Mapping[str, Any]) -> tuple[dict[int, Any], dict[str, int]]:
         """A call's values, as buffers by argument number and as dims by name."""
         fed, dims = {}, {}
         for name, value in values.items():
             number = self.inputs.get(name)
-            if number is not None:
-                fed[number] = self._buffer(number, value, name)
-            elif str(name) in self.trace.dims:
+            if number is None:
+                if str(name) not in self.trace.dims:
+                    raise UsageError(
+                        f"the program has no input or dim {name!r}; "
+                        f"its inputs are {sorted(self.inputs)} and its dims {sorted(self.trace.dims)}"
+                    )
                 dims[str(name)] = dim_value(name, value)
+            elif (
+                type(value) is np.ndarray
+                and value.dtype is self._dtypes[number]
+                and (flags := value.flags).c_contiguous
+                and flags.aligned
+                and number not in self._written
+            ):
+                fed[number] = self.device.memory.upload(value)
             else:
-                raise UsageError(
-                    f"the program has no input or dim {name!r}; "
-                    f"its inputs are {sorted(self.inputs)} and its dims {sorted(self.trace.dims)}"
-                )
+                fed[number] = self._converted(number, value, name)
         return fed, dims
 
-    def _buffer(self, number: int, value: object, name: str) -> Any:
-        dtype, written = self.trace.leaves[number].dtype, number in self.trace.graph.updated
+    def _converted(self, number: int, value: object, name: str) -> Any:
+        dtype, written = self._dtypes[number], number in self._written
         if isinstance(value, Tensor) and value.is_leaf and value.dtype == dtype and not written:
             contents = value.storage.contents
             if contents and value.storage not in self._updated:
                 return contents.on(self.device.memory)
         return self.device.memory.upload(array_for(value, dtype, f"input '{name}'", copy=written))
 
-    def _hold(self) -> _Held:
+    def _current(self) -> _Held:
         held, now = self._held, Storage.last_write
-        if held.as_of is not now:
-            contents = [storage.contents for storage in self._storages]
-            buffers = [value and value.on(self.device.memory) for value in contents]
-            buffers += self.compilation.prepared(contents, self._threads)
-            # Updates in place leave every buffer where it was.
-            is_unmoved = held.arguments is not None and all(map(operator.is_, buffers, held.buffers))
-            arguments = held.arguments if is_unmoved else self.compilation.executable.hold(buffers)
-            held = self._held = _Held(now, contents, buffers, arguments)
+        contents = list(map(_contents_of, self._storages))
+        if contents != held.contents:
+            return _Held(now, contents)
+        held.as_of = now
         return held
+
+    def _hold(self, held: _Held) -> None:
+        """Only what has changed since the last run is done again."""
+        last, contents = self._held, held.contents
+        is_first = last.arguments is None
+        changed = list(compress(range(len(contents)), map(is_not, contents, last.contents)))
+        buffers = [None] * len(contents) if is_first else last.buffers.copy()
+        for number in range(len(contents)) if is_first else changed:
+            if value := contents[number]:
+                value.has_dependants |= number in self._frozen  # weights may be prepared from it
+                buffers[number] = value.on(self.device.memory)
+        if is_first or not self._frozen.isdisjoint(changed):
+            buffers[len(contents) :] = self.compilation.prepared(contents, self._threads)
+        held.buffers = buffers
+        held.updated_contents = [contents[number] for number in self.trace.graph.updated]
+        held.updated_buffers = [buffers[number] for number in self.trace.graph.updated]
+        is_unmoved = not is_first and all(map(is_, buffers, last.buffers))
+        held.arguments = last.arguments if is_unmoved else self.compilation.executable.hold(buffers)
+        self._held = held
 
     def _size(
         self, fed: Mapping[int, Any], dims: Mapping[str, int], held: _Held
     ) -> tuple[Evaluator, SizedRun]:
-        shapes = tuple(
-            [getattr(fed.get(at, held.contents[at]), "shape", None) for at in self.inputs.values()]
-        )
-        key = (shapes, *dims.items())
+        shapes = []
+        for at in self.inputs.values():
+            value = fed.get(at, held.contents[at])
+            shapes.append(None if value is None else value.shape)
+        key = (*shapes, *dims.items())
         found = self._sized.get(key)
         if found is None:
             named = list(zip(self.inputs.items(), shapes))
@@ -159,8 +213,8 @@ class Runner:
                     f"no value for the input {', '.join(map(repr, missing))}; pass it in the call, or use set"
                 )
             known = [(self.trace.leaves[at], shape) for (_, at), shape in named if shape is not None]
-            sizes = bind_dims(self.trace, known, dims)
+            sizes = self._binder.bind(known, dims)
             if len(self._sized) >= _SIZES_KEPT:
-                self._sized.clear()
-            found = self._sized[key] = sizes, self.compilation.at(sizes, self._threads)
+                self._sized.popitem(last=False)
+            found = self._sized[key] = sizes, self.compilation.executable.at(sizes, self._threads)
         return found

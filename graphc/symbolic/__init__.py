@@ -4,13 +4,13 @@
 from graphc.symbolic.polynomial import Atom, Dim, Shape, Size, axis, dim, linear_in, product, variables
 from graphc.symbolic.bounds import at_most, equal, largest, nonnegative, smallest
 from graphc.symbolic.division import ceil_div, recombine, round_up
-from graphc.symbolic.evaluation import Evaluator, nominal, substitute
+from graphc.symbolic.evaluation import Evaluator, Formulas, ceiling, nominal, substitute
 from graphc.symbolic.indexing import Index, axes_of, ravel, reshape_index, unravel
 from graphc.symbolic.requirements import Requirement, show
 
 __all__ = [
-    "Atom", "Dim", "Evaluator", "Index", "Requirement", "Shape", "Size", "at_most", "axes_of", "axis",
-    "ceil_div", "dim", "equal", "largest", "linear_in", "nominal", "nonnegative", "product",
-    "ravel", "recombine", "reshape_index", "round_up", "show", "smallest", "substitute", "unravel",
-    "variables",
+    "Atom", "Dim", "Evaluator", "Formulas", "Index", "Requirement", "Shape", "Size", "at_most", "axes_of",
+    "axis", "ceil_div", "ceiling", "dim", "equal", "largest", "linear_in", "nominal", "nonnegative",
+    "product", "ravel", "recombine", "reshape_index", "round_up", "show", "smallest", "substitute",
+    "unravel", "variables",
 ]  # fmt: skip

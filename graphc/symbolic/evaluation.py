@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from graphc.errors import ShapeError
 from graphc.symbolic.bounds import largest, smallest
 from graphc.symbolic.division import recombine
-from graphc.symbolic.polynomial import Atom, Dim, Shape, Size, product
+from graphc.symbolic.polynomial import Atom, Dim, Shape, Size, product, terms_of
 
 _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
@@ -97,3 +99,66 @@ def substitute(size: Size, replacements: Mapping[Dim, Size]) -> Size:
         return recombine(sum(product(map(replaced, monomial)) * factor for monomial, factor in part.terms))
 
     return rebuilt(size)
+
+
+class Formulas:
+    """Formulas that are evaluated again and again, as one Python function. Users' names stay out of it."""
+
+    def __init__(self, sizes: Sequence[Size]) -> None:
+        self._sizes = sizes
+        names: list[str] = []
+        lines: list[str] = []
+        locals_of: dict[Atom, str] = {}
+
+        def local(atom: Atom) -> str:
+            if atom not in locals_of:
+                if atom.is_variable:
+                    names.append(atom.name)
+                    value = f"values[names[{len(names) - 1}]]"
+                else:
+                    left, right = map(written, atom.args)
+                    value = (
+                        f"({left}) {atom.op} ({right})" if atom.op in "//%" else f"{atom.op}({left}, {right})"
+                    )
+                locals_of[atom] = f"atom{len(lines)}"
+                lines.append(f"    {locals_of[atom]} = {value}\n")
+            return locals_of[atom]
+
+        def written(size: Size) -> str:
+            terms = ["*".join([str(factor), *map(local, atoms)]) for atoms, factor in terms_of(size)] or ["0"]
+            # Python's compiler recurses once for each `+`.
+            return " + ".join(terms) if len(terms) < 16 else f"sum(({', '.join(terms)}))"
+
+        results, scope = ", ".join(map(written, sizes)), dict[str, Any](names=names)
+        exec(f"def evaluate(values):\n{''.join(lines)}    return [{results}]", scope)
+        self._evaluate: Callable[[Mapping[str, int]], list[int]] = scope.pop("evaluate")
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __call__(self, sizes: Evaluator) -> list[int]:
+        try:
+            return self._evaluate(sizes.values)
+        except ZeroDivisionError:
+            return list(map(sizes, self._sizes))  # which names the formula
+
+
+class _Ceiling(Evaluator):
+    def __init__(self, limit: int) -> None:
+        super().__init__({})
+        self._limit = limit
+
+    def __call__(self, size: Size) -> int:
+        if isinstance(size, int):
+            return abs(size)
+        if size not in self._known:
+            self._known[size] = sum(abs(by) * math.prod(map(self._atom, atoms)) for atoms, by in size.terms)
+        return self._known[size]
+
+    def _atom(self, atom: Atom) -> int:
+        return self._limit if atom.is_variable else max(1, *map(self, atom.args))
+
+
+def ceiling(limit: int) -> Evaluator:
+    """Gives a formula a number that its magnitude never passes while no variable passes `limit`."""
+    return _Ceiling(limit)

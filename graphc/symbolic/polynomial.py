@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 from graphc.errors import ShapeError
+from graphc.locks import fork_waits_for
 
 _LONGEST_TEXT = 200
 Size: TypeAlias = "int | Dim"
@@ -36,7 +36,7 @@ class Atom:
 
     __slots__ = ("__weakref__", "_text", "args", "depth", "name", "op", "order", "size", "variables")
     _interned: ClassVar[WeakValueDictionary[object, Atom]] = WeakValueDictionary()
-    _lock = threading.RLock()
+    _lock = fork_waits_for()
 
     op: str
     name: str

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 import secrets
-import threading
 from typing import TYPE_CHECKING, TypeVar
 
 from graphc.errors import DTypeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, DTypeLike, as_dtype
 from graphc.ir.sources import LEAF
+from graphc.locks import fork_waits_for
 from graphc.symbolic import product
 from graphc.tensors import maths
 from graphc.tensors.creation import iota
@@ -50,7 +50,7 @@ class _Keys:
 
     def __init__(self) -> None:
         self.state = (secrets.randbits(64), 0)
-        self._lock = threading.Lock()
+        self._lock = fork_waits_for()
 
     def draw(self) -> int:
         with self._lock:

@@ -45,20 +45,26 @@ HOST: Memory = _HostMemory()
 class Contents:
     """One version of a value: the copy that was written, and whatever has been derived from it since."""
 
-    __slots__ = ("__weakref__", "_copies", "derived", "dtype", "shape")
+    __slots__ = ("__weakref__", "_copies", "derived", "dtype", "has_dependants", "shape")
 
     def __init__(self, buffer: Buffer, memory: Memory = HOST) -> None:
         self.shape, self.dtype = buffer.shape, buffer.dtype
         self._copies: dict[Memory, Any] = {memory: buffer}
         self.derived: dict[Hashable, Any] = {}
+        self.has_dependants = False  # copies or prepared weights, which an update in place leaves stale
 
     def on(self, memory: Memory) -> Any:
         """The value as a buffer in `memory`. It is shared: only a program's update may write to it."""
         buffer = self._copies.get(memory)
         if buffer is None:
+            self.has_dependants = True
             home, original = next(iter(self._copies.copy().items()))
             buffer = self._copies[memory] = memory.upload(home.download(original))
         return buffer
+
+    def is_only(self, buffer: Buffer) -> bool:
+        """Whether `buffer` is all that there is of it."""
+        return not self.has_dependants and next(iter(self._copies.values())) is buffer
 
     def to_numpy(self) -> Array:
         return np.array(self.on(HOST))

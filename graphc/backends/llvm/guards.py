@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 import signal
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,13 +13,14 @@ import numpy as np
 
 from graphc.backends.checked import POISON, Stray
 from graphc.ir.dtypes import Array
+from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
 
 _GUARD = 1 << 26  # bytes of addresses on each side; they take no memory
 _SA_SIGINFO = 4
 _libc = ctypes.CDLL(None)
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_size_t), ctypes.c_void_p)
-_one_handler = threading.Lock()
+_one_handler = fork_waits_for()
 
 
 class _SignalAction(ctypes.Structure):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import count
@@ -16,8 +15,9 @@ from graphc.backends import disk_cache
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.printer import Printer
 from graphc.codegen.loop_ir import Function
+from graphc.locks import fork_waits_for
 
-_lock = threading.RLock()
+_lock = fork_waits_for()
 _library_numbers = count()
 
 
@@ -80,7 +80,7 @@ def parse(text: str, host: Host) -> Any:
 
 
 def load_text(text: str, exports: Sequence[str], imports: Mapping[str, Library] | None = None) -> Library:
-    key = disk_cache.key_for(llvmlite.__version__, repr(this_host()), text)
+    key = disk_cache.key_for(llvmlite.__version__, str(llvm.llvm_version_info), repr(this_host()), text)
     # The same text may call routines of the same names with other bodies.
     identity = disk_cache.key_for(key, *(str(id(library)) for library in (imports or {}).values()))
     with _lock:

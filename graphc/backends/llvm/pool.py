@@ -33,7 +33,7 @@ class Pool:
         self._library.keep_forever()
         address, integer = ctypes.c_void_p, ctypes.c_int64
         # ctypes releases the GIL around these.
-        self.walk = ctypes.CFUNCTYPE(None, address, address)(self._library.address("walk"))
+        self.walk = ctypes.CFUNCTYPE(integer, address, address)(self._library.address("walk"))
         self._work = ctypes.CFUNCTYPE(None, address, integer, integer)(self._library.address("work"))
         self._memory = ctypes.create_string_buffer(_STATE_BYTES + 64)
         self.state = -(-ctypes.addressof(self._memory) // 64) * 64

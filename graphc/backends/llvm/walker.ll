@@ -1,6 +1,7 @@
 ; The launch-table walker and its worker threads. Everything else on the CPU is generated.
 ;
-; A launch is a row of i64: kernel, tasks, address of its arguments. A kernel is called once for each task.
+; A launch is a row of i64: kernel, tasks, how many i64 further on its arguments start. A kernel is called
+; once for each task.
 ; The pool is i64 fields, each group on a cache line of its own:
 ;    0  claim   threads << 32 | tasks not yet taken. Whoever lowers it has taken a task, and only then
 ;               reads the job, which cannot change until that task is counted in `done`.
@@ -9,6 +10,7 @@
 ;   48  owned   1 while a run has the pool. A run that finds it taken works alone.
 
 declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
 PAUSE_DECLARATION
 
 ; Waits a moment. Now and then it gives the core up, in case the thread that it waits for needs it.
@@ -48,10 +50,11 @@ run:
   %bases = extractvalue { ptr, ptr, ptr, i64 } %job, 1
   %scratch = extractvalue { ptr, ptr, ptr, i64 } %job, 2
   %stride = extractvalue { ptr, ptr, ptr, i64 } %job, 3
-  %launch = load { ptr, i64, ptr }, ptr %launch.at
-  %kernel = extractvalue { ptr, i64, ptr } %launch, 0
-  %tasks = extractvalue { ptr, i64, ptr } %launch, 1
-  %arguments = extractvalue { ptr, i64, ptr } %launch, 2
+  %launch = load { ptr, i64, i64 }, ptr %launch.at
+  %kernel = extractvalue { ptr, i64, i64 } %launch, 0
+  %tasks = extractvalue { ptr, i64, i64 } %launch, 1
+  %distance = extractvalue { ptr, i64, i64 } %launch, 2
+  %arguments = getelementptr i64, ptr %launch.at, i64 %distance
   %task = sub i64 %tasks, %left
   %offset = mul i64 %thread, %stride
   %own = getelementptr i8, ptr %scratch, i64 %offset
@@ -143,22 +146,42 @@ end:
   ret i1 %more
 }
 
-; Runs a range of launches. `walk` is: pool, first launch, launches, how many of them come before the first
-; write to state, checks, threads, bytes of scratch for each thread.
-; `bases` starts with the addresses of the arena, whose first bytes are the scratch, and of the checks.
-define void @walk(ptr %walk.at, ptr %bases) nounwind {
+; Nanoseconds on CLOCK_MONOTONIC_COARSE, which is read without a system call or a timer.
+define internal i64 @now() nounwind {
+  %time.at = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 6, ptr %time.at)
+  %time = load { i64, i64 }, ptr %time.at
+  %seconds = extractvalue { i64, i64 } %time, 0
+  %rest = extractvalue { i64, i64 } %time, 1
+  %whole = mul i64 %seconds, 1000000000
+  %total = add i64 %whole, %rest
+  ret i64 %total
+}
+
+; Runs launches. After a tenth of a second it returns 1, so that Python can handle signals, and the next call
+; goes on from there; but never once state has been written.
+; `table` is: pool, the first launch that writes state, checks, threads, bytes of scratch for each thread, rows.
+; `bases` is: the arena, whose first bytes are the scratch; the checks' address, which is filled in here;
+; the next launch; the launch to stop before; the checks.
+define i64 @walk(ptr %table, ptr %bases) nounwind {
 entry:
-  %walk = load { ptr, ptr, i64, i64, i64, i64, i64 }, ptr %walk.at
-  %pool = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 0
-  %table = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 1
-  %launches = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 2
-  %harmless = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 3
-  %checks = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 4
-  %threads = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 5
-  %stride = extractvalue { ptr, ptr, i64, i64, i64, i64, i64 } %walk, 6
-  %homes = load { ptr, ptr }, ptr %bases
-  %scratch = extractvalue { ptr, ptr } %homes, 0
-  %checks.at = extractvalue { ptr, ptr } %homes, 1
+  %head = load { ptr, i64, i64, i64, i64 }, ptr %table
+  %pool = extractvalue { ptr, i64, i64, i64, i64 } %head, 0
+  %harmless = extractvalue { ptr, i64, i64, i64, i64 } %head, 1
+  %checks = extractvalue { ptr, i64, i64, i64, i64 } %head, 2
+  %threads = extractvalue { ptr, i64, i64, i64, i64 } %head, 3
+  %stride = extractvalue { ptr, i64, i64, i64, i64 } %head, 4
+  %rows = getelementptr i64, ptr %table, i64 5
+  %homes = load { ptr, ptr, i64, i64 }, ptr %bases
+  %scratch = extractvalue { ptr, ptr, i64, i64 } %homes, 0
+  %first = extractvalue { ptr, ptr, i64, i64 } %homes, 2
+  %launches = extractvalue { ptr, ptr, i64, i64 } %homes, 3
+  %checks.home = getelementptr i64, ptr %bases, i64 1
+  %next.at = getelementptr i64, ptr %bases, i64 2
+  %checks.at = getelementptr i64, ptr %bases, i64 4
+  store ptr %checks.at, ptr %checks.home
+  %began = call i64 @now()
+  %deadline = add i64 %began, 100000000
   %owned.at = getelementptr i64, ptr %pool, i64 48
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %ask, label %start
@@ -178,9 +201,18 @@ start:
   %owner = phi i1 [false, %entry], [false, %ask], [true, %publish]
   br label %test
 test:
-  %at = phi i64 [0, %start], [%next, %together], [%next, %alone]
+  %at = phi i64 [%first, %start], [%next, %together], [%next, %alone]
   %more = icmp slt i64 %at, %launches
-  br i1 %more, label %gate, label %finish
+  br i1 %more, label %open, label %finish
+open:
+  %begun = icmp sgt i64 %at, %first
+  %unwritten = icmp sle i64 %at, %harmless
+  %stoppable = and i1 %begun, %unwritten
+  br i1 %stoppable, label %clock, label %gate
+clock:
+  %time = call i64 @now()
+  %late = icmp sgt i64 %time, %deadline
+  br i1 %late, label %finish, label %gate
 gate:
   %writes = icmp eq i64 %at, %harmless
   br i1 %writes, label %inspect, label %launch
@@ -188,11 +220,12 @@ inspect:
   %fault = call i1 @any_fault(ptr %checks.at, i64 %checks)
   br i1 %fault, label %finish, label %launch
 launch:
-  %row.at = getelementptr { ptr, i64, ptr }, ptr %table, i64 %at
-  %row = load { ptr, i64, ptr }, ptr %row.at
-  %kernel = extractvalue { ptr, i64, ptr } %row, 0
-  %tasks = extractvalue { ptr, i64, ptr } %row, 1
-  %arguments = extractvalue { ptr, i64, ptr } %row, 2
+  %row.at = getelementptr { ptr, i64, i64 }, ptr %rows, i64 %at
+  %row = load { ptr, i64, i64 }, ptr %row.at
+  %kernel = extractvalue { ptr, i64, i64 } %row, 0
+  %tasks = extractvalue { ptr, i64, i64 } %row, 1
+  %distance = extractvalue { ptr, i64, i64 } %row, 2
+  %arguments = getelementptr i64, ptr %row.at, i64 %distance
   %next = add i64 %at, 1
   %divisible = icmp sgt i64 %tasks, 1
   %shared = and i1 %owner, %divisible
@@ -204,10 +237,12 @@ alone:
   call void @run_alone(ptr %kernel, ptr %arguments, ptr %bases, ptr %scratch, i64 %tasks)
   br label %test
 finish:
+  %unfinished = phi i64 [0, %test], [1, %clock], [0, %inspect]
+  store i64 %at, ptr %next.at
   br i1 %owner, label %release, label %end
 release:
   store atomic i64 0, ptr %owned.at release, align 8
   br label %end
 end:
-  ret void
+  ret i64 %unfinished
 }

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Timing
+from graphc.backends.interface import Outcome, Pause, Timing
 from graphc.backends.opencl.guards import Guarded
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.index_width import NARROW_LIMIT, is_narrow
@@ -164,11 +164,18 @@ class SizedCalls:
             self._steps.append(_Step(number, function, (groups * stage.group_size,), (stage.group_size,)))
 
     def run(
-        self, held: Held, fed: Mapping[int, DeviceArray], fetch: bool, timings: list[Timing] | None = None
+        self,
+        held: Held,
+        fed: Mapping[int, DeviceArray],
+        fetch: bool,
+        timings: list[Timing] | None = None,
+        pause: Pause | None = None,
     ) -> Outcome:
         memory, checks, table = self._memory, self._executable.checks, self._executable.plan.table
         if checked.enabled and timings is None:
-            return checked.run(self._executable.plan, self._sizes, memory, held, fed, fetch, self._trial)
+            return checked.run(
+                self._executable.plan, self._sizes, memory, held, fed, fetch, self._trial, pause
+            )
         arguments = [fed.get(number) or held[number] for number in self._arguments]
         with memory.turn():
             results = [memory.allocate(*result) for result in self._results]

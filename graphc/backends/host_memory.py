@@ -1,0 +1,64 @@
+"""How much memory the process can still take. Linux grants more than it has, and kills whoever uses it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from graphc.errors import LimitError
+
+_ROOT = Path("/")
+# For each version of control groups: its line in /proc/self/cgroup, its mount, and the files of a group.
+_GROUPS = (
+    (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "memory.current", ""),
+    (r":memory:/(.*)", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+# The system is asked once for this many bytes, and so this many are kept spare.
+_UNASKED = 32 << 20
+_taken_unasked = 0
+
+# Each gives up memory that was only being kept for reuse.
+releasers: list[Callable[[], None]] = []
+
+
+def _field(path: Path, name: str) -> int:
+    return sum(map(int, re.findall(rf"^{name}:? +(\d+)", path.read_text(), re.MULTILINE)))
+
+
+def _room_in_groups() -> Iterator[tuple[int, str]]:
+    for line, mount, limit_file, usage_file, prefix in _GROUPS:
+        for name in re.findall(line, (_ROOT / "proc/self/cgroup").read_text(), re.MULTILINE):
+            for group in (_ROOT / mount / part for part in (Path(name), *Path(name).parents)):
+                with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+                    limit, used = (int((group / file).read_text()) for file in (limit_file, usage_file))
+                    cached = _field(group / "memory.stat", f"{prefix}(?:in)?active_file")
+                    yield limit - used + cached, f"under the control group's limit of {limit:,}"
+
+
+def available() -> tuple[int, str]:
+    """Bytes, and where they run out. Swap does not count, and files that are merely cached do."""
+    rooms = [(1 << 62, "in 64-bit addresses")]
+    with suppress(OSError):
+        rooms.append((1024 * _field(_ROOT / "proc/meminfo", "MemAvailable"), "on this machine"))
+        rooms += _room_in_groups()
+    room, where = min(rooms)
+    return max(room - _UNASKED, 0), where
+
+
+def require(nbytes: int, what: str) -> bool:
+    """Raise unless there is room for `nbytes` more. True if they take a large share of it."""
+    global _taken_unasked
+    _taken_unasked += nbytes
+    if _taken_unasked < _UNASKED:
+        return False
+    _taken_unasked = 0
+    room, where = available()
+    if nbytes > room:
+        for release in releasers:
+            release()
+        room, where = available()
+    if nbytes > room:
+        raise LimitError(f"{what} needs {nbytes:,} bytes, but {room:,} are available {where}")
+    return nbytes > room // 16

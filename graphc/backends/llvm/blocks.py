@@ -1,0 +1,144 @@
+"""Memory for arenas and results. Fresh pages are slow, so blocks are used again; idle ones are freed."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from graphc.backends import host_memory
+from graphc.errors import LimitError
+from graphc.ir.dtypes import Array, DType
+from graphc.symbolic import round_up
+
+SMALL_RESULT = 64 << 10  # bytes; below this, NumPy's own allocation is the quicker
+_SWEEP_SECONDS = 5.0
+_TRIFLE = 16 << 20  # so few bytes are not worth a thread to free them
+
+# An array object's first field is its data's address. `array.ctypes.data` costs as much as a small run.
+_WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+
+
+def address_of(array: Array) -> int:
+    return _WORDS[id(array) >> 3]  # type: ignore[no-any-return]
+
+
+class Block:
+    __slots__ = ("address", "last_needed", "memory", "nbytes")
+
+    def __init__(self, nbytes: int) -> None:
+        self.memory = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
+        self.nbytes, self.address = nbytes, round_up(address_of(self.memory), mmap.PAGESIZE)
+        self.last_needed = 0  # in sweeps
+
+
+class _Loan:
+    """The base of a result. When the last view of it goes, its block is idle again."""
+
+    def __init__(self, pool: Blocks, block: Block, nbytes: int) -> None:
+        self._pool, self._block = pool, block
+        self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (block.address, False)}
+
+    def __del__(self) -> None:
+        self._block.last_needed = self._pool.sweeps
+        self._pool.idle_results.append(self._block)
+
+
+def _rounded(nbytes: int) -> int:
+    """Up by at most a sixteenth, so that a size that creeps up from run to run seldom needs a new block."""
+    return round_up(nbytes, max(1 << nbytes.bit_length() >> 5, mmap.PAGESIZE))
+
+
+def _remove(idle: list[Block], block: Block) -> bool:
+    """False if another thread has taken it."""
+    with suppress(ValueError):
+        idle.remove(block)
+        return True
+    return False
+
+
+class Blocks:
+    """Programs share arenas, since one lives only during a run. Concurrent runs each take their own."""
+
+    def __init__(self) -> None:
+        self.idle_arenas: list[Block] = []
+        self.idle_results: list[Block] = []
+        self.sweeps = 0
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        host_memory.releasers += self.idle_arenas.clear, self.idle_results.clear
+
+    def _reset(self) -> None:
+        self._lock, self._bytes_made = threading.RLock(), 0
+
+    def arena(self, nbytes: int) -> Block | None:
+        """An idle one that fits, if there is one. The caller puts it back in `idle_arenas`."""
+        try:
+            arena = self.idle_arenas.pop()
+        except IndexError:
+            return None
+        if arena.nbytes < _TRIFLE or arena.nbytes <= 4 * nbytes:
+            arena.last_needed = self.sweeps
+        elif self._is_stale(arena):  # small runs keep no large arena alive
+            return None
+        return arena if arena.nbytes >= nbytes else None
+
+    def for_run(self, arena_bytes: int, result_bytes: Sequence[int], what: str) -> list[Block]:
+        """An arena, and a block for each result. Raises `LimitError` unless there is room for all."""
+        sizes = [_rounded(nbytes) for nbytes in (arena_bytes, *result_bytes)]
+        found = [self.arena(arena_bytes), *map(self._idle_result, sizes[1:])]
+        if missing := [at for at, block in enumerate(found) if block is None]:
+            for at, block in zip(missing, self._new([sizes[at] for at in missing], what)):
+                found[at] = block
+        return found  # type: ignore[return-value]
+
+    def lend(self, block: Block, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
+        return np.asarray(_Loan(self, block, nbytes)).view(dtype).reshape(shape)
+
+    def _idle_result(self, nbytes: int) -> Block | None:
+        fitting = (block for block in self.idle_results[::-1] if block.nbytes == nbytes)
+        return next((block for block in fitting if _remove(self.idle_results, block)), None)
+
+    def _new(self, sizes: Sequence[int], what: str) -> list[Block]:
+        total = owed = sum(sizes)
+        # The oldest idle blocks make way, so that the process holds no more than it has ever used at once.
+        with suppress(IndexError):
+            while owed > 0:
+                owed -= self.idle_results.pop(0).nbytes
+        with self._lock:
+            is_large_share = host_memory.require(total, what)
+            try:
+                blocks = [Block(nbytes) for nbytes in sizes]
+            except MemoryError:
+                raise LimitError(f"{what} needs {total:,} bytes, which the system refuses") from None
+            for block in blocks:
+                block.last_needed = self.sweeps
+                if is_large_share:  # pages count once they are touched, and another run may be about to ask
+                    block.memory[:: mmap.PAGESIZE] = 0
+            if self._bytes_made < _TRIFLE <= self._bytes_made + total:
+                threading.Thread(target=self._sweep_for_ever, name="graphc-sweeper", daemon=True).start()
+            self._bytes_made += total
+        return blocks
+
+    def _is_stale(self, block: Block) -> bool:
+        return block.last_needed < self.sweeps - 1
+
+    def sweep(self) -> None:
+        self.sweeps += 1
+        for idle in (self.idle_arenas, self.idle_results):
+            for block in filter(self._is_stale, idle.copy()):
+                _remove(idle, block)
+
+    def _sweep_for_ever(self) -> None:
+        while True:
+            time.sleep(_SWEEP_SECONDS)
+            self.sweep()
+
+
+BLOCKS = Blocks()

@@ -1,0 +1,143 @@
+"""The launch table that `walker.ll` reads, laid out once for all sizes.
+
+A table is thousands of numbers, but few distinct ones: layers repeat. So each entry names one of a short list
+of numbers, and new sizes only work that list out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from graphc.backends.llvm.jit import Library
+from graphc.backends.llvm.template import LINE, Partition
+from graphc.errors import LimitError
+from graphc.ir.dtypes import Array
+from graphc.schedule.buffers import Buffer, Home
+from graphc.schedule.kernels import Kernel, extent
+from graphc.schedule.plan import Plan
+from graphc.symbolic import Evaluator, Formulas, Size, round_up, variables
+
+# A run's `bases` start with these. Then come the checks, the results' addresses and the arguments'.
+ARENA, CHECKS, NEXT_LAUNCH, END_LAUNCH, FIRST_CHECK = range(5)
+_PAGE = 4096
+_MOST_TASKS = 2**32 - 1
+
+
+class Native(NamedTuple):
+    library: Library
+    scratch_bytes: int
+    partition: Partition
+
+
+class Sized(NamedTuple):
+    table: Array
+    threads: int  # that it has work for
+    arena_bytes: int
+
+
+class _Dealer:
+    """One kernel's partitions. They depend only on the dims in its extents, so most outlast a new size."""
+
+    def __init__(self, kernel: Kernel, partition: Partition) -> None:
+        used = variables(*map(extent, kernel.axis_groups.values()))
+        self.places = [at for at, dim in enumerate(kernel.dims) if dim in used]
+        names = [str(kernel.dims[at]) for at in self.places]
+
+        @lru_cache(maxsize=512)
+        def deal(threads: int, *values: int) -> Sequence[int]:
+            chosen = partition(Evaluator(dict(zip(names, values))), threads)
+            if chosen[0] > _MOST_TASKS:
+                raise LimitError(f"a kernel has {chosen[0]:,} tasks, but at most {_MOST_TASKS:,} can be run")
+            return chosen
+
+        self.deal = deal
+
+
+class Layout:
+    """The numbers are: formulas' values, slots' offsets, the threads, and each partition."""
+
+    def __init__(self, plan: Plan, natives: Sequence[Native], pool: int) -> None:
+        self._plan, self._natives, self._pool = plan, natives, pool
+        self.first_result = FIRST_CHECK + len(plan.graph.checks)
+        self.first_argument = self.first_result + len(plan.table.results)
+        self._scratch = round_up(max((native.scratch_bytes for native in natives), default=0), _PAGE)
+        dealers = {kernel: _Dealer(kernel, native.partition) for kernel, native in self._kernels().items()}
+        formulas: dict[Size, int] = {}
+
+        def place(size: Size) -> int:
+            return formulas.setdefault(size, len(formulas))
+
+        self._slots = [place(size) for size in plan.table.slots]
+        self._dims = [tuple(map(place, launch.sizes)) for launch in plan.launches]
+        cases: dict[tuple[_Dealer, tuple[int, ...]], int] = {}
+        self._case_of = []
+        for launch, dims in zip(plan.launches, self._dims):
+            dealer = dealers[launch.kernel]
+            self._case_of.append(
+                cases.setdefault((dealer, tuple(dims[at] for at in dealer.places)), len(cases))
+            )
+        self._cases = [(dealer.deal, dims) for dealer, dims in cases]
+        self._formulas = Formulas(list(formulas))
+        self._forms: dict[Hashable, tuple[Array, Array, Array]] = {}
+
+    def _kernels(self) -> dict[Kernel, Native]:
+        return {launch.kernel: native for launch, native in zip(self._plan.launches, self._natives)}
+
+    def at(self, sizes: Evaluator, threads: int) -> Sized:
+        numbers = self._formulas(sizes)
+        value = numbers.__getitem__
+        partitions = [deal(threads, *map(value, dims)) for deal, dims in self._cases]
+        slots = [-(-numbers[at] // LINE) * LINE for at in self._slots]
+        numbers += accumulate(slots, initial=self._scratch * threads)
+        arena_bytes, busy = numbers[-1], min(threads, max([tasks for tasks, *_ in partitions], default=1))
+        if arena_bytes >= 2**62:
+            raise LimitError(f"the run{sizes.place} needs {arena_bytes:,} bytes, which overflows 64 bits")
+        numbers.append(busy)
+        for partition in partitions:
+            numbers += partition
+        lengths = tuple(map(len, partitions))
+        fixed, blanks, sources = self._forms.get(lengths) or self._forms.setdefault(
+            lengths, self._form(lengths)
+        )
+        table = fixed.copy()
+        table[blanks] = np.array(numbers, np.int64)[sources]
+        return Sized(table, busy, arena_bytes)
+
+    def _form(self, lengths: Sequence[int]) -> tuple[Array, Array, Array]:
+        """The table with its constants filled in; its blanks; and which of the numbers goes in each."""
+        launches, first_offset = self._plan.launches, len(self._formulas)
+        threads = first_offset + len(self._slots) + 1
+        starts = list(accumulate(lengths, initial=threads + 1))
+        harmless = next((at for at, launch in enumerate(launches) if launch.writes_state), len(launches))
+        table = [self._pool, harmless, len(self._plan.graph.checks), 0, self._scratch]
+        blanks, first_row = {3: threads}, len(table)
+        table += [0] * (3 * len(launches))
+
+        def blank(source: int) -> None:
+            blanks[len(table)] = source
+            table.append(0)
+
+        for number, (launch, native, case) in enumerate(zip(launches, self._natives, self._case_of)):
+            row = first_row + 3 * number
+            table[row], table[row + 2] = native.library.address("kernel"), len(table) - row
+            blanks[row + 1] = starts[case]
+            for buffer in launch.buffers:
+                if buffer.home is Home.ARENA:
+                    table.append(ARENA)
+                    blank(first_offset + buffer.number)
+                else:
+                    table += self._locate(buffer)
+            for source in (*self._dims[number], *range(starts[case] + 1, starts[case + 1])):
+                blank(source)
+        return np.array(table, np.int64), np.array(list(blanks)), np.array(list(blanks.values()))
+
+    def _locate(self, buffer: Buffer) -> tuple[int, int]:
+        """The buffer's entry in `bases`, and its offset from there."""
+        if buffer.home is Home.CHECK:
+            return CHECKS, 8 * buffer.number
+        return (self.first_result if buffer.home is Home.RESULT else self.first_argument) + buffer.number, 0
