@@ -3,12 +3,12 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test lint bench opencl
+.PHONY: demo test lint bench bench-training opencl chromium
 
 demo: .venv/installed
 	$(BIN)/graphc demo
 
-test: .venv/installed-test opencl
+test: .venv/installed-test opencl chromium
 	$(BIN)/python -m pytest -n 2
 
 lint: .venv/installed-lint
@@ -16,12 +16,11 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# For example: make bench BENCH='chain-1024 minilm --peers onnxruntime openvino'
 bench: .venv/installed-bench
-	$(BIN)/python benches/chain.py --tokens 1024 --warmups 3 --peers
-	$(BIN)/python benches/matmul.py
-	$(BIN)/python benches/elementwise.py
-	$(BIN)/python benches/compile_time.py
-	$(BIN)/python benches/minilm.py
+	$(BIN)/python benches/run.py $(BENCH)
+
+bench-training: .venv/installed-bench
 	$(BIN)/python benches/train_gpt.py
 	$(BIN)/python benches/adam.py
 
@@ -32,6 +31,13 @@ opencl: .venv/installed
 		$(SUDO) apt-get update && \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends pocl-opencl-icd; \
 		$(OPENCL_WORKS) || { $(BIN)/graphc devices; exit 1; }; }
+
+# The page that `explain` writes is tested in a browser.
+chromium:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null || { \
+		echo "No browser was found, so installing chromium."; \
+		$(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

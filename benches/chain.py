@@ -5,58 +5,35 @@ from __future__ import annotations
 import argparse
 
 import harness
-import numpy as np
-import vit
-from harness import Contender
+from suite import session
+from suite.rows import FASTEST, MODELS, Row, Target
+from suite.work import Chain
 
-import graphc as gc
-
-EACH_BLOCK, ONE_SYNC = "graphc, a sync each block", "graphc, one sync"
-
-
-def _in_turn(programs: list[gc.Program], first: gc.Tensor, read_back: bool) -> Contender:
-    *leading, last = programs
-
-    def run() -> object:
-        x = first
-        for program in leading:
-            x = program.realize(x=x)
-        return last(x=x) if read_back else last.realize(x=x)
-
-    return Contender(run, np.asarray)
+EACH_BLOCK = "a sync each block"
 
 
 def bench(options: argparse.Namespace) -> None:
-    model, data = vit.chain(options), vit.sequence(options)
-    x = gc.tensor(data).realize(device=options.device)
-    whole, blocks = vit.compiled(model, options), [vit.compiled(block, options) for block in model]
-    contenders = {
-        EACH_BLOCK: _in_turn(blocks, x, options.read_back),
-        ONE_SYNC: _in_turn([whole], x, options.read_back),
-    }
-    if options.peers or options.compiled:
-        import vit_peers
-
-        contenders |= vit_peers.contenders(model, data, options)
-    times = harness.race("chain", contenders, options, gc.testing.tolerance(options.dtype, whole_model=True))
-
-    board = harness.Scoreboard(
-        f"{options.blocks} blocks, {options.tokens} tokens, {options.dtype}", "GFLOP/s"
-    )
-    board.add("", times, vit.flops(options) / 1e9)
-    board.show()
-    each, once = times[EACH_BLOCK], times[ONE_SYNC]
-    print(f"speed-up of one sync: {each.best / once.best:.3f}x best, {each.median / once.median:.3f}x median")
-    print(f"kernels a block: {whole.stats.kernels / options.blocks:g}")
-    print(
-        f"peak memory: {int(whole.peak_memory(seq=options.tokens)) / 1e6:.1f} MB, besides weights and input"
-    )
+    peers = ["torch", "onnxruntime"] if options.device == "cpu" else ["torch"]
+    options.peers = peers * (options.peers or options.compiled) + ["torch.compile"] * options.compiled
+    work = Chain(options.tokens, options.blocks, options.dtype, read_back=options.read_back)
+    targets = [Target(f"speed-up over {EACH_BLOCK}", None, (f"graphc, {EACH_BLOCK}",))]
+    targets += [Target(FASTEST, None, (FASTEST,))] * bool(options.peers)
+    name = f"{options.blocks} blocks, {options.tokens} tokens, {options.dtype}"
+    (run,) = session.measure([Row(name, MODELS, work, tuple(targets), forms=("", EACH_BLOCK))], options)
+    session.end([run])
+    facts = run["rows"][0]["entries"][0]["facts"]
+    print(f"kernels a block: {facts['kernels'] / options.blocks:g}")
+    print(f"peak memory: {facts['peak bytes'] / 1e6:.1f} MB, besides weights and input")
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    harness.add_counts(parser, warmups=20, runs=10)
-    vit.add_options(parser, tokens=7200)
+    session.add_options(parser, warmups=20)
+    parser.set_defaults(quick=False, seconds=0, limit=3600)
+    parser.add_argument("--runs", dest="rounds", type=harness.positive, default=10, help="timed rounds")
+    parser.add_argument("--tokens", type=harness.positive, default=7200, help="the sequence's length")
+    parser.add_argument("--blocks", type=harness.positive, default=12, help="the chain's length")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32", help=" ")
     parser.add_argument(
         "--peers",
         action="store_true",

@@ -33,10 +33,14 @@ console = Console()
 
 @dataclass(frozen=True)
 class Contender:
-    """`run` is timed, and must wait for its work. `read` turns its result into an array, untimed."""
+    """`run` is timed, and must wait for its work. `read` turns its result into an array, untimed.
+
+    `facts` says what else is worth knowing, after the timing.
+    """
 
     run: Callable[[], object]
     read: Callable[..., object] = lambda result: result
+    facts: Callable[[], Mapping[str, object]] = dict
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,8 @@ def _processor() -> str:
     return found[1] if found else platform.machine()
 
 
-def _hardware(options: argparse.Namespace) -> str:
-    host = f"{_processor()} ({this_host().cpu}), {options.threads} threads"
+def hardware(options: argparse.Namespace) -> str:
+    host = f"{_processor()} ({this_host().cpu}), {options.threads} thread{'s' * (options.threads > 1)}"
     if options.device == "cpu":
         return host
     name = open_device(options.device).name
@@ -89,7 +93,7 @@ def start(bench: Callable[[argparse.Namespace], None], options: argparse.Argumen
         fair = {name: value for name, value in os.environ.items() if name not in _HANDICAPS}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], fair)
     try:
-        console.print(_hardware(chosen), style="bold", markup=False, highlight=False)
+        console.print(hardware(chosen), style="bold", markup=False, highlight=False)
         with threadpool_limits(chosen.threads):
             bench(chosen)
     except gc.GraphcError as error:
@@ -120,10 +124,16 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - begin
 
 
-def _turn(run: Callable[[], object], pause: float) -> float:
+def pause_on(device: str) -> float:
+    return _PAUSE if device == "cpu" else _GPU_PAUSE
+
+
+def turn(run: Callable[[], object], pause: float) -> float:
+    """The seconds that one call takes."""
     time.sleep(pause)
+    end = time.perf_counter() + _SHORTEST_TURN
     calls = [_seconds(run)]
-    while sum(calls) < _SHORTEST_TURN:
+    while time.perf_counter() < end:
         calls.append(_seconds(run))
     return statistics.median_low(calls)
 
@@ -146,7 +156,7 @@ def race(
         for _ in range(options.runs):
             for name, contender in contenders.items():
                 bar.update(task, description=f"{title}: timing {name}", refresh=True)
-                samples[name].append(_turn(contender.run, _PAUSE if options.device == "cpu" else _GPU_PAUSE))
+                samples[name].append(turn(contender.run, pause_on(options.device)))
                 bar.advance(task)
     return {name: Times(min(seconds), statistics.median(seconds)) for name, seconds in samples.items()}
 

@@ -21,7 +21,7 @@ _BUFFER_BYTES = 2**29  # far beyond any cache
 _LINE = 64  # bytes
 _STREAMS = (1, 2, 4, 8)  # places that one thread reads at once
 _PREFETCHES = (0, 1024)  # bytes ahead; 0 leaves it to the hardware
-_STEPS = 2**23  # of the multiply-add loop: some tens of milliseconds
+_FLOPS = 2**32  # for each thread in one try: some tens of milliseconds
 
 Loop = Callable[[int, int, int], None]  # (source address, target address, count)
 
@@ -76,16 +76,21 @@ def _buffer(size: int) -> NDArray[np.uint8]:
     return array
 
 
-def multiply_add_peak(threads: int, tries: int = 20) -> float:
-    """Float32 operations a second, at two for each multiply-add, in a loop that touches no memory."""
+def multiply_adds() -> Callable[[int], None]:
+    """A loop that does a given number of operations, at two for each multiply-add, and touches no memory."""
     host = this_host()
     lanes, sums = host.vector_bytes // 4, host.tile_rows * host.tile_vectors  # enough to hide the latency
     vector = f"<{lanes} x float>"
     multiply_add = f"call {vector} @llvm.fmuladd.v{lanes}f32({vector} %first0, {vector} %first0, {vector}"
     loop = _loop(vector, sums, "\n".join(f"%next{n} = {multiply_add} %sum{n})" for n in range(sums)), step=1)
-    address = (memory := _buffer(mmap.PAGESIZE)).ctypes.data
-    seconds = _best_seconds(lambda _: loop(address, address + len(memory) - _LINE, _STEPS), threads, tries)
-    return 2 * lanes * sums * _STEPS * threads / seconds
+    memory = _buffer(mmap.PAGESIZE)
+    return lambda flops: loop(memory.ctypes.data, memory[-_LINE:].ctypes.data, flops // (2 * lanes * sums))
+
+
+def multiply_add_peak(threads: int, tries: int = 20) -> float:
+    """Float32 operations a second."""
+    loop = multiply_adds()
+    return _FLOPS * threads / _best_seconds(lambda _: loop(_FLOPS), threads, tries)
 
 
 def _stream(streams: int, prefetch: int, store: str | None) -> Loop:

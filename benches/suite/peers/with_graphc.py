@@ -1,0 +1,94 @@
+"""graphc, compiled for dynamic sizes. Its other forms are there to be compared with that one."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import exports
+import numpy as np
+from harness import Contender
+
+import graphc as gc
+from graphc.nn.basic import linear
+from suite.peers import Forms
+from suite.work import Chain, Embedding, Model, Work
+
+XP = SimpleNamespace(
+    **{name: getattr(gc, name) for name in gc.__all__},
+    linear=linear,
+    permute_dims=gc.transpose,
+    ascontiguousarray=lambda x: x,  # as every result is
+)
+
+
+def _graph(work: Work, layers: Any, static: bool = False, dtype: str | None = None) -> gc.Tensor:
+    if isinstance(work, Embedding):
+        import embed
+
+        model = embed.MiniLM(embed.Config())
+        model.load_state_dict(work.weights(model))
+        return model(gc.input("ids", ("batch", "seq"), "int64"), gc.input("mask", ("batch", "seq"), "bool"))
+    if isinstance(work, Model):
+        return next(iter(gc.onnx.load(work.onnx() if static else exports.path(work.name)).outputs.values()))
+    shapes = {name: list(shape) for name, shape in work.shapes().items()}
+    for name in () if static else shapes.keys() - {"b"}:
+        shapes[name][work.dynamic_axis] = "size"
+    inputs = (gc.input(name, shape, work.dtype).astype(dtype or work.dtype) for name, shape in shapes.items())
+    return work.forward(XP, layers, *inputs)
+
+
+def _int8(weight: gc.Tensor) -> gc.Tensor:
+    layer = gc.nn.Linear(1, 1)
+    layer.weight = weight
+    return gc.nn.quantize(layer, bits=8).weight
+
+
+def forms(work: Work, options: Namespace) -> Forms:
+    layers = [{name: gc.Parameter(weight) for name, weight in layer.items()} for layer in work.layers()]
+    calls: list[Any] = work.calls()
+    if not work.from_host:
+        calls = [{name: gc.tensor(x).realize(device=options.device) for name, x in calls[0].items()}]
+    to_host = work.from_host or work.read_back
+
+    def compiled(graph: gc.Tensor, threads: int = options.threads) -> gc.Program:
+        return gc.compile(graph, options.device, threads=threads)
+
+    def facts(program: gc.Program) -> dict[str, int]:
+        found = {"kernels": program.stats.kernels}
+        if isinstance(work, Chain) and program.dims:
+            found["peak bytes"] = int(program.peak_memory(size=work.tokens))
+            for tokens in (1, 17):  # new sizes must add nothing to the count below
+                program(x=np.zeros((1, tokens, work.width), work.dtype))
+        return found | {"compilations": program.stats.compilations}
+
+    def whole(threads: int = options.threads, layers: Any = layers, **changes: Any) -> Contender:
+        program = compiled(_graph(work, layers, **changes), threads)
+        call = program if to_host else program.realize
+        run = partial(call, calls[0]) if len(calls) == 1 else lambda: [call(inputs) for inputs in calls]
+        return Contender(run, facts=partial(facts, program))
+
+    def converted(convert: Any, **changes: Any) -> Contender:
+        return whole(layers=[{name: convert(w) for name, w in layer.items()} for layer in layers], **changes)
+
+    def block_by_block() -> Contender:
+        *leading, last = (compiled(_graph(work, [layer])) for layer in layers)
+
+        def run() -> object:
+            x = calls[0]["x"]
+            for program in leading:
+                x = program.realize(x=x)
+            return last(x=x) if to_host else last.realize(x=x)
+
+        return Contender(run)
+
+    return {
+        "": whole,
+        "static": partial(whole, static=True),
+        "one thread": partial(whole, threads=1),
+        "a sync each block": block_by_block,
+        "bfloat16": partial(converted, lambda w: w.astype("bfloat16").realize(), dtype="bfloat16"),
+        "int8": partial(converted, lambda w: _int8(w) if w.ndim == 2 else w),
+    }
