@@ -17,7 +17,7 @@ from graphc.program.options import check_threads, chosen
 from graphc.program.program import Program
 from graphc.program.rehearsal import Draws, Rehearsal
 from graphc.program.rules import UserRule, checked_rules
-from graphc.report.lines import code_at
+from graphc.report.lines import code_at, full_place
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import Operand
@@ -153,7 +153,7 @@ def compare(
     return replace(
         report,
         culprit=found.culprit,
-        line="{}:{}".format(*found.origin),
+        line=full_place(found.origin),
         code=code_at(found.origin),
         accomplices=found.accomplices,
         disable=found.disable,

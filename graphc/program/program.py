@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
@@ -13,7 +14,7 @@ from graphc.errors import UsageError
 from graphc.program.definition import define
 from graphc.program.options import check_threads, chosen
 from graphc.program.rules import UserRule, apply_rules
-from graphc.report import explain, profile
+from graphc.report import explain, page, profile
 from graphc.runtime.binding import dim_value
 from graphc.runtime.compilation import Compilation
 from graphc.runtime.runner import Runner
@@ -110,20 +111,30 @@ class Program:
         sizes: dict[Any, Size] = {dim(name): dim_value(name, size) for name, size in given.items()}
         return substitute(self._runner.compilation.plan.peak_memory, sizes)
 
-    def explain(self, *, source: int | None = None) -> str:
-        """The kernels, what each fused, the rules that fired and the memory; or one kernel's `source`."""
-        if source is not None:
+    def explain(self, *, source: int | None = None, html: str | os.PathLike[str] | None = None) -> str:
+        """The kernels, what each fused, the rules that fired and the memory; or one kernel's `source`.
+
+        With `html`, it also writes a page to that path, with the graph before and after.
+        """
+        if not isinstance(html, str | os.PathLike | None):
+            raise UsageError(f"explain: html is the path of the page to write, not {html!r}")
+        if source is not None and html is None:
             return explain.source(self._runner.compilation, source)
-        return explain.as_text(self._relined(), self._firings)
+        compilation = self._relined()
+        if html is not None:
+            traces, names = (self._written.traced(), self._runner.trace), self._definition.names
+            Path(html).write_text(page.as_html(*traces, compilation, names, self._firings), "utf-8")
+        return explain.as_text(compilation, self._firings) if source is None else self.explain(source=source)
 
     def _relined(self) -> Compilation:
         """Programs of one structure share their nodes, which point to the lines of the last to be built."""
         return Compilation(replace(self._runner.compilation.recipe, graph=self._definition.traced().graph))
 
     def profile(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> profile.Profile:
-        """Run once, timing each kernel. No leaf is written."""
-        timings: list[Timing] = []
-        self._results(values, named, fetch=False, commit=False, timings=timings)
+        """Time each kernel of one run, after another that warms up. No leaf is written."""
+        for _ in range(2):
+            timings: list[Timing] = []
+            self._results(values, named, fetch=False, commit=False, timings=timings)
         return profile.measured(
             self._runner.compilation.plan, self._runner.sizes({**(values or {}), **named}), timings
         )

@@ -48,14 +48,16 @@ def _of_matmul(node: Node) -> dict[str, Any] | None:
 
 def _of_norm(node: Node) -> dict[str, Any]:
     x, eps, *rest = node.inputs
-    weight, bias, *_ = *[None] * (not node["has_weight"]), *map(_as_given, rest), None, None
+    affine = map(_as_given, rest)
+    weight, bias = next(affine) if node["has_weight"] else None, next(affine, None)
     return {"x": wrap(x), "weight": weight, "bias": bias, "eps": _number_or_tensor(eps)}
 
 
 def _of_attention(node: Node) -> dict[str, Any] | None:
     if not node["zero_if_masked"] or len(node.inputs) not in (4, 5):
         return None
-    q, k, v, scale, mask, *_ = *map(wrap, node.inputs), None
+    q, k, v, scale = map(wrap, node.inputs[:4])
+    mask = wrap(node.inputs[4]) if node.inputs[4:] else None
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "mask": mask, "causal": node["causal"]}
     if attention(**arguments, scale=scale).node is not node:
         return None

@@ -8,6 +8,10 @@ import os
 from graphc.ir.node import Origin
 
 
+def full_place(origin: Origin) -> str:
+    return f"{origin[0]}:{origin[1]}"
+
+
 def short_place(origin: Origin) -> str:
     return f"{os.path.basename(origin[0])}:{origin[1]}"
 
@@ -15,4 +19,5 @@ def short_place(origin: Origin) -> str:
 def code_at(origin: Origin) -> str:
     """The line's text. A loaded program may name any file, so only scripts and notebook cells are read."""
     path, line = origin
-    return linecache.getline(path, line).strip() if path.endswith(".py") or path in linecache.cache else ""
+    is_code = isinstance(line, int) and (path.endswith(".py") or path in linecache.cache)
+    return linecache.getline(path, line).strip() if is_code else ""

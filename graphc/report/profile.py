@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
 
 from graphc.backends.interface import Timing
 from graphc.ir.elementwise import Elementwise
+from graphc.ir.graph import walk
 from graphc.ir.structured import MATMUL, Reduce
 from graphc.report.explain import family, fused_ops
 from graphc.schedule.buffers import Launch
+from graphc.schedule.kernels import LOAD, extent, formula_of
 from graphc.schedule.plan import Plan
-from graphc.symbolic import Evaluator, Size, product
+from graphc.symbolic import Evaluator, Size, product, variables
 from graphc.tensors.attention import TILED, multiplied_inputs
 
 
@@ -22,7 +29,17 @@ class KernelTime:
     ops: str
     seconds: float
     flops: int
-    bytes: int  # of the buffers that it touches, each once
+    bytes: int  # of the parts of buffers that it touches, each once
+
+    @property
+    def gflops(self) -> float:
+        """GFLOP/s."""
+        return self.flops / max(self.seconds, 1e-9) / 1e9
+
+    @property
+    def gbps(self) -> float:
+        """GB/s."""
+        return self.bytes / max(self.seconds, 1e-9) / 1e9
 
 
 @dataclass(frozen=True)
@@ -35,11 +52,23 @@ class Profile:
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
 
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for Perfetto or chrome://tracing. It has the kernels end to end, without gaps."""
+        starts = accumulate((row.seconds for row in self.kernels), initial=0.0)
+        events = [
+            {
+                **{"name": row.ops, "cat": row.family, "ph": "X", "pid": 0, "tid": 0},
+                **{"ts": start * 1e6, "dur": row.seconds * 1e6},
+                "args": {"launch": row.launch, "GFLOP/s": row.gflops, "GB/s": row.gbps},
+            }
+            for start, row in zip(starts, self.kernels)
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
+
     def __repr__(self) -> str:
         lines = [f"{'':>4}  {'kernel':<9} {'ms':>9} {'GFLOP/s':>9} {'GB/s':>8}  ops"]
         for row in self.kernels:
-            flops, traffic = (amount / max(row.seconds, 1e-9) / 1e9 for amount in (row.flops, row.bytes))
-            figures = f"{row.seconds * 1e3:>9.3f} {flops:>9.1f} {traffic:>8.1f}"
+            figures = f"{row.seconds * 1e3:>9.3f} {row.gflops:>9.1f} {row.gbps:>8.1f}"
             lines.append(f"{row.launch:>4}  {row.family:<9} {figures}  {row.ops}")
         return "\n".join([*lines, f"{'':>4}  {'total':<9} {self.seconds * 1e3:>9.3f}"])
 
@@ -57,12 +86,24 @@ def _flops(launch: Launch, sizes: Evaluator) -> int:
     return sizes(total)
 
 
+def _bytes(launch: Launch, sizes: Evaluator) -> int:
+    """A kernel that gathers from a table, or writes a row of a cache, touches only that much of it."""
+    kernel = launch.kernel
+    loops = {axis for axes in kernel.axis_groups.values() for axis in axes}
+    touched: Counter[int] = Counter()
+    if not any(variables(axis.extent) & loops for axis in loops):
+        own_sizes = kernel.sizes_at(sizes.shape(launch.sizes))
+        for load in (node for node in kernel.nodes if node.op is LOAD):
+            moving = variables(*map(formula_of, walk([load]))) & loops
+            touched[load["slot"]] += own_sizes(extent(tuple(moving))) * load.dtype.itemsize
+    wholes = (sizes(buffer.nbytes) for buffer in launch.buffers)
+    return sum(min(whole, touched.get(slot, whole)) for slot, whole in enumerate(wholes))
+
+
 def measured(plan: Plan, sizes: Evaluator, timings: Sequence[Timing]) -> Profile:
     def row(timing: Timing) -> KernelTime:
         launch = plan.launches[timing.launch]
-        touched = sum(sizes(buffer.nbytes) for buffer in launch.buffers)
-        return KernelTime(
-            timing.launch, family(launch), fused_ops(launch), timing.seconds, _flops(launch, sizes), touched
-        )
+        work = _flops(launch, sizes), _bytes(launch, sizes)
+        return KernelTime(timing.launch, family(launch), fused_ops(launch), timing.seconds, *work)
 
     return Profile([row(timing) for timing in timings])

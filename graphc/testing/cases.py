@@ -6,6 +6,7 @@ Sizes all differ and fill no vector or tile evenly, so that swapped axes and rag
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -175,9 +176,7 @@ _add("gated_silu", lambda gate, up: activations.silu(gate) * up, [_X, _X], _MODE
 _add("embedding", indexing.embedding, [_IDS % 50, (50, 37)], _MODEL, weights=1)
 _add("kv_append", _kv_append, [(4, 24, 32), (4, "n", 32)], _MODEL)
 _add("attention", attention, [_HEADS, (4, 70, 32), (4, 70, 32)], _MODEL)
-_add(
-    "attention_causal", lambda *qkv: attention(*qkv, causal=True), [_HEADS, (2, 70, 32), (2, 70, 32)], _MODEL
-)
+_add("attention_causal", partial(attention, causal=True), [_HEADS, (2, 70, 32), (2, 70, 32)], _MODEL)
 _add(
     "attention_masked", lambda q, k, v, m: attention(q, k, v, m > 0), [*[_HEADS] * 3, ("tokens",) * 2], _MODEL
 )

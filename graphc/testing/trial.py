@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -170,6 +171,8 @@ def measure(trials: Sequence[Trial], device: Device) -> list[tuple[float, float]
     updates = {leaf: value for trial in trials for leaf, value in trial.definition.updates.items()}
     program = Rehearsal(trace(outputs, updates), device, frozenset(), trials[0].draws)
     found = program.results(program.own(trials[0].case.dims))
-    in_order = (found.pop(at) for at in range(len(outputs)))
-    owns = [{at: next(in_order) for at in range(len(trial.definition.outputs))} for trial in trials]
-    return [trial.worst({**found, **own}) for trial, own in zip(trials, owns)]
+    in_order = iter([found.pop(at) for at in range(len(outputs))])
+    return [
+        trial.worst(found | dict(enumerate(islice(in_order, len(trial.definition.outputs)))))
+        for trial in trials
+    ]

@@ -1,5 +1,7 @@
 """What a program says about itself."""
 
+import json
+
 import networkx
 import numpy as np
 import pytest
@@ -87,3 +89,29 @@ def test_to_networkx_follows_the_data():
     graph = gc.compile(gc.sin(shared) + gc.cos(shared), optimize=False).to_networkx()
     named = networkx.relabel_nodes(graph, dict(graph.nodes(data="ops")))
     assert set(named.edges) == {("exp", "sin"), ("exp", "cos"), ("sin", "add"), ("cos", "add")}
+
+
+def test_programs_that_share_a_compilation_show_their_own_lines():
+    first = gc.compile(gc.softmax(gc.input("x", (2, 3)) / 2), "reference")
+    second = gc.compile(gc.softmax(gc.input("x", (2, 3)) / 2), "reference")
+    lines = [int(p.to_networkx().nodes[0]["line"].partition(":")[2]) for p in (first, second, first)]
+    assert lines[0] == lines[1] - 1 == lines[2]
+    assert f"test_inspection.py:{lines[1]}]" in second.explain()
+
+
+def test_profile_counts_only_the_bytes_that_a_kernel_touches():
+    table, cache = gc.tensor(np.ones((1000, 8), "float32")), gc.tensor(np.ones((500, 8), "float32"))
+    rows, past = table[gc.input("ids", (3,), "int64")], gc.dim("past")
+    program = gc.compile((), updates={cache: cache.at[past : past + 3].set(rows)})
+    last = program.profile(ids=[5, 6, 7], past=9).kernels[-1]
+    assert last.bytes == 3 * 8 + 2 * 3 * 8 * 4
+    assert last.gbps == last.bytes / last.seconds / 1e9
+
+
+def test_a_profile_is_written_as_a_chrome_trace(tmp_path):
+    profile = gc.compile(two_layers()).profile(x=np.ones((10, 64)))
+    profile.export_chrome_trace(tmp_path / "trace.json")
+    first, second = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert (first["ph"], first["name"], first["ts"]) == ("X", "matmul, tanh", 0)
+    assert second["ts"] == first["dur"] == profile.kernels[0].seconds * 1e6
+    assert second["args"]["GFLOP/s"] == profile.kernels[1].gflops

@@ -1,0 +1,113 @@
+"""The page that `explain` writes, in a headless browser."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import graphc as gc
+
+HOSTILE = "</script><img src=x onerror=document.title='hit'><!-- $data & \u2028é"
+FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+FLAGS += " --disable-component-update --disable-sync --window-size=1400,900 --dump-dom"
+
+
+def explained(folder, program):
+    """What visit.js finds as it clicks its way through the program's page."""
+    page = folder / "page.html"
+    assert program.explain(html=page) == program.explain()
+    with page.open("a", encoding="utf-8") as file:
+        file.write(f"<script>{Path(__file__).with_name('visit.js').read_text('utf-8')}</script>")
+    browser = next(filter(shutil.which, ["chromium", "chromium-browser", "google-chrome"]), None)
+    assert browser, "this test needs Chromium, which `make test` installs"
+    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
+    command = [browser, *FLAGS.split(), *as_root, f"--user-data-dir={folder / 'profile'}", page.as_uri()]
+    dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+    return json.loads(html.unescape(re.search("<output>(.*)</output></body>", dom, re.DOTALL)[1]))
+
+
+@pytest.fixture(scope="module")
+def model():
+    @gc.rule(op="tanh", name="<b>rule</b>")
+    def by_sigmoid(x):
+        return 2 * gc.sigmoid(2 * x) - 1
+
+    x = gc.input(HOSTILE, ("batch", "<i>seq</i>", 16))
+    for _ in range(12):
+        x = gc.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()(x)
+    return gc.compile({HOSTILE: gc.tanh(x.sum(1))}, rules=[by_sigmoid])
+
+
+@pytest.fixture(scope="module")
+def seen(model, tmp_path_factory):
+    return explained(tmp_path_factory.mktemp("page"), model)
+
+
+def test_twelve_layers_fold_into_a_screen_or_two_and_unfold(model, seen):
+    folded, unfolded = seen["folded"], seen["unfolded"]
+    before, after = (int(re.search(r"\d+", text)[0]) for text in seen["folds"])
+    assert before == 12 and after >= 11  # a layer's first or last kernel may be fused with its neighbour
+    assert folded["height"] < 1500 and folded["kernels"] <= 16 and folded["ops"] <= 50
+    assert unfolded["kernels"] == model.stats.kernels and unfolded["ops"] > 250
+    assert seen["refolded"] == folded
+
+
+def test_every_row_has_its_dot_and_its_edges(seen):
+    for state in (seen["folded"], seen["unfolded"]):
+        assert state["dots"] == state["ops"] + state["kernels"] + 2 and state["strayDots"] == 0
+        assert state["edges"] > state["dots"]
+
+
+def test_the_graph_is_shown_before_and_after(seen):
+    assert {"tanh", "layer_norm", "attention"} <= set(seen["before"]) and "sigmoid" not in seen["before"]
+    assert {"sigmoid", "attention"} <= set(seen["after"]) and "tanh" not in seen["after"]
+
+
+def test_a_click_shows_shapes_and_source(model, seen):
+    assert "float32[batch, 16]" in seen["op"] and "test_page.py:" in seen["op"]
+    assert "gc.tanh(x.sum(1))" in seen["op"]
+    launch = int(re.match(r"Kernel (\d+): attention", seen["kernel"])[1])
+    assert seen["source"] == model.explain(source=launch) and seen["litEdges"] >= 2
+    assert str(model.peak_memory()) in seen["overview"]
+
+
+def test_names_stay_text(seen):
+    assert seen["before"][0] == HOSTILE and seen["before"][-1] == f"output[{HOSTILE!r}]"
+    assert "<b>rule</b>" in seen["overview"] and "<i>seq</i>" in seen["kernel"]
+    assert seen["markup"] == 0 and seen["title"] != "hit"
+
+
+def test_the_page_asks_for_nothing_else(model, seen, tmp_path):
+    model.explain(html=str(tmp_path / "page.html"))
+    assert seen["requests"] == 0 and "default-src 'none'" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_every_kind_of_program_has_a_page(device, tmp_path):
+    x, state = gc.input("x", ("n",)), gc.tensor([1.0])
+    outputs = [x, gc.ones(3), state, gc.sort(x), gc.random.uniform(()), x[gc.arange(2)]]
+    for program in (gc.compile((), device), gc.compile(outputs, device, updates={state: gc.zeros(1)})):
+        program.explain(html=tmp_path / "page.html")
+        data = json.loads(re.search('json">(.*?)</script>', (tmp_path / "page.html").read_text("utf-8"))[1])
+        assert len(data["sourceOfLaunch"]) == program.stats.kernels
+    for column in (data["written"], data["compiled"]):
+        assert sum(row["kind"] == "output" for row in column["rows"]) == len(outputs)
+        assert all(source < at for at, row in enumerate(column["rows"]) for source in row["reads"])
+
+
+def test_a_file_that_is_no_script_is_not_quoted(tmp_path):
+    (tmp_path / "secret.txt").write_text("hush-hush")
+    y = gc.exp(gc.input("x", (2,)))
+    y.node.origin = (str(tmp_path / "secret.txt"), 1)  # as a loaded program's may be
+    gc.compile(y, "reference").explain(html=tmp_path / "page.html")
+    text = (tmp_path / "page.html").read_text("utf-8")
+    assert "secret.txt:1" in text and "hush-hush" not in text
+
+
+def test_html_is_a_path():
+    with pytest.raises(gc.UsageError, match="path of the page"):
+        gc.compile((), "reference").explain(html=True)
