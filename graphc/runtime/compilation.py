@@ -14,10 +14,11 @@ from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
+from graphc.runtime.huge_pages import moved_onto_huge_pages
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
-from graphc.tensors.storage import Contents
+from graphc.tensors.storage import HOST, Contents
 
 _DERIVED_KEPT = 4  # for each weight
 # Everything that `disable` can name. With all of it off, a program is unoptimized.
@@ -89,6 +90,7 @@ class Compilation:
         if kept_versions != versions:
             held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
             (buffer,) = self.at(Evaluator({}), threads).run(held, {}, fetch=False).outputs
+            buffer = moved_onto_huge_pages(buffer) if self.recipe.device.memory is HOST else buffer
         derived[self.recipe] = versions, buffer
         for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves
             derived.pop(stale, None)
