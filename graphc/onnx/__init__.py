@@ -15,16 +15,23 @@ if TYPE_CHECKING:
 __all__ = ["Model", "UnsupportedError", "load"]
 
 
-def load(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
+def load(
+    source: str | os.PathLike[str] | bytes | ModelProto,
+    *,
+    dims: Mapping[str, int] | None = None,
+    constants: Mapping[str, object] | None = None,
+) -> Model:
     """An ONNX model, from its path, its bytes or a `ModelProto`. Compile its `outputs`.
 
-    Named dims become dynamic dims. `UnsupportedError` lists everything in the model that graphc cannot run.
+    Named dims become dynamic dims, unless `dims` fixes them. `constants` fixes the values of inputs, such as
+    one that chooses a branch. `UnsupportedError` lists everything in the model that graphc cannot run.
     """
     needed("onnx", "gc.onnx.load")
-    from graphc.onnx.importer import imported
+    from graphc.onnx.importer import imported, shapes_with
     from graphc.onnx.reading import Source
 
-    return imported(Source(source))
+    opened = Source(source)
+    return imported(opened, constants, shapes_with(opened, dims or {}))
 
 
 def from_torch(

@@ -26,7 +26,7 @@ from graphc.ir.sources import FORMULA, LEAF, REQUIRE, constant
 from graphc.ir.structured import GATHER, Composite, Reduce
 from graphc.ir.views import CONCAT, View
 from graphc.onnx.model import DataDependentError, UnsupportedError
-from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest
+from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest, variables
 from graphc.tensors import Tensor, creation, shapes
 from graphc.tensors.operands import scalar, wrap
 from graphc.tensors.storage import HOST
@@ -227,15 +227,17 @@ def folded(x: Tensor) -> Tensor:
 
 def dependence_on(x: Tensor, what: str) -> UnsupportedError:
     """The refusal for a `what` that must be known at import, and is not."""
-    leaves = [node["storage"] for node in walk([x.node]) if node.op is LEAF]
+    nodes = walk([x.node])
+    leaves = [node["storage"] for node in nodes if node.op is LEAF]
     if inputs := [storage.name for storage in leaves if storage.name]:
-        names = ", ".join(map(repr, inputs))
-        return DataDependentError(
-            f"a shape depends on data: the {what} comes from the values of {names}", inputs
-        )
+        names = ", ".join(map(repr, inputs[:4])) + ", ..." * (len(inputs) > 4)
+        return DataDependentError(f"the {what} depends on data ({names}), which no shape or branch may", inputs)
     if any(storage.random for storage in leaves):
-        return DataDependentError(f"a shape depends on data: the {what} is random")
-    return UnsupportedError(f"the {what} depends on dynamic dims in a way that graphc cannot follow")
+        return DataDependentError(f"the {what} depends on random data, which no shape or branch may")
+    if dims := variables(*(formula for node in nodes for formula in node.formulas)):
+        names = ", ".join(sorted(repr(str(name)) for name in dims))
+        return UnsupportedError(f"the {what} must be fixed, but depends on {names}; give load their dims=", ())
+    return UnsupportedError(f"the {what} is made by too large a computation, or by an index out of range")
 
 
 def _listed(given: Given, what: str, allowed: tuple[type, ...]) -> list[Any]:

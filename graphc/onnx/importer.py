@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any
 
-from onnx import ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
-from graphc.errors import FormatError
-from graphc.ir.dtypes import Array, DType
+from graphc.errors import UsageError
+from graphc.ir.dtypes import DType
 from graphc.ir.graph import walk
 from graphc.ir.sources import REQUIRE, SHAPED_BY
 from graphc.onnx.folding import literal
@@ -18,12 +20,14 @@ from graphc.onnx.model import DataDependentError, Model, UnsupportedError
 from graphc.onnx.reading import Source, dtype_of
 from graphc.symbolic import Dim, Size, dim, substitute, variables
 from graphc.tensors import Tensor, creation
+from graphc.runtime.binding import dim_value
+from graphc.tensors.data import array_for
 from graphc.tensors.operands import apply, fit
 
 _NAMES_SHOWN = 8
 
 
-def declared_dtype(info: ValueInfoProto) -> DType:
+def _declared_dtype(info: ValueInfoProto) -> DType:
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
         raise UnsupportedError(f"it has the type {str(kind).removesuffix('_type')}, and not tensor")
     return dtype_of(info.type.tensor_type.elem_type)
@@ -32,7 +36,7 @@ def declared_dtype(info: ValueInfoProto) -> DType:
 def _declared_shape(info: ValueInfoProto) -> list[Size]:
     """A dim's name is only a label, whatever it looks like. A dim without one is a dim of its own."""
     if not info.type.tensor_type.HasField("shape"):
-        raise UnsupportedError("the model does not say how many axes it has")
+        raise UnsupportedError("the model does not say how many axes it has", ())
     return [
         axis.dim_value
         if axis.HasField("dim_value") and axis.dim_value >= 0
@@ -49,9 +53,11 @@ def _report(source: Source, refusals: Sequence[tuple[str, str, UnsupportedError]
     for (what, why), names in groups.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
         lines.append(f"  {repr(what)[1:-1]} {', '.join(list(names)[:_NAMES_SHOWN])}{more}: {why}")
-    if dependent := [error.inputs for _, _, error in refusals if isinstance(error, DataDependentError)]:
-        return DataDependentError("\n".join(lines), frozenset().union(*dependent))
-    return UnsupportedError("\n".join(lines))
+    cures = [error.cure for _, _, error in refusals if error.cure is not None]
+    is_dependent = any(isinstance(error, DataDependentError) for _, _, error in refusals)
+    return (DataDependentError if is_dependent else UnsupportedError)(
+        "\n".join(lines), frozenset().union(*cures) if len(cures) == len(refusals) else None
+    )
 
 
 def _equal_dims(outputs: Iterable[Tensor], order: Sequence[Dim]) -> dict[Dim, Size]:
@@ -79,48 +85,76 @@ def _relabelled(x: Tensor, equal: Mapping[Dim, Size]) -> Tensor:
     return fit(x, shape, f"input {x.name!r} is declared as {x.shape}, which the model uses as {shape}")
 
 
+def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """Older files list their weights among the inputs too."""
+    weights = {proto.name for proto in (*graph.initializer, *(item.values for item in graph.sparse_initializer))}
+    return [info for info in graph.input if info.name not in weights]
+
+
+class _Importer:
+    def __init__(self, source: Source) -> None:
+        self._source, self._graph, self._interpreter = source, source.model.graph, Interpreter(source)
+        self._values = self._interpreter.initializers(self._graph)
+        self.inputs: dict[str, Tensor] = {}
+
+    @contextmanager
+    def _refusing(self, what: str, name: str, values: dict[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            values[name] = REFUSED
+            self._interpreter.refusals.append((what, name, error))
+
+    def declare(self, constants: Mapping[str, object], shapes: Mapping[str, Sequence[Size]]) -> None:
+        for info in fed_inputs(self._graph):
+            with self._refusing("input", name := info.name, self._values):
+                dtype = _declared_dtype(info)
+                if name in constants:
+                    self._values[name] = literal(array_for(constants[name], dtype, f"the constant {name!r}"))
+                else:
+                    shape = list(shapes[name]) if name in shapes else _declared_shape(info)
+                    self.inputs[name] = creation.input(name, shape, dtype)
+
+    def outputs(self, equal: Mapping[Dim, Size]) -> dict[str, Tensor]:
+        inputs = {name: _relabelled(x, equal) for name, x in self.inputs.items()}
+        results = dict(zip((info.name for info in self._graph.output), self._interpreter.run(self._values | inputs)))
+        for info in self._graph.output:
+            with self._refusing("output", info.name, results):
+                if info.type.tensor_type.elem_type:
+                    _declared_dtype(info)
+                if not isinstance(results[info.name], Tensor) and results[info.name] is not REFUSED:
+                    raise UnsupportedError("it is a sequence or an optional value, and not a tensor")
+        if any(x is REFUSED for x in (*results.values(), *(self._values.get(info.name) for info in self._graph.input))):
+            raise _report(self._source, self._interpreter.refusals)
+        # A program takes every input, also one that only lends its shape.
+        taken = reduce(partial(apply, SHAPED_BY), inputs.values(), creation.zeros(()))
+        return {name: apply(SHAPED_BY, x, taken) for name, x in results.items()}
+
+
+def shapes_with(source: Source, dims: Mapping[str, int]) -> dict[str, list[Size]]:
+    """The inputs' shapes, with these dims fixed."""
+    shaped = (info for info in fed_inputs(source.model.graph) if info.type.tensor_type.HasField("shape"))
+    declared = {info.name: _declared_shape(info) for info in shaped}
+    names = sorted({str(size) for shape in declared.values() for size in shape if isinstance(size, Dim)})
+    if unknown := [name for name in dims if name not in names]:
+        raise UsageError(f"load: the model has no dim {unknown[0]!r}; its dims are {names}")
+    sizes: dict[Dim, Size] = {dim(name): dim_value(name, size) for name, size in dims.items()}
+    return {name: [substitute(size, sizes) for size in shape] for name, shape in declared.items()}
+
+
 def imported(
     source: Source,
-    constants: Mapping[str, Array] | None = None,
+    constants: Mapping[str, object] | None = None,
     shapes: Mapping[str, Sequence[Size]] | None = None,
 ) -> Model:
     """`constants` stand in for some inputs, and `shapes` for what the model declares of others."""
-    graph, interpreter = source.model.graph, Interpreter(source)
-    values = interpreter.initializers(graph) | {name: literal(x) for name, x in (constants or {}).items()}
-    inputs: dict[str, Tensor] = {}
-    for info in (info for info in graph.input if info.name not in values):
-        try:
-            dtype = declared_dtype(info)
-            shape = shapes[info.name] if shapes and info.name in shapes else _declared_shape(info)
-            inputs[info.name] = creation.input(info.name, list(shape), dtype)
-        except UnsupportedError as error:
-            values[info.name] = REFUSED
-            interpreter.refusals.append(("input", info.name, error))
-
-    def outputs_with(equal: Mapping[Dim, Size]) -> list[Any]:
-        results = interpreter.run(values | {name: _relabelled(x, equal) for name, x in inputs.items()})
-        for at, info in enumerate(graph.output):
-            try:
-                if info.type.tensor_type.elem_type or not (
-                    info.type.HasField("tensor_type")
-                    or results[at] is REFUSED
-                    or isinstance(results[at], Tensor)
-                ):
-                    declared_dtype(info)
-            except UnsupportedError as error:
-                results[at] = REFUSED
-                interpreter.refusals.append(("output", info.name, error))
-        if any(x is REFUSED for x in results):
-            raise _report(source, interpreter.refusals)
-        if not all(isinstance(x, Tensor) for x in results):
-            raise FormatError(f"{source.name}: an output that is declared as a tensor is not one")
-        return results
-
+    names = [info.name for info in fed_inputs(source.model.graph)]
+    if unknown := [name for name in constants or () if name not in names]:
+        raise UsageError(f"load: the model has no input {unknown[0]!r}; its inputs are {names}")
+    importer = _Importer(source)
+    importer.declare(constants or {}, shapes or {})
+    outputs = importer.outputs({})
     # Two labels for one size would stand between ops as checks, and keep them from being recognised.
-    order = list(dict.fromkeys(size for x in inputs.values() for size in x.shape if isinstance(size, Dim)))
-    outputs = outputs_with({})
-    if equal := _equal_dims(outputs, order):
-        outputs = outputs_with(equal)
-    for x in inputs.values():  # a program takes every input, also one that only lends its shape
-        outputs = [apply(SHAPED_BY, output, _relabelled(x, equal)) for output in outputs]
-    return Model(inputs, {info.name: output for info, output in zip(graph.output, outputs)})
+    sizes = (size for x in importer.inputs.values() for size in x.shape)
+    equal = _equal_dims(outputs.values(), [size for size in dict.fromkeys(sizes) if isinstance(size, Dim)])
+    return Model(importer.inputs, importer.outputs(equal) if equal else outputs)

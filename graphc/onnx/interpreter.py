@@ -169,7 +169,7 @@ class Interpreter:
             if later and later.since_version != schema.since_version:
                 raise UnsupportedError(f"opset {frame.opsets.get('')} is too old; convert the model to 11")
         has_body = schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-        if not (lowering or has_body) or not (schema or domain):
+        if not (lowering or has_body):
             raise UnsupportedError("graphc does not have this op")
         if any(value is REFUSED for value in inputs):
             for graph in (item.g for item in given.values() if item.type == AttributeProto.GRAPH):

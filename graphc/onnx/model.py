@@ -21,13 +21,14 @@ class Model:
 class UnsupportedError(FormatError, NotImplementedError):
     """A model is valid, but uses something that graphc cannot run."""
 
+    def __init__(self, message: str, cure: Iterable[str] | None = None) -> None:
+        super().__init__(message)
+        # If fixed dims would lift the refusal: the inputs that must also be constants.
+        self.cure = None if cure is None else frozenset(cure)
+
 
 class DataDependentError(UnsupportedError, ShapeError):
-    """A shape depends on data. It would not, if these `inputs` were constants."""
-
-    def __init__(self, message: str, inputs: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.inputs = frozenset(inputs)
+    """A shape, a branch or a loop depends on data."""
 
 
 class _MissingPackageError(GraphcError, ModuleNotFoundError):

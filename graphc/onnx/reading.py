@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -17,18 +18,10 @@ from graphc.ir.dtypes import Array, DType
 from graphc.onnx.folding import literal
 from graphc.onnx.model import UnsupportedError
 from graphc.tensors import Tensor, creation
+from graphc.weights import foreign
 
 NEWEST_OPSET = 29
 _LARGEST_FILE = 2**31  # protobuf's limit; larger models keep their weights in external data
-_OTHER_FORMATS = {
-    b"version https://git-lfs": "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
-    b"PK\x03\x04": "it is a zip archive, such as torch.save writes; gc.from_torch takes a PyTorch module",
-    **{bytes([0x80, protocol]): "it is a pickle, not an ONNX model" for protocol in range(2, 6)},
-    b"GGUF": "it is a GGUF file, not an ONNX model",
-    b"\x93NUMPY": "it is a NumPy .npy file, not an ONNX model",
-    b"\x89HDF": "it is an HDF5 file, not an ONNX model",
-    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
-}
 
 
 class Narrow(Tensor):
@@ -72,15 +65,12 @@ def bits_of(element_type: int) -> int:
     return int(ml_dtypes.iinfo(dtype).bits if "int" in name else ml_dtypes.finfo(dtype).bits)
 
 
-def _what_is_wrong(data: bytes) -> str:
-    if not data:
-        return "the file is empty"
-    if data[8:10] == b'{"':
-        return "it is a safetensors file, not an ONNX model; see gc.load_weights and gc.load"
-    if data[0] == 0x08:  # the tag of a model's first field
-        return f"the file is truncated or damaged: it has {len(data):,} bytes"
-    others = (what for magic, what in _OTHER_FORMATS.items() if data.startswith(magic))
-    return next(others, "it is not an ONNX model")
+def _what_is_wrong(start: bytes, size: int) -> str:
+    if other := foreign.mistaken_for(start, "an ONNX model"):
+        return other
+    if start[0] != 0x08:  # the tag of a model's first field
+        return "it is not an ONNX model"
+    return f"the file is truncated or damaged: it has {size:,} bytes"
 
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -96,10 +86,10 @@ class Source:
         if self._path:
             if self._path.is_dir():
                 raise FormatError(f"{self.name}: it is a folder; give the path of the .onnx file in it")
-            with self._path.open("rb") as stream:
-                source = stream.read(64 if self._path.stat().st_size >= _LARGEST_FILE else -1)
-        if isinstance(source, bytes):
-            source = self._parsed(source)
+            size = self._path.stat().st_size
+            source = self._parsed(self._path.read_bytes() if size < _LARGEST_FILE else foreign.start_of(self._path), size)
+        elif isinstance(source, bytes):
+            source = self._parsed(source, len(source))
         if not isinstance(source, onnx.ModelProto):
             raise UsageError(f"load: it takes a path, bytes or a ModelProto, not a {type(source).__name__}")
         self.model = source
@@ -113,7 +103,7 @@ class Source:
                     "be read here; upgrade onnx and graphc, or export the model for an older opset"
                 )
 
-    def _parsed(self, data: bytes) -> onnx.ModelProto:
+    def _parsed(self, data: bytes, size: int) -> onnx.ModelProto:
         try:
             model = onnx.ModelProto.FromString(data)
             # A file that is cut between two fields still parses. The opsets come after the graph.
@@ -121,35 +111,24 @@ class Source:
                 return model
         except DecodeError:
             pass
-        raise FormatError(f"{self.name}: {_what_is_wrong(data)}")
-
-    def _external_path(self, location: str, what: str) -> Path:
-        if self._path is None:
-            raise FormatError(f"{what} is in the external file {location!r}; load the model by its path")
-        # A model hub's cache links each of a model's files into one folder of blobs.
-        folders = self._path.parent.resolve(), self._path.resolve().parent
-        path = Path(os.path.realpath(self._path.parent / location.replace("\0", "?")))
-        strays = Path(location).is_absolute() or ".." in Path(location).parts
-        if strays or not (path.is_relative_to(folders[0]) or path.parent == folders[1]):
-            raise FormatError(f"{what} is in {location!r}, which is outside the model's folder")
-        if not os.path.isfile(path):
-            raise FormatError(f"{what} is in the external file {location!r}, which is missing")
-        return path
+        raise FormatError(f"{self.name}: {_what_is_wrong(data, size)}")
 
     def _external(self, proto: TensorProto, size: int, what: str) -> bytes:
         entries = {entry.key: entry.value for entry in proto.external_data}
-        location, offset = entries.get("location", ""), entries.get("offset", "0")
-        path = self._external_path(location, what)
-        if not offset.isdecimal() or entries.get("length", "0") not in ("0", str(size)):
-            raise FormatError(f"{what} takes {size:,} bytes, which does not fit its entry {entries}")
+        location, offset = str(entries.get("location", "")), entries.get("offset", "0")
+        what = f"{what} is in the external file {location!r}"
+        if self._path is None:
+            raise FormatError(f"{what}; load the model by its path")
+        path = foreign.beside(self._path, location, "external data")
+        if not os.path.isfile(path):
+            raise FormatError(f"{what}, which is missing")
+        if not re.fullmatch("[0-9]{1,19}", str(offset)) or entries.get("length", "0") not in ("0", str(size)):
+            raise FormatError(f"{what}, but its entry {entries} does not fit the {size:,} bytes of its shape")
+        start, held = foreign.start_of(path), path.stat().st_size
+        if int(offset) + size > held or start.startswith(b"version https://git-lfs"):
+            short = f"it is truncated: it has {held:,} bytes, and the tensor ends at {int(offset) + size:,}"
+            raise FormatError(f"{what}, but {foreign.mistaken_for(start, 'tensor data') or short}")
         with path.open("rb") as stream:
-            if stream.read(32).startswith(pointer := b"version https://git-lfs"):
-                raise FormatError(f"{what} is in {location!r}, but {_OTHER_FORMATS[pointer]}")
-            if int(offset) + size > path.stat().st_size:
-                raise FormatError(
-                    f"{what} ends at byte {int(offset) + size:,} of {location!r}, "
-                    f"but that file is truncated: it has {path.stat().st_size:,} bytes"
-                )
             stream.seek(int(offset))
             return stream.read(size)
 

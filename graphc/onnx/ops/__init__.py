@@ -1,5 +1,20 @@
 """The ONNX ops, by family. Importing this fills the registry."""
 
-from graphc.onnx.ops import activations, elementwise, indexing, norms, products, reductions, shapes, windows
-
-__all__ = ["activations", "elementwise", "indexing", "norms", "products", "reductions", "shapes", "windows"]
+from graphc.onnx.ops import (  # noqa: F401
+    activations,
+    attention,
+    control,
+    elementwise,
+    indexing,
+    norms,
+    onnxruntime,
+    products,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    signal,
+    windows,
+)

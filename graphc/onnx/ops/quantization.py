@@ -1,0 +1,178 @@
+"""Quantized weights and activations."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto
+
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.onnx import folding
+from graphc.onnx.model import UnsupportedError
+from graphc.onnx.ops.shapes import along
+from graphc.onnx.ops.windows import Ints, Windows, correlated
+from graphc.onnx.reading import bits_of, dtype_of, element_type_of, narrowed, numpy_dtype, type_name
+from graphc.onnx.registry import Call, op
+from graphc.symbolic import ceil_div
+from graphc.tensors import Tensor, creation, maths, quantized, shapes
+from graphc.tensors.operands import as_axis, cast
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or zero point, ready to broadcast: for all of `x`, for each place on an axis, or by blocks."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    axis = as_axis(axis, x.ndim, "the scale")
+    if not block_size:
+        return along(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
+    return shapes.repeat(parameter, block_size, axis)[(slice(None),) * axis + (slice(x.shape[axis]),)]
+
+
+def centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    wide = cast(x, dtypes.float32 if dtypes.is_float(x.dtype) else dtypes.int32)
+    return wide if zero is None else wide - cast(_spread(zero, x, axis, block_size), wide.dtype)
+
+
+def _inner_axis(scale: Tensor, axis: int, block_size: int, call: Call) -> int | None:
+    """The axis that products sum a weight matrix over, if only products read it and its groups lie along it."""
+    found = set()
+    for reader in call.readers[call.outputs[0]]:
+        is_turned = any(item.name == "transB" and item.i for item in reader.attribute)
+        is_product = reader.op_type in ("MatMul", "Gemm") and reader.input[1] == call.outputs[0]
+        found.add(1 if reader.op_type == "Transpose" else int(is_turned) if is_product else None)
+    inner = found.pop() if len(found) == 1 else None
+    return inner if scale.size == 1 or inner == (axis % 2 if block_size else 1 - axis % 2) else None
+
+
+def _as_product_weight(
+    x: Tensor, scale: Tensor, zero: Tensor | None, inner: int, block_size: int, dtype: DType
+) -> Tensor | None:
+    """A constant matrix in the form that products dequantise as they go: rows of unsigned, packed codes."""
+    bits, codes, scales = bits_of(element_type_of(x)), folding.fixed(x), folding.fixed(scale)
+    zeros = np.zeros(()) if zero is None else folding.fixed(zero)
+    if codes is None or scales is None or zeros is None or bits not in (4, 8) or not dtypes.is_integer(x.dtype):
+        return None
+    codes, scales, zeros = (part.T if inner == 0 else part for part in (codes, scales, zeros))
+    (rows, size), middle = codes.shape, 2 ** (bits - 1)
+    group = block_size or size + size % 2 * (bits == 4)
+    if not codes.size or group * bits % 8:
+        return None
+    shift, groups = middle * (x.dtype == dtypes.int8), ceil_div(size, group)
+    codes = np.pad(codes.view(np.uint8) + np.uint8(shift), [(0, 0), (0, groups * group - size)])
+    scales, zeros = (
+        np.broadcast_to(part[:, None] if part.ndim == 1 else part, (rows, groups)) for part in (scales, zeros)
+    )
+    zeros = (zeros.astype(np.int32) + shift).astype(np.uint8)
+    weight = quantized.dequantize(
+        codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4,
+        creation.tensor(scales),
+        None if (zeros == middle).all() else zeros,
+        bits=bits,
+        size=size,
+        dtype=dtype,
+    )
+    return weight.T if inner == 0 else weight
+
+
+@op("DequantizeLinear")
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    call: Call,
+) -> Tensor:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    inner = _inner_axis(scale, axis, block_size, call) if x.ndim == 2 else None
+    weight = None if inner is None else _as_product_weight(x, scale, zero, inner, block_size, dtype)
+    if weight is not None:
+        return weight
+    steps = cast(centred(x, zero, axis, block_size), dtypes.float32)
+    return cast(steps * cast(_spread(scale, x, axis, block_size), dtypes.float32), dtype)
+
+
+def _rounded(steps: Tensor, zero: Tensor | int, element_type: int) -> Tensor:
+    name = type_name(element_type)
+    if "int" not in name:
+        raise UnsupportedError(f"graphc has no {name} type")
+    codes, dtype = cast(steps.round(), dtypes.float32) + zero, numpy_dtype(element_type)
+    if dtype in dtypes.ALL:
+        return codes.astype(dtype)  # it saturates
+    limits = ml_dtypes.iinfo(dtype)
+    return narrowed(codes.clip(limits.min, limits.max).astype("int8" if limits.min else "uint8"), element_type)
+
+
+@op("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = dtype_of(precision) if precision else scale.dtype
+    steps = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
+    if zero is None:
+        return _rounded(steps, 0, output_dtype or TensorProto.UINT8)
+    return _rounded(steps, _spread(zero, x, axis, block_size), element_type_of(zero))
+
+
+@op("DynamicQuantizeLinear")
+def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = maths.minimum(x.min(), 0), maths.maximum(x.max(), 0)
+    scale = maths.where(high == low, 1, (high - low) / 255)
+    zero = _rounded(-low / scale, 0, TensorProto.UINT8)
+    return quantize(x, scale, zero), scale, zero
+
+
+@op("MatMulInteger")
+def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
+
+
+@op("ConvInteger")
+def integer_convolution(
+    x: Tensor,
+    weight: Tensor,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    *,
+    group: int,
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    auto_pad: str,
+) -> Tensor:
+    where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    return correlated(centred(x, x_zero, 1), centred(weight, weight_zero, 0), None, group, where)
+
+
+def _requantized(totals: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    left, right, scale = (cast(part, dtypes.float32) for part in (left, right, _spread(scale, totals, -2)))
+    return _rounded(totals * (left * right / scale), _spread(zero, totals, -2), element_type_of(zero))
+
+
+@op("QLinearMatMul")
+def quantized_product(*inputs: Tensor) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    totals = integer_product(a, b, a_zero, b_zero)
+    return _requantized(totals, _spread(a_scale, a, -2), _spread(b_scale, b, -1), scale, zero)
+
+
+@op("QLinearConv")
+def quantized_convolution(
+    *inputs: Tensor, group: int, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+) -> Tensor:
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
+    where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    totals = correlated(centred(x, x_zero, 1), centred(weight, weight_zero, 0), next(iter(bias), None), group, where)
+    return _requantized(totals, x_scale, _spread(weight_scale, totals, 1), scale, zero)

@@ -1,0 +1,44 @@
+"""Random ops. They draw from graphc's own generator, which `gc.manual_seed` restarts; `seed` is ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphc.ir import dtypes
+from graphc.onnx import folding
+from graphc.onnx.reading import dtype_of
+from graphc.onnx.registry import op, ops
+from graphc.tensors import Tensor, creation, maths, random
+from graphc.tensors.operands import cast, widen
+
+
+def _like(draw: Callable[..., Tensor], x: Tensor, dtype: int | None, *parameters: float) -> Tensor:
+    return draw(x.shape, *parameters, dtype_of(dtype) if dtype else x.dtype)
+
+
+ops(
+    {
+        "RandomNormal": lambda *, shape, mean, scale, dtype, seed: random.normal(shape, mean, scale, dtype_of(dtype)),
+        "RandomUniform": lambda *, shape, low, high, dtype, seed: random.uniform(shape, low, high, dtype_of(dtype)),
+        "RandomNormalLike": lambda x, *, mean, scale, dtype, seed: _like(random.normal, x, dtype, mean, scale),
+        "RandomUniformLike": lambda x, *, low, high, dtype, seed: _like(random.uniform, x, dtype, low, high),
+        "Bernoulli": lambda p, *, dtype, seed: cast(random.uniform(p.shape) < p, dtype_of(dtype) if dtype else p.dtype),
+    }
+)
+
+
+@op("Multinomial")
+def multinomial(logits: Tensor, *, sample_size: int, dtype: int, seed: float | None) -> Tensor:
+    batch, classes = logits.shape
+    return cast(random.categorical(logits[:, None].broadcast_to((batch, sample_size, classes))), dtype_of(dtype))
+
+
+@op("Dropout")
+def dropout(
+    x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, seed: int | None = None
+) -> tuple[Tensor, Tensor]:
+    if training is None or ((value := folding.fixed(training)) is not None and not value.any()):
+        return x, creation.ones(x.shape, dtypes.bool_)
+    share = maths.where(training, 0.5 if ratio is None else maths.astype(ratio, dtypes.float32), 0.0)
+    kept = random.uniform(x.shape) >= share
+    return cast(widen(x) * kept / (1 - share), x.dtype), kept

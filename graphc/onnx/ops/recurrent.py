@@ -1,0 +1,141 @@
+"""RNN, GRU and LSTM, written out step by step. The number of steps must be fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from graphc.onnx.ops.activations import ACTIVATIONS
+from graphc.onnx.ops.control import steps_along
+from graphc.onnx.registry import chosen, op
+from graphc.tensors import Tensor, creation, maths, shapes
+
+Activation = Callable[[Tensor], Tensor]
+State = list[Tensor]
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **ACTIVATIONS,
+    "Tanh": maths.tanh,
+    "Affine": lambda x, *, alpha, beta: x * alpha + beta,
+    "ScaledTanh": lambda x, *, alpha, beta: maths.tanh(x * beta) * alpha,
+}
+# What each takes from the lists of alphas and betas, and has where those run out.
+_PARAMETERS: dict[str, dict[str, float]] = {
+    **{name: {} for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
+    **{name: {"alpha": 1.0} for name in ("ThresholdedRelu", "Elu")},
+    "LeakyRelu": {"alpha": 0.01},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "Affine": {"alpha": 1.0, "beta": 0.0},
+    "ScaledTanh": {"alpha": 1.0, "beta": 1.0},
+}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction's weights. Each step gets the input's share of the gates, and the state."""
+
+    weight: Tensor
+    bias: Tensor
+    functions: Sequence[Activation]
+    clip: float | None
+    peepholes: Tensor | None
+    is_variant: bool  # GRU's linear_before_reset, LSTM's input_forget
+
+    def activate(self, number: int, x: Tensor) -> Tensor:
+        return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
+
+    def rnn(self, given: Tensor, hidden: Tensor) -> State:
+        return [self.activate(0, given + hidden @ self.weight.T + self.bias)]
+
+    def gru(self, given: Tensor, hidden: Tensor) -> State:
+        cut = 2 * hidden.shape[1]
+        gates = self.activate(0, given[:, :cut] + hidden @ self.weight[:cut].T + self.bias[:cut])
+        (update, reset), weight, bias = shapes.split(gates, 2, 1), self.weight[cut:].T, self.bias[cut:]
+        recalled = reset * (hidden @ weight + bias) if self.is_variant else (reset * hidden) @ weight + bias
+        return [(1 - update) * self.activate(1, given[:, cut:] + recalled) + update * hidden]
+
+    def lstm(self, given: Tensor, hidden: Tensor, cell: Tensor) -> State:
+        gates = shapes.split(given + hidden @ self.weight.T + self.bias, 4, 1)
+
+        def gate(at: int, seen: Tensor) -> Tensor:
+            peephole = None if self.peepholes is None else shapes.split(self.peepholes, 3)[at]
+            return self.activate(0, gates[at] if peephole is None else gates[at] + peephole * seen)
+
+        forget = 1 - gate(0, cell) if self.is_variant else gate(2, cell)
+        cell = forget * cell + gate(0, cell) * self.activate(1, gates[3])
+        return [gate(1, cell) * self.functions[2](cell), cell]
+
+
+def _activations(names: Sequence[str], **lists: Sequence[float] | None) -> Iterator[Activation]:
+    remaining = {key: iter(values or ()) for key, values in lists.items()}
+    for name in names:
+        defaults = chosen("activation", name, _PARAMETERS)
+        yield partial(_FUNCTIONS[name], **{key: next(remaining[key], value) for key, value in defaults.items()})
+
+
+def _unrolled(
+    step: Callable[..., State], given: Tensor, state: State, lengths: Tensor | None, backwards: bool
+) -> State:
+    """Every step's output, and then the last state."""
+    times, outputs = steps_along(given, 0), {}
+    for time in reversed(times) if backwards else times:
+        new = step(given[time], *state)
+        outputs[time] = new[0]
+        if lengths is not None:
+            is_live = (lengths > time)[:, None]
+            new = [maths.where(is_live, after, before) for after, before in zip(new, state)]
+            outputs[time] = maths.where(is_live, new[0], 0)
+        state = new
+    return [shapes.stack(outputs[time] for time in times), *state]
+
+
+def _register(name: str, step: Callable[..., State], defaults: list[str]) -> None:
+    @op(name)
+    def recur(
+        x: Tensor,
+        input_weight: Tensor,
+        weight: Tensor,
+        biases: Tensor | None = None,
+        lengths: Tensor | None = None,
+        hidden: Tensor | None = None,
+        cell: Tensor | None = None,
+        peepholes: Tensor | None = None,
+        *,
+        direction: str,
+        hidden_size: int | None,
+        activations: list[str] | None,
+        activation_alpha: list[float] | None,
+        activation_beta: list[float] | None,
+        clip: float | None,
+        layout: int = 0,
+        linear_before_reset: int = 0,
+        input_forget: int = 0,
+    ) -> tuple[Tensor, ...]:
+        ways = chosen("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
+        functions = list(_activations(activations or defaults * 2, alpha=activation_alpha, beta=activation_beta))
+        x = x.swapaxes(0, layout)
+        blank = creation.zeros((len(ways), x.shape[1], weight.shape[2]), x.dtype)
+        first = [blank if part is None else part.swapaxes(0, layout) for part in (hidden, cell)]
+        biases = creation.zeros((len(ways), 2 * weight.shape[1]), x.dtype) if biases is None else biases
+        results = []
+        for way, backwards in enumerate(ways):
+            input_bias, bias = shapes.split(biases[way], 2)
+            own = _Cell(
+                weight[way],
+                bias,
+                functions[way * len(defaults) :],
+                clip,
+                None if peepholes is None else peepholes[way],
+                bool(linear_before_reset or input_forget),
+            )
+            state = [part[way] for part in first[: 1 + (name == "LSTM")]]
+            given = x @ input_weight[way].T + input_bias
+            results.append(_unrolled(partial(step, own), given, state, lengths, backwards))
+        outputs, *last = (shapes.stack(parts, -3) for parts in zip(*results))
+        return tuple(part.moveaxis(-2, 0) if layout else part for part in (outputs, *last))
+
+
+_register("RNN", _Cell.rnn, ["Tanh"])
+_register("GRU", _Cell.gru, ["Sigmoid", "Tanh"])
+_register("LSTM", _Cell.lstm, ["Sigmoid", "Tanh", "Tanh"])
