@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,9 +16,8 @@ _GROUPS = (
     (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "memory.current", ""),
     (r":memory:/(.*)", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
-# The system is asked once for this many bytes, and so this many are kept spare.
-_UNASKED = 32 << 20
-_taken_unasked = 0
+_UNASKED = 32 << 20  # so many bytes may be taken without asking, and so are kept spare
+_SHARE, _TRUSTED_SECONDS = 16, 1.0
 
 # Each gives up memory that was only being kept for reuse.
 releasers: list[Callable[[], None]] = []
@@ -47,18 +47,25 @@ def available() -> tuple[int, str]:
     return max(room - _UNASKED, 0), where
 
 
+class _Ledger:
+    """Asking the system takes as long as a small run, so a recent answer serves for a share of the room."""
+
+    taken, room, asked_at = 0, 0, 0.0
+
+
 def require(nbytes: int, what: str) -> bool:
     """Raise unless there is room for `nbytes` more. True if they take a large share of it."""
-    global _taken_unasked
-    _taken_unasked += nbytes
-    if _taken_unasked < _UNASKED:
+    _Ledger.taken += nbytes
+    if _Ledger.taken < _UNASKED or (
+        _Ledger.taken < _Ledger.room // _SHARE and time.monotonic() < _Ledger.asked_at + _TRUSTED_SECONDS
+    ):
         return False
-    _taken_unasked = 0
     room, where = available()
     if nbytes > room:
         for release in releasers:
             release()
         room, where = available()
+    _Ledger.taken, _Ledger.room, _Ledger.asked_at = 0, room - nbytes, time.monotonic()
     if nbytes > room:
         raise LimitError(f"{what} needs {nbytes:,} bytes, but {room:,} are available {where}")
-    return nbytes > room // 16
+    return nbytes > room // _SHARE

@@ -15,6 +15,7 @@ _SIGNALS = tuple(map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)))
 class Deferral:
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self._deferred: list[int] = []
         self._arrived: dict[int, FrameType | None] = {}
 
     def begin(self) -> None:
@@ -22,16 +23,23 @@ class Deferral:
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)):
                     self._handlers[number] = handler
+                    self._deferred.append(number)
                     _signal.signal(number, self._arrived.__setitem__)
 
     def end(self) -> None:
         """Handle what has arrived, and whatever arrives from now on."""
-        handlers, self._handlers = self._handlers, {}
-        for number, handler in reversed(handlers.items()):
-            _signal.signal(number, handler)
-        while self._arrived:
-            number, frame = self._arrived.popitem()
-            handlers[number](number, frame)
+        try:
+            self._restore()
+        finally:
+            self._restore()  # a handler that was put back may have raised before the rest were
+            while self._arrived:
+                number, frame = self._arrived.popitem()
+                self._handlers[number](number, frame)
+
+    def _restore(self) -> None:
+        while self._deferred:
+            _signal.signal(self._deferred[-1], self._handlers[self._deferred[-1]])
+            self._deferred.pop()
 
     def pause(self) -> None:
         """For a moment at which nothing has been written yet."""

@@ -77,12 +77,13 @@ class Runner:
             return self._run(values, fetch, None, timings)
         locks, deferral = list(map(_lock_of, self._locking_order)), Deferral()
         taken: list[bool] = []
+        releases = map(_RLock.release, compress(locks, taken))
         try:
             # One call each way, so that no signal comes between a lock and the note of it.
             taken.extend(map(_RLock.acquire, locks))
             return self._run(values, fetch, deferral if commit else None, timings)
         finally:
-            any(map(_RLock.release, compress(locks, taken)))
+            any(releases)
             deferral.end()
 
     def sizes(self, values: Mapping[str, Any]) -> Evaluator:
@@ -110,7 +111,7 @@ class Runner:
             if deferral:
                 deferral.begin()
             outputs, updates, faults = sized.run(
-                held.arguments, fed, fetch, timings, deferral and deferral.pause
+                held.arguments, fed, fetch, timings, deferral.pause if deferral else None
             )
             if faults != self._no_faults:
                 raise self._index_error(faults, sizes)

@@ -8,7 +8,7 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -18,7 +18,7 @@ from graphc.ir.structured import ASSIGN, CUMSUM, MATMUL, SCATTER, Reduce
 from graphc.ir.views import Rearrangement, View
 from graphc.schedule.policy import LARGEST_EXPRESSION, Expression, is_buffer, is_inlinable
 from graphc.schedule.target import Target
-from graphc.symbolic import Dim, Index, Shape, at_most, axes_of, nominal, product, variables
+from graphc.symbolic import Dim, Index, Shape, Size, at_most, axes_of, nominal, product, variables
 from graphc.tensors.attention import SIDE_RESULT, TILED
 
 _LONG_COLUMN = 512
@@ -49,9 +49,14 @@ class Group:
     spanning: dict[Shape, Index] = field(default_factory=dict)
 
 
+def _loops_in(index: Iterable[Size]) -> frozenset[Dim]:
+    """Its loop variables, without the named dims that its strides hold."""
+    return frozenset(at for at in variables(*index) if at.atom and at.atom.op == "axis")
+
+
 def _reduced(node: Node, terms: Index) -> tuple[Index, frozenset[Dim]]:
     kept = tuple(at for axis, at in enumerate(terms) if axis not in node["axes"])
-    return kept, variables(*(terms[axis] for axis in node["axes"]))
+    return kept, _loops_in(terms[axis] for axis in node["axes"])
 
 
 def _inputs_at(node: Node, index: Index | None) -> Iterator[tuple[Node, Index | None]]:
@@ -120,7 +125,7 @@ class _Fuser:
                     yield option
                 continue
             kept, inner = _reduced(node, option.position)
-            whole_rows = variables(*kept) == variables(*group.axes) - inner
+            whole_rows = _loops_in(kept) == variables(*group.axes) - inner
             suits = group.inner == inner or (group.inner is None and not _has_long_columns(group, inner))
             if whole_rows and suits and not option.per_row:
                 yield Member(kept, option.position, per_row=True)

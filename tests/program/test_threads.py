@@ -1,6 +1,12 @@
+import itertools
+import os
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
@@ -33,3 +39,49 @@ def test_any_thread_count_gives_the_same_bits(rng):
     for threads in (2, 3, 7):
         for found, alone in zip(gc.compile(outputs, "cpu", threads=threads)(x=data), expected):
             assert found.tobytes() == alone.tobytes()
+
+
+def in_a_forked_child(function):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            function()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_while_other_threads_run_and_compile_can_do_both(rng):
+    x, data, done = gc.input("x", (300, 300)), rng.normal(size=(300, 300)), threading.Event()
+    program = gc.compile(x @ x, threads=3)
+    expected = program(x=data)
+
+    def run_and_compile(size):
+        assert_array_equal(program(x=data), expected)
+        assert (gc.arange(size) * 2).sum().item() == size * (size - 1)
+
+    def keep_busy():
+        for size in itertools.takewhile(lambda _: not done.is_set(), itertools.count(10)):
+            run_and_compile(size)
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_busy)
+        try:
+            for size in range(1000, 1012):
+                in_a_forked_child(lambda size=size: run_and_compile(size))
+        finally:
+            done.set()
+    busy.result()
+
+
+def test_idle_workers_sleep():
+    x = gc.input("x", (500, 500))
+    gc.compile(x @ x, threads=3)(x=np.ones((500, 500)))
+    workers = [thread for thread in threading.enumerate() if thread.name.startswith("graphc-")]
+    clocks = [time.pthread_getcpuclockid(worker.ident) for worker in workers]
+    assert len(clocks) >= 2
+    before = sum(map(time.clock_gettime, clocks))
+    time.sleep(0.5)
+    assert sum(map(time.clock_gettime, clocks)) - before < 0.05

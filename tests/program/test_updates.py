@@ -63,3 +63,20 @@ def test_bad_updates_are_refused():
         gc.compile((), updates={state: gc.zeros(3)})
     with pytest.raises(gc.DTypeError, match="float32 leaf cannot take"):
         gc.compile((), updates={state: state.astype("float64")})
+
+
+def test_an_input_without_a_value_can_be_overwritten(device):
+    x = gc.input("x", (4,))
+    gc.compile((), device, updates={x: 1.0})()
+    assert x.tolist() == [1, 1, 1, 1]
+
+
+def test_every_reader_sees_each_update_in_place(device):
+    weight, x = gc.tensor(np.zeros((2, 2), "float32")), gc.input("x", (2, 2)).set(np.eye(2))
+    step = gc.compile((), device, updates={weight: weight + 1})
+    readers = [gc.compile(x @ (weight * 2)), gc.compile(x @ (weight * 2), device)]
+    for steps, total in ((1, 1), (3, 4), (1, 5)):
+        for _ in range(steps):
+            step()
+        assert [reader()[0, 0] for reader in readers] == [2 * total] * 2
+        assert weight.tolist()[0][0] == total

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tests.property import bounded
 from tests.property.bounded import cast, exact, is_float, pointwise, widened
 from tests.property.builder import BOOL, INT64, MOST_ELEMENTS, need
-from tests.property.moving_steps import any_axis
+from tests.property.moving_steps import any_axis, times
 from tests.property.pointwise_steps import continuous, exactly, floating, numeric
 
 
@@ -53,6 +53,13 @@ def reduce(g, x):
     if keep and result.dtype == x.dtype != BOOL and g.chance(0.5):
         return g.step(f"{x} - {result}", continuous(np.subtract, x.dtype), x, result)
     return result
+
+
+def reduce_merged(g, x):
+    """As a loss does with a batch of sequences."""
+    need(x.ndim > 1)
+    cut = g.randint(1, x.ndim - 1)
+    return reduce(g, g.move(f"{x}.reshape({times(x.shape[:cut])}, {times(x.shape[cut:])})", x))
 
 
 def arg_extreme(g, x):
@@ -287,4 +294,5 @@ def pool(g, x):
 STEPS = {
     reduce: 9, arg_extreme: 1.5, cumsum: 1.5, softmax: 2, written_softmax: 1, norm: 2, matmul: 7, einsum: 2,
     attention: 3, written_attention: 2, convolve: 2.5, convolve_transposed: 1, pool: 1.5,
+    reduce_merged: 3,
 }  # fmt: skip

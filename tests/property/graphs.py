@@ -44,7 +44,8 @@ class RandomGraph(Builder):
             for _ in range(self.choice([0, 0, 1, 3])):
                 self._attempt(self._add_update)
         read = {operand for value in self.values for operand in value.operands} | set(self.updates.values())
-        self.outputs = [value for value in self.values if value not in read or self.chance(0.07)]
+        kept = self.choice([0.05, 0.05, 0.4])  # a value that is also an output is fused in other ways
+        self.outputs = [value for value in self.values if value not in read or self.chance(kept)]
 
     def _attempt(self, function, *arguments):
         before, updates = len(self.values), dict(self.updates)

@@ -156,3 +156,11 @@ def test_quantised_weights_are_not_expanded_in_memory(rng):
     assert gc.testing.nmse(data @ (quantised.numpy() * scales.numpy()), program(x=data)) < 1e-10
     assert program.stats.kernels == 1
     assert not quantised.storage.contents.derived
+
+
+def test_sums_over_merged_dynamic_dims_are_right(rng):
+    data, weights = rng.normal(size=(3, 5, 8)), gc.exp(gc.input("x", ("b", "s", 8), "float64"))
+    for axis in (0, 1):
+        program = gc.compile([weights, weights.reshape(-1, 8).sum(axis)])
+        np.testing.assert_allclose(program(x=data)[1], np.exp(data).reshape(-1, 8).sum(axis))
+    assert program.stats.kernels == 1

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
-import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from graphc.backends import host_memory
+from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array, DType
+from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
 
 SMALL_RESULT = 64 << 10  # bytes; below this, NumPy's own allocation is the quicker
-_SWEEP_SECONDS = 5.0
-_TRIFLE = 16 << 20  # so few bytes are not worth a thread to free them
 
 # An array object's first field is its data's address. `array.ctypes.data` costs as much as a small run.
 _WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
@@ -35,19 +32,19 @@ class Block:
     def __init__(self, nbytes: int) -> None:
         self.memory = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
         self.nbytes, self.address = nbytes, round_up(address_of(self.memory), mmap.PAGESIZE)
-        self.last_needed = 0  # in sweeps
+        self.last_needed = SWEEPER.rounds
 
 
 class _Loan:
     """The base of a result. When the last view of it goes, its block is idle again."""
 
-    def __init__(self, pool: Blocks, block: Block, nbytes: int) -> None:
-        self._pool, self._block = pool, block
+    def __init__(self, home: list[Block], block: Block, nbytes: int) -> None:
+        self._home, self._block, self._clock = home, block, SWEEPER  # globals may be gone at exit
         self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (block.address, False)}
 
     def __del__(self) -> None:
-        self._block.last_needed = self._pool.sweeps
-        self._pool.idle_results.append(self._block)
+        self._block.last_needed = self._clock.rounds
+        self._home.append(self._block)
 
 
 def _rounded(nbytes: int) -> int:
@@ -69,13 +66,8 @@ class Blocks:
     def __init__(self) -> None:
         self.idle_arenas: list[Block] = []
         self.idle_results: list[Block] = []
-        self.sweeps = 0
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        self._lock, self._bytes_made = fork_waits_for(), 0
         host_memory.releasers += self.idle_arenas.clear, self.idle_results.clear
-
-    def _reset(self) -> None:
-        self._lock, self._bytes_made = threading.RLock(), 0
 
     def arena(self, nbytes: int) -> Block | None:
         """An idle one that fits, if there is one. The caller puts it back in `idle_arenas`."""
@@ -83,9 +75,9 @@ class Blocks:
             arena = self.idle_arenas.pop()
         except IndexError:
             return None
-        if arena.nbytes < _TRIFLE or arena.nbytes <= 4 * nbytes:
-            arena.last_needed = self.sweeps
-        elif self._is_stale(arena):  # small runs keep no large arena alive
+        if arena.nbytes < TRIFLE or arena.nbytes <= 4 * nbytes:
+            arena.last_needed = SWEEPER.rounds
+        elif SWEEPER.is_stale(arena.last_needed):  # small runs keep no large arena alive
             return None
         return arena if arena.nbytes >= nbytes else None
 
@@ -99,7 +91,7 @@ class Blocks:
         return found  # type: ignore[return-value]
 
     def lend(self, block: Block, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-        return np.asarray(_Loan(self, block, nbytes)).view(dtype).reshape(shape)
+        return np.asarray(_Loan(self.idle_results, block, nbytes)).view(dtype).reshape(shape)
 
     def _idle_result(self, nbytes: int) -> Block | None:
         fitting = (block for block in self.idle_results[::-1] if block.nbytes == nbytes)
@@ -117,28 +109,19 @@ class Blocks:
                 blocks = [Block(nbytes) for nbytes in sizes]
             except MemoryError:
                 raise LimitError(f"{what} needs {total:,} bytes, which the system refuses") from None
-            for block in blocks:
-                block.last_needed = self.sweeps
-                if is_large_share:  # pages count once they are touched, and another run may be about to ask
+            if is_large_share:  # pages count once they are touched, and another run may be about to ask
+                for block in blocks:
                     block.memory[:: mmap.PAGESIZE] = 0
-            if self._bytes_made < _TRIFLE <= self._bytes_made + total:
-                threading.Thread(target=self._sweep_for_ever, name="graphc-sweeper", daemon=True).start()
             self._bytes_made += total
+            if self._bytes_made > TRIFLE:
+                SWEEPER.add(self._sweep)
         return blocks
 
-    def _is_stale(self, block: Block) -> bool:
-        return block.last_needed < self.sweeps - 1
-
-    def sweep(self) -> None:
-        self.sweeps += 1
+    def _sweep(self) -> None:
         for idle in (self.idle_arenas, self.idle_results):
-            for block in filter(self._is_stale, idle.copy()):
-                _remove(idle, block)
-
-    def _sweep_for_ever(self) -> None:
-        while True:
-            time.sleep(_SWEEP_SECONDS)
-            self.sweep()
+            for block in idle.copy():
+                if SWEEPER.is_stale(block.last_needed):
+                    _remove(idle, block)
 
 
 BLOCKS = Blocks()

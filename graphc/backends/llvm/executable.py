@@ -28,7 +28,7 @@ _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int6
 
 
 def _integers(values: Sequence[int]) -> Any:
-    return (ctypes.c_int64 * len(values)).from_buffer_copy(np.array(values, np.int64))
+    return (ctypes.c_int64 * len(values)).from_buffer_copy(np.array(values, np.int64).data)
 
 
 class Executable:

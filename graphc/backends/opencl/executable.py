@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from graphc.backends import checked
 from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.opencl.arguments import Arguments, Checks
+from graphc.backends.opencl.calls import Cases, Work, widest, worker
 from graphc.backends.opencl.guards import Guarded
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.index_width import NARROW_LIMIT, is_narrow
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
-from graphc.backends.opencl.routines import Routine, Routines
-from graphc.backends.opencl.template import Call, Stage
+from graphc.backends.opencl.routines import Routines
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
-from graphc.schedule.buffers import Buffer, Home, Launch
+from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
-from graphc.symbolic import Evaluator
+from graphc.symbolic import Evaluator, Formulas, product
 
 Held = Sequence[DeviceArray | None]
 
-
-class _Step(NamedTuple):
-    launch: int
-    function: cl.Kernel
-    grid: tuple[int]
-    group: tuple[int]
-
-
-class _Checks:
-    """The run's checks, in one buffer: one read fetches them, and one argument guards a write."""
-
-    def __init__(self, memory: DeviceMemory, count: int, stride: int) -> None:
-        whole = cl.Buffer(memory.context, cl.mem_flags.READ_WRITE, count * stride)
-        self.whole = DeviceArray(whole, (count, stride // 8), dtypes.int64, count * stride)
-        self.each = [whole.get_sub_region(at * stride, 8) for at in range(count)]
+# Multiply-adds that take one compute unit some tens of milliseconds, or the fastest GPU's a few.
+_STRETCH_ON_A_GPU, _STRETCH_ON_A_CPU = 10**10, 2 * 10**8
 
 
 class Executable:
@@ -52,22 +40,37 @@ class Executable:
         self.compiled = self.narrow.compiled
         with memory.turn():
             checks = len(plan.graph.checks)
-            self.checks = _Checks(memory, checks, hardware.buffer_alignment) if checks else None
-        # A kernel object keeps its arguments, so each call has its own, and a run sets only new ones.
-        self._functions: dict[tuple[int, Stage, int], cl.Kernel] = {}
-        self.last_sized: object = None
-        self.last_serials: list[int] = []
+            self.checks = Checks(memory, checks, hardware.buffer_alignment) if checks else None
+        self.arguments, self.cases = Arguments(plan, self.checks), Cases(plan)
+        self.stretch = hardware.units * (_STRETCH_ON_A_GPU if hardware.is_gpu else _STRETCH_ON_A_CPU)
+        self.slot_bytes = Formulas(plan.table.slots)
+        self.argument_bytes = Formulas([buffer.nbytes for buffer in self.arguments.read.values()])
+        shapes = {buffer.shape for launch in plan.launches for buffer in launch.buffers}
+        self._elements = Formulas(list(map(product, shapes)))
+        self._narrow_work = worker(plan, self.narrow)
+        self._is_narrow = lru_cache(maxsize=1024)(lambda at, dims: is_narrow(plan.launches[at].kernel, dims))
 
     @cached_property
     def wide(self) -> Routines:
         """Built when a run first has over 2**30 elements somewhere. Few programs ever do."""
         return self._build(dtypes.int64)
 
-    def function(self, launch: int, routine: Routine, stage: Stage, repeat: int) -> cl.Kernel:
-        key = (launch, stage, repeat)
-        if key not in self._functions:
-            self._functions[key] = cl.Kernel(routine.program, routine.sources[stage].name)
-        return self._functions[key]
+    @cached_property
+    def _wide_work(self) -> Callable[[int, tuple[int, ...]], Work]:
+        return worker(self.plan, self.wide)
+
+    def works_at(self, sizes: Evaluator) -> list[Work]:
+        """One for each case."""
+        cases = self.cases.at(sizes)
+        # What is narrow at the next powers of two is narrow here, and that answer is likely to be known.
+        if max(self._elements(sizes), default=0) < NARROW_LIMIT and all(
+            self._is_narrow(at, tuple([1 << size.bit_length() for size in dims])) or self._is_narrow(at, dims)
+            for at, dims in cases
+        ):
+            works = [self._narrow_work(*case) for case in cases]
+            if all(nbytes < NARROW_LIMIT for work in works for nbytes in work.workspaces):
+                return works
+        return [self._wide_work(*case) for case in cases]
 
     def hold(self, buffers: Held) -> Held:
         return buffers
@@ -80,88 +83,34 @@ class Executable:
 
 
 class SizedCalls:
-    """A run's buffers are numbered: its results, then the arena's slots, then the arguments that it reads."""
-
     def __init__(self, executable: Executable, sizes: Evaluator) -> None:
-        self._executable, self._memory, table = executable, executable.memory, executable.plan.table
+        self._executable, self._memory, self._sizes = executable, executable.memory, sizes
         self._results = [
-            (sizes.shape(result.shape), result.dtype, sizes(result.nbytes)) for result in table.results
+            (sizes.shape(result.shape), result.dtype, sizes(result.nbytes))
+            for result in executable.plan.table.results
         ]
-        arguments = {
-            buffer.number: sizes(buffer.nbytes)
-            for launch in table.launches
-            for buffer in launch.buffers
-            if buffer.home is Home.ARGUMENT
-        }
-        self._arguments = list(arguments)
-        slots = [sizes(slot) for slot in table.slots]
-        at = ", ".join(f"{name} = {value}" for name, value in sizes.values.items())
-        what, others = (
-            f"the run at {at}" if at else "the run",
-            [*arguments.values(), *(nbytes for _, _, nbytes in self._results)],
+        self._result_bytes, self._what = [nbytes for _, _, nbytes in self._results], f"the run{sizes.place}"
+        slots, others = executable.slot_bytes(sizes), executable.argument_bytes(sizes) + self._result_bytes
+        self._memory.check_fit(slots + others, self._what)  # before any wide kernel is built
+        works = executable.works_at(sizes)
+        self._slots = slots + widest(*(work.workspaces for work in works))
+        self._memory.check_fit(self._slots + others, self._what)
+        self._works = [works[case] for case in executable.cases.of_launch]
+        self._stops = (
+            self._find_stops() if sum([work.cost for work in self._works]) > executable.stretch else []
         )
-        self._memory.check_fit(slots + others, what)
 
-        dims = [sizes.shape(launch.sizes) for launch in table.launches]
-        routines = executable.narrow
-        calls, workspaces = _calls_of(routines.of_launch, table.launches, dims)
-        buffers = {buffer for launch in table.launches for buffer in launch.buffers}
-        if (
-            any(sizes(buffer.nbytes) >= NARROW_LIMIT * buffer.dtype.itemsize for buffer in buffers)
-            or any(nbytes >= NARROW_LIMIT for nbytes in workspaces)
-            or not all(
-                is_narrow(*case)
-                for case in {(launch.kernel, values) for launch, values in zip(table.launches, dims)}
-            )
-        ):
-            routines = executable.wide
-            calls, workspaces = _calls_of(routines.of_launch, table.launches, dims)
-        slots += workspaces
-        self._memory.check_fit(slots + others, what)
-
-        self._sizes, self._routines = sizes, routines
-        largest_first = sorted(range(len(slots)), key=lambda slot: -slots[slot])
-        self._slots = [slots[slot] for slot in largest_first]
-        self._numbers = {
-            key: number
-            for number, key in enumerate(
-                [
-                    *((Home.RESULT, number) for number in range(len(table.results))),
-                    *((Home.ARENA, slot) for slot in largest_first),
-                    *((Home.ARGUMENT, number) for number in arguments),
-                ]
-            )
-        }
-        self._steps: list[_Step] = []
-        self._readers: list[list[tuple[cl.Kernel, int]]] = [[] for _ in self._numbers]
-        self._fixed: list[tuple[cl.Kernel, int, Any]] = []
-        self._token = object()
-        with self._memory.turn():
-            for number, (routine, values) in enumerate(zip(routines.of_launch, dims)):
-                self._add_launch(number, routine, calls[number], values, routines.index_dtype)
-
-    def _add_launch(
-        self, number: int, routine: Routine, calls: Sequence[Call], dims: Sequence[int], index_dtype: DType
-    ) -> None:
-        executable, table = self._executable, self._executable.plan.table
-        checks = executable.checks
-        repeats: Counter[Stage] = Counter()
-        for stage, groups, arguments in calls:
-            function = executable.function(number, routine, stage, repeats[stage])
-            repeats[stage] += 1
-            buffers = list(table.launches[number].buffers)
-            for slot, space in enumerate(stage.workspaces, len(table.slots)):
-                buffers.append(Buffer((), space.dtype, Home.ARENA, slot))
-            for position, buffer in enumerate(buffers):
-                if checks and buffer.home is Home.CHECK:
-                    self._fixed.append((function, position, checks.each[buffer.number]))
-                else:
-                    self._readers[self._numbers[buffer.home, buffer.number]].append((function, position))
-            rest = [index_dtype.type(value) for value in (*dims, *arguments)]
-            if checks and routine.guarded:
-                rest += [checks.whole.data, np.int32(len(checks.each))]
-            self._fixed += [(function, position, value) for position, value in enumerate(rest, len(buffers))]
-            self._steps.append(_Step(number, function, (groups * stage.group_size,), (stage.group_size,)))
+    def _find_stops(self) -> list[int]:
+        """The launches before which a long run lets the device catch up, so that Ctrl-C can end it."""
+        stops, cost = [], 0
+        for number, (launch, work) in enumerate(zip(self._executable.plan.launches, self._works)):
+            if cost > self._executable.stretch:
+                stops.append(number)
+                cost = 0
+            if launch.writes_state:
+                break
+            cost += work.cost
+        return stops
 
     def run(
         self,
@@ -171,21 +120,22 @@ class SizedCalls:
         timings: list[Timing] | None = None,
         pause: Pause | None = None,
     ) -> Outcome:
-        memory, checks, table = self._memory, self._executable.checks, self._executable.plan.table
+        executable, memory = self._executable, self._memory
+        checks, table = executable.checks, executable.plan.table
         if checked.enabled and timings is None:
-            return checked.run(
-                self._executable.plan, self._sizes, memory, held, fed, fetch, self._trial, pause
-            )
-        arguments = [fed.get(number) or held[number] for number in self._arguments]
-        with memory.turn():
-            results = [memory.allocate(*result) for result in self._results]
-            self._pass([*results, *memory.arena(self._slots), *arguments])  # type: ignore[list-item]
-            if timings is None:
-                queue, enqueue = memory.queue, cl.enqueue_nd_range_kernel
-                for _, function, grid, group in self._steps:
-                    enqueue(queue, function, grid, group)
-            else:
+            return checked.run(executable.plan, self._sizes, memory, held, fed, fetch, self._trial, pause)
+        arguments: list[Any] = [fed.get(number) or held[number] for number in executable.arguments.read]
+        with memory.turn(for_a_run=True):
+            fetched_bytes = sum(self._result_bytes[: len(table.outputs)]) if fetch else 0
+            arena = memory.arena(self._slots, sum(self._result_bytes), fetched_bytes, self._what)
+            results, slots = [memory.allocate(*result) for result in self._results], len(table.slots)
+            executable.arguments.set(self._works, [*results, *arena[:slots], *arguments], arena[slots:])
+            if timings is not None:
                 timings += self._run_timed()
+            elif self._stops:
+                self._run_in_stretches(pause)
+            else:
+                self._enqueue(0, len(self._works))
             outputs = results[: len(table.outputs)]
             fetched = [memory.fetch(output) for output in outputs] if fetch else outputs
             found = memory.fetch(checks.whole) if checks else None
@@ -198,24 +148,46 @@ class SizedCalls:
         ]
         return Outcome(fetched, updates, [] if found is None else found[:, 0].tolist())
 
-    def _pass(self, buffers: Sequence[DeviceArray]) -> None:
-        executable = self._executable
-        is_same_size, executable.last_sized = executable.last_sized is self._token, None
-        if not is_same_size:
-            executable.last_serials = [-1] * len(buffers)
-            for function, position, value in self._fixed:
-                function.set_arg(position, value)
-        serials = [buffer.serial for buffer in buffers]
-        for buffer, readers, serial, last in zip(buffers, self._readers, serials, executable.last_serials):
-            if serial != last:
-                for function, position in readers:
-                    function.set_arg(position, buffer.data)
-        executable.last_sized, executable.last_serials = self._token, serials
+    def _enqueue(self, first: int, stop: int) -> None:
+        queue, enqueue = self._memory.queue, cl.enqueue_nd_range_kernel
+        for function, grid, group in chain.from_iterable(self._executable.arguments.steps[first:stop]):
+            enqueue(queue, function, grid, group)
+
+    def _run_in_stretches(self, pause: Pause | None) -> None:
+        """The host keeps one stretch ahead, so the device never waits for it."""
+        queue, earlier = self._memory.queue, None
+        try:
+            for first, stop in pairwise([0, *self._stops]):
+                self._enqueue(first, stop)
+                marker = cl.enqueue_marker(queue)
+                queue.flush()
+                if earlier:
+                    earlier.wait()
+                if pause:
+                    pause()
+                earlier = marker
+        except BaseException:
+            queue.finish()  # the process may be about to exit
+            raise
+        self._enqueue(self._stops[-1], len(self._works))
+
+    def _run_timed(self) -> list[Timing]:
+        self._memory.queue.finish()
+        queue = self._memory.timed_queue
+        try:
+            events = [
+                [cl.enqueue_nd_range_kernel(queue, *step) for step in steps]
+                for steps in self._executable.arguments.steps
+            ]
+        finally:
+            queue.finish()
+        return [
+            Timing(launch, sum(event.profile.end - event.profile.start for event in own) * 1e-9)
+            for launch, own in enumerate(events)
+        ]
 
     def _trial(self, number: int, contents: Mapping[Buffer, Array], trial: int) -> dict[Buffer, Array]:
-        memory, launch = self._memory, self._executable.plan.launches[number]
-        routine, dims = self._routines.of_launch[number], self._sizes.shape(launch.sizes)
-        (calls,), workspaces = _calls_of([routine], [launch], [dims])
+        memory, checks, work = self._memory, self._executable.checks, self._works[number]
         with memory.turn():
             copies = {
                 buffer: Guarded(memory, checked.name_of(buffer, contents), data, trial)
@@ -223,51 +195,14 @@ class SizedCalls:
             }
             spaces = [
                 Guarded(memory, f"its workspace {at}", np.full(nbytes, checked.POISON, np.uint8), trial)
-                for at, nbytes in enumerate(workspaces)
+                for at, nbytes in enumerate(work.workspaces)
             ]
-            for stage, groups, arguments in calls:
-                buffers = [*map(copies.__getitem__, launch.buffers), *spaces[: len(stage.workspaces)]]
-                values: list[Any] = [buffer.data for buffer in buffers]
-                values += map(self._routines.index_dtype.type, (*dims, *arguments))
-                if self._executable.checks and routine.guarded:
-                    values += [self._executable.checks.whole.data, np.int32(0)]
-                function = cl.Kernel(routine.program, routine.sources[stage].name)
-                for position, value in enumerate(values):
-                    function.set_arg(position, value)
-                grid, group = (groups * stage.group_size,), (stage.group_size,)
-                cl.enqueue_nd_range_kernel(memory.queue, function, grid, group)
+            own = [copies[buffer].data for buffer in self._executable.plan.launches[number].buffers]
+            no_faults = [checks.whole.data, np.int32(0)] if checks else []
+            for call, stage in enumerate(work.stages):
+                function = work.function(stage)
+                work.set_arguments(function, call, own, [space.data for space in spaces], no_faults)
+                cl.enqueue_nd_range_kernel(memory.queue, function, *work.grids[call])
             for space in spaces:
                 space.contents()
             return {buffer: copy.contents() for buffer, copy in copies.items()}
-
-    def _run_timed(self) -> list[Timing]:
-        self._memory.queue.finish()
-        queue = self._memory.timed_queue
-        try:
-            events = [
-                cl.enqueue_nd_range_kernel(queue, step.function, step.grid, step.group)
-                for step in self._steps
-            ]
-        finally:
-            queue.finish()
-        seconds = [0.0] * len(self._executable.plan.launches)
-        for step, event in zip(self._steps, events):
-            seconds[step.launch] += (event.profile.end - event.profile.start) * 1e-9
-        return [Timing(*timing) for timing in enumerate(seconds)]
-
-
-def _calls_of(
-    routines: Sequence[Routine], launches: Sequence[Launch], dims: Sequence[tuple[int, ...]]
-) -> tuple[list[list[Call]], list[int]]:
-    """Each launch's calls, and the bytes of the workspaces, which all launches share."""
-    known: dict[object, list[Call]] = {}
-    workspaces: dict[int, int] = {}
-    cases = [(routine.lowering, values) for routine, values in zip(routines, dims)]
-    for launch, (lowering, values) in zip(launches, cases):
-        if (lowering, values) not in known:
-            sizes = launch.kernel.sizes_at(values)
-            known[lowering, values] = [call for call in lowering.calls(sizes) if call.groups]
-            for call in known[lowering, values]:
-                for at, space in enumerate(call.stage.workspaces):
-                    workspaces[at] = max(workspaces.get(at, 0), space.nbytes(sizes))
-    return [known[case] for case in cases], list(workspaces.values())

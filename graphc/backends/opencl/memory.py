@@ -18,7 +18,9 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
+from graphc.backends import host_memory
 from graphc.backends.opencl.hardware import Hardware
+from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.errors import DeviceError, LimitError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
@@ -67,9 +69,13 @@ class DeviceMemory:
         self._pool = MemoryPool(ImmediateAllocator(self.queue))
         self._lock = threading.RLock()
         self._arena: list[DeviceArray] = []
+        self._last_needed = 0  # the round of the sweeper in which a run last used much of the arena
+        self._is_running = False
         self._pinned_used = 0
         self._transfers: list[cl.Event] = []  # pyopencl waits for a transfer when its event is dropped
         self._arrivals: list[tuple[Array, Array]] = []
+        if not hardware.is_gpu:
+            host_memory.releasers.append(self._pool.free_held)
 
     @cached_property
     def timed_queue(self) -> cl.CommandQueue:
@@ -77,11 +83,17 @@ class DeviceMemory:
         return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, for_a_run: bool = False) -> Iterator[None]:
         """Sole use of the queue and of kernels' arguments. The driver's errors become graphc's."""
         claim_process()
         with self._lock:
+            was_running = self._is_running
+            if for_a_run and was_running:
+                raise DeviceError(
+                    "a signal handler cannot run a program on the OpenCL device that it interrupted"
+                )
             try:
+                self._is_running |= for_a_run
                 yield
             except cl.MemoryError as error:
                 self._arena.clear()
@@ -91,6 +103,8 @@ class DeviceMemory:
                 ) from None
             except cl.Error as error:
                 raise DeviceError(f"{self._hardware.name} failed: {error}") from None
+            finally:
+                self._is_running = was_running
 
     def check_fit(self, buffers: Sequence[int], what: str) -> None:
         """Refuse buffers of these sizes, if no amount of freeing could make room for them."""
@@ -110,12 +124,30 @@ class DeviceMemory:
             return DeviceArray(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes), shape, dtype, nbytes)
         return DeviceArray(self._pool.allocate(max(nbytes, 1)), shape, dtype, nbytes)
 
-    def arena(self, slots: Sequence[int]) -> list[DeviceArray]:
-        """A buffer for each of these sizes. With the largest first, programs' needs overlap the most."""
-        for at, nbytes in enumerate(slots):
-            if at == len(self._arena) or self._arena[at].nbytes < nbytes:
-                self._arena[at : at + 1] = [self.allocate((nbytes,), dtypes.uint8, nbytes)]
-        return self._arena[: len(slots)]
+    def arena(
+        self, slots: Sequence[int], result_bytes: int, fetched_bytes: int, what: str
+    ) -> list[DeviceArray]:
+        """A buffer for each slot. Raises unless the host has room for its part of the whole run."""
+        # With the largest first, programs' needs overlap the most.
+        order, arena = sorted(range(len(slots)), key=slots.__getitem__, reverse=True), self._arena
+        short = [at for at, slot in enumerate(order) if at >= len(arena) or arena[at].nbytes < slots[slot]]
+        new_bytes = result_bytes + sum(slots[order[at]] for at in short)
+        host_memory.require(fetched_bytes + (0 if self._hardware.is_gpu else new_bytes), what)
+        for at in short:
+            nbytes = slots[order[at]]
+            arena[at : at + 1] = [self.allocate((nbytes,), dtypes.uint8, nbytes)]
+        if self._last_needed != SWEEPER.rounds and 4 * sum(slots) >= sum(buffer.nbytes for buffer in arena):
+            self._last_needed = SWEEPER.rounds
+        if new_bytes > TRIFLE or self._pool.managed_bytes > TRIFLE:
+            SWEEPER.add(self._sweep)
+        buffers = dict(zip(order, arena))
+        return [buffers[slot] for slot in range(len(slots))]
+
+    def _sweep(self) -> None:
+        with self._lock:
+            if SWEEPER.is_stale(self._last_needed):
+                self._arena.clear()
+                self._pool.free_held()
 
     @cached_property
     def _pinned(self) -> Array:
@@ -135,7 +167,9 @@ class DeviceMemory:
         return self._pinned[start : start + nbytes]
 
     def upload(self, array: Array) -> DeviceArray:
-        self.check_fit([array.nbytes], f"an array of shape {array.shape}")
+        self.check_fit([array.nbytes], what := f"an array of shape {array.shape}")
+        if not self._hardware.is_gpu:
+            host_memory.require(array.nbytes, what)
         with self.turn():
             buffer = self.allocate(array.shape, array.dtype, array.nbytes)
             if not array.nbytes:
@@ -172,6 +206,7 @@ class DeviceMemory:
 
     def download(self, buffer: DeviceArray) -> Array:
         with self.turn():
+            host_memory.require(buffer.nbytes, f"an array of shape {buffer.shape}")
             array = self.fetch(buffer)
             self.wait()
             return array
