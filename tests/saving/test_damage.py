@@ -194,7 +194,6 @@ def window(count):
         ["reshape", [0], {"shape": [-2, -2]}],
         ["relabel", [0], {"shape": [5]}],
         ["broadcast", [0], {"shape": [8]}],
-        ["broadcast", [0], {"shape": [2**62, 4]}],
         ["assign", [0, 0], {"starts": [1], "steps": [1]}],
         ["gather", [0, 0], {"axis": 0}],
         ["exp", [1], {}],
@@ -234,6 +233,11 @@ def test_an_offset_that_overflows_only_in_a_kernel_is_refused(path):
     assert program(n=2) == [(2**62 + 4) % 3]
     with pytest.raises(gc.ShapeError, match="overflows"):
         program(n=5)
+
+
+def test_a_size_that_overflows_is_refused(path):
+    with pytest.raises(gc.LimitError, match="overflows"):
+        forged(path, ["broadcast", [0], {"shape": [2**62, 4]}], ["sum", [1], {"axes": [0]}])
 
 
 def test_no_weight_is_prepared_under_a_requirement_that_fails(path):

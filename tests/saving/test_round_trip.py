@@ -157,7 +157,7 @@ def test_requirements_and_index_checks_keep_their_errors_and_lines(reloaded, pat
     table, ids = gc.tensor(samples.data(4, 2)), gc.input("ids", ("n",), "int64")
     loaded = reloaded(gc.compile(table[ids] + table[: ids.shape[0]], "reference"))
     with pytest.raises(
-        gc.IndexRangeError, match=r"index 4 is out of range.*built at test_round_trip\.py:\d+"
+        gc.IndexRangeError, match=r"index 4 is out of range.*built at <test_round_trip\.py>:\d+"
     ):
         loaded(ids=[0, 4])
     with pytest.raises(gc.ShapeError, match=r"add: shapes do not broadcast.*n = 5"):
@@ -176,6 +176,16 @@ def test_options_are_kept_unless_others_are_given(reloaded):
         assert reloaded(program).stats.kernels == program.stats.kernels > fused
         assert reloaded(program, **undone).stats.kernels == fused
     assert reloaded(program)._threads == 1
+
+
+def test_what_a_users_rule_rewrote_is_kept_and_further_rules_apply(reloaded):
+    cheap_exp = gc.rule(op="exp", name="cheap_exp")(lambda x: 1 + x)
+    cheap_sin = gc.rule(op="sin", name="cheap_sin")(lambda x: x)
+    x = gc.input("x", ("n",))
+    program = gc.compile(gc.exp(x) + gc.sin(x), "reference", rules=[cheap_exp])
+    assert_allclose(reloaded(program)(x=[2]), 3 + np.sin(2), rtol=1e-6)
+    loaded = reloaded(program, rules=[cheap_sin])
+    assert loaded(x=[2]) == [5] and gc.compare(loaded, {"x": [2]}).culprit == "cheap_sin"
 
 
 def test_names_stay_out_of_generated_source(device, reloaded):

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from graphc.backends import host_memory
 from graphc.errors import FormatError, GraphcError, UsageError
 from graphc.ir.dtypes import Array, uint8
 from graphc.program.definition import Definition
 from graphc.program.program import Program
+from graphc.program.rules import UserRule
 from graphc.program.saving import fields
 from graphc.program.saving.reading import definition_of
 from graphc.program.saving.writing import document_of
@@ -49,6 +51,7 @@ def _check_version(metadata: Mapping[str, str], path: Path) -> None:
 
 
 def read(path: Path) -> tuple[Any, dict[str, Array]]:
+    host_memory.require(path.stat().st_size, f"loading {path}")
     arrays, metadata = file.read_arrays(path, "a saved program", _check_version)
     if _DOCUMENT not in arrays or metadata.get(_CHECKSUM_KEY) != _checksum(arrays):
         raise FormatError(f"{path}: the file is damaged: its checksum does not match")
@@ -56,7 +59,7 @@ def read(path: Path) -> tuple[Any, dict[str, Array]]:
         document = json.loads(arrays.pop(_DOCUMENT).tobytes())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: the file is damaged: its graph is not JSON ({error})") from None
-    return document, {name: np.require(array, requirements="CAW") for name, array in arrays.items()}
+    return document, {name: np.require(array, requirements=["C", "A", "W"]) for name, array in arrays.items()}
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
@@ -112,6 +115,7 @@ def load(
     *,
     threads: int | None = None,
     disable: Iterable[str] | None = None,
+    rules: Iterable[UserRule] = (),
 ) -> Program:
     """The program that `Program.save` wrote, compiled for `device`, with weights and state of its own.
 
@@ -121,4 +125,6 @@ def load(
     given = {"optimize": optimize, "threads": threads, "disable": disable}
     options |= {name: value for name, value in given.items() if value is not None}
     updates = {wrap(leaf): wrap(new) for leaf, new in definition.updates.items()}
-    return Program(definition.assemble(map(wrap, definition.outputs)), device, updates=updates, **options)
+    return Program(
+        definition.assemble(map(wrap, definition.outputs)), device, updates=updates, rules=rules, **options
+    )

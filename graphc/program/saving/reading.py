@@ -7,7 +7,7 @@ from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from graphc.errors import FormatError, GraphcError, LimitError, ShapeError
+from graphc.errors import FormatError, GraphcError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import walk
@@ -24,7 +24,6 @@ from graphc.tensors.storage import Contents, Storage
 
 _MOST_AXES = 64  # as NumPy
 _MOST_NESTING = 32
-_MOST_ELEMENTS = 2**60  # so that an offset in bytes has 64 bits
 _DTYPES = {str(dtype): dtype for dtype in dtypes.ALL}
 
 
@@ -36,7 +35,8 @@ class _Reader:
     def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         self._arrays, self._formulas = arrays, FormulaReader(document["formulas"])
         places = (fields.items(place, 2) for place in fields.items(document["places"]))
-        self._places = [(fields.text(source), fields.integer(line)) for source, line in places]
+        # In brackets, as Python names source that is no file here: a report must not quote one of that name.
+        self._places: list[Any] = [(f"<{fields.text(source)}>", _key(line)) for source, line in places]
         self._decoders: dict[Kind, Callable[[Any], Any]] = {
             "flag": lambda value: fields.typed(value, bool),
             "count": _count,
@@ -78,16 +78,14 @@ class _Reader:
         self._guard(
             ((0, "<=", size) for size in node.shape), f"{name}: the shape {node.shape} has a negative size"
         )
-        extents = ((size, "<=", _MOST_ELEMENTS) for size in (*node.shape, node.size))
-        self._guard(extents, f"{name}: the shape {node.shape} is too large", LimitError)  # type: ignore[arg-type]
         if facts:
             self._guard(facts, f"{name}: {node.shape} does not fit in its input {inputs[0].shape}")
         return node
 
-    def _guard(self, facts: Iterable[Fact], complaint: str, error: type[GraphcError] = ShapeError) -> None:
+    def _guard(self, facts: Iterable[Fact], complaint: str) -> None:
         for fact in facts:
             if fact not in self.guards:
-                guard = Guard(*fact, complaint, error)
+                guard = Guard(*fact, complaint)
                 self.guards[fact] = guard if guard.is_open() else None
 
     def _check_shape(self, shape: Shape) -> Shape:
@@ -143,7 +141,7 @@ def _named_tuple(title: object, names: list[object]) -> Callable[[Iterable[Any]]
     words = [
         name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else "_" for name in map(fields.text, names)
     ]
-    kind: Any = namedtuple("Outputs", words, rename=True)  # type: ignore[misc]
+    kind: Any = namedtuple("Outputs", words, rename=True)
     kind.__name__ = kind.__qualname__ = fields.text(title).replace("\0", "")
     return kind._make  # type: ignore[no-any-return]
 

@@ -85,11 +85,6 @@ def _structure(outputs: Any) -> Any:
     return {"dict": [[key, _structure(item)] for key, item in outputs.items()]}
 
 
-def _without_folder(source: str) -> str:
-    """A file that is passed on should not tell how its author's disk is laid out."""
-    return os.path.basename(source) if source.endswith(".py") else source
-
-
 def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Storage]]:
     """The document, and the leaves' storages under their nodes' numbers."""
     writer = _Writer()
@@ -97,7 +92,8 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
     number = writer.numbers.__getitem__
     document = {
         "formulas": writer.formulas.table,
-        "places": [[_without_folder(source), line] for source, line in writer.places],
+        # A file that is passed on should not tell how its author's disk is laid out.
+        "places": [[os.path.basename(source).strip("<>"), line] for source, line in writer.places],
         "nodes": writer.nodes,
         "outputs": _structure(definition.assemble(map(number, definition.outputs))),
         "updates": [[number(leaf), number(new)] for leaf, new in definition.updates.items()],
