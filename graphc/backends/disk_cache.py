@@ -1,45 +1,185 @@
-"""Compiled code on disk, keyed by everything that went into it. Losing an entry only costs a compile."""
+"""Compiled code on disk, keyed by everything that went into it. Losing an entry only costs a compile.
+
+An entry is run as code, so it and its folder must be this user's alone. Both are checked once they are open,
+and files are reached through the open folder, so nobody can swap one after the check.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
-from contextlib import suppress
+import re
+import secrets
+import stat
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import platformdirs
 
-_FORMAT = "v1"  # an entry is the SHA-256 of its name and payload, then the payload
+from graphc.errors import UsageError
+
+_FORMAT = "v1"  # an entry is the SHA-256 of its key and payload, then the payload
+_SUFFIX = ".graphc-code"
+_KEY = re.compile("[0-9a-f]{64}")
+# Its length is the number of blocks in use. Writers append to it, which needs neither a lock nor a scan.
+_TALLY = "graphc-tally"
+_BLOCK = 4096
 
 
-def _folder() -> Path:
+class NotPrivateError(PermissionError):
+    pass
+
+
+class Entry(NamedTuple):
+    last_used: float
+    name: str
+    blocks: int
+
+
+class Usage(NamedTuple):
+    entries: int
+    bytes: int
+
+
+def folder() -> Path:
     return Path(os.environ.get("GRAPHC_CACHE_DIR") or platformdirs.user_cache_dir("graphc")) / _FORMAT
 
 
+def limit() -> int:
+    """The most bytes that are kept."""
+    text = os.environ.get("GRAPHC_CACHE_MB") or "1000"
+    if not text.isdecimal():
+        raise UsageError(f"GRAPHC_CACHE_MB is a whole number of megabytes, not {text!r}")
+    return int(text) * 10**6
+
+
 def key_for(*ingredients: str) -> str:
-    return hashlib.sha256("\0".join(ingredients).encode()).hexdigest()
+    version = sys.modules["graphc"].__version__  # graphc chooses the native compiler's options
+    return hashlib.sha256("\0".join([version, *ingredients]).encode()).hexdigest()
 
 
 def _seal(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def read(key: str) -> bytes | None:
-    """The entry, or None if it is missing or damaged."""
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@contextmanager
+def _opened_folder() -> Iterator[int]:
+    descriptor = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        entry = (_folder() / key).read_bytes()
-    except OSError:
-        return None
-    return entry[32:] if entry[:32] == _seal(key, entry[32:]) else None
+        if not _is_private(os.fstat(descriptor)):
+            raise NotPrivateError(
+                f"the kernel cache {folder()} is not used, since another user owns it or can write to it; "
+                "remove it, or set GRAPHC_CACHE_DIR"
+            )
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _open(inside: int, name: str, mode: str) -> BinaryIO:
+    def opener(path: str, flags: int) -> int:
+        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=inside)
+
+    return open(name, mode, opener=opener)  # type: ignore[return-value]
+
+
+def _payload(inside: int, name: str, key: str) -> bytes | None:
+    with suppress(OSError), _open(inside, name, "rb") as stream:
+        status = os.fstat(stream.fileno())
+        if _is_private(status) and stat.S_ISREG(status.st_mode):
+            seal, payload = stream.read(32), stream.read()
+            return payload if seal == _seal(key, payload) else None
+    return None
+
+
+def read(key: str) -> bytes | None:
+    """The entry, or None if it is missing, damaged or not private."""
+    payload = None
+    with suppress(OSError), _opened_folder() as inside:
+        payload = _payload(inside, key + _SUFFIX, key)
+        os.utime(key + _SUFFIX, dir_fd=inside, follow_symlinks=False)
+    return payload
+
+
+def _blocks(nbytes: int) -> int:
+    return nbytes // _BLOCK + 1
+
+
+def _entries(inside: int) -> list[Entry]:
+    """The cache's own files, with killed writers' drafts. Release 0.1's have no suffix, only their seal."""
+    found = []
+    for name in os.listdir(inside):
+        if name.endswith(_SUFFIX) or (_KEY.fullmatch(name) and _payload(inside, name, name) is not None):
+            with suppress(FileNotFoundError):  # another process has removed it
+                status = os.stat(name, dir_fd=inside, follow_symlinks=False)
+                if stat.S_ISREG(status.st_mode):
+                    found.append(Entry(status.st_mtime, name, _blocks(status.st_size)))
+    return found
+
+
+def _remove(inside: int, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=inside)
+
+
+def _trim(inside: int, most: int) -> int:
+    """Remove what was used longest ago, until at most that many blocks are left. Returns how many are."""
+    entries = sorted(_entries(inside), reverse=True)
+    left = sum(entry.blocks for entry in entries)
+    while left > most:
+        _remove(inside, entries[-1].name)
+        left -= entries.pop().blocks
+    return left
+
+
+def _make_room(inside: int, blocks: int, most: int) -> None:
+    with _open(inside, _TALLY, "ab") as tally:
+        counted = tally.tell()
+        if not counted or counted + blocks > most:
+            # A quarter is freed at once, so that scans are rare.
+            tally.truncate(_trim(inside, min(most * 3 // 4, most - blocks)))
+        tally.write(bytes(blocks))
 
 
 def write(key: str, payload: bytes) -> None:
     """Readers see a whole entry or none. A full or read-only disk is no error."""
-    folder = _folder()
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as workspace:
-            draft = Path(workspace, key)
-            draft.write_bytes(_seal(key, payload) + payload)
-            draft.replace(folder / key)
+    entry, most = _seal(key, payload) + payload, limit() // _BLOCK
+    if _blocks(len(entry)) > most:
+        return
+    draft = f"draft-{secrets.token_hex(8)}{_SUFFIX}"
+    try:
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _opened_folder() as inside:
+            _make_room(inside, _blocks(len(entry)), most)
+            try:
+                with _open(inside, draft, "xb") as stream:
+                    stream.write(entry)
+                os.replace(draft, key + _SUFFIX, src_dir_fd=inside, dst_dir_fd=inside)
+            finally:
+                _remove(inside, draft)
+    except NotPrivateError as error:
+        warnings.warn(str(error), stacklevel=1)
+    except OSError:
+        pass
+
+
+def usage() -> Usage:
+    with suppress(FileNotFoundError), _opened_folder() as inside:
+        entries = _entries(inside)
+        return Usage(len(entries), sum(entry.blocks for entry in entries) * _BLOCK)
+    return Usage(0, 0)
+
+
+def clear() -> None:
+    """Remove the cache's own files, and nothing else that its folder may hold."""
+    with suppress(FileNotFoundError), _opened_folder() as inside:
+        _trim(inside, 0)
+        _remove(inside, _TALLY)
