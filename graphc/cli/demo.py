@@ -57,6 +57,10 @@ def _show(y: gc.Tensor, device: Description, console: Console) -> bool:
     return agree
 
 
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="by default, every compiled device that works")
+
+
 def run(options: argparse.Namespace, console: Console) -> None:
     if options.device:
         name = open_device(options.device).name

@@ -1,0 +1,125 @@
+"""The values that a model is called with: those on the command line, and made-up ones for the rest."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.backends import host_memory
+from graphc.cli import arrays, made_up
+from graphc.cli.options import path
+from graphc.cli.subject import Subject
+from graphc.cli.terminal import note
+from graphc.errors import ShapeError, UsageError
+from graphc.ir.dtypes import Array
+from graphc.ir.graph import walk
+from graphc.runtime.binding import dim_value
+from graphc.symbolic import Evaluator, variables
+from graphc.tensors.data import array_for
+
+
+@dataclass(frozen=True)
+class Call:
+    values: dict[str, Any]  # the inputs and dims
+    dims: dict[str, int]
+    facts: dict[str, Any]  # what every answer about a run begins with
+
+
+def _mistake(subject: Subject, problem: str) -> UsageError:
+    inputs = "".join(f"\n  {name} {leaf.dtype}{leaf.shape}" for name, leaf in subject.inputs.items())
+    return UsageError(f"{problem}. The model's inputs:{inputs or ' none'}")
+
+
+def _file_or_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if text.startswith("[") and text.endswith("]"):
+            raise UsageError(f"--input: {text:.60} is not JSON: {error}") from None
+    return arrays.read(path(text))
+
+
+def _read(subject: Subject, argument: str) -> dict[str, Any]:
+    """What one `--input` gives. A name may itself hold a "=", and so may a path."""
+    name = max((name for name in subject.inputs if argument.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in argument and not os.path.exists(path(argument)):
+        raise _mistake(subject, f"there is no input {argument.partition('=')[0]!r}")
+    found = _file_or_json(argument if name is None else argument[len(name) + 1 :])
+    if name is None:
+        if isinstance(found, dict) and not len(found) == len(subject.inputs) == 1:
+            if unknown := [key for key in found if key not in subject.inputs]:
+                raise _mistake(subject, f"{argument} holds {unknown[0]!r}, which is no input")
+            return found
+        if len(subject.inputs) != 1:
+            raise _mistake(subject, f"say which input this is, as in --input NAME={argument}")
+        (name,) = subject.inputs
+    if isinstance(found, dict) and name not in found and len(found) != 1:
+        raise UsageError(f"{argument}: the file has no array {name!r}; it has {list(found)}")
+    return {name: found.get(name, next(iter(found.values()))) if isinstance(found, dict) else found}
+
+
+def given(subject: Subject) -> tuple[dict[str, Array], dict[str, int]]:
+    """The inputs on the command line, and the dims that it gives or implies. A later value wins."""
+    options, declared = subject.options, subject.inputs
+    values = {name: value for text in options.input for name, value in _read(subject, text).items()}
+    inputs = {
+        name: array_for(value, declared[name].dtype, f"input '{name}'") for name, value in values.items()
+    }
+    dims = {name: dim_value(name, size) for name, size in options.dim}
+    if unknown := sorted(dims.keys() - subject.trace.dims):
+        raise UsageError(f"the model has no dim {unknown[0]!r}; its dims are {subject.program.dims}")
+    held = {name: leaf["storage"].contents for name, leaf in declared.items()} | inputs
+    shapes = {name: value.shape for name, value in held.items() if value is not None}
+    for name, shape in shapes.items():
+        if len(shape) != len(declared[name].shape):
+            raise ShapeError(
+                f"input '{name}' has shape {declared[name].shape}, but the value has shape {shape}"
+            )
+    return inputs, made_up.implied_dims(
+        subject.trace, {declared[name]: shapes[name] for name in shapes}, dims
+    )
+
+
+def spelt(dims: dict[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in dims.items())
+
+
+def _make_up(subject: Subject, names: list[str], dims: dict[str, int]) -> dict[str, Array]:
+    sizes, leaves = Evaluator(dims), [subject.inputs[name] for name in names]
+    shapes = [tuple(max(size, 0) for size in sizes.shape(leaf.shape)) for leaf in leaves]
+    host_memory.require(
+        12 * sum(map(math.prod, shapes)), "making up the inputs"
+    )  # drawn wide, then converted
+    limits, seed = made_up.index_limits(subject.trace, sizes), subject.options.seed
+    return {
+        name: made_up.value(name, shape, leaf.dtype, limits.get(leaf), seed)
+        for name, shape, leaf in zip(names, shapes, leaves)
+    }
+
+
+def call_for(subject: Subject, *, guess: bool = True) -> Call:
+    """Without `guess`, nothing that matters is made up beside real inputs, or at a size that nobody gave."""
+    trace, (inputs, known) = subject.trace, given(subject)
+    dims = made_up.all_dims(trace, list(subject.inputs.values()), known)
+    absent = {
+        name: x for name, x in subject.inputs.items() if name not in inputs and not x["storage"].contents
+    }
+    read = {trace.leaves[number] for number in trace.read}
+    missing = [name for name, leaf in absent.items() if leaf in read]
+    if not guess:
+        if missing and inputs and not subject.options.dim:
+            raise _mistake(subject, f"no --input gives {', '.join(map(repr, missing))}")
+        used = set(map(str, variables(*(size for node in walk(trace.graph.roots) for size in node.formulas))))
+        if sizes := [shlex.quote(f"{name}={dims[name]}") for name in dims if name in used - known.keys()]:
+            raise _mistake(
+                subject, f"give inputs with --input, or sizes, as in --dim {' --dim '.join(sizes)}"
+            )
+    if missing:
+        names = ", ".join(missing[:4]) + f" and {len(missing) - 4} more" * (len(missing) > 4)
+        note(f"made up {names}" + f" at {spelt(dims)}" * bool(dims))
+    values = {**dims, **inputs, **_make_up(subject, list(absent), dims)}
+    return Call(values, dims, subject.facts | {"dims": dims, "made_up": missing})

@@ -1,0 +1,65 @@
+"""Run a model once, and show or save its outputs."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from graphc.cli import arrays
+from graphc.cli.call import call_for
+from graphc.cli.options import add_model, path
+from graphc.cli.subject import Subject
+from graphc.cli.terminal import Answer, step, table
+from graphc.ir import dtypes
+from graphc.ir.dtypes import Array
+
+_SHOWN = 5
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "--output", "-o", type=path, metavar="FILE", help="a .npy, .npz or .safetensors file for the outputs"
+    )
+
+
+def _values(array: Array) -> Any:
+    return array.astype(dtypes.working(array.dtype)).tolist()
+
+
+def _row(name: str, array: Array) -> list[object]:
+    def shown(values: Any) -> str:
+        return " ".join(
+            f"{x:.5g}" if isinstance(x, float) else str(x) for x in _values(np.array(values, array.dtype))
+        )
+
+    with np.errstate(invalid="ignore"):
+        extremes = [shown([array.min()]), shown([array.max()])] if array.size else ["", ""]
+    return [
+        name,
+        array.dtype,
+        array.shape,
+        *extremes,
+        shown(array.flat[:_SHOWN]) + " ..." * (array.size > _SHOWN),
+    ]
+
+
+def answer(options: argparse.Namespace) -> Answer:
+    subject = Subject(options)
+    if options.output:
+        arrays.check_writable(subject.output_names, options.output)
+    call = call_for(subject, guess=False)
+    with step("running"):
+        results = subject.run(call.values)
+    text = table(
+        [["output", "dtype", "shape", "min", "max", "values"], *map(_row, results, results.values())]
+    )
+    outputs: dict[str, Any] = {name: {"dtype": str(y.dtype), "shape": y.shape} for name, y in results.items()}
+    if options.output:
+        arrays.write(results, options.output)
+        text += f"\nwrote {options.output}"
+    elif options.json:
+        outputs = {name: outputs[name] | {"values": _values(y)} for name, y in results.items()}
+    return Answer(text, call.facts | {"outputs": outputs, "file": options.output})

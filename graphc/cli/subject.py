@@ -1,0 +1,79 @@
+"""The model that a command is about: opened and compiled."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import graphc as gc
+from graphc.backends import open_device
+from graphc.cli.options import check_targets, path
+from graphc.cli.terminal import step
+from graphc.errors import UsageError
+from graphc.ir.dtypes import Array
+from graphc.weights import foreign
+
+
+def _paths(outputs: Any, prefix: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(outputs, int):
+        yield ".".join(prefix) or "output"
+    elif isinstance(outputs, Mapping) or hasattr(outputs, "_asdict"):
+        for key, item in (outputs if isinstance(outputs, Mapping) else outputs._asdict()).items():
+            yield from _paths(item, (*prefix, str(key)))
+    else:
+        for at, item in enumerate(outputs):
+            yield from _paths(item, (*(prefix or ["output"]), str(at)))
+
+
+def _check_paths(options: argparse.Namespace) -> None:
+    if options.model.is_dir():
+        files = [
+            f"\n  {file}" for kind in ("*.onnx", "*.graphc") for file in sorted(options.model.glob(kind))
+        ]
+        raise UsageError(f"{options.model} is a folder; name a model's file{''.join(files[:9])}")
+    # Until the inputs' names are known, a path may begin after any "=".
+    tails = [text.split("=", cut)[-1] for text in options.input for cut in range(text.count("=") + 1)]
+    check_targets(options, [options.model, *map(path, tails)])
+
+
+def _compiled(options: argparse.Namespace, is_onnx: bool) -> tuple[gc.Program, list[str]]:
+    """The program, and its inputs' names in the file's order."""
+    file, device, threads = options.model, options.device, options.threads
+    disable = options.disable and [name for names in options.disable for name in names.split(",")]
+    if not is_onnx:
+        with step(f"loading and compiling {file.name}"):
+            program = gc.load(file, device, options.optimize, threads=threads, disable=disable)
+        return program, program.inputs
+    with step(f"reading {file.name}"):
+        model = gc.onnx.load(file)
+    with step("compiling"):
+        program = gc.compile(
+            model.outputs, device, options.optimize is None, threads=threads, disable=disable or ()
+        )
+    return program, [name for name in model.inputs if name in program.inputs]
+
+
+class Subject:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, file = options, options.model
+        _check_paths(options)
+        open_device(options.device)  # a wrong name fails before the long work
+        gc.manual_seed(options.seed)
+        self.is_onnx = file.suffix != ".graphc" and not foreign.is_safetensors(foreign.start_of(file))
+        begin = time.perf_counter()
+        self.program, names = _compiled(options, self.is_onnx)
+        self.seconds = time.perf_counter() - begin
+        self.facts = {"model": str(file), "device": self.program.device}
+        self.trace = self.program._runner.trace
+        self.inputs = {name: self.trace.leaves[self.program._runner.inputs[name]] for name in names}
+
+    @property
+    def output_names(self) -> list[str]:
+        definition = self.program._definition
+        names = list(_paths(definition.assemble(iter(range(len(definition.outputs))))))
+        return names if len(set(names)) == len(names) else list(definition.names)
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        return dict(zip(self.output_names, self.program._results(values, {}, fetch=True)))
