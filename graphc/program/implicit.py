@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from graphc.ir.elementwise import POW
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, LEAF, scalar_of, value_of
+from graphc.locks import fork_waits_for
 from graphc.passes.algebra import SMALL_POWERS
 from graphc.passes.trace import trace
 from graphc.program.structure import flatten
@@ -25,7 +25,7 @@ from graphc.tensors.operands import leaf_of
 from graphc.tensors.storage import Contents
 
 _STRUCTURES_REMEMBERED = 256
-_lock = threading.RLock()
+_lock = fork_waits_for()
 # For each structure, its constants as first seen, with None for those that have changed since.
 _constants: OrderedDict[int, list[int | None]] = OrderedDict()
 # Each lasts as long as its first output, so that running one tensor again skips the walk over its graph.

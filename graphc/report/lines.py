@@ -19,5 +19,6 @@ def short_place(origin: Origin) -> str:
 def code_at(origin: Origin) -> str:
     """The line's text. A loaded program may name any file, so only scripts and notebook cells are read."""
     path, line = origin
-    is_code = isinstance(line, int) and (path.endswith(".py") or path in linecache.cache)
-    return linecache.getline(path, line).strip() if is_code else ""
+    if isinstance(line, int) and (path.endswith(".py") or path in linecache.cache):
+        return linecache.getline(path, line).strip()
+    return ""

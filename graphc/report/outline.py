@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.graph import postorder, walk
@@ -17,6 +17,8 @@ from graphc.report.lines import code_at, full_place
 from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
 from graphc.tensors.attention import TILED
+
+_SHARED_BY = 4  # layers
 
 
 @dataclass
@@ -117,6 +119,20 @@ def _in_reading_order(roots: Sequence[Node]) -> list[Node]:
     return postorder(roots, lambda node: sorted(node.inputs, key=lambda source: -depth[source]))
 
 
+def _with_shared_work_first(rows: Sequence[Row]) -> list[Row]:
+    """A mask that every layer reads would stand inside the first layer, and keep that one from folding."""
+    depths: list[int] = []
+    read_at: dict[tuple[int, Hashable], set[int]] = {}  # the depths at which like rows read a row
+    for row in rows:
+        depths.append(1 + max((depths[source] for source in row.reads), default=0))
+        for source in row.reads:
+            read_at.setdefault((source, row.signature), set()).add(depths[-1])
+    shared = sorted({source for (source, _), at in read_at.items() if len(at) >= _SHARED_BY})
+    order = postorder([*shared, *range(len(rows))], lambda at: rows[at].reads)
+    moved = {old: new for new, old in enumerate(order)}
+    return [replace(rows[at], reads=[moved[source] for source in rows[at].reads]) for at in order]
+
+
 def written_rows(trace: Trace, output_names: Sequence[str]) -> list[Row]:
     """Weights, constants and views of them get no rows: they are notes on the ops that read them."""
     graph = trace.graph
@@ -145,10 +161,11 @@ def written_rows(trace: Trace, output_names: Sequence[str]) -> list[Row]:
             continue
         row_of[node] = len(rows)
         rows.append(row)
-    return rows + [
+    rows += [
         Row("output", name, _type(node), notes.get(node, ""), [row_of[node]] if node in row_of else [])
         for name, node in zip(output_names, graph.outputs)
     ]
+    return _with_shared_work_first(rows)
 
 
 def kernel_rows(plan: Plan, trace: Trace, output_names: Sequence[str]) -> list[Row]:
@@ -184,7 +201,8 @@ def kernel_rows(plan: Plan, trace: Trace, output_names: Sequence[str]) -> list[R
             )
         )
         writers |= dict.fromkeys(launch.written, len(rows) - 1)
-    return rows + [
+    rows += [
         Row("output", name, _type(buffer), reads=[writers[buffer]] if buffer in writers else [])
         for name, buffer in zip(output_names, plan.table.outputs)
     ]
+    return _with_shared_work_first(rows)

@@ -31,6 +31,11 @@ def explained(folder, program):
     return json.loads(html.unescape(re.search("<output>(.*)</output></body>", dom, re.DOTALL)[1]))
 
 
+def data_of(program, folder):
+    program.explain(html=folder / "page.html")
+    return json.loads(re.search('json">(.*?)</script>', (folder / "page.html").read_text("utf-8"))[1])
+
+
 @pytest.fixture(scope="module")
 def model():
     @gc.rule(op="tanh", name="<b>rule</b>")
@@ -91,12 +96,20 @@ def test_every_kind_of_program_has_a_page(device, tmp_path):
     x, state = gc.input("x", ("n",)), gc.tensor([1.0])
     outputs = [x, gc.ones(3), state, gc.sort(x), gc.random.uniform(()), x[gc.arange(2)]]
     for program in (gc.compile((), device), gc.compile(outputs, device, updates={state: gc.zeros(1)})):
-        program.explain(html=tmp_path / "page.html")
-        data = json.loads(re.search('json">(.*?)</script>', (tmp_path / "page.html").read_text("utf-8"))[1])
+        data = data_of(program, tmp_path)
         assert len(data["sourceOfLaunch"]) == program.stats.kernels
     for column in (data["written"], data["compiled"]):
         assert sum(row["kind"] == "output" for row in column["rows"]) == len(outputs)
         assert all(source < at for at, row in enumerate(column["rows"]) for source in row["reads"])
+
+
+def test_a_mask_that_all_layers_read_does_not_keep_the_first_from_folding(tmp_path):
+    x, mask = gc.input("x", ("n", 8)), gc.softmax(gc.input("mask", ("n", 8)))
+    for _ in range(6):
+        x = gc.nn.Linear(8, 8)(gc.nn.Linear(8, 8)(gc.nn.Linear(8, 8)(x)) * mask)
+    data = data_of(gc.compile(x, "reference"), tmp_path)
+    for side in ("written", "compiled"):
+        assert [found["times"] for found in data[side]["repeats"]] == [6]
 
 
 def test_a_file_that_is_no_script_is_not_quoted(tmp_path):
