@@ -49,6 +49,7 @@ class Builder:
         self.index_dtype = index_dtype
         # A machine's own "softmax_weight", "sigmoid" and "to_bfloat16", where a template chooses them.
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
+        self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
         self.numbers = count()
         self._blocks = [_Block(self.function.body, 0)]
         self._constants: dict[object, Value] = {}

@@ -30,24 +30,27 @@ class Accumulator:
 
     def __init__(self, k: Builder, fold: Node, lanes: int, wide: DType | None = None) -> None:
         self._k, self._fold = k, fold
-        is_float_sum = fold["reduce"] is SUM and fold.dtype.kind == "f"
-        dtype = wide if wide is not None and is_float_sum else fold.dtype
-        self._total = k.variable(k.constant(fold["reduce"].identity(dtype), dtype, lanes))
+        dtype = self.dtype_for(fold, wide)
+        self.running = k.variable(k.constant(fold["reduce"].identity(dtype), dtype, lanes))
+
+    @staticmethod
+    def dtype_for(fold: Node, wide: DType | None) -> DType:
+        return wide if wide is not None and fold["reduce"] is SUM and fold.dtype.kind == "f" else fold.dtype
 
     def combine(self, left: Value, right: Value) -> Value:
         return MEANINGS[self._fold["reduce"].combine](self._k, left, right)
 
     def add(self, term: Value, mask: Value | None = None) -> None:
-        before = self._total.get()
+        before = self.running.get()
         after = self.combine(before, self._k.convert(term, before.dtype))
-        self._total.set(after if mask is None else self._k.select(mask, after, before))
+        self.running.set(after if mask is None else self._k.select(mask, after, before))
 
     def across_lanes(self) -> Value:
         """The lanes folded into one, half onto half."""
-        total = self._total.get()
+        total = self.running.get()
         while half := total.lanes // 2:
             total = self.combine(*(self._k.shuffle(total, total, range(at, at + half)) for at in (0, half)))
         return total
 
     def result(self) -> Value:
-        return self._k.convert(self._total.get(), self._fold.dtype)
+        return self._k.convert(self.running.get(), self._fold.dtype)

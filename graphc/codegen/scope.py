@@ -10,12 +10,12 @@ from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_registers
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.ir import dtypes
-from graphc.ir.elementwise import Elementwise
-from graphc.ir.graph import walk
+from graphc.ir.elementwise import AND, WHERE, Elementwise
+from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, formula_of
-from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
+from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, substitute, variables
 
 _Atoms = dict[tuple[Atom, bool], Value]
 
@@ -136,6 +136,12 @@ class Scope:
             return operands[0]
         if node.op is LOAD:
             return k.convert(self._load(node), in_registers(node.dtype))
+        if (
+            k.zero_bytes
+            and (load := _load_under_zero_padding(node))
+            and self.known[load.inputs[0]].lanes == 1
+        ):
+            return operands[1]
         return meaning.emit(k, node, operands)
 
     def _access(self, place: Node) -> tuple[Value, int, Value | None, Value | None]:
@@ -157,6 +163,14 @@ class Scope:
         offset, lanes, mask, condition = self._access(place)
         if condition is None:
             return k.load(pointer, offset, lanes, mask)
+        if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):
+            reach = (self.vector.extent + lanes) * pointer.dtype.itemsize
+            if reach <= k.zero_bytes:
+                # No branch, and the choice of a row to read rises out of the loop along that row.
+                row = k.advance(pointer, self.size(substitute(place["offset"], {self.vector: 0})))
+                zeros = k.pure("zeros", dtype=pointer.dtype, lanes=1, pointer=True, nbytes=reach)
+                chosen = k.pure("select", condition, row, zeros, pointer=True)
+                return k.load(chosen, self.bound[self.vector], lanes, mask)
         loaded = k.variable(k.constant(0, pointer.dtype, lanes))
         with k.when(condition):
             loaded.set(k.load(pointer, offset, lanes, mask))
@@ -173,6 +187,19 @@ class Scope:
                 value = k.shuffle(value, value, [0])
             with k.when(k.constant(True, dtypes.bool_) if condition is None else condition):
                 k.store(pointer, offset, k.splat(k.convert(value, pointer.dtype), lanes), mask)
+
+
+def _conjuncts(condition: Node) -> set[Node]:
+    return {node for node in postorder([condition], lambda x: x.inputs * (x.op is AND)) if node.op is not AND}
+
+
+def _load_under_zero_padding(node: Node) -> Node | None:
+    """The load, if `node` chooses 0 in its place only where its guard makes it 0 anyway."""
+    conditions: set[Node] = set()
+    while node.op is WHERE and node.inputs[2].op is CONSTANT and node.inputs[2]["bits"] == 0:
+        conditions |= _conjuncts(node.inputs[0])
+        node = node.inputs[1]
+    return node if conditions and node.op is LOAD and conditions <= _conjuncts(node.inputs[0]) else None
 
 
 def _slowest_first(value: Value) -> tuple[int, int]:

@@ -8,13 +8,14 @@ from functools import lru_cache
 from typing import Any
 from weakref import ref
 
-from graphc.backends.interface import Device, SizedRun
+from graphc.backends.interface import Device
 from graphc.ir.graph import Graph
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.runtime.huge_pages import moved_onto_huge_pages
+from graphc.schedule.channels import with_channels_last
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
@@ -51,6 +52,8 @@ class Compilation:
             device.target.has_float64,
             self.firings,
         )
+        if "store_channels_last" not in disabled and device.target.panel_bytes:
+            graph = with_channels_last(graph)
         preparations: list[Preparation] = []
         if "prepare_weights" not in disabled:
             graph = pack_weights(graph, {*recipe.frozen, *graph.updated}, device.target.pack)
@@ -63,17 +66,11 @@ class Compilation:
             for step in preparations
         ]
         self._unreported = self.executable.compiled | any([step.claim() for step, _ in self._preparations])
-        self._sized = lru_cache(maxsize=256)(
-            lambda values, threads, at=self.executable.at: at(Evaluator(dict(values)), threads)
-        )
 
     def claim(self) -> bool:
         """True, for the first to ask, if building this ran a native compiler."""
         unreported, self._unreported = self._unreported, False
         return unreported
-
-    def at(self, sizes: Evaluator, threads: int | None) -> SizedRun:
-        return self._sized(tuple(sorted(sizes.values.items())), threads)  # type: ignore[no-any-return]
 
     def prepared(self, contents: Sequence[Contents | None], threads: int | None) -> list[Any]:
         """The further arguments that this reads, made from the frozen arguments' `contents`."""
@@ -89,7 +86,7 @@ class Compilation:
         kept_versions, buffer = derived.pop(self.recipe, (None, None))
         if kept_versions != versions:
             held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
-            (buffer,) = self.at(Evaluator({}), threads).run(held, {}, fetch=False).outputs
+            (buffer,) = self.executable.at(Evaluator({}), threads).run(held, {}, fetch=False).outputs
             buffer = moved_onto_huge_pages(buffer) if self.recipe.device.memory is HOST else buffer
         derived[self.recipe] = versions, buffer
         for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves

@@ -13,6 +13,7 @@ from graphc.ir.sources import CONSTANT, FORMULA, IOTA, constant
 from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, View
 from graphc.schedule.buffers import Buffer
+from graphc.schedule.channels import ROW_MAJOR
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP
 from graphc.symbolic import Index, Shape, Size, at_most, axis, variables
 
@@ -155,7 +156,7 @@ class Expressions:
 
 
 def _applied(node: Node, operands: list[Node]) -> Node:
-    if node.op is ew.COPY:
+    if node.op in (ew.COPY, ROW_MAJOR):
         return operands[0]
     if node.op is not ew.CHECK_INDEX:
         return node.op(*operands, **node.attributes)

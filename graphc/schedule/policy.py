@@ -24,9 +24,10 @@ from graphc.ir.views import (
     View,
     only_unit_axes_differ,
 )
+from graphc.schedule.channels import ROW_MAJOR
 from graphc.tensors.attention import TILED, multiplied_inputs
 
-READ_ROW_MAJOR = (ARGSORT, PACKED)  # their input must be stored, and plainly
+READ_ROW_MAJOR = (ARGSORT, PACKED, ROW_MAJOR)  # their input must be stored, and plainly
 LARGEST_EXPRESSION = 64
 _MOST_LOADS = 12
 _MOST_INLINE_PARTS = 3  # a padded axis has three
@@ -46,7 +47,12 @@ def _only_moves(node: Node) -> bool:
 
 def is_inlinable(node: Node) -> bool:
     """Whether any one element can be had from a few elements of its inputs."""
-    return isinstance(node.op, ew.Elementwise) or node.op is GATHER or _only_moves(node) or not node.inputs
+    return (
+        isinstance(node.op, ew.Elementwise)
+        or node.op in (GATHER, ROW_MAJOR)
+        or _only_moves(node)
+        or not node.inputs
+    )
 
 
 def _is_implicit(node: Node) -> bool:

@@ -18,6 +18,7 @@ FUSIONS = {
     "fuse_epilogue": "elementwise work on a product or attention happens before the store",
     "tile_attention": "attention is one kernel that never holds the scores",
     "recompute_cheap_values": "a later kernel works a value out again, where that is cheaper than storing it",
+    "store_channels_last": "a convolution's image and depthwise filters are laid out for it first",
     "prepare_weights": "work on weights alone, packing included, is done once",
     "bundle_small_updates": "small elementwise updates share a launch",
     "update_in_place": "updates and `at` writes reuse their buffer",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.packing import Block, in_panels, pack, row_major
-from graphc.backends.llvm.template import Lowered, Span, Template, block_of, steps, sweep
+from graphc.backends.llvm.template import Lowered, Span, Template, all_of, block_of, steps, sweep
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
@@ -16,7 +16,7 @@ from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, Axes, extent, formula_of
+from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, extent, formula_of
 from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, round_up, substitute, variables
 
 # Keys that are absorbed at once. It fixes the order of the sums, so it must not depend on sizes or threads.
@@ -88,9 +88,6 @@ class _Attention:
 
     def _panel(self, block: Block, first: Value) -> Value:
         return self.k.advance(block.data, first // self.lanes * block.panel_stride)
-
-    def _whole(self, axes: Axes) -> Span:
-        return Span(axes, self.k.index(0), self.k.index(int(extent(axes))))
 
     def _multiply(self, a_row: int, a_step: int, c_row: int) -> Function:
         return routines.multiply(self.template.host, self.dtype, routines.Strides(a_row, a_step, c_row))
@@ -200,7 +197,9 @@ class _Attention:
                 result = total if self.kernel.is_gradient else total * k.load(self.factors, query)
                 lanes.with_result(result).store(stores)
 
-            sweep(row, self._whole(self.kernel.width), self.lanes, finish, [store.value for store in stores])
+            sweep(
+                row, all_of(scope, self.kernel.width), self.lanes, finish, [store.value for store in stores]
+            )
 
     def run(self, scope: Scope, queries: Span) -> None:
         k, kernel, template = self.k, self.kernel, self.template
@@ -209,7 +208,7 @@ class _Attention:
             return Span(kernel.query, queries.start + first, k.minimum(self.lanes, queries.count - first))
 
         for (q, _, depth), pair in zip(kernel.pairs, self.pairs):
-            pack(template, scope, q, self._whole(depth), queries, pair.queries)
+            pack(template, scope, q, all_of(scope, depth), queries, pair.queries)
         with k.loop(0, queries.count, self.lanes) as first:
             k.store(self.tops, first, self._filled(-math.inf))
             k.store(self.weights, first, self._filled(0))
@@ -219,8 +218,8 @@ class _Attention:
         with k.loop(start // _KEYS * _KEYS, stop, _KEYS) as first_key:
             keys = Span(kernel.key, first_key, k.minimum(_KEYS, stop - first_key))
             for (_, key_side, depth), pair in zip(kernel.pairs, self.pairs):
-                pack(template, scope, key_side, keys, self._whole(depth), pair.keys)
-            pack(template, scope, kernel.v, keys, self._whole(kernel.width), self.values)
+                pack(template, scope, key_side, keys, all_of(scope, depth), pair.keys)
+            pack(template, scope, kernel.v, keys, all_of(scope, kernel.width), self.values)
             with k.loop(0, queries.count, self.lanes) as first:
                 own_start, own_stop = self._keys_seen(scope, panel_at(first))
                 skipped = k.maximum(own_start - first_key, 0) & -self.lanes if kernel.turned else k.index(0)
@@ -243,9 +242,10 @@ def lower(template: Template, kernel: Attention) -> Lowered:
     number = template.task % blocks if kernel.turned else blocks - 1 - template.task % blocks
     attention.run(scope, block_of(scope, kernel.query, query_count, number, block_queries))
     lanes, work_for_each_pair = attention.lanes, attention.width + sum(pair.depth for pair in attention.pairs)
+    extents = tuple(map(extent, (kernel.batch, kernel.query, kernel.key)))
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int]:
-        batches, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
+        batches, queries, keys = sizes.shape(extents)
         if not batches * queries:
             return 0, 1
         worthwhile = queries * keys * work_for_each_pair // _TASK_WORK

@@ -20,8 +20,11 @@ from graphc.backends.llvm.template import (
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
+from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.symbolic import nominal, round_up
+
+_SMALL_EXPRESSION = 4  # nodes, of which a square has a copy for each row
 
 
 class Block(NamedTuple):
@@ -61,9 +64,12 @@ def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span
     straddles_panels = (
         block.panel_stride != width and len(minor.axes) > 1 and not is_whole_vectors(minor.axes[-1], width)
     )
-    (_pack_across if straddles_panels or merit[0] > merit[1] else _pack_along)(
-        template, scope, value, major, minor, block
-    )
+    if not straddles_panels and merit[0] <= merit[1]:
+        _pack_along(template, scope, value, major, minor, block)
+    elif len(major.axes) == 1 and merit[0][0] > 0 and len(walk([value])) <= _SMALL_EXPRESSION:
+        _pack_turning(template, scope, value, major, minor, block)
+    else:
+        _pack_across(template, scope, value, major, minor, block)
 
 
 def _pack_along(
@@ -78,6 +84,28 @@ def _pack_along(
             fetch_ahead(lanes, [value], major.axes[-1])
 
         sweep(row_scope, minor, width, store, [value])
+
+
+def _pack_turning(
+    template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block
+) -> None:
+    """Square by square, turned in registers."""
+    k, width = template.k, template.host.panel_width(block.data.dtype)
+    side = routines.transpose_block(template.host, value.dtype)
+    with k.loop(0, minor.count, side) as first:
+        rows = [
+            scope.at_offset(minor.axes, minor.start + k.minimum(first + at, minor.count - 1))
+            for at in range(side)
+        ]
+        target = k.advance(block.data, first // width * block.panel_stride + first % width)
+
+        def turn(lanes: Scope, at: Value) -> None:
+            start = lanes.bound[major.axes[0]]
+            square = [row.along(major.axes[0], start, side, lanes.mask).spread(value) for row in rows]
+            for row, vector in enumerate(routines.transposed(k, square)):
+                k.store(k.advance(target, at * block.stride), row * block.stride, vector)
+
+        sweep(scope, major, side, turn)
 
 
 def _pack_across(

@@ -274,6 +274,12 @@ class Printer:
             vector = self._emit(f"insertelement {_type(result)} {vector}, {element} {value}, i32 {lane}")
         return vector
 
+    def _zeros(self, result: Value, nbytes: int) -> str:
+        self._declarations[f"@zeros{nbytes} = internal global [{nbytes} x i8] zeroinitializer, align 64"] = (
+            None
+        )
+        return f"@zeros{nbytes}"
+
     def _as_pointer(self, result: Value, value: Value) -> str:
         return self._name(value) if value.is_pointer else f"inttoptr {self._typed(value)} to ptr"
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 from graphc.backends.llvm import codes, routines
 from graphc.backends.llvm.packing import in_panels, pack, row_major
@@ -44,6 +45,7 @@ _TASK_COST = 20_000
 _Multiply = Callable[[Value, Value, Value], None]
 
 
+@lru_cache(maxsize=4096)
 def _block_sizes(
     batch: int, rows: int, depth: int, columns: int, threads: int, tile: tuple[int, int], is_streamed: bool
 ) -> tuple[int, int]:
@@ -243,9 +245,10 @@ def lower(template: Template, kernel: Product) -> Lowered:
     width, tile_rows = product.width, template.host.tile_rows
     # A block of rows that is packed across, in vectors, must start on a whole vector.
     rows_at_once = width if is_whole_vectors(kernel.rows[-1], width) else tile_rows
+    extents = tuple(map(extent, kernel.axis_groups.values()))
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int, int]:
-        batches, m, steps, n = (sizes(extent(axes)) for axes in kernel.axis_groups.values())
+        batches, m, steps, n = sizes.shape(extents)
         if not batches * m * n:
             return 0, 1, 1
         tile = (rows_at_once, width) if m > 1 else (1, STREAMS * width)

@@ -18,7 +18,7 @@ from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Kernel, loads_in
+from graphc.schedule.kernels import Axes, Kernel, extent, loads_in
 from graphc.symbolic import Dim, Evaluator, linear_in, round_up
 
 LINE = 64
@@ -38,6 +38,7 @@ class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
         self.k = k = Builder("kernel", native_half=host.native_half)
+        k.zero_bytes = 1 << 16
         self._arguments, bases = (
             k.parameter(dtypes.int64, pointer=True),
             k.parameter(dtypes.int64, pointer=True),
@@ -74,11 +75,16 @@ class Span:
     axes: Axes
     start: Value
     count: Value
+    whole_runs: bool = False  # it starts and stops where the last axis does
 
 
 def block_of(scope: Scope, axes: Axes, total: Value, number: Value, length: Operand) -> Span:
     start = number * length
     return Span(axes, start, scope.k.minimum(length, total - start))
+
+
+def all_of(scope: Scope, axes: Axes) -> Span:
+    return Span(axes, scope.k.index(0), scope.size(extent(axes)), whole_runs=True)
 
 
 @contextmanager
@@ -101,10 +107,11 @@ def vectors(
     if not (isinstance(axis.extent, int) and axis.extent < lanes):
         with k.loop(0, whole, lanes) as done:
             body(scope.along(axis, first + done, lanes), done)
-    if whole is not count:
-        with k.when(whole < count):
-            mask = k.ramp(lanes, dtypes.int32) < k.convert(count - whole, dtypes.int32)
-            body(scope.along(axis, first + whole, lanes, mask), whole)
+    if whole is count:
+        return
+    with k.when(whole < count):
+        mask = k.ramp(lanes, dtypes.int32) < k.convert(count - whole, dtypes.int32)
+        body(scope.along(axis, first + whole, lanes, mask), whole)
 
 
 def sweep(
@@ -116,12 +123,16 @@ def sweep(
         with k.when(span.count > 0):
             scope = scope.at()
             scope.hoist(needs)
-            vectors(scope, last, span.start, span.count, lanes, body)
+            first, count = (
+                (k.index(0), scope.size(last.extent)) if span.whole_runs else (span.start, span.count)
+            )
+            vectors(scope, last, first, count, lanes, body)
         return
     length, stop = scope.size(last.extent), span.start + span.count
     with k.loop(span.start // length, (stop + length - 1) // length) as run:
-        first = k.maximum(span.start - run * length, 0)
-        count, before = k.minimum(stop - run * length, length) - first, run * length + first - span.start
+        first = k.index(0) if span.whole_runs else k.maximum(span.start - run * length, 0)
+        count = length if span.whole_runs else k.minimum(stop - run * length, length) - first
+        before = run * length + first - span.start
         inside = scope.at_offset(tuple(leading), run)
         inside.hoist(needs)
         vectors(inside, last, first, count, lanes, lambda lane_scope, done: body(lane_scope, before + done))

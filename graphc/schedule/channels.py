@@ -1,0 +1,61 @@
+"""Convolutions run along their channels. Their results are stored that way; these rules see to the rest."""
+
+from __future__ import annotations
+
+from graphc.ir.elementwise import MULTIPLY
+from graphc.ir.graph import Graph, replace
+from graphc.ir.node import Node, Op
+from graphc.ir.sources import ARGUMENT, CONSTANT
+from graphc.ir.structured import MATMUL
+from graphc.ir.views import BROADCAST, CONCAT, TRANSPOSE, WINDOW, Rearrangement
+from graphc.passes.engine import rewrite, rule
+from graphc.symbolic import at_most
+from graphc.tensors.operands import apply, wrap
+from graphc.tensors.shapes import moveaxis
+
+# Its input, which is stored as its axes stand.
+ROW_MAJOR = Op("row_major")
+_FEW_CHANNELS = 8
+
+
+def _image_under(patches: Node) -> Node | None:
+    """The padded image, if these are its windows and they overlap."""
+    while isinstance(patches.op, Rearrangement):
+        (patches,) = patches.inputs
+    overlap = False
+    while patches.op is WINDOW:
+        overlap |= patches["size"] != 1
+        (patches,) = patches.inputs
+    return patches if overlap and len(patches.shape) > 2 else None
+
+
+def _is_argument(image: Node) -> bool:
+    while image.op is CONCAT:
+        image = next((part for part in image.inputs if part.op is not CONSTANT), image.inputs[0])
+    return image.op is ARGUMENT
+
+
+@rule(MATMUL)
+def _pad_image_once(node: Node) -> Node | None:
+    """With its channels last and its padding stored, each row of a window is one run."""
+    patches, weight = node.inputs
+    image = _image_under(patches)
+    if image is None or node["inner"] < 2:
+        return None
+    is_done = image.op is TRANSPOSE and image.inputs[0].op is ROW_MAJOR
+    if is_done or not (at_most(image.shape[1], _FEW_CHANNELS) or _is_argument(image)):
+        return None
+    stored = moveaxis(apply(ROW_MAJOR, moveaxis(wrap(image), 1, -1)), -1, 1)
+    return node.with_inputs((replace([patches], {image: stored.node})[0], weight))
+
+
+@rule(MULTIPLY)
+def _turn_depthwise_filters(node: Node) -> Node | None:
+    patches, filters = node.inputs
+    if filters.op is BROADCAST and filters.inputs[0].op is TRANSPOSE and _image_under(patches):
+        return node.with_inputs((patches, filters.with_inputs((ROW_MAJOR(*filters.inputs),))))
+    return None
+
+
+def with_channels_last(graph: Graph) -> Graph:
+    return graph.with_roots(rewrite(graph.roots, [_pad_image_once, _turn_depthwise_filters], []))
