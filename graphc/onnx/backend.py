@@ -67,7 +67,10 @@ class _Prepared(BackendRep):
         while self._general is None:
             try:
                 return self._special(
-                    *((x.shape, x.dtype, x.tobytes() if name in self._fixed else None) for name, x in arrays.items())
+                    *(
+                        (x.shape, x.dtype, x.tobytes() if name in self._fixed else None)
+                        for name, x in arrays.items()
+                    )
                 )
             except UnsupportedError as error:
                 if not error.cure or any(arrays[name].size > _LARGEST_FIXED for name in error.cure):

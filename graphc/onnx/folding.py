@@ -231,12 +231,16 @@ def dependence_on(x: Tensor, what: str) -> UnsupportedError:
     leaves = [node["storage"] for node in nodes if node.op is LEAF]
     if inputs := [storage.name for storage in leaves if storage.name]:
         names = ", ".join(map(repr, inputs[:4])) + ", ..." * (len(inputs) > 4)
-        return DataDependentError(f"the {what} depends on data ({names}), which no shape or branch may", inputs)
+        return DataDependentError(
+            f"the {what} depends on data ({names}), which no shape or branch may", inputs
+        )
     if any(storage.random for storage in leaves):
         return DataDependentError(f"the {what} depends on random data, which no shape or branch may")
     if dims := variables(*(formula for node in nodes for formula in node.formulas)):
         names = ", ".join(sorted(repr(str(name)) for name in dims))
-        return UnsupportedError(f"the {what} must be fixed, but depends on {names}; give load their dims=", ())
+        return UnsupportedError(
+            f"the {what} must be fixed, but depends on {names}; give load their dims=", ()
+        )
     return UnsupportedError(f"the {what} is made by too large a computation, or by an index out of range")
 
 

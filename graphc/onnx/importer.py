@@ -18,9 +18,9 @@ from graphc.onnx.folding import literal
 from graphc.onnx.interpreter import REFUSED, Interpreter
 from graphc.onnx.model import DataDependentError, Model, UnsupportedError
 from graphc.onnx.reading import Source, dtype_of
+from graphc.runtime.binding import dim_value
 from graphc.symbolic import Dim, Size, dim, substitute, variables
 from graphc.tensors import Tensor, creation
-from graphc.runtime.binding import dim_value
 from graphc.tensors.data import array_for
 from graphc.tensors.operands import apply, fit
 
@@ -87,7 +87,9 @@ def _relabelled(x: Tensor, equal: Mapping[Dim, Size]) -> Tensor:
 
 def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
     """Older files list their weights among the inputs too."""
-    weights = {proto.name for proto in (*graph.initializer, *(item.values for item in graph.sparse_initializer))}
+    weights = {
+        proto.name for proto in (*graph.initializer, *(item.values for item in graph.sparse_initializer))
+    }
     return [info for info in graph.input if info.name not in weights]
 
 
@@ -117,14 +119,19 @@ class _Importer:
 
     def outputs(self, equal: Mapping[Dim, Size]) -> dict[str, Tensor]:
         inputs = {name: _relabelled(x, equal) for name, x in self.inputs.items()}
-        results = dict(zip((info.name for info in self._graph.output), self._interpreter.run(self._values | inputs)))
+        results = dict(
+            zip((info.name for info in self._graph.output), self._interpreter.run(self._values | inputs))
+        )
         for info in self._graph.output:
             with self._refusing("output", info.name, results):
                 if info.type.tensor_type.elem_type:
                     _declared_dtype(info)
                 if not isinstance(results[info.name], Tensor) and results[info.name] is not REFUSED:
                     raise UnsupportedError("it is a sequence or an optional value, and not a tensor")
-        if any(x is REFUSED for x in (*results.values(), *(self._values.get(info.name) for info in self._graph.input))):
+        if any(
+            x is REFUSED
+            for x in (*results.values(), *(self._values.get(info.name) for info in self._graph.input))
+        ):
             raise _report(self._source, self._interpreter.refusals)
         # A program takes every input, also one that only lends its shape.
         taken = reduce(partial(apply, SHAPED_BY), inputs.values(), creation.zeros(()))

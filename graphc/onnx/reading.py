@@ -87,7 +87,9 @@ class Source:
             if self._path.is_dir():
                 raise FormatError(f"{self.name}: it is a folder; give the path of the .onnx file in it")
             size = self._path.stat().st_size
-            source = self._parsed(self._path.read_bytes() if size < _LARGEST_FILE else foreign.start_of(self._path), size)
+            source = self._parsed(
+                self._path.read_bytes() if size < _LARGEST_FILE else foreign.start_of(self._path), size
+            )
         elif isinstance(source, bytes):
             source = self._parsed(source, len(source))
         if not isinstance(source, onnx.ModelProto):

@@ -41,7 +41,10 @@ KERNELS = {
     "a product's tail": (1, lambda x: gc.gelu(x @ weight(16, 16) + weight(16)) + x),
     "a tail through views": (1, lambda x: gc.relu((x @ weight(16, 8)).swapaxes(0, 2) + 1)),
     "a product's operands": (1, lambda x: (x * 2).mT @ x.astype("float16")),
-    "a convolution": (1, lambda x: gc.relu(gc.conv2d(x[:, None], weight(4, 1, 3, 3), weight(4), padding=1))),
+    "a convolution, after its image is padded": (
+        2,
+        lambda x: gc.relu(gc.conv2d(x[:, None], weight(4, 1, 3, 3), weight(4), padding=1)),
+    ),
     "attention": (1, lambda x: gc.attention(x, x, x, causal=True) * 2),
     "attention written out": (1, lambda x: gc.softmax(x @ x.mT * 0.25 + x[..., :1].mT) @ x),
     "attention on matrices": (1, lambda x: gc.softmax(x[0] @ x[0].T / 4) @ x[0]),

@@ -244,7 +244,8 @@ def lower(template: Template, kernel: Product) -> Lowered:
     product.run()
     width, tile_rows = product.width, template.host.tile_rows
     # A block of rows that is packed across, in vectors, must start on a whole vector.
-    rows_at_once = width if is_whole_vectors(kernel.rows[-1], width) else tile_rows
+    vectors = (width, routines.transpose_block(template.host, product.dtype))
+    rows_at_once = next((lanes for lanes in vectors if is_whole_vectors(kernel.rows[-1], lanes)), tile_rows)
     extents = tuple(map(extent, kernel.axis_groups.values()))
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int, int]:

@@ -77,7 +77,9 @@ def attend(
         past, k, v = past_k.shape[2], shapes.concat([past_k, k], 2), shapes.concat([past_v, v], 2)
     queries, keys = q.shape[2], k.shape[2]
     allowed = [] if lengths is None else [iota(keys) < along(lengths, 0, 4)]
-    ahead = iota(keys) - iota(queries)[:, None] - (past if lengths is None else along(lengths, 0, 4) - queries)
+    ahead = (
+        iota(keys) - iota(queries)[:, None] - (past if lengths is None else along(lengths, 0, 4) - queries)
+    )
     is_plain = not softcap and not call.uses(3)
     ends_line_up = bool(is_causal) and is_plain and lengths is None and past + queries == keys
     if is_causal and not ends_line_up:
@@ -92,5 +94,7 @@ def attend(
         result = attention(q, k, v, mask, ends_line_up, scale)
     else:
         result, steps = _step_by_step(q, k, v, mask, scale, softcap)
-        extra = [cast(chosen("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(steps))), q.dtype)]
+        extra = [
+            cast(chosen("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(steps))), q.dtype)
+        ]
     return cast(result.swapaxes(1, 2).flatten(2) if merges_heads else result, q.dtype), k, v, *extra

@@ -21,7 +21,9 @@ _MOST_ROUNDS = 4096
 
 def rounds(count: int) -> range:
     if not 0 < count <= _MOST_ROUNDS:
-        raise UnsupportedError(f"a loop is written out, so it needs from 1 to {_MOST_ROUNDS} rounds, not {count}")
+        raise UnsupportedError(
+            f"a loop is written out, so it needs from 1 to {_MOST_ROUNDS} rounds, not {count}"
+        )
     return range(count)
 
 
@@ -35,11 +37,15 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[
 
 
 @op("Loop")
-def loop(trips: Tensor | None = None, condition: Tensor | None = None, *carried: Any, body: Body) -> tuple[Any, ...]:
+def loop(
+    trips: Tensor | None = None, condition: Tensor | None = None, *carried: Any, body: Body
+) -> tuple[Any, ...]:
     limit = None if trips is None else folding.number(trips, "number of rounds")
     going, state, scanned = folding.literal(np.array(True)) if condition is None else condition, carried, []
     for at in itertools.count():
-        if (limit is not None and at >= limit) or (condition is not None and not folding.number(going, "condition")):
+        if (limit is not None and at >= limit) or (
+            condition is not None and not folding.number(going, "condition")
+        ):
             break
         rounds(at + 1)
         going, *results = body(folding.literal(np.array(at, np.int64)), going, *state)
@@ -69,7 +75,9 @@ def scan(
         state = results[:kept]
         scanned.append(results[kept:])
     outputs = zip(zip(*scanned), scan_output_axes or zeros, scan_output_directions or zeros)
-    return *state, *(shapes.stack(parts[:: -1 if backwards else 1], axis) for parts, axis, backwards in outputs)
+    return *state, *(
+        shapes.stack(parts[:: -1 if backwards else 1], axis) for parts, axis, backwards in outputs
+    )
 
 
 def _position(position: Tensor | None, count: int, default: int) -> int:
@@ -108,7 +116,9 @@ ops(
         "SequenceConstruct": lambda *parts: list(parts),
         "SequenceLength": lambda sequence: folding.literal(np.array(len(sequence), np.int64)),
         "SequenceAt": lambda sequence, at: sequence[_position(at, len(sequence), len(sequence) - 1)],
-        "ConcatFromSequence": lambda parts, *, axis, new_axis: (shapes.stack if new_axis else shapes.concat)(parts, axis),
+        "ConcatFromSequence": lambda parts, *, axis, new_axis: (shapes.stack if new_axis else shapes.concat)(
+            parts, axis
+        ),
         "Optional": lambda value=None, *, type: value,
         "OptionalGetElement": lambda value: value,
         "OptionalHasElement": lambda value=None: folding.literal(np.array(value is not None)),

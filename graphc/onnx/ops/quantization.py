@@ -51,7 +51,13 @@ def _as_product_weight(
     """A constant matrix in the form that products dequantise as they go: rows of unsigned, packed codes."""
     bits, codes, scales = bits_of(element_type_of(x)), folding.fixed(x), folding.fixed(scale)
     zeros = np.zeros(()) if zero is None else folding.fixed(zero)
-    if codes is None or scales is None or zeros is None or bits not in (4, 8) or not dtypes.is_integer(x.dtype):
+    if (
+        codes is None
+        or scales is None
+        or zeros is None
+        or bits not in (4, 8)
+        or not dtypes.is_integer(x.dtype)
+    ):
         return None
     codes, scales, zeros = (part.T if inner == 0 else part for part in (codes, scales, zeros))
     (rows, size), middle = codes.shape, 2 ** (bits - 1)
@@ -103,7 +109,9 @@ def _rounded(steps: Tensor, zero: Tensor | int, element_type: int) -> Tensor:
     if dtype in dtypes.ALL:
         return codes.astype(dtype)  # it saturates
     limits = ml_dtypes.iinfo(dtype)
-    return narrowed(codes.clip(limits.min, limits.max).astype("int8" if limits.min else "uint8"), element_type)
+    return narrowed(
+        codes.clip(limits.min, limits.max).astype("int8" if limits.min else "uint8"), element_type
+    )
 
 
 @op("QuantizeLinear")
@@ -134,7 +142,9 @@ def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @op("MatMulInteger")
-def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+def integer_product(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
     return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
 
 
@@ -174,5 +184,7 @@ def quantized_convolution(
 ) -> Tensor:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
     where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    totals = correlated(centred(x, x_zero, 1), centred(weight, weight_zero, 0), next(iter(bias), None), group, where)
+    totals = correlated(
+        centred(x, x_zero, 1), centred(weight, weight_zero, 0), next(iter(bias), None), group, where
+    )
     return _requantized(totals, x_scale, _spread(weight_scale, totals, 1), scale, zero)

@@ -18,11 +18,19 @@ def _like(draw: Callable[..., Tensor], x: Tensor, dtype: int | None, *parameters
 
 ops(
     {
-        "RandomNormal": lambda *, shape, mean, scale, dtype, seed: random.normal(shape, mean, scale, dtype_of(dtype)),
-        "RandomUniform": lambda *, shape, low, high, dtype, seed: random.uniform(shape, low, high, dtype_of(dtype)),
-        "RandomNormalLike": lambda x, *, mean, scale, dtype, seed: _like(random.normal, x, dtype, mean, scale),
+        "RandomNormal": lambda *, shape, mean, scale, dtype, seed: random.normal(
+            shape, mean, scale, dtype_of(dtype)
+        ),
+        "RandomUniform": lambda *, shape, low, high, dtype, seed: random.uniform(
+            shape, low, high, dtype_of(dtype)
+        ),
+        "RandomNormalLike": lambda x, *, mean, scale, dtype, seed: _like(
+            random.normal, x, dtype, mean, scale
+        ),
         "RandomUniformLike": lambda x, *, low, high, dtype, seed: _like(random.uniform, x, dtype, low, high),
-        "Bernoulli": lambda p, *, dtype, seed: cast(random.uniform(p.shape) < p, dtype_of(dtype) if dtype else p.dtype),
+        "Bernoulli": lambda p, *, dtype, seed: cast(
+            random.uniform(p.shape) < p, dtype_of(dtype) if dtype else p.dtype
+        ),
     }
 )
 
@@ -30,7 +38,9 @@ ops(
 @op("Multinomial")
 def multinomial(logits: Tensor, *, sample_size: int, dtype: int, seed: float | None) -> Tensor:
     batch, classes = logits.shape
-    return cast(random.categorical(logits[:, None].broadcast_to((batch, sample_size, classes))), dtype_of(dtype))
+    return cast(
+        random.categorical(logits[:, None].broadcast_to((batch, sample_size, classes))), dtype_of(dtype)
+    )
 
 
 @op("Dropout")

@@ -71,7 +71,9 @@ def _activations(names: Sequence[str], **lists: Sequence[float] | None) -> Itera
     remaining = {key: iter(values or ()) for key, values in lists.items()}
     for name in names:
         defaults = chosen("activation", name, _PARAMETERS)
-        yield partial(_FUNCTIONS[name], **{key: next(remaining[key], value) for key, value in defaults.items()})
+        yield partial(
+            _FUNCTIONS[name], **{key: next(remaining[key], value) for key, value in defaults.items()}
+        )
 
 
 def _unrolled(
@@ -112,8 +114,12 @@ def _register(name: str, step: Callable[..., State], defaults: list[str]) -> Non
         linear_before_reset: int = 0,
         input_forget: int = 0,
     ) -> tuple[Tensor, ...]:
-        ways = chosen("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
-        functions = list(_activations(activations or defaults * 2, alpha=activation_alpha, beta=activation_beta))
+        ways = chosen(
+            "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+        )
+        functions = list(
+            _activations(activations or defaults * 2, alpha=activation_alpha, beta=activation_beta)
+        )
         x = x.swapaxes(0, layout)
         blank = creation.zeros((len(ways), x.shape[1], weight.shape[2]), x.dtype)
         first = [blank if part is None else part.swapaxes(0, layout) for part in (hidden, cell)]

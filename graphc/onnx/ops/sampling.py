@@ -108,7 +108,9 @@ def _fixed_sizes(sizes: list[Size], what: str) -> list[int]:
 def _new_sizes(old: list[Size], scales: Given, sizes: Given, policy: str) -> list[tuple[Size, Any]]:
     wanted = folding.sizes(sizes, "new size")
     if not wanted:
-        return [(_scaled(size, by), by) for size, by in zip(old, folding.numbers(scales, "scale"), strict=True)]
+        return [
+            (_scaled(size, by), by) for size, by in zip(old, folding.numbers(scales, "scale"), strict=True)
+        ]
     if policy == "stretch":
         return [(size, None) for size in wanted]
     have, limits = _fixed_sizes(old, "aspect ratio"), _fixed_sizes(wanted, "aspect ratio")
@@ -143,14 +145,20 @@ def resize(
     is_whole = mode == "nearest" or dtypes.is_float(x.dtype)
     result = x if mode == "nearest" else widen(x) if is_whole else cast(x, dtypes.float32)
     inside = creation.ones((), dtypes.bool_)
-    for at, (new, scale), *crop in zip(numbers, targets, region[: len(numbers)], region[len(numbers) :], strict=True):
+    for at, (new, scale), *crop in zip(
+        numbers, targets, region[: len(numbers)], region[len(numbers) :], strict=True
+    ):
         axis = _Axis(at, x.shape[at], new, scale, (crop[0], crop[1]))
         if new == axis.old and scale in (1, None) and crop == [0, 1]:
             continue
         sources = axis.sources(coordinate_transformation_mode)
         if crops:
             inside &= along(_table(axis.holds(sources), dtypes.bool_), at, x.ndim)
-        is_floored = (mode, coordinate_transformation_mode, nearest_mode) == ("nearest", "asymmetric", "floor")
+        is_floored = (mode, coordinate_transformation_mode, nearest_mode) == (
+            "nearest",
+            "asymmetric",
+            "floor",
+        )
         if is_floored and scale and scale % 1 == 0:
             result = shapes.repeat(result, int(scale), at)
         elif mode == "nearest":
@@ -160,7 +168,9 @@ def resize(
             if antialias:
                 shrink = min(scale or float(Fraction(*_fixed_sizes([new, axis.old], "filter's width"))), 1)
             taps = _taps(sources, mode, cubic_coeff_a, shrink)
-            result = axis.blend(result, [(p, w * axis.holds(p)) for p, w in taps] if exclude_outside else taps)
+            result = axis.blend(
+                result, [(p, w * axis.holds(p)) for p, w in taps] if exclude_outside else taps
+            )
     result = maths.where(inside, result, extrapolation_value) if crops else result
     return cast(result if is_whole else result.round(), x.dtype)
 
@@ -173,7 +183,11 @@ def _reflected(at: Tensor, size: Size, align_corners: int) -> Tensor:
 @op("GridSample")
 def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
     space = x.shape[2:]
-    grid = fit(widen(grid), (x.shape[0], *grid.shape[1:-1], len(space)), f"the grid {grid.shape} does not fit {x.shape}")
+    grid = fit(
+        widen(grid),
+        (x.shape[0], *grid.shape[1:-1], len(space)),
+        f"the grid {grid.shape} does not fit {x.shape}",
+    )
     zeros = chosen("padding_mode", padding_mode, {"zeros": True, "border": False, "reflection": False})
 
     def kept_inside(at: Tensor, size: Size) -> Tensor:
@@ -187,7 +201,10 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_
         taps = [(at.round(), creation.ones((), at.dtype))] if mode == "nearest" else _taps(at, mode)
         by_axis.append(
             [
-                (cast(kept_inside(pixel, size), dtypes.int64), weight * (pixel == pixel.clip(0, size - 1)) if zeros else weight)
+                (
+                    cast(kept_inside(pixel, size), dtypes.int64),
+                    weight * (pixel == pixel.clip(0, size - 1)) if zeros else weight,
+                )
                 for pixel, weight in taps
             ]
         )

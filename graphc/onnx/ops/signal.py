@@ -33,7 +33,9 @@ def _transformed(x: Tensor, length: Size, count: Size, inverse: bool) -> Tensor:
 
 
 @op("DFT")
-def fourier(x: Tensor, dft_length: Given = None, axis: Given = None, *, inverse: int, onesided: int) -> Tensor:
+def fourier(
+    x: Tensor, dft_length: Given = None, axis: Given = None, *, inverse: int, onesided: int
+) -> Tensor:
     along = as_axis(-2 if axis is None else folding.number(axis, "axis"), x.ndim, "DFT")
     signal, is_half_spectrum = widen(x).moveaxis(along, -2), inverse and onesided
     length = largest(2 * signal.shape[-2] - 2, 0) if is_half_spectrum else signal.shape[-2]
@@ -43,17 +45,28 @@ def fourier(x: Tensor, dft_length: Given = None, axis: Given = None, *, inverse:
         signal *= maths.where(2 * iota(signal.shape[-2]) % length == 0, 1, 2)[:, None]
         result = _transformed(signal, length, length, True)[..., :1]
     else:
-        result = _transformed(signal[..., :length, :], length, length // 2 + 1 if onesided else length, bool(inverse))
+        result = _transformed(
+            signal[..., :length, :], length, length // 2 + 1 if onesided else length, bool(inverse)
+        )
     return cast(result.moveaxis(-2, along), x.dtype)
 
 
 @op("STFT")
 def short_time_fourier(
-    x: Tensor, step: Tensor, window: Tensor | None = None, frame_length: Tensor | None = None, *, onesided: int
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int,
 ) -> Tensor:
     length = x.shape[1] if frame_length is None else folding.size(frame_length, "frame's length")
     length = length if window is None else window.shape[0]
     signal = (x if x.ndim == 3 else x[..., None]).mT
-    frames = convolution.windows(widen(signal), [length], [folding.number(step, "step")], [1], [(0, 0)], 0, "STFT")
+    frames = convolution.windows(
+        widen(signal), [length], [folding.number(step, "step")], [1], [(0, 0)], 0, "STFT"
+    )
     frames = frames if window is None else frames * window
-    return cast(_transformed(frames.moveaxis(1, -1), length, length // 2 + 1 if onesided else length, False), x.dtype)
+    return cast(
+        _transformed(frames.moveaxis(1, -1), length, length // 2 + 1 if onesided else length, False), x.dtype
+    )

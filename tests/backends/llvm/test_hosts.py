@@ -147,3 +147,38 @@ def test_query_heads_that_share_keys_are_right_and_one_query_has_the_bits_of_man
     whole = program(q=q, k=k, bias=bias)
     assert close(torch.nn.functional.scaled_dot_product_attention(wide_q, wide_k, wide_k, mask), whole)
     np.testing.assert_array_equal(program(q=q[:, -1:], k=k, bias=bias), whole[:, -1:])
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+
+
+def test_rows_that_fill_half_vectors_are_packed_within_their_buffer(tiles, guarded, rng):
+    x, weight = rng.standard_normal((5, 8, 70), "float32"), rng.standard_normal((5, 3), "float32")
+    program = gc.compile(gc.input("x", (5, 8, "n")).reshape(5, -1).T @ weight, threads=2)
+    assert close(x.reshape(5, -1).T.astype("float64") @ weight, program(x=x))
+
+
+def test_transposes_and_column_sums_are_right_across_every_block_edge(tiles, guarded, rng):
+    x, y = gc.input("x", (2, "m", "n")), gc.input("y", (2, "n", "m"), "float16")
+    program = gc.compile((x.mT + y, y.mT, x.sum(1), (x[0] > 2).any(0)), threads=2)
+    for m, n in [(0, 3), (1, 1), (9, 2100), (130, 67)]:
+        x, y = rng.standard_normal((2, m, n), "float32"), rng.standard_normal((2, n, m)).astype("float16")
+        added, turned, sums, found = program(x=x, y=y)
+        np.testing.assert_array_equal(added, x.mT + y)
+        np.testing.assert_array_equal(turned, y.mT)
+        np.testing.assert_array_equal(sums, x.sum(1, "float64").astype("float32"))
+        np.testing.assert_array_equal(found, (x[0] > 2).any(0))
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(40, 3, 1), (64, 7, 2)])
+def test_depthwise_convolutions_are_right_at_their_borders(tiles, guarded, rng, channels, taps, stride):
+    image = rng.standard_normal((2, 9, 10, channels), "float32")
+    weight, options = (
+        rng.standard_normal((channels, 1, taps, taps), "float32"),
+        (stride, taps // 2, 1, channels),
+    )
+    y = gc.conv2d(gc.input("x", ("n", "h", "w", channels)).moveaxis(3, 1), weight, None, *options)
+    wide = torch.tensor(image).double().movedim(3, 1), torch.tensor(weight).double()
+    assert close(torch.conv2d(*wide, None, *options).movedim(1, 3), gc.compile(y.moveaxis(1, 3))(x=image))
