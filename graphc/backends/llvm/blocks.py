@@ -17,6 +17,7 @@ from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
 
 SMALL_RESULT = 64 << 10  # bytes; below this, NumPy's own allocation is the quicker
+_HUGE_PAGE = 2 << 20
 
 # An array object's first field is its data's address. `array.ctypes.data` costs as much as a small run.
 _WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
@@ -30,8 +31,16 @@ class Block:
     __slots__ = ("address", "last_needed", "memory", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
-        self.memory = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
-        self.nbytes, self.address = nbytes, round_up(address_of(self.memory), mmap.PAGESIZE)
+        if nbytes < _HUGE_PAGE:
+            whole = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
+            start = -address_of(whole) % mmap.PAGESIZE
+        else:
+            pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+            whole = np.frombuffer(pages, np.uint8)
+            start = -address_of(whole) % _HUGE_PAGE
+            with suppress(OSError):  # the system may have none
+                pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+        self.memory, self.nbytes, self.address = whole[start:][:nbytes], nbytes, address_of(whole) + start
         self.last_needed = SWEEPER.rounds
 
 
@@ -107,7 +116,7 @@ class Blocks:
             is_large_share = host_memory.require(total, what)
             try:
                 blocks = [Block(nbytes) for nbytes in sizes]
-            except MemoryError:
+            except (MemoryError, OSError):
                 raise LimitError(f"{what} needs {total:,} bytes, which the system refuses") from None
             if is_large_share:  # pages count once they are touched, and another run may be about to ask
                 for block in blocks:

@@ -13,11 +13,14 @@ declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 PAUSE_DECLARATION
 
-; Waits a moment. Now and then it gives the core up, in case the thread that it waits for needs it.
+; Waits a moment. After some 50 microseconds it starts to give the core up now and then, in case the thread
+; that it waits for needs it.
 define internal void @relax(i64 %round) nounwind {
   PAUSE_CALL
   %low = and i64 %round, 255
-  %due = icmp eq i64 %low, 255
+  %turn = icmp eq i64 %low, 0
+  %long = icmp uge i64 %round, 2048
+  %due = and i1 %turn, %long
   br i1 %due, label %yield, label %end
 yield:
   call i32 @sched_yield()

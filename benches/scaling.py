@@ -1,0 +1,76 @@
+"""How a compile's time and memory grow with the layers of a transformer, for inference and for training.
+
+Each compile has a fresh process and a warm kernel cache: LLVM's share does not grow, and would flatter the ratio.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import harness
+import numpy as np
+
+import graphc as gc
+
+_WIDTH, _FACTOR, _MOST = 16, 10, 12
+
+
+def _to_first_result(work: str, layers: int, device: str) -> None:
+    x = y = gc.input("x", ("batch", "seq", _WIDTH))
+    updates = {}
+    if work == "chain of ops":
+        for _ in range(layers):
+            y = gc.tanh(y) + x
+    else:
+        model = gc.nn.Sequential(
+            *(gc.nn.TransformerEncoderLayer(_WIDTH, 2, 32, 0.0, batch_first=True) for _ in range(layers))
+        )
+        y = model.train(work == "training")(x)
+        if work == "training":
+            y = (y * y).mean()
+            updates = gc.optim.AdamW(model.parameters()).updates(y)
+    gc.compile(y, device, updates=updates, threads=1)(x=np.ones((1, 3, _WIDTH)))
+
+
+def _cost(work: str, layers: int, device: str) -> tuple[float, float]:
+    """CPU seconds, and MiB of peak memory, beyond what the first compile in a process costs."""
+
+    def so_far() -> np.ndarray:
+        return np.array([time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])
+
+    _to_first_result(work, 3, device)
+    before = so_far()
+    _to_first_result(work, layers, device)
+    return tuple(so_far() - before)
+
+
+def bench(options: argparse.Namespace) -> None:
+    works = {"inference": 4 * options.layers, "training": options.layers, "chain of ops": 250 * options.layers}
+    table = harness.table("From a model to its first result", "", "layers", "CPU seconds", "MiB")
+    ratios = []
+    for work, fewer in works.items():
+        costs = []
+        for layers in (fewer, _FACTOR * fewer):
+            runs = []
+            for _ in range(options.runs):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    runs.append(process.submit(_cost, work, layers, options.device).result())
+            costs.append(np.min(runs, 0))
+            table.add_row(work, f"{layers:,}", f"{costs[-1][0]:.2f}", f"{costs[-1][1]:.1f}")
+        ratios.append(costs[1] / costs[0])
+        table.add_row("", f"{_FACTOR} times", *(f"{ratio:.1f} times" for ratio in ratios[-1]))
+    harness.console.print(table)
+    if np.max(ratios) > _MOST:
+        sys.exit(f"error: {_FACTOR} times the layers cost more than {_MOST} times as much")
+
+
+if __name__ == "__main__":
+    parser = harness.parser(__doc__)
+    parser.add_argument("--layers", type=harness.positive, default=20, help="of the smaller trained model")
+    parser.add_argument("--runs", type=harness.positive, default=2, help="the cheapest counts")
+    harness.start(bench, parser)
