@@ -82,7 +82,7 @@ CPU_ROWS = (
     Row("chain-1024", MODELS, Chain(1024), _CHAIN, qualifier="block-1024"),
     Row("block-7200", MODELS, Chain(7200, blocks=1), (_ahead(None),), qualifier="block-1024", rounds=2),
     Row("chain-7200", MODELS, Chain(7200), _CHAIN, qualifier="block-7200", margin=1.1, rounds=2),
-    Row("minilm-1x128", MODELS, Model("minilm", 1, (128,)), (_ahead(1.2), *_ONNX)),
+    Row("minilm-1x128", MODELS, Model("minilm", 1, (128,)), (_ahead(1.2), *_ONNX), qualifier="block-1024"),
     Row("minilm-1x16", MODELS, Model("minilm", 1, (16,)), (_ahead(1.2), *_ONNX), qualifier="minilm-1x128"),
     Row(
         "minilm-32x128", MODELS, Model("minilm", 32, (128,)), (_ahead(1.2), *_ONNX), qualifier="minilm-1x128"
@@ -93,7 +93,7 @@ CPU_ROWS = (
     Row("resnet50-8", MODELS, Model("resnet50", 8), (_ahead(1.0),), qualifier="resnet50-1", margin=2),
     Row("vit-1", MODELS, Model("vit", 1), (_ahead(1.0),), qualifier="block-1024"),
     Row("vit-8", MODELS, Model("vit", 8), (_ahead(1.0),), qualifier="vit-1", margin=2),
-    Row("mobilenet-1", MODELS, Model("mobilenet", 1), (_ahead(1.0),)),
+    Row("mobilenet-1", MODELS, Model("mobilenet", 1), (_ahead(1.0),), qualifier="resnet50-1"),
     Row("feed-forward", MODELS, FeedForward(), (_ahead(1.0, "torch"),)),
     *(Row(name, SINGLE, Kernel(name), (_ahead(1.0),)) for name in KERNELS),
     *map(_product, _PRODUCTS),

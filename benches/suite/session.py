@@ -68,9 +68,7 @@ def measure(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Record
         "limits": _limits(rows, options),
         "rows": [],
     }
-    units = {"multiply-add": "GFLOP/s", "read": "GB/s", "copy": "GB/s"}
     print(", ".join(f"{name} {version}" for name, version in run["versions"].items()))
-    print(", ".join(f"{name} {rate / 1e9:.1f} {units[name]}" for name, rate in run["limits"].items()))
     with harness.progress() as bar:
         task = bar.add_task("", total=len(rows))
 
@@ -79,10 +77,17 @@ def measure(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Record
             bar.update(task, description=f"{rows[done].name}: {doing}", completed=done, refresh=True)
 
         with closing(Track(options, say)) as track:
+            measured, limits = [], run["limits"]
             for row in rows:
-                run["rows"].append(results.row_record(row, track.measure(row), run["limits"]))
+                measured.append((row, track.measure(row)))
+                if "multiply-add" in limits:  # the machine may have been busy when the run began
+                    again = machine.multiply_add_peak(options.threads, tries=1 if options.quick else 3)
+                    limits["multiply-add"] = max(limits["multiply-add"], again)
+                run["rows"] = [results.row_record(*each, limits) for each in measured]
                 harness.console.print(results.row_table(run["rows"][-1]))
                 yield run
+    for name, rate in limits.items():
+        print(f"limit, {name}: {rate / 1e9:.1f} {'GFLOP/s' if name == 'multiply-add' else 'GB/s'}")
 
 
 def end(runs: list[Record]) -> None:
