@@ -14,7 +14,7 @@ from graphc.runtime.compilation import compiled
 
 def during_the_next_run(program, action, monkeypatch):
     """Do `action` after the kernels have run, and before their updates are recorded."""
-    sized = type(program._runner.compilation.at(program._runner.sizes({}), None))
+    sized = type(program._runner.compilation.executable.at(program._runner.sizes({}), None))
     run = sized.run
 
     def disturbed(*arguments):

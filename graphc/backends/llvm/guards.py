@@ -42,12 +42,12 @@ class Guarded:
     def __init__(self, name: str, nbytes: int, flush_with_end: bool) -> None:
         pages = round_up(nbytes, mmap.PAGESIZE)
         whole = np.frombuffer(mmap.mmap(-1, pages + 2 * _GUARD, mmap.MAP_PRIVATE, prot=0), np.uint8)
-        self.name = name
+        self.name, self._whole = name, whole
         self.reach = range(whole.ctypes.data, whole.ctypes.data + whole.nbytes)
         self.address = self.reach.start + _GUARD + (pages - nbytes) * flush_with_end
         _open(self.reach.start + _GUARD, pages)
         ctypes.memset(self.reach.start + _GUARD, POISON, pages)
-        self.bytes: Array = whole[self.address - self.reach.start :][:nbytes]
+        self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self.address))
 
 
 @contextmanager
