@@ -204,9 +204,12 @@ def fixed(x: Tensor) -> Array | None:
 
 
 def literal(array: Array) -> Tensor:
-    """One number becomes a constant, which rules can read; more become a leaf."""
-    if array.size == 1:
-        return wrap(constant(array.reshape(()), dtypes.as_dtype(array.dtype), array.shape))
+    """A leaf; but one number, a long run of one integer or a long range is a formula that rules can read."""
+    is_long = array.size > _LARGEST_FOLDED and array.dtype in (dtypes.bool_, dtypes.int64)
+    if array.size == 1 or (is_long and array.min() == array.max()):
+        return wrap(constant(array.flat[0], dtypes.as_dtype(array.dtype), array.shape))
+    if is_long and np.array_equal(array.ravel(), np.arange(array.size)):
+        return creation.iota(array.size).reshape(array.shape)
     return creation.tensor(array)
 
 

@@ -13,11 +13,12 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from graphc.errors import FormatError, GraphcError, LimitError
-from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.node import built_at
 from graphc.onnx import ops  # noqa: F401  (fills the table)
 from graphc.onnx.folding import folded
 from graphc.onnx.model import UnsupportedError
-from graphc.onnx.reading import Narrow, Source, element_type_of, opsets_of
+from graphc.onnx.patterns import thinned
+from graphc.onnx.reading import Source, element_type_of, opsets_of
 from graphc.onnx.registry import OPS, Call
 from graphc.tensors import Tensor
 
@@ -130,16 +131,12 @@ class Interpreter:
         op, name = _identity(node, frame)
         inputs = self._read(node.input, frame, f"node {name!r} ({op})")
         place = f"{self._source.name}: node {name!r} ({op})"
-        marker = Node()
-        marker.origin = self._source.name, repr(name)[1:-1]  # type: ignore[assignment]
         try:
-            with on_behalf_of(marker):
+            with built_at((self._source.name, repr(name)[1:-1])):
                 results = self._lowered(node, inputs, frame, readers)
                 if any(node.output[len(results) :]):
                     raise UnsupportedError(f"only {len(results)} of its outputs are supported")
-                return [
-                    folded(x) if isinstance(x, Tensor) and not isinstance(x, Narrow) else x for x in results
-                ]
+                return [folded(thinned(x)) if type(x) is Tensor else x for x in results]
         except UnsupportedError as error:
             inner = f"in its definition, {node.op_type}: " if frame.caller else ""
             error.args = (f"{inner}{error}",)

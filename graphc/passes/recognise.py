@@ -6,15 +6,15 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.graph import postorder
 from graphc.ir.node import Node
-from graphc.ir.sources import PARAMETER, value_of
+from graphc.ir.sources import PARAMETER, constant, value_of
 from graphc.ir.structured import MATMUL, MAX, SUM, Reduce
-from graphc.ir.views import BROADCAST, RESHAPE
+from graphc.ir.views import BROADCAST, RESHAPE, TRANSPOSE
 from graphc.passes import recognise_layers
 from graphc.passes.engine import rule, rules_in
 from graphc.tensors.activations import SOFTMAX
 from graphc.tensors.attention import ATTENTION, parameter
 from graphc.tensors.core import Tensor
-from graphc.tensors.maths import ISNAN
+from graphc.tensors.maths import ISNAN, where
 from graphc.tensors.operands import cast, widen, wrap
 
 # How many elementwise steps may stand between the scores and their softmax.
@@ -35,15 +35,25 @@ def _spread_reduction(node: Node, op: Reduce, terms: Node) -> tuple[int, ...] | 
     )
 
 
-@rule(ew.DIVIDE)
-def recognise_softmax(node: Node) -> Node | None:
-    """exp(x - max(x)) over its own sum. Without the max it overflows where softmax does not, and stays."""
-    weights, total = node.inputs
+def softmax_total(total: Node) -> tuple[Node, tuple[int, ...]] | None:
+    """x - max(x) and the axes, if `total` is sum(exp(x - max(x))) with those axes kept."""
+    summed = total.inputs[0] if total.op is RESHAPE else total
+    weights = summed.inputs[0] if summed.op is SUM else total
     if weights.op is not ew.EXP or weights.inputs[0].op is not ew.SUBTRACT:
         return None
     x, top = weights.inputs[0].inputs
     axes = _spread_reduction(total, SUM, weights)
-    return SOFTMAX(x, axes=axes) if axes and _spread_reduction(top, MAX, x) == axes else None
+    return (weights.inputs[0], axes) if axes and _spread_reduction(top, MAX, x) == axes else None
+
+
+@rule(ew.DIVIDE)
+def recognise_softmax(node: Node) -> Node | None:
+    """exp(x - max(x)) over its own sum. Without the max it overflows where softmax does not, and stays."""
+    weights, total = node.inputs
+    found = softmax_total(total.inputs[0] if total.op is BROADCAST else total)
+    if found is None or weights.op is not ew.EXP or weights.inputs[0] is not found[0]:
+        return None
+    return SOFTMAX(found[0].inputs[0], axes=found[1])
 
 
 def _is_plain_product(node: Node) -> bool:
@@ -78,12 +88,29 @@ def _path_to_product(node: Node) -> list[Node] | None:
     return path
 
 
-def _as_modifier(path: list[Node]) -> tuple[Node, list[Node]]:
+def _unscaled(operand: Node) -> tuple[Node, float]:
+    """The operand without a moderate constant factor, and that factor. Exporters scale q and k."""
+    if operand.op is TRANSPOSE:
+        source, factor = _unscaled(operand.inputs[0])
+        return operand.with_inputs((source,)), factor
+    for source, other in (operand.inputs, operand.inputs[::-1]) if operand.op is ew.MULTIPLY else ():
+        if 2**-8 <= (value_of(other) or 0) <= 1:
+            return source, float(value_of(other))
+    return operand, 1
+
+
+def _as_modifier(path: list[Node], scale: float) -> tuple[Node, list[Node]]:
     """The steps after the product as a scalar function that never rounds to 16 bits, and its other inputs."""
     working = dtypes.working(path[0].dtype)
     scalars = {path[0]: parameter(0, working).node}
     extras: list[Node] = []
+    if scale != 1:
+        extras.append(constant(scale, working, path[0].shape))
+        scalars[path[0]] = (parameter(0, working) * parameter(1, working)).node
     for step in path[1:]:
+        if step.op is ew.ADD and step.inputs[0] in scalars and value_of(step.inputs[1]) == 0:
+            scalars[step] = scalars[step.inputs[0]]  # a mask that hides nothing
+            continue
         for source in step.inputs:
             if source not in scalars:
                 extras.append(source)
@@ -105,26 +132,35 @@ def _right_side_for_each_batch(product: Node) -> Tensor:
     return right.broadcast_to(batch + rows[:-1] + inner + columns)
 
 
-def _under_weights(weights: Node) -> tuple[Node, bool]:
-    """What is under casts, and under the step with which PyTorch's exports zero a row that is all masked."""
-    zeroed = False
+def _is_by_row(condition: Node) -> bool:
+    return condition.op is BROADCAST and condition.inputs[0].shape[-1:] in ((), (1,))
+
+
+def _under_weights(weights: Node) -> tuple[Node, bool, Node | None]:
+    """What is under casts, and under the steps with which exporters zero a row whose keys are all masked.
+
+    Also whether NaN is zeroed, and which rows are.
+    """
+    zeroes_nan, zeroed_rows = False, None
     while True:
         if weights.op is ew.CAST and dtypes.is_float(weights.dtype):
-            weights = weights.inputs[0]
-        elif (
-            weights.op is ew.WHERE
-            and weights.inputs[0] is ISNAN(weights.inputs[2])
-            and value_of(weights.inputs[1]) == 0
-        ):
-            weights, zeroed = weights.inputs[2], True
+            (weights,) = weights.inputs
+            continue
+        if weights.op is not ew.WHERE or value_of(weights.inputs[1]) != 0:
+            return weights, zeroes_nan, zeroed_rows
+        condition, _, kept = weights.inputs
+        if condition.op is ISNAN and condition.inputs[0] is kept:
+            weights, zeroes_nan = kept, True
+        elif zeroed_rows is None and _is_by_row(condition):
+            weights, zeroed_rows = kept, condition.inputs[0]
         else:
-            return weights, zeroed
+            return weights, zeroes_nan, zeroed_rows
 
 
 @rule(MATMUL)
 def recognise_attention(node: Node) -> Node | None:
     """softmax(f(q @ k.T)) @ v, for any elementwise f: scales, masks, soft caps."""
-    weights, zeroed = _under_weights(node.inputs[0])
+    weights, zeroes_nan, zeroed_rows = _under_weights(node.inputs[0])
     if (
         not _is_plain_product(node)
         or weights.op is not SOFTMAX
@@ -134,13 +170,12 @@ def recognise_attention(node: Node) -> Node | None:
     path = _path_to_product(weights.inputs[0])
     if path is None or path[0].dtype != node.dtype:
         return None
-    modifier, extras = _as_modifier(path)
-    q, k, v = (
-        path[0].inputs[0],
-        _right_side_for_each_batch(path[0]).mT.node,
-        _right_side_for_each_batch(node).node,
-    )
-    return ATTENTION(q, k, v, *extras, modifier=modifier, causal=False, zero_if_masked=zeroed)
+    (q, q_scale), (keys, k_scale) = map(_unscaled, path[0].inputs)
+    modifier, extras = _as_modifier(path, q_scale * k_scale)
+    k = _right_side_for_each_batch(path[0].with_inputs((q, keys))).mT.node
+    v = _right_side_for_each_batch(node).node
+    result = ATTENTION(q, k, v, *extras, modifier=modifier, causal=False, zero_if_masked=zeroes_nan)
+    return result if zeroed_rows is None else where(wrap(zeroed_rows), 0, wrap(result)).node
 
 
 RULES = [*rules_in(list(globals().values())), *recognise_layers.RULES]

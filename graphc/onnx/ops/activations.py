@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from graphc.ir.structured import MAX
 from graphc.onnx.ops.elementwise import in_float32
 from graphc.onnx.ops.shapes import along, as_matrix
 from graphc.onnx.registry import Call, op, ops
+from graphc.passes.recognise import softmax_total
 from graphc.tensors import Tensor, activations, maths
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import as_axis, cast
+from graphc.tensors.operands import as_axis, cast, widen, wrap
+from graphc.tensors.reductions import reduce
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Sigmoid": maths.sigmoid,
@@ -28,6 +31,30 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 ops(ACTIVATIONS)
 
 
+def _log_of_total(shifted: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """log(sum(exp(x))) where the largest x is 0. ONNX keeps a result near 0 accurate, so the 1 stays out."""
+    tops = cast(shifted == 0, shifted.dtype)
+    return maths.log1p(
+        (maths.exp(shifted) - tops).sum(axes, keepdims=True) + (tops.sum(axes, keepdims=True) - 1)
+    )
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = widen(x) - maths.stop_gradient(reduce(MAX, widen(x), axis, True))
+    return cast(shifted - _log_of_total(shifted, (axis,)), x.dtype)
+
+
+@op("Log")
+def log(x: Tensor) -> Tensor:
+    """Where it is a step of a LogSoftmax that was written out, it is as accurate as that op."""
+    found = softmax_total(x.node)
+    return (
+        maths.log(x)
+        if found is None
+        else cast(_log_of_total(widen(wrap(found[0])), found[1]), x.dtype).reshape(x.shape)
+    )
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     axis = as_axis(axis, x.ndim, "Hardmax")
     return cast(along(iota(x.shape[axis]), axis, x.ndim) == x.argmax(axis, keepdims=True), x.dtype)
@@ -42,5 +69,5 @@ def _register(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
 
 
 _register("Softmax", activations.softmax)
-_register("LogSoftmax", activations.log_softmax)
+_register("LogSoftmax", _log_softmax)
 _register("Hardmax", _hardmax)

@@ -12,7 +12,7 @@ from graphc.errors import ShapeError
 from graphc.onnx import folding
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import pieces
-from graphc.onnx.registry import Body, op, ops
+from graphc.onnx.registry import Body, Call, op, ops
 from graphc.tensors import Tensor, shapes
 from graphc.tensors.operands import as_axis
 
@@ -59,11 +59,14 @@ def scan(
     *inputs: Tensor,
     body: Body,
     num_scan_inputs: int,
-    scan_input_axes: Sequence[int] | None,
-    scan_input_directions: Sequence[int] | None,
-    scan_output_axes: Sequence[int] | None,
-    scan_output_directions: Sequence[int] | None,
+    scan_input_axes: Sequence[int] | None = None,
+    scan_input_directions: Sequence[int] | None = None,
+    scan_output_axes: Sequence[int] | None = None,
+    scan_output_directions: Sequence[int] | None = None,
+    call: Call,
 ) -> tuple[Tensor, ...]:
+    if call.version < 9:
+        raise UnsupportedError("opset 8 is too old; convert the model to 11")
     zeros, kept = itertools.repeat(0), len(inputs) - num_scan_inputs
     sources = [
         (x.flip(axis) if backwards else x).moveaxis(axis, 0)

@@ -86,7 +86,6 @@ ops(
         "Sqrt": maths.sqrt,
         "Exp": maths.exp,
         "Expm1": maths.expm1,
-        "Log": maths.log,
         "Log1p": maths.log1p,
         "Sin": maths.sin,
         "Cos": maths.cos,

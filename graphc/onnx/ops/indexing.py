@@ -4,27 +4,21 @@ from __future__ import annotations
 
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
-from graphc.ir.sources import REQUIRE
 from graphc.ir.structured import GATHER
-from graphc.ir.views import View
 from graphc.onnx import folding
 from graphc.onnx.model import DataDependentError
 from graphc.onnx.ops.shapes import along
+from graphc.onnx.patterns import gathered_as_view, is_in_range
 from graphc.onnx.registry import chosen, op
-from graphc.symbolic import Shape, Size, at_most, product
+from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, creation, indexing, maths, shapes
-from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch, wrap
+from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch
 
 
 def _checked(indices: Tensor, size: Size, caller: str) -> Tensor:
-    """Indices that are a view of constants, such as positions, need no check in each run."""
-    source = indices.node
-    while isinstance(source.op, View) or source.op is REQUIRE:
-        (source,) = source.inputs
-    values = folding.fixed(wrap(source))
-    if values is not None and values.size and values.min() >= 0 and at_most(int(values.max()) + 1, size):
-        return cast(indices, dtypes.int64)
-    return indexing.checked(indices, size, caller)
+    return (
+        cast(indices, dtypes.int64) if is_in_range(indices, size) else indexing.checked(indices, size, caller)
+    )
 
 
 def grid(shape: Shape) -> list[Tensor]:
@@ -34,13 +28,22 @@ def grid(shape: Shape) -> list[Tensor]:
     ]
 
 
+def _all_checked(x: Tensor, indices: list[Tensor], axis: int, caller: str) -> list[Tensor]:
+    return [_checked(index, x.shape[at], caller) for at, index in enumerate(indices, axis)]
+
+
+def _gathered(x: Tensor, indices: list[Tensor], axis: int, caller: str) -> Tensor:
+    view = gathered_as_view(x, indices, axis, caller)
+    return apply(GATHER, x, *_all_checked(x, indices, axis, caller), axis=axis) if view is None else view
+
+
 @op("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = as_axis(axis, x.ndim, "Gather")
     if indices.size == 1 and folding.known(indices) is not None:  # a view
         picked = x[(slice(None),) * axis + (folding.size(indices, "index"),)]
         return picked.reshape(shapes.replaced(x.shape, axis, *indices.shape))
-    return apply(GATHER, x, _checked(indices, x.shape[axis], "Gather"), axis=axis)
+    return _gathered(x, [indices], axis, "Gather")
 
 
 def _elements(x: Tensor, indices: Tensor, axis: int, caller: str) -> list[Tensor]:
@@ -55,10 +58,6 @@ def _elements(x: Tensor, indices: Tensor, axis: int, caller: str) -> list[Tensor
     return index
 
 
-def _tuples(x: Tensor, indices: Tensor, first: int, caller: str) -> list[Tensor]:
-    return [_checked(indices[..., at], x.shape[first + at], caller) for at in range(indices.shape[-1])]
-
-
 @op("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return apply(GATHER, x, *_elements(x, indices, axis, "GatherElements"), axis=0)
@@ -69,7 +68,7 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     complaint = f"GatherND: the batch axes of {indices.shape} and {x.shape} differ"
     indices = fit(indices, x.shape[:batch_dims] + indices.shape[batch_dims:], complaint)
     batch = grid(indices.shape[:-1])[:batch_dims]
-    return apply(GATHER, x, *batch, *_tuples(x, indices, batch_dims, "GatherND"), axis=0)
+    return _gathered(x, [*batch, *indices.moveaxis(-1, 0)], 0, "GatherND")
 
 
 def _combined_by_runs(table: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
@@ -92,6 +91,10 @@ def _scatter(x: Tensor, index: list[Tensor], updates: Tensor, reduction: str) ->
     if reduction in ("none", "add"):
         selection = x.at[tuple(index)]
         return selection.set(updates) if reduction == "none" else selection.add(updates)
+    if reduction == "mean":
+        counts = creation.ones(x.shape, dtypes.int32).at[tuple(index)].add(1)
+        totals = x.at[tuple(index)].add(updates)
+        return totals / counts if dtypes.is_float(x.dtype) else cast(totals // cast(counts, x.dtype), x.dtype)
     places = index[0]
     for part, size in zip(index[1:], x.shape[1:]):
         places = places * size + part
@@ -109,7 +112,7 @@ def scatter_elements(
 
 @op("ScatterND")
 def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return _scatter(x, _tuples(x, indices, 0, "ScatterND"), updates, reduction)
+    return _scatter(x, _all_checked(x, list(indices.moveaxis(-1, 0)), 0, "ScatterND"), updates, reduction)
 
 
 @op("TensorScatter")

@@ -35,7 +35,7 @@ def centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> T
 
 
 def _inner_axis(scale: Tensor, axis: int, block_size: int, call: Call) -> int | None:
-    """The axis that products sum a weight matrix over, if only products read it and its groups lie along it."""
+    """The axis of a weight matrix that its readers sum over, if all are products and the groups fit."""
     found = set()
     for reader in call.readers[call.outputs[0]]:
         is_turned = any(item.name == "transB" and item.i for item in reader.attribute)

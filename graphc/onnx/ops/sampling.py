@@ -68,16 +68,17 @@ class _Axis:
         at, old = cast(creation.iota(self.new), dtype), creation.full((), self.old, dtype)
         new = creation.full((), self.new, dtype) if self.scale is None else old * self.scale
         centred, (start, end) = (at + 0.5) * old / new - 0.5, self.crop
-        corners = at * (old - 1) / (new - 1)
+        whole = creation.full((), self.new, dtype)
+        corners = at * (old - 1) / (whole - 1)
         sources = {
             "half_pixel": centred,
             "half_pixel_symmetric": centred + old / 2 * (1 - self.new / new),
-            "pytorch_half_pixel": maths.where(new > 1, centred, 0),
+            "pytorch_half_pixel": maths.where(whole > 1, centred, 0),
             "tf_half_pixel_for_nn": centred + 0.5,
             "asymmetric": at * old / new,
-            "align_corners": maths.where(new > 1, corners, 0),
+            "align_corners": maths.where(whole > 1, corners, 0),
             "tf_crop_and_resize": maths.where(
-                new > 1, start * (old - 1) + corners * (end - start), (start + end) / 2 * (old - 1)
+                whole > 1, start * (old - 1) + corners * (end - start), (start + end) / 2 * (old - 1)
             ),
         }
         return chosen("coordinate_transformation_mode", mode, sources)

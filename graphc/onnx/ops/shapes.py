@@ -9,13 +9,14 @@ import numpy as np
 
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
+from graphc.ir.views import RESHAPE, TRANSPOSE
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
 from graphc.onnx.reading import dtype_of
 from graphc.onnx.registry import Call, chosen, op, ops
-from graphc.symbolic import Size, at_most, ceil_div, largest, nonnegative, product, smallest
+from graphc.symbolic import Size, at_most, ceil_div, largest, product, smallest
 from graphc.tensors import Tensor, creation, shapes
-from graphc.tensors.operands import as_axes, as_axis, cast, common_shape, fit, require, widen
+from graphc.tensors.operands import as_axes, as_axis, cast, common_shape, fit, require, widen, wrap
 
 # Exporters write "to the end" as the largest int32 or int64.
 _FAR = 2**31 - 1
@@ -84,7 +85,15 @@ def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
 @op("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     wanted = folding.sizes(shape, "shape")
-    return x.reshape([x.shape[at] if size == 0 and not allowzero else size for at, size in enumerate(wanted)])
+    result = x.reshape(
+        [x.shape[at] if size == 0 and not allowzero else size for at, size in enumerate(wanted)]
+    )
+    # PyTorch's exports transpose attention's keys by merging their batch axes, and splitting them again.
+    if x.node.op is TRANSPOSE and x.node["axes"] == (0, 2, 1) and (merged := x.node.inputs[0]).op is RESHAPE:
+        (keys,) = merged.inputs
+        if keys.shape[-2:] == merged.shape[-2:] and wrap(keys).mT.shape == result.shape:
+            return wrap(keys).mT
+    return result
 
 
 @op("Flatten")
@@ -137,19 +146,25 @@ def split(
     return tuple(pieces(x, axis, lengths))
 
 
+def _cropped(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
+    kept = x.shape[axis] + smallest(before, 0) + smallest(after, 0)
+    x = require(x, 0, "<=", kept, f"Pad: negative widths take more than there is of axis {axis} of {x.shape}")
+    return shapes.narrow(x, axis, largest(-before, 0), kept)
+
+
 @op("Pad")
 def pad(x: Tensor, pads: Given, value: Any = None, axes: Given = None, *, mode: str) -> Tensor:
     widths = folding.sizes(pads, "padding")
     padded = as_axes(folding.numbers(axes, "list of axes") or None, x.ndim, "Pad")
-    margins: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
-    for axis, before, after in zip(padded, widths[: len(padded)], widths[len(padded) :], strict=True):
-        margins[axis] = largest(before, 0), largest(after, 0)
-        if not (nonnegative(before) and nonnegative(after)):  # a negative width crops
-            kept = x.shape[axis] + smallest(before, 0) + smallest(after, 0)
-            x = require(x, 0, "<=", kept, f"Pad: {widths} takes more than there is of {x.shape}")
-            x = shapes.narrow(x, axis, largest(-before, 0), kept)
     fill = value.reshape(()) if isinstance(value, Tensor) and value.size == 1 else value
-    return shapes.pad(x, margins, mode, 0 if fill is None or getattr(fill, "size", 1) == 0 else fill)
+    fill = 0 if fill is None or getattr(fill, "size", 1) == 0 else fill
+    for axis, before, after in zip(padded, widths[: len(padded)], widths[len(padded) :], strict=True):
+        margins = [(largest(before, 0), largest(after, 0)) if at == axis else (0, 0) for at in range(x.ndim)]
+        if mode == "constant":  # a negative width on one side may reach into the other side's padding
+            x = _cropped(shapes.pad(x, margins, mode, fill), axis, before, after)
+        else:
+            x = shapes.pad(_cropped(x, axis, before, after), margins, mode)
+    return x
 
 
 @op("Trilu")

@@ -7,6 +7,7 @@ import math
 from graphc.errors import ShapeError
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
+from graphc.onnx.model import UnsupportedError
 from graphc.onnx.registry import op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, convolution, maths, shapes
@@ -15,7 +16,7 @@ from graphc.tensors.operands import as_axis, cast, widen
 
 
 def _cosines(steps: Tensor, length: Size, quarter_turns: int, like: Tensor) -> Tensor:
-    """cos(2 pi (steps / length + quarter_turns / 4)). The angle is reduced in integers, which round nothing."""
+    """cos(2 pi (steps / length + quarter_turns / 4)). The angle is reduced exactly, in integers."""
     quarters = abs((4 * steps + (quarter_turns + 2) * length) % (4 * length) - 2 * length)
     return maths.sin(cast(length - quarters, like.dtype) * (math.pi / 2) / length)
 
@@ -44,10 +45,10 @@ def fourier(
         signal = signal[..., : length // 2 + 1, :]
         signal *= maths.where(2 * iota(signal.shape[-2]) % length == 0, 1, 2)[:, None]
         result = _transformed(signal, length, length, True)[..., :1]
+    elif inverse:
+        raise UnsupportedError("the inverse transform is supported only with onesided=1")
     else:
-        result = _transformed(
-            signal[..., :length, :], length, length // 2 + 1 if onesided else length, bool(inverse)
-        )
+        result = _transformed(signal[..., :length, :], length, length // 2 + 1 if onesided else length, False)
     return cast(result.moveaxis(-2, along), x.dtype)
 
 

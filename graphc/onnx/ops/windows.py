@@ -10,6 +10,7 @@ from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.onnx import folding
+from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Shape, Size, at_most, ceil_div, largest, product, smallest
@@ -215,6 +216,10 @@ def average_pool(
     counts: Any = 1
     for at, (size, padding, margins) in enumerate(zip(where.space, where.padding, where.margins)):
         before, after = padding if count_include_pad else (0, 0)
+        if count_include_pad and where.gaps[at] > 1 and not at_most(margins[1], after):
+            raise UnsupportedError(
+                "runtimes disagree on how to count a dilated window that overhangs the padding"
+            )
         places = where.places(at, totals.shape[at + 2])
         counted = along(((places >= -before) & (places < size + after)).sum(-1), at + 2, x.ndim)
         counts *= where.taps[at] if margins == (before, after) else folding.folded(counted)
@@ -264,9 +269,8 @@ def max_unpool(
         *x.shape[:2],
         *((size - 1) * step + taps - sum(margins) for size, step, taps, margins in sides),
     )
-    result = creation.zeros(product(natural), x.dtype).at[indices].set(x).reshape(natural)
     wanted = folding.sizes(shape, "shape") or natural
-    return result.pad([(0, size - own) for size, own in zip(wanted, natural, strict=True)])
+    return creation.zeros(product(wanted), x.dtype).at[indices].set(x).reshape(wanted)
 
 
 @op("Col2Im")
