@@ -105,6 +105,13 @@ class _Window(View):
         return tuple(source)
 
 
+class _Packed(View):
+    """A matmul's right side, of this `shape` and `dtype`, as its input holds it in the target's `layout`."""
+
+    def infer(self, node: Node) -> Type:
+        return node["shape"], node["dtype"]
+
+
 class _Concat(Op):
     """Its inputs end to end along `axis`. Padding is a concatenation with constants."""
 
@@ -123,8 +130,7 @@ TRANSPOSE = _Transpose("transpose")
 BROADCAST = _Broadcast("broadcast")
 SLICE = _Slice("slice")
 WINDOW = _Window("window")
-# A matmul's right side, of this `shape`, as its input holds it in the target's own layout.
-PACKED = View("packed")
+PACKED = _Packed("packed")
 CONCAT = _Concat("concat")
 
 

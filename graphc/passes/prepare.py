@@ -12,7 +12,7 @@ from graphc.ir.structured import MATMUL
 from graphc.ir.views import CONCAT, PACKED, View
 from graphc.tensors.attention import ATTENTION
 
-# Given a matmul, its right side in the layout that the target's kernels read fastest, or None.
+# Gives a matmul with its right side in the layout that the target's kernels read fastest, or None.
 Packer = Callable[[Node], Node | None]
 
 
@@ -51,7 +51,7 @@ def _is_compact(node: Node, weight_bytes: Mapping[Node, int]) -> bool:
     return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
 
-def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, quantised: bool = False) -> Graph:
+def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow: bool = False) -> Graph:
     """Have products read their weights packed. One that each run updates is packed once a run."""
     order = walk(graph.roots)
     weight_bytes = _weight_bytes(order, weights)
@@ -59,8 +59,10 @@ def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, quanti
     for node in order:
         new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
         if node.op is MATMUL and weight_bytes.get(right := node.inputs[1]) and right.op is not PACKED:
-            packed = pack(new) if quantised or _is_compact(right, weight_bytes) else None
-            new = new.with_inputs((new.inputs[0], packed or new.inputs[1]))
+            stays_small = (
+                int(right.size) <= 2 * weight_bytes[right] if narrow else _is_compact(right, weight_bytes)
+            )
+            new = (stays_small and pack(new)) or new
         rebuilt[node] = new
     return graph.with_roots([rebuilt[root] for root in graph.roots])
 

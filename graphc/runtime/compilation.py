@@ -42,9 +42,10 @@ class Compilation:
         self.recipe, device, disabled = recipe, recipe.device, recipe.disabled
         self.firings: list[Firing] = []
         tiled = "tile_attention" not in disabled
+        weights = {*recipe.frozen, *recipe.graph.updated}
         graph = simplify(recipe.graph, disabled, self.firings)
         if "prepare_weights" not in disabled:
-            graph = pack_weights(graph, recipe.frozen, device.target.pack_codes, quantised=True)
+            graph = pack_weights(graph, weights, device.target.pack_narrow, narrow=True)
         graph = to_primitives(
             graph,
             disabled,
@@ -56,7 +57,7 @@ class Compilation:
             graph = with_channels_last(graph)
         preparations: list[Preparation] = []
         if "prepare_weights" not in disabled:
-            graph = pack_weights(graph, {*recipe.frozen, *graph.updated}, device.target.pack)
+            graph = pack_weights(graph, weights, device.target.pack)
             graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
         verify(graph.roots)
         self.plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)

@@ -16,6 +16,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import Source, constant
+from graphc.schedule.dots import Dots
 from graphc.schedule.panels import Codes
 from graphc.symbolic import Dim, Evaluator, Size, product, variables
 
@@ -151,7 +152,7 @@ class Product(Kernel):
     left: Node
     right: Node | None  # None where the right side is the buffer in slot `packed`, in the target's layout
     packed: int | None = None
-    codes: Codes | None = None  # that layout, for quantised weights
+    layout: Codes | Dots | None = None  # if it is not that of plain panels
 
 
 @dataclass(frozen=True)

@@ -243,7 +243,7 @@ class Launcher:
         sides: dict[str, Any] = {"left": widened(built.read(left, batch + rows + inner)), "right": None}
         if right.op is PACKED:
             sides["packed"] = built.slot(self._buffers[right.inputs[0]])
-            sides["codes"] = right.attributes.get("codes")
+            sides["layout"] = right["layout"]
         else:
             sides["right"] = widened(built.read(right, batch + inner + columns))
         groups = {"batch": batch, "rows": rows, "inner": inner, "columns": columns}

@@ -28,7 +28,7 @@ def streams_for(columns: int, width: int) -> tuple[int, int]:
     return (STREAMS, ceil_div(panels, STREAMS)) if panels >= STREAMS**2 else (1, panels)
 
 
-def _dealt(matrix: Tensor, width: int) -> Tensor:
+def dealt(matrix: Tensor, width: int) -> Tensor:
     """`[batch, rows, columns]` as `[batch, stream, panel, row, column in the panel]`, padded with zeros."""
     batch, rows, columns = map(int, matrix.shape)
     streams, length = streams_for(columns, width)
@@ -36,10 +36,17 @@ def _dealt(matrix: Tensor, width: int) -> Tensor:
     return padded.reshape(batch, rows, length, streams, width).transpose(0, 3, 2, 1, 4)
 
 
-def in_panels(matmul: Node, width: int) -> Node:
+def with_packed(matmul: Node, panels: Tensor, layout: object) -> Node:
+    left, right = matmul.inputs
+    return matmul.with_inputs(
+        (left, PACKED(panels.node, shape=right.shape, dtype=right.dtype, layout=layout))
+    )
+
+
+def with_panels(matmul: Node, width: int) -> Node:
     batch, _, inner, columns = map(product, MATMUL.groups(matmul))
-    right = wrap(matmul.inputs[1])
-    return PACKED(_dealt(right.reshape(batch, inner, columns), width).node, shape=right.shape)
+    panels = dealt(wrap(matmul.inputs[1]).reshape(batch, inner, columns), width)
+    return with_packed(matmul, panels, None)
 
 
 @dataclass(frozen=True)
@@ -74,9 +81,13 @@ class Codes:
         return round_up(steps, self.group) // self.group * self.group_rows
 
 
-def codes_in_panels(right: Node, width: int) -> Node | None:
-    """A matmul's right side as `Codes`, if it is dequantised weights that the CPU has a kernel for."""
-    if right.op is not TRANSPOSE or right["axes"] != (1, 0) or right.inputs[0].op is not DEQUANTIZE:
+def with_codes(matmul: Node, width: int) -> Node | None:
+    """The matmul by `Codes`, if its right side is dequantised weights that the CPU has a kernel for."""
+    right = matmul.inputs[1]
+    is_plain = (
+        (matmul["batch"], matmul["inner"]) == (0, 1) and right.op is TRANSPOSE and right["axes"] == (1, 0)
+    )
+    if not is_plain or right.inputs[0].op is not DEQUANTIZE:
         return None
     (weight,) = right.inputs
     codes, scales, *zeros = map(wrap, weight.inputs)
@@ -92,4 +103,4 @@ def codes_in_panels(right: Node, width: int) -> Node | None:
     signed = cast(codes ^ (0x80 if layout.bits == 8 else 0x88), dtypes.uint32).reshape(columns, groups, -1, 4)
     words = signed[..., 0] | signed[..., 1] << 8 | signed[..., 2] << 16 | signed[..., 3] << 24
     rows = shapes.concat([*(part[..., None] for part in header), words.bitcast(weight.dtype)], -1)
-    return PACKED(_dealt(shapes.flatten(rows, 1).T[None], width).node, shape=right.shape, codes=layout)
+    return with_packed(matmul, dealt(shapes.flatten(rows, 1).T[None], width), layout)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.schedule import panels
+from graphc.schedule.dots import Dots, with_dots
+from graphc.schedule.panels import with_codes, with_panels
 from graphc.tensors.attention import TILED, multiplied_inputs
 
 # Each has a stable name, so that it can be blamed and disabled.
@@ -28,6 +29,7 @@ FUSIONS = {
 @dataclass(frozen=True)
 class Target:
     panel_bytes: int = 0  # the width of a packed weight's panels, in working precision; 0 for no packing
+    dots: tuple[Dots, ...] = ()  # the best first
     widest_attention: int = 0  # the largest head width that has a kernel
     has_float64: bool = True
     buffers_for_each_kernel: int = 48
@@ -38,11 +40,11 @@ class Target:
         return all(isinstance(width, int) and 0 < width <= self.widest_attention for width in widths)
 
     def pack(self, matmul: Node) -> Node | None:
-        """A matmul's right side in the layout that the kernels read fastest."""
+        """The matmul, with its right side in the layout that the kernels read fastest."""
         width = self.panel_bytes // dtypes.working(matmul.dtype).itemsize
-        return panels.in_panels(matmul, width) if width else None
+        return with_panels(matmul, width) if width else None
 
-    def pack_codes(self, matmul: Node) -> Node | None:
-        """The same, for quantised weights, which stay small."""
-        is_plain = self.panel_bytes and (matmul["batch"], matmul["inner"]) == (0, 1)
-        return panels.codes_in_panels(matmul.inputs[1], self.panel_bytes // 4) if is_plain else None
+    def pack_narrow(self, matmul: Node) -> Node | None:
+        """The same, for weights that are multiplied as the narrow numbers that they are."""
+        width = self.panel_bytes // 4
+        return (with_codes(matmul, width) or with_dots(matmul, self.dots, width)) if width else None

@@ -41,7 +41,7 @@ class CpuDevice:
     def __init__(self, tiled_for: Host | None = None) -> None:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
-        self.target = Target(panel_bytes=self._host.panel_bytes, widest_attention=1024)
+        self.target = Target(self._host.panel_bytes, self._host.dots, widest_attention=1024)
 
     def build(self, plan: Plan) -> Executable:
         natives = {

@@ -7,7 +7,9 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from graphc.ir.dtypes import DType
+from graphc.backends.llvm import amx
+from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
+from graphc.schedule.dots import Dots
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Host:
     tile_rows: int
     tile_vectors: int
     native_half: bool
+    dots: tuple[Dots, ...]
 
     @property
     def is_x86(self) -> bool:
@@ -38,17 +41,48 @@ class Host:
         return self.panel_bytes // dtype.itemsize
 
 
+_BYTES, _SHORTS, _HALVES = (uint8, int8), (int16, int16), (bfloat16, bfloat16)
+# By the width of a vector: the feature that gives each instruction, the best first.
+_X86_DOTS = {
+    64: [
+        ("amx-int8", Dots(*_BYTES, "tdpbusd", amx.SIDE)),
+        ("amx-bf16", Dots(*_HALVES, "tdpbf16ps", amx.SIDE)),
+        ("avx512vnni", Dots(*_BYTES, "x86.avx512.vpdpbusd.512")),
+        ("avx512vnni", Dots(*_SHORTS, "x86.avx512.vpdpwssd.512")),
+        ("avx512bw", Dots(*_SHORTS, "x86.avx512.pmaddw.d.512")),
+        ("avx512bf16", Dots(*_HALVES, "x86.avx512bf16.dpbf16ps.512")),
+    ],
+    32: [
+        ("avxvnni", Dots(*_BYTES, "x86.avx512.vpdpbusd.256")),
+        ("avxvnni", Dots(*_SHORTS, "x86.avx512.vpdpwssd.256")),
+        ("avx2", Dots(*_SHORTS, "x86.avx2.pmadd.wd")),
+    ],
+    16: [],
+}
+_ARM_DOTS = [
+    ("dotprod", Dots(int8, int8, "aarch64.neon.sdot.v4i32.v16i8")),
+    ("bf16", Dots(*_HALVES, "aarch64.neon.bfdot.v4f32.v8bf16")),
+]
+
+
 def host_for(triple: str, cpu: str, features: str) -> Host:
     has = features.split(",").__contains__
-    if not triple.startswith("x86_64"):
-        return Host(triple, cpu, features, vector_bytes=16, tile_rows=6, tile_vectors=4, native_half=True)
+    is_x86 = triple.startswith("x86_64")
     vector_bytes = 64 if has("+avx512f") else 32 if has("+avx") else 16
+    dots = tuple(
+        dots for feature, dots in (_X86_DOTS[vector_bytes] if is_x86 else _ARM_DOTS) if has("+" + feature)
+    )
+    if not is_x86:
+        return Host(triple, cpu, features, 16, tile_rows=6, tile_vectors=4, native_half=True, dots=dots)
     tile_rows = 12 if has("+avx512f") else 6
-    return Host(triple, cpu, features, vector_bytes, tile_rows, tile_vectors=2, native_half=has("+f16c"))
+    return Host(
+        triple, cpu, features, vector_bytes, tile_rows, tile_vectors=2, native_half=has("+f16c"), dots=dots
+    )
 
 
 @cache
 def this_host() -> Host:
-    return host_for(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    )
+    features = llvm.get_host_cpu_features().flatten()
+    if "+amx-tile" in features and not amx.is_permitted():
+        features = features.replace("+amx", "-amx")
+    return host_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

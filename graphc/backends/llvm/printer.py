@@ -39,6 +39,8 @@ _INTRINSICS = {
 
 
 def _element(dtype: DType) -> str:
+    if dtype == dtypes.bfloat16:
+        return "bfloat"
     if dtype.kind == "f":
         return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     return "i1" if dtype == dtypes.bool_ else f"i{8 * dtype.itemsize}"
@@ -273,6 +275,12 @@ class Printer:
             value = self._emit(self._call(element, name, *arguments))
             vector = self._emit(f"insertelement {_type(result)} {vector}, {element} {value}, i32 {lane}")
         return vector
+
+    def _intrinsic(self, result: Value, *operands: Value, name: str) -> str:
+        return self._call(_type(result), name, *map(self._typed, operands))
+
+    def _command(self, *operands: Value, name: str) -> None:
+        self._lines.append("  " + self._call("void", name, *map(self._typed, operands)))
 
     def _zeros(self, result: Value, nbytes: int) -> str:
         self._declarations[f"@zeros{nbytes} = internal global [{nbytes} x i8] zeroinitializer, align 64"] = (

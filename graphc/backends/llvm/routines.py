@@ -14,9 +14,13 @@ from graphc.codegen.conversions import decode, in_memory
 from graphc.codegen.loop_ir import Function, Value, Variable
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.schedule.dots import Dots
 from graphc.schedule.panels import STREAMS
 
 UNROLL = 4
+
+# How a right side is stored: in a dtype, or in words for a dot product, as its left side then is.
+Kind = DType | Dots
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,16 @@ class Strides:
 def multiply_add(k: Builder, *operands: Value) -> Value:
     a, b, c = k.matched(*operands)
     return k.pure("multiply_add", a, b, c) if a.dtype.kind == "f" else a * b + c
+
+
+def dot(k: Builder, dots: Dots, a: Value, b: Value, total: Value) -> Value:
+    """`total`, plus the products of the numbers in one word of `a` with those in each word of `b`."""
+    lanes, name = b.lanes * dots.steps_in_a_word, "llvm." + dots.instruction
+    left = k.pure("bitcast", k.splat(a, b.lanes), dtype=dots.left, lanes=lanes)
+    right = k.pure("bitcast", b, dtype=dots.right, lanes=lanes)
+    if "pmadd" in name:  # these leave the addition to us
+        return total + k.pure("intrinsic", left, right, dtype=total.dtype, lanes=total.lanes, name=name)
+    return k.pure("intrinsic", total, left, right, dtype=total.dtype, lanes=total.lanes, name=name)
 
 
 def _heights(host: Host) -> list[int]:
@@ -56,14 +70,19 @@ class _Tile:
     """`c = a @ b`, or `c += a @ b`, with `b` in panels. Each sum starts at 0 and goes step by step, in every
     shape of tile, so a row's bits do not depend on the rows around it."""
 
-    def __init__(self, name: str, host: Host, stored: DType, strides: Strides) -> None:
-        name += f"_{stored}_{strides.a_row}_{strides.a_step}_{strides.c_row}"
+    def __init__(self, name: str, host: Host, kind: Kind, strides: Strides) -> None:
+        self._dots = dots = kind if isinstance(kind, Dots) else None
+        name += f"_{dots.instruction if dots else kind}_{strides.a_row}_{strides.a_step}_{strides.c_row}"
         self.k = k = Builder(name, native_half=host.native_half)
-        self._host, self._stored, self._strides = host, stored, strides
-        self.dtype = dtypes.working(stored)
+        if isinstance(kind, Dots):
+            self.dtype = dtypes.float32 if dtypes.is_float(kind.left) else dtypes.int32
+            left = self._stored = dtypes.uint32
+        else:
+            self._stored, self.dtype, left = kind, dtypes.working(kind), dtypes.working(kind)
+        self._host, self._strides = host, strides
         self._width, self._lanes = host.panel_width(self.dtype), host.vector_bytes // self.dtype.itemsize
         self.a, self.b, self.c = (
-            k.parameter(dtype, pointer=True) for dtype in (self.dtype, in_memory(stored), self.dtype)
+            k.parameter(dtype, pointer=True) for dtype in (left, in_memory(self._stored), self.dtype)
         )
         self._depth, self._add = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
         self.scales: Value | None = None  # for the columns' sums, before they are added
@@ -96,7 +115,8 @@ class _Tile:
                 for row, row_sums in enumerate(sums):
                     factor = k.load(left, row * strides.a_row + step * strides.a_step)
                     for total, vector in zip(row_sums, vectors):
-                        total.set(multiply_add(k, factor, vector, total.get()))
+                        operands = factor, vector, total.get()
+                        total.set(dot(k, self._dots, *operands) if self._dots else multiply_add(k, *operands))
 
         unrolled, cursor = self._depth & -UNROLL, fetch and k.variable(fetch[0])
         with k.loop(0, unrolled, UNROLL) as first:
@@ -105,7 +125,10 @@ class _Tile:
                 for part in range(parts):
                     k.statement("prefetch", panels[0], cursor.get() + fetch[1] * part // parts, level=2)
                 cursor.set(cursor.get() + fetch[1])
-            absorb(first, UNROLL)
+            # Unrolled, LLVM regroups the additions of whole numbers, and runs out of registers.
+            together = 1 if self._dots and "pmadd" in self._dots.instruction else UNROLL
+            with k.loop(0, UNROLL, together) as step:
+                absorb(first + step, together)
         with k.loop(unrolled, self._depth) as first:
             absorb(first, 1)
         if self.scales is not None:
@@ -144,9 +167,9 @@ def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
 
 
 @cache
-def multiply_tile(host: Host, stored: DType, strides: Strides) -> Function:
+def multiply_tile(host: Host, kind: Kind, strides: Strides) -> Function:
     """`(a, b, c, depth, add, height, fetch, its step)`, for one of `tiles`."""
-    tile = _Tile("multiply_tile", host, stored, strides)
+    tile = _Tile("multiply_tile", host, kind, strides)
     height, fetch, step = (tile.k.parameter(dtypes.int64) for _ in range(3))
     tile.any_height(tile.a, tile.b, tile.c, height, (fetch, step))
     return tile.k.function
@@ -162,9 +185,9 @@ def multiply_scaled_tile(host: Host, strides: Strides) -> Function:
 
 
 @cache
-def multiply_row(host: Host, stored: DType) -> Function:
+def multiply_row(host: Host, kind: Kind) -> Function:
     """`(a, b, c, depth, add, panels, panel stride)`: one row by up to `STREAMS` panels."""
-    tile = _Tile("multiply_row", host, stored, Strides(0, 1, 0))
+    tile = _Tile("multiply_row", host, kind, Strides(0, 1, 0))
     tile.multiply(tile.a, streams(tile.k, tile.b), tile.c, 1, None)
     return tile.k.function
 

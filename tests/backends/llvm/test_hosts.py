@@ -25,7 +25,8 @@ HOSTS = {
 @pytest.fixture(params=HOSTS)
 def tiles(request, monkeypatch):
     host = HOSTS[request.param]
-    device = CpuDevice(dataclasses.replace(host, native_half=host.native_half and this_host().native_half))
+    native_half = host.native_half and this_host().native_half
+    device = CpuDevice(dataclasses.replace(host, native_half=native_half, dots=()))
     monkeypatch.setattr("graphc.program.program.open_device", lambda name: device)
 
 

@@ -1,0 +1,209 @@
+"""The kinds of right side that a product can have, and how each is multiplied with a tile of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from graphc.backends.llvm import amx, codes, routines
+from graphc.backends.llvm.packing import in_panels, pack
+from graphc.backends.llvm.template import Span, Template
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
+from graphc.schedule.dots import Dots
+from graphc.schedule.kernels import Product, extent
+from graphc.schedule.panels import DEPTH, STREAMS, Codes, streams_for
+
+STRIP = 128  # columns that are packed together
+
+# Multiplies one tile, given its part of the left side, its sums and its height.
+Multiply = Callable[[Value, Value, Value], None]
+# Some columns, how far along their strip they start, and how to multiply by them.
+Panel = tuple[Span, Value, Multiply]
+
+
+class RightSide:
+    """One that is worked out and packed as the product goes. A `panel` has more columns for a lone row."""
+
+    def __init__(
+        self, template: Template, kernel: Product, scope: Scope, batch: Value, rows: Span, a_row: int
+    ) -> None:
+        self.template, self.kernel, self.k, self.host = template, kernel, template.k, template.host
+        self.scope, self.batch, self.rows = scope, batch, rows
+        self.width = self.host.panel_width(kernel.left.dtype)
+        self.strides, self.tile_rows = routines.Strides(a_row, 1, self.width), self.host.tile_rows
+        self.is_lone = scope.size(extent(kernel.rows)).equals(1)
+
+    @property
+    def panel_columns(self) -> Value:
+        return self.k.select(self.is_lone, STREAMS * self.width, self.k.index(self.width))
+
+    @property
+    def strip_columns(self) -> Value:
+        return self.k.index(STRIP)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        yield
+
+    def tiles(self) -> AbstractContextManager[tuple[Value, Value]]:
+        return routines.tiles(self.k, self.host, self.rows.count)
+
+    @contextmanager
+    def panels(self, inner: Span, strip: Span, slab: Span) -> Iterator[Panel]:
+        """A loop over the strip, for one block of the slab's steps."""
+        k, value = self.k, self.kernel.right
+        assert value
+        right = in_panels(self.template, value.dtype, DEPTH, STRIP)
+        pack(self.template, self.scope, value, inner, strip, right)
+        with k.loop(0, strip.count, self.panel_columns) as first:
+            columns = Span(
+                strip.axes, strip.start + first, k.minimum(self.panel_columns, strip.count - first)
+            )
+            b = k.advance(right.data, first // self.width * right.panel_stride)
+            yield columns, first, self._by(value.dtype, b, k.index(right.panel_stride), inner, columns, None)
+
+    def _by(
+        self, kind: routines.Kind, b: Value, stride: Value, inner: Span, columns: Span, ahead: Value | None
+    ) -> Multiply:
+        """What is `ahead` of `b` is fetched a little in every round, spread evenly over the tiles."""
+        k, words = self.k, self._words(inner)
+        tiles = (self.rows.count + self.tile_rows - 1) // self.tile_rows
+        step = k.index(0) if ahead is None else k.index(routines.UNROLL * self.width) // tiles + 1
+        fetched = k.variable(k.index(0) if ahead is None else ahead)
+
+        def multiply(a: Value, c: Value, height: Value) -> None:
+            shared = a, b, c, words, inner.start
+            if isinstance(kind, Dots) and kind.words_at_once > 1:
+                k.call(
+                    amx.multiply_tile(kind.instruction, self.strides.a_row),
+                    *shared,
+                    height,
+                    fetched.get(),
+                    step,
+                )
+            else:
+                with k.when(self.is_lone):
+                    k.call(routines.multiply_row(self.host, kind), *shared, self._panels_in(columns), stride)
+                with k.when(~self.is_lone):
+                    tile = routines.multiply_tile(self.host, kind, self.strides)
+                    k.call(tile, *shared, height, fetched.get(), step)
+            fetched.set(fetched.get() + step * (words // routines.UNROLL))
+
+        return multiply
+
+    def _words(self, inner: Span) -> Value:
+        return inner.count
+
+    def _panels_in(self, columns: Span) -> Value:
+        return (columns.count + self.width - 1) // self.width
+
+
+class Weight(RightSide):
+    """One that was packed beforehand, and streams in from memory."""
+
+    steps_in_a_word = 1
+
+    @property
+    def strip_columns(self) -> Value:
+        return self.panel_columns
+
+    @property
+    def _weight(self) -> Value:
+        assert self.kernel.packed is not None
+        buffer = self.scope.buffers[self.kernel.packed]
+        words = self.k.pure("as_pointer", buffer, dtype=dtypes.uint32, pointer=True)
+        return words if isinstance(self.kernel.layout, Dots) else buffer
+
+    def _place(self, column: Value) -> tuple[Value, Value]:
+        """Where a panel starts, and how far the next is, within a lone row's panels."""
+        layout, steps, number = self.kernel.layout, extent(self.kernel.inner), column // self.width
+        streams, length = streams_for(int(extent(self.kernel.columns)), self.width)
+        size = int(layout.rows(steps) if layout else steps) * self.width
+        place = (self.batch * streams + number % streams) * length + number // streams
+        return place * size, self.k.index(size * length if streams > 1 else size)
+
+    @contextmanager
+    def panels(self, inner: Span, strip: Span, slab: Span) -> Iterator[Panel]:
+        k, kernel, (start, stride) = self.k, self.kernel, self._place(strip.start)
+        assert kernel.packed is not None
+        here = start + inner.start // self.steps_in_a_word * self.width
+        next_panel = (
+            self._place(strip.start + self.width)[0] + slab.start // self.steps_in_a_word * self.width
+        )
+        ends_slab = inner.start + inner.count >= slab.start + slab.count
+        ahead = k.select(ends_slab, next_panel - here, DEPTH * self.width)
+        kind = kernel.layout if isinstance(kernel.layout, Dots) else kernel.slots[kernel.packed]
+        yield strip, k.index(0), self._by(kind, k.advance(self._weight, here), stride, inner, strip, ahead)
+
+
+class NarrowWeight(Weight):
+    """For dot products, which take several steps from each word."""
+
+    def __init__(self, dots: Dots, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._dots, self.steps_in_a_word = dots, dots.steps_in_a_word
+
+    def _words(self, inner: Span) -> Value:
+        at_once = self._dots.words_at_once
+        return (inner.count + (self.steps_in_a_word * at_once - 1)) // self.steps_in_a_word & -at_once
+
+
+class MatrixWeight(NarrowWeight):
+    """For the matrix unit, whose tiles are always whole."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.tile_rows, self.is_lone = 2 * amx.SIDE, self.k.constant(False, dtypes.bool_)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        amx.configure(self.k, self.template.scratch(dtypes.uint32, 16))
+        yield
+        amx.release(self.k)
+
+    @contextmanager
+    def tiles(self) -> Iterator[tuple[Value, Value]]:
+        with self.k.loop(0, self.rows.count, self.tile_rows) as row:
+            yield row, self.k.minimum(self.tile_rows, self.rows.count - row)
+
+
+class QuantisedWeight(Weight):
+    def __init__(self, layout: Codes, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._codes = layout
+
+    @contextmanager
+    def panels(self, inner: Span, strip: Span, slab: Span) -> Iterator[Panel]:
+        k, host, width, layout = self.k, self.host, self.width, self._codes
+        start, stride = self._place(strip.start)
+        panel, widened = k.advance(self._weight, start), self.template.scratch(dtypes.float32, DEPTH * width)
+        with k.when(~self.is_lone):
+            k.call(codes.widen(host, layout), panel, inner.start, inner.count, widened)
+
+        def multiply(a: Value, c: Value, height: Value) -> None:
+            with k.when(self.is_lone):
+                row = codes.multiply_row(host, layout)
+                k.call(row, panel, inner.start, inner.count, a, c, self._panels_in(strip), stride)
+            with k.when(~self.is_lone), k.loop(0, inner.count, layout.run) as start:
+                step, count = inner.start + start, k.minimum(layout.run, inner.count - start)
+                operands = k.advance(a, start), k.advance(widened, start * width), c
+                scales = k.advance(panel, codes.header_of(layout, step, width))
+                k.call(
+                    routines.multiply_scaled_tile(host, self.strides), *operands, count, step, height, scales
+                )
+
+        yield strip, k.index(0), multiply
+
+
+def right_side(
+    template: Template, kernel: Product, scope: Scope, batch: Value, rows: Span, a_row: int
+) -> RightSide:
+    arguments, layout = (template, kernel, scope, batch, rows, a_row), kernel.layout
+    if isinstance(layout, Dots):
+        return (MatrixWeight if layout.words_at_once > 1 else NarrowWeight)(layout, *arguments)
+    if layout:
+        return QuantisedWeight(layout, *arguments)
+    return RightSide(*arguments) if kernel.packed is None else Weight(*arguments)

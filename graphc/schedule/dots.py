@@ -1,0 +1,128 @@
+"""Products of narrow numbers, for processors that multiply and add several in each 32-bit word."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import DType
+from graphc.ir.graph import postorder
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, constant, value_of
+from graphc.ir.structured import MATMUL
+from graphc.ir.views import BROADCAST, CONCAT, View
+from graphc.schedule.panels import dealt, with_packed
+from graphc.symbolic import Size, product, round_up
+from graphc.tensors import shapes
+from graphc.tensors.core import Tensor
+from graphc.tensors.operands import apply, cast, wrap
+
+
+@dataclass(frozen=True)
+class Dots:
+    """An instruction, and its layout: panels of words, each with one column's next few steps."""
+
+    left: DType
+    right: DType
+    instruction: str  # the back end's name for it
+    words_at_once: int = 1
+
+    @property
+    def steps_in_a_word(self) -> int:
+        return 4 // self.left.itemsize
+
+    def rows(self, steps: Size) -> Size:
+        return round_up(steps, self.steps_in_a_word * self.words_at_once) // self.steps_in_a_word
+
+
+def _range(root: Node) -> tuple[float, float]:
+    """Bounds on an int32 value, from the narrow values that it is made of."""
+
+    def is_followed(node: Node) -> bool:
+        return node.op in (ew.ADD, ew.SUBTRACT, CONCAT) or isinstance(node.op, View)
+
+    found: dict[Node, tuple[float, float]] = {}
+    for node in postorder([root], lambda node: node.inputs * is_followed(node)):
+        if node.op is CONSTANT:
+            found[node] = value_of(node), value_of(node)
+        elif not is_followed(node):
+            found[node] = dtypes.limits(node.inputs[0].dtype if node.op is ew.CAST else node.dtype)
+        else:
+            lows, highs = zip(*map(found.__getitem__, node.inputs))
+            found[node] = (
+                (sum(lows), sum(highs))
+                if node.op is ew.ADD
+                else (lows[0] - highs[1], highs[0] - lows[1])
+                if node.op is ew.SUBTRACT
+                else (min(lows), max(highs))
+            )
+    return found[root]
+
+
+def _fits(operand: Node, dtype: DType) -> bool:
+    if operand.dtype != dtypes.int32 or not dtypes.is_integer(dtype):
+        return operand.dtype == dtype
+    (low, high), (lowest, highest) = _range(operand), dtypes.limits(dtype)
+    return lowest <= low and high <= highest
+
+
+def _packed(matmul: Node, dots: Dots, width: int) -> Node:
+    batch, _, inner, columns = map(product, MATMUL.groups(matmul))
+    words, steps = dots.rows(inner), dots.steps_in_a_word
+    matrix = cast(wrap(matmul.inputs[1]), dots.right).reshape(batch, inner, columns)
+    padded = shapes.pad(matrix, [(0, 0), (0, words * steps - inner), (0, 0)])
+    panels = dealt(shapes.flatten(padded.reshape(batch, words, steps, columns).mT, 2), width * steps)
+    return with_packed(matmul, panels, dots)
+
+
+def _as_bytes(operand: Node, inner: range, dtype: DType) -> tuple[Tensor, Tensor] | None:
+    """`operand` as `bytes - zero`, with bytes that fit `dtype`, and one zero along the `inner` axes."""
+    codes, zero = (
+        operand.inputs if operand.op is ew.SUBTRACT else (operand, constant(0, operand.dtype, operand.shape))
+    )
+    if codes.op is not ew.CAST or codes.inputs[0].dtype not in (dtypes.int8, dtypes.uint8):
+        return None
+    own = zero.inputs[0].shape if zero.op is BROADCAST else ()
+    if zero.op not in (CONSTANT, BROADCAST) or any(
+        size != 1 for at, size in enumerate(own, len(operand.shape) - len(own)) if at in inner
+    ):
+        return None
+    shift = int(dtypes.limits(dtype)[0] - dtypes.limits(codes.inputs[0].dtype)[0])
+    counts = tuple(1 if at in inner else size for at, size in enumerate(zero.shape))
+    first = shapes.squeeze(shapes.region(wrap(zero), (0,) * len(counts), (1,) * len(counts), counts), inner)
+    return wrap(codes) + shift, first + shift
+
+
+def _without_zero_points(matmul: Node, dots: Dots, width: int) -> Node | None:
+    """`(a - z) @ (b - w)` is `a @ b - z * sum(b) - w * sum(a - z)`, exactly, since integers wrap."""
+    batch, rows, inner, columns = map(len, MATMUL.groups(matmul))
+    left_inner, right_inner = range(batch + rows, batch + rows + inner), range(batch, batch + inner)
+    left, right = matmul.inputs
+    sides = _as_bytes(left, left_inner, dots.left), _as_bytes(right, right_inner, dots.right)
+    if not (sides[0] and sides[1]):
+        return None
+    (a, z), (b, w) = sides[0], sides[1]
+
+    def for_rows(x: Tensor) -> Tensor:
+        return x.reshape(x.shape + (1,) * columns)
+
+    def for_columns(x: Tensor) -> Tensor:
+        return shapes.expand_dims(x, range(batch, batch + rows))
+
+    result = wrap(_packed(apply(MATMUL, a, b, **matmul.attributes).node, dots, width))
+    result -= for_rows(z) * for_columns(b.sum(right_inner, dtype=b.dtype))
+    return (result - for_columns(w) * for_rows(wrap(left).sum(left_inner, dtype=a.dtype))).node
+
+
+def with_dots(matmul: Node, choices: Sequence[Dots], width: int) -> Node | None:
+    """The matmul by a weight that is packed for the first of `choices` which its operands fit."""
+    _, _, inner, columns = map(product, MATMUL.groups(matmul))
+    for dots in choices if inner != 0 and columns != 1 else ():
+        if _fits(matmul.inputs[0], dots.left) and _fits(matmul.inputs[1], dots.right):
+            return _packed(matmul, dots, width)
+        takes_bytes = dots.left.itemsize == 1 and matmul.dtype == dtypes.int32
+        if takes_bytes and (rewritten := _without_zero_points(matmul, dots, width)):
+            return rewritten
+    return None

@@ -1,0 +1,125 @@
+"""Products of narrow numbers. Instructions that this processor lacks are spelt out, and cross-compiled."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.backends.llvm import amx, jit, routines
+from graphc.backends.llvm.device import CpuDevice
+from graphc.backends.llvm.host import host_for, this_host
+from graphc.backends.llvm.printer import Printer
+from graphc.schedule.dots import Dots
+
+X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma,+avx512f,+avx512bw"
+HOSTS = {
+    "avx2": host_for(X86, "haswell", "+avx,+avx2,+fma"),
+    "avxvnni": host_for(X86, "alderlake", "+avx,+avx2,+fma,+avxvnni"),
+    "avx512": host_for(X86, "znver4", AVX512 + ",+avx512vnni,+avx512bf16"),
+    "amx": host_for(X86, "sapphirerapids", AVX512 + ",+amx-tile,+amx-int8,+amx-bf16"),
+    "neon": host_for("aarch64-unknown-linux-gnu", "neoverse-v1", "+neon,+dotprod,+bf16"),
+}
+SPELT_OUT = [
+    (Dots(gc.uint8, gc.int8, "spelt_out_bytes"), Dots(gc.bfloat16, gc.bfloat16, "spelt_out_halves")),
+    (Dots(gc.int8, gc.int8, "spelt_out_signed"),),
+]
+# Each instruction that this processor has, with those that it would fall back to.
+NATIVE = [this_host().dots[first:] for first in range(len(this_host().dots))]
+
+
+def spelt_out(k, dots, a, b, total):
+    bits = 8 * dots.left.itemsize
+
+    def part(word, dtype, at):
+        if dtype == gc.bfloat16:
+            return k.bitcast(word >> at << 16, gc.float32)
+        top = k.bitcast(word << 32 - bits - at, gc.int32 if dtype.kind == "i" else gc.uint32)
+        return k.bitcast(top >> 32 - bits, gc.int32)
+
+    for at in range(0, 32, bits):
+        total = total + part(a, dots.left, at) * part(b, dots.right, at)
+    return total
+
+
+@pytest.fixture(params=NATIVE + SPELT_OUT, ids=lambda choices: choices[0].instruction)
+def choices(request, monkeypatch):
+    device = CpuDevice(dataclasses.replace(this_host(), dots=request.param))
+    monkeypatch.setattr("graphc.program.program.open_device", lambda name: device)
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    if request.param in SPELT_OUT:
+        monkeypatch.setattr(routines, "dot", spelt_out)
+    return request.param
+
+
+def layouts(program):
+    launches = program._runner.compilation.plan.launches
+    return [launch.kernel.layout for launch in launches if hasattr(launch.kernel, "layout")]
+
+
+@pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])
+def test_integer_products_with_zero_points_are_exact(choices, rng, left, right):
+    def anything(dtype, *shape):
+        return rng.integers(0, 256, shape, "uint8").view(dtype)
+
+    weight, zeros, zero = anything(right, 3203, 75), anything(right, 75), anything(left)
+    a = gc.input("a", ("m", 3203), left).astype("int32") - gc.input("zero", (), left).astype("int32")
+    program = gc.compile(
+        a @ (gc.tensor(weight).astype("int32") - gc.tensor(zeros).astype("int32")), threads=2
+    )
+    assert layouts(program) == [next((dots for dots in choices if dots.left != gc.bfloat16), None)]
+    for m in (1, 7, 211):
+        a = anything(left, m, 3203)
+        expected = (a - zero.astype("float64")) @ (weight - zeros.astype("float64"))
+        np.testing.assert_array_equal(program(a=a, zero=zero), expected)
+
+
+def test_values_that_may_not_fit_are_multiplied_whole(choices, rng):
+    weight, a = rng.integers(-128, 128, (40, 20), "int8"), rng.integers(0, 2**16, (5, 40), "uint16")
+    program = gc.compile(
+        gc.input("a", ("m", 40), "uint16").astype("int32") @ gc.tensor(weight).astype("int32")
+    )
+    assert layouts(program) == [None]
+    np.testing.assert_array_equal(program(a=a), a.astype("int32") @ weight)
+
+
+def test_bfloat16_products_are_right_and_a_row_does_not_depend_on_the_others(choices, rng):
+    weight, x = (rng.standard_normal(shape).astype(gc.bfloat16) for shape in [(1601, 531), (131, 1601)])
+    x[1, 1600] = np.inf
+    program = gc.compile(gc.input("x", ("m", 1601), "bfloat16") @ gc.tensor(weight), threads=2)
+    assert layouts(program) == [next((dots for dots in choices if dots.left == gc.bfloat16), None)]
+    whole, expected = program(x=x), (x.astype("float64") @ weight.astype("float64")).astype(gc.bfloat16)
+    assert gc.testing.nmse(expected, whole) < 1e-7
+    np.testing.assert_array_equal(program(x=x[:1]), whole[:1])
+
+
+def test_a_narrow_convolution_is_right(choices, rng):
+    image, weight = (
+        rng.integers(0, 256, (2, 11, 8, 16), "uint8"),
+        rng.integers(-128, 128, (9, 11, 3, 3), "int8"),
+    )
+    y = gc.conv2d(gc.tensor(image).astype("int32") - 3, gc.tensor(weight).astype("int32"), padding=1)
+    x = gc.input("x", image.shape, "uint8")
+    found = gc.compile(gc.conv2d(x.astype("int32") - 3, gc.tensor(weight).astype("int32"), padding=1))(
+        x=image
+    )
+    np.testing.assert_array_equal(found, y.numpy(device="reference"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dots"), [(name, dots) for name, host in HOSTS.items() for dots in host.dots]
+)
+def test_the_inner_loop_is_dot_products_without_spills(name, dots):
+    host, uses_tiles = HOSTS[name], dots.words_at_once > 1
+    strides = routines.Strides(304, 1, host.panel_bytes // 4)
+    routine = (
+        amx.multiply_tile(dots.instruction, 304)
+        if uses_tiles
+        else routines.multiply_tile(host, dots, strides)
+    )
+    assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(routine).text, host))
+    product = re.compile(r"\t(tdpb|vpdp|vdpbf|vpmaddwd|sdot|bfdot)")
+    hottest = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(product.findall(block)))
+    assert len(product.findall(hottest)) == (4 if uses_tiles else 4 * host.tile_rows * host.tile_vectors)
+    assert not re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm|q\d.*\[sp", hottest)
