@@ -1,4 +1,4 @@
-"""Prepared weights share large blocks of memory, for which NumPy asks the system for huge pages.
+"""Small prepared weights share large blocks of memory, for which NumPy asks the system for huge pages.
 
 Each run streams through all of them. On pages of 4 KiB, prefetching stops and an address is looked up 256
 times in every megabyte.
@@ -14,7 +14,7 @@ from graphc.ir.dtypes import Array
 from graphc.symbolic import round_up
 
 _HUGE_PAGE = 2 << 20
-_BLOCK = 8 * _HUGE_PAGE  # it is freed with the last array in it
+_BLOCK = 4 * _HUGE_PAGE  # it is freed with the last array in it
 _SMALLEST = 1 << 15
 
 
@@ -27,7 +27,7 @@ _free = _Free()
 
 def moved_onto_huge_pages(array: Array) -> Array:
     """A large array has its own already, and a small one would keep a whole block alive for little gain."""
-    if not _SMALLEST <= array.nbytes < _BLOCK:
+    if not _SMALLEST <= array.nbytes < _HUGE_PAGE:
         return array
     if _free.bytes.size < array.nbytes:
         block = np.empty(_BLOCK + _HUGE_PAGE, np.uint8)
