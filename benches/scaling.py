@@ -50,7 +50,11 @@ def _cost(work: str, layers: int, device: str) -> tuple[float, float]:
 
 
 def bench(options: argparse.Namespace) -> None:
-    works = {"inference": 4 * options.layers, "training": options.layers, "chain of ops": 250 * options.layers}
+    works = {
+        "inference": 4 * options.layers,
+        "training": options.layers,
+        "chain of ops": 250 * options.layers,
+    }
     table = harness.table("From a model to its first result", "", "layers", "CPU seconds", "MiB")
     ratios = []
     for work, fewer in works.items():

@@ -13,7 +13,7 @@ from dataclasses import replace
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, block_sizes
 from graphc.backends.llvm.packing import pack, row_major
-from graphc.backends.llvm.right_sides import STRIP, right_side
+from graphc.backends.llvm.right_sides import STRIP, RowMajor, right_side
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -35,7 +35,7 @@ from graphc.schedule.dots import Dots
 from graphc.schedule.expressions import converted
 from graphc.schedule.kernels import Product, extent
 from graphc.schedule.panels import DEPTH, STREAMS, Codes
-from graphc.symbolic import Evaluator, ceil_div
+from graphc.symbolic import Evaluator, ceil_div, round_up
 
 
 def _as_multiplied(kernel: Product) -> Node:
@@ -154,12 +154,17 @@ def lower(template: Template, kernel: Product) -> Lowered:
     rows_at_once = (
         tile_rows if lanes is None else lanes if tile_rows == host.tile_rows else max(lanes, tile_rows)
     )
+    wants_long_runs = isinstance(product.right, RowMajor)
     extents = tuple(map(extent, kernel.axis_groups.values()))
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int, int]:
         batches, m, steps, n = sizes.shape(extents)
         if not batches * m * n:
             return 0, 1, 1
+        if m == 1 and wants_long_runs:
+            share = round_up(ceil_div(n, ceil_div(threads, batches)), STRIP)
+            breadth = min(share, SLAB * MOST_COLUMNS)
+            return batches * ceil_div(n, breadth), 1, breadth
         tile = (rows_at_once, width) if m > 1 else (1, STREAMS * width)
         is_streamed = kernel.right is None and not (isinstance(kernel.layout, Codes) and m > 1)
         height, breadth = block_sizes(

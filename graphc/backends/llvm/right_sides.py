@@ -7,21 +7,25 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from graphc.backends.llvm import amx, codes, routines
-from graphc.backends.llvm.packing import in_panels, pack
-from graphc.backends.llvm.template import Span, Template
+from graphc.backends.llvm.packing import Block, in_panels, pack
+from graphc.backends.llvm.template import Span, Template, contiguity, steps, sweep
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
+from graphc.ir.node import Node
 from graphc.schedule.dots import Dots
 from graphc.schedule.kernels import Product, extent
 from graphc.schedule.panels import DEPTH, STREAMS, Codes, streams_for
 
 STRIP = 128  # columns that are packed together
+_LONE_STRIP, _LONE_STEPS = 2048, 8
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
 Multiply = Callable[[Value, Value, Value], None]
 # Some columns, how far along their strip they start, and how to multiply by them.
 Panel = tuple[Span, Value, Multiply]
+# What every routine takes first: a, b, c, the depth, and whether to add.
+_Call = tuple[Value, Value, Value, Value, Value]
 
 
 class RightSide:
@@ -57,7 +61,7 @@ class RightSide:
         k, value = self.k, self.kernel.right
         assert value
         right = in_panels(self.template, value.dtype, DEPTH, STRIP)
-        pack(self.template, self.scope, value, inner, strip, right)
+        self._pack(value, inner, strip, right)
         with k.loop(0, strip.count, self.panel_columns) as first:
             columns = Span(
                 strip.axes, strip.start + first, k.minimum(self.panel_columns, strip.count - first)
@@ -86,7 +90,7 @@ class RightSide:
                 )
             else:
                 with k.when(self.is_lone):
-                    k.call(routines.multiply_row(self.host, kind), *shared, self._panels_in(columns), stride)
+                    self._multiply_row(kind, shared, inner, columns, stride)
                 with k.when(~self.is_lone):
                     tile = routines.multiply_tile(self.host, kind, self.strides)
                     k.call(tile, *shared, height, fetched.get(), step)
@@ -94,11 +98,59 @@ class RightSide:
 
         return multiply
 
+    def _pack(self, value: Node, inner: Span, strip: Span, right: Block) -> None:
+        pack(self.template, self.scope, value, inner, strip, right)
+
+    def _multiply_row(
+        self, kind: routines.Kind, call: _Call, inner: Span, columns: Span, stride: Value
+    ) -> None:
+        self.k.call(routines.multiply_row(self.host, kind), *call, self._panels_in(columns), stride)
+
     def _words(self, inner: Span) -> Value:
         return inner.count
 
     def _panels_in(self, columns: Span) -> Value:
         return (columns.count + self.width - 1) // self.width
+
+
+class RowMajor(RightSide):
+    """One that runs along its columns. A lone row multiplies it where it lies, a few long rows at a time."""
+
+    @property
+    def strip_columns(self) -> Value:
+        return self.k.select(self.is_lone, _LONE_STRIP, self.k.index(STRIP))
+
+    @property
+    def panel_columns(self) -> Value:
+        return self.k.select(self.is_lone, _LONE_STRIP, self.k.index(self.width))
+
+    def _pack(self, value: Node, inner: Span, strip: Span, right: Block) -> None:
+        with self.k.when(~self.is_lone):
+            super()._pack(value, inner, strip, right)
+
+    def _multiply_row(
+        self, kind: routines.Kind, call: _Call, inner: Span, columns: Span, stride: Value
+    ) -> None:
+        k, value, (a, _, c, _, add) = self.k, self.kernel.right, call
+        assert value
+        partial, zero = (
+            self.template.scratch(value.dtype, _LONE_STRIP + self.width),
+            k.constant(0, value.dtype),
+        )
+        with k.loop(0, k.maximum(inner.count, 1), _LONE_STEPS) as first:
+            few = Span(inner.axes, inner.start + first, k.minimum(_LONE_STEPS, inner.count - first))
+
+            def absorb(lanes: Scope, at: Value) -> None:
+                total = k.variable(k.select(first > 0, k.load(partial, at, self.width), zero))
+                with steps(lanes, few) as (step, later):
+                    total.set(
+                        routines.multiply_add(k, k.load(a, first + later), step.spread(value), total.get())
+                    )
+                k.store(partial, at, total.get())
+
+            sweep(self.scope, columns, self.width, absorb)
+        with k.loop(0, columns.count, self.width) as at:
+            routines.add_to(k, k.advance(c, at), {0: k.variable(k.load(partial, at, self.width))}, add)
 
 
 class Weight(RightSide):
@@ -206,4 +258,6 @@ def right_side(
         return (MatrixWeight if layout.words_at_once > 1 else NarrowWeight)(layout, *arguments)
     if layout:
         return QuantisedWeight(layout, *arguments)
-    return RightSide(*arguments) if kernel.packed is None else Weight(*arguments)
+    if kernel.right is None:
+        return Weight(*arguments)
+    return (RowMajor if contiguity([kernel.right], kernel.columns[-1]) > 0 else RightSide)(*arguments)
