@@ -1,13 +1,12 @@
 """Decoding one text, token by token: examples/llama.py in float32, 8 bits and 4 bits, against llama.cpp.
 
 graphc's time includes choosing each token and handing it to Python; llama-bench's includes neither.
-llama.cpp always runs on the CPU.
+llama.cpp always runs on the CPU. Give it a build for this processor: conda-forge's 9222 uses no AVX.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import statistics
 import sys
 import tempfile
@@ -143,12 +142,15 @@ def bench(options: argparse.Namespace) -> None:
             bar.update(task, description=description, refresh=True)
 
         entries = _contenders(options, Path(scratch), say)
-        for number, (key, entry) in itertools.product(range(options.runs), entries.items()):
-            say(f"round {number + 1} of {options.runs}: {key[1]} in {key[0]}")
+        bandwidths = []
+        for number in range(1, options.runs + 1):
+            for (name, library), entry in entries.items():
+                say(f"round {number} of {options.runs}: {library} in {name}")
+                time.sleep(_PAUSE)
+                entry.samples.append(entry.seconds())
             time.sleep(_PAUSE)
-            entry.samples.append(entry.seconds())
-    time.sleep(_PAUSE)
-    _show(entries, machine.read_bandwidth(options.threads) if options.device == "cpu" else 0, options)
+            bandwidths.append(machine.read_bandwidth(options.threads) if options.device == "cpu" else 0)
+    _show(entries, statistics.median(bandwidths), options)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import llama
 from embed import Mistake, mistakes_as_messages, model_folder, read_text, read_tokenizer
 
-FORMATS = {"float32": None, "int8": 8, "int4": 4}
+FORMATS = {"float32": (), "int8": (8,), "int4": (4,), "int4, int8 head": (4, 8)}
 
 
 def _text(path: Path | None) -> str:
@@ -59,10 +59,10 @@ def bench(options: argparse.Namespace) -> None:
         raise Mistake(f"the text has {len(tokens)} tokens, which is too few to score")
     windows = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
     title = f"{options.model}: {len(tokens) - 1:,} tokens of {options.text or 'the Python reference'}"
-    table = harness.table(title, "weights", "MB", "perplexity", "change", "same likeliest token")
+    table = harness.table(title, "weights", "MB", "perplexity", "change", "same top token")
     scores = {}
     for name, bits in FORMATS.items():
-        model = llama.load(folder, bits)
+        model = llama.load(folder, *bits)
         losses, likeliest = scores[name] = _scores(model, windows, name, options)
         extra = losses - scores["float32"][0]
         ratio, error = math.exp(extra.mean()), extra.std(ddof=1) / math.sqrt(len(extra))

@@ -38,7 +38,7 @@ class Writer:
             raise Mistake(f"{options.model} has no chat template; have it continue a text with --raw")
         with notes.status("Loading") if notes.is_terminal else contextlib.nullcontext():
             self.decoder = llama.Decoder(
-                llama.load(folder, options.bits),
+                llama.load(folder, options.bits, options.head_bits),
                 options.context,
                 options.temperature,
                 options.top_p,
@@ -146,6 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--raw", action="store_true", help="continue the prompt as it stands, with no chat template")
     add("--model", default=llama.DEFAULT_MODEL, help="a folder or a hub name (%(default)s)")
     add("--bits", type=int, choices=(8, 4), help="quantize the weights, which are otherwise float32")
+    add("--head-bits", type=int, choices=(8, 4), help="for the embeddings and the head (as --bits)")
     add("--max-tokens", type=int, default=512, help="in one reply (%(default)s)")
     add("--context", type=int, help=f"tokens of prompt and reply together (up to {llama.DEFAULT_CONTEXT})")
     add("--temperature", type=float, default=0.0, help="the default, 0, always takes the likeliest token")

@@ -221,14 +221,16 @@ def read_config(folder: Path) -> Config:
     return Config.from_dict(read_settings(folder / "config.json", required=True))
 
 
-def load(folder: Path, bits: int | None = None) -> Llama:
-    """The model that a folder of the hub's layout holds, in float32 or quantized."""
+def load(folder: Path, bits: int | None = None, head_bits: int | None = None) -> Llama:
+    """The model in a folder of the hub's layout. `head_bits` sets the embeddings and the head apart."""
     config, weights = read_config(folder), gc.load_weights(folder)
     held = sum(value.size for value in weights.values())
     if (least := config.width * (config.vocabulary + config.layers * config.inner_width)) > held:
         raise Mistake(f"config.json describes over {least:,} weights, and {folder} holds only {held:,}")
     model = Llama(config)
     model.load_published(weights)
+    if head_bits:
+        nn.quantize(nn.ModuleList([model.embed_tokens, model.lm_head]), head_bits)
     return nn.quantize(model, bits) if bits else model
 
 

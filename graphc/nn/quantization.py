@@ -40,14 +40,17 @@ def _steps(values: Tensor, bits: int) -> Tensor:
 
 
 def _best_scales(groups: Tensor, bits: int) -> Tensor:
-    """For each row, of several roundings with their least-squares scales, the one with the least error."""
+    """For each row, of several roundings with their least-squares scales, the one with the least error.
+
+    An error counts by its weight's magnitude. Plain squares clip the large weights, and those matter most.
+    """
     # There is one more code below the middle than above it, so the largest weight goes on that side.
     low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
     peak = maths.where(high > -low, -high, -low)
     unit = (groups / maths.where(peak == 0, 1, peak))[:, None]
     steps = _steps(unit * (2 ** (bits - 1) + _OVERSHOOTS)[:, None], bits)
-    overlap = (steps * unit).sum(-1)
-    scales = overlap / maths.maximum((steps * steps).sum(-1), 1)
+    overlap = (abs(unit) * steps * unit).sum(-1)
+    scales = overlap / maths.maximum((abs(unit) * steps * steps).sum(-1), 1)
     return peak * take_along_axis(scales, (scales * overlap).argmax(-1, keepdims=True))
 
 

@@ -148,9 +148,11 @@ def test_older_configs_give_the_same_rotation():
     np.testing.assert_array_equal(llama.rotary_frequencies(older, 8), llama.rotary_frequencies(newer, 8))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_quantized_model_decodes_as_it_reads_a_whole_text(tiny, bits):
-    model, prompt = llama.load(tiny[0], bits), [9, 8, 7]
+@pytest.mark.parametrize(("bits", "head_bits"), [(8, None), (4, None), (4, 8)])
+def test_a_quantized_model_decodes_as_it_reads_a_whole_text(tiny, bits, head_bits):
+    model, prompt = llama.load(tiny[0], bits, head_bits), [9, 8, 7]
+    names = {f"lm_head.weight.codes{head_bits or bits}", f"layers.1.mlp.down_proj.weight.codes{bits}"}
+    assert names < model.state_dict().keys()
     tokens = first(20, llama.Decoder(model), prompt)
     assert model(gc.tensor(prompt + tokens[:-1])).numpy(device="reference")[2:].argmax(-1).tolist() == tokens
 
