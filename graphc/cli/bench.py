@@ -74,7 +74,7 @@ def answer(options: argparse.Namespace) -> Answer:
         for name, figure in figures.items()
     ]
     lines = [
-        f"{program.stats.kernels} kernels on {program.device}, {threads} threads, peak {memory:,} bytes; "
+        f"{program.stats.kernels} kernels on {program.device}, threads={threads}, peak {memory:,} bytes; "
         f"loaded and compiled in {subject.seconds:.2f} s",
         table([["", "best ms", "median ms", "runs"], *rows]),
         *(

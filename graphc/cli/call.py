@@ -104,7 +104,7 @@ def _make_up(subject: Subject, names: list[str], dims: dict[str, int]) -> dict[s
 def call_for(subject: Subject, *, guess: bool = True) -> Call:
     """Without `guess`, nothing that matters is made up beside real inputs, or at a size that nobody gave."""
     trace, (inputs, known) = subject.trace, given(subject)
-    dims = made_up.all_dims(trace, list(subject.inputs.values()), known)
+    dims = made_up.all_dims(trace, subject.inputs, known)
     absent = {
         name: x for name, x in subject.inputs.items() if name not in inputs and not x["storage"].contents
     }

@@ -15,7 +15,11 @@ from graphc.ir.sources import ARGUMENT
 from graphc.ir.views import CONCAT, View
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import solve
-from graphc.symbolic import Dim, Evaluator, Size
+from graphc.symbolic import Dim, Evaluator, Size, variables
+
+
+def _is_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
 def _equations(trace: Trace, shapes: Mapping[Node, tuple[int, ...]]) -> list[Size]:
@@ -34,17 +38,32 @@ def implied_dims(
     return dims
 
 
-def all_dims(trace: Trace, inputs: list[Node], given: Mapping[str, int]) -> dict[str, int]:
+def _usual(name: str, axis: int, rank: int) -> int:
+    if axis == 0 and (rank > 1 or "batch" in name.lower()):
+        return 1
+    return 224 if name.lower() in ("height", "width") else 16
+
+
+def _mask_length(inputs: Mapping[str, Node], dims: Mapping[str, int]) -> int | None:
+    """A decoder's mask covers its past tokens and its new ones, though its graph need not say so."""
+    past = [x.shape[-2] for name, x in inputs.items() if name.startswith("past") and len(x.shape) > 2]
+    new = [x.shape[1] for name, x in inputs.items() if name.endswith("input_ids") and len(x.shape) == 2]
+    if past and new and set(map(str, variables(past[0], new[-1]))) <= dims.keys():
+        return Evaluator(dims)(past[0] + new[-1])
+    return None
+
+
+def all_dims(trace: Trace, inputs: Mapping[str, Node], given: Mapping[str, int]) -> dict[str, int]:
     """The rest too: 1 for a batch or a dim that only the call gives, 224 for an image's side, and else 16."""
-    usual: dict[str, int] = {}
-    for leaf in inputs:
-        for axis, name in enumerate(map(str, leaf.shape)):
-            is_batch = axis == 0 and (len(leaf.shape) > 1 or "batch" in name.lower())
-            usual.setdefault(name, 1 if is_batch else 224 if name.lower() in ("height", "width") else 16)
     dims = dict(given)
-    for name in [*usual, *sorted(trace.dims)]:
-        if name in trace.dims and name not in dims:
-            dims = implied_dims(trace, {}, {**dims, name: usual.get(name, 1)})
+    for owner in sorted(inputs, key=_is_mask):
+        shape = inputs[owner].shape
+        for axis, name in enumerate(map(str, shape)):
+            if name in trace.dims and name not in dims:
+                length = _mask_length(inputs, dims) if _is_mask(owner) and axis == len(shape) - 1 else None
+                dims = implied_dims(trace, {}, {**dims, name: length or _usual(name, axis, len(shape))})
+    for name in sorted(trace.dims - dims.keys()):
+        dims = implied_dims(trace, {}, {name: 1, **dims})
     return dims
 
 
@@ -66,7 +85,7 @@ def index_limits(trace: Trace, sizes: Evaluator) -> dict[Node, int]:
 def value(name: str, shape: tuple[int, ...], dtype: DType, limit: int | None, seed: int) -> Array:
     """A mask keeps everything, indices are in range, bytes are pixels, and other integers are 0 or 1."""
     rng = np.random.default_rng([seed % 2**64, *name.encode()])  # the same in a file of any kind
-    if "mask" in name.lower() and limit is None:
+    if _is_mask(name) and limit is None:
         return np.ones(shape, dtype)
     if dtypes.is_float(dtype) and limit is None:
         return np.asarray(rng.standard_normal(shape, np.float32), dtype)

@@ -99,6 +99,13 @@ def test_dims_that_follow_from_others_need_not_be_given(command):
     assert command("compare", model, "--device", "reference", "--json").json["dims"]["p + n"] == 32
 
 
+def test_a_decoders_made_up_mask_covers_its_past(command):
+    mask, past = gc.input("attention_mask", ("batch", "total")), gc.input("past_key", ("batch", 2, "past", 4))
+    model = saved([mask, past, gc.input("input_ids", ("batch", "seq"), "int64")])
+    found = command("compare", model, "--dim", "past=5", "--device", "reference", "--json").json
+    assert found["dims"] == {"batch": 1, "past": 5, "seq": 16, "total": 21}
+
+
 def test_odd_names_and_values_come_through(command):
     x = gc.input("a=b/c:0 é", ("x=y",))
     model = saved({"[red]\x1b[2J": gc.log(x), "pair": (x.astype("bfloat16"), x[:0])})

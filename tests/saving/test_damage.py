@@ -29,6 +29,8 @@ from graphc.tensors.operands import wrap
 from tests.saving import samples
 
 ROUNDS, COMPILE_EVERY = map(int, os.environ.get("GRAPHC_TEST_DAMAGE", "120:10").split(":"))
+# Not DeviceError, which is how the checked mode reports a stray access.
+REFUSALS = gc.FormatError, gc.ShapeError, gc.DTypeError, gc.IndexRangeError, gc.LimitError, gc.UsageError
 ODD_VALUES = [None, True, 0.5, "", "\ud800", [], [[]], {}, {"formula": 0}, -1, 2**31, 2**62, -(2**63), 2**64]
 
 
@@ -51,7 +53,8 @@ def places_in(value):
 
 def damage(document, choose):
     """Mostly a value near the right one, since only those get far."""
-    node = choose.choice(document["nodes"])
+    op = choose.choice(sorted({str(node[0]) for node in document["nodes"]}))
+    node = choose.choice([node for node in document["nodes"] if str(node[0]) == op])
     part = choose.choice([node[2], node[2], node[2], node[1], node, document["formulas"], document])
     holder, key = choose.choice(list(places_in(part)) or [(node, 0)])
     old = holder[key]
@@ -92,7 +95,7 @@ def run(definition, device):
     trace, taken = definition.traced(), 0
     for n in (0, 1, 5, 8):
         sizes = Evaluator(dict.fromkeys(trace.dims, n))
-        with suppress(gc.GraphcError):
+        with suppress(*REFUSALS):
             for requirement in trace.requirements:
                 requirement.check(sizes, "")
             assert_views_stay_inside(trace, sizes)
@@ -115,7 +118,7 @@ def test_a_damaged_graph_is_refused_or_safe(sample, monkeypatch):
             while choose.random() < 0.2:
                 damage(document, choose)
         try:
-            with suppress(gc.GraphcError):
+            with suppress(*REFUSALS):
                 definition = definition_of(document, {name: array.copy() for name, array in values.items()})
                 loaded += 1
                 taken += run(definition, None if loaded % COMPILE_EVERY else "cpu")
