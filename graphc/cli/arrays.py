@@ -27,6 +27,7 @@ _DAMAGE = (
     SyntaxError,
     TokenError,
     EOFError,
+    OSError,
     RuntimeError,
     zipfile.BadZipFile,
     zlib.error,
