@@ -10,9 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from suite.results import Record, mean_target, sections
-from suite.rows import OTHERS
 
-_COLOURS = {"met": "#2a7fb8", "missed": "#e08a1e", "": "#a3abb3"}
+_COLOURS = {"met": "#2a7fb8", "missed": "#d9730d", "": "#8a929a"}
 _LEFT, _RIGHT = 0.4, 3  # a longer bar is cut, and its label still has its value
 Line = tuple[str, Record | None]  # a heading has no target
 
@@ -23,8 +22,9 @@ def _blocks(runs: list[Record]) -> list[list[Line]]:
     for hardware, title, rows in sections(runs):
         lines: list[Line] = [(title + " on the GPU" * (hardware in on_gpu), None)]
         for row in rows:
-            shown = row["targets"] if title == OTHERS else row["targets"][:1]
-            lines += [(row["name"].removeprefix("matmul-"), target) for target in shown]
+            # Of two targets against one rival, the first is the harder.
+            shown = {target["against"]: target for target in reversed(row["targets"])}.values()
+            lines += [(row["name"].removeprefix("matmul-"), target) for target in reversed(shown)]
         if mean := mean_target(title, rows):
             lines.append(("geometric mean", mean))
         blocks.append(lines)
@@ -39,12 +39,13 @@ def _panel(axes: Any, lines: list[Line], height: int) -> None:
             continue
         axes.text(-0.02, y, name, transform=beside, va="center", ha="right")
         value, goal = target["value"], target["goal"]
-        figure = "no result" if value is None else f"{value:.2f}"
+        figure = "no result" if value is None else f"{value:.{2 if value < 10 else 1}f}"
         far_goal = f" (goal {goal:.3g})" if goal and goal > _RIGHT else ""
-        axes.text(1.02, y, figure, transform=beside, va="center", weight="bold")
+        colour = _COLOURS.get(target["verdict"], _COLOURS["missed"])
+        axes.text(1.02, y, figure, transform=beside, va="center", weight="bold", color=colour)
         if value is not None:
             axes.text(1.17, y, target["against"] + far_goal, transform=beside, va="center", color="#555")
-            axes.barh(y, min(max(value, _LEFT), _RIGHT) - 1, 0.7, left=1, color=_COLOURS[target["verdict"]])
+            axes.barh(y, min(max(value, _LEFT), _RIGHT) - 1, 0.7, left=1, color=colour)
         if goal and not far_goal:
             axes.plot([goal, goal], [y - 0.42, y + 0.42], color="black", linewidth=1.6)
     axes.set(xscale="log", xlim=(_LEFT, _RIGHT), ylim=(height - 0.4, -0.6), yticks=[])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,7 @@ def _versions(libraries: Sequence[str]) -> Record:
 
 def measure(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Record]:
     """Print each row as it ends, and give the run so far."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, which ends the contenders too
     if hasattr(os, "sched_setaffinity"):  # for libraries that take every core that they are allowed
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     for name in {row.work.name for row in rows if type(row.work) is Model}:
