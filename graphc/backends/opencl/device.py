@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import pyopencl as cl
 
 from graphc.backends.opencl.compiler import Compiler, Source, without_chatter
@@ -34,7 +36,8 @@ class OpenCLDevice:
         self.target = Target(widest_attention=WIDEST_ATTENTION, has_float64=hardware.has_float64)
         context = cl.Context([handle])
         compiler = Compiler(context, hardware)
-        self.routines = RoutineBuilder(compiler, tiers_for(hardware))
+        self.forced_tier = os.environ.get("GRAPHC_OPENCL_TIER")
+        self.routines = RoutineBuilder(compiler, tiers_for(hardware, self.forced_tier))
         with without_chatter():
             compiler.build([_PROBE])
         self._memory = DeviceMemory(context, hardware)
@@ -48,7 +51,9 @@ class OpenCLDevice:
             plan,
             self._memory,
             self.hardware,
-            lambda index_dtype: self.routines.build(plan, Setting(self.hardware, index_dtype)),
+            lambda index_dtype: self.routines.build(
+                plan, Setting(self.hardware, index_dtype, bool(self.forced_tier))
+            ),
         )
 
     def _refuse_float64(self, plan: Plan) -> None:

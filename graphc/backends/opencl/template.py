@@ -27,6 +27,7 @@ class Setting:
 
     hardware: Hardware
     index_dtype: DType
+    is_forced: bool = False  # the user named a tier, which then takes even work that others do faster
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +76,6 @@ def lowering_of(
     if any(dim.atom and dim.atom.op == "dim" for dim in kernel.dims):
         return Lowering(possible_stages(), calls)
     return Lowering(list(dict.fromkeys(call.stage for call in calls(Evaluator({})))), calls)
-
-
-def groups_for(count: int, each: int) -> int:
-    return -(-count // each)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.nvidia import MMA, WGMMA
 from graphc.backends.opencl.portable import PORTABLE
@@ -13,11 +11,11 @@ from graphc.errors import DeviceError
 TIERS = [WGMMA, MMA, PORTABLE]
 
 
-def tiers_for(hardware: Hardware) -> list[Tier]:
-    """Those that suit the hardware, from the one that `$GRAPHC_OPENCL_TIER` names on."""
+def tiers_for(hardware: Hardware, forced: str | None = None) -> list[Tier]:
+    """Those that suit the hardware, from the `forced` one on."""
     tiers = [tier for tier in TIERS if tier.suits(hardware)]
     names = [tier.name for tier in tiers]
-    forced = os.environ.get("GRAPHC_OPENCL_TIER") or names[0]
+    forced = forced or names[0]
     if forced not in names:
         raise DeviceError(
             f"GRAPHC_OPENCL_TIER is {forced!r}, but the tiers of {hardware.name} are {', '.join(names)}"

@@ -1,7 +1,6 @@
 """Products and attention at sizes that fill tensor cores, on every tier that the OpenCL device has."""
 
 import functools
-import os
 from unittest import mock
 
 import numpy as np
@@ -35,7 +34,7 @@ def tier(request):
     )
     compiled.cache_clear()
     with (
-        mock.patch.dict(os.environ, GRAPHC_OPENCL_TIER=request.param),
+        mock.patch.object(device, "forced_tier", request.param),
         mock.patch.object(device, "routines", forced),
     ):
         yield request.param

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from functools import partial
 
 from graphc.backends.opencl.nvidia import attention, product
@@ -22,11 +21,9 @@ _FEWEST_ROWS = 9
 _FEWEST_SPLIT_PRODUCTS = 1 << 29
 
 
-def _is_worthwhile(kernel: Product | Attention, sizes: Evaluator) -> bool:
+def _is_worthwhile(kernel: Product | Attention, setting: Setting, sizes: Evaluator) -> bool:
     counts = {name: sizes(extent(axes)) for name, axes in kernel.axis_groups.items()}
-    if not all(counts.values()) or os.environ.get(
-        "GRAPHC_OPENCL_TIER"
-    ):  # a forced tier takes all that it can
+    if not all(counts.values()) or setting.is_forced:
         return all(counts.values())
     rows = min(counts["rows"], counts["columns"]) if isinstance(kernel, Product) else counts["query"]
     precision = precision_of(*(node for name, node in kernel.operands.items() if name != "score"))
@@ -40,7 +37,7 @@ def _lower(engine: type[Engine], kernel: Kernel, setting: Setting) -> Lowering |
     if not isinstance(kernel, Product | Attention):
         return None
     is_static = not variables(*map(extent, kernel.axis_groups.values()))
-    if is_static and not _is_worthwhile(kernel, Evaluator({})):
+    if is_static and not _is_worthwhile(kernel, setting, Evaluator({})):
         return None
     tuned = (
         product.lower(kernel, setting, engine)
@@ -53,7 +50,7 @@ def _lower(engine: type[Engine], kernel: Kernel, setting: Setting) -> Lowering |
     assert plain is not None
     return Lowering(
         [*tuned.stages, *plain.stages],
-        lambda sizes: (tuned if _is_worthwhile(kernel, sizes) else plain).calls(sizes),
+        lambda sizes: (tuned if _is_worthwhile(kernel, setting, sizes) else plain).calls(sizes),
     )
 
 

@@ -14,13 +14,13 @@ from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
 from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
-from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace, groups_for
+from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
 from graphc.codegen.loop_ir import Value, Variable
 from graphc.codegen.scope import Scope
 from graphc.codegen.visibility import keys_seen
 from graphc.ir import dtypes
 from graphc.schedule.kernels import Attention, Axes, extent, loads_in
-from graphc.symbolic import Evaluator
+from graphc.symbolic import Evaluator, ceil_div
 
 _MOST_SLOTS = 8
 _WIDEST = {1: 4, 3: 2}  # panels of results that fit in registers, by the parts of a number
@@ -46,7 +46,7 @@ def tiling_for(engine: type[Engine], precision: Precision, kernel: Attention) ->
 
 
 def _panels(axes: Axes) -> int:
-    return groups_for(int(extent(axes)), PANEL)
+    return ceil_div(int(extent(axes)), PANEL)
 
 
 class _Layout:
@@ -185,7 +185,7 @@ class _Attention:
         with self.engine.batch():
             for sums, left, right, (_, _, depth) in zip(products, queries, keys, self.kernel.pairs):
                 for number, (a, b) in enumerate(self.precision.products):
-                    for step in range(groups_for(int(extent(depth)), STEP)):
+                    for step in range(ceil_div(int(extent(depth)), STEP)):
                         self.engine.multiply(sums, left.part(a), right.part(b), step, not number + step)
 
     def _start_mix(self, sums: Sums, weights: list[list[Variable]], position: Value) -> None:
@@ -289,9 +289,9 @@ def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering
 
     def calls(sizes: Evaluator) -> list[Call]:
         batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
-        groups = min(units, batch * groups_for(queries, layout.queries))
+        groups = min(units, batch * ceil_div(queries, layout.queries))
         nbytes = batch * keys * sizes(extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
-        sections = groups_for(nbytes, _CACHED_BYTES) if kernel.causal else batch
-        return [*staging.calls(sizes), stage.over(groups, groups, groups_for(batch, sections))]
+        sections = ceil_div(nbytes, _CACHED_BYTES) if kernel.causal else batch
+        return [*staging.calls(sizes), stage.over(groups, groups, ceil_div(batch, sections))]
 
     return Lowering([*staging.stages, stage], calls)

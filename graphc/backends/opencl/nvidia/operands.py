@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace, groups_for
+from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -21,7 +21,17 @@ from graphc.ir.elementwise import CAST
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, extent, formula_of
-from graphc.symbolic import Evaluator, Size, linear_in, nonnegative, product, round_up, substitute, variables
+from graphc.symbolic import (
+    Evaluator,
+    Size,
+    ceil_div,
+    linear_in,
+    nonnegative,
+    product,
+    round_up,
+    substitute,
+    variables,
+)
 
 CHUNK = 8  # elements in 16 bytes
 MOST_BATCH_AXES = 3  # a tensor map has five
@@ -215,6 +225,4 @@ class Staging:
         self.stages = [stage for _, stage in self._copies]
 
     def calls(self, sizes: Evaluator) -> list[Call]:
-        return [
-            stage.over(groups_for(operand.staged_chunks(sizes), GROUP)) for operand, stage in self._copies
-        ]
+        return [stage.over(ceil_div(operand.staged_chunks(sizes), GROUP)) for operand, stage in self._copies]

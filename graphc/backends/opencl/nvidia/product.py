@@ -18,13 +18,13 @@ from graphc.backends.opencl.nvidia.operands import (
     precision_of,
 )
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
-from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace, groups_for
+from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Product, extent, loads_in
-from graphc.symbolic import Evaluator, at_most, linear_in
+from graphc.symbolic import Evaluator, at_most, ceil_div, linear_in
 
 _GROUPS = 2
 # Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
@@ -224,7 +224,7 @@ def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering |
 
     def calls(sizes: Evaluator) -> list[Call]:
         batch, rows, columns = (sizes(extent(axes)) for axes in (kernel.batch, kernel.rows, kernel.columns))
-        groups = min(units, batch * groups_for(rows, tiling.rows) * groups_for(columns, tiling.columns))
+        groups = min(units, batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns))
         return [*staging.calls(sizes), stage.over(groups, groups)]
 
     return Lowering([*staging.stages, stage], calls)

@@ -10,13 +10,13 @@ from functools import cache, reduce
 
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
 from graphc.backends.opencl.portable.vectors import Vectors
-from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, groups_for, lowering_of
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, lowering_of
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.visibility import diagonal, keys_seen
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Attention, Axes, extent
-from graphc.symbolic import Evaluator, at_most
+from graphc.symbolic import Evaluator, at_most, ceil_div
 
 _PANEL_BYTES = 128  # a panel's depth
 _FEW_QUERIES = 48
@@ -33,7 +33,7 @@ class _Tile:
 def _tile_for(kernel: Attention, has_many_queries: bool) -> _Tile:
     depth, width = _PANEL_BYTES // kernel.q.dtype.itemsize, int(extent(kernel.width))
     across = 8 if has_many_queries and width <= 64 else 16
-    each = min(1 << (groups_for(width, across) - 1).bit_length(), 8)
+    each = min(1 << (ceil_div(width, across) - 1).bit_length(), 8)
     queries = Side(128 // across, 8) if has_many_queries else Side(16, 1)
     if has_many_queries and kernel.q.dtype.itemsize == 8:
         queries = Side(queries.items, 4)
@@ -57,7 +57,7 @@ class _Attention:
         scope = template.scope
         self.query_count, self.key_count = (scope.size(extent(axes)) for axes in (kernel.query, kernel.key))
         blocks = k.ceil_div(self.query_count, tile.queries.length)
-        slices = groups_for(int(extent(kernel.width)), tile.width.length)
+        slices = ceil_div(int(extent(kernel.width)), tile.width.length)
         # Last block first: under a causal mask it is the longest, and short ones even out the end.
         self.first_query = (blocks - 1 - k.group // slices % blocks) * tile.queries.length
         self.first_column = k.group % slices * tile.width.length
@@ -203,7 +203,7 @@ def lower(kernel: Attention, setting: Setting) -> Lowering:
         batches, queries, width = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.width))
 
         def groups(tile: _Tile) -> int:
-            return batches * groups_for(queries, tile.queries.length) * groups_for(width, tile.width.length)
+            return batches * ceil_div(queries, tile.queries.length) * ceil_div(width, tile.width.length)
 
         tile = many if queries > _FEW_QUERIES and 3 * groups(many) >= setting.hardware.units else few
         return [stage(tile).over(groups(tile))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors, lanes_along
-from graphc.backends.opencl.template import Lowering, Setting, Template, groups_for
+from graphc.backends.opencl.template import Lowering, Setting, Template
 from graphc.schedule.kernels import Loops, extent, loads_in
 from graphc.symbolic import Dim, at_most, ceil_div, linear_in, nominal
 
@@ -25,7 +25,7 @@ def lower(kernel: Loops, setting: Setting) -> Lowering:
     with template.each_item(vectors.count) as number:
         vectors.at(template.scope.at_offset(kernel.inner, 0), number).store(kernel.stores)
     stage = template.finish()
-    return Lowering([stage], lambda sizes: [stage.over(groups_for(sizes(vectors.count), GROUP))])
+    return Lowering([stage], lambda sizes: [stage.over(ceil_div(sizes(vectors.count), GROUP))])
 
 
 def _turn(kernel: Loops) -> tuple[Dim, int] | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace, groups_for
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
 from graphc.codegen import serial
 from graphc.codegen.loop_ir import Value
 from graphc.schedule.kernels import Serial, Sort, extent
-from graphc.symbolic import Evaluator, at_most
+from graphc.symbolic import Evaluator, at_most, ceil_div
 
 _SHORTEST_SEGMENT = 64
 _RANKED = 32  # a sort starts from runs this long
@@ -26,7 +26,7 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
 
     def segments(sizes: Evaluator) -> tuple[int, int]:
         span = max(math.isqrt(sizes(length)), _SHORTEST_SEGMENT)
-        return groups_for(sizes(length), span), span
+        return ceil_div(sizes(length), span), span
 
     workspace = Workspace(term.dtype, lambda sizes: sizes(rows) * segments(sizes)[0])
 
@@ -53,7 +53,7 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
 
     def calls(sizes: Evaluator) -> list[Call]:
         count, span = segments(sizes)
-        groups = groups_for(sizes(rows) * count, GROUP)
+        groups = ceil_div(sizes(rows) * count, GROUP)
         return [stage.over(groups, count, span) for stage in (stages if count > 1 else stages[-1:])]
 
     return Lowering(stages, calls)
@@ -77,7 +77,7 @@ def _scatter(kernel: Serial, setting: Setting) -> Lowering:
             setting.hardware.busy_items // 8 // max(sizes(rows), 1), sizes(extent(kernel.inner)) // 4
         )
         count = 1 << worthwhile.bit_length() - 1 if worthwhile and lookups else 1
-        return [stage.over(groups_for(sizes(rows) * count, GROUP), count)]
+        return [stage.over(ceil_div(sizes(rows) * count, GROUP), count)]
 
     return Lowering([stage], calls)
 
@@ -136,7 +136,7 @@ def lower_sort(kernel: Sort, setting: Setting) -> Lowering:
     )
 
     def calls(sizes: Evaluator) -> list[Call]:
-        groups, width = groups_for(sizes(extent(kernel.outer + kernel.inner)), GROUP), _RANKED
+        groups, width = ceil_div(sizes(extent(kernel.outer + kernel.inner)), GROUP), _RANKED
         passes = [first.over(groups)]
         while width < sizes(length):
             passes += [merges[0].over(groups, width), merges[1].over(groups, 2 * width)]

@@ -20,7 +20,6 @@ from graphc.backends.opencl.template import (
     Stage,
     Template,
     Workspace,
-    groups_for,
     lowering_of,
 )
 from graphc.codegen.loop_ir import Value
@@ -29,7 +28,7 @@ from graphc.ir import elementwise as ew
 from graphc.ir import graph
 from graphc.ir.structured import SUM
 from graphc.schedule.kernels import ALWAYS, FOLD, LOAD, RESULT, Loops, Product, Store, extent
-from graphc.symbolic import Evaluator, at_most, ravel
+from graphc.symbolic import Evaluator, at_most, ceil_div, ravel
 
 
 @dataclass(frozen=True)
@@ -158,10 +157,10 @@ class _Product:
         if min(rows, columns) <= _THIN:
             return None, 0, 1
         large, small = (
-            batches * groups_for(rows, tile.rows.length) * groups_for(columns, tile.columns.length)
+            batches * ceil_div(rows, tile.rows.length) * ceil_div(columns, tile.columns.length)
             for tile in (_LARGE, _SMALL)
         )
-        is_faster = groups_for(large, units) <= _SMALL_COST * groups_for(small, units)
+        is_faster = ceil_div(large, units) <= _SMALL_COST * ceil_div(small, units)
         if is_faster and columns > _SMALL.columns.length:
             return _LARGE, large, 1
         parts = min(2 * units // max(small, 1), depth // _SHORTEST_SPLIT)
@@ -190,11 +189,11 @@ class _Product:
             return list(self._thin.calls(sizes))
         if parts == 1:
             return [self.tiled(tile, False).over(tiles)]
-        share = groups_for(sizes(self._extents[2]), parts * tile.depth_bytes) * tile.depth_bytes
-        parts = groups_for(sizes(self._extents[2]), share)
+        share = ceil_div(sizes(self._extents[2]), parts * tile.depth_bytes) * tile.depth_bytes
+        parts = ceil_div(sizes(self._extents[2]), share)
         return [
             self.tiled(tile, True).over(tiles * parts, share),
-            self.joined().over(groups_for(sizes(extent(self._elements)), GROUP), parts),
+            self.joined().over(ceil_div(sizes(extent(self._elements)), GROUP), parts),
         ]
 
 

@@ -19,7 +19,6 @@ from graphc.backends.opencl.template import (
     Stage,
     Template,
     Workspace,
-    groups_for,
     lowering_of,
 )
 from graphc.codegen.conversions import in_memory
@@ -29,7 +28,7 @@ from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Loops, loads_in
-from graphc.symbolic import Evaluator, at_most, substitute
+from graphc.symbolic import Evaluator, at_most, ceil_div, substitute
 
 _STEPS = 4  # vectors for each work-item that keep memory busy
 _MOST_HELD = 64  # elements of a row in one work-item's registers
@@ -183,7 +182,7 @@ class _Reduction:
         )
         self._held_steps = 0
         if not (self._is_one_pass or self._layout.is_across or length == 0):
-            steps = groups_for(length, self._fixed_team or 1) if isinstance(length, int) else _STEPS
+            steps = ceil_div(length, self._fixed_team or 1) if isinstance(length, int) else _STEPS
             self._held_steps = steps if steps * self._layout.lanes <= _MOST_HELD else 0
         # A dim that is the rows' length gets a stage without masks, for when it is a whole number of vectors.
         self._free_length = [
@@ -193,7 +192,7 @@ class _Reduction:
         self.parts, self.joined = cache(self._parts), cache(self._joined)
 
     def _team_for(self, rows: int, length: int) -> int:
-        enough = min(_power_of_two(groups_for(length, _STEPS)), GROUP)
+        enough = min(_power_of_two(ceil_div(length, _STEPS)), GROUP)
         if not self._layout.is_across:
             return enough
         neighbours = _MORE_NEIGHBOURS if self._may_split else _NEIGHBOURS
@@ -204,7 +203,7 @@ class _Reduction:
         """The team's size, the groups that cover the rows, and the parts that each row is split into."""
         rows, length = sizes(self._layout.rows.count), sizes(self._layout.length)
         team = self._team_for(rows, length)
-        groups = groups_for(rows, GROUP // team)
+        groups = ceil_div(rows, GROUP // team)
         wanted = min(
             self._setting.hardware.busy_items // GROUP // max(groups, 1), length // (team * 2 * _STEPS)
         )
@@ -276,7 +275,7 @@ class _Reduction:
         if parts == 1:
             return [self.whole().over(groups, *chosen)]
         return [
-            self.parts().over(groups * parts, *chosen, groups, groups_for(length, parts)),
+            self.parts().over(groups * parts, *chosen, groups, ceil_div(length, parts)),
             self.joined().over(groups, *chosen, parts),
         ]
 
