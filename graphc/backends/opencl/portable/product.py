@@ -28,7 +28,7 @@ from graphc.ir import elementwise as ew
 from graphc.ir import graph
 from graphc.ir.structured import SUM
 from graphc.schedule.kernels import ALWAYS, FOLD, LOAD, RESULT, Loops, Product, Store, extent
-from graphc.symbolic import Evaluator, at_most, ceil_div, ravel
+from graphc.symbolic import Evaluator, at_most, axis, ceil_div, ravel, substitute
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,16 @@ _SMALL = _Tile(Side(8, 8), Side(16, 4), 64)
 _SMALL_COST = 0.55  # a small tile's time, as a part of a large one's
 _THIN = 4  # rows or columns
 _SHORTEST_SPLIT = 128
+
+
+def _with_long_runs(kernel: Product) -> Product:
+    """Vectors go along the last inner axis. One of 2, as for a byte's codes, joins the one before."""
+    *others, last = kernel.inner
+    if not others or last.extent != 2:
+        return kernel
+    merged = axis("run", 2 * others[-1].extent)
+    parts = {others[-1]: merged // 2, last: merged % 2}
+    return kernel.with_formulas(lambda size: substitute(size, parts), {"inner": (*others[:-1], merged)})
 
 
 def _as_reduction(kernel: Product) -> Loops:
@@ -71,7 +81,7 @@ class _Product:
         self._kernel, self._setting, self._dtype = kernel, setting, kernel.left.dtype
         self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
         self._elements = kernel.batch + kernel.rows + kernel.columns
-        self._thin = reduction.lower(_as_reduction(kernel), setting)
+        self._thin = reduction.lower(_as_reduction(_with_long_runs(kernel)), setting)
         self._parts = [Workspace(self._dtype, self._count_parts)]
         self.tiled, self.joined = cache(self._tiled), cache(self._joined)
 

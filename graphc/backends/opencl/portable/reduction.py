@@ -6,6 +6,7 @@ A few very long ones are split among work-groups, whose totals a second stage fo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, reduce
@@ -31,6 +32,7 @@ from graphc.schedule.kernels import Loops, loads_in
 from graphc.symbolic import Evaluator, at_most, ceil_div, substitute
 
 _STEPS = 4  # vectors for each work-item that keep memory busy
+_MOST_STEPS = 16
 _MOST_HELD = 64  # elements of a row in one work-item's registers
 _BLOCK = 64  # steps that are summed apart before they join the total, which keeps long sums accurate
 _DELEGATES = 8  # the members of a team that fold the others' totals
@@ -177,8 +179,11 @@ class _Reduction:
         self._totals = [
             Workspace(fold.dtype, self._count_totals) for fold in self._passes[0] if self._may_split
         ]
+        known_rows = math.prod(axis.extent for axis in kernel.outer if isinstance(axis.extent, int))
         self._fixed_team = (
-            self._team_for(0, length) if isinstance(length, int) and not self._layout.is_across else None
+            self._team_for(known_rows, length)
+            if isinstance(length, int) and not self._layout.is_across
+            else None
         )
         self._held_steps = 0
         if not (self._is_one_pass or self._layout.is_across or length == 0):
@@ -193,16 +198,18 @@ class _Reduction:
 
     def _team_for(self, rows: int, length: int) -> int:
         enough = min(_power_of_two(ceil_div(length, _STEPS)), GROUP)
-        if not self._layout.is_across:
-            return enough
-        neighbours = _MORE_NEIGHBOURS if self._may_split else _NEIGHBOURS
         to_fill = _power_of_two(self._setting.hardware.busy_items // max(rows, 1))
+        if not self._layout.is_across:
+            # Where the rows alone fill the device, a smaller team spends less of its time meeting.
+            least = max(_power_of_two(ceil_div(length, _MOST_STEPS)), _NEIGHBOURS)
+            return min(enough, max(to_fill, least)) if self._is_one_pass else enough
+        neighbours = _MORE_NEIGHBOURS if self._may_split else _NEIGHBOURS
         return min(enough, to_fill, GROUP // min(_power_of_two(rows), neighbours))
 
     def _shape(self, sizes: Evaluator) -> tuple[int, int, int]:
         """The team's size, the groups that cover the rows, and the parts that each row is split into."""
         rows, length = sizes(self._layout.rows.count), sizes(self._layout.length)
-        team = self._team_for(rows, length)
+        team = self._fixed_team or self._team_for(rows, length)
         groups = ceil_div(rows, GROUP // team)
         wanted = min(
             self._setting.hardware.busy_items // GROUP // max(groups, 1), length // (team * 2 * _STEPS)
