@@ -16,9 +16,9 @@ import harness
 import numpy as np
 import torch
 from harness import Contender
+from suite.peers.with_torch import as_array
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from vit_peers import as_array
 
 import graphc as gc
 

@@ -1,5 +1,6 @@
 """Products and attention at sizes that fill tensor cores, on every tier that the OpenCL device has."""
 
+import dataclasses
 import functools
 from unittest import mock
 
@@ -11,6 +12,7 @@ import graphc as gc
 from graphc.backends import open_device
 from graphc.backends.opencl.routines import RoutineBuilder
 from graphc.runtime.compilation import compiled
+from graphc.tensors.quantized import dequantize
 
 DTYPES = ["float16", "bfloat16", "float32"]
 pytestmark = pytest.mark.filterwarnings(
@@ -102,6 +104,48 @@ def test_the_gradients_of_attention(tier, dtype, width, rng):
     sizes = [(2, 9), (128, 128), (333, 333), (270, 35), (70, 515)]
     program = check(gradients, [dict(zip("nm", size)) for size in sizes], rng)
     assert program.peak_memory(n=4096, m=4096) < 4096 * 4096
+
+
+@pytest.fixture
+def eight_units(monkeypatch):
+    """So few that small work fills them, and enough that keys are split among them."""
+    device = open_device("opencl")
+    monkeypatch.setattr(device, "hardware", dataclasses.replace(device.hardware, units=8))
+
+
+def splits_keys(program):
+    return any(program.explain(source=at).count("kernel __") > 1 for at in range(program.stats.kernels))
+
+
+@pytest.mark.parametrize("form", ["masked", "plain", "gradient"])
+def test_attention_with_its_keys_split_among_work_groups(tier, eight_units, form, rng):
+    """Three heads of 400 queries leave a last round that is not full. The mask hides whole parts and rows."""
+    width, dtype = (22, "float32") if form == "masked" else (64, "float16")
+    queries = 2 if tier == "portable" or form == "masked" else 400
+    q, k, v = (gc.tensor(rng.standard_normal((3, n, width)), dtype) for n in (queries, 2100, 2100))
+    if form == "masked":
+        mask = (np.arange(2100) > 1200) & (np.arange(queries)[:, None] != 1)
+        y = gc.attention(q, k, v, mask, causal=True) + q
+    else:
+        y = gc.attention(q, k, v)
+    (y,) = gc.grad(y.sum(), [v]) if form == "gradient" else (y,)
+    assert splits_keys(check({"y": y}, [{}], rng))
+
+
+def test_attention_whose_largest_score_keeps_moving(tier, rng):
+    """Each query's scores climb or fall along the keys at a rate of its own, from above or below 0."""
+    q, k, v = (rng.standard_normal((2, n, 64)) for n in (40, 900, 900))
+    q[..., 0], k[..., 0] = np.linspace(-8, 8, 40), np.linspace(-30, 30, 900)
+    q[1, :, 1], k[1, :, 1] = -40, 40
+    check({"y": gc.attention(*(gc.tensor(x, "float16") for x in (q, k, v)))}, [{}], rng)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_few_rows_by_quantised_weights_which_stay_small(tier, bits, rng):
+    codes = gc.tensor(rng.integers(0, 256, (72, 160 * bits // 8), dtype="uint8"))
+    weights = dequantize(codes, gc.tensor(rng.random((72, 5), "float32")), bits=bits)
+    program = check({"y": gc.input("x", (2, 160)) @ weights.T}, [{}], rng)
+    assert program.stats.kernels == 1
 
 
 def test_attention_survives_huge_scores(tier, rng):

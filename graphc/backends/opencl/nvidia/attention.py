@@ -14,6 +14,7 @@ from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
 from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
+from graphc.backends.opencl.portable.key_parts import KeyParts, Split, fewest_keys, may_split
 from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
 from graphc.codegen.loop_ir import Value, Variable
 from graphc.codegen.scope import Scope
@@ -25,6 +26,11 @@ from graphc.symbolic import Evaluator, ceil_div
 _MOST_SLOTS = 8
 _WIDEST = {1: 4, 3: 2}  # panels of results that fit in registers, by the parts of a number
 _CACHED_BYTES = 16 << 20  # of keys and values that the work-groups in flight may share through the L2 cache
+# In the time of one tile of keys: starting and ending a task, and the stage that joins its parts.
+_TASK_COST, _JOIN_COST = 2, 5
+_LEAST_GAIN = 1.02  # below which a split is not worth its workspace
+_MOST_PARTS = 32
+_SHORTEST_PART = 256  # keys
 
 
 class Tiling(NamedTuple):
@@ -90,10 +96,13 @@ class _Task(NamedTuple):
     end_query: Value
     last_key: Value  # where the last tile of keys starts
     tiles: Value  # at least one
+    part: Value  # of the keys; -1 if they are not split
 
 
 class _Attention:
-    def __init__(self, template: Template, kernel: Attention, engine: Engine, layout: _Layout) -> None:
+    def __init__(
+        self, template: Template, kernel: Attention, engine: Engine, layout: _Layout, parts: KeyParts | None
+    ) -> None:
         self.k, self.scope, self.kernel = template.k, template.scope, kernel
         self.engine, self.layout, self.precision, self.keys = (
             engine,
@@ -102,6 +111,8 @@ class _Attention:
             layout.tiling.keys,
         )
         self.work_groups, self.section = template.argument(), template.argument()
+        self.parts = parts
+        self.whole_tasks, self.part_count, first_split_row = (template.argument() for _ in range(3))
         self.query_ring = Ring(engine, 1, layout.nbytes(layout.of_queries), engine.groups)
         # Keys and values share a ring, in the order of their use: k0, k1, v0, k2, v1 and so on.
         self.ring = Ring(engine, layout.slots, layout.slot_bytes, engine.groups)
@@ -109,16 +120,28 @@ class _Attention:
         matrices = [
             operand.matrix(self.scope, space) for operand, space in zip(layout.operands, template.workspaces)
         ]
-        with engine.copying(list(zip(matrices, layout.boxes)), template.workspaces[-1]):
+        with engine.copying(list(zip(matrices, layout.boxes)), template.workspaces[len(matrices)]):
             self._copy()
         finisher = epilogue.Epilogue(engine, kernel.element_stores, kernel.query, kernel.width)
         turns = Turns(engine, engine.is_asynchronous)
         with self._tasks() as (task, visit, position):
             first_query = task.first_query + engine.group * BAND
-            results = self._attend(
-                task, Scores(engine, kernel, task.scope, first_query, task.end_query), visit, position, turns
+            scores = Scores(engine, kernel, task.scope, first_query, task.end_query)
+            softmax = (
+                None
+                if kernel.is_gradient
+                else Softmax(self.k, kernel, scores, exact=self.precision.parts > 1)
             )
-            finisher.finish(task.scope, results, first_query, self.k.index(0), task.end_query)
+            sums = self._attend(task, scores, softmax, visit, position, turns)
+            if parts and softmax:
+                with self.k.when(task.part >= 0):
+                    softmax.leave_part(
+                        parts, lambda row: parts.of_part(row, template, task.part, first_split_row), sums
+                    )
+            with self.k.when(task.part < 0):
+                results = softmax.finish(sums) if softmax else sums
+                lines = finisher.lines(task.scope, first_query, self.k.index(0), len(results), task.end_query)
+                finisher.finish(results, lines)
 
     @contextmanager
     def _tasks(self) -> Iterator[tuple[_Task, Value, Value]]:
@@ -126,6 +149,7 @@ class _Attention:
 
         Under a causal mask, tasks grow longer through one section of the batch and shorter through the next,
         ending short. Work-groups are dealt them back and forth, which evens such slopes out.
+        After the whole tasks come the parts of those that are split.
         """
         k, kernel, queries = self.k, self.kernel, self.layout.queries
         batch, query_count = (self.scope.size(extent(axes)) for axes in (kernel.batch, kernel.query))
@@ -136,14 +160,22 @@ class _Attention:
                 (visit & 1).equals(0), k.group, self.work_groups - 1 - k.group
             )
 
-        whole_rounds = batch * blocks // self.work_groups
-        visits = whole_rounds + k.convert(number_at(whole_rounds) < batch * blocks, k.index_dtype)
+        count = self.whole_tasks + (batch * blocks - self.whole_tasks) * self.part_count
+        whole_rounds = count // self.work_groups
+        visits = whole_rounds + k.convert(number_at(whole_rounds) < count, k.index_dtype)
         with k.unrolled(0, visits, times=1) as visit:
-            first_batch = number_at(visit) // (self.section * blocks) * self.section
-            within = number_at(visit) - first_batch * blocks
+            number, part = number_at(visit), k.index(-1)
+            if self.parts:
+                beyond = number - self.whole_tasks
+                number = k.select(beyond < 0, number, self.whole_tasks + beyond // self.part_count)
+                part = k.select(beyond < 0, -1, beyond % self.part_count)
+            first_batch = number // (self.section * blocks) * self.section
+            within = number - first_batch * blocks
             members = k.minimum(self.section, batch - first_batch)
             from_the_end = ((batch - 1 - first_batch) // self.section & 1).equals(int(kernel.turned))
-            block = k.select(from_the_end, blocks - 1 - within // members, within // members)
+            block = within // members
+            if kernel.causal:
+                block = k.select(from_the_end, blocks - 1 - block, block)
             # Where blocks cannot line up with the tiles of keys, the short one goes first: it sees fewest.
             lines_up = not kernel.causal or queries % self.keys == 0
             end_query = (block + 1) * queries - (0 if lines_up else blocks * queries - query_count)
@@ -154,7 +186,11 @@ class _Attention:
                 self.scope.at_offset(kernel.batch, first_batch + within % members),
                 last + 1 - start // self.keys,
             )
-            yield _Task(scope, first_query, end_query, last * self.keys, tiles), visit, position.get()
+            if self.parts:
+                skipped = k.maximum(part, 0) * tiles // self.part_count
+                last -= skipped
+                tiles = k.select(part < 0, tiles, (part + 1) * tiles // self.part_count - skipped)
+            yield _Task(scope, first_query, end_query, last * self.keys, tiles, part), visit, position.get()
             position.set(position.get() + 2 * tiles)
 
     def _copy(self) -> None:
@@ -215,11 +251,16 @@ class _Attention:
                     rest = [value - rounded for value, rounded in zip(rest, kept)]
 
     def _attend(
-        self, task: _Task, scores: Scores, visit: Value, position: Value, turns: Turns
+        self,
+        task: _Task,
+        scores: Scores,
+        softmax: Softmax | None,
+        visit: Value,
+        position: Value,
+        turns: Turns,
     ) -> list[Value]:
         k, engine, kernel, keys = self.k, self.engine, self.kernel, self.keys
         width, is_split = _panels(kernel.width) * PANEL, self.precision.parts > 1
-        softmax = None if kernel.is_gradient else Softmax(k, kernel, scores, exact=is_split)
         products, totals = [new_sums(k, keys) for _ in kernel.pairs], new_sums(k, width)
         # Tensor cores truncate as they add, so float32 adds each tile's sum in ordinary registers.
         mixed = new_sums(k, width) if is_split else totals
@@ -228,22 +269,22 @@ class _Attention:
             for _ in range(self.precision.parts)
         ]
 
-        def weigh(first_key: Value, at: Value, pending: int) -> Value | None:
-            """Wait for the products and turn them into weights. Returns what earlier ones shrink by."""
+        def weigh(first_key: Value, at: Value, pending: int) -> None:
+            """Wait for the products and turn them into weights."""
             key_scopes = scores.fetch(first_key, keys)
             engine.wait(pending, *products)
             self.ring.release(at)
             if softmax:
-                return softmax.absorb(products[0], first_key, key_scopes)
-            scores.modify(products, key_scopes)
-            scores.hide_unseen(products[0], first_key, 0)
-            return None
+                softmax.absorb(products[0], first_key, key_scopes)
+            else:
+                scores.modify(products, key_scopes)
+                scores.hide_unseen(products[0], first_key, 0)
 
-        def mixed_totals(at: Value, factor: Value | None) -> list[Value]:
+        def add_mixed(at: Value) -> None:
             engine.wait(0, mixed)
             self.ring.release(at)
-            sums = [total.get() + new.get() if is_split else total.get() for total, new in zip(totals, mixed)]
-            return sums if factor is None else [total * factor for total in sums]
+            for total, new in zip(totals, mixed if is_split else ()):
+                total.set(total.get() + new.get())
 
         queries = [
             tile.band(engine.group)
@@ -258,13 +299,38 @@ class _Attention:
             with turns.take():
                 self._start_products(products, queries, slot)
                 self._start_mix(mixed, weights, at + 1)
-            shrink = weigh(task.last_key - tile * keys, at, pending=1)
-            for total, value in zip(totals, mixed_totals(at + 1, shrink)):
-                total.set(value)
+            weigh(task.last_key - tile * keys, at, pending=1)
+            add_mixed(at + 1)
             self._keep_weights(products[0], weights)
+            if softmax:  # last, since its branch would keep the rounding from overlapping the exponentials
+                softmax.shrink(totals)
         self.query_ring.release(visit)
         self._start_mix(mixed, weights, position + 2 * task.tiles - 1)
-        return mixed_totals(position + 2 * task.tiles - 1, softmax.finish() if softmax else None)
+        add_mixed(position + 2 * task.tiles - 1)
+        return [total.get() for total in totals]
+
+
+def _split_of(kernel: Attention, layout: _Layout, units: int, sizes: Evaluator) -> tuple[int, Split]:
+    """The tasks that stay whole. The others, which would leave units idle, have their keys split."""
+    batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
+    blocks, tiles = ceil_div(queries, layout.queries), ceil_div(keys, layout.tiling.keys)
+    rounds, rest = divmod(batch * blocks, units)
+
+    def time(parts: int) -> float:
+        last = ceil_div(rest * parts, units) * (ceil_div(tiles, parts) + _TASK_COST)
+        return rounds * tiles + last if parts == 1 else (rounds * tiles + last + _JOIN_COST) * _LEAST_GAIN
+
+    # Causal tasks differ in length, and even themselves out over several rounds.
+    most = (
+        1
+        if kernel.is_gradient or (kernel.causal and rounds)
+        else sizes(fewest_keys(kernel)) // _SHORTEST_PART
+    )
+    parts = min(range(1, min(most, _MOST_PARTS) + 1), key=time, default=1)
+    if parts == 1:
+        return batch * blocks, Split()
+    first_batch, block = divmod(rounds * units, blocks)
+    return rounds * units, Split(parts, first_batch * queries + block * layout.queries)
 
 
 def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering | None:
@@ -278,20 +344,27 @@ def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering
     layout, units = _Layout(kernel, engine, precision), setting.hardware.units
     if layout.slots < 2 + engine.is_asynchronous:  # groups that take turns are a tile apart
         return None
-    staging = Staging(
-        kernel, setting, layout.operands, Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES)
-    )
+    split_at = partial(_split_of, kernel, layout, units)
+    parts, can_split = KeyParts(kernel, lambda sizes: split_at(sizes)[1]), may_split(kernel, _SHORTEST_PART)
+    maps = Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES)
+    staging = Staging(kernel, setting, layout.operands, maps, parts.workspace)
     template = Template(kernel, setting, ptx.WARP_GROUP * (layout.tiling.groups + 1), staging.workspaces)
     if precision.parts == 1:
         template.k.shortcuts["softmax_weight"] = partial(ptx.exp, template.k)
-    _Attention(template, kernel, engine(template.k, precision.dtype, layout.tiling.groups), layout)
-    stage = template.finish()
+    cores = engine(template.k, precision.dtype, layout.tiling.groups)
+    _Attention(template, kernel, cores, layout, parts if can_split else None)
+    stage, joins = template.finish(), [parts.joining(setting, staging.workspaces)] if can_split else []
 
     def calls(sizes: Evaluator) -> list[Call]:
         batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
-        groups = min(units, batch * ceil_div(queries, layout.queries))
+        whole, split = split_at(sizes)
+        groups = min(units, batch * ceil_div(queries, layout.queries) * split.parts)
         nbytes = batch * keys * sizes(extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
         sections = ceil_div(nbytes, _CACHED_BYTES) if kernel.causal else batch
-        return [*staging.calls(sizes), stage.over(groups, groups, ceil_div(batch, sections))]
+        return [
+            *staging.calls(sizes),
+            stage.over(groups, groups, ceil_div(batch, sections), whole, *split),
+            *(parts.join(join, sizes) for join in joins),
+        ]
 
-    return Lowering([*staging.stages, stage], calls)
+    return Lowering([*staging.stages, stage, *joins], calls)

@@ -6,8 +6,11 @@ after which a thread has 16 contiguous bytes, and the fused work loads and store
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
+from typing import TypeAlias
 
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import LINE_BYTES, Engine, swizzled
@@ -15,12 +18,19 @@ from graphc.backends.opencl.nvidia.pipeline import local_bytes
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
-from graphc.ir.elementwise import CAST
+from graphc.ir.dtypes import DType
+from graphc.ir.elementwise import ADD, CAST, MULTIPLY, SUBTRACT
 from graphc.ir.graph import readers, walk
+from graphc.ir.node import Op
 from graphc.schedule.kernels import RESULT, Axes, Store, extent, loads_in
+from graphc.symbolic import variables
 
 _WARP_BYTES = 16 * LINE_BYTES
 GROUP_BYTES = 4 * _WARP_BYTES
+_PAIRED: dict[Op, str] = {ADD: "add", SUBTRACT: "sub", MULTIPLY: "mul"}
+
+# A cache line's worth of columns. For each of the thread's four rows: the scope, and whether it is inside.
+Line: TypeAlias = "list[tuple[Scope, Value]]"
 
 
 def has_vector_columns(columns: Axes) -> bool:
@@ -70,10 +80,7 @@ class Epilogue:
         ptx.sync_warp(k)
         return vectors
 
-    def _scopes(
-        self, scope: Scope, first_row: Value, end_row: Value, column: Value
-    ) -> list[tuple[Scope, Value]]:
-        """For the thread's four rows, with their loads under way: the scope, and whether it is inside."""
+    def _line(self, scope: Scope, first_row: Value, end_row: Value, column: Value) -> Line:
         k, last, lanes = self._engine.k, self._columns[-1], self._lanes
         column_count = scope.size(extent(self._columns))
         # Places outside are clamped, so that their loads need no test.
@@ -91,23 +98,59 @@ class Epilogue:
             found.append((inner, (row < end_row) & (column < column_count)))
         return found
 
-    def finish(
-        self, scope: Scope, blocks: Sequence[Value], first_row: Value, first_column: Value, end_row: Value
-    ) -> None:
-        """`blocks` are a band that starts at this row and column. Nothing is stored from `end_row` on."""
-        k, engine, count = self._engine.k, self._engine, self._lanes
-        first_row += engine.warp % 4 * 16
-        starts = range(0, len(blocks), count)
-        ahead = self._scopes(scope, first_row, end_row, first_column + engine.lane % 8 * count)
-        for start in starts:
-            scopes = ahead
-            if start != starts[-1]:  # the next line's loads fly while this one is worked out
-                ahead = self._scopes(
-                    scope, first_row, end_row, first_column + (start + count) * 8 + engine.lane % 8 * count
+    def lines(
+        self, scope: Scope, first_row: Value, first_column: Value, blocks: int, end_row: Value
+    ) -> Iterator[Line]:
+        """Of a band that starts at this row and column. Nothing is stored from `end_row` on.
+
+        A line's loads start when it is taken.
+        """
+        engine = self._engine
+        for start in range(0, blocks, self._lanes):
+            column = first_column + start * 8 + engine.lane % 8 * self._lanes
+            yield self._line(scope, first_row + engine.warp % 4 * 16, end_row, column)
+
+    def lines_in(self, registers: int) -> int:
+        """How many lines' loads fit."""
+        rows, columns = set(self._rows), set(self._columns)
+        nbytes = 0
+        for load in loads_in(self._values):
+            axes = variables(load["offset"])
+            nbytes += max(load.dtype.itemsize * (self._lanes if axes & columns else 1), 4) * (
+                4 if axes & rows else 1
+            )
+        return 4 * registers // max(nbytes, 1)
+
+    def _work_out(self, scope: Scope) -> None:
+        """16-bit floats go two at a time where they can: one alone is rounded at an eighth of the rate."""
+        k = self._engine.k
+        for node in walk(self._values, stop=scope.known):
+            if node in scope.known:
+                continue
+            if node.dtype == dtypes.float16 and node.op in _PAIRED:
+                scope.known[node] = ptx.pairwise(
+                    k, partial(ptx.half_pair, k, _PAIRED[node.op]), *map(scope.spread, node.inputs)
                 )
-            for (inner, inside), vector in zip(scopes, self._exchanged(blocks[start : start + count])):
+            elif node.dtype in dtypes.HALVES and node.op is CAST and node.inputs[0].dtype == dtypes.float32:
+                scope.known[node] = ptx.pairwise(
+                    k, partial(self._rounded, node.dtype), scope.spread(node.inputs[0])
+                )
+            else:
+                scope.value(node)
+
+    def _rounded(self, dtype: DType, pair: Value) -> Value:
+        k = self._engine.k
+        return ptx.pack_pair(k, k.lane(pair, 0), k.lane(pair, 1), dtype)
+
+    def finish(self, blocks: Sequence[Value], lines: Iterator[Line], started: Sequence[Line] = ()) -> None:
+        """`blocks` are the sums for the `started` lines and then the others."""
+        ahead = deque(started or islice(lines, 1))
+        for start in range(0, len(blocks), self._lanes):
+            ahead.extend(islice(lines, 1))  # its loads fly while earlier lines are worked out
+            for (inner, inside), vector in zip(
+                ahead.popleft(), self._exchanged(blocks[start : start + self._lanes])
+            ):
                 inner.known[self._result] = vector
-                for value in self._values:
-                    inner.value(value)
-                with k.when(inside):
+                self._work_out(inner)
+                with self._engine.k.when(inside):
                     inner.store(self._stores)

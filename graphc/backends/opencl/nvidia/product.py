@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import NamedTuple
 
 from graphc.backends.opencl.nvidia import epilogue, ptx
@@ -30,6 +31,7 @@ _GROUPS = 2
 # Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
 _HALF_LINE, _FEW_READS = 32, 3
 _TILES_DOWN = 8  # tiles go down this far before they move across, so that those in flight share operands
+_SPARE_REGISTERS = 40  # beside the sums of a warp group that has a tile to itself
 
 
 class Tiling(NamedTuple):
@@ -182,19 +184,19 @@ class _Product:
             row,
             column,
         ):
+            end_row, blocks = scope.size(extent(kernel.rows)), tiling.columns // 8
+            lines = chain.from_iterable(
+                finisher.lines(scope, row + (first_band + band) * BAND, column, blocks, end_row)
+                for band in range(own_bands)
+            )
+            # What the fused work loads is on its way while the tile is summed.
+            started = list(islice(lines, finisher.lines_in(_SPARE_REGISTERS * tiling.take_turns)))
             bands = [new_sums(self.k, tiling.columns) for _ in range(own_bands)]
             if self.precision.parts == 1:
                 self._sum_in_place(bands, first_band, position, turns)
             else:
                 self._sum_by_steps(bands, first_band, position)
-            for band, sums in enumerate(bands):
-                finisher.finish(
-                    scope,
-                    [total.get() for total in sums],
-                    row + (first_band + band) * BAND,
-                    column,
-                    scope.size(extent(kernel.rows)),
-                )
+            finisher.finish([total.get() for sums in bands for total in sums], lines, started)
 
 
 def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering | None:

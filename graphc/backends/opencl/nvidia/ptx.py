@@ -46,6 +46,11 @@ def sigmoid(k: GroupBuilder, x: Value) -> Value:
     )
 
 
+def largest(k: GroupBuilder, a: Value, b: Value, c: Value) -> Value:
+    """Of three integers, in a form that the assembler makes one instruction of."""
+    return _one(k, "{ .reg .s32 t; max.s32 t,$1,$2; max.s32 $0,t,$3; }", a.dtype, a, b, c)
+
+
 def pack_pair(k: GroupBuilder, low: Value, high: Value, dtype: DType) -> Value:
     """Two float32 values, rounded to a 16-bit float each, in one word."""
     return _one(k, f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0,$1,$2;", uint32, high, low)
@@ -57,6 +62,18 @@ def to_bfloat16(k: GroupBuilder, x: Value) -> Value:
 
 def halves_of(k: GroupBuilder, words: Value) -> Value:
     return k.joined([k.convert(half, uint16) for pair in lanes_of(k, words) for half in (pair, pair >> 16)])
+
+
+def pairwise(k: GroupBuilder, function: Callable[..., Value], *vectors: Value) -> Value:
+    """16-bit lanes, from a function that takes two lanes of each vector and gives one word."""
+    words = [function(*(k.part(vector, at, 2) for vector in vectors)) for at in range(0, vectors[0].lanes, 2)]
+    return halves_of(k, k.joined(words))
+
+
+def half_pair(k: GroupBuilder, instruction: str, *pairs: Value) -> Value:
+    """Arithmetic on two float16 values at once. It rounds as going through float32 does."""
+    words = [word(k, k.lane(pair, 0)) | word(k, k.lane(pair, 1)) << 16 for pair in pairs]
+    return _one(k, f"{instruction}.rn.f16x2 $0,$1,$2;", uint32, *words)
 
 
 def uniform(k: GroupBuilder, value: Value) -> Value:

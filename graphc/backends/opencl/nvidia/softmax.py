@@ -5,22 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import BAND, Engine, Sums
+from graphc.backends.opencl.portable.key_parts import KeyParts
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.codegen.visibility import keys_seen
 from graphc.ir import dtypes
 from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.sources import value_of
-from graphc.schedule.kernels import RESULT, Attention, extent
+from graphc.schedule.kernels import RESULT, Attention, Store, extent
 
 # Beyond this, rounding a row's largest scaled score moves it by enough to matter to its exponential.
 _LARGE = 2.0**20
+# A row's top stays where it is until a weight would pass 2 to this power, which is seldom.
+_SLACK = 8
 
 
 def _folded(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -95,23 +99,39 @@ class Scores:
                 is_seen = (keys >= start) & (keys < stop) if self._kernel.turned else keys < stop
                 block.set(k.select(is_seen, block.get(), hidden))
 
-    def store_rows(self, **sides: Value) -> None:
-        k = self._k
+    def each_row(self) -> Iterator[tuple[int, Scope]]:
+        """A block for each of the thread's rows, which runs if the row is real."""
         for row, (query, is_real) in enumerate(zip(self.queries, self._are_real)):
-            with k.when(is_real & (self._engine.lane % 4).equals(0)):
-                query.with_result(**{name: k.lane(side, row) for name, side in sides.items()}).store(
-                    self._kernel.row_stores
-                )
+            with self._k.when(is_real):
+                yield row, query.at()
+
+    def store_row(self, row: int, query: Scope, stores: Sequence[Store], **sides: Value) -> None:
+        k = self._k
+        with k.when((self._engine.lane % 4).equals(0)):
+            query.with_result(**{name: k.lane(side, row) for name, side in sides.items()}).store(stores)
+
+    def store_sums(self, row: int, query: Scope, store: Store, sums: Sequence[Value]) -> None:
+        """Up to a whole number of blocks."""
+        (width,), own = self._kernel.width, self._engine.lane % 4 * 2
+        for first, block in zip(range(0, int(width.extent), 8), sums):
+            query.along(width, own + first, 2).with_result(self._k.part(block, 2 * row, 2)).store([store])
 
 
 class Softmax:
+    """A weight is the exponential of its score less the row's top, which is near the largest score so far."""
+
     def __init__(self, k: GroupBuilder, kernel: Attention, scores: Scores, exact: bool) -> None:
         self._k, self._kernel, self._scores = k, kernel, scores
         # A plain scale rides in the exponential's multiply-add; the tops are then kept scaled too.
         self._scale = None if exact else _plain_scale(kernel)
-        self._tops, self._totals = (
-            k.variable(k.constant(start, dtypes.float32, 2)) for start in (-math.inf, 0)
+        self._tops, self._totals, self._shifts, self._shrinks = (
+            k.variable(k.constant(start, dtypes.float32, 2)) for start in (-math.inf, 0, 0, 1)
         )
+        self._factor = k.variable(k.constant(1, dtypes.float32))
+        # Most tiles leave the tops alone, and need no rescaling. Gradients need the true ones.
+        self._is_lazy = self._scale is not None and not kernel.row_stores
+        self._limits = k.variable(k.constant(-1, dtypes.int32, 2))  # bits; a negative one is always passed
+        self._has_moved = k.constant(True, dtypes.bool_)
 
     def _largest(self, a: Value, b: Value) -> Value:
         """A NaN is passed over here, and spreads through its weight."""
@@ -121,55 +141,91 @@ class Softmax:
         blocks = [ptx.lanes_of(self._k, block.get()) for block in scores]
         return [[value for block in blocks for value in block[first : first + 2]] for first in (0, 2)]
 
-    def for_each_element(self, of_rows: Value) -> Value:
+    def _for_each_element(self, of_rows: Value) -> Value:
         return self._k.shuffle(of_rows, of_rows, [0, 0, 1, 1])
 
-    def _exponents(self, scores: Sums, shift: Value) -> Callable[[Value], Value]:
-        """What takes a block of scores to powers of two."""
-        k = self._k
-        if self._scale is None:
-            return lambda block: (block - self.for_each_element(shift)) * ptx.LOG2_E
-        factor = k.variable(k.constant(self._scale * ptx.LOG2_E, dtypes.float32))
-        with k.when(ptx.any_in_warp(k, k.any(k.pure("abs", shift) > _LARGE))):
-            for block in scores:
-                block.set(block.get() * (self._scale * ptx.LOG2_E))
-            factor.set(1)
-        return lambda block: k.fma(block, factor.get(), -self.for_each_element(shift))
+    def _passes_limit(self, scores: Sums) -> Value:
+        """Positive floats are in the order of their bits, and one instruction compares three integers."""
+        k, highest = self._k, []
+        for row in self._rows(scores):
+            bits = [k.bitcast(score, dtypes.int32) for score in row]
+            chains = [k.constant(0, dtypes.int32)] * 2
+            for at in range(0, len(bits), 2):
+                chains[at // 2 % 2] = ptx.largest(k, chains[at // 2 % 2], *bits[at : at + 2])
+            highest.append(k.maximum(*chains))
+        return ptx.any_in_warp(k, k.any(k.joined(highest) > self._limits.get()))
 
-    def absorb(self, scores: Sums, first_key: Value, keys: Sequence[Scope]) -> Value:
-        """Turn scores into weights in place. Returns what each row's earlier weights shrink by."""
-        k = self._k
-        if self._scale is None:
-            self._scores.modify([scores], keys)
-        self._scores.hide_unseen(scores, first_key, -math.inf)
+    def _move_tops(self, scores: Sums) -> None:
+        k, factor = self._k, ptx.LOG2_E * (self._scale or 1)
         found = k.joined(
             [ptx.across_quad(k, _folded(row, self._largest), self._largest) for row in self._rows(scores)]
         )
         before = self._tops.get()
-        top = self._largest(before, found if self._scale is None else found * (self._scale * ptx.LOG2_E))
+        top = self._largest(before, found if self._scale is None else found * factor)
         shift = k.select(top.equals(-math.inf), 0, top)
-        exponents = self._exponents(scores, shift)
-        for block in scores:
-            block.set(ptx.lanewise(k, lambda x: ptx.exp2(k, x), exponents(block.get())))
         shrink = ptx.lanewise(
             k, lambda x: ptx.exp2(k, x), (before - shift) * (ptx.LOG2_E if self._scale is None else 1)
         )
         self._tops.set(top)
-        self._totals.set(
-            k.fma(
-                self._totals.get(),
-                shrink,
-                k.joined([_folded(row, operator.add) for row in self._rows(scores)]),
-            )
-        )
-        return self.for_each_element(shrink)
+        self._shifts.set(shift)
+        self._shrinks.set(shrink)
+        self._totals.set(self._totals.get() * shrink)
+        if self._scale is None:
+            return
+        self._factor.set(factor)
+        self._limits.set(k.bitcast((top + _SLACK) * (1 / factor), dtypes.int32))
+        with k.when(ptx.any_in_warp(k, k.any(k.pure("abs", shift) > _LARGE))):
+            for block in scores:
+                block.set(block.get() * factor)
+            self._factor.set(1)
+            self._limits.set(-1)
 
-    def finish(self) -> Value:
-        """Store the rows' statistics, and return what their sums are scaled by."""
+    def absorb(self, scores: Sums, first_key: Value, keys: Sequence[Scope]) -> None:
+        """Turn scores into weights in place."""
+        k = self._k
+        if self._scale is None:
+            self._scores.modify([scores], keys)
+        self._scores.hide_unseen(scores, first_key, -math.inf)
+        if self._is_lazy:
+            self._has_moved = self._passes_limit(scores)
+        with k.when(self._has_moved):
+            self._move_tops(scores)
+        shift = self._for_each_element(self._shifts.get())
+        for block in scores:
+            exponents = (
+                (block.get() - shift) * ptx.LOG2_E
+                if self._scale is None
+                else k.fma(block.get(), self._factor.get(), -shift)
+            )
+            block.set(ptx.lanewise(k, partial(ptx.exp2, k), exponents))
+        self._totals.set(
+            self._totals.get() + k.joined([_folded(row, operator.add) for row in self._rows(scores)])
+        )
+
+    def shrink(self, sums: Sums) -> None:
+        """Bring the sums of earlier tiles to the scale of the last one's weights."""
+        with self._k.when(self._has_moved):
+            for block in sums:
+                block.set(block.get() * self._for_each_element(self._shrinks.get()))
+
+    def _statistics(self) -> tuple[Value, Value]:
+        """The rows' tops and total weights."""
         k, tops = self._k, self._tops.get()
         totals = ptx.lanewise(k, lambda total: ptx.across_quad(k, total, operator.add), self._totals.get())
+        return tops if self._scale is None else tops * math.log(2), totals
+
+    def finish(self, sums: Sequence[Value]) -> list[Value]:
+        """Store the rows' statistics, and normalise their sums."""
+        k, (tops, totals) = self._k, self._statistics()
         normaliser = 1 / (k.select(totals.equals(0), 1, totals) if self._kernel.zero_if_masked else totals)
-        if self._kernel.row_stores:
-            top = k.select(tops.equals(-math.inf), 0, tops if self._scale is None else tops * math.log(2))
-            self._scores.store_rows(top=top, normaliser=normaliser)
-        return self.for_each_element(normaliser)
+        if stores := self._kernel.row_stores:
+            top = k.select(tops.equals(-math.inf), 0, tops)
+            for row, query in self._scores.each_row():
+                self._scores.store_row(row, query, stores, top=top, normaliser=normaliser)
+        return [block * self._for_each_element(normaliser) for block in sums]
+
+    def leave_part(self, parts: KeyParts, of_part: Callable[[Scope], Scope], sums: Sequence[Value]) -> None:
+        tops, totals = self._statistics()
+        for row, query in self._scores.each_row():
+            self._scores.store_sums(row, of_part(query), parts.sums, sums)
+            self._scores.store_row(row, of_part(query), parts.statistics, top=tops, total=totals)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
+from graphc.backends.opencl.portable.key_parts import KeyParts, Split, fewest_keys, may_split
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
 from graphc.backends.opencl.portable.vectors import Vectors
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, lowering_of
@@ -15,12 +16,15 @@ from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.visibility import diagonal, keys_seen
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Attention, Axes, extent
+from graphc.schedule.kernels import Attention, Axes, Store, extent
 from graphc.symbolic import Evaluator, at_most, ceil_div
 
 _PANEL_BYTES = 128  # a panel's depth
 _FEW_QUERIES = 48
 _UNROLL = 8
+_SHORTEST_PART = 128  # keys
+_MOST_PARTS = 32
+_FEWEST_UNITS = 8  # a smaller device is seldom short of work, and is spared building the split
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,10 @@ def _tile_for(kernel: Attention, has_many_queries: bool) -> _Tile:
 
 
 class _Attention:
-    def __init__(self, template: Template, kernel: Attention, tile: _Tile) -> None:
+    def __init__(self, template: Template, kernel: Attention, tile: _Tile, parts: KeyParts | None) -> None:
         self.k = k = template.k
+        self.parts, self.part_count = parts, template.argument() if parts else k.index(1)
+        self.part, group = k.group % self.part_count, k.group // self.part_count
         self.kernel, self.tile, self.dtype = kernel, tile, kernel.q.dtype
         self.depth = tile.keys.items * tile.keys.run
         self.seats = seats_in(k, tile.keys)
@@ -59,9 +65,11 @@ class _Attention:
         blocks = k.ceil_div(self.query_count, tile.queries.length)
         slices = ceil_div(int(extent(kernel.width)), tile.width.length)
         # Last block first: under a causal mask it is the longest, and short ones even out the end.
-        self.first_query = (blocks - 1 - k.group // slices % blocks) * tile.queries.length
-        self.first_column = k.group % slices * tile.width.length
-        self.scope = scope.at_offset(kernel.batch, k.group // slices // blocks)
+        self.first_query = (blocks - 1 - group // slices % blocks) * tile.queries.length
+        self.first_column = group % slices * tile.width.length
+        self.scope = scope.at_offset(kernel.batch, group // slices // blocks)
+        if parts:
+            self.scope = parts.of_part(self.scope, template, self.part, k.index(0))
 
     def _products(self, first_key: Value, q: Node, key_side: Node, along: Axes) -> Value:
         k, kernel, tile = self.k, self.kernel, self.tile
@@ -137,15 +145,15 @@ class _Attention:
             k.barrier()
             totals.add_product(self.left, self.right, self.depth, _UNROLL)
 
-    def _store_statistics(self, top: Value, normaliser: Value) -> None:
+    def _store_statistics(self, stores: Sequence[Store], **sides: Value) -> None:
         k, queries = self.k, self.tile.queries
-        for row in range(queries.each * bool(self.kernel.row_stores)):
+        for row in range(queries.each * bool(stores)):
             place = Vectors(self.kernel.query).near(
                 self.scope, self.first_query + queries.position(self.seats.row, row)
             )
             with k.when(place.is_real & (self.seats.column + self.first_column).equals(0)):
-                place.scope.with_result(top=k.lane(top, row), normaliser=k.lane(normaliser, row)).store(
-                    self.kernel.row_stores
+                place.scope.with_result(**{name: k.lane(side, row) for name, side in sides.items()}).store(
+                    stores
                 )
 
     def _add_softmax(self, totals: Sums, start: Value, stop: Value) -> None:
@@ -164,16 +172,24 @@ class _Attention:
             totals.totals.set(totals.totals.get() * totals.by_row(rescale))
             self._add_values(totals, weights, first_key)
         weight = self._share(own_weight.get(), zeros, operator.add)
+        if self.parts:
+            self._store_statistics(self.parts.statistics, top=top.get(), total=weight)
+            return
         is_empty = weight.equals(0) if kernel.zero_if_masked else self.key_count.equals(0)
         normaliser = 1 / k.select(is_empty, 1, weight)
         totals.totals.set(totals.totals.get() * totals.by_row(normaliser))
-        self._store_statistics(k.select(top.get().equals(-math.inf), 0, top.get()), normaliser)
+        self._store_statistics(
+            kernel.row_stores, top=k.select(top.get().equals(-math.inf), 0, top.get()), normaliser=normaliser
+        )
 
     def run(self) -> None:
         kernel, tile = self.kernel, self.tile
         totals = Sums(self.k, self.dtype, tile.queries, tile.width, self.seats)
         start, stop = keys_seen(self.scope, kernel, self.first_query, tile.queries.length)
         start = start // tile.keys.length * tile.keys.length
+        if self.parts:
+            share = self.k.ceil_div(stop, self.part_count * tile.keys.length) * tile.keys.length
+            start, stop = self.part * share, self.k.minimum(stop, (self.part + 1) * share)
         if kernel.is_gradient:
             with self.k.loop(start, stop, tile.keys.length) as first_key:
                 self._add_values(totals, self._scores(first_key), first_key)
@@ -181,7 +197,7 @@ class _Attention:
             self._add_softmax(totals, start, stop)
         totals.store(
             self.scope,
-            kernel.element_stores,
+            [self.parts.sums] if self.parts else kernel.element_stores,
             (kernel.query, self.first_query),
             (kernel.width, self.first_column),
         )
@@ -190,22 +206,41 @@ class _Attention:
 def lower(kernel: Attention, setting: Setting) -> Lowering:
     many, few = _tile_for(kernel, True), _tile_for(kernel, False)
 
+    units = setting.hardware.units
+    can_split = units >= _FEWEST_UNITS and may_split(kernel, _SHORTEST_PART)
+
+    def groups(tile: _Tile, sizes: Evaluator) -> int:
+        batches, queries, width = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.width))
+        return batches * ceil_div(queries, tile.queries.length) * ceil_div(width, tile.width.length)
+
+    def split_at(sizes: Evaluator) -> Split:
+        most = min(sizes(fewest_keys(kernel)) // _SHORTEST_PART, _MOST_PARTS) if can_split else 1
+        return Split(max(min(2 * units // max(groups(few, sizes), 1), most), 1))
+
+    parts = KeyParts(kernel, split_at)
+
     @cache
-    def stage(tile: _Tile) -> Stage:
-        template = Template(kernel, setting, tile.queries.items * tile.keys.items)
-        _Attention(template, kernel, tile).run()
+    def stage(tile: _Tile, is_split: bool) -> Stage:
+        template = Template(
+            kernel, setting, tile.queries.items * tile.keys.items, [parts.workspace] * is_split
+        )
+        _Attention(template, kernel, tile, parts if is_split else None).run()
         return template.finish()
 
+    joining = cache(lambda: parts.joining(setting, [parts.workspace]))
+
     def possible_stages() -> list[Stage]:
-        return [stage(few)] if at_most(extent(kernel.query), _FEW_QUERIES) else [stage(few), stage(many)]
+        stages = [stage(few, False)]
+        if not at_most(extent(kernel.query), _FEW_QUERIES):
+            stages.append(stage(many, False))
+        return stages + ([stage(few, True), joining()] if can_split else [])
 
     def calls(sizes: Evaluator) -> list[Call]:
-        batches, queries, width = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.width))
-
-        def groups(tile: _Tile) -> int:
-            return batches * ceil_div(queries, tile.queries.length) * ceil_div(width, tile.width.length)
-
-        tile = many if queries > _FEW_QUERIES and 3 * groups(many) >= setting.hardware.units else few
-        return [stage(tile).over(groups(tile))]
+        if sizes(extent(kernel.query)) > _FEW_QUERIES and 3 * groups(many, sizes) >= units:
+            return [stage(many, False).over(groups(many, sizes))]
+        count = split_at(sizes).parts
+        if count == 1:
+            return [stage(few, False).over(groups(few, sizes))]
+        return [stage(few, True).over(groups(few, sizes) * count, count), parts.join(joining(), sizes)]
 
     return lowering_of(kernel, possible_stages, calls)
