@@ -15,9 +15,9 @@ from graphc.cli.call import Call
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import step, table
 from graphc.ir.dtypes import Array
-from graphc.program.experiment import Difference, _largest_error
+from graphc.program.experiment import Difference
 from graphc.program.rehearsal import tolerances
-from graphc.report.error import nmse
+from graphc.report.error import largest_error, nmse
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def second_opinion(subject: Subject, call: Call) -> Opinion:
         Difference(
             name,
             nmse(wanted, result),
-            _largest_error(wanted, result) if wanted.shape == result.shape else np.inf,
+            largest_error(wanted, result) if wanted.shape == result.shape else np.inf,
             allowed[at] if chosen is None else chosen,
         )
         for at, ((name, result), wanted) in enumerate(zip(found.items(), expected))

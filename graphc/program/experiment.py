@@ -8,18 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from graphc.backends.interface import Device
 from graphc.errors import IndexRangeError
-from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.passes.trace import Trace
 from graphc.program.definition import Definition
 from graphc.program.options import Optimizations
 from graphc.program.rehearsal import Draws, Rehearsal, Result, results_of, tolerances
 from graphc.program.rules import apply_rules
-from graphc.report.error import nmse
+from graphc.report.error import largest_error, nmse
 from graphc.runtime.compilation import OPTIMIZATIONS
 
 
@@ -35,15 +32,6 @@ class Difference:
     @property
     def ok(self) -> bool:
         return self.nmse <= self.tolerance
-
-
-def _largest_error(expected: Array, found: Array) -> float:
-    """Infinite where only one side is NaN."""
-    a, b = (dtypes.convert(x, dtypes.float64).ravel() for x in (expected, found))
-    differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    with np.errstate(over="ignore"):
-        errors = np.abs(a[differ] - b[differ])
-    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
 
 
 @dataclass(frozen=True)
@@ -83,7 +71,7 @@ class Experiment:
             Difference(
                 names[key] if isinstance(key, int) else f"update[{key.name or at - len(names)!r}]",
                 nmse(expected[key], found[key]) if key in found else math.inf,
-                _largest_error(expected[key], found[key]) if key in found else math.inf,
+                largest_error(expected[key], found[key]) if key in found else math.inf,
                 allowed[key] if self.tolerance is None else self.tolerance,
             )
             for at, key in enumerate(results_of(self.trace))

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from graphc.ir import dtypes
-from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.ir.dtypes import Array, DTypeLike, as_dtype
 from graphc.tensors.data import read_array
 
 _ONE_OP = {dtypes.float64: 1e-24, dtypes.float32: 1e-10, dtypes.float16: 1e-6, dtypes.bfloat16: 1e-4}
@@ -44,3 +44,12 @@ def nmse(reference: object, result: object) -> float:
         error = float(np.mean((expected / scale - found / scale) ** 2) / np.mean((expected / scale) ** 2))
     # Large integers that differ may be one float64.
     return max(error, math.ulp(0)) if exact else error
+
+
+def largest_error(expected: Array, found: Array) -> float:
+    """Infinite where only one side is NaN."""
+    a, b = (dtypes.convert(x, dtypes.float64).ravel() for x in (expected, found))
+    differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors = np.abs(a[differ] - b[differ])
+    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))

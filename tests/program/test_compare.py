@@ -1,4 +1,5 @@
 import inspect
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -234,3 +235,26 @@ def test_a_program_is_compared_with_its_own_options():
     assert gc.compare(program, disable=["cheap_exp"]).ok and gc.compare(program, tolerance=0.1).ok
     assert gc.compare(gc.compile((), **options, rules=[cheap_exp], disable=["cheap_exp"])).ok
     assert gc.compare(gc.compile((), **options), rules=[cheap_exp]).culprit == "cheap_exp"
+
+
+def test_a_loaded_program_is_blamed_at_the_line_that_built_it(wrong_exp, tmp_path):
+    y, line = gc.exp(gc.input("x", ("n",))), inspect.currentframe().f_lineno
+    gc.compile(y * 2).save(tmp_path / "model.graphc")
+    report = gc.compare(gc.load(tmp_path / "model.graphc"), {"x": [1, 2]})
+    assert (
+        report.culprit == wrong_exp and "test_compare.py" in report.line and report.line.endswith(f":{line}")
+    )
+
+
+def test_a_fault_in_writing_an_update_is_blamed_at_that_update(monkeypatch):
+    def schedule(graph, target, fusions, *rest):
+        if "update_in_place" in fusions and graph.updates:
+            graph = replace(graph, updates=(graph.updates[0], COS(graph.updates[1])))
+        return sound(graph, target, fusions, *rest)
+
+    sound, first, second = plan._schedule, gc.tensor(np.ones(1021)), gc.tensor(np.ones(1021))
+    monkeypatch.setattr(plan, "_schedule", schedule)
+    updates = {first: first + 1}
+    updates[second], line = second * 3, here()
+    report = gc.compare((), updates=updates)
+    assert (report.culprit, report.line) == ("update_in_place", line)
