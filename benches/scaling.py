@@ -1,15 +1,15 @@
 """How a compile's time and memory grow with the layers of a transformer, for inference and for training.
 
-Each compile has a fresh process and a warm kernel cache: LLVM's share does not grow, and would flatter the ratio.
+Kernels are compiled beforehand: LLVM's share does not grow, and would flatter the ratio.
 """
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
 import harness
@@ -37,34 +37,35 @@ def _to_first_result(work: str, layers: int, device: str) -> None:
     gc.compile(y, device, updates=updates, threads=1)(x=np.ones((1, 3, _WIDTH)))
 
 
-def _cost(work: str, layers: int, device: str) -> tuple[float, float]:
-    """CPU seconds, and MiB of peak memory, beyond what the first compile in a process costs."""
-
-    def so_far() -> np.ndarray:
-        return np.array([time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])
-
+def _cost(work: str, layers: int, device: str, traced: bool) -> float:
+    """CPU seconds, or MiB at the peak, beyond what the first compile in a process costs."""
     _to_first_result(work, 3, device)
-    before = so_far()
+    start = time.process_time()
+    if traced:
+        tracemalloc.start()  # the resident size would hide a small compile in what the last one freed
     _to_first_result(work, layers, device)
-    return tuple(so_far() - before)
+    return tracemalloc.get_traced_memory()[1] / 2**20 if traced else time.process_time() - start
+
+
+def _in_a_new_process(*arguments: object) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_cost, *arguments).result()
 
 
 def bench(options: argparse.Namespace) -> None:
     works = {
         "inference": 4 * options.layers,
         "training": options.layers,
-        "chain of ops": 250 * options.layers,
+        "chain of ops": 500 * options.layers,
     }
     table = harness.table("From a model to its first result", "", "layers", "CPU seconds", "MiB")
     ratios = []
     for work, fewer in works.items():
         costs = []
         for layers in (fewer, _FACTOR * fewer):
-            runs = []
-            for _ in range(options.runs):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    runs.append(process.submit(_cost, work, layers, options.device).result())
-            costs.append(np.min(runs, 0))
+            case = work, layers, options.device
+            seconds = min(_in_a_new_process(*case, False) for _ in range(options.runs))
+            costs.append(np.array([seconds, _in_a_new_process(*case, True)]))
             table.add_row(work, f"{layers:,}", f"{costs[-1][0]:.2f}", f"{costs[-1][1]:.1f}")
         ratios.append(costs[1] / costs[0])
         table.add_row("", f"{_FACTOR} times", *(f"{ratio:.1f} times" for ratio in ratios[-1]))
@@ -75,6 +76,6 @@ def bench(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    parser.add_argument("--layers", type=harness.positive, default=20, help="of the smaller trained model")
+    parser.add_argument("--layers", type=harness.positive, default=10, help="of the smaller trained model")
     parser.add_argument("--runs", type=harness.positive, default=2, help="the cheapest counts")
     harness.start(bench, parser)

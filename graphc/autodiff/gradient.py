@@ -11,7 +11,7 @@ from graphc.autodiff.rules import RULES, TARGET
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.elementwise import CHECK_INDEX
-from graphc.ir.graph import postorder, walk
+from graphc.ir.graph import collector_paused, postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, REQUIRE, SHAPED_BY
 from graphc.passes import recognise
@@ -37,7 +37,11 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
     _check_loss(loss)
     for target in targets:
         _check_target(target)
+    return _gradients(loss, targets)
 
+
+@collector_paused()
+def _gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor]:
     root, sources, originals = _recognised(loss.node, [target.node for target in targets])
     # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
     gradients = substituted(pull_back(root, ones((), loss.dtype), sources, RULES), originals)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -74,6 +75,7 @@ def working(dtype: DType) -> DType:
     return float32 if dtype.itemsize == 2 and is_float(dtype) else dtype
 
 
+@cache
 def limits(dtype: DType) -> tuple[float, float]:
     """The lowest and highest values, infinities included."""
     if is_integer(dtype):
@@ -97,6 +99,7 @@ def holds(wide: DType, narrow: DType) -> bool:
     return bool(np.can_cast(narrow, wide))
 
 
+@cache
 def promote(left: DType, right: DType) -> DType:
     """The dtype of an op on two tensors."""
     if left == right:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TypeVar
 
 from graphc.ir.node import Node
 
 Item = TypeVar("Item", bound=Hashable)
+_inputs_of = attrgetter("inputs")
 
 
 # What a check gives when every index is in range.
@@ -55,14 +59,14 @@ def postorder(roots: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) ->
 
 def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """The nodes under `roots`, inputs first. Nodes in `stop` are listed, but not what is under them."""
-    return postorder(roots, lambda node: () if node in stop else node.inputs)
+    return postorder(roots, (lambda node: () if node in stop else node.inputs) if stop else _inputs_of)
 
 
 def transform(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
     """Rebuild the graph from its leaves up. `change` sees each node with its inputs already changed."""
     changed: dict[Node, Node] = {}
     for node in walk(roots):
-        changed[node] = change(node.with_inputs(tuple(changed[source] for source in node.inputs)))
+        changed[node] = change(node.with_inputs(tuple(map(changed.__getitem__, node.inputs))))
     return [changed[root] for root in roots]
 
 
@@ -81,3 +85,15 @@ def readers(order: Sequence[Node]) -> dict[Node, list[Node]]:
         for source in dict.fromkeys(node.inputs):
             found[source].append(node)
     return found
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work on a whole graph. Python's cycle collector would go through all its nodes again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

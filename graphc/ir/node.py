@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -55,11 +54,10 @@ class Node:
     @property
     def formulas(self) -> list[Dim]:
         """The dynamic sizes in its shape and attributes."""
-        groups = (
-            value if isinstance(value, tuple) else (value,)
-            for value in (self.shape, *self.attributes.values())
-        )
-        return [item for group in groups for item in group if isinstance(item, Dim)]
+        items = list(self.shape)
+        for value in self.attributes.values():
+            items += value if isinstance(value, tuple) else (value,)
+        return [item for item in items if type(item) is Dim]
 
     @property
     def place(self) -> str:
@@ -87,7 +85,9 @@ class Op:
         self.name = name
 
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
-        return _intern(self, inputs, dict(sorted(attributes.items())), None)
+        return _intern(
+            self, inputs, dict(sorted(attributes.items())) if len(attributes) > 1 else attributes, None
+        )
 
     def infer(self, node: Node) -> Type:
         """The shape and dtype of `node`, whose inputs and attributes are set. By default, its input's."""
@@ -123,16 +123,19 @@ def _user_line() -> Origin:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-@contextmanager
-def built_at(origin: Origin) -> Iterator[None]:
+class built_at:
     """Nodes made inside point to `origin`."""
-    outer, _building.origin = _building.origin, origin
-    try:
-        yield
-    finally:
-        _building.origin = outer
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._outer, _building.origin = _building.origin, self._origin
+
+    def __exit__(self, *error: object) -> None:
+        _building.origin = self._outer
 
 
-def on_behalf_of(node: Node) -> AbstractContextManager[None]:
+def on_behalf_of(node: Node) -> built_at:
     """Nodes made inside point to the line that built `node`."""
     return built_at(node.origin)

@@ -135,20 +135,31 @@ class _Assign(Op):
         return result
 
 
+_TYPES_KEPT = 256
+
+
 class Composite(Op):
     """A name over a body of other ops. Rules and gradients see the name; everything else may use the body."""
 
     def __init__(self, name: str, build: Callable[..., Node]) -> None:
         super().__init__(name)
         self._build = build
+        self._types: dict[object, Type] = {}
 
     def body(self, node: Node) -> Node:
         with on_behalf_of(node):
             return self._build(*node.inputs, **node.attributes)
 
     def infer(self, node: Node) -> Type:
-        body = self.body(node)
-        return body.shape, body.dtype
+        """Layers repeat, so the body is built once for each kind of input."""
+        key = (*((source.shape, source.dtype) for source in node.inputs), *node.attributes.items())
+        found = self._types.get(key)
+        if found is None:
+            if len(self._types) >= _TYPES_KEPT:
+                self._types.clear()
+            body = self.body(node)
+            found = self._types[key] = body.shape, body.dtype
+        return found
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Any:
         raise AssertionError(f"{self.name} must be expanded before it is evaluated")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graphc.ir.elementwise import CHECK_INDEX
-from graphc.ir.graph import NO_FAULT, Graph, replace, transform, walk
+from graphc.ir.graph import NO_FAULT, Graph, collector_paused, replace, transform, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT, EFFECT, IOTA, LEAF, REQUIRE, SHAPED_BY
 from graphc.ir.structured import MAX
@@ -48,6 +48,7 @@ def _may_fail(check: Node) -> bool:
     return not (index.op is IOTA and at_most(index["size"], check["size"]))
 
 
+@collector_paused()
 def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
     """`updates` maps leaves to their new values. Effects in the graph update the others."""
     numbers: dict[Node, int] = {}

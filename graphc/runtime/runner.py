@@ -14,7 +14,7 @@ import numpy as np
 from graphc.backends.interface import Device, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
 from graphc.ir.dtypes import uint64
-from graphc.ir.graph import NO_FAULT
+from graphc.ir.graph import NO_FAULT, collector_paused
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
 from graphc.runtime.compilation import Recipe, compiled
@@ -44,6 +44,7 @@ class _Held:
 
 
 class Runner:
+    @collector_paused()
     def __init__(self, trace: Trace, device: Device, disabled: frozenset[str], threads: int | None) -> None:
         self.trace, self.device, self._threads = trace, device, threads
         self._storages: list[Storage] = [leaf["storage"] for leaf in trace.leaves]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
@@ -14,6 +14,7 @@ from graphc.errors import ShapeError
 from graphc.locks import fork_waits_for
 
 _LONGEST_TEXT = 200
+_interning = fork_waits_for()
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = tuple[Size, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -36,7 +37,6 @@ class Atom:
 
     __slots__ = ("__weakref__", "_text", "args", "depth", "name", "op", "order", "size", "variables")
     _interned: ClassVar[WeakValueDictionary[object, Atom]] = WeakValueDictionary()
-    _lock = fork_waits_for()
 
     op: str
     name: str
@@ -48,7 +48,7 @@ class Atom:
     variables: frozenset[Dim]
 
     def __new__(cls, op: str, *args: Size, name: str = "") -> Atom:
-        with cls._lock:
+        with _interning:
             self = cls._interned.get((op, name, args))
             if self is None:
                 self = cls._interned[op, name, args] = super().__new__(cls)
@@ -56,7 +56,7 @@ class Atom:
                 self.order, self._text = _short(f"{name}{op}{args}"), _short(self._written())
                 parts = (atom.depth for arg in args if isinstance(arg, Dim) for atom in arg.atoms)
                 self.depth = 1 + max(parts, default=0)
-                self.size = Dim((((self,), 1),))
+                self.size = Dim._made((((self,), 1),), self)
                 self.variables = frozenset({self.size}) if self.is_variable else variables(*args)
             return self
 
@@ -86,20 +86,32 @@ class Dim:
     `<`, `int()` and `range()` raise `ShapeError` unless the answer holds at every size.
     """
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("__weakref__", "_text", "atom", "terms")
+    # Interned, since shapes are hashed and compared at every step of a compile.
+    _interned: ClassVar[WeakValueDictionary[Terms, Dim]] = WeakValueDictionary()
     __array_ufunc__ = None
     # Set by the tensor layer: arithmetic that leaves the integers goes on as a scalar tensor.
     as_scalar: ClassVar[Callable[[Dim], Any]]
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
-        self._hash = hash(terms)
+    terms: Terms
+    atom: Atom | None  # the atom that this formula is, if it is no more than one
+    _text: str | None
 
-    @property
-    def atom(self) -> Atom | None:
-        """The atom that this formula is, if it is no more than one."""
-        monomial, factor = self.terms[0]
-        return monomial[0] if len(self.terms) == len(monomial) == factor == 1 else None
+    def __new__(cls, terms: Terms) -> Dim:
+        monomial, factor = terms[0]
+        if len(terms) == len(monomial) == factor == 1:
+            return monomial[0].size
+        with _interning:
+            self = cls._interned.get(terms)
+            if self is None:
+                self = cls._interned[terms] = cls._made(terms, None)
+            return self
+
+    @classmethod
+    def _made(cls, terms: Terms, atom: Atom | None) -> Dim:
+        self = object.__new__(cls)
+        self.terms, self.atom, self._text = terms, atom, None
+        return self
 
     @property
     def atoms(self) -> list[Atom]:
@@ -111,20 +123,14 @@ class Dim:
         assert self.atom is not None and self.atom.op == "axis"
         return self.atom.args[0]
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self.terms == other.terms if isinstance(other, Dim) else NotImplemented
-
     def __deepcopy__(self, memo: object) -> Dim:
         return self
 
     def __reduce__(self) -> tuple[type[Dim], tuple[Terms]]:
-        return Dim, (self.terms,)  # the hash is of atoms' addresses, so it cannot travel
+        return Dim, (self.terms,)
 
     def _arithmetic(self, other: Any, method: str, integer: Callable[[Size], Size]) -> Size:
-        if isinstance(other, Dim | int):
+        if type(other) in (Dim, int):
             return integer(other)
         if isinstance(other, Integral):
             return integer(int(other))
@@ -136,10 +142,10 @@ class Dim:
         return NotImplemented
 
     def __add__(self, other: Size) -> Size:
-        return self._arithmetic(other, "__add__", lambda b: collect(self.terms + terms_of(b)))
+        return self._arithmetic(other, "__add__", partial(_add, self))
 
     def __mul__(self, other: Size) -> Size:
-        return self._arithmetic(other, "__mul__", lambda b: _multiply(self, b))
+        return self._arithmetic(other, "__mul__", partial(_multiply, self))
 
     def __sub__(self, other: Size) -> Size:
         return self._arithmetic(other, "__sub__", lambda b: self + -b)
@@ -233,6 +239,10 @@ class Dim:
         )
 
     def __repr__(self) -> str:
+        self._text = self._text or self._written()
+        return self._text
+
+    def _written(self) -> str:
         text = ""
         for monomial, factor in self.terms:
             alone = len(monomial) == 1 and factor == 1
@@ -250,6 +260,7 @@ def dim(name: str) -> Dim:
     return Atom("dim", name=name).size
 
 
+@lru_cache(maxsize=1 << 10)
 def axis(name: str, extent: Size) -> Dim:
     """A loop variable. Facts about it hold only inside its loop, where `extent` is at least 1."""
     return Atom("axis", extent, name=name).size
@@ -271,6 +282,12 @@ def collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Dim(tuple(kept))
 
 
+@lru_cache(maxsize=1 << 13)
+def _add(left: Dim, right: Size) -> Size:
+    return collect(left.terms + terms_of(right))
+
+
+@lru_cache(maxsize=1 << 13)
 def _multiply(left: Dim, right: Size) -> Size:
     if isinstance(right, int):
         return Dim(tuple((monomial, factor * right) for monomial, factor in left.terms)) if right else 0
@@ -288,6 +305,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+@lru_cache(maxsize=1 << 12)
 def variables(*sizes: Size) -> frozenset[Dim]:
     """The dims and loop variables that `sizes` mention."""
     return frozenset().union(*(a.variables for size in sizes if isinstance(size, Dim) for a in size.atoms))
@@ -305,6 +323,7 @@ def factor_out(size: Size, atom: Atom) -> tuple[Size, Size]:
     return collect(inside), collect(outside)
 
 
+@lru_cache(maxsize=1 << 12)
 def linear_in(size: Size, variable: Dim) -> Size | None:
     """How far `size` moves for one step of `variable`; None if that is not the same for every step."""
     assert variable.atom is not None

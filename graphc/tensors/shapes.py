@@ -260,13 +260,15 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any
     fills = _pairs(constant_values, x.ndim, "constant_values")
     for axis, widths in enumerate(_pairs(pad_width, x.ndim, "pad_width")):
         before, after = as_shape(widths, "pad")
+        if (before, after) == (0, 0):
+            continue
         if mode == "constant":
             left, right = (
                 [full(replaced(x.shape, axis, width), fill, x.dtype)] * (width != 0)
                 for width, fill in zip((before, after), fills[axis])
             )
             x = concat([*left, x, *right], axis)
-        elif (before, after) != (0, 0):
+        else:
             x = require(
                 x, 1, "<=", x.shape[axis], f"pad: mode {mode!r} cannot extend an empty axis of {x.shape}"
             )
