@@ -41,4 +41,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--compiled", action="store_true", help="beside the peers and torch.compile")
     parser.add_argument("--read-back", action="store_true", help="time the result's copy to the host too")
-    harness.start(bench, parser)
+    harness.start(bench, parser, peers_here=False)

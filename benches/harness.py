@@ -10,13 +10,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
-from threadpoolctl import threadpool_limits
 
 import graphc as gc
 from graphc.backends import describe_devices, open_device
@@ -86,7 +86,15 @@ def hardware(options: argparse.Namespace) -> str:
     return f"{host}; graphc on {device.description}" + (f", {device.tier} tier" if device.tier else "")
 
 
-def start(bench: Callable[[argparse.Namespace], None], options: argparse.ArgumentParser) -> None:
+def _blas_threads(count: int) -> AbstractContextManager[object]:
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(count)
+
+
+def start(
+    bench: Callable[[argparse.Namespace], None], options: argparse.ArgumentParser, peers_here: bool = True
+) -> None:
     """Run `bench` with the command line's options, in a process that slows no peer."""
     chosen = options.parse_args()
     if os.environ.keys() & _HANDICAPS:  # OpenBLAS read them when NumPy was imported
@@ -94,7 +102,7 @@ def start(bench: Callable[[argparse.Namespace], None], options: argparse.Argumen
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], fair)
     try:
         console.print(hardware(chosen), style="bold", markup=False, highlight=False)
-        with threadpool_limits(chosen.threads):
+        with _blas_threads(chosen.threads) if peers_here else nullcontext():
             bench(chosen)
     except gc.GraphcError as error:
         sys.exit(f"error: {error}")

@@ -151,4 +151,4 @@ if __name__ == "__main__":
             table.add_row(str(threads), *(f"{rate / 1e9:.1f}" for rate in rates))
         harness.console.print(table)
 
-    harness.start(show, harness.parser(__doc__))
+    harness.start(show, harness.parser(__doc__), peers_here=False)

@@ -84,4 +84,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--no-chart", action="store_true", help="leave the chart out")
     session.add_options(parser)
-    harness.start(bench, parser)
+    harness.start(bench, parser, peers_here=False)

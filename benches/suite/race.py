@@ -15,11 +15,10 @@ from typing import Any
 import graphc as gc
 from suite.peers import PEERS
 from suite.process import NoResult, Process
-from suite.rows import BLAS, TEAMS, Row
+from suite.rows import BLAS, NARROW_FORMS, TEAMS, Row
 
 _FAR_BEHIND = 2  # times the fastest peer's time
 _BEHIND_ITSELF = 1.25  # times that of the same library's best form
-_NARROW_FORMS = ("bfloat16", "int8")  # whose outputs have bfloat16's tolerance
 _COLD_STARTS = 3
 _CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "POCL_CACHE_DIR")
 
@@ -72,7 +71,7 @@ def check(outputs: list[tuple[Entry, Any]], tolerance: float) -> None:
     reference, expected = max(outputs, key=support)
     for entry, found in outputs:
         allowed = (
-            gc.testing.tolerance("bfloat16", whole_model=True) if entry.form in _NARROW_FORMS else tolerance
+            gc.testing.tolerance("bfloat16", whole_model=True) if entry.form in NARROW_FORMS else tolerance
         )
         error = gc.testing.nmse(expected, found)
         if error <= allowed:
@@ -221,10 +220,15 @@ def _far_behind(row: Row, running: list[Entry]) -> list[Entry]:
     def lag(entry: Entry, others: list[Entry]) -> float:
         return min(entry.seconds) / min(min(other.seconds) for other in others)
 
-    return [
-        entry
-        for entry in peers
-        if len(entry.seconds) > 1 or entry.seconds[0] > 1
-        if (lag(entry, peers) > _FAR_BEHIND and not _is_named(row, entry))
-        or lag(entry, [other for other in peers if other.library == entry.library]) > _BEHIND_ITSELF
-    ]
+    def is_behind(entry: Entry) -> bool:
+        twice = len(entry.seconds) > 1
+        if (
+            twice
+            and lag(entry, [other for other in peers if other.library == entry.library]) > _BEHIND_ITSELF
+        ):
+            return True
+        return (
+            (twice or entry.seconds[0] > 1) and lag(entry, peers) > _FAR_BEHIND and not _is_named(row, entry)
+        )
+
+    return list(filter(is_behind, peers))

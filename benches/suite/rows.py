@@ -12,6 +12,7 @@ from suite.work import KERNELS, Chain, Embedding, FeedForward, Kernel, Model, Pr
 FASTEST, BLAS, LIMIT = "fastest peer", "best BLAS", "limit"
 TEAMS = {FASTEST: PEERS, BLAS: ("numpy", "torch")}
 MODELS, SINGLE, PRODUCTS, OTHERS = "Models", "Single kernels", "Matrix products", "Sizes, threads, start-up"
+NARROW_FORMS = ("bfloat16", "int8", "int8-weights")  # graphc's; they have bfloat16's tolerance
 MEAN_GOALS = {PRODUCTS: 1.0}  # for the geometric mean of a section's first targets
 
 
@@ -106,7 +107,7 @@ CPU_ROWS = (
         _against_itself(
             kind, Chain(1024, blocks=2), kind, Target("float32", None, ("graphc",), (f"graphc, {kind}",))
         )
-        for kind in ("bfloat16", "int8")
+        for kind in NARROW_FORMS
     ),
 )
 _ON_GPU = {

@@ -17,6 +17,7 @@ import exports
 import harness
 import machine
 
+from graphc.backends.llvm.host import this_host
 from suite import results
 from suite.peers import LIBRARIES
 from suite.race import Track
@@ -65,6 +66,7 @@ def measure(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Record
     run = {
         "hardware": harness.hardware(options) + "; tiny sizes" * options.quick,
         "device": options.device,
+        "dot products": [dots.instruction for dots in this_host().dots],
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": _versions(["graphc", *options.peers]),
         "limits": _limits(rows, options),

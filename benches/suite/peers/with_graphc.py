@@ -24,7 +24,9 @@ XP = SimpleNamespace(
 )
 
 
-def _graph(work: Work, layers: Any, static: bool = False, dtype: str | None = None) -> gc.Tensor:
+def _graph(
+    work: Work, layers: Any, static: bool = False, dtype: str | None = None, xp: Any = XP
+) -> gc.Tensor:
     if isinstance(work, Embedding):
         import embed
 
@@ -37,10 +39,29 @@ def _graph(work: Work, layers: Any, static: bool = False, dtype: str | None = No
     for name in () if static else shapes.keys() - {"b"}:
         shapes[name][work.dynamic_axis] = "size"
     inputs = (gc.input(name, shape, work.dtype).astype(dtype or work.dtype) for name, shape in shapes.items())
-    return work.forward(XP, layers, *inputs)
+    return work.forward(xp, layers, *inputs)
 
 
-def _int8(weight: gc.Tensor) -> gc.Tensor:
+def _codes(weight: gc.Tensor) -> tuple[gc.Tensor, gc.Tensor]:
+    """int8 codes, and a scale for each output."""
+    scales = abs(weight).max(-1) / 127
+    return gc.round(weight / scales[:, None]).astype("int8").realize(), scales.realize()
+
+
+def _integer_linear(x: gc.Tensor, weight: tuple[gc.Tensor, gc.Tensor], bias: gc.Tensor) -> gc.Tensor:
+    """As ONNX's dynamic quantization: the input's range, with zero in it, is spread over uint8."""
+    (codes, scales), low = weight, gc.minimum(x.min(), 0)
+    step = (gc.maximum(x.max(), 0) - low) / 255
+    zero = gc.round(-low / step)
+    levels = gc.clip(gc.round(x / step) + zero, 0, 255).astype("uint8")
+    sums = (levels.astype("int32") - zero.astype("uint8").astype("int32")) @ codes.astype("int32").T
+    return sums.astype("float32") * (step * scales) + bias
+
+
+_INTEGER_XP = SimpleNamespace(**vars(XP) | {"linear": _integer_linear})
+
+
+def _quantized(weight: gc.Tensor) -> gc.Tensor:
     layer = gc.nn.Linear(1, 1)
     layer.weight = weight
     return gc.nn.quantize(layer, bits=8).weight
@@ -90,5 +111,6 @@ def forms(work: Work, options: Namespace) -> Forms:
         "one thread": partial(whole, threads=1),
         "a sync each block": block_by_block,
         "bfloat16": partial(converted, lambda w: w.astype("bfloat16").realize(), dtype="bfloat16"),
-        "int8": partial(converted, lambda w: _int8(w) if w.ndim == 2 else w),
+        "int8": partial(converted, lambda w: _codes(w) if w.ndim == 2 else w, xp=_INTEGER_XP),
+        "int8-weights": partial(converted, lambda w: _quantized(w) if w.ndim == 2 else w),
     }

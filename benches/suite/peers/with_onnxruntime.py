@@ -12,16 +12,22 @@ from harness import Contender
 from suite.peers import Forms
 from suite.work import Model, Work
 
-_TRANSFORMERS = {"minilm": ("bert", 12, 384), "vit": ("vit", 12, 768)}  # kind, heads and width
 
-
-def _fused(work: Model) -> bytes:
-    """By its optimizer for transformers, which finds patterns that a session does not look for."""
+def _fused_minilm(model: onnx.ModelProto) -> onnx.ModelProto:
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
-    return optimize_by_fusion(
-        onnx.load_from_string(work.onnx()), *_TRANSFORMERS[work.name]
-    ).model.SerializeToString()
+    return optimize_by_fusion(model, "bert", num_heads=12, hidden_size=384).model
+
+
+def _fused_vit(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxscript import ir
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    return ir.to_proto(optimize_for_ort(ir.from_proto(model))[0])
+
+
+# A session does not find attention by itself. Each of these tools finds it as one exporter writes it.
+_FUSERS = {"minilm": _fused_minilm, "vit": _fused_vit}
 
 
 def _session(model: bytes, work: Work, threads: int) -> Contender:
@@ -36,8 +42,10 @@ def _session(model: bytes, work: Work, threads: int) -> Contender:
 
 def forms(work: Work, options: Namespace) -> Forms:
     models = {attention: partial(work.onnx, attention) for attention in work.attentions}
-    if isinstance(work, Model) and work.name in _TRANSFORMERS:
-        models["fused offline"] = partial(_fused, work)
+    if isinstance(work, Model) and work.name in _FUSERS:
+        models["fused offline"] = lambda: _FUSERS[work.name](
+            onnx.load_from_string(work.onnx())
+        ).SerializeToString()
     return {
         name: lambda model=model: _session(model(), work, options.threads) for name, model in models.items()
     }
