@@ -29,7 +29,7 @@ def _below(size: Size, limit: Size) -> bool:
     return size == 0 or (bounds.nonnegative(size) and bounds.nonnegative(limit - 1 - size))
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 12)
 def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """`divmod`, rounding down as Python does."""
     if divisor == 0:
@@ -79,7 +79,7 @@ def _divisions(size: Size) -> int:
     return sum(atom.op in ("//", "%") for atom in size.atoms) if isinstance(size, Dim) else 0
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 12)
 def recombine(size: Size) -> Size:
     """Undo what splitting an index left behind: `x // d * d + x % d` is `x`."""
     for atom in size.atoms if isinstance(size, Dim) else ():

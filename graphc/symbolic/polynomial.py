@@ -282,12 +282,12 @@ def collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Dim(tuple(kept))
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 12)
 def _add(left: Dim, right: Size) -> Size:
     return collect(left.terms + terms_of(right))
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 12)
 def _multiply(left: Dim, right: Size) -> Size:
     if isinstance(right, int):
         return Dim(tuple((monomial, factor * right) for monomial, factor in left.terms)) if right else 0

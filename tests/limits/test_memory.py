@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backends import host_memory, open_device
+from graphc.backends import disk_cache, host_memory, open_device
+from graphc.backends.llvm import jit
 from graphc.backends.llvm.blocks import BLOCKS
 from graphc.backends.sweeper import SWEEPER
 
@@ -175,3 +176,18 @@ def test_a_dropped_program_lets_go_of_its_weights(device):
     for _ in range(50):
         compile_run_and_drop()
     assert resident_bytes() - before < 15 * MIB
+
+
+def test_unloaded_code_leaves_nothing_behind():
+    program = gc.compile(gc.input("x", ("n",)) * 2 + 1, "cpu")
+    text = program.explain(source=0)
+
+    def load_and_drop(times):
+        for _ in range(times):
+            jit.Library(text, disk_cache.key_for(text), ["kernel"], {})
+
+    load_and_drop(150)
+    before = resident_bytes()
+    load_and_drop(600)
+    assert resident_bytes() - before < 2 * MIB
+    assert program(x=[1, 2]).tolist() == [3, 5]

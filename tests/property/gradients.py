@@ -36,7 +36,7 @@ class Interpreter:
     def __init__(self, g, tensor):
         runner = gc.compile(tensor, "reference", optimize=False)._runner
         self.root = runner.compilation.plan.graph.outputs[0]
-        leaves = {value.tensor.node: value for value in g.values if value.tensor.is_leaf}
+        leaves = {value.tensor.node: value for value in g.values if not value.operands}
         self.g, self.order, self.leaves = g, walk([self.root]), [leaves[node] for node in runner.trace.leaves]
 
     def __call__(self, run, disturb=lambda array: array, moved=None):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from graphc.locks import fork_waits_for
 
 _lock = fork_waits_for()
 _library_numbers = count()
+_LIBRARIES_FOR_EACH_ENGINE = 64
 
 
 class Library:
@@ -36,7 +37,8 @@ class Library:
             builder.import_symbol(name, library.address(name))
         for name in exports:
             builder.export_symbol(name)
-        self._linked = builder.link(_engine(), f"library{next(_library_numbers)}")
+        number = next(_library_numbers)
+        self._linked = builder.link(_engine(number // _LIBRARIES_FOR_EACH_ENGINE), f"library{number}")
 
     def address(self, name: str) -> int:
         return int(self._linked[name])
@@ -64,8 +66,12 @@ def target_machine(host: Host) -> Any:
     )
 
 
-@cache
-def _engine() -> Any:
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine keeps some kilobytes for each library that it has ever linked, so it serves only a few.
+
+    Its libraries keep it alive.
+    """
     target_machine(this_host())
     # JITLink places an object in one piece. The older linker may put its constants out of its code's reach.
     return llvm.create_lljit_compiler(use_jit_link=True)
