@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.backends import host_memory
 from graphc.cli import arrays
 from graphc.cli.call import call_for
 from graphc.cli.options import add_model, path
@@ -16,6 +17,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 
 _SHOWN = 5
+_JSON_BYTES = 100  # for one value, as a Python number and then as text
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -61,5 +63,6 @@ def answer(options: argparse.Namespace) -> Answer:
         arrays.write(results, options.output)
         text += f"\nwrote {options.output}"
     elif options.json:
+        host_memory.require(_JSON_BYTES * sum(y.size for y in results.values()), "--json without --output")
         outputs = {name: outputs[name] | {"values": _values(y)} for name, y in results.items()}
     return Answer(text, call.facts | {"outputs": outputs, "file": options.output})

@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import random
+import zlib
 from contextlib import suppress
 from functools import cache
 
@@ -156,6 +157,16 @@ def test_a_file_cut_or_changed_anywhere_is_refused_or_unharmed(path):
 def test_another_file_is_named_for_what_it_is(contents, message, path):
     path.write_bytes(contents)
     with pytest.raises(gc.FormatError, match=rf"model\.graphc: .*{message}"):
+        gc.load(path)
+
+
+@pytest.mark.parametrize(
+    "text", [b"[" * 10**5, b"9" * 10**5, b"\xff", b"[]", b"{}"], ids=lambda text: text[:2]
+)
+def test_a_graph_that_is_no_graph_is_refused_under_a_right_checksum(text, path):
+    metadata = {"graphc.program": "1", "graphc.crc32": f"{zlib.crc32(text):08x}"}
+    safetensors.numpy.save_file({"program": np.frombuffer(text, "uint8")}, path, metadata)
+    with pytest.raises(gc.FormatError, match=r"damaged: (its graph is not JSON|expected dict|an object has)"):
         gc.load(path)
 
 
