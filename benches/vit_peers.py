@@ -1,1 +1,0 @@
-from suite.peers.with_torch import as_array  # noqa: F401
