@@ -141,9 +141,9 @@ def _named_tuple(title: object, names: list[object]) -> Callable[[Iterable[Any]]
     words = [
         name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else "_" for name in map(fields.text, names)
     ]
-    kind: Any = namedtuple("Outputs", words, rename=True)
+    kind: Any = namedtuple("Outputs", words, rename=True)  # type: ignore[misc]
     kind.__name__ = kind.__qualname__ = fields.text(title).replace("\0", "")
-    return kind._make  # type: ignore[no-any-return]
+    return kind._make
 
 
 def _guarded(definition: Definition, guards: Iterable[Guard | None]) -> Definition:
