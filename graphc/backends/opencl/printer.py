@@ -22,7 +22,12 @@ PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 static inline float from_half(ushort bits) { return vload_half(0, (const half *)&bits); }
-static inline ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }
+#ifdef ON_A_CPU  // inlined, it makes PoCL 3.1 store wrong values from some kernels with barriers
+__attribute__((noinline))
+#else
+static inline
+#endif
+ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }
 """
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}

@@ -106,6 +106,11 @@ def test_the_gradients_of_attention(tier, dtype, width, rng):
     assert program.peak_memory(n=4096, m=4096) < 4096 * 4096
 
 
+def test_a_float16_gradient_of_few_queries_is_stored_whole(tier, rng):
+    q, k, v, g = (gc.input(name, (4, "n", 32), "float16") for name in "qkvg")
+    check({"q": gc.grad((gc.attention(q, k, v, causal=True) * g).sum(), q)}, [{"n": 19}], rng)
+
+
 @pytest.fixture
 def eight_units(monkeypatch):
     """So few that small work fills them, and enough that keys are split among them."""
