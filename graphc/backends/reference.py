@@ -35,7 +35,7 @@ class _Interpretation:
         self._peak = self._peak_bytes()
 
     def _peak_bytes(self) -> int:
-        """An estimate on the safe side: NumPy makes temporaries, and sums are worked out in 64 bits."""
+        """An estimate. NumPy makes temporaries, and sums are worked out in 64 bits."""
         sizes, live, peak = self.sizes, 0, 0
         owned: dict[Node, int] = {}
         for node, dead in self.steps:

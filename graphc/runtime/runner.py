@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.backends import host_memory
 from graphc.backends.interface import Device, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
 from graphc.ir.dtypes import uint64
@@ -170,7 +171,10 @@ class Runner:
             contents = value.storage.contents
             if contents and value.storage not in self._updated:
                 return contents.on(self.device.memory)
-        return self.device.memory.upload(array_for(value, dtype, f"input '{name}'", copy=written))
+        what = f"input '{name}'"
+        if isinstance(value, np.ndarray):  # a broadcast or a mapped file may be far larger as a copy
+            host_memory.require(value.size * dtype.itemsize, f"a row-major {dtype} copy of {what}")
+        return self.device.memory.upload(array_for(value, dtype, what, copy=written))
 
     def _current(self) -> _Held:
         held, now = self._held, Storage.last_write

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from graphc.ir.elementwise import COPY
 from graphc.ir.graph import Graph, postorder, readers, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT
+from graphc.locks import cached_property
 from graphc.schedule.buffers import Buffer, Home, Launch
 from graphc.schedule.bundles import bundle_small_updates
 from graphc.schedule.fusion import Group, fuse

@@ -86,6 +86,12 @@ def test_a_run_beyond_this_machine_is_refused(device):
         program(n=2**44)
 
 
+def test_an_input_that_is_too_large_to_copy_is_refused():
+    program = gc.compile(gc.input("x", ("n",)).sum())
+    with pytest.raises(gc.LimitError, match="copy of input 'x' needs 70,368,744,177,664 bytes"):
+        program(x=np.broadcast_to(1.0, 2**44))
+
+
 def test_a_limit_on_addresses_is_a_limit_error():
     script = """
 import resource, graphc as gc

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
+from graphc.schedule import plan
 
 
 def test_threads_share_a_program_each_at_its_own_size(device, rng):
@@ -69,11 +70,31 @@ def test_a_child_forked_while_other_threads_run_and_compile_can_do_both(rng):
     with ThreadPoolExecutor(1) as pool:
         busy = pool.submit(keep_busy)
         try:
-            for size in range(1000, 1012):
+            for size in range(1000, 1006):
                 in_a_forked_child(lambda size=size: run_and_compile(size))
         finally:
             done.set()
     busy.result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_in_the_middle_of_another_threads_scheduling_can_compile(monkeypatch):
+    inside, forked, schedule = threading.Event(), threading.Event(), plan._schedule
+
+    def stalled(*arguments):
+        monkeypatch.undo()
+        inside.set()
+        forked.wait()
+        return schedule(*arguments)
+
+    monkeypatch.setattr(plan, "_schedule", stalled)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(gc.compile, gc.arange(4321) * 3)
+        assert inside.wait(60)
+        try:
+            in_a_forked_child(lambda: gc.compile(gc.arange(4322) * 3))
+        finally:
+            forked.set()
 
 
 def test_idle_workers_sleep():

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from graphc.errors import ShapeError
 from graphc.symbolic import (
     Evaluator,
+    Formulas,
     Requirement,
     at_most,
     axes_of,
     axis,
+    ceiling,
     dim,
     equal,
     largest,
@@ -75,7 +77,10 @@ def formula(tree):
 def test_a_formula_has_the_value_of_its_arithmetic_within_its_interval(tree):
     points, size = defined(tree), formula(tree)
     low, high = interval(size)
+    as_function = Formulas([size, 0])
     for point, expected in points:
+        assert as_function(Evaluator(point)) == [expected, 0]
+        assert abs(expected) <= ceiling(max(point.values()))(size)
         assert Evaluator(point)(size) == Evaluator(point)(recombine(size)) == expected
         assert low <= expected <= high
         assert eval(str(size), dict(point)) == expected

@@ -7,7 +7,6 @@ of numbers, and new sizes only work that list out.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,14 +17,15 @@ from graphc.backends.llvm.template import LINE, Partition
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array
 from graphc.schedule.buffers import Buffer, Home
-from graphc.schedule.kernels import Kernel, extent
+from graphc.schedule.kernels import Kernel
 from graphc.schedule.plan import Plan
-from graphc.symbolic import Evaluator, Formulas, Size, round_up, variables
+from graphc.symbolic import Dim, Evaluator, Formulas, Size, round_up, variables
 
 # A run's `bases` start with these. Then come the checks, the results' addresses and the arguments'.
 ARENA, CHECKS, NEXT_LAUNCH, END_LAUNCH, FIRST_CHECK = range(5)
 _PAGE = 4096
 _MOST_TASKS = 2**32 - 1
+_PARTITIONS_KEPT = 512
 
 
 class Native(NamedTuple):
@@ -41,21 +41,29 @@ class Sized(NamedTuple):
 
 
 class _Dealer:
-    """One kernel's partitions. They depend only on the dims in its extents, so most outlast a new size."""
+    """One kernel's partitions. They depend only on its loops' lengths, so most outlast a new size."""
 
     def __init__(self, kernel: Kernel, partition: Partition) -> None:
-        used = variables(*map(extent, kernel.axis_groups.values()))
-        self.places = [at for at, dim in enumerate(kernel.dims) if dim in used]
-        names = [str(kernel.dims[at]) for at in self.places]
+        self._partition, self._known = partition, dict[tuple[int, ...], Sequence[int]]()
+        lengths = {axis.extent: None for axes in kernel.axis_groups.values() for axis in axes}
+        named = [dim for dim in kernel.dims if dim in variables(*lengths)]
+        # A ragged row's length is no number, so its dims stand in for it.
+        is_ragged = len(named) < len(variables(*lengths))
+        self.inputs = named if is_ragged else [length for length in lengths if isinstance(length, Dim)]
 
-        @lru_cache(maxsize=512)
-        def deal(threads: int, *values: int) -> Sequence[int]:
-            chosen = partition(Evaluator(dict(zip(names, values))), threads)
+    def deal(self, sizes: Evaluator, key: tuple[int, ...]) -> Sequence[int]:
+        """`key` is the threads, and the values of its `inputs`."""
+        chosen = self._known.get(key)
+        if chosen is None:
+            chosen = self._partition(sizes, key[0])
             if chosen[0] > _MOST_TASKS:
-                raise LimitError(f"a kernel has {chosen[0]:,} tasks, but at most {_MOST_TASKS:,} can be run")
-            return chosen
-
-        self.deal = deal
+                raise LimitError(
+                    f"a kernel has {chosen[0]:,} tasks{sizes.place}; the most is {_MOST_TASKS:,}"
+                )
+            if len(self._known) >= _PARTITIONS_KEPT:
+                self._known.clear()
+            self._known[key] = chosen
+        return chosen
 
 
 class Layout:
@@ -66,7 +74,8 @@ class Layout:
         self.first_result = FIRST_CHECK + len(plan.graph.checks)
         self.first_argument = self.first_result + len(plan.table.results)
         self._scratch = round_up(max((native.scratch_bytes for native in natives), default=0), _PAGE)
-        dealers = {kernel: _Dealer(kernel, native.partition) for kernel, native in self._kernels().items()}
+        kernels = {launch.kernel: native for launch, native in zip(plan.launches, natives)}
+        dealers = {kernel: _Dealer(kernel, native.partition) for kernel, native in kernels.items()}
         formulas: dict[Size, int] = {}
 
         def place(size: Size) -> int:
@@ -74,24 +83,16 @@ class Layout:
 
         self._slots = [place(size) for size in plan.table.slots]
         self._dims = [tuple(map(place, launch.sizes)) for launch in plan.launches]
-        cases: dict[tuple[_Dealer, tuple[int, ...]], int] = {}
-        self._case_of = []
-        for launch, dims in zip(plan.launches, self._dims):
-            dealer = dealers[launch.kernel]
-            self._case_of.append(
-                cases.setdefault((dealer, tuple(dims[at] for at in dealer.places)), len(cases))
-            )
-        self._cases = [(dealer.deal, dims) for dealer, dims in cases]
+        numbers = {kernel: number for number, kernel in enumerate(dealers)}
+        self._case_of = [numbers[launch.kernel] for launch in plan.launches]
+        self._cases = [(dealer.deal, list(map(place, dealer.inputs))) for dealer in dealers.values()]
         self._formulas = Formulas(list(formulas))
         self._forms: dict[Hashable, tuple[Array, Array, Array]] = {}
-
-    def _kernels(self) -> dict[Kernel, Native]:
-        return {launch.kernel: native for launch, native in zip(self._plan.launches, self._natives)}
 
     def at(self, sizes: Evaluator, threads: int) -> Sized:
         numbers = self._formulas(sizes)
         value = numbers.__getitem__
-        partitions = [deal(threads, *map(value, dims)) for deal, dims in self._cases]
+        partitions = [deal(sizes, (threads, *map(value, inputs))) for deal, inputs in self._cases]
         slots = [-(-numbers[at] // LINE) * LINE for at in self._slots]
         numbers += accumulate(slots, initial=self._scratch * threads)
         arena_bytes, busy = numbers[-1], min(threads, max([tasks for tasks, *_ in partitions], default=1))

@@ -75,7 +75,7 @@ class DeviceMemory:
         self._transfers: list[cl.Event] = []  # pyopencl waits for a transfer when its event is dropped
         self._arrivals: list[tuple[Array, Array]] = []
         if not hardware.is_gpu:
-            host_memory.releasers.append(self._pool.free_held)
+            host_memory.releasers.append(self._free_idle)
 
     @cached_property
     def timed_queue(self) -> cl.CommandQueue:
@@ -142,6 +142,10 @@ class DeviceMemory:
             SWEEPER.add(self._sweep)
         buffers = dict(zip(order, arena))
         return [buffers[slot] for slot in range(len(slots))]
+
+    def _free_idle(self) -> None:
+        if _Process.first_user == os.getpid():
+            self._pool.free_held()
 
     def _sweep(self) -> None:
         with self._lock:
