@@ -29,6 +29,11 @@ class Host:
         return self.triple.startswith("x86_64")
 
     @property
+    def has_row_pointers(self) -> bool:
+        """Whether the integer registers can point to every row of a tile."""
+        return self.tile_rows <= 6
+
+    @property
     def panel_bytes(self) -> int:
         return self.vector_bytes * self.tile_vectors
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, block_sizes
+from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.packing import pack, row_major
 from graphc.backends.llvm.right_sides import STRIP, RowMajor, right_side
 from graphc.backends.llvm.template import (
@@ -33,9 +34,11 @@ from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.dots import Dots
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import Product, extent
+from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent
 from graphc.schedule.panels import DEPTH, STREAMS, Codes
-from graphc.symbolic import Evaluator, ceil_div, round_up
+from graphc.symbolic import Evaluator, ceil_div, linear_in, round_up
+
+_PAGE = 4096
 
 
 def _as_multiplied(kernel: Product) -> Node:
@@ -45,6 +48,19 @@ def _as_multiplied(kernel: Product) -> Node:
         return left
     was_widened = left.op is CAST and left.inputs[0].dtype == dots.left
     return BITCAST(left.inputs[0] if was_widened else converted(left, dots.left), dtype=in_memory(dots.left))
+
+
+def _stride_in_place(kernel: Product, host: Host) -> int | None:
+    """The distance between the left side's rows, if the routines can read it where it lies."""
+    load = kernel.left
+    if load.op is not LOAD or load.inputs != (ALWAYS,) or isinstance(kernel.layout, Dots):
+        return None
+    if not host.has_row_pointers or len(kernel.rows + kernel.inner) > 2:
+        return None
+    stride, step = (linear_in(load["offset"], axes[0]) for axes in (kernel.rows, kernel.inner))
+    # Rows that are whole pages apart would crowd into a few of the caches' sets.
+    spreads = isinstance(stride, int) and (stride * load.dtype.itemsize % _PAGE or not stride)
+    return stride if step == 1 and spreads and isinstance(stride, int) else None
 
 
 class _Product:
@@ -72,7 +88,9 @@ class _Product:
             majors=SLAB
         )
         self.sums = template.scratch(dtype, SLAB * (MOST_COLUMNS + STRIP))  # as [panel, row, column]
-        a_row = self.left.stride // self.steps_in_a_word
+        self.in_place = _stride_in_place(kernel, template.host)
+        self.stride = self.left.stride if self.in_place is None else self.in_place
+        a_row = self.stride // self.steps_in_a_word
         self.right = right_side(template, kernel, self.scope, self.batch, self.rows, a_row)
         # Without the operands' formulas, more of the axes merge: a convolution's rows are one run.
         self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None))
@@ -118,6 +136,13 @@ class _Product:
             def blocks() -> Iterator[tuple[Value, Span]]:
                 with k.loop(0, slab.count, self.block) as done:
                     left = k.advance(self.left.data, done // self.block * rows * self.left.stride)
+                    if self.in_place is not None:
+                        corner = self.scope.at(
+                            {kernel.rows[0]: self.rows.start, kernel.inner[0]: slab_start + done}
+                        )
+                        left = k.advance(
+                            corner.buffers[kernel.left["slot"]], corner.size(kernel.left["offset"])
+                        )
                     yield (
                         left,
                         Span(
@@ -127,8 +152,9 @@ class _Product:
                         ),
                     )
 
-            with blocks() as (left, inner):
-                self._pack(left, inner)
+            if self.in_place is None:
+                with blocks() as (left, inner):
+                    self._pack(left, inner)
             with k.loop(0, self.columns.count, right.strip_columns) as first, blocks() as (left, inner):
                 count = k.minimum(right.strip_columns, self.columns.count - first)
                 strip = Span(kernel.columns, self.columns.start + first, count)
@@ -138,7 +164,7 @@ class _Product:
                 ):
                     column = k.select(depth > slab_steps, first, 0) + along
                     sums = k.advance(self.sums, column * held_rows + row * self.width)
-                    multiply(k.advance(left, row * self.left.stride), sums, height)
+                    multiply(k.advance(left, row * self.stride), sums, height)
                     with k.when(inner.start + self.block >= self.depth):
                         self._finish(row, height, columns, sums)
 

@@ -37,7 +37,10 @@ class RightSide:
         self.template, self.kernel, self.k, self.host = template, kernel, template.k, template.host
         self.scope, self.batch, self.rows = scope, batch, rows
         self.width = self.host.panel_width(kernel.left.dtype)
-        self.strides, self.tile_rows = routines.Strides(a_row, 1, self.width), self.host.tile_rows
+        self.a_row, self.tile_rows = a_row, self.host.tile_rows
+        # One routine serves every stride, where there are registers for a pointer to each row.
+        self._a_row = (a_row,) if self.host.has_row_pointers else ()
+        self.strides = routines.Strides(None if self._a_row else a_row, 1, self.width)
         self.is_lone = scope.size(extent(kernel.rows)).equals(1)
 
     @property
@@ -82,7 +85,7 @@ class RightSide:
             shared = a, b, c, words, inner.start
             if isinstance(kind, Dots) and kind.words_at_once > 1:
                 k.call(
-                    amx.multiply_tile(kind.instruction, self.strides.a_row),
+                    amx.multiply_tile(kind.instruction, self.a_row),
                     *shared,
                     height,
                     fetched.get(),
@@ -93,7 +96,7 @@ class RightSide:
                     self._multiply_row(kind, shared, inner, columns, stride)
                 with k.when(~self.is_lone):
                     tile = routines.multiply_tile(self.host, kind, self.strides)
-                    k.call(tile, *shared, height, fetched.get(), step)
+                    k.call(tile, *shared, *self._a_row, height, fetched.get(), step)
             fetched.set(fetched.get() + step * (words // routines.UNROLL))
 
         return multiply
@@ -244,7 +247,13 @@ class QuantisedWeight(Weight):
                 operands = k.advance(a, start), k.advance(widened, start * width), c
                 scales = k.advance(panel, codes.header_of(layout, step, width))
                 k.call(
-                    routines.multiply_scaled_tile(host, self.strides), *operands, count, step, height, scales
+                    routines.multiply_scaled_tile(host, self.strides),
+                    *operands,
+                    count,
+                    step,
+                    *self._a_row,
+                    height,
+                    scales,
                 )
 
         yield strip, k.index(0), multiply

@@ -27,7 +27,7 @@ Kind = DType | Dots
 class Strides:
     """In elements: `a[row * a_row + step * a_step]` and `c[row * c_row + column]`."""
 
-    a_row: int
+    a_row: int | None  # None where the routine takes it as a parameter, after `add`
     a_step: int
     c_row: int
 
@@ -85,6 +85,7 @@ class _Tile:
             k.parameter(dtype, pointer=True) for dtype in (left, in_memory(self._stored), self.dtype)
         )
         self._depth, self._add = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
+        self.a_row = k.parameter(dtypes.int64) if strides.a_row is None else k.index(strides.a_row)
         self.scales: Value | None = None  # for the columns' sums, before they are added
 
     def any_height(
@@ -101,10 +102,10 @@ class _Tile:
         k, strides = self.k, self._strides
         columns = range(0, len(panels) * self._width, self._lanes)
         sums = [[k.variable(k.constant(0, self.dtype, self._lanes)) for _ in columns] for _ in range(height)]
+        lefts = [k.advance(a, self.a_row * row) for row in range(height)]
         line = LINE // self._stored.itemsize
 
         def absorb(first: Value, count: int) -> None:
-            left = k.advance(a, first * strides.a_step)
             rights = [k.advance(panel, first * self._width) for panel in panels]
             for step in range(count):
                 loaded = (
@@ -113,7 +114,7 @@ class _Tile:
                 )
                 vectors = [decode(k, vector, self._stored) for vector in loaded]
                 for row, row_sums in enumerate(sums):
-                    factor = k.load(left, row * strides.a_row + step * strides.a_step)
+                    factor = k.load(k.advance(lefts[row], first * strides.a_step), step * strides.a_step)
                     for total, vector in zip(row_sums, vectors):
                         operands = factor, vector, total.get()
                         total.set(dot(k, self._dots, *operands) if self._dots else multiply_add(k, *operands))
@@ -161,7 +162,7 @@ def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
     tile = _Tile("multiply", host, dtype, strides)
     k = tile.k
     with tiles(k, host, k.parameter(dtypes.int64)) as (row, height):
-        a, c = k.advance(tile.a, row * strides.a_row), k.advance(tile.c, row * strides.c_row)
+        a, c = k.advance(tile.a, row * tile.a_row), k.advance(tile.c, row * strides.c_row)
         tile.any_height(a, tile.b, c, height, None)
     return k.function
 
