@@ -34,9 +34,9 @@ from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.dots import Dots
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent
+from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent, loads_in
 from graphc.schedule.panels import DEPTH, STREAMS, Codes
-from graphc.symbolic import Evaluator, ceil_div, linear_in, round_up
+from graphc.symbolic import Evaluator, ceil_div, linear_in, round_up, variables
 
 _PAGE = 4096
 
@@ -110,12 +110,14 @@ class _Product:
         k, stores = self.k, self.epilogue.stores
         rows = Span(self.epilogue.rows, self.rows.start + first_row, height)
         values = [store.value for store in stores]
+        places = loads_in([*values, *(store.place for store in stores)])
+        by_row = [place for place in places if not variables(place["offset"]).isdisjoint(rows.axes)]
 
         def finish(lanes: Scope, at: Value) -> None:
             lanes.hoist(values)
             with steps(lanes, rows) as (row_scope, row):
                 row_scope.with_result(k.load(sums, row * self.width + at, self.width)).store(stores)
-                fetch_ahead(row_scope, values, self.epilogue.columns[-1], self.width)
+                fetch_ahead(row_scope, by_row, self.epilogue.columns[-1], self.width)
 
         scope = self.template.scope.at_offset(self.epilogue.batch, self.batch)
         sweep(scope, replace(columns, axes=self.epilogue.columns), self.width, finish, values)
