@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Self, TypeAlias
 
 from graphc.ir import dtypes
@@ -16,6 +15,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import Source, constant
+from graphc.locks import cached_property
 from graphc.schedule.dots import Dots
 from graphc.schedule.panels import Codes
 from graphc.symbolic import Dim, Evaluator, Size, product, variables

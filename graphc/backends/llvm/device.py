@@ -28,7 +28,7 @@ def lower(kernel: Kernel, host: Host) -> Lowered:
     return _TEMPLATES[type(kernel)](Template(kernel, host), kernel)
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def _native(kernel: Kernel, host: Host) -> Native:
     lowered = lower(kernel, host)
     return Native(jit.load(lowered.function), lowered.scratch_bytes, lowered.partition)

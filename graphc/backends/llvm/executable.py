@@ -13,7 +13,7 @@ from graphc.backends import checked
 from graphc.backends.interface import Outcome, Pause, Timing
 from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of
 from graphc.backends.llvm.guards import Guarded, watching
-from graphc.backends.llvm.pool import the_pool, usable_cores
+from graphc.backends.llvm.pool import MOST_THREADS, the_pool, usable_cores
 from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import NO_FAULT
@@ -47,7 +47,7 @@ class Executable:
         return _integers(bases + [0 if buffer is None else address_of(buffer) for buffer in buffers]), buffers
 
     def at(self, sizes: Evaluator, threads: int | None) -> SizedTable:
-        return SizedTable(self, sizes, threads or usable_cores())
+        return SizedTable(self, sizes, min(threads or usable_cores(), MOST_THREADS))
 
     def source(self, launch: int) -> str:
         return self.natives[launch].library.text

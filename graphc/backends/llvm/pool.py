@@ -10,10 +10,12 @@ from importlib.resources import files
 
 from graphc.backends.llvm import jit
 from graphc.backends.llvm.host import this_host
+from graphc.symbolic import round_up
 
 # About half a millisecond: longer than Python takes between two runs in a loop.
 _IDLE_ROUNDS = 20_000
-_STATE_BYTES = 512
+MOST_THREADS = 512
+_STATE_BYTES = 128 * (3 + MOST_THREADS)
 
 
 def usable_cores() -> int:
@@ -35,8 +37,8 @@ class Pool:
         # ctypes releases the GIL around these.
         self.walk = ctypes.CFUNCTYPE(integer, address, address)(self._library.address("walk"))
         self._work = ctypes.CFUNCTYPE(None, address, integer, integer)(self._library.address("work"))
-        self._memory = ctypes.create_string_buffer(_STATE_BYTES + 64)
-        self.state = -(-ctypes.addressof(self._memory) // 64) * 64
+        self._memory = ctypes.create_string_buffer(_STATE_BYTES + 128)
+        self.state = round_up(ctypes.addressof(self._memory), 128)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 

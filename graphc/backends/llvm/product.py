@@ -77,10 +77,12 @@ class _Product:
         )
         self.batch = task // row_blocks // column_blocks
         self.scope = scope.at_offset(kernel.batch, self.batch)
-        self.rows = block_of(scope, kernel.rows, row_count, task % row_blocks, height)
-        self.columns = block_of(
-            scope, kernel.columns, column_count, task // row_blocks % column_blocks, breadth
-        )
+        # A thread's tasks are neighbours. They should share the larger side with no other thread's.
+        by_rows = row_count >= column_count
+        row = self.k.select(by_rows, task // column_blocks, task) % row_blocks
+        column = self.k.select(by_rows, task, task // row_blocks) % column_blocks
+        self.rows = block_of(scope, kernel.rows, row_count, row, height)
+        self.columns = block_of(scope, kernel.columns, column_count, column, breadth)
         self.width, self.operand = template.host.panel_width(dtype), _as_multiplied(kernel)
         self.steps_in_a_word = dtype.itemsize // self.operand.dtype.itemsize
         self.block = DEPTH * self.steps_in_a_word

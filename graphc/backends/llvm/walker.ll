@@ -2,14 +2,18 @@
 ;
 ; A launch is a row of i64: kernel, tasks, how many i64 further on its arguments start. A kernel is called
 ; once for each task.
+; Each thread is dealt a range of the tasks. It takes them from the front, and then steals from the back of the
+; others'. So a thread seldom waits for another's cache, and mostly reads the rows that it wrote itself.
 ; The pool is i64 fields, each group on a cache line of its own:
-;    0  claim   threads << 32 | tasks not yet taken. Whoever lowers it has taken a task, and only then
-;               reads the job, which cannot change until that task is counted in `done`.
-;   16  done    tasks finished
-;   32  job     launch, bases, scratch, bytes of scratch for each thread
-;   48  owned   1 while a run has the pool. A run that finds it taken works alone.
+;    0  done    tasks that workers have finished
+;   16  run     bases, scratch, bytes of scratch for each thread, threads
+;   32  owned   1 while a run has the pool. A run that finds it taken works alone.
+;   48  queues  16 fields for each thread: its range, as end << 32 | next, and the launch. Whoever narrows a
+;               range has taken a task, and only then reads the launch and the run. Those cannot change until
+;               that task is counted in `done`.
 
 declare i32 @sched_yield()
+declare i64 @llvm.umin.i64(i64, i64)
 declare i32 @clock_gettime(i32, ptr)
 PAUSE_DECLARATION
 
@@ -29,55 +33,91 @@ end:
   ret void
 }
 
-; Takes one task and runs it. False if there was none for this thread.
-define internal i1 @take_task(ptr %pool, i64 %thread) nounwind {
+define internal ptr @queue(ptr %pool, i64 %thread) nounwind {
+  %queues = getelementptr i64, ptr %pool, i64 48
+  %queue = getelementptr [16 x i64], ptr %queues, i64 %thread
+  ret ptr %queue
+}
+
+; Runs tasks from the queue of `victim` until it is empty, and returns how many.
+define internal i64 @drain(ptr %pool, i64 %victim, i64 %thread) nounwind {
 entry:
+  %queue = call ptr @queue(ptr %pool, i64 %victim)
+  %is.own = icmp eq i64 %victim, %thread
   br label %look
 look:
-  %claim = load atomic i64, ptr %pool monotonic, align 8
-  %left = and i64 %claim, 4294967295
-  %threads = lshr i64 %claim, 32
-  %some = icmp ne i64 %left, 0
-  %invited = icmp ult i64 %thread, %threads
-  %open = and i1 %some, %invited
-  br i1 %open, label %take, label %none
+  %count = phi i64 [0, %entry], [%count, %take], [%counted, %run]
+  %range = load atomic i64, ptr %queue monotonic, align 8
+  %next = and i64 %range, 4294967295
+  %end = lshr i64 %range, 32
+  %some = icmp ult i64 %next, %end
+  br i1 %some, label %take, label %empty
 take:
-  %lowered = sub i64 %claim, 1
-  %exchange = cmpxchg ptr %pool, i64 %claim, i64 %lowered acq_rel monotonic
+  %change = select i1 %is.own, i64 1, i64 -4294967296
+  %narrowed = add i64 %range, %change
+  %exchange = cmpxchg ptr %queue, i64 %range, i64 %narrowed acq_rel monotonic
   %taken = extractvalue { i64, i1 } %exchange, 1
   br i1 %taken, label %run, label %look
 run:
-  %job.at = getelementptr i64, ptr %pool, i64 32
-  %job = load { ptr, ptr, ptr, i64 }, ptr %job.at
-  %launch.at = extractvalue { ptr, ptr, ptr, i64 } %job, 0
-  %bases = extractvalue { ptr, ptr, ptr, i64 } %job, 1
-  %scratch = extractvalue { ptr, ptr, ptr, i64 } %job, 2
-  %stride = extractvalue { ptr, ptr, ptr, i64 } %job, 3
+  %last = sub i64 %end, 1
+  %task = select i1 %is.own, i64 %next, i64 %last
+  %job.at = getelementptr i64, ptr %pool, i64 16
+  %job = load { ptr, ptr, i64 }, ptr %job.at
+  %bases = extractvalue { ptr, ptr, i64 } %job, 0
+  %scratch = extractvalue { ptr, ptr, i64 } %job, 1
+  %stride = extractvalue { ptr, ptr, i64 } %job, 2
+  %launch.field = getelementptr i64, ptr %queue, i64 1
+  %launch.at = load ptr, ptr %launch.field
   %launch = load { ptr, i64, i64 }, ptr %launch.at
   %kernel = extractvalue { ptr, i64, i64 } %launch, 0
-  %tasks = extractvalue { ptr, i64, i64 } %launch, 1
   %distance = extractvalue { ptr, i64, i64 } %launch, 2
   %arguments = getelementptr i64, ptr %launch.at, i64 %distance
-  %task = sub i64 %tasks, %left
   %offset = mul i64 %thread, %stride
   %own = getelementptr i8, ptr %scratch, i64 %offset
   call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %own)
-  %done = getelementptr i64, ptr %pool, i64 16
-  atomicrmw add ptr %done, i64 1 release
-  ret i1 true
-none:
-  ret i1 false
+  %counted = add i64 %count, 1
+  br label %look
+empty:
+  ret i64 %count
+}
+
+; Drains the queues of the next `victims` threads, and returns how many tasks they had.
+define internal i64 @steal(ptr %pool, i64 %thread, i64 %threads, i64 %victims) nounwind {
+entry:
+  br label %next
+next:
+  %step = phi i64 [1, %entry], [%further, %next]
+  %count = phi i64 [0, %entry], [%counted, %next]
+  %beyond = add i64 %thread, %step
+  %victim = urem i64 %beyond, %threads
+  %stolen = call i64 @drain(ptr %pool, i64 %victim, i64 %thread)
+  %counted = add i64 %count, %stolen
+  %further = add i64 %step, 1
+  %more = icmp ult i64 %step, %victims
+  br i1 %more, label %next, label %end
+end:
+  ret i64 %counted
 }
 
 ; A worker's life between two sleeps. It returns after `patience` idle rounds outside any run.
 define void @work(ptr %pool, i64 %thread, i64 %patience) nounwind {
 entry:
-  %owned.at = getelementptr i64, ptr %pool, i64 48
+  %threads.at = getelementptr i64, ptr %pool, i64 19
+  %owned.at = getelementptr i64, ptr %pool, i64 32
   br label %try
 try:
-  %idle = phi i64 [0, %entry], [0, %try], [%longer, %wait]
-  %worked = call i1 @take_task(ptr %pool, i64 %thread)
-  br i1 %worked, label %try, label %wait
+  %idle = phi i64 [0, %entry], [0, %help], [%longer, %wait]
+  %own = call i64 @drain(ptr %pool, i64 %thread, i64 %thread)
+  %worked = icmp ne i64 %own, 0
+  br i1 %worked, label %help, label %wait
+help:
+  %threads = load i64, ptr %threads.at
+  %others = sub i64 %threads, 1
+  %victims = call i64 @llvm.umin.i64(i64 %others, i64 8)
+  %stolen = call i64 @steal(ptr %pool, i64 %thread, i64 %threads, i64 %victims)
+  %count = add i64 %own, %stolen
+  atomicrmw add ptr %pool, i64 %count release
+  br label %try
 wait:
   call void @relax(i64 %idle)
   %longer = add i64 %idle, 1
@@ -92,21 +132,34 @@ end:
 
 define internal void @share(ptr %pool, ptr %launch, i64 %tasks, i64 %threads) nounwind {
 entry:
-  %done.at = getelementptr i64, ptr %pool, i64 16
-  %job.at = getelementptr i64, ptr %pool, i64 32
-  store ptr %launch, ptr %job.at
-  store atomic i64 0, ptr %done.at monotonic, align 8
-  %high = shl i64 %threads, 32
-  %claim = or i64 %high, %tasks
-  store atomic i64 %claim, ptr %pool release, align 8
-  br label %help
+  store atomic i64 0, ptr %pool monotonic, align 8
+  %others = sub i64 %threads, 1
+  br label %deal
+deal:
+  %thread = phi i64 [0, %entry], [%following, %deal]
+  %first = phi i64 [0, %entry], [%stop, %deal]
+  %following = add i64 %thread, 1
+  %scaled = mul i64 %following, %tasks
+  %raised = add i64 %scaled, %others
+  %stop = udiv i64 %raised, %threads
+  %high = shl i64 %stop, 32
+  %range = or i64 %high, %first
+  %queue = call ptr @queue(ptr %pool, i64 %thread)
+  %launch.field = getelementptr i64, ptr %queue, i64 1
+  store ptr %launch, ptr %launch.field
+  store atomic i64 %range, ptr %queue release, align 8
+  %more = icmp ult i64 %following, %threads
+  br i1 %more, label %deal, label %help
 help:
-  %worked = call i1 @take_task(ptr %pool, i64 0)
-  br i1 %worked, label %help, label %check
+  %own = call i64 @drain(ptr %pool, i64 0, i64 0)
+  %stolen = call i64 @steal(ptr %pool, i64 0, i64 %threads, i64 %others)
+  %count = add i64 %own, %stolen
+  %left = sub i64 %tasks, %count
+  br label %check
 check:
   %round = phi i64 [0, %help], [%next, %wait]
-  %done = load atomic i64, ptr %done.at acquire, align 8
-  %finished = icmp eq i64 %done, %tasks
+  %done = load atomic i64, ptr %pool acquire, align 8
+  %finished = icmp eq i64 %done, %left
   br i1 %finished, label %end, label %wait
 wait:
   call void @relax(i64 %round)
@@ -185,7 +238,7 @@ entry:
   store ptr %checks.at, ptr %checks.home
   %began = call i64 @now()
   %deadline = add i64 %began, 100000000
-  %owned.at = getelementptr i64, ptr %pool, i64 48
+  %owned.at = getelementptr i64, ptr %pool, i64 32
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %ask, label %start
 ask:
@@ -193,12 +246,14 @@ ask:
   %granted = extractvalue { i64, i1 } %exchange, 1
   br i1 %granted, label %publish, label %start
 publish:
-  %bases.field = getelementptr i64, ptr %pool, i64 33
-  %scratch.field = getelementptr i64, ptr %pool, i64 34
-  %stride.field = getelementptr i64, ptr %pool, i64 35
+  %bases.field = getelementptr i64, ptr %pool, i64 16
+  %scratch.field = getelementptr i64, ptr %pool, i64 17
+  %stride.field = getelementptr i64, ptr %pool, i64 18
+  %threads.field = getelementptr i64, ptr %pool, i64 19
   store ptr %bases, ptr %bases.field
   store ptr %scratch, ptr %scratch.field
   store i64 %stride, ptr %stride.field
+  store i64 %threads, ptr %threads.field
   br label %start
 start:
   %owner = phi i1 [false, %entry], [false, %ask], [true, %publish]
