@@ -39,8 +39,9 @@ def from_torch(
 ) -> Model:
     """A PyTorch module, by way of its ONNX export in evaluation mode.
 
-    `inputs` has an example for each argument of `forward`, by its name or else in order. `dynamic` names
-    the axes that may take any size, as in `{"ids": {0: "batch", 1: "seq"}}`.
+    `inputs` has an example for each argument of `forward`, by its name or else in order. A Python number,
+    a str or None is passed on as it is, and is no input. `dynamic` names the axes that may take any size,
+    as in `{"ids": {0: "batch", 1: "seq"}}`.
     """
     for package in ("torch", "onnx", "onnxscript"):
         needed(package, "gc.from_torch")

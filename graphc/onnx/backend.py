@@ -8,6 +8,7 @@ for the shapes and the shape-valued inputs of each call.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -22,7 +23,7 @@ import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
 from graphc.backends import devices
-from graphc.errors import UsageError
+from graphc.errors import ShapeError, UsageError
 from graphc.onnx.importer import fed_inputs, imported
 from graphc.onnx.reading import Source
 from graphc.program.program import Program
@@ -63,20 +64,17 @@ class _Prepared(BackendRep):
         }
         return self._compiled(imported(self._source, constants, {name: x[0] for name, x in named.items()}))
 
-    def _program(self, arrays: Mapping[str, Any]) -> Program:
-        while self._general is None:
+    def _special_program(self, arrays: Mapping[str, Any]) -> Program:
+        while True:
+            facts = (
+                (x.shape, x.dtype, x.tobytes() if name in self._fixed else None) for name, x in arrays.items()
+            )
             try:
-                return self._special(
-                    *(
-                        (x.shape, x.dtype, x.tobytes() if name in self._fixed else None)
-                        for name, x in arrays.items()
-                    )
-                )
+                return self._special(*facts)
             except UnsupportedError as error:
                 if not error.cure or any(arrays[name].size > _LARGEST_FIXED for name in error.cure):
                     raise
                 self._fixed |= error.cure
-        return self._general
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """The outputs, by place or by name. `inputs` is a list in the graph's order, a dict, or one array."""
@@ -86,7 +84,10 @@ class _Prepared(BackendRep):
         if inputs.keys() != set(self._names):
             raise UsageError(f"run: the model takes the inputs {self._names}")
         arrays = {name: np.asarray(inputs[name]) for name in self._names}
-        program = self._program(arrays)
+        if self._general is not None:
+            with suppress(ShapeError):  # such as a dynamic dim that is 1, and broadcasts
+                return self._results(*self._general(arrays))
+        program = self._special_program(arrays)
         return self._results(*program({name: arrays[name] for name in program.inputs}))
 
 

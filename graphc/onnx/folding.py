@@ -140,7 +140,7 @@ def _formulas(items: Iterable[Any], node: Node) -> Array:
     if not any(isinstance(part, Dim) for part in parts):
         numbers = [item.top / item.bottom if isinstance(item, _Ratio) else item for item in array]
         array = np.array(numbers).astype(node.dtype)
-    return array.reshape(node.shape)  # type: ignore[arg-type]
+    return array.reshape(node.shape)
 
 
 def _symbolically(node: Node, values: list[Array]) -> Array:
@@ -253,7 +253,7 @@ def _listed(given: Given, what: str, allowed: tuple[type, ...]) -> list[Any]:
     value = known(given)
     if value is None or not all(isinstance(item, allowed) for item in value.ravel().tolist()):
         raise dependence_on(given, what)
-    return value.ravel().tolist()  # type: ignore[no-any-return]
+    return value.ravel().tolist()
 
 
 def numbers(given: Given, what: str) -> list[Any]:

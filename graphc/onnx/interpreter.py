@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
@@ -19,7 +19,7 @@ from graphc.onnx.folding import folded
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.patterns import thinned
 from graphc.onnx.reading import Source, element_type_of, opsets_of
-from graphc.onnx.registry import OPS, Call
+from graphc.onnx.registry import OPS, Body, Call
 from graphc.tensors import Tensor
 
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
@@ -63,14 +63,13 @@ def _defaults(schema: onnx.defs.OpSchema) -> dict[str, AttributeProto]:
     return {name: item.default_value for name, item in schema.attributes.items()}
 
 
-def _type_of(value: Any) -> bytes:
+def _type_of(value: Any) -> onnx.TypeProto:
     if isinstance(value, list) and value:
-        element = onnx.TypeProto.FromString(_type_of(value[0]))
-        return onnx.helper.make_sequence_type_proto(element).SerializeToString()
+        return onnx.helper.make_sequence_type_proto(_type_of(value[0]))
     if not isinstance(value, Tensor):
-        return b""
+        return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
-    return onnx.helper.make_tensor_type_proto(element_type_of(value), shape).SerializeToString()
+    return onnx.helper.make_tensor_type_proto(element_type_of(value), shape)
 
 
 def _identity(node: NodeProto, frame: _Frame) -> tuple[str, str]:
@@ -170,7 +169,8 @@ class Interpreter:
             raise UnsupportedError("graphc does not have this op")
         if any(value is REFUSED for value in inputs):
             for graph in (item.g for item in given.values() if item.type == AttributeProto.GRAPH):
-                self._subgraph(graph, frame, *[REFUSED] * len(graph.input), quietly=True)
+                with suppress(_Interrupted):
+                    self._body(graph, frame)(*[REFUSED] * len(graph.input))
             raise _Interrupted
         attributes = _defaults(schema) | given if schema else given
         expanded = partial(self._expanded, node, schema, inputs, given, frame)
@@ -202,18 +202,21 @@ class Interpreter:
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
                 return self._source.tensor(value)
             case AttributeProto.GRAPH:
-                return partial(self._subgraph, value, frame)
-            case AttributeProto.FLOAT:
-                return float(np.float32(value))
+                return self._body(value, frame)
         return value
 
-    def _subgraph(self, graph: GraphProto, frame: _Frame, *inputs: Any, quietly: bool = False) -> list[Any]:
-        own = self.initializers(graph) | {item.name: value for item, value in zip(graph.input, inputs)}
-        inner = dataclasses.replace(frame, values=frame.values.new_child(own), depth=frame.depth + 1)
-        results = self._nodes(graph.node, [output.name for output in graph.output], inner)
-        if not quietly and any(value is REFUSED for value in results):
-            raise _Interrupted
-        return results
+    def _body(self, graph: GraphProto, frame: _Frame) -> Body:
+        weights = cache(partial(self.initializers, graph))  # read if it runs, and once for all its rounds
+
+        def run(*inputs: Any) -> list[Any]:
+            own = weights() | {item.name: value for item, value in zip(graph.input, inputs)}
+            inner = dataclasses.replace(frame, values=frame.values.new_child(own), depth=frame.depth + 1)
+            results = self._nodes(graph.node, [output.name for output in graph.output], inner)
+            if any(value is REFUSED for value in results):
+                raise _Interrupted
+            return results
+
+        return run
 
     def _call(
         self, function: FunctionProto, inputs: list[Any], given: Mapping[str, AttributeProto], frame: _Frame
@@ -243,7 +246,7 @@ class Interpreter:
             body = schema.get_context_dependent_function_with_opset_version(
                 max(schema.context_dependent_function_opset_versions),
                 call.SerializeToString(),
-                list(map(_type_of, inputs)),
+                [_type_of(value).SerializeToString() for value in inputs],
             )
         else:
             body = schema.get_function_with_opset_version(max(schema.function_opset_versions))

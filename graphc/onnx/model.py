@@ -10,7 +10,7 @@ from graphc.errors import FormatError, GraphcError, ShapeError
 from graphc.tensors import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     """An imported graph. Both dicts are by name, in the file's order."""
 

@@ -54,12 +54,14 @@ def is_in_range(indices: Tensor, size: Size) -> bool:
 def gathered_as_view(x: Tensor, indices: Sequence[Tensor], axis: int, caller: str) -> Tensor | None:
     """A gather as a slice, if each of its indices counts up along an axis of its own, in order."""
     shape = indices[0].shape
-    own, loops, last = [1] * len(shape), axes_of(shape), -1
+    own: list[Size] = [1] * len(shape)
+    loops, last = axes_of(shape), -1
     for at, index in enumerate(indices, axis):
         formula = _formula(index.node, loops)
         if formula is None:
             return None
-        start, count = formula, 1
+        start: Size = formula
+        count: Size = 1
         if counted := [
             n for n, loop in enumerate(loops) if isinstance(loop, Dim) and loop in variables(formula)
         ]:

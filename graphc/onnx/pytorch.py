@@ -21,22 +21,29 @@ from graphc.symbolic import Size, dim
 from graphc.tensors.operands import as_axis
 
 
+def _is_option(value: object) -> bool:
+    return isinstance(value, int | float | str | None)
+
+
 class _Flat(torch.nn.Module):
     """Takes tensors in order, and gives every tensor that the module returns. Notes their names."""
 
-    def __init__(self, module: torch.nn.Module, names: list[str]) -> None:
+    def __init__(self, module: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
         super().__init__()
-        self.module, self.names = module, names
+        self.module, self.names = module, list(inputs)
+        self.options = {name: value for name, value in inputs.items() if _is_option(value)}
         parameters = inspect.signature(module.forward).parameters
         takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
         named = [
             name in parameters and parameters[name].kind is not inspect.Parameter.POSITIONAL_ONLY
-            for name in names
+            for name in inputs
         ]
         self.by_name = all(named) or (takes_any and (any(named) or len(parameters) == 1))
 
     def results(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        result = self.module(**dict(zip(self.names, tensors))) if self.by_name else self.module(*tensors)
+        given = iter(tensors)
+        arguments = {name: self.options[name] if name in self.options else next(given) for name in self.names}
+        result = self.module(**arguments) if self.by_name else self.module(*arguments.values())
         return dict(_tensors_in(result, ""))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -46,8 +53,10 @@ class _Flat(torch.nn.Module):
 def _tensors_in(result: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(result, torch.Tensor):
         yield name or "output", result
-    elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
-        for key, item in getattr(result, "_asdict", lambda: result)().items():
+    elif hasattr(result, "_asdict"):
+        yield from _tensors_in(result._asdict(), name)
+    elif isinstance(result, Mapping):
+        for key, item in result.items():
             yield from _tensors_in(item, f"{name}.{key}" if name else str(key))
     elif isinstance(result, list | tuple):
         for at, item in enumerate(result):
@@ -83,20 +92,13 @@ def _dynamic_axes(
     }
 
 
-def _general(example: torch.Tensor, axes: Mapping[int, str]) -> torch.Tensor:
-    """PyTorch takes a size of 1 in an example for a fixed size."""
-    for axis in (axis for axis in axes if example.shape[axis] == 1):
-        example = torch.cat([example, example], axis)
-    return example.clone()  # one tensor given twice would become one input
-
-
 def converted(module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]]) -> Model:
     if not isinstance(module, torch.nn.Module) or not isinstance(inputs, Mapping):
         raise UsageError("from_torch: it takes a torch.nn.Module, and a dict from names to example inputs")
-    examples = {name: torch.as_tensor(value) for name, value in inputs.items()}
+    examples = {name: torch.as_tensor(value) for name, value in inputs.items() if not _is_option(value)}
     axes = _dynamic_axes(examples, dynamic)
-    tensors = tuple(_general(x, axes[name]) for name, x in examples.items())
-    flat = _Flat(module, list(examples))
+    tensors = tuple(x.clone() for x in examples.values())  # one tensor given twice would become one input
+    flat = _Flat(module, inputs)
     with _quietly_evaluating(module), tempfile.TemporaryDirectory() as folder:
         output_names, path = list(flat.results(*tensors)), Path(folder, "model.onnx")
         if not output_names:
@@ -106,7 +108,7 @@ def converted(module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapp
             torch.onnx.export(
                 flat.eval(), tensors, path, input_names=list(examples), dynamic_shapes=(free,), verbose=False
             )
-        except torch.onnx.OnnxExporterError as error:
+        except Exception as error:  # its stages have no error type in common
             reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
             raise UnsupportedError(f"from_torch: PyTorch cannot export this module: {reason}") from error
         source = Source(path)

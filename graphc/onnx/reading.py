@@ -7,9 +7,8 @@ import os
 import re
 from pathlib import Path
 
-import ml_dtypes
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto
 
 from graphc.errors import FormatError, UsageError
@@ -62,7 +61,7 @@ def bits_of(element_type: int) -> int:
     name, dtype = type_name(element_type), numpy_dtype(element_type)
     if dtype in dtypes.ALL or not ("int" in name or "float" in name):
         return 8 * dtype_of(element_type).itemsize
-    return int(ml_dtypes.iinfo(dtype).bits if "int" in name else ml_dtypes.finfo(dtype).bits)
+    return int(re.findall("[0-9]+", name)[0])  # as in int4 and float8e5m2
 
 
 def _what_is_wrong(start: bytes, size: int) -> str:
@@ -107,7 +106,7 @@ class Source:
 
     def _parsed(self, data: bytes, size: int) -> onnx.ModelProto:
         try:
-            model = onnx.ModelProto.FromString(data)
+            model: onnx.ModelProto = onnx.ModelProto.FromString(data)
             # A file that is cut between two fields still parses. The opsets come after the graph.
             if model.graph.output and model.opset_import:
                 return model

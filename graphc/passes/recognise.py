@@ -8,9 +8,10 @@ from graphc.ir.graph import postorder
 from graphc.ir.node import Node
 from graphc.ir.sources import PARAMETER, constant, value_of
 from graphc.ir.structured import MATMUL, MAX, SUM, Reduce
-from graphc.ir.views import BROADCAST, RESHAPE, TRANSPOSE
+from graphc.ir.views import BROADCAST, RELABEL, RESHAPE, TRANSPOSE
 from graphc.passes import recognise_layers
 from graphc.passes.engine import rule, rules_in
+from graphc.symbolic import Size
 from graphc.tensors.activations import SOFTMAX
 from graphc.tensors.attention import ATTENTION, parameter
 from graphc.tensors.core import Tensor
@@ -63,27 +64,32 @@ def _is_plain_product(node: Node) -> bool:
     return len(rows) >= len(inner) == len(columns) == 1
 
 
+def _regroups_batch(node: Node) -> bool:
+    """As where batch and heads are merged for a product and split for a mask, or sizes get other names."""
+    keeps_matrices = (
+        node.op is RESHAPE and len(node.shape) > 1 and node.shape[-2:] == node.inputs[0].shape[-2:]
+    )
+    return keeps_matrices or node.op is RELABEL
+
+
+def _is_score_step(node: Node) -> bool:
+    is_elementwise = isinstance(node.op, ew.Elementwise) and node.op not in (ew.BITCAST, ew.CHECK_INDEX)
+    return is_elementwise or _regroups_batch(node)
+
+
 def _path_to_product(node: Node) -> list[Node] | None:
-    """The elementwise nodes between `node` and the nearest product under it: the product first."""
+    """The steps between `node` and the nearest product under it: the product first."""
     layers = [[node]]
     while layers[-1] and len(layers) <= _MODIFIER_STEPS and not any(map(_is_plain_product, layers[-1])):
-        steps = (
-            x
-            for x in layers[-1]
-            if isinstance(x.op, ew.Elementwise) and x.op not in (ew.BITCAST, ew.CHECK_INDEX)
-        )
+        steps = filter(_is_score_step, layers[-1])
         layers.append(list(dict.fromkeys(source for step in steps for source in step.inputs)))
     product = next(filter(_is_plain_product, layers[-1]), None)
     if product is None:
         return None
-    near = {x for layer in layers[:-1] for x in layer if isinstance(x.op, ew.Elementwise)}
+    near = {x for layer in layers[:-1] for x in layer if _is_score_step(x)}
     path = [product]
     for step in postorder([node], lambda x: x.inputs if x in near else ()):
-        if (
-            step in near
-            and step.op not in (ew.BITCAST, ew.CHECK_INDEX)
-            and not set(path).isdisjoint(step.inputs)
-        ):
+        if step in near and not set(path).isdisjoint(step.inputs):
             path.append(step)
     return path
 
@@ -108,8 +114,9 @@ def _as_modifier(path: list[Node], scale: float) -> tuple[Node, list[Node]]:
         extras.append(constant(scale, working, path[0].shape))
         scalars[path[0]] = (parameter(0, working) * parameter(1, working)).node
     for step in path[1:]:
-        if step.op is ew.ADD and step.inputs[0] in scalars and value_of(step.inputs[1]) == 0:
-            scalars[step] = scalars[step.inputs[0]]  # a mask that hides nothing
+        adds_nothing = step.op is ew.ADD and step.inputs[0] in scalars and value_of(step.inputs[1]) == 0
+        if adds_nothing or _regroups_batch(step):
+            scalars[step] = scalars[step.inputs[0]]
             continue
         for source in step.inputs:
             if source not in scalars:
@@ -132,6 +139,12 @@ def _right_side_for_each_batch(product: Node) -> Tensor:
     return right.broadcast_to(batch + rows[:-1] + inner + columns)
 
 
+def _regrouped(x: Node, *shape: Size) -> Node:
+    """`x` after the same steps as the scores."""
+    x = x if x.shape[-2:] == shape[-2:] else RELABEL(x, shape=x.shape[:-2] + shape[-2:])
+    return x if x.shape == shape else RESHAPE(x, shape=shape)
+
+
 def _is_by_row(condition: Node) -> bool:
     return condition.op is BROADCAST and condition.inputs[0].shape[-1:] in ((), (1,))
 
@@ -143,7 +156,7 @@ def _under_weights(weights: Node) -> tuple[Node, bool, Node | None]:
     """
     zeroes_nan, zeroed_rows = False, None
     while True:
-        if weights.op is ew.CAST and dtypes.is_float(weights.dtype):
+        if (weights.op is ew.CAST and dtypes.is_float(weights.dtype)) or _regroups_batch(weights):
             (weights,) = weights.inputs
             continue
         if weights.op is not ew.WHERE or value_of(weights.inputs[1]) != 0:
@@ -152,7 +165,7 @@ def _under_weights(weights: Node) -> tuple[Node, bool, Node | None]:
         if condition.op is ISNAN and condition.inputs[0] is kept:
             weights, zeroes_nan = kept, True
         elif zeroed_rows is None and _is_by_row(condition):
-            weights, zeroed_rows = kept, condition.inputs[0]
+            weights, zeroed_rows = kept, wrap(condition.inputs[0]).broadcast_to((*kept.shape[:-1], 1)).node
         else:
             return weights, zeroes_nan, zeroed_rows
 
@@ -173,9 +186,16 @@ def recognise_attention(node: Node) -> Node | None:
     (q, q_scale), (keys, k_scale) = map(_unscaled, path[0].inputs)
     modifier, extras = _as_modifier(path, q_scale * k_scale)
     k = _right_side_for_each_batch(path[0].with_inputs((q, keys))).mT.node
+    *batch, rows, columns = node.inputs[0].shape
+    q, k = _regrouped(q, *batch, rows, q.shape[-1]), _regrouped(k, *batch, columns, k.shape[-1])
+    extras = [_regrouped(x, *batch, rows, columns) for x in extras]
     v = _right_side_for_each_batch(node).node
     result = ATTENTION(q, k, v, *extras, modifier=modifier, causal=False, zero_if_masked=zeroes_nan)
-    return result if zeroed_rows is None else where(wrap(zeroed_rows), 0, wrap(result)).node
+    return (
+        result
+        if zeroed_rows is None
+        else where(wrap(_regrouped(zeroed_rows, *batch, rows, 1)), 0, wrap(result)).node
+    )
 
 
 RULES = [*rules_in(list(globals().values())), *recognise_layers.RULES]

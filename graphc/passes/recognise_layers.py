@@ -40,9 +40,7 @@ def _row_mean_of(node: Node) -> Node | None:
 
 
 def _is_square(node: Node | None, x: Node) -> bool:
-    if node is not None and node.op is ew.POW:
-        return node.inputs[0] is x and value_of(node.inputs[1]) == 2
-    return node is not None and node.op is ew.MULTIPLY and node.inputs == (x, x)
+    return node is not None and _polynomial(node, x) == {(2, 0): 1}
 
 
 def _radicand(scale: Node, divides: bool) -> Node | None:
@@ -83,12 +81,14 @@ def recognise_layer_norm(node: Node) -> Node | None:
     return activations.LAYER_NORM(x, *rest, **node.attributes)
 
 
-def _polynomial(node: Node, x: Node, gate: Node, depth: int = 6) -> Polynomial | None:
+def _polynomial(node: Node, x: Node, gate: Node | None = None, depth: int = 8) -> Polynomial | None:
     """`node` multiplied out, if it is a few steps of arithmetic on x, the gate and constants."""
     if node in (x, gate):
         return {(int(node is x), int(node is gate)): 1}
     if node.op is CONSTANT:
         return {(0, 0): float(value_of(node))}
+    if node.op is ew.CAST and dtypes.is_float(node.dtype) and depth:  # a 16-bit power is multiplied out wide
+        return _polynomial(node.inputs[0], x, gate, depth - 1)
     if node.op not in _ARITHMETIC or not depth:
         return None
     left, right = (_polynomial(source, x, gate, depth - 1) for source in node.inputs)

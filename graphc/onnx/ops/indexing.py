@@ -63,12 +63,18 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return apply(GATHER, x, *_elements(x, indices, axis, "GatherElements"), axis=0)
 
 
+def _parts(tuples: Tensor, rank: int) -> list[Tensor]:
+    if not 1 <= tuples.shape[-1] <= rank:
+        raise ShapeError(f"indices of shape {tuples.shape} do not index {rank} axes")
+    return list(tuples.moveaxis(-1, 0))
+
+
 @op("GatherND")
 def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     complaint = f"GatherND: the batch axes of {indices.shape} and {x.shape} differ"
     indices = fit(indices, x.shape[:batch_dims] + indices.shape[batch_dims:], complaint)
     batch = grid(indices.shape[:-1])[:batch_dims]
-    return _gathered(x, [*batch, *indices.moveaxis(-1, 0)], 0, "GatherND")
+    return _gathered(x, [*batch, *_parts(indices, x.ndim - batch_dims)], 0, "GatherND")
 
 
 def _combined_by_runs(table: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
@@ -112,7 +118,7 @@ def scatter_elements(
 
 @op("ScatterND")
 def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return _scatter(x, _all_checked(x, list(indices.moveaxis(-1, 0)), 0, "ScatterND"), updates, reduction)
+    return _scatter(x, _all_checked(x, _parts(indices, x.ndim), 0, "ScatterND"), updates, reduction)
 
 
 @op("TensorScatter")

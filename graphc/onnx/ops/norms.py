@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.elementwise import in_float32
 from graphc.onnx.ops.shapes import along
@@ -11,12 +13,13 @@ from graphc.tensors import Tensor, activations, convolution, maths, shapes
 from graphc.tensors.operands import as_axis, cast, widen
 
 
-def _rows(x: Tensor, axis: int, *affine: Tensor | None) -> list[Tensor | None]:
-    """`x` and its weight and bias, with the axes from `axis` on as one."""
-    axis = as_axis(axis, x.ndim, "the norm")
-    if axis == x.ndim - 1:
-        return [x, *affine]
-    return [None if part is None else part.broadcast_to(x.shape).flatten(axis) for part in (x, *affine)]
+def _over_last_axes(
+    norm: Callable[..., Tensor], axis: int, epsilon: float, x: Tensor, *affine: Tensor | None
+) -> Tensor:
+    parts = [x, *affine]
+    if as_axis(axis, x.ndim, "the norm") < x.ndim - 1:
+        parts = [None if part is None else part.broadcast_to(x.shape).flatten(axis) for part in parts]
+    return norm(*parts, eps=epsilon).reshape(x.shape)
 
 
 @op("LayerNormalization")
@@ -29,7 +32,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
-    result = activations.layer_norm(*_rows(x, axis, scale, bias), eps=epsilon).reshape(x.shape)
+    result = _over_last_axes(activations.layer_norm, axis, epsilon, x, scale, bias)
     axes, wide = range(axis % x.ndim, x.ndim), widen(x)
     statistics = wide.mean(axes, keepdims=True), maths.rsqrt(wide.var(axes, keepdims=True) + epsilon)
     return result, *(cast(statistic, dtype_of(stash_type)) for statistic in statistics)
@@ -39,7 +42,7 @@ def layer_norm(
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    return cast(activations.rms_norm(*_rows(x, axis, scale), eps=epsilon).reshape(x.shape), scale.dtype)
+    return cast(_over_last_axes(activations.rms_norm, axis, epsilon, x, scale), scale.dtype)
 
 
 def _by_channel(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:

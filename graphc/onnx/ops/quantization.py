@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -108,10 +107,9 @@ def _rounded(steps: Tensor, zero: Tensor | int, element_type: int) -> Tensor:
     codes, dtype = cast(steps.round(), dtypes.float32) + zero, numpy_dtype(element_type)
     if dtype in dtypes.ALL:
         return codes.astype(dtype)  # it saturates
-    limits = ml_dtypes.iinfo(dtype)
-    return narrowed(
-        codes.clip(limits.min, limits.max).astype("int8" if limits.min else "uint8"), element_type
-    )
+    count, is_unsigned = 2 ** bits_of(element_type), name.startswith("u")
+    low = 0 if is_unsigned else -count // 2
+    return narrowed(codes.clip(low, low + count - 1).astype("uint8" if is_unsigned else "int8"), element_type)
 
 
 @op("QuantizeLinear")

@@ -17,6 +17,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.structured import GATHER
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
+from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, largest
@@ -25,7 +26,7 @@ from graphc.tensors.operands import apply, as_axes, cast, fit, widen
 
 Tap = tuple[Tensor, Tensor]  # a whole coordinate, as a float, and its weight
 
-_LONGEST_TABLE = 1 << 16
+_LONGEST_TABLE, _LONGEST_REACH = 1 << 16, 256
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda at: (at - 0.5).ceil(),
     "round_prefer_ceil": lambda at: (at + 0.5).floor(),
@@ -38,6 +39,8 @@ def _taps(at: Tensor, mode: str, steepness: float = -0.75, shrink: float = 1) ->
     """The pixels around each coordinate. `shrink` widens the filter against aliasing."""
     radius = chosen("mode", mode, {"linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2})
     reach, taps = math.ceil(radius / shrink), []
+    if reach > _LONGEST_REACH:
+        raise UnsupportedError(f"an antialiasing filter may reach {_LONGEST_REACH} pixels, not {reach}")
     for pixel in (at.floor() + offset for offset in range(1 - reach, reach + 1)):
         gap, a = abs(pixel - at) * shrink, steepness
         near, far = ((a + 2) * gap - (a + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * a

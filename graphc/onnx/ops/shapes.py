@@ -29,7 +29,6 @@ ops(
         "Transpose": lambda x, *, perm: shapes.transpose(x, perm),
         "Concat": lambda *parts, axis: shapes.concat(parts, axis),
         "Unsqueeze": lambda x, axes: shapes.expand_dims(x, folding.numbers(axes, "list of axes")),
-        "Squeeze": lambda x, axes=None: shapes.squeeze(x, folding.numbers(axes, "list of axes") or None),
         "Tile": lambda x, repeats: shapes.tile(x, folding.sizes(repeats, "number of repeats")),
     }
 )
@@ -94,6 +93,16 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         if keys.shape[-2:] == merged.shape[-2:] and wrap(keys).mT.shape == result.shape:
             return wrap(keys).mT
     return result
+
+
+@op("Squeeze")
+def squeeze(x: Tensor, axes: Given = None) -> Tensor:
+    listed = folding.numbers(axes, "list of axes")
+    for size in (size for size in x.shape if not listed and not isinstance(size, int)):
+        x = require(
+            x, 1, "<=", abs(size - 1), f"Squeeze: without axes, {size} may be 1 only if load's dims= says so"
+        )
+    return x.squeeze(listed or None)
 
 
 @op("Flatten")

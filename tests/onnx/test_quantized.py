@@ -1,0 +1,82 @@
+"""Quantized weights match ONNX Runtime, and stay small."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.ir.graph import walk
+from graphc.tensors.quantized import DEQUANTIZE
+
+INNER, COLUMNS = 80, 24
+
+
+def codes(rng, shape, dtype):
+    limits = ml_dtypes.iinfo(dtype)
+    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def feeds(rng):
+    return [{"x": rng.standard_normal((rows, INNER), "float32")} for rows in (1, 9)]
+
+
+def dequantises_in_the_product(model):
+    return any(node.op is DEQUANTIZE for node in walk([gc.onnx.load(model).outputs["y"].node]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(
+    ("attributes", "scales", "product"),
+    [
+        ("", (), "MatMul"),
+        ("<axis=1>", (COLUMNS,), "MatMul"),
+        ("<axis=0, block_size=32>", (3, COLUMNS), "MatMul"),
+        ("<axis=0>", (COLUMNS,), "Gemm<transB=1>"),
+    ],
+)
+def test_dequantized_weights_under_a_product(dtype, attributes, scales, product, parse, agrees, rng):
+    model = parse(
+        f"""(float[n, {INNER}] x) => (float[n, ?] y)
+        {{ w = DequantizeLinear{attributes}(q, s, z) y = {product}(x, w) }}""",
+        q=codes(rng, (INNER, COLUMNS) if product == "MatMul" else (COLUMNS, INNER), dtype),
+        s=rng.random(scales, "float32"),
+        z=codes(rng, scales, dtype),
+    )
+    agrees(model, *feeds(rng))
+    assert dequantises_in_the_product(model)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("zeros", ["", ", z"])
+def test_low_bit_products(bits, zeros, parse, agrees, rng):
+    model = parse(
+        f"""(float[n, {INNER}] x) => (float[n, ?] y)
+        {{ y = com.microsoft.MatMulNBits<K={INNER}, N={COLUMNS}, bits={bits}, block_size=32>
+            (x, q, s{zeros}) }}""",
+        q=codes(rng, (COLUMNS, 3, 4 * bits), np.uint8),
+        s=rng.random(COLUMNS * 3, "float32"),
+        z=codes(rng, (COLUMNS, 3 if bits == 8 else 2), np.uint8),
+    )
+    agrees(model, *feeds(rng))
+    assert dequantises_in_the_product(model)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4, ml_dtypes.uint4])
+def test_activations_saturate_at_their_type(dtype, parse, agrees, rng):
+    text = "(float[n, ?] x) => (float[n, ?] y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
+    agrees(parse(text, s=np.float32(0.01), z=np.ones((), dtype)), *feeds(rng))
+
+
+def test_dynamic_quantization_of_zeros_is_finite(parse, agrees):
+    text = "(float[n] x) => (uint8[n] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    agrees(parse(text), {"x": np.zeros(3, "float32")})
+
+
+def test_onnx_runtimes_simple_fusions(parse, agrees, rng):
+    text = f"""(float[1, n, {INNER}] x) => (float[1, n, ?] y, float[1, n, ?] total) {{
+        a = com.microsoft.BiasGelu(x, u) b = com.microsoft.FastGelu(a) c = com.microsoft.QuickGelu(b)
+        d = com.microsoft.SkipLayerNormalization(c, x, u, v, u)
+        e, "", "", total = com.microsoft.SkipSimplifiedLayerNormalization(d, x, v)
+        y = SimplifiedLayerNormalization(e, u) }}"""
+    model = parse(text, u=rng.random(INNER, "float32"), v=rng.random(INNER, "float32"))
+    agrees(model, {"x": rng.standard_normal((1, 3, INNER), "float32")})
