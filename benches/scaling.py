@@ -61,12 +61,11 @@ def bench(options: argparse.Namespace) -> None:
     table = harness.table("From a model to its first result", "", "layers", "CPU seconds", "MiB")
     ratios = []
     for work, fewer in works.items():
-        costs = []
-        for layers in (fewer, _FACTOR * fewer):
-            case = work, layers, options.device
-            seconds = min(_in_a_new_process(*case, False) for _ in range(options.runs))
-            costs.append(np.array([seconds, _in_a_new_process(*case, True)]))
-            table.add_row(work, f"{layers:,}", f"{costs[-1][0]:.2f}", f"{costs[-1][1]:.1f}")
+        cases = [(work, layers, options.device) for layers in (fewer, _FACTOR * fewer)]
+        rounds = [[_in_a_new_process(*case, False) for case in cases] for _ in range(options.runs)]
+        costs = np.transpose([np.min(rounds, 0), [_in_a_new_process(*case, True) for case in cases]])
+        for (_, layers, _), (seconds, memory) in zip(cases, costs):
+            table.add_row(work, f"{layers:,}", f"{seconds:.2f}", f"{memory:.1f}")
         ratios.append(costs[1] / costs[0])
         table.add_row("", f"{_FACTOR} times", *(f"{ratio:.1f} times" for ratio in ratios[-1]))
     harness.console.print(table)
@@ -77,5 +76,5 @@ def bench(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--layers", type=harness.positive, default=10, help="of the smaller trained model")
-    parser.add_argument("--runs", type=harness.positive, default=2, help="the cheapest counts")
+    parser.add_argument("--runs", type=harness.positive, default=3, help="interleaved; the quickest counts")
     harness.start(bench, parser)
