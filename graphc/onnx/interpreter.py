@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx.shape_inference import InferenceError
 
 from graphc.errors import FormatError, GraphcError, LimitError
 from graphc.ir.node import built_at
@@ -24,6 +25,16 @@ from graphc.tensors import Tensor
 
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 _DEEPEST_NESTING, _MOST_NODES = 64, 1_000_000
+# What an op, or ONNX's own definition of it, raises for inputs or attributes that make no sense.
+_OF_MALFORMED_NODES = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+    InferenceError,
+)
 # Stands for the results of a refused node, so that the walk can go on and find the other refusals.
 REFUSED: Any = object()
 
@@ -144,7 +155,7 @@ class Interpreter:
             pass
         except GraphcError as error:
             raise _Located(type(error)(f"{place}: {error}")) from None
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        except _OF_MALFORMED_NODES as error:
             malformed = FormatError(f"{place} is malformed: {error}")
             malformed.__cause__ = error
             raise _Located(malformed) from None
@@ -176,11 +187,14 @@ class Interpreter:
         expanded = partial(self._expanded, node, schema, inputs, given, frame)
         if lowering is None:
             return expanded()
-        if unknown := sorted(given.keys() - lowering.signature.parameters.keys()):
+        if unknown := sorted(given.keys() - lowering.attributes):
             raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
-        parameters = lowering.signature.parameters
-        values = {key: self._attribute(item, frame) for key, item in attributes.items() if key in parameters}
-        if "call" in parameters:
+        values = {
+            key: self._attribute(item, frame)
+            for key, item in attributes.items()
+            if key in lowering.attributes
+        }
+        if "call" in lowering.attributes:
             values["call"] = Call(schema.since_version if schema else 1, node.output, readers, expanded)
         bound = lowering.signature.bind(*inputs, **values)
         results = lowering.function(*bound.args, **bound.kwargs)

@@ -9,7 +9,7 @@ its schema defines, if it has one.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -40,14 +40,19 @@ class Call:
 class Lowering:
     function: Callable[..., Any]
     signature: inspect.Signature
+    attributes: frozenset[str]
 
 
 OPS: dict[tuple[str, str], Lowering] = {}
 
 
-def op(*names: str, domain: str = "") -> Callable[[Function], Function]:
+def op(*names: str, domain: str = "", also: Iterable[str] = ()) -> Callable[[Function], Function]:
+    """`also` names the attributes that the function takes through `**`."""
+
     def register(function: Function) -> Function:
-        OPS.update({(domain, name): Lowering(function, inspect.signature(function)) for name in names})
+        signature = inspect.signature(function)
+        lowering = Lowering(function, signature, frozenset({*signature.parameters, *also}))
+        OPS.update({(domain, name): lowering for name in names})
         return function
 
     return register

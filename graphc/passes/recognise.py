@@ -145,6 +145,23 @@ def _regrouped(x: Node, *shape: Size) -> Node:
     return x if x.shape == shape else RESHAPE(x, shape=shape)
 
 
+def _unflattened(weights: Node) -> Node:
+    """A softmax over rows without the reshapes around it, which ONNX's opset converter adds."""
+    if (
+        weights.op is RESHAPE
+        and (softmax := weights.inputs[0]).op is SOFTMAX
+        and softmax["axes"] == (len(softmax.shape) - 1,)
+    ):
+        (flat,) = softmax.inputs
+        if (
+            flat.op is RESHAPE
+            and flat.inputs[0].shape == weights.shape
+            and flat.shape[-1:] == weights.shape[-1:]
+        ):
+            return SOFTMAX(flat.inputs[0], axes=(len(weights.shape) - 1,))
+    return weights
+
+
 def _is_by_row(condition: Node) -> bool:
     return condition.op is BROADCAST and condition.inputs[0].shape[-1:] in ((), (1,))
 
@@ -156,6 +173,7 @@ def _under_weights(weights: Node) -> tuple[Node, bool, Node | None]:
     """
     zeroes_nan, zeroed_rows = False, None
     while True:
+        weights = _unflattened(weights)
         if (weights.op is ew.CAST and dtypes.is_float(weights.dtype)) or _regroups_batch(weights):
             (weights,) = weights.inputs
             continue

@@ -72,6 +72,26 @@ def test_dynamic_quantization_of_zeros_is_finite(parse, agrees):
     agrees(parse(text), {"x": np.zeros(3, "float32")})
 
 
+def test_onnx_runtimes_quantized_ops(parse, agrees, rng):
+    text = """(uint8[n, 6, 3, 3] x) => (uint8[n, ?] y, float[n, ?] real, uint8[n, ?, ?, ?] b) {
+        a = com.microsoft.QLinearAdd(x, s, z, x, t, z, t, z)
+        b = com.microsoft.QLinearMul(a, s, z, x, s, z, t, z)
+        c = com.microsoft.QLinearGlobalAveragePool(b, t, z, t, z) d = Flatten(c)
+        y = com.microsoft.QGemm<transB=1>(d, s, z, w, each, zeros, bias, t, z)
+        real = com.microsoft.QGemm<transB=1, alpha=0.5>(d, s, z, w, each, zeros) }"""
+    weight = codes(rng, (4, 6), np.int8) // 2  # with all 8 bits, ONNX Runtime saturates on some CPUs
+    scalars = {"s": np.float32(0.0213), "t": np.float32(0.0571), "z": np.uint8(120)}
+    columns = {
+        "each": rng.random(4, "float32") / 50,
+        "zeros": np.zeros(4, "int8"),
+        "bias": np.arange(4, dtype="int32") * 900,
+    }
+    agrees(
+        parse(text, w=weight, **scalars, **columns),
+        {"x": codes(rng, (2, 6, 3, 3), np.uint8)},
+    )
+
+
 def test_onnx_runtimes_simple_fusions(parse, agrees, rng):
     text = f"""(float[1, n, {INNER}] x) => (float[1, n, ?] y, float[1, n, ?] total) {{
         a = com.microsoft.BiasGelu(x, u) b = com.microsoft.FastGelu(a) c = com.microsoft.QuickGelu(b)

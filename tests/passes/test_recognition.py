@@ -56,6 +56,7 @@ ATTENTIONS = [
     lambda x, mask: without_nan(gc.softmax((x * 0.6) @ (x.mT * 0.6) + mask)) @ x,
     lambda x, mask: gc.where(mask.max(-1, keepdims=True) == -math.inf, 0, gc.softmax(x @ x.mT + mask)) @ x,
     lambda x, mask: gc.softmax(x @ (x * 0.5).mT + 0.0) @ x,
+    lambda x, mask: gc.softmax((x @ x.mT).reshape(-1, 5)).reshape(*x.shape[:3], 5) @ x,
     merged_heads,
 ]
 

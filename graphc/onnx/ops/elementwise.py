@@ -16,7 +16,7 @@ Unary = Callable[[Tensor], Tensor]
 
 
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An op of several steps rounds to 16 bits only at its end. Integers pass through floats."""
+    """An op of several steps rounds to 16 bits only at its end."""
 
     @functools.wraps(function)
     def wide(x: Tensor, *rest: Tensor, **attributes: object) -> Tensor:
@@ -71,7 +71,6 @@ _DERIVED: dict[str, Unary] = {
     "Asinh": _asinh,
     "Acosh": lambda x: _large_or(x, maths.log1p(x - 1 + maths.sqrt(x - 1) * maths.sqrt(x + 1))),
     "Atanh": lambda x: _with_sign_of(x, maths.log1p(2 * abs(x) / (1 - abs(x))) / 2),
-    "Erf": maths.erf,
 }
 ops({name: in_float32(function) for name, function in _DERIVED.items()})
 ops(
@@ -90,6 +89,7 @@ ops(
         "Sin": maths.sin,
         "Cos": maths.cos,
         "Tanh": maths.tanh,
+        "Erf": lambda x: cast(maths.erf(x), x.dtype),
         "IsNaN": maths.isnan,
         "Add": maths.add,
         "Sub": maths.subtract,

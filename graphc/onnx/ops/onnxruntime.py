@@ -1,4 +1,4 @@
-"""ONNX Runtime's own ops that published models often use: low-bit products, and its simpler fusions."""
+"""ONNX Runtime's own ops that published models often use: quantized ones, and its simpler fusions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import partial
 from graphc.ir import dtypes
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops import norms, quantization
+from graphc.onnx.reading import element_type_of
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, activations, quantized
@@ -53,6 +54,33 @@ def skip_rms_norm(
 ) -> tuple[Tensor, ...]:
     total = _biased(x + skip, bias)
     return _with_sum(activations.rms_norm(total, scale, eps=epsilon), total, call)
+
+
+def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return (x.astype(scale.dtype) - (0 if zero is None else zero.reshape(()))) * scale.reshape(())
+
+
+def _like(x: Tensor, result: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    return quantization.quantize(result, scale, zero, output_dtype=element_type_of(x))
+
+
+contributed("QLinearAdd")(lambda *given: _like(given[0], _real(*given[:3]) + _real(*given[3:6]), *given[6:]))
+contributed("QLinearMul")(lambda *given: _like(given[0], _real(*given[:3]) * _real(*given[3:6]), *given[6:]))
+
+
+@contributed("QLinearGlobalAveragePool")
+def quantized_mean(x: Tensor, scale: Tensor, zero: Tensor, *result: Tensor, channels_last: int = 0) -> Tensor:
+    space = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
+    return _like(x, _real(x, scale, zero).mean(space, keepdims=True), *result)
+
+
+@contributed("QGemm")
+def quantized_gemm(*given: Tensor, alpha: float = 1, transA: int = 0, transB: int = 0) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero = given[:6]
+    bias, scale, zero = (*given[6:], None, None, None)[:3]
+    totals = quantization.integer_product(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    result = _biased(totals, bias) * (a_scale * b_scale * alpha)
+    return result if scale is None else quantization.quantize(result, scale, zero)
 
 
 @contributed("MatMulNBits")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto
 
@@ -10,7 +12,7 @@ from graphc.ir.dtypes import DType
 from graphc.onnx import folding
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
-from graphc.onnx.ops.windows import Ints, Windows, correlated
+from graphc.onnx.ops.windows import PLACEMENT, convolve
 from graphc.onnx.reading import bits_of, dtype_of, element_type_of, narrowed, numpy_dtype, type_name
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
@@ -28,7 +30,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     return shapes.repeat(parameter, block_size, axis)[(slice(None),) * axis + (slice(x.shape[axis]),)]
 
 
-def centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
     wide = cast(x, dtypes.float32 if dtypes.is_float(x.dtype) else dtypes.int32)
     return wide if zero is None else wide - cast(_spread(zero, x, axis, block_size), wide.dtype)
 
@@ -96,7 +98,7 @@ def dequantize(
     weight = None if inner is None else _as_product_weight(x, scale, zero, inner, block_size, dtype)
     if weight is not None:
         return weight
-    steps = cast(centred(x, zero, axis, block_size), dtypes.float32)
+    steps = cast(_centred(x, zero, axis, block_size), dtypes.float32)
     return cast(steps * cast(_spread(scale, x, axis, block_size), dtypes.float32), dtype)
 
 
@@ -143,10 +145,10 @@ def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def integer_product(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
+    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
 
 
-@op("ConvInteger")
+@op("ConvInteger", also=PLACEMENT)
 def integer_convolution(
     x: Tensor,
     weight: Tensor,
@@ -154,14 +156,9 @@ def integer_convolution(
     weight_zero: Tensor | None = None,
     *,
     group: int,
-    kernel_shape: Ints,
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
-    auto_pad: str,
+    **placement: Any,
 ) -> Tensor:
-    where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    return correlated(centred(x, x_zero, 1), centred(weight, weight_zero, 0), None, group, where)
+    return convolve(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), group=group, **placement)
 
 
 def _requantized(totals: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -176,13 +173,10 @@ def quantized_product(*inputs: Tensor) -> Tensor:
     return _requantized(totals, _spread(a_scale, a, -2), _spread(b_scale, b, -1), scale, zero)
 
 
-@op("QLinearConv")
-def quantized_convolution(
-    *inputs: Tensor, group: int, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
-) -> Tensor:
+@op("QLinearConv", also=PLACEMENT)
+def quantized_convolution(*inputs: Tensor, group: int, **placement: Any) -> Tensor:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
-    where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    totals = correlated(
-        centred(x, x_zero, 1), centred(weight, weight_zero, 0), next(iter(bias), None), group, where
+    totals = convolve(
+        _centred(x, x_zero, 1), _centred(weight, weight_zero, 0), *bias, group=group, **placement
     )
     return _requantized(totals, x_scale, _spread(weight_scale, totals, 1), scale, zero)

@@ -19,6 +19,7 @@ from graphc.tensors.operands import cast, fit, widen
 from graphc.tensors.reductions import reduce
 
 Ints = Sequence[int] | None
+PLACEMENT = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")
 
 
 class Windows:
@@ -71,28 +72,15 @@ class Windows:
         return starts[:, None] + creation.iota(self.taps[axis]) * self.gaps[axis]
 
 
-def correlated(x: Tensor, weight: Tensor, bias: Tensor | None, group: int, where: Windows) -> Tensor:
+@op("Conv", also=PLACEMENT)
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int, **placement: Any
+) -> Tensor:
     complaint = f"the weight {weight.shape} in {group} groups does not fit the input {x.shape}"
     x = fit(x, shapes.replaced(x.shape, 1, weight.shape[1] * group), complaint)
+    where = Windows(x.shape[2:], **placement | {"kernel_shape": weight.shape[2:]})
     result = convolution.correlate(where.of(x, 0), weight, group)
     return cast(result if bias is None else result + bias, x.dtype).moveaxis(-1, 1)
-
-
-@op("Conv")
-def convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    group: int,
-    kernel_shape: Ints,
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
-    auto_pad: str,
-) -> Tensor:
-    where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    return correlated(x, weight, bias, group, where)
 
 
 def _spread(x: Tensor, axis: int, step: int) -> Tensor:
@@ -113,26 +101,23 @@ def _transposed(x: Tensor, weight: Tensor, group: int, where: Windows) -> Tensor
         x = _spread(x, axis, step)
     grouped = weight.reshape(shapes.replaced(weight.shape, 0, group, weight.shape[0] // group))
     flipped = grouped.swapaxes(1, 2).flatten(0, 1).flip(where.axes)
-    full = Windows(x.shape[2:], where.taps, None, where.gaps, [int(reach) - 1 for reach in where.reaches] * 2)
-    return correlated(x, flipped, None, group, full)
+    pads = [reach - 1 for reach in where.reaches] * 2
+    return convolve(x, flipped, group=group, dilations=where.gaps, pads=pads)
 
 
-@op("ConvTranspose")
+@op("ConvTranspose", also=PLACEMENT)
 def convolve_transposed(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     group: int,
-    kernel_shape: Ints,
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
     auto_pad: str,
     output_padding: Ints,
     output_shape: Ints,
+    **placement: Any,
 ) -> Tensor:
-    where = Windows(x.shape[2:], weight.shape[2:], strides, dilations, pads)
+    where = Windows(x.shape[2:], **placement | {"kernel_shape": weight.shape[2:]})
     result = _transposed(x, weight, group, where)
     for at, (before, after) in enumerate(where.padding):
         axis, have = at + 2, result.shape[at + 2]
@@ -173,20 +158,9 @@ def _flat_places(where: Windows, counts: Shape, column_major: bool = False) -> t
     )
 
 
-@op("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Ints,
-    pads: Ints,
-    auto_pad: str,
-    dilations: Ints = None,
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-    call: Call,
-) -> tuple[Tensor, ...]:
-    where = Windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@op("MaxPool", also=PLACEMENT)
+def max_pool(x: Tensor, *, storage_order: int = 0, call: Call, **placement: Any) -> tuple[Tensor, ...]:
+    where = Windows(x.shape[2:], **placement)
     windows = where.of(x, dtypes.limits(x.dtype)[0])
     top = reduce(MAX, windows, where.axes, False)
     if not call.uses(1):
@@ -199,19 +173,9 @@ def max_pool(
     return top, images * product(where.space) + within
 
 
-@op("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Ints,
-    pads: Ints,
-    auto_pad: str,
-    count_include_pad: int,
-    dilations: Ints = None,
-    ceil_mode: int = 0,
-) -> Tensor:
-    where = Windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@op("AveragePool", also=PLACEMENT)
+def average_pool(x: Tensor, *, count_include_pad: int, **placement: Any) -> Tensor:
+    where = Windows(x.shape[2:], **placement)
     totals = where.of(widen(x), 0).sum(where.axes)
     counts: Any = 1
     for at, (size, padding, margins) in enumerate(zip(where.space, where.padding, where.margins)):
@@ -226,19 +190,9 @@ def average_pool(
     return cast(totals / counts, x.dtype)
 
 
-@op("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    p: int,
-    kernel_shape: Sequence[int],
-    strides: Ints,
-    pads: Ints,
-    auto_pad: str,
-    dilations: Ints = None,
-    ceil_mode: int = 0,
-) -> Tensor:
-    where = Windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@op("LpPool", also=PLACEMENT)
+def lp_pool(x: Tensor, *, p: int, **placement: Any) -> Tensor:
+    where = Windows(x.shape[2:], **placement)
     return cast(where.of(abs(widen(x)) ** p, 0).sum(where.axes) ** (1 / p), x.dtype)
 
 
