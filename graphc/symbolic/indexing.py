@@ -28,7 +28,9 @@ def ravel(index: Index, shape: Shape) -> Size:
 def unravel(offset: Size, shape: Shape) -> Index:
     """The index at a row-major position."""
     if 0 in shape:
-        return (0,) * len(shape)
+        # No such element exists. With the empty loop's variable in it, no load is lifted out of that loop.
+        last = max(at for at, size in enumerate(shape) if size == 0)
+        return tuple(offset if at == last else 0 for at in range(len(shape)))
     index = []
     for size in reversed(shape[1:]):
         index.append(offset % size)

@@ -86,3 +86,10 @@ def test_a_bad_index_still_stops_the_updates():
 def test_the_environment_turns_it_on():
     script = "from graphc.backends import checked; assert checked.enabled"
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"GRAPHC_CHECKED": "1"}, check=True)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0), (2, 0, 3)])
+def test_no_load_is_lifted_out_of_an_empty_sum(shape):
+    rows, empty = gc.input("rows", (4, 0)), gc.input("empty", shape)
+    program = gc.compile([rows @ empty.reshape(0), (rows * empty.reshape(1, 0)).sum(1)])
+    assert np.array(program(rows=np.ones((4, 0)), empty=np.ones(shape))).tolist() == [[0] * 4] * 2

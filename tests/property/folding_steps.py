@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -180,7 +181,7 @@ def attention(g, x):
 
 def attend(g, q, k, v, mask, copies):
     """`copies` query heads share each head of `k` and `v`."""
-    causal, scale = g.chance(0.4), g.choice([None, 0.5])
+    causal, scale, stored = g.chance(0.4), g.choice([None, 0.5]), q.dtype
 
     def meaning(q, k, v, *masks):
         if copies > 1:
@@ -192,6 +193,10 @@ def attend(g, q, k, v, mask, copies):
             scores = masked(scores, mask)
         sees_nothing = (scores.wide == -np.inf).all(-1, keepdims=True)
         weights = bounded.where(sees_nothing, exact(np.zeros((), q.dtype)), bounded.softmax(scores, (-1,)))
+        if g.has_tensor_cores and stored.itemsize == 2:  # they take the weights in 16 bits
+            info = ml_dtypes.finfo(stored)
+            rounding = weights.magnitude * float(info.eps) + float(info.smallest_subnormal)
+            weights = weights._replace(slack=weights.slack + rounding)
         return bounded.matmul(weights, v)
 
     source = f"gc.attention({q}, {k}, {v}, {mask}, causal={causal}, scale={scale})"

@@ -20,6 +20,7 @@ from tests.property.bounded import Bounded, is_float
 from tests.property.builder import Value, need
 
 SUMS = {structured.SUM, structured.MATMUL, structured.CUMSUM, structured.SCATTER}
+EXTREMES = {structured.MAX, structured.MIN}
 EXACT = {
     ew.NEGATIVE, ew.ABS, ew.FLOOR, ew.CEIL, ew.ROUND, ew.MAXIMUM, ew.MINIMUM, ew.WHERE, ew.BITCAST, ew.COPY,
     ew.STOP_GRADIENT,
@@ -32,6 +33,18 @@ def ancestors(value):
     return postorder([value], lambda value: [x for x in value.operands if isinstance(x, Value)])
 
 
+def same(array):
+    return array
+
+
+def has_near_ties(node, terms, extremes):
+    """Where a function saturates, its last bit decides which of very many terms share the gradient."""
+    if not is_float(node.dtype) or node.dtype.itemsize == 2:
+        return False
+    gaps = np.abs(terms / np.expand_dims(extremes, node["axes"]) - 1)
+    return ((gaps > 0) & (gaps < 8 * np.finfo(node.dtype).eps)).any()
+
+
 class Interpreter:
     def __init__(self, g, tensor):
         runner = gc.compile(tensor, "reference", optimize=False)._runner
@@ -39,7 +52,7 @@ class Interpreter:
         leaves = {value.tensor.node: value for value in g.values if not value.operands}
         self.g, self.order, self.leaves = g, walk([self.root]), [leaves[node] for node in runner.trace.leaves]
 
-    def __call__(self, run, disturb=lambda array: array, moved=None):
+    def __call__(self, run, disturb=same, moved=None):
         sizes, values = Evaluator(self.g.sizes[run]), {}
         for node in self.order:
             if node.op is ARGUMENT:
@@ -49,6 +62,7 @@ class Interpreter:
             need(sizes(node.size) <= 10 * self.g.most_elements)
             inputs = [values[source] for source in node.inputs]
             result = node.op.evaluate(node, list(map(disturb, inputs)) if node.op in SUMS else inputs, sizes)
+            need(node.op not in EXTREMES or disturb is not same or not has_near_ties(node, inputs[0], result))
             rounds = isinstance(node.op, ew.Elementwise) and node.op not in EXACT
             values[node] = disturb(result) if rounds or node.op in (*SUMS, structured.PROD) else result
         return np.array(values[self.root])

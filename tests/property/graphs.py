@@ -21,8 +21,9 @@ STEPS = pointwise_steps.STEPS | moving_steps.STEPS | folding_steps.STEPS | {grad
 class RandomGraph(Builder):
     """The graph of one seed. It has `outputs`, and `updates` from leaves to their new values."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_tensor_cores=False):
         super().__init__(seed)
+        self.has_tensor_cores = has_tensor_cores
         self.number, self.steps_taken, self.updates = seed, [], {}
         with np.errstate(all="ignore"):
             if self.chance(0.2):
@@ -107,7 +108,7 @@ def problem_with(seed, device, patience):
     faulthandler.enable()
     faulthandler.dump_traceback_later(patience, exit=True)
     try:
-        graph = RandomGraph(seed)
+        graph = RandomGraph(seed, device.startswith("opencl"))
         for optimize in (True, False) if seed % 5 == 0 else (True,):
             graph.check(device, optimize)
     except Exception:

@@ -34,7 +34,7 @@ def cases():
 
 @pytest.mark.parametrize(("seed", "device", "optimize"), cases())
 def test_a_random_graph_equals_numpy(seed, device, optimize):
-    graph_of(seed).check(device, optimize)
+    (graph_of(seed, True) if device == "opencl" else graph_of(seed)).check(device, optimize)
 
 
 def test_the_quick_graphs_take_every_kind_of_step():

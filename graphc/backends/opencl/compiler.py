@@ -71,6 +71,7 @@ class Compiler:
         self._context, self._hardware = context, hardware
         self._options = [
             "-cl-std=CL1.2",
+            "-w",  # NVIDIA's compiler counts its warnings on the user's stderr
             *["-DON_A_CPU"] * (not hardware.is_gpu),
             *["-cl-fp32-correctly-rounded-divide-sqrt"] * hardware.rounds_correctly,
         ]
