@@ -78,7 +78,8 @@ def convolve(
 ) -> Tensor:
     complaint = f"the weight {weight.shape} in {group} groups does not fit the input {x.shape}"
     x = fit(x, shapes.replaced(x.shape, 1, weight.shape[1] * group), complaint)
-    where = Windows(x.shape[2:], **placement | {"kernel_shape": weight.shape[2:]})
+    placement["kernel_shape"] = weight.shape[2:]
+    where = Windows(x.shape[2:], **placement)
     result = convolution.correlate(where.of(x, 0), weight, group)
     return cast(result if bias is None else result + bias, x.dtype).moveaxis(-1, 1)
 
@@ -117,7 +118,8 @@ def convolve_transposed(
     output_shape: Ints,
     **placement: Any,
 ) -> Tensor:
-    where = Windows(x.shape[2:], **placement | {"kernel_shape": weight.shape[2:]})
+    placement["kernel_shape"] = weight.shape[2:]
+    where = Windows(x.shape[2:], **placement)
     result = _transposed(x, weight, group, where)
     for at, (before, after) in enumerate(where.padding):
         axis, have = at + 2, result.shape[at + 2]
