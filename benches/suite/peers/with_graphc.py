@@ -70,9 +70,10 @@ def _quantized(weight: gc.Tensor) -> gc.Tensor:
 def forms(work: Work, options: Namespace) -> Forms:
     layers = [{name: gc.Parameter(weight) for name, weight in layer.items()} for layer in work.layers()]
     calls: list[Any] = work.calls()
-    if not work.from_host:
+    from_host = work.from_host or options.device == "cpu"  # where arrays are on the device already
+    if not from_host:
         calls = [{name: gc.tensor(x).realize(device=options.device) for name, x in calls[0].items()}]
-    to_host = work.from_host or work.read_back
+    to_host = from_host or work.read_back
 
     def compiled(graph: gc.Tensor, threads: int = options.threads) -> gc.Program:
         return gc.compile(graph, options.device, threads=threads)
