@@ -16,10 +16,8 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 def is_permitted() -> bool:
     """Linux keeps the registers off until a process asks for them."""
-    return (
-        sys.platform == "linux"
-        and ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
-    )
+    request = _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def _run(k: Builder, name: str, *operands: Value) -> None:
@@ -39,13 +37,13 @@ def release(k: Builder) -> None:
 
 
 @cache
-def multiply_tile(instruction: str, a_row: int) -> Function:
+def multiply_tile(instruction: str, a_row: int, c_row: int) -> Function:
     """As `routines.multiply_tile`, in words. It always writes 32 rows, and the depth is a multiple of 16."""
-    k = Builder(f"multiply_tile_{instruction}_{a_row}")
+    k = Builder(f"multiply_tile_{instruction}_{a_row}_{c_row}")
     a, b, c = (k.parameter(dtypes.uint32, pointer=True) for _ in range(3))
     depth, add, _, fetch, fetch_step = (k.parameter(dtypes.int64) for _ in range(5))
     register, width = [k.constant(number, dtypes.uint8) for number in range(8)], 2 * SIDE
-    corners = [row * SIDE * width + column * SIDE for row in range(2) for column in range(2)]
+    corners = [row * SIDE * c_row + column * SIDE for row in range(2) for column in range(2)]
 
     def move(name: str, number: int, pointer: Value, offset: Operand, row: int) -> None:
         _run(k, name, register[number], k.advance(pointer, offset), k.index(4 * row))
@@ -54,7 +52,7 @@ def multiply_tile(instruction: str, a_row: int) -> Function:
         with k.when(add.equals(0)):
             _run(k, "tilezero", register[number])
         with k.when(add.differs(0)):
-            move("tileloadd64", number, c, corner, width)
+            move("tileloadd64", number, c, corner, c_row)
     with k.loop(0, depth, SIDE) as step:
         for half in range(2):
             move("tileloadd64", 4 + half, a, step + half * SIDE * a_row, a_row)
@@ -64,5 +62,5 @@ def multiply_tile(instruction: str, a_row: int) -> Function:
         with k.loop(0, fetch_step * (SIDE // 4), SIDE) as line:
             k.statement("prefetch", b, fetch + step // 4 * fetch_step + line, level=2)
     for number, corner in enumerate(corners):
-        move("tilestored64", number, c, corner, width)
+        move("tilestored64", number, c, corner, c_row)
     return k.function

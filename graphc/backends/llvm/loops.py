@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphc.backends.llvm.packing import pack, row_major
+from graphc.backends.llvm.rows import reduce_rows
 from graphc.backends.llvm.template import (
     Lowered,
     Partition,
@@ -14,11 +15,11 @@ from graphc.backends.llvm.template import (
     Template,
     block_of,
     contiguity,
+    cost_of,
     fetch_ahead,
     lanes_for,
     steps,
     sweep,
-    vectors,
 )
 from graphc.codegen import serial
 from graphc.codegen.conversions import in_memory
@@ -26,7 +27,6 @@ from graphc.codegen.folds import Accumulator, fold_passes
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
-from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, Axes, Loops, Serial, Sort, extent, loads_in
@@ -45,7 +45,6 @@ from graphc.symbolic import (
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
 _TASKS_FOR_EACH_THREAD = 4
-_BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64
 _SHORT = 64  # so few terms need no wider total
 _UNROLLED = 27  # terms, such as a small window's
 _SHORT_RUN = 2048  # a last axis that is never shared between tasks
@@ -53,13 +52,9 @@ _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 _TURNED_TILE = 64
 
 
-def _cost(nodes: Sequence[Node]) -> int:
-    return sum(node.op.cost if isinstance(node.op, Elementwise) else 1 for node in nodes)
-
-
 def _partition(kernel: Loops | Serial | Sort, pieces: Size, multiple: int, for_each_thread: int) -> Partition:
     """Deals out `pieces` equal parts of the kernel's work, in multiples."""
-    cost = 32 * isinstance(kernel, Sort) + _cost(kernel.nodes)
+    cost = 32 * isinstance(kernel, Sort) + cost_of(kernel.nodes)
     steps = extent(kernel.outer) * substitute(extent(kernel.inner), dict.fromkeys(kernel.outer, 0))
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int]:
@@ -85,43 +80,6 @@ def _own_rows(
     return rows, _partition(kernel, count, multiple, for_each_thread)
 
 
-def _along_row(
-    row: Scope, axes: Axes, lanes: int, needs: Sequence[Node], body: Callable[[Scope], None]
-) -> None:
-    """`body` on every inner index: in vectors along the last axis, or with one lane under the row's own."""
-    row.hoist(needs)
-    with serial.every_index(row, axes if lanes == 1 else axes[:-1]) as line:
-        if lanes == 1:
-            body(line)
-        else:
-            vectors(
-                line,
-                axes[-1],
-                row.k.index(0),
-                line.size(axes[-1].extent),
-                lanes,
-                lambda scope, _: body(scope),
-            )
-
-
-def _fold_along(row: Scope, folds: Sequence[Node], axes: Axes, lanes: int) -> list[Accumulator]:
-    """Term i goes to lane i % lanes of block i // _BLOCK, whatever the row's length."""
-    k, last = row.k, axes[-1]
-    totals = [Accumulator(k, fold, 1, dtypes.float64) for fold in folds]
-    row.hoist(folds)
-    with serial.every_index(row, axes[:-1]) as line, k.loop(0, line.size(last.extent), _BLOCK) as first:
-        partials = [Accumulator(k, fold, lanes) for fold in folds]
-
-        def add_terms(scope: Scope, _: Value) -> None:
-            for fold, partial in zip(folds, partials):
-                partial.add(scope.spread(fold.inputs[0]), scope.mask)
-
-        vectors(line, last, first, k.minimum(_BLOCK, line.size(last.extent) - first), lanes, add_terms)
-        for total, partial in zip(totals, partials):
-            total.add(partial.across_lanes())
-    return totals
-
-
 def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumulator]:
     wide = None if at_most(extent(axes), _SHORT) else dtypes.float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
@@ -141,21 +99,18 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
 
 def _is_few(terms: Size, folds: Sequence[Node]) -> bool:
     """Whether to unroll them, which lets their addresses and guards rise out of the loops around."""
-    return isinstance(terms, int) and 0 < terms <= _UNROLLED and _cost(walk(folds)) <= _UNROLLED * 2
+    return isinstance(terms, int) and 0 < terms <= _UNROLLED and cost_of(walk(folds)) <= _UNROLLED * 2
 
 
-def _reduce_row(row: Scope, kernel: Loops, lanes: int) -> None:
+def _reduce_row(row: Scope, kernel: Loops) -> None:
+    """Its terms one after the other, under the row's own lanes."""
     for folds in fold_passes(kernel):
-        totals = (
-            _fold_along(row, folds, kernel.inner, lanes)
-            if lanes > 1
-            else _fold_in_order(row, folds, kernel.inner)
-        )
+        totals = _fold_in_order(row, folds, kernel.inner)
         row.known.update((fold, total.result()) for fold, total in zip(folds, totals))
     if whole := [store for store in kernel.stores if not store.per_row]:
-        _along_row(
-            row, kernel.inner, lanes, [store.value for store in whole], lambda scope: scope.store(whole)
-        )
+        row.hoist([store.value for store in whole])
+        with serial.every_index(row, kernel.inner) as step:
+            step.store(whole)
     row.store([store for store in kernel.stores if store.per_row])
 
 
@@ -237,7 +192,7 @@ def _in_turned_tiles(template: Template, kernel: Loops, across: Dim, loads: Sequ
             def finish(element: Scope, at: Value) -> None:
                 for load, block in zip(loads, blocks):
                     element.known[load] = k.load(k.advance(block.data, row * block.stride), at, lanes)
-                _reduce_row(element, kernel, 1)
+                _reduce_row(element, kernel)
 
             sweep(row_scope, columns, lanes, finish)
     return template.finish(_partition(kernel, extent(tiles), 1, _TASKS_FOR_EACH_THREAD))
@@ -249,8 +204,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     suits_vectors = is_long and contiguity(kernel.roots, inner) >= contiguity(kernel.roots, outer)
     if kernel.is_ragged or (passes and suits_vectors):
         rows, partition = _own_rows(template, kernel, 1)
-        with steps(template.scope, rows) as (row, _):
-            _reduce_row(row, kernel, lanes_for(inner, most))
+        reduce_rows(template, kernel, rows, lanes_for(inner, most))
         return template.finish(partition)
     only_folds = len(passes) == 1 and all(store.per_row for store in kernel.stores)
     if only_folds and not at_most(extent(kernel.inner), _SHORT) and not at_most(outer.extent, most):
@@ -259,7 +213,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         return _in_turned_tiles(template, kernel, *turned)
     rows, partition = _own_rows(template, kernel, most)
     needs = [store.value for store in kernel.stores]
-    sweep(template.scope, rows, lanes_for(outer, most), lambda row, _: _reduce_row(row, kernel, 1), needs)
+    sweep(template.scope, rows, lanes_for(outer, most), lambda row, _: _reduce_row(row, kernel), needs)
     return template.finish(partition)
 
 

@@ -6,15 +6,13 @@ by panel. Each tile's epilogue follows the tile at once, so its loads and stores
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, block_sizes
 from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.packing import pack, row_major
-from graphc.backends.llvm.right_sides import STRIP, RowMajor, right_side
+from graphc.backends.llvm.right_sides import STRIP, SUMS_STRIDE, RowMajor, right_side
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -89,7 +87,7 @@ class _Product:
         self.left = row_major(template, self.operand.dtype, SLAB + 2 * self.width, self.block)._replace(
             majors=SLAB
         )
-        self.sums = template.scratch(dtype, SLAB * (MOST_COLUMNS + STRIP))  # as [panel, row, column]
+        self.sums = template.scratch(dtype, SLAB * SUMS_STRIDE)
         self.in_place = _stride_in_place(kernel, template.host)
         self.stride = self.left.stride if self.in_place is None else self.in_place
         a_row = self.stride // self.steps_in_a_word
@@ -111,66 +109,64 @@ class _Product:
         """The epilogue of one tile."""
         k, stores = self.k, self.epilogue.stores
         rows = Span(self.epilogue.rows, self.rows.start + first_row, height)
-        values = [store.value for store in stores]
+        columns, values = replace(columns, axes=self.epilogue.columns), [store.value for store in stores]
         places = loads_in([*values, *(store.place for store in stores)])
         by_row = [place for place in places if not variables(place["offset"]).isdisjoint(rows.axes)]
 
         def finish(lanes: Scope, at: Value) -> None:
             lanes.hoist(values)
-            with steps(lanes, rows) as (row_scope, row):
-                row_scope.with_result(k.load(sums, row * self.width + at, self.width)).store(stores)
-                fetch_ahead(row_scope, by_row, self.epilogue.columns[-1], self.width)
+            with steps(lanes, rows) as (scope, row):
+                scope.with_result(k.load(k.advance(sums, row * SUMS_STRIDE), at, self.width)).store(stores)
+                fetch_ahead(scope, by_row, columns.axes[-1], self.width)
 
-        scope = self.template.scope.at_offset(self.epilogue.batch, self.batch)
-        sweep(scope, replace(columns, axes=self.epilogue.columns), self.width, finish, values)
+        batch = self.template.scope.at_offset(self.epilogue.batch, self.batch)
+        sweep(batch, columns, self.width, finish, values)
+
+    def _left_block(self, slab: Span, done: Value) -> tuple[Value, Span]:
+        """Where a block of the slab is, and its steps."""
+        k, kernel, first = self.k, self.kernel, slab.start + done
+        inner = Span(kernel.inner, first, k.minimum(self.block, self.depth - first))
+        if self.in_place is None:
+            return k.advance(self.left.data, done // self.block * self.rows.count * self.stride), inner
+        corner = self.scope.at({kernel.rows[0]: self.rows.start, kernel.inner[0]: first})
+        return k.advance(corner.buffers[kernel.left["slot"]], corner.size(kernel.left["offset"])), inner
+
+    def _absorb(self, left: Value, inner: Span, strip: Span, slab: Span, sums: Value) -> None:
+        """Add a block of steps to a strip's sums, and finish them if it is the last."""
+        k, right = self.k, self.right
+        panel = right.panels(inner, strip, slab)
+        with k.loop(0, strip.count, right.panel_columns) as along:
+            columns = Span(
+                strip.axes, strip.start + along, k.minimum(right.panel_columns, strip.count - along)
+            )
+            multiply = panel(columns, along)
+            with right.tiles() as (row, height):
+                tile = k.advance(sums, along + row * SUMS_STRIDE)
+                multiply(k.advance(left, row * self.stride), tile, height)
+                with k.when(inner.start + self.block >= self.depth):
+                    self._finish(row, height, columns, tile)
 
     def run(self) -> None:
-        k, kernel, right, rows = self.k, self.kernel, self.right, self.rows.count
+        k, right, columns = self.k, self.right, self.columns
         # At least one round, so that an empty sum gives zeros.
-        depth, slab_steps = k.maximum(self.depth, 1), k.index(SLAB) // rows * self.block
-        held_rows = (
-            rows
-            if right.tile_rows == self.template.host.tile_rows
-            else rows + right.tile_rows - 1 & -right.tile_rows
-        )
-        with right.in_use(), k.loop(0, depth, slab_steps) as slab_start:
-            slab = Span(kernel.inner, slab_start, k.minimum(slab_steps, depth - slab_start))
-
-            @contextmanager
-            def blocks() -> Iterator[tuple[Value, Span]]:
-                with k.loop(0, slab.count, self.block) as done:
-                    left = k.advance(self.left.data, done // self.block * rows * self.left.stride)
-                    if self.in_place is not None:
-                        corner = self.scope.at(
-                            {kernel.rows[0]: self.rows.start, kernel.inner[0]: slab_start + done}
-                        )
-                        left = k.advance(
-                            corner.buffers[kernel.left["slot"]], corner.size(kernel.left["offset"])
-                        )
-                    yield (
-                        left,
-                        Span(
-                            kernel.inner,
-                            slab_start + done,
-                            k.minimum(self.block, self.depth - slab_start - done),
-                        ),
-                    )
-
+        depth, slab_steps = k.maximum(self.depth, 1), k.index(SLAB) // self.rows.count * self.block
+        with right.in_use(), k.loop(0, depth, slab_steps) as start:
+            slab = Span(self.kernel.inner, start, k.minimum(slab_steps, depth - start))
             if self.in_place is None:
-                with blocks() as (left, inner):
-                    self._pack(left, inner)
-            with k.loop(0, self.columns.count, right.strip_columns) as first, blocks() as (left, inner):
-                count = k.minimum(right.strip_columns, self.columns.count - first)
-                strip = Span(kernel.columns, self.columns.start + first, count)
-                with (
-                    right.panels(inner, strip, slab) as (columns, along, multiply),
-                    right.tiles() as (row, height),
-                ):
-                    column = k.select(depth > slab_steps, first, 0) + along
-                    sums = k.advance(self.sums, column * held_rows + row * self.width)
-                    multiply(k.advance(left, row * self.stride), sums, height)
-                    with k.when(inner.start + self.block >= self.depth):
-                        self._finish(row, height, columns, sums)
+                with k.loop(0, slab.count, self.block) as done:
+                    self._pack(*self._left_block(slab, done))
+            with (
+                k.loop(0, columns.count, right.strip_columns) as first,
+                k.loop(0, slab.count, self.block) as done,
+            ):
+                count = k.minimum(right.strip_columns, columns.count - first)
+                sums = k.advance(self.sums, k.select(depth > slab_steps, first, 0))
+                self._absorb(
+                    *self._left_block(slab, done),
+                    Span(columns.axes, columns.start + first, count),
+                    slab,
+                    sums,
+                )
 
 
 def lower(template: Template, kernel: Product) -> Lowered:
@@ -193,7 +189,7 @@ def lower(template: Template, kernel: Product) -> Lowered:
             return 0, 1, 1
         if m == 1 and wants_long_runs:
             share = round_up(ceil_div(n, ceil_div(threads, batches)), STRIP)
-            breadth = min(share, SLAB * MOST_COLUMNS)
+            breadth = min(share, SLAB * MOST_COLUMNS - STRIP)
             return batches * ceil_div(n, breadth), 1, breadth
         tile = (rows_at_once, width) if m > 1 else (1, STREAMS * width)
         is_streamed = kernel.right is None and not (isinstance(kernel.layout, Codes) and m > 1)

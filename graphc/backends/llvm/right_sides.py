@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from graphc.backends.llvm import amx, codes, routines
+from graphc.backends.llvm.blocking import MOST_COLUMNS
 from graphc.backends.llvm.packing import Block, in_panels, pack
 from graphc.backends.llvm.template import Span, Template, contiguity, steps, sweep
 from graphc.codegen.loop_ir import Value
@@ -17,13 +18,14 @@ from graphc.schedule.dots import Dots
 from graphc.schedule.kernels import Product, extent
 from graphc.schedule.panels import DEPTH, STREAMS, Codes, streams_for
 
+SUMS_STRIDE = MOST_COLUMNS + 16  # a little more, so that the rows spread over the caches' sets
 STRIP = 128  # columns that are packed together
 _LONE_STRIP, _LONE_STEPS = 2048, 8
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
 Multiply = Callable[[Value, Value, Value], None]
-# Some columns, how far along their strip they start, and how to multiply by them.
-Panel = tuple[Span, Value, Multiply]
+# The same, for a panel's columns and how far along their strip they start.
+Panels = Callable[[Span, Value], Multiply]
 # What every routine takes first: a, b, c, the depth, and whether to add.
 _Call = tuple[Value, Value, Value, Value, Value]
 
@@ -40,7 +42,7 @@ class RightSide:
         self.a_row, self.tile_rows = a_row, self.host.tile_rows
         # One routine serves every stride, where there are registers for a pointer to each row.
         self._a_row = (a_row,) if self.host.has_row_pointers else ()
-        self.strides = routines.Strides(None if self._a_row else a_row, 1, self.width)
+        self.strides = routines.Strides(None if self._a_row else a_row, 1, SUMS_STRIDE)
         self.is_lone = scope.size(extent(kernel.rows)).equals(1)
 
     @property
@@ -58,19 +60,18 @@ class RightSide:
     def tiles(self) -> AbstractContextManager[tuple[Value, Value]]:
         return routines.tiles(self.k, self.host, self.rows.count)
 
-    @contextmanager
-    def panels(self, inner: Span, strip: Span, slab: Span) -> Iterator[Panel]:
-        """A loop over the strip, for one block of the slab's steps."""
+    def panels(self, inner: Span, strip: Span, slab: Span) -> Panels:
+        """Get a strip ready, for one block of the slab's steps."""
         k, value = self.k, self.kernel.right
         assert value
         right = in_panels(self.template, value.dtype, DEPTH, STRIP)
         self._pack(value, inner, strip, right)
-        with k.loop(0, strip.count, self.panel_columns) as first:
-            columns = Span(
-                strip.axes, strip.start + first, k.minimum(self.panel_columns, strip.count - first)
-            )
-            b = k.advance(right.data, first // self.width * right.panel_stride)
-            yield columns, first, self._by(value.dtype, b, k.index(right.panel_stride), inner, columns, None)
+
+        def panel(columns: Span, along: Value) -> Multiply:
+            b = k.advance(right.data, along // self.width * right.panel_stride)
+            return self._by(value.dtype, b, k.index(right.panel_stride), inner, columns, None)
+
+        return panel
 
     def _by(
         self, kind: routines.Kind, b: Value, stride: Value, inner: Span, columns: Span, ahead: Value | None
@@ -85,7 +86,7 @@ class RightSide:
             shared = a, b, c, words, inner.start
             if isinstance(kind, Dots) and kind.words_at_once > 1:
                 k.call(
-                    amx.multiply_tile(kind.instruction, self.a_row),
+                    amx.multiply_tile(kind.instruction, self.a_row, SUMS_STRIDE),
                     *shared,
                     height,
                     fetched.get(),
@@ -180,18 +181,20 @@ class Weight(RightSide):
         place = (self.batch * streams + number % streams) * length + number // streams
         return place * size, self.k.index(size * length if streams > 1 else size)
 
-    @contextmanager
-    def panels(self, inner: Span, strip: Span, slab: Span) -> Iterator[Panel]:
-        k, kernel, (start, stride) = self.k, self.kernel, self._place(strip.start)
+    def panels(self, inner: Span, strip: Span, slab: Span) -> Panels:
+        return lambda columns, _: self._panel(inner, columns, slab)
+
+    def _panel(self, inner: Span, columns: Span, slab: Span) -> Multiply:
+        k, kernel, (start, stride) = self.k, self.kernel, self._place(columns.start)
         assert kernel.packed is not None
         here = start + inner.start // self.steps_in_a_word * self.width
         next_panel = (
-            self._place(strip.start + self.width)[0] + slab.start // self.steps_in_a_word * self.width
+            self._place(columns.start + self.width)[0] + slab.start // self.steps_in_a_word * self.width
         )
         ends_slab = inner.start + inner.count >= slab.start + slab.count
         ahead = k.select(ends_slab, next_panel - here, DEPTH * self.width)
         kind = kernel.layout if isinstance(kernel.layout, Dots) else kernel.slots[kernel.packed]
-        yield strip, k.index(0), self._by(kind, k.advance(self._weight, here), stride, inner, strip, ahead)
+        return self._by(kind, k.advance(self._weight, here), stride, inner, columns, ahead)
 
 
 class NarrowWeight(Weight):
@@ -230,10 +233,9 @@ class QuantisedWeight(Weight):
         super().__init__(*arguments)
         self._codes = layout
 
-    @contextmanager
-    def panels(self, inner: Span, strip: Span, slab: Span) -> Iterator[Panel]:
+    def _panel(self, inner: Span, columns: Span, slab: Span) -> Multiply:
         k, host, width, layout = self.k, self.host, self.width, self._codes
-        start, stride = self._place(strip.start)
+        start, stride = self._place(columns.start)
         panel, widened = k.advance(self._weight, start), self.template.scratch(dtypes.float32, DEPTH * width)
         with k.when(~self.is_lone):
             k.call(codes.widen(host, layout), panel, inner.start, inner.count, widened)
@@ -241,7 +243,7 @@ class QuantisedWeight(Weight):
         def multiply(a: Value, c: Value, height: Value) -> None:
             with k.when(self.is_lone):
                 row = codes.multiply_row(host, layout)
-                k.call(row, panel, inner.start, inner.count, a, c, self._panels_in(strip), stride)
+                k.call(row, panel, inner.start, inner.count, a, c, self._panels_in(columns), stride)
             with k.when(~self.is_lone), k.loop(0, inner.count, layout.run) as start:
                 step, count = inner.start + start, k.minimum(layout.run, inner.count - start)
                 operands = k.advance(a, start), k.advance(widened, start * width), c
@@ -256,7 +258,7 @@ class QuantisedWeight(Weight):
                     scales,
                 )
 
-        yield strip, k.index(0), multiply
+        return multiply
 
 
 def right_side(

@@ -17,6 +17,7 @@ from graphc.codegen.loop_ir import Function, Operand, Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.ir.elementwise import Elementwise
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Kernel, extent, loads_in
 from graphc.symbolic import Dim, Evaluator, linear_in, round_up
@@ -158,3 +159,8 @@ def contiguity(roots: Sequence[Node], axis: Dim) -> int:
     """How much better the accesses under `roots` go as vectors along `axis` than lane by lane."""
     strides = [linear_in(load["offset"], axis) for load in loads_in(roots)]
     return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)
+
+
+def cost_of(nodes: Iterable[Node]) -> int:
+    """In additions."""
+    return sum(node.op.cost if isinstance(node.op, Elementwise) else 1 for node in nodes)

@@ -183,3 +183,16 @@ def test_depthwise_convolutions_are_right_at_their_borders(tiles, guarded, rng, 
     y = gc.conv2d(gc.input("x", ("n", "h", "w", channels)).moveaxis(3, 1), weight, None, *options)
     wide = torch.tensor(image).double().movedim(3, 1), torch.tensor(weight).double()
     assert close(torch.conv2d(*wide, None, *options).movedim(1, 3), gc.compile(y.moveaxis(1, 3))(x=image))
+
+
+def test_a_softmax_is_right_whether_or_not_its_exponentials_are_kept(guarded, rng):
+    program = gc.compile(gc.softmax(gc.input("x", ("m", "n"))))
+    for n in (5, 2**15, 2**15 + 3):
+        x = rng.standard_normal((3, n), "float32")
+        assert close(torch.tensor(x).double().softmax(-1), program(x=x))
+
+
+def test_rows_that_are_summed_side_by_side_update_their_totals_once(guarded, rng):
+    x, totals = rng.integers(-9, 9, (13, 4100)).astype("float32"), gc.tensor(np.ones(13, "float32"))
+    gc.compile((), updates={totals: totals + gc.input("x", (13, "n")).sum(1)}, threads=2)(x=x)
+    np.testing.assert_array_equal(totals.numpy(), 1 + x.sum(1))

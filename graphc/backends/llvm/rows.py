@@ -1,0 +1,119 @@
+"""Reductions along contiguous rows, in vectors, with the work before and after them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from graphc.backends.llvm.template import Span, Template, cost_of, fetch_ahead, steps, vectors
+from graphc.codegen import serial
+from graphc.codegen.folds import Accumulator, fold_passes
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Axes, Loops, extent
+from graphc.schedule.panels import STREAMS
+from graphc.symbolic import at_most
+
+_BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64
+_CHEAP, _COSTLY = 6, 12  # in additions
+_KEPT = 1 << 15  # the longest row whose costly terms are kept for its stores
+
+
+def _fold_along(
+    rows: Sequence[Scope], folds: Sequence[Node], axes: Axes, lanes: int, also: Callable[[Scope], None]
+) -> None:
+    """Term i goes to lane i % lanes of block i // _BLOCK, whatever the row's length. Rows go side by side."""
+    k, last, work = rows[0].k, axes[-1], [(row, fold) for row in rows for fold in folds]
+    totals = [Accumulator(k, fold, 1, dtypes.float64) for _, fold in work]
+    for row in rows:
+        row.hoist(folds)
+    with serial.every_index(rows[0], axes[:-1]) as line, k.loop(0, line.size(last.extent), _BLOCK) as first:
+        partials = [Accumulator(k, fold, lanes) for _, fold in work]
+
+        def add_terms(lead: Scope, _: Value) -> None:
+            place = {variable: lead.bound[variable] for variable in axes}
+            scopes = [lead, *(row.at(place).along(last, place[last], lanes, lead.mask) for row in rows[1:])]
+            for block, (scope, fold) in zip(partials, itertools.product(scopes, folds)):
+                block.add(scope.spread(fold.inputs[0]), scope.mask)
+            also(lead)
+
+        vectors(line, last, first, k.minimum(_BLOCK, line.size(last.extent) - first), lanes, add_terms)
+        for total, block in zip(totals, partials):
+            total.add(block.across_lanes())
+    for (row, fold), total in zip(work, totals):
+        row.known[fold] = total.result()
+
+
+def _side_by_side(template: Template, kernel: Loops, rows: Span, folds: Sequence[Node], lanes: int) -> None:
+    """Cheap folds wait for memory, which gives more to several long streams than to one."""
+    k, apart = template.k, (rows.count + STREAMS - 1) // STREAMS
+    with k.loop(0, apart) as first:
+        numbers = [first + apart * stream for stream in range(STREAMS)]
+        scopes = [
+            template.scope.at_offset(rows.axes, rows.start + k.minimum(at, rows.count - 1)) for at in numbers
+        ]
+        _fold_along(scopes, folds, kernel.inner, lanes, lambda _: None)
+        for number, scope in zip(numbers, scopes):
+            with k.when(number < rows.count):
+                scope.at().store(kernel.stores)
+
+
+def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> None:
+    k, last, passes = template.k, kernel.inner[-1], fold_passes(kernel)
+    whole = [store for store in kernel.stores if not store.per_row]
+    values = [store.value for store in whole]
+    # A softmax's exponentials, say.
+    terms = (
+        [term for fold in passes[-1] for term in fold.inputs if term in walk(values, stop=passes[-1])]
+        if passes
+        else []
+    )
+    is_one_run = len(kernel.inner) == 1 and not kernel.is_ragged
+    costly = [
+        term for term in terms if is_one_run and isinstance(term.op, Elementwise) and term.op.cost >= _COSTLY
+    ]
+    kept = {term: template.scratch(term.dtype, _KEPT + lanes) for term in costly}
+    fits = row.size(last.extent) <= _KEPT
+
+    def meanwhile(number: int, scope: Scope) -> None:
+        """Only the first pass reads memory, so the later ones fetch what is needed next."""
+        if number and number == len(passes) - 1:
+            fetch_ahead(scope, [store.place for store in whole], last, 0)
+        for term, memory in kept.items() if number == len(passes) - 1 else ():
+            k.store(memory, k.select(fits, scope.bound[last], 0), scope.spread(term))
+
+    def finish(scope: Scope, at: Value) -> None:
+        for term, memory in kept.items():
+            value = k.variable(k.load(memory, k.select(fits, at, 0), lanes))
+            if not at_most(last.extent, _KEPT):
+                with k.when(~fits):
+                    value.set(scope.at().spread(term))
+            scope.known[term] = value.get()
+        scope.store(whole)
+        fetch_ahead(scope, [fold.inputs[0] for folds in passes[:1] for fold in folds], kernel.outer[-1], 1)
+
+    for number, folds in enumerate(passes):
+        _fold_along([row], folds, kernel.inner, lanes, partial(meanwhile, number))
+    if whole:
+        row.hoist(values)
+        with serial.every_index(row, kernel.inner[:-1]) as line:
+            vectors(line, last, k.index(0), line.size(last.extent), lanes, finish)
+    row.store([store for store in kernel.stores if store.per_row])
+
+
+def reduce_rows(template: Template, kernel: Loops, rows: Span, lanes: int) -> None:
+    passes = fold_passes(kernel)
+    only_folds = len(passes) == 1 and all(store.per_row for store in kernel.stores) and not kernel.is_ragged
+    is_small = at_most(extent(kernel.outer), 2 * STREAMS) or at_most(
+        extent(kernel.outer + kernel.inner), _KEPT
+    )
+    if only_folds and not is_small and cost_of(walk(passes[0])) <= _CHEAP:
+        _side_by_side(template, kernel, rows, passes[0], lanes)
+    else:
+        with steps(template.scope, rows) as (row, _):
+            _in_passes(template, kernel, row, lanes)
