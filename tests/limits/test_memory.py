@@ -126,7 +126,7 @@ def test_requirements_are_checked_before_weights_are_prepared():
 
 
 def test_a_result_keeps_its_block_for_as_long_as_any_view_lives():
-    program = gc.compile(gc.input("x", ()) + gc.zeros(100_000))
+    program = gc.compile(gc.input("x", ()) + gc.zeros(300_000))
     first = program(x=1)
     address, view = first.ctypes.data, first[5:]
     del first

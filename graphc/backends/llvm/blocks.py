@@ -10,13 +10,15 @@ from contextlib import suppress
 import numpy as np
 
 from graphc.backends import host_memory
+from graphc.backends.llvm.template import LINE
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array, DType
 from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
 
-SMALL_RESULT = 64 << 10  # bytes; below this, NumPy's own allocation is the quicker
+SMALL_RESULT = 1 << 20  # bytes; below this, NumPy's own allocation is the quicker
+_WORTH_ALIGNING = 32 << 10
 _HUGE_PAGE = 2 << 20
 
 # An array object's first field is its data's address. `array.ctypes.data` costs as much as a small run.
@@ -25,6 +27,15 @@ _WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 def address_of(array: Array) -> int:
     return _WORDS[id(array) >> 3]  # type: ignore[no-any-return]
+
+
+def small_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
+    # Vectors that straddle cache lines cost more than aligning does, except in the smallest arrays.
+    if nbytes < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    host_memory.require(nbytes, "a result")
+    memory = np.empty(nbytes + LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % LINE)
 
 
 class Block:

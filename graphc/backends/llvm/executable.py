@@ -11,7 +11,7 @@ import numpy as np
 
 from graphc.backends import checked
 from graphc.backends.interface import Outcome, Pause, Timing
-from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of
+from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of, small_result
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import MOST_THREADS, the_pool, usable_cores
 from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
@@ -67,7 +67,9 @@ class SizedTable:
         arena, *blocks = BLOCKS.for_run(self._arena_bytes, self._large_results, f"the run{self._sizes.place}")
         blocks.reverse()
         return arena, [
-            np.empty(shape, dtype) if size < SMALL_RESULT else BLOCKS.lend(blocks.pop(), shape, dtype, size)
+            small_result(shape, dtype, size)
+            if size < SMALL_RESULT
+            else BLOCKS.lend(blocks.pop(), shape, dtype, size)
             for shape, dtype, size in self._results
         ]
 
@@ -83,7 +85,7 @@ class SizedTable:
         if checked.enabled and timings is None:
             return checked.run(executable.plan, self._sizes, HOST, kept, fed, fetch, self._trial, pause)
         if not self._large_results and (arena := BLOCKS.arena(self._arena_bytes)):
-            results = [np.empty(shape, dtype) for shape, dtype, _ in self._results]
+            results = [small_result(*result) for result in self._results]
         else:
             arena, results = self._allocate()
         bases, layout, pool = type(template).from_buffer_copy(template), executable.layout, executable.pool
