@@ -78,7 +78,7 @@ class Codes:
         return self.group if DEPTH % self.group == 0 else DEPTH
 
     def rows(self, steps: Size) -> Size:
-        return round_up(steps, self.group) // self.group * self.group_rows
+        return round_up(steps, self.group) // self.group * self.group_rows + 1  # loads reach into it
 
 
 def with_codes(matmul: Node, width: int) -> Node | None:
@@ -103,4 +103,6 @@ def with_codes(matmul: Node, width: int) -> Node | None:
     signed = cast(codes ^ (0x80 if layout.bits == 8 else 0x88), dtypes.uint32).reshape(columns, groups, -1, 4)
     words = signed[..., 0] | signed[..., 1] << 8 | signed[..., 2] << 16 | signed[..., 3] << 24
     rows = shapes.concat([*(part[..., None] for part in header), words.bitcast(weight.dtype)], -1)
-    return with_packed(matmul, dealt(shapes.flatten(rows, 1).T[None], width), layout)
+    return with_packed(
+        matmul, dealt(shapes.pad(shapes.flatten(rows, 1), [(0, 0), (0, 1)]).T[None], width), layout
+    )

@@ -44,16 +44,18 @@ class _Reader:
     def centred(self, panel: Value, header: Value, byte: Value, column: int) -> Iterator[Value]:
         """The codes in one byte of each word, less their zeros, as if they stood at the word's top."""
         k, bits = self.k, self._codes.bits
-        # A load that starts early brings the byte to the top of each lane, and saves a shift.
-        early = k.advance(k.advance(k.pure("as_pointer", panel, dtype=dtypes.uint8, pointer=True), byte), -3)
-        words = k.load(k.pure("as_pointer", early, dtype=dtypes.int32, pointer=True), column, self.lanes)
-        for shift in reversed(range(0, 8, bits)):
-            top = k.convert(words << shift & -1 << 32 - bits, dtypes.float32)
-            yield (
-                top - k.load(panel, header + (self.width + column), self.lanes)
-                if self._codes.has_zeros
-                else top
-            )
+        start = k.advance(k.pure("as_pointer", panel, dtype=dtypes.uint8, pointer=True), byte)
+
+        def words(offset: int) -> Value:
+            pointer = k.pure("as_pointer", k.advance(start, offset), dtype=dtypes.int32, pointer=True)
+            return k.load(pointer, column, self.lanes)
+
+        # Loads between words bring the byte to a lane's bottom or top, where one step sets a code apart.
+        for code in range(8 // bits):
+            is_low = bits == 4 and not code
+            top = k.convert(words(0) << 28 if is_low else words(-3) & -1 << 32 - bits, dtypes.float32)
+            zeros = self._codes.has_zeros
+            yield top - k.load(panel, header + (self.width + column), self.lanes) if zeros else top
 
 
 def header_of(codes: Codes, step: Value, width: int) -> Value:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphc.backends.llvm.template import Span, Template, cost_of, fetch_ahead, steps, vectors
 from graphc.codegen import serial
+from graphc.codegen.builder import Builder
 from graphc.codegen.folds import Accumulator, fold_passes
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -15,6 +17,7 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.ir.structured import MAX, MIN
 from graphc.schedule.kernels import Axes, Loops, extent
 from graphc.schedule.panels import STREAMS
 from graphc.symbolic import at_most
@@ -22,6 +25,31 @@ from graphc.symbolic import at_most
 _BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64
 _CHEAP, _COSTLY = 6, 12  # in additions
 _KEPT = 1 << 15  # the longest row whose costly terms are kept for its stores
+
+
+class _Extreme(Accumulator):
+    """A float maximum or minimum that notes NaN on the side, so that each step waits for one instruction."""
+
+    def __init__(self, k: Builder, fold: Node, lanes: int) -> None:
+        super().__init__(k, fold, lanes)
+        self._pick = k.maximum if fold["reduce"] is MAX else k.minimum
+        self._bits = dtypes.signed(fold.dtype)
+        self._saw_nan = k.variable(k.constant(0, self._bits, lanes))
+
+    def add(self, term: Value, mask: Value | None = None) -> None:
+        k, before = self._k, self.running.get()
+        term = term if mask is None else k.select(mask, term, before)
+        self.running.set(self._pick(term, before))
+        self._saw_nan.set(self._saw_nan.get() | -k.convert(term.differs(term), self._bits))
+
+    def across_lanes(self) -> Value:
+        k = self._k
+        return k.select(k.any(self._saw_nan.get() < 0), math.nan, super().across_lanes())
+
+
+def _accumulator(k: Builder, fold: Node, lanes: int) -> Accumulator:
+    is_extreme = fold["reduce"] in (MAX, MIN) and fold.dtype.kind == "f"
+    return (_Extreme if is_extreme else Accumulator)(k, fold, lanes)
 
 
 def _fold_along(
@@ -33,7 +61,7 @@ def _fold_along(
     for row in rows:
         row.hoist(folds)
     with serial.every_index(rows[0], axes[:-1]) as line, k.loop(0, line.size(last.extent), _BLOCK) as first:
-        partials = [Accumulator(k, fold, lanes) for _, fold in work]
+        partials = [_accumulator(k, fold, lanes) for _, fold in work]
 
         def add_terms(lead: Scope, _: Value) -> None:
             place = {variable: lead.bound[variable] for variable in axes}
