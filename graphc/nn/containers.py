@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, overload
 
@@ -15,7 +16,9 @@ class _Ordered(Module):
         return [(name, value) for name, value in vars(self).items() if isinstance(value, Module)]
 
     def append(self, module: Module) -> Self:
-        self.add_module(str(len(self)), module)
+        # A slice keeps its children's names, so the next position's name may be taken.
+        names = map(str, itertools.count(len(self)))
+        self.add_module(next(name for name in names if name not in vars(self)), module)
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -32,8 +33,11 @@ def _swapped(value: Any, leaves: Mapping[Tensor, Tensor]) -> Any:
     if not any(isinstance(item, Tensor) and item in leaves for _, item in _unpacked("", value)):
         return value
     if isinstance(value, dict):
-        return {key: _swapped(item, leaves) for key, item in value.items()}
-    return type(value)(_swapped(item, leaves) for item in value)
+        changed = copy.copy(value)
+        changed.update({key: _swapped(item, leaves) for key, item in value.items()})
+        return changed
+    rebuild = getattr(value, "_make", type(value))  # a named tuple's constructor takes its items one by one
+    return rebuild(_swapped(item, leaves) for item in value)
 
 
 def _first_names(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -182,9 +186,14 @@ class Module:
 
     def apply(self, function: Callable[[Module], object]) -> Self:
         """Call `function` on every module, children first."""
-        for child in self.children():
-            child.apply(function)
-        function(self)
+
+        def visit(module: Module, above: tuple[Module, ...]) -> None:
+            if module not in above:
+                for child in module.children():
+                    visit(child, (*above, module))
+                function(module)
+
+        visit(self, ())
         return self
 
     def extra_repr(self) -> str:

@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import numpy as np
@@ -127,6 +128,25 @@ def test_layers_in_plain_containers_are_found_and_parents_are_not_followed():
     dtypes = {name: leaf.dtype for name, leaf in model.astype("float16").state_dict().items()}
     assert dtypes == {"blocks.1.gain": gc.float16, "blocks.0.weight": gc.float16}
     assert "(owner): ..." in repr(model)
+    seen = []
+    model.apply(seen.append)
+    assert seen == [model.blocks[0], model]
+
+
+def test_astype_keeps_the_kind_of_a_container():
+    model, pair = nn.Module(), collections.namedtuple("Pair", "gain shift")
+    model.pair = pair(gc.Parameter([1.0]), gc.Parameter([0.0]))
+    model.table = collections.defaultdict(list, gain=model.pair.gain)
+    model.astype("float16")
+    assert model.pair.shift.dtype == gc.float16
+    assert model.table["gain"] is model.pair.gain
+    assert model.table["other"] == []
+
+
+def test_append_replaces_no_layer_whatever_their_names():
+    first, second, third, added = (nn.ReLU() for _ in range(4))
+    assert list(nn.Sequential(first, second, third)[1:].append(added)) == [second, third, added]
+    assert list(nn.Sequential({"1": first}).append(added)) == [first, added]
 
 
 def test_containers_behave_as_lists():
