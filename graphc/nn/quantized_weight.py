@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any
+
 from graphc.errors import UsageError
 from graphc.ir.dtypes import DType
 from graphc.tensors import Tensor
@@ -22,6 +25,13 @@ class QuantizedWeight(Tensor):
     @property
     def storage(self) -> Storage:
         raise UsageError("a quantized weight can be neither written nor trained; do that before quantize")
+
+    def __reduce__(self) -> tuple[type[QuantizedWeight], tuple[Any, ...]]:
+        return QuantizedWeight, (self.codes, self.scales, self.bits, self.shape[1], self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedWeight:
+        """Unlike other formulas it has leaves of its own, which a copied model must not share."""
+        return QuantizedWeight(*copy.deepcopy(self.__reduce__()[1], memo))
 
     def state(self, name: str) -> list[tuple[str, Tensor]]:
         """The leaves as they are stored. Shapes alone would not always tell 4 bits from 8."""

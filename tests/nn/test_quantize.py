@@ -1,4 +1,6 @@
+import copy
 import gc as garbage
+import pickle
 import weakref
 from pathlib import Path
 
@@ -203,3 +205,16 @@ def test_a_weight_that_is_not_finite_is_named_and_nothing_changes(value):
 def test_a_mistake_is_named(call, message):
     with pytest.raises(gc.GraphcError, match=message):
         call()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_keeps_ties_and_has_codes_of_its_own(copied):
+    model = nn.ModuleList([nn.Embedding(3, 40), nn.Linear(40, 3)])
+    model[1].weight = model[0].weight
+    before = nn.quantize(model, 4)[0].weight.numpy(device="reference")
+    twin = copied(model)
+    assert twin[1].weight is twin[0].weight
+    np.testing.assert_array_equal(twin[0].weight.numpy(device="reference"), before)
+    twin.load_state_dict({name: np.zeros_like(leaf) for name, leaf in twin.state_dict().items()})
+    assert not twin[0].weight.numpy(device="reference").any()
+    np.testing.assert_array_equal(model[0].weight.numpy(device="reference"), before)
