@@ -7,7 +7,7 @@ from graphc.autodiff.rules import RULES
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER, MAX
-from graphc.symbolic import Shape, at_most
+from graphc.symbolic import at_most
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import iota
 from graphc.tensors.indexing import checked, pick_along
@@ -21,6 +21,7 @@ from graphc.tensors.operands import (
     composite,
     fit,
     promoted,
+    stretch,
     widen,
 )
 from graphc.tensors.reductions import reduce
@@ -41,8 +42,13 @@ def _alike(input: Operand, target: Operand, op: str) -> tuple[Tensor, Tensor]:
     return x, fit(y, x.shape, f"{op}: the input has shape {x.shape}, but the target has shape {y.shape}")
 
 
-def _without(shape: Shape, axis: int) -> Shape:
-    return shape[:axis] + shape[axis + 1 :]
+def _weighted(terms: Tensor, weight: Operand | None, op: str) -> Tensor:
+    """The weight may repeat to fill the terms, but never the terms to fill the weight."""
+    if weight is None:
+        return terms
+    terms, weight = promoted(op, terms, weight)
+    complaint = f"{op}: a weight of shape {weight.shape} does not fit the input {terms.shape}"
+    return terms * stretch(weight, terms.shape, complaint)
 
 
 def _class_axis(logits: Tensor, target: Tensor) -> int:
@@ -50,7 +56,7 @@ def _class_axis(logits: Tensor, target: Tensor) -> int:
     last = logits.ndim - 1
     if last < 2:
         return last
-    fitting = [axis for axis in (1, last) if target.shape in (_without(logits.shape, axis), logits.shape)]
+    fitting = [at for at in (1, last) if target.shape in (shapes.replaced(logits.shape, at), logits.shape)]
     if len(fitting) == 2:
         raise ShapeError(
             f"cross_entropy: with logits {logits.shape} and a target {target.shape}, the classes "
@@ -112,7 +118,9 @@ def cross_entropy(
     are_probabilities = dtypes.is_float(target.dtype) and target.ndim == logits.ndim
     if not are_probabilities and not dtypes.is_integer(target.dtype):
         raise DTypeError(f"{op}: labels must be integers, not {target.dtype}")
-    target = fit(target, logits.shape if are_probabilities else _without(logits.shape, axis), complaint)
+    target = fit(
+        target, logits.shape if are_probabilities else shapes.replaced(logits.shape, axis), complaint
+    )
     logits, classes = shapes.moveaxis(logits, axis, -1), logits.shape[axis]
     if weight is not None:
         weight = cast(as_tensor(weight, op), logits.dtype)
@@ -173,7 +181,7 @@ def binary_cross_entropy(
     """`-(target * log(input) + (1 - target) * log(1 - input))`, for probabilities. No log is below -100."""
     op = "binary_cross_entropy"
     losses = apply(BINARY_SURPRISE, *_alike(input, target, op))
-    return _reduced(losses if weight is None else losses * weight, reduction, op)
+    return _reduced(_weighted(losses, weight, op), reduction, op)
 
 
 def binary_cross_entropy_with_logits(
@@ -190,5 +198,5 @@ def binary_cross_entropy_with_logits(
     # One test picks both halves, so that the slope is right at 0 too.
     above, below = maths.where(x > 0, x, 0), maths.where(x > 0, 0, x)
     tail = maths.log1p(maths.exp(below - above))
-    losses = (y if pos_weight is None else y * pos_weight) * (tail - below) + (1 - y) * (tail + above)
-    return _reduced(losses if weight is None else losses * weight, reduction, op)
+    losses = _weighted(y, pos_weight, op) * (tail - below) + (1 - y) * (tail + above)
+    return _reduced(_weighted(losses, weight, op), reduction, op)

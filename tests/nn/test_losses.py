@@ -79,3 +79,19 @@ def test_cross_entropy_holds_nothing_as_large_as_the_logits_but_their_gradient()
 def test_bad_input_is_named(mistake, message):
     with pytest.raises(gc.GraphcError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("loss", "option"),
+    [
+        (gc.nn.binary_cross_entropy, "weight"),
+        (gc.nn.binary_cross_entropy_with_logits, "weight"),
+        (gc.nn.binary_cross_entropy_with_logits, "pos_weight"),
+    ],
+)
+def test_a_weight_never_enlarges_the_losses(loss, option):
+    x = gc.input("x", ("batch", 1))
+    for weight in (2.0, [2.0], gc.ones(x.shape)):
+        assert loss(x, x, reduction="none", **{option: weight}).shape == x.shape
+    with pytest.raises(gc.ShapeError, match=r"weight of shape \(6,\) does not fit the input \(6, 1\)"):
+        loss(SURE[:, None], YES_NO[:, None], **{option: np.ones(6)})
