@@ -46,8 +46,17 @@ def _of_names(keys: IncompatibleKeys) -> list[GraphcError]:
     ]
 
 
-def check_names(wanted: Collection[str], given: Collection[str], owner: str) -> None:
+def check_is_state(values: object) -> None:
+    if not isinstance(values, Mapping):
+        raise UsageError(
+            f"load_state_dict: it takes a dict from names to arrays, not a {type(values).__name__}; "
+            "read a file with gc.load_weights(path)"
+        )
+
+
+def check_names(wanted: Collection[str], given: Mapping[str, Any], owner: str) -> None:
     """Raise unless a state dict has just the `wanted` names."""
+    check_is_state(given)
     keys = IncompatibleKeys(sorted({*wanted} - {*given}), sorted({*given} - {*wanted}))
     if problems := _of_names(keys):
         raise _as_one(problems, owner)
@@ -61,11 +70,7 @@ def load_state(
     owner: str = "the module",
 ) -> IncompatibleKeys:
     """Write `values` into the `leaves` of the same names. Those in `optional` are never missing."""
-    if not isinstance(values, Mapping):
-        raise UsageError(
-            f"load_state_dict: it takes a dict from names to arrays, not a {type(values).__name__}; "
-            "read a file with gc.load_weights(path)"
-        )
+    check_is_state(values)
     given = {leaf.storage for name, leaf in leaves.items() if name in values}
     keys = IncompatibleKeys(
         [name for name, leaf in leaves.items() if leaf.storage not in given and name not in optional],

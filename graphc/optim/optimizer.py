@@ -9,7 +9,7 @@ import numpy as np
 
 from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
-from graphc.nn.state import check_names, load_state
+from graphc.nn.state import check_is_state, check_names, load_state
 from graphc.optim.gradients import paired_gradients, zeros_for
 from graphc.optim.groups import Group, ordered
 from graphc.tensors import Tensor
@@ -165,9 +165,10 @@ class Optimizer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Write into the existing leaves, so that compiled programs go on from there. All of it, or none."""
         owner = type(self).__name__
+        check_is_state(state_dict)
         places = {f"state.{number}": parameter for number, parameter in enumerate(self._counts)}
         given = {name: value for name, value in state_dict.items() if name.startswith("state.")}
-        check_names([*self._settings_by_name(), "steps"], state_dict.keys() - given.keys(), owner)
+        check_names([*self._settings_by_name(), "steps", *given], state_dict, owner)
         counts = self._counts_for(np.asarray(state_dict["steps"]))
         settings = [
             group.checked({name: state_dict[f"groups.{number}.{name}"] for name in group.settings})

@@ -50,3 +50,10 @@ def test_bad_input_is_named(mistake, message):
     with pytest.raises(gc.UsageError, match=message):
         mistake(gc.optim.lr_scheduler, optimizer)
     assert optimizer.lr == 0.3
+
+
+def test_a_path_in_place_of_a_state_dict_is_named():
+    optimizer = gc.optim.SGD([gc.Parameter([1.0])])
+    for part in (optimizer, gc.optim.lr_scheduler.StepLR(optimizer, 1), gc.Batches({"x": [1, 2]}, 1)):
+        with pytest.raises(gc.UsageError, match="takes a dict from names to arrays, not a str"):
+            part.load_state_dict("run.safetensors")
