@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from embed import Mistake, read_settings, read_text, read_tokenizer
+from mistakes import Mistake, read_text
+from model_files import read_settings, read_tokenizer
 
 Message = Mapping[str, str]  # a role and a content
 

@@ -9,15 +9,15 @@ It needs the `hub` extra. One compile serves every batch size and sentence lengt
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
-import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mistakes import Mistake, mistakes_as_messages, read_text
+from model_files import model_folder, read_settings, read_tokenizer
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
@@ -26,12 +26,7 @@ import graphc as gc
 from graphc import nn
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ("config.json", "sentence_bert_config.json", "1_Pooling/*", "tokenizer.json", "model*.safetensors*")
 BATCH_SIZE = 32
-
-
-class Mistake(Exception):
-    """Something that the user can put right."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,45 +143,6 @@ class MiniLM(nn.Module):
         return gc.compile(self(ids, mask), **options)
 
 
-def model_folder(model: str, files: Sequence[str] = FILES) -> Path:
-    """The folder `model`, or else the download of these files of the hub's model of that name."""
-    from huggingface_hub import snapshot_download
-
-    if Path(model).is_dir():
-        return Path(model)
-    if Path(model).exists() or model.startswith((".", "/", "~")):
-        raise Mistake(f"{model} is not a folder")
-    try:
-        return Path(snapshot_download(model, allow_patterns=list(files)))
-    except (OSError, ValueError) as error:
-        raise Mistake(f"{model} is not a folder, and cannot be fetched from the hub: {error}") from None
-
-
-def read_settings(path: Path, required: bool = False) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        settings = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise Mistake(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise Mistake(f"{path} does not hold a JSON object")
-    return settings
-
-
-def read_tokenizer(folder: Path) -> Any:
-    """The folder's tokenizer, which neither pads nor cuts."""
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise Mistake(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
-
-
 class Embedder:
     """A model's tokenizer and its compiled program."""
 
@@ -224,19 +180,8 @@ class Embedder:
         return vectors
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Mistake(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
-
-
-def read_sentences(path: Path) -> list[str]:
-    return read_text(path).split("\n")
-
-
 def rank(options: argparse.Namespace) -> None:
-    lines = options.sentences + (read_sentences(options.file) if options.file else [])
+    lines = options.sentences + (read_text(options.file).split("\n") if options.file else [])
     sentences = [line.strip() for line in lines if line.strip()]
     if not sentences:
         raise Mistake("there are no sentences to rank; give some after the query, or in --file")
@@ -248,20 +193,6 @@ def rank(options: argparse.Namespace) -> None:
     similarities = vectors[1:] @ vectors[0]
     for row in np.argsort(-similarities, kind="stable")[: options.top]:
         print(f"{similarities[row]:6.3f}  {sentences[row]}")
-
-
-@contextlib.contextmanager
-def mistakes_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error.name} is missing; install it with: pip install 'graphc[hub]'")
-    except BrokenPipeError:  # as after `| head`
-        sys.exit(1)
-    except (Mistake, gc.GraphcError, OSError, MemoryError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

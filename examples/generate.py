@@ -19,7 +19,8 @@ from collections.abc import Iterator, Sequence
 
 import llama
 from chat import Codec, Message
-from embed import Mistake, mistakes_as_messages, model_folder
+from mistakes import Mistake, mistakes_as_messages
+from model_files import model_folder
 from rich.console import Console
 
 import graphc as gc

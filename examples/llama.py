@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from embed import Mistake, read_settings
+from mistakes import Mistake
+from model_files import read_settings
 from numpy.typing import NDArray
 
 import graphc as gc

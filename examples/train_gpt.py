@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import training_tools as tools
 from gpt import GPT, Config
+from mistakes import Mistake, read_text
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from training_tools import Mistake
 
 import graphc as gc
 from graphc.optim import lr_scheduler
@@ -28,18 +28,12 @@ REPORT_EVERY = 100  # steps between evaluations, and between checkpoints
 HELD_OUT_WINDOWS = 128
 
 
-def read_text(path: Path | None) -> str:
+def training_text(path: Path | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values())
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Mistake(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise Mistake(f"{path} holds zero bytes, so it is not UTF-8 text; save it as UTF-8")
-    return text
+    return read_text(path)
 
 
 def windows(tokens: NDArray[Any], context: int, stride: int = 1) -> dict[str, NDArray[Any]]:
@@ -87,7 +81,7 @@ def train(options: argparse.Namespace) -> None:
     leads, device = world.rank == 0, world.device(options.device)
     say = print if leads else lambda _: None
 
-    text = read_text(options.text)
+    text = training_text(options.text)
     codes, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     alphabet = "".join(map(chr, codes))
     seen, unseen = split(tokens, options.context)

@@ -1,4 +1,4 @@
-"""What the training examples share: options, a progress bar, a loss plot, and errors as one line."""
+"""What the training examples share: options, a progress bar and a loss plot."""
 
 from __future__ import annotations
 
@@ -8,22 +8,21 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from mistakes import mistakes_as_messages
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-import graphc as gc
-
 Curve = list[tuple[int, float]]  # losses by step
-
-
-class Mistake(Exception):
-    """Something that the user can put right."""
 
 
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return int(text)
+
+
+def seed(text: str) -> int:
+    return int(text) % 2**64  # as gc.manual_seed takes it; NumPy refuses a negative one
 
 
 def plot_path(text: str) -> Path:
@@ -38,9 +37,7 @@ def parser(description: str | None, plot: str) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     made.add_argument("--device", help="one of `graphc devices`")
-    made.add_argument(
-        "--seed", type=positive, default=1, help="for weights, batches and dropout (%(default)s)"
-    )
+    made.add_argument("--seed", type=seed, default=1, help="for weights, batches and dropout (%(default)s)")
     made.add_argument("--plot", type=plot_path, default=plot, help="where the loss plot goes (%(default)s)")
     return made
 
@@ -75,12 +72,8 @@ def plot_losses(curves: Mapping[str, Curve], title: str, path: Path, scale: str 
 def run(train: Callable[[argparse.Namespace], None], options: argparse.ArgumentParser, *needs: str) -> None:
     chosen = options.parse_args()
     sys.stdout.reconfigure(errors="replace", line_buffering=True)  # type: ignore[union-attr]
-    for module in ("matplotlib", *needs):  # now, and not after the training
-        if importlib.util.find_spec(module) is None:
-            sys.exit(f"error: {module} is missing; install it with: pip install -e '.[examples]'")
-    try:
+    with mistakes_as_messages("examples"):
+        for module in ("matplotlib", *needs):  # now, and not after the training
+            if importlib.util.find_spec(module) is None:
+                raise ModuleNotFoundError(name=module)
         train(chosen)
-    except (Mistake, gc.GraphcError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

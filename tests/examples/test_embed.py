@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -73,6 +74,7 @@ def test_the_command_ranks_arguments_and_a_windows_file(folder, tmp_path, capsys
         ([QUERY, "a", "--top", "0"], "at least 1"),
         ([QUERY, "--file", "absent.txt"], "No such file.*absent.txt"),
         ([QUERY, "--file", "latin.txt"], "latin.txt is not UTF-8"),
+        ([QUERY, "--file", "wide.txt"], "wide.txt holds zero bytes"),
         ([QUERY, "a", "--model", "./absent"], "absent is not a folder"),
         ([QUERY, "a", "--model", "not a name"], "cannot be fetched"),
         ([QUERY, "a", "--model", "."], "No such file.*config.json"),
@@ -81,6 +83,7 @@ def test_the_command_ranks_arguments_and_a_windows_file(folder, tmp_path, capsys
 def test_a_wrong_argument_gets_a_message(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "latin.txt").write_bytes(SENTENCES[0].encode("latin-1"))
+    (tmp_path / "wide.txt").write_bytes(QUERY.encode("utf-16-le"))
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         embed.main(arguments)
 
@@ -102,3 +105,9 @@ def test_a_damaged_model_gets_a_message(name, contents, message, folder, tmp_pat
             (tmp_path / path.name).symlink_to(path)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         embed.main([QUERY, "a", "--model", str(tmp_path)])
+
+
+def test_a_missing_package_is_not_sought_under_the_name_of_another_project(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(SystemExit, match=r"huggingface_hub is missing.*pip install '\.\[hub\]'"):
+        embed.main([QUERY, "a"])
