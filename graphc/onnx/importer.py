@@ -13,6 +13,7 @@ from onnx import GraphProto, ValueInfoProto
 from graphc.errors import UsageError
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import walk
+from graphc.ir.node import built_at
 from graphc.ir.sources import REQUIRE, SHAPED_BY
 from graphc.onnx.folding import literal
 from graphc.onnx.interpreter import REFUSED, Interpreter
@@ -80,9 +81,10 @@ def _composed(first: Mapping[Dim, Size], then: Mapping[Dim, Size]) -> dict[Dim, 
     return {**{name: substitute(value, then) for name, value in first.items()}, **then}
 
 
-def _relabelled(x: Tensor, equal: Mapping[Dim, Size]) -> Tensor:
+def _relabelled(x: Tensor, equal: Mapping[Dim, Size], source: Source) -> Tensor:
     shape = tuple(substitute(size, equal) for size in x.shape)
-    return fit(x, shape, f"input {x.name!r} is declared as {x.shape}, which the model uses as {shape}")
+    with built_at((source.name, repr(x.name)[1:-1])):
+        return fit(x, shape, f"input {x.name!r} is declared as {x.shape}, which the model uses as {shape}")
 
 
 def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
@@ -118,7 +120,7 @@ class _Importer:
                     self.inputs[name] = creation.input(name, shape, dtype)
 
     def outputs(self, equal: Mapping[Dim, Size]) -> dict[str, Tensor]:
-        inputs = {name: _relabelled(x, equal) for name, x in self.inputs.items()}
+        inputs = {name: _relabelled(x, equal, self._source) for name, x in self.inputs.items()}
         results = dict(
             zip((info.name for info in self._graph.output), self._interpreter.run(self._values | inputs))
         )
@@ -136,6 +138,13 @@ class _Importer:
         # A program takes every input, also one that only lends its shape.
         taken = reduce(partial(apply, SHAPED_BY), inputs.values(), creation.zeros(()))
         return {name: apply(SHAPED_BY, x, taken) for name, x in results.items()}
+
+
+def declared_inputs(source: Source) -> dict[str, Tensor]:
+    """The inputs alone, which a model has even if its graph is refused."""
+    importer = _Importer(source)
+    importer.declare({}, {})
+    return importer.inputs
 
 
 def shapes_with(source: Source, dims: Mapping[str, int]) -> dict[str, list[Size]]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from graphc.errors import FormatError, GraphcError, ShapeError
 from graphc.tensors import Tensor
 
+LARGEST_FIXED = 64  # an input with more elements is data, and no shape
+
 
 @dataclass(frozen=True, eq=False)
 class Model:

@@ -208,3 +208,9 @@ except gc.GraphcError as error:
     print(error)
 """
     assert "pip install onnx" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_shapes_from_data_are_listed_behind_another_refusal(parse):
+    text = "(float[n, 3, 3] x) => (int64[?] y) { a = Det(x) b = NonZero(a) y = Unique(b) }"
+    with pytest.raises(gc.onnx.UnsupportedError, match=r"(?s)Det 'a'.*NonZero 'b'.*Unique 'y'"):
+        gc.onnx.load(parse(text))

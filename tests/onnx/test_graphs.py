@@ -184,3 +184,13 @@ def test_an_imported_model_is_saved_and_differentiated(parse, tmp_path):
     model = gc.onnx.load(parse("(float[n] x) => (float[n] y) { y = LogSoftmax(x) }"))
     gc.compile(gc.grad(model.outputs["y"][0], model.inputs["x"])).save(tmp_path / "slope.graphc")
     np.testing.assert_allclose(gc.load(tmp_path / "slope.graphc")(x=[0.0, 0.0]), [0.5, -0.5])
+
+
+def test_the_inverse_dft_is_numpys_at_every_length(parse, rng):
+    model = parse("(float[2, n, 2] x) => (float[2, n, 2] y) { y = DFT<inverse=1>(x) }")
+    program = gc.compile(gc.onnx.load(model).outputs["y"])
+    for length in (1, 7, 10):
+        x = rng.standard_normal((2, length, 2), "float32")
+        expected = np.fft.ifft(x.astype("float64") @ [1, 1j])
+        np.testing.assert_allclose(program(x=x) @ [1, 1j], expected, atol=1e-6)
+    assert not backend.is_compatible(model)

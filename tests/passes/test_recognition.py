@@ -105,3 +105,11 @@ def test_a_float16_gelu_with_a_power_is_recognised(x):
 def test_a_recognised_float16_norm_does_not_overflow():
     x = gc.input("x", (4,), "float16").set([-600, -200, 200, 600])
     np.testing.assert_allclose(layer_norm(x).numpy(), [-1.3416, -0.4472, 0.4472, 1.3416], rtol=1e-3)
+
+
+def test_recognised_attention_shows_a_nan_query_that_its_steps_would_zero():
+    q = gc.input("q", (2, 2)).set([[np.nan, 0], [0, 0]])
+    kv = gc.input("kv", (3, 2)).set(np.ones((3, 2)))
+    y = without_nan(gc.softmax(q @ kv.mT)) @ kv
+    np.testing.assert_allclose(gc.compile(y)(), [[np.nan, np.nan], [1, 1]])
+    np.testing.assert_allclose(gc.compile(y, disable=["recognise_attention"])(), [[0, 0], [1, 1]])

@@ -153,10 +153,18 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
     return gather_elements(x, sources, axis=time_axis)
 
 
+# For each op, the input whose values decide the shape of its result.
+SHAPED_BY_DATA = {"NonZero": 0, "Compress": 1, "Unique": 0, "NonMaxSuppression": 0}
+
+
+def data_dependent(cure: tuple[str, ...] | None = None) -> DataDependentError:
+    return DataDependentError("the shape of its result depends on data", cure)
+
+
 def _constant(x: Tensor) -> dtypes.Array:
     value = folding.fixed(x)
     if value is None:
-        raise DataDependentError("the shape of its result depends on data")
+        raise data_dependent()
     return value
 
 
@@ -172,4 +180,4 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
 
 @op("Unique", "NonMaxSuppression")
 def selection(*inputs: Tensor, axis: int = 0, sorted: int = 1, center_point_box: int = 0) -> Tensor:
-    raise DataDependentError("the shape of its result depends on data")
+    raise data_dependent()

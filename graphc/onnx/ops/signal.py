@@ -7,7 +7,6 @@ import math
 from graphc.errors import ShapeError
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.registry import op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, convolution, maths, shapes
@@ -45,10 +44,9 @@ def fourier(
         signal = signal[..., : length // 2 + 1, :]
         signal *= maths.where(2 * iota(signal.shape[-2]) % length == 0, 1, 2)[:, None]
         result = _transformed(signal, length, length, True)[..., :1]
-    elif inverse:
-        raise UnsupportedError("the inverse transform is supported only with onesided=1")
     else:
-        result = _transformed(signal[..., :length, :], length, length // 2 + 1 if onesided else length, False)
+        count = length // 2 + 1 if onesided else length
+        result = _transformed(signal[..., :length, :], length, count, bool(inverse))
     return cast(result.moveaxis(-2, along), x.dtype)
 
 

@@ -183,6 +183,7 @@ def average_pool(x: Tensor, *, count_include_pad: int, **placement: Any) -> Tens
     for at, (size, padding, margins) in enumerate(zip(where.space, where.padding, where.margins)):
         before, after = padding if count_include_pad else (0, 0)
         if count_include_pad and where.gaps[at] > 1 and not at_most(margins[1], after):
+            # ONNX's node test counts the taps beyond the padding, and ONNX Runtime does not.
             raise UnsupportedError(
                 "runtimes disagree on how to count a dilated window that overhangs the padding"
             )
