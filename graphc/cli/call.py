@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
-import os
 import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.backends import host_memory
-from graphc.cli import arrays, made_up
-from graphc.cli.options import path
+from graphc.cli import made_up
+from graphc.cli.inputs import mistake, read_inputs
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import note
 from graphc.errors import ShapeError, UsageError
@@ -19,7 +17,6 @@ from graphc.ir.dtypes import Array
 from graphc.ir.graph import walk
 from graphc.runtime.binding import dim_value
 from graphc.symbolic import Evaluator, variables
-from graphc.tensors.data import array_for
 
 
 @dataclass(frozen=True)
@@ -29,49 +26,14 @@ class Call:
     facts: dict[str, Any]  # what every answer about a run begins with
 
 
-def _mistake(subject: Subject, problem: str) -> UsageError:
-    inputs = "".join(f"\n  {name} {leaf.dtype}{leaf.shape}" for name, leaf in subject.inputs.items())
-    return UsageError(f"{problem}. The model's inputs:{inputs or ' none'}")
-
-
-def _file_or_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if text.startswith("[") and text.endswith("]"):
-            raise UsageError(f"--input: {text:.60} is not JSON: {error}") from None
-    return arrays.read(path(text))
-
-
-def _read(subject: Subject, argument: str) -> dict[str, Any]:
-    """What one `--input` gives. A name may itself hold a "=", and so may a path."""
-    name = max((name for name in subject.inputs if argument.startswith(f"{name}=")), key=len, default=None)
-    if name is None and "=" in argument and not os.path.exists(path(argument)):
-        raise _mistake(subject, f"there is no input {argument.partition('=')[0]!r}")
-    found = _file_or_json(argument if name is None else argument[len(name) + 1 :])
-    if name is None:
-        if isinstance(found, dict) and not len(found) == len(subject.inputs) == 1:
-            if unknown := [key for key in found if key not in subject.inputs]:
-                raise _mistake(subject, f"{argument} holds {unknown[0]!r}, which is no input")
-            return found
-        if len(subject.inputs) != 1:
-            raise _mistake(subject, f"say which input this is, as in --input NAME={argument}")
-        (name,) = subject.inputs
-    if isinstance(found, dict) and name not in found and len(found) != 1:
-        raise UsageError(f"{argument}: the file has no array {name!r}; it has {list(found)}")
-    return {name: found.get(name, next(iter(found.values()))) if isinstance(found, dict) else found}
-
-
 def given(subject: Subject) -> tuple[dict[str, Array], dict[str, int]]:
-    """The inputs on the command line, and the dims that it gives or implies. A later value wins."""
+    """The inputs on the command line, and the dims that it gives or implies."""
     options, declared = subject.options, subject.inputs
-    values = {name: value for text in options.input for name, value in _read(subject, text).items()}
-    inputs = {
-        name: array_for(value, declared[name].dtype, f"input '{name}'") for name, value in values.items()
-    }
-    dims = {name: dim_value(name, size) for name, size in options.dim}
+    inputs = read_inputs(declared | subject.fixed.inputs, options.input)
+    dims = {name: dim_value(name, size) for name, size in options.dim if name not in subject.fixed.dims}
     if unknown := sorted(dims.keys() - subject.trace.dims):
         raise UsageError(f"the model has no dim {unknown[0]!r}; its dims are {subject.program.dims}")
+    inputs = {name: value for name, value in inputs.items() if name in declared}
     held = {name: leaf["storage"].contents for name, leaf in declared.items()} | inputs
     shapes = {name: value.shape for name, value in held.items() if value is not None}
     for name, shape in shapes.items():
@@ -112,11 +74,11 @@ def call_for(subject: Subject, *, guess: bool = True) -> Call:
     missing = [name for name, leaf in absent.items() if leaf in read]
     if not guess:
         if missing and inputs and not subject.options.dim:
-            raise _mistake(subject, f"no --input gives {', '.join(map(repr, missing))}")
+            raise mistake(subject.inputs, f"no --input gives {', '.join(map(repr, missing))}")
         used = set(map(str, variables(*(size for node in walk(trace.graph.roots) for size in node.formulas))))
         if sizes := [shlex.quote(f"{name}={dims[name]}") for name in dims if name in used - known.keys()]:
-            raise _mistake(
-                subject, f"give inputs with --input, or sizes, as in --dim {' --dim '.join(sizes)}"
+            raise mistake(
+                subject.inputs, f"give inputs with --input, or sizes, as in --dim {' --dim '.join(sizes)}"
             )
     if missing:
         names = ", ".join(missing[:4]) + f" and {len(missing) - 4} more" * (len(missing) > 4)

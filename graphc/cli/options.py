@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from graphc.errors import UsageError
@@ -16,9 +17,10 @@ def positive(text: str) -> int:
 
 
 def _tolerance(text: str) -> float:
-    if not float(text) >= 0:
-        raise argparse.ArgumentTypeError(f"expected an NMSE of 0 or more, not {text!r}")
-    return float(text)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected an NMSE of 0 or more, not {text!r}")
 
 
 def _dim(text: str) -> tuple[str, int]:
@@ -77,11 +79,9 @@ def check_targets(options: argparse.Namespace, sources: list[Path]) -> None:
     """Before the long work: nothing that the command writes is a folder, or a file that it reads."""
     for name in ("output", "report", "html", "trace"):
         target = getattr(options, name, None)
-        if target and target.exists() and not target.is_file():
+        if not (target and target.exists()):
+            continue
+        if not target.is_file():
             raise UsageError(f"{target} is not an ordinary file, so it cannot be written")
-        if (
-            target
-            and target.exists()
-            and any(os.path.exists(source) and target.samefile(source) for source in sources)
-        ):
+        if any(os.path.exists(source) and target.samefile(source) for source in sources):
             raise UsageError(f"{target} is one of the command's own inputs; write to another file")

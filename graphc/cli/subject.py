@@ -9,8 +9,9 @@ from typing import Any
 
 import graphc as gc
 from graphc.backends import open_device
+from graphc.cli.fixing import Fixed, loaded
 from graphc.cli.options import check_targets, path
-from graphc.cli.terminal import step
+from graphc.cli.terminal import note, step
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
 from graphc.weights import foreign
@@ -38,21 +39,23 @@ def _check_paths(options: argparse.Namespace) -> None:
     check_targets(options, [options.model, *map(path, tails)])
 
 
-def _compiled(options: argparse.Namespace, is_onnx: bool) -> tuple[gc.Program, list[str]]:
-    """The program, and its inputs' names in the file's order."""
+def _compiled(options: argparse.Namespace, is_onnx: bool) -> tuple[gc.Program, list[str], Fixed]:
+    """The program, its inputs' names in the file's order, and what had to be fixed."""
     file, device, threads = options.model, options.device, options.threads
     disable = options.disable and [name for names in options.disable for name in names.split(",")]
     if not is_onnx:
         with step(f"loading and compiling {file.name}"):
             program = gc.load(file, device, options.optimize, threads=threads, disable=disable)
-        return program, program.inputs
+        return program, program.inputs, Fixed()
     with step(f"reading {file.name}"):
-        model = gc.onnx.load(file)
+        model, fixed = loaded(options)
+    if fixed.dims or fixed.values:
+        note(f"the model needs fixed values, so the program is only for {fixed}")
     with step("compiling"):
         program = gc.compile(
             model.outputs, device, options.optimize is None, threads=threads, disable=disable or ()
         )
-    return program, [name for name in model.inputs if name in program.inputs]
+    return program, [name for name in model.inputs if name in program.inputs], fixed
 
 
 class Subject:
@@ -63,7 +66,7 @@ class Subject:
         gc.manual_seed(options.seed)
         self.is_onnx = file.suffix != ".graphc" and not foreign.is_safetensors(foreign.start_of(file))
         begin = time.perf_counter()
-        self.program, names = _compiled(options, self.is_onnx)
+        self.program, names, self.fixed = _compiled(options, self.is_onnx)
         self.seconds = time.perf_counter() - begin
         self.facts = {"model": str(file), "device": self.program.device}
         self.trace = self.program._runner.trace

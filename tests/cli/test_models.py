@@ -8,6 +8,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -261,3 +262,73 @@ def test_a_reader_that_goes_away_and_an_ascii_terminal_get_no_traceback():
     with subprocess.Popen(line, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def write_model(text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> graph {text}'), "own.onnx")
+    return "own.onnx"
+
+
+def test_an_input_that_chooses_a_branch_is_fixed(command):
+    model = write_model("""(float[n] x, bool flag) => (float[n] y) { y = If(flag)
+        <then_branch = a () => (float[n] p) { p = Neg(x) },
+        else_branch = b () => (float[n] q) { q = Abs(x) }> }""")
+    refused = command("run", model, "-i", "x=[1,-2]")
+    assert refused.code == 3 and "'flag'" in refused.err and "--input" in refused.err
+    done = command("run", model, "-i", "x=[1,-2]", "-i", "flag=true", "--json")
+    assert done.json["outputs"]["y"]["values"] == [-1, 2] and "only for flag=True" in done.err
+    assert command("compare", model, "-i", "flag=false", "--json").json["onnxruntime"]["ok"] is True
+    assert command("compile", model, "-i", "flag=false", "-i", "x=[1]", "-o", "own.graphc").code == 0
+    assert gc.load("own.graphc")(x=[-1, 2, -3])["y"].tolist() == [1, 2, 3]
+
+
+def test_a_number_of_steps_is_fixed(command):
+    model = write_model("""(float[n, 1] x, float[1] s) => (float[1] y) { y = Scan(s, x)
+        <num_scan_inputs = 1, body = b (float[1] a, float[1] e) => (float[1] c) { c = Add(a, e) }> }""")
+    refused = command("bench", model)
+    assert refused.code == 3 and "--dim" in refused.err
+    done = command("run", model, "-i", "x=[[1],[2]]", "-i", "s=[4]", "--json")
+    assert done.json["outputs"]["y"]["values"] == [7] and "only for n=2" in done.err
+    assert command("compare", model, "--dim", "n=3", "--json").json["onnxruntime"]["ok"] is True
+    assert command("run", model, "--dim", "n=3", "-i", "x=[[1],[2]]").code == 2
+
+
+def test_sizes_that_must_be_equal_point_into_the_model(command):
+    model = write_model("(float[n] x, float[m] w) => (float[?] y) { y = Add(x, w) }")
+    done = command("run", model, "-i", "x=[1,2]", "-i", "w=[1,2,3]")
+    assert done.code == 2 and "own.onnx:w" in done.err
+
+
+@pytest.mark.parametrize(
+    ("body", "plain_is_off", "code", "remark"),
+    [
+        ("y = Neg(x)", False, 0, "without its optimizations, which change its own result by an NMSE of 1."),
+        ("y, s, z = DynamicQuantizeLinear(x)", True, 1, "rounds its activations"),
+        ("y = Neg(x)", True, 1, None),
+    ],
+)
+def test_a_difference_is_held_against_unoptimized_onnxruntime(
+    body, plain_is_off, code, remark, command, monkeypatch
+):
+    def skewed(subject, *, optimize=True, session=peer._session):
+        run, factor = session(subject, optimize=optimize).run, 0 if optimize or plain_is_off else 1
+        return SimpleNamespace(run=lambda *arguments: [y * factor for y in run(*arguments)])
+
+    monkeypatch.setattr(peer, "_session", skewed)
+    done = command(
+        "compare",
+        write_model(f"(float[n] x) => ({'float' if 'Neg' in body else 'uint8'}[n] y) {{ {body} }}"),
+        "--json",
+    )
+    found = done.json["onnxruntime"]["remark"]
+    assert done.code == code and (remark in found if remark else found is None)
+
+
+@pytest.mark.parametrize(("name", "flag"), [("explain", "--html"), ("profile", "--trace")])
+def test_a_page_or_a_trace_goes_into_a_new_folder(name, flag, command):
+    assert command(name, "model.onnx", flag, "new/file").code == 0
+    assert "tanh" in Path("new/file").read_text()
+
+
+def test_a_tolerance_that_is_no_number_says_what_it_expects(command):
+    assert "expected an NMSE" in command("compare", "model.onnx", "--tolerance", "loose").err
