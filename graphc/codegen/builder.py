@@ -123,12 +123,10 @@ class Builder:
         if a.dtype.kind in "iu":
             if op in _FOLDS and a.constant is not None and b.constant is not None:
                 return self.constant(_FOLDS[op](a.constant, b.constant), dtype, a.lanes)
-            if (op, b.constant) in (("add", 0), ("subtract", 0), ("multiply", 1)) or (op, a.constant) == (
-                "multiply",
-                0,
-            ):
+            with_left, with_right = (op, a.constant), (op, b.constant)
+            if with_right in (("add", 0), ("subtract", 0), ("multiply", 1)) or with_left == ("multiply", 0):
                 return a
-            if (op, a.constant) in (("add", 0), ("multiply", 1)) or (op, b.constant) == ("multiply", 0):
+            if with_left in (("add", 0), ("multiply", 1)) or with_right == ("multiply", 0):
                 return b
         return self.pure(op, a, b, dtype=dtype)
 
@@ -213,6 +211,9 @@ class Builder:
             if step.constant == 0
             else self.pure("advance", pointer, step, dtype=pointer.dtype, pointer=True)
         )
+
+    def as_pointer(self, address: Value, dtype: DType) -> Value:
+        return self.pure("as_pointer", address, dtype=dtype, pointer=True)
 
     def load(self, pointer: Value, offset: Operand, lanes: int = 1, mask: Value | None = None) -> Value:
         """Neighbouring elements, or those at a vector of offsets. Masked lanes are 0."""

@@ -25,6 +25,11 @@ def fold_passes(kernel: Kernel) -> list[list[Node]]:
     return passes
 
 
+def only_folds(kernel: Kernel) -> bool:
+    """Whether one pass over each row is enough, so that its terms may be dealt out in any way."""
+    return len(fold_passes(kernel)) == 1 and not kernel.element_stores
+
+
 class Accumulator:
     """A running fold in each lane. A float sum is kept in `wide`, if that is given."""
 

@@ -10,6 +10,7 @@ Instructions are the machine's, with none of a tensor op's special cases:
     convert bitcast to_half from_half     a float that is converted to an integer fits in it
     splat ramp shuffle lane any           vectors
     advance load store prefetch           a vector of offsets gathers or scatters; a mask leaves lanes out
+    as_pointer                            the same address, for elements of another dtype
     library invoke                        the platform's maths library, lane by lane; another Function
     get set                               variables
 

@@ -14,8 +14,8 @@ from graphc.ir.elementwise import AND, WHERE, Elementwise
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, formula_of
-from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, substitute, variables
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, at_start, formula_of
+from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
 
 _Atoms = dict[tuple[Atom, bool], Value]
 
@@ -53,6 +53,10 @@ class Scope:
             self.at({variable: first}), vector=variable if lanes > 1 else None, lanes=lanes, mask=mask
         )
 
+    def with_buffer(self, pointer: Value) -> Scope:
+        """`at`, with one more slot."""
+        return replace(self.at(), buffers=[*self.buffers, pointer])
+
     def with_result(self, value: Value | None = None, **sides: Value) -> Scope:
         """`at`, with the kernel's own RESULT and SIDE results."""
         inner = self.at()
@@ -75,9 +79,8 @@ class Scope:
             return self.k.index(formula)
         step = linear_in(formula, self.vector) if self.vector is not None and not first_lane else None
         if step is not None and step != 0:
-            return self._size(formula, True, known) + self.k.ramp(self.lanes, self.k.index_dtype) * self.size(
-                step
-            )
+            first = self._size(formula, True, known)
+            return first + self.k.ramp(self.lanes, self.k.index_dtype) * self.size(step)
         terms = []
         for monomial, factor in formula.terms:
             term = self.k.index(factor)
@@ -136,11 +139,8 @@ class Scope:
             return operands[0]
         if node.op is LOAD:
             return k.convert(self._load(node), in_registers(node.dtype))
-        if (
-            k.zero_bytes
-            and (load := _load_under_zero_padding(node))
-            and self.known[load.inputs[0]].lanes == 1
-        ):
+        load = _load_under_zero_padding(node) if k.zero_bytes else None
+        if load and self.known[load.inputs[0]].lanes == 1:
             return operands[1]
         return meaning.emit(k, node, operands)
 
@@ -167,7 +167,7 @@ class Scope:
             reach = (self.vector.extent + lanes) * pointer.dtype.itemsize
             if reach <= k.zero_bytes:
                 # No branch, and the choice of a row to read rises out of the loop along that row.
-                row = k.advance(pointer, self.size(substitute(place["offset"], {self.vector: 0})))
+                row = k.advance(pointer, self.size(at_start(place["offset"], [self.vector])))
                 zeros = k.pure("zeros", dtype=pointer.dtype, lanes=1, pointer=True, nbytes=reach)
                 chosen = k.pure("select", condition, row, zeros, pointer=True)
                 return k.load(chosen, self.bound[self.vector], lanes, mask)

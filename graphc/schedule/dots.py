@@ -51,13 +51,12 @@ def _range(root: Node) -> tuple[float, float]:
             found[node] = dtypes.limits(node.inputs[0].dtype if node.op is ew.CAST else node.dtype)
         else:
             lows, highs = zip(*map(found.__getitem__, node.inputs))
-            found[node] = (
-                (sum(lows), sum(highs))
-                if node.op is ew.ADD
-                else (lows[0] - highs[1], highs[0] - lows[1])
-                if node.op is ew.SUBTRACT
-                else (min(lows), max(highs))
-            )
+            if node.op is ew.ADD:
+                found[node] = sum(lows), sum(highs)
+            elif node.op is ew.SUBTRACT:
+                found[node] = lows[0] - highs[1], highs[0] - lows[1]
+            else:
+                found[node] = min(lows), max(highs)
     return found[root]
 
 
@@ -85,9 +84,8 @@ def _as_bytes(operand: Node, inner: range, dtype: DType) -> tuple[Tensor, Tensor
     if codes.op is not ew.CAST or codes.inputs[0].dtype not in (dtypes.int8, dtypes.uint8):
         return None
     own = zero.inputs[0].shape if zero.op is BROADCAST else ()
-    if zero.op not in (CONSTANT, BROADCAST) or any(
-        size != 1 for at, size in enumerate(own, len(operand.shape) - len(own)) if at in inner
-    ):
+    varies = any(size != 1 and at in inner for at, size in enumerate(own, len(operand.shape) - len(own)))
+    if zero.op not in (CONSTANT, BROADCAST) or varies:
         return None
     shift = int(dtypes.limits(dtype)[0] - dtypes.limits(codes.inputs[0].dtype)[0])
     counts = tuple(1 if at in inner else size for at, size in enumerate(zero.shape))

@@ -6,7 +6,7 @@ below. A kernel names no buffer and no node of the graph, so equal work in two p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self, TypeAlias
 
@@ -18,7 +18,7 @@ from graphc.ir.sources import Source, constant
 from graphc.locks import cached_property
 from graphc.schedule.dots import Dots
 from graphc.schedule.panels import Codes
-from graphc.symbolic import Dim, Evaluator, Size, product, variables
+from graphc.symbolic import Dim, Evaluator, Size, product, ravel, substitute, variables
 
 # (guard, *lookups): the element at `offset` of the buffer in `slot`; unspecified where the guard is false.
 LOAD = Source("load")
@@ -40,6 +40,15 @@ Axes: TypeAlias = tuple[Dim, ...]
 
 def extent(axes: Axes) -> Size:
     return product(axis.extent for axis in axes)
+
+
+def flat_index(axes: Axes) -> Size:
+    """How many steps through `axes` have gone before."""
+    return ravel(axes, tuple(axis.extent for axis in axes))
+
+
+def at_start(formula: Size, axes: Iterable[Dim]) -> Size:
+    return substitute(formula, dict.fromkeys(axes, 0))
 
 
 def formula_of(node: Node) -> Size:
@@ -72,6 +81,14 @@ class Kernel:
         return {name: value for name, value in values.items() if isinstance(value, Node)}
 
     @property
+    def element_stores(self) -> list[Store]:
+        return [store for store in self.stores if not store.per_row]
+
+    @property
+    def row_stores(self) -> list[Store]:
+        return [store for store in self.stores if store.per_row]
+
+    @property
     def roots(self) -> list[Node]:
         return [
             *self.operands.values(),
@@ -91,19 +108,19 @@ class Kernel:
             sorted(used - own - {node["variable"] for node in self.nodes if node.op is LOOKUP}, key=str)
         )
 
+    @cached_property
+    def named_dims(self) -> dict[str, int]:
+        """Where in `dims` those stand that its extents may hold."""
+        return {str(dim): at for at, dim in enumerate(self.dims) if dim.atom and dim.atom.op == "dim"}
+
     def sizes_at(self, values: Sequence[int]) -> Evaluator:
-        """Evaluates its extents, given the values of its `dims`. Only named dims stand in those."""
-        named = zip(self.dims, values)
-        return Evaluator({str(dim): value for dim, value in named if dim.atom and dim.atom.op == "dim"})
+        """Evaluates its extents, given the values of its `dims`."""
+        return Evaluator({name: values[at] for name, at in self.named_dims.items()})
 
     def with_formulas(self, change: Callable[[Size], Size], groups: dict[str, Axes]) -> Self:
         def changed(node: Node) -> Node:
-            names = [name for name in ("offset", "formula") if name in node.attributes]
-            return (
-                node.op(*node.inputs, **node.attributes | {names[0]: change(node[names[0]])})
-                if names
-                else node
-            )
+            name = next((name for name in ("offset", "formula") if name in node.attributes), None)
+            return node.op(*node.inputs, **node.attributes | {name: change(node[name])}) if name else node
 
         roots = iter(transform(self.roots, changed))
         operands = {name: next(roots) for name in self.operands}
@@ -187,14 +204,6 @@ class Attention(Kernel):
             [(self.second_q, self.second_k, self.second_depth)] if self.second_q and self.second_k else []
         )
         return [(self.q, self.k, self.depth), *second]
-
-    @property
-    def element_stores(self) -> list[Store]:
-        return [store for store in self.stores if not store.per_row]
-
-    @property
-    def row_stores(self) -> list[Store]:
-        return [store for store in self.stores if store.per_row]
 
 
 def loads_in(roots: Sequence[Node]) -> list[Node]:

@@ -31,6 +31,7 @@ from graphc.schedule.kernels import (
     Store,
     loads_in,
 )
+from graphc.schedule.layouts import by_stride, layout_for
 from graphc.schedule.target import Target
 from graphc.symbolic import (
     Dim,
@@ -39,11 +40,8 @@ from graphc.symbolic import (
     axes_of,
     axis,
     ceil_div,
-    linear_in,
-    nominal,
     ravel,
     smallest,
-    substitute,
     unravel,
     variables,
 )
@@ -59,38 +57,6 @@ def _loops(index: Iterable[Size], name: str) -> Axes:
 
 def _result(dtype: DType) -> Node:
     return RESULT(shape=(), dtype=dtypes.working(dtype))
-
-
-def _by_stride(axes: Axes, offset: Size) -> Axes:
-    """The loop order that walks through `offset` most directly. Axes that it ignores keep their places."""
-
-    def stride(variable: Dim) -> int:
-        return abs(
-            nominal(
-                substitute(offset, dict.fromkeys(axes, 0) | {variable: 1})
-                - substitute(offset, dict.fromkeys(axes, 0))
-            )
-        )
-
-    moving = [variable for variable in axes if linear_in(offset, variable) != 0]
-    ordered = iter(sorted(moving, key=lambda variable: -stride(variable)))
-    return tuple(next(ordered) if variable in moving else variable for variable in axes)
-
-
-def _layout(position: Index, loop_order: Axes) -> tuple[int, ...] | None:
-    """The order of a value's axes in which its kernel writes it front to back."""
-
-    def speed(at: int) -> tuple[int, bool]:
-        used = variables(position[at])
-        rank = max((rank for rank, variable in enumerate(loop_order) if variable in used), default=-1)
-        if rank < 0:
-            return rank, False
-        start: dict[Dim, Size] = dict.fromkeys(loop_order, 0)
-        return rank, substitute(position[at], start | {loop_order[rank]: 1}) != 0
-
-    order = sorted(range(len(position)), key=speed)
-    moving = [at for at in order if position[at] != 0]
-    return None if moving == sorted(moving) else tuple(order)
 
 
 class Launcher:
@@ -156,7 +122,7 @@ class Launcher:
     def _stores(self, group: Group, built: Expressions, loop_order: Axes) -> list[Store]:
         return [
             Store(
-                built.place(self._buffer(node, _layout(member.position, loop_order)), member.position),
+                built.place(self._buffer(node, layout_for(member.position, loop_order)), member.position),
                 built.at_hand[node],
                 member.per_row,
             )
@@ -173,10 +139,8 @@ class Launcher:
 
     def _order_of_reading(self, group: Group) -> Axes:
         """A layout that suits the one view of the result, if it keeps the rows whole: merged heads, say."""
-        axes, node = (
-            _loops(group.axes, "i"),
-            [node for node, member in group.members.items() if not member.per_row][-1],
-        )
+        axes = _loops(group.axes, "i")
+        node = [node for node, member in group.members.items() if not member.per_row][-1]
         position = group.members[node].position
         while (
             len(views := [reader for reader in self._readers[node] if isinstance(reader.op, Rearrangement)])
@@ -185,7 +149,7 @@ class Launcher:
             (node,) = views
             assert isinstance(node.op, Rearrangement)
             position = node.op.result_index(node, position)
-        order = _by_stride(axes, ravel(position, node.shape))
+        order = by_stride(axes, ravel(position, node.shape))
         return order if order[-1] == axes[-1] else axes
 
     def _loop_nest(self, group: Group) -> None:
@@ -200,7 +164,7 @@ class Launcher:
             if node in self._buffers
         ]
         offsets = settled or [load["offset"] for load in loads_in(list(built.at_hand.values()))]
-        outer = _by_stride(
+        outer = by_stride(
             outer, max(offsets, key=lambda offset: len(variables(offset) & set(outer)), default=0)
         )
         # Inner axes keep their order: it is the order of the sum.
@@ -233,11 +197,8 @@ class Launcher:
     def _product(self, group: Group, node: Node) -> None:
         batch_sizes, row_sizes, inner_sizes, _ = MATMUL.groups(node)
         first_row, first_column = len(batch_sizes), len(batch_sizes + row_sizes)
-        batch, rows, columns = (
-            group.axes[:first_row],
-            group.axes[first_row:first_column],
-            group.axes[first_column:],
-        )
+        batch, rows = group.axes[:first_row], group.axes[first_row:first_column]
+        columns = group.axes[first_column:]
         inner = axes_of(inner_sizes, "k")
         built, (left, right) = Expressions(self._buffers), node.inputs
         sides: dict[str, Any] = {"left": widened(built.read(left, batch + rows + inner)), "right": None}
@@ -276,13 +237,9 @@ class Launcher:
         ]
 
         def in_kernel(step: Node) -> Node:
-            return (
-                arguments[step["number"]]
-                if step.op is PARAMETER
-                else step.inputs[0]
-                if step.op is ew.STOP_GRADIENT
-                else step
-            )
+            if step.op is PARAMETER:
+                return arguments[int(step["number"])]
+            return step.inputs[0] if step.op is ew.STOP_GRADIENT else step
 
         parts["score"] = transform([node["modifier"]], in_kernel)[0]
         parts |= {

@@ -1,0 +1,34 @@
+"""Matching the order of a kernel's loops with the order of a value's axes in memory."""
+
+from __future__ import annotations
+
+from graphc.schedule.kernels import Axes, at_start
+from graphc.symbolic import Dim, Index, Size, linear_in, nominal, substitute, variables
+
+
+def _after_one_step(formula: Size, axes: Axes, variable: Dim) -> Size:
+    return substitute(formula, dict.fromkeys(axes, 0) | {variable: 1})
+
+
+def by_stride(axes: Axes, offset: Size) -> Axes:
+    """The loop order that walks through `offset` most directly. Axes that it ignores keep their places."""
+
+    def stride(variable: Dim) -> int:
+        return abs(nominal(_after_one_step(offset, axes, variable) - at_start(offset, axes)))
+
+    moving = [variable for variable in axes if linear_in(offset, variable) != 0]
+    ordered = iter(sorted(moving, key=lambda variable: -stride(variable)))
+    return tuple(next(ordered) if variable in moving else variable for variable in axes)
+
+
+def layout_for(position: Index, loop_order: Axes) -> tuple[int, ...] | None:
+    """The order of a value's axes in which its kernel writes it front to back."""
+
+    def speed(at: int) -> tuple[int, bool]:
+        used = variables(position[at])
+        rank = max((rank for rank, variable in enumerate(loop_order) if variable in used), default=-1)
+        return rank, rank >= 0 and _after_one_step(position[at], loop_order, loop_order[rank]) != 0
+
+    order = sorted(range(len(position)), key=speed)
+    moving = [at for at in order if position[at] != 0]
+    return None if moving == sorted(moving) else tuple(order)
