@@ -276,3 +276,8 @@ def number(given: Given, what: str) -> Any:
 
 def size(given: Given, what: str) -> Size:
     return _only(sizes(given, what), what)  # type: ignore[no-any-return]
+
+
+def fixed_size(size: Size, what: str) -> int:
+    """Refuses a size that depends on dims."""
+    return int(number(from_sizes([size]), what))

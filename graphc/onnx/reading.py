@@ -53,6 +53,11 @@ def dtype_of(element_type: int) -> DType:
     return dtypes.as_dtype(numpy_dtype(element_type))
 
 
+def dtype_or(element_type: int | None, default: DType) -> DType:
+    """For an attribute that may be left out, or be 0."""
+    return dtype_of(element_type) if element_type else default
+
+
 def element_type_of(x: Tensor) -> int:
     return x.element_type if isinstance(x, Narrow) else onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
 

@@ -6,7 +6,7 @@ import functools
 import math
 
 from graphc.ir import dtypes
-from graphc.onnx.ops.shapes import along
+from graphc.onnx.ops.shapes import along, pad_axis
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, maths, shapes
@@ -27,8 +27,8 @@ def _full_mask(mask: Tensor | None, keys: Size, allowed: list[Tensor], dtype: dt
         is_bool = mask.dtype == dtypes.bool_
         mask = mask if is_bool else cast(mask, dtype)
         if mask.shape[-1] != keys:  # keys beyond the mask's end are hidden
-            margins = [(0, 0)] * (mask.ndim - 1) + [(0, largest(keys - mask.shape[-1], 0))]
-            mask = mask.pad(margins, constant_values=False if is_bool else -math.inf)
+            missing = largest(keys - mask.shape[-1], 0)
+            mask = pad_axis(mask, mask.ndim - 1, 0, missing, False if is_bool else -math.inf)
         if not is_bool:
             return functools.reduce(lambda bias, kept: maths.where(kept, bias, -math.inf), allowed, mask)
         allowed = [mask, *allowed]

@@ -13,6 +13,7 @@ from graphc.onnx import folding
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import pieces
 from graphc.onnx.registry import Body, Call, op, ops
+from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, shapes
 from graphc.tensors.operands import as_axis
 
@@ -28,7 +29,7 @@ def rounds(count: int) -> range:
 
 
 def steps_along(x: Tensor, axis: int) -> range:
-    return rounds(folding.number(folding.from_sizes([x.shape[axis]]), "number of steps"))
+    return rounds(folding.fixed_size(x.shape[axis], "number of steps"))
 
 
 @op("If")
@@ -108,7 +109,7 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keep
     if split is not None and split.ndim:
         return pieces(x, axis, folding.sizes(split, "size of the parts"))
     width, whole = 1 if split is None else folding.size(split, "size of the parts"), x.shape[axis]
-    count = len(rounds(folding.number(folding.from_sizes([-(-whole // width)]), "number of parts")))
+    count = len(rounds(folding.fixed_size(ceil_div(whole, width), "number of parts")))
     parts = pieces(x, axis, [*[width] * (count - 1), whole - width * (count - 1)])
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
 

@@ -13,7 +13,7 @@ from graphc.onnx import folding
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.ops.windows import PLACEMENT, convolve
-from graphc.onnx.reading import bits_of, dtype_of, element_type_of, narrowed, numpy_dtype, type_name
+from graphc.onnx.reading import bits_of, dtype_or, element_type_of, narrowed, numpy_dtype, type_name
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, creation, maths, quantized, shapes
@@ -93,7 +93,7 @@ def dequantize(
     output_dtype: int = 0,
     call: Call,
 ) -> Tensor:
-    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    dtype = dtype_or(output_dtype, scale.dtype)
     inner = _inner_axis(scale, axis, block_size, call) if x.ndim == 2 else None
     weight = None if inner is None else _as_product_weight(x, scale, zero, inner, block_size, dtype)
     if weight is not None:
@@ -126,7 +126,7 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = dtype_of(precision) if precision else scale.dtype
+    dtype = dtype_or(precision, scale.dtype)
     steps = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
     if zero is None:
         return _rounded(steps, 0, output_dtype or TensorProto.UINT8)

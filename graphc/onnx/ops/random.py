@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from graphc.ir import dtypes
 from graphc.onnx import folding
-from graphc.onnx.reading import dtype_of
+from graphc.onnx.reading import dtype_of, dtype_or
 from graphc.onnx.registry import op, ops
 from graphc.tensors import Tensor, creation, maths, random
 from graphc.tensors.operands import cast, widen
-
-
-def _like(draw: Callable[..., Tensor], x: Tensor, dtype: int | None, *parameters: float) -> Tensor:
-    return draw(x.shape, *parameters, dtype_of(dtype) if dtype else x.dtype)
-
 
 ops(
     {
@@ -24,13 +17,13 @@ ops(
         "RandomUniform": lambda *, shape, low, high, dtype, seed: random.uniform(
             shape, low, high, dtype_of(dtype)
         ),
-        "RandomNormalLike": lambda x, *, mean, scale, dtype, seed: _like(
-            random.normal, x, dtype, mean, scale
+        "RandomNormalLike": lambda x, *, mean, scale, dtype, seed: random.normal(
+            x.shape, mean, scale, dtype_or(dtype, x.dtype)
         ),
-        "RandomUniformLike": lambda x, *, low, high, dtype, seed: _like(random.uniform, x, dtype, low, high),
-        "Bernoulli": lambda p, *, dtype, seed: cast(
-            random.uniform(p.shape) < p, dtype_of(dtype) if dtype else p.dtype
+        "RandomUniformLike": lambda x, *, low, high, dtype, seed: random.uniform(
+            x.shape, low, high, dtype_or(dtype, x.dtype)
         ),
+        "Bernoulli": lambda p, *, dtype, seed: cast(random.uniform(p.shape) < p, dtype_or(dtype, p.dtype)),
     }
 )
 

@@ -8,6 +8,7 @@ from graphc.ir import dtypes
 from graphc.ir.structured import MAX, MIN
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
+from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import op
 from graphc.symbolic import product
 from graphc.tensors import Tensor, reductions, shapes
@@ -62,8 +63,7 @@ _register_position("ArgMin", reductions.argmin)
 
 
 def _shifted(x: Tensor, axis: int, distance: int, fill: int) -> Tensor:
-    margins = [(distance * (at == axis), 0) for at in range(x.ndim)]
-    return shapes.narrow(shapes.pad(x, margins, constant_values=fill), axis, 0, x.shape[axis])
+    return shapes.narrow(pad_axis(x, axis, distance, 0, fill), axis, 0, x.shape[axis])
 
 
 def _running_product(x: Tensor, axis: int) -> Tensor:

@@ -69,9 +69,9 @@ class _Axis:
         is_fixed = isinstance(self.old, int) and isinstance(self.new, int) and self.new <= _LONGEST_TABLE
         dtype = dtypes.float64 if is_fixed else dtypes.float32
         at, old = cast(creation.iota(self.new), dtype), creation.full((), self.old, dtype)
-        new = creation.full((), self.new, dtype) if self.scale is None else old * self.scale
-        centred, (start, end) = (at + 0.5) * old / new - 0.5, self.crop
         whole = creation.full((), self.new, dtype)
+        new = whole if self.scale is None else old * self.scale
+        centred, (start, end) = (at + 0.5) * old / new - 0.5, self.crop
         corners = at * (old - 1) / (whole - 1)
         sources = {
             "half_pixel": centred,
@@ -85,6 +85,12 @@ class _Axis:
             ),
         }
         return chosen("coordinate_transformation_mode", mode, sources)
+
+    def shrink(self) -> float:
+        if self.scale:
+            return min(self.scale, 1)
+        new, old = (folding.fixed_size(size, "filter's width") for size in (self.new, self.old))
+        return min(new / old, 1)
 
     def pick(self, x: Tensor, pixel: Tensor) -> Tensor:
         return apply(GATHER, x, _table(pixel.clip(0, self.old - 1), dtypes.int64), axis=self.number)
@@ -105,10 +111,6 @@ def _scaled(size: Size, scale: float) -> Size:
     return size * ratio.numerator // ratio.denominator
 
 
-def _fixed_sizes(sizes: list[Size], what: str) -> list[int]:
-    return folding.numbers(folding.from_sizes(sizes), what)
-
-
 def _new_sizes(old: list[Size], scales: Given, sizes: Given, policy: str) -> list[tuple[Size, Any]]:
     wanted = folding.sizes(sizes, "new size")
     if not wanted:
@@ -117,7 +119,7 @@ def _new_sizes(old: list[Size], scales: Given, sizes: Given, policy: str) -> lis
         ]
     if policy == "stretch":
         return [(size, None) for size in wanted]
-    have, limits = _fixed_sizes(old, "aspect ratio"), _fixed_sizes(wanted, "aspect ratio")
+    have, limits = ([folding.fixed_size(size, "aspect ratio") for size in side] for side in (old, wanted))
     pick = chosen("keep_aspect_ratio_policy", policy, {"not_larger": min, "not_smaller": max})
     scale = pick(limit / size for limit, size in zip(limits, have, strict=True))
     return [(int(size * scale + 0.5), scale) for size in have]
@@ -148,6 +150,7 @@ def resize(
     targets = _new_sizes([x.shape[at] for at in numbers], scales, sizes, keep_aspect_ratio_policy)
     is_whole = mode == "nearest" or dtypes.is_float(x.dtype)
     result = x if mode == "nearest" else widen(x) if is_whole else cast(x, dtypes.float32)
+    is_floored = (mode, coordinate_transformation_mode, nearest_mode) == ("nearest", "asymmetric", "floor")
     inside = creation.ones((), dtypes.bool_)
     for at, (new, scale), *crop in zip(
         numbers, targets, region[: len(numbers)], region[len(numbers) :], strict=True
@@ -158,20 +161,12 @@ def resize(
         sources = axis.sources(coordinate_transformation_mode)
         if crops:
             inside &= along(_table(axis.holds(sources), dtypes.bool_), at, x.ndim)
-        is_floored = (mode, coordinate_transformation_mode, nearest_mode) == (
-            "nearest",
-            "asymmetric",
-            "floor",
-        )
         if is_floored and scale and scale % 1 == 0:
             result = shapes.repeat(result, int(scale), at)
         elif mode == "nearest":
             result = axis.pick(result, chosen("nearest_mode", nearest_mode, _ROUNDINGS)(sources))
         else:
-            shrink = 1.0
-            if antialias:
-                shrink = min(scale or float(Fraction(*_fixed_sizes([new, axis.old], "filter's width"))), 1)
-            taps = _taps(sources, mode, cubic_coeff_a, shrink)
+            taps = _taps(sources, mode, cubic_coeff_a, axis.shrink() if antialias else 1.0)
             result = axis.blend(
                 result, [(p, w * axis.holds(p)) for p, w in taps] if exclude_outside else taps
             )

@@ -12,7 +12,7 @@ from graphc.ir import dtypes
 from graphc.ir.views import RESHAPE, TRANSPOSE
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
-from graphc.onnx.reading import dtype_of
+from graphc.onnx.reading import dtype_or
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Size, at_most, ceil_div, largest, product, smallest
 from graphc.tensors import Tensor, creation, shapes
@@ -37,6 +37,12 @@ ops(
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """`vector` as one axis of `rank`, ready to broadcast."""
     return vector.reshape(shapes.replaced((1,) * rank, axis % rank, vector.size))
+
+
+def pad_axis(
+    x: Tensor, axis: int, before: Size, after: Size, fill: Any = 0, mode: str = "constant"
+) -> Tensor:
+    return shapes.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)], mode, fill)
 
 
 @op("Constant")
@@ -78,7 +84,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 @op("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
     rows, columns = x.shape
-    return creation.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype))
+    return creation.eye(rows, columns, k, dtype_or(dtype, x.dtype))
 
 
 @op("Reshape")
@@ -168,11 +174,11 @@ def pad(x: Tensor, pads: Given, value: Any = None, axes: Given = None, *, mode: 
     fill = value.reshape(()) if isinstance(value, Tensor) and value.size == 1 else value
     fill = 0 if fill is None or getattr(fill, "size", 1) == 0 else fill
     for axis, before, after in zip(padded, widths[: len(padded)], widths[len(padded) :], strict=True):
-        margins = [(largest(before, 0), largest(after, 0)) if at == axis else (0, 0) for at in range(x.ndim)]
+        margins = largest(before, 0), largest(after, 0)
         if mode == "constant":  # a negative width on one side may reach into the other side's padding
-            x = _cropped(shapes.pad(x, margins, mode, fill), axis, before, after)
+            x = _cropped(pad_axis(x, axis, *margins, fill), axis, before, after)
         else:
-            x = shapes.pad(_cropped(x, axis, before, after), margins, mode)
+            x = pad_axis(_cropped(x, axis, before, after), axis, *margins, mode=mode)
     return x
 
 

@@ -11,7 +11,7 @@ from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.onnx import folding
 from graphc.onnx.model import UnsupportedError
-from graphc.onnx.ops.shapes import along
+from graphc.onnx.ops.shapes import along, pad_axis
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Shape, Size, at_most, ceil_div, largest, product, smallest
 from graphc.tensors import Tensor, convolution, creation, maths, shapes
@@ -86,8 +86,7 @@ def convolve(
 
 def _spread(x: Tensor, axis: int, step: int) -> Tensor:
     """`x` with `step - 1` zeros between neighbours along an axis."""
-    margins = [(0, (step - 1) * (at == axis + 1)) for at in range(x.ndim + 1)]
-    padded = x.expand_dims(axis + 1).pad(margins).flatten(axis, axis + 1)
+    padded = pad_axis(x.expand_dims(axis + 1), axis + 1, 0, step - 1).flatten(axis, axis + 1)
     return shapes.narrow(padded, axis, 0, (x.shape[axis] - 1) * step + 1) if step > 1 else x
 
 
@@ -131,9 +130,7 @@ def convolve_transposed(
             )
             before = (largest(whole - wanted, 0) + (auto_pad != "SAME_UPPER")) // 2
         if not at_most(before + wanted, have):
-            result = result.pad(
-                [(0, largest(before + wanted - have, 0) * (n == axis)) for n in range(x.ndim)]
-            )
+            result = pad_axis(result, axis, 0, largest(before + wanted - have, 0))
         result = shapes.narrow(result, axis, before, wanted)
     return result if bias is None else result + along(bias, 1, x.ndim)
 
