@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from graphc.errors import UsageError
 from graphc.onnx.model import Model, UnsupportedError, needed
 
 if TYPE_CHECKING:
@@ -30,8 +31,13 @@ def load(
     from graphc.onnx.importer import imported, shapes_with
     from graphc.onnx.reading import Source
 
+    for name, value in (("dims", dims), ("constants", constants)):
+        if not isinstance(value, Mapping | None):
+            raise UsageError(f"load: {name} is a dict from names to values, not a {type(value).__name__}")
     opened = Source(source)
-    return imported(opened, constants, shapes_with(opened, dims or {}))
+    return imported(
+        opened, constants, shapes_with(opened, {str(name): size for name, size in (dims or {}).items()})
+    )
 
 
 def from_torch(

@@ -82,6 +82,8 @@ def _quietly_evaluating(module: torch.nn.Module) -> Iterator[None]:
 def _dynamic_axes(
     examples: Mapping[str, torch.Tensor], dynamic: Mapping[str, Mapping[int, str]]
 ) -> dict[str, dict[int, str]]:
+    if not isinstance(dynamic, Mapping) or not all(isinstance(axes, Mapping) for axes in dynamic.values()):
+        raise UsageError('from_torch: dynamic names each axis, as in {"ids": {0: "batch", 1: "seq"}}')
     if unknown := sorted(dynamic.keys() - examples.keys()):
         raise UsageError(f"from_torch: dynamic names {unknown[0]!r}, but the inputs are {list(examples)}")
     return {
@@ -92,10 +94,20 @@ def _dynamic_axes(
     }
 
 
+def _example(name: str, value: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"from_torch: the example {name!r} is a {type(value).__name__} that is not one tensor; "
+            "wrap the module in one whose forward takes each tensor by itself"
+        ) from None
+
+
 def converted(module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]]) -> Model:
     if not isinstance(module, torch.nn.Module) or not isinstance(inputs, Mapping):
         raise UsageError("from_torch: it takes a torch.nn.Module, and a dict from names to example inputs")
-    examples = {name: torch.as_tensor(value) for name, value in inputs.items() if not _is_option(value)}
+    examples = {name: _example(name, value) for name, value in inputs.items() if not _is_option(value)}
     axes = _dynamic_axes(examples, dynamic)
     tensors = tuple(x.clone() for x in examples.values())  # one tensor given twice would become one input
     flat = _Flat(module, inputs)

@@ -105,6 +105,8 @@ class Program:
 
     def peak_memory(self, values: Mapping[str, int] | None = None, /, **named: int) -> Size:
         """Bytes of intermediates and outputs, without running. Dims that are left out stay in the formula."""
+        if not isinstance(values, Mapping | None):
+            raise UsageError(f"peak_memory takes dims by name, as keywords or a dict; they are {self.dims}")
         given = {str(name): size for name, size in {**(values or {}), **named}.items()}
         if unknown := sorted(given.keys() - self._runner.trace.dims):
             raise UsageError(f"peak_memory: the program has no dim {unknown[0]!r}; its dims are {self.dims}")

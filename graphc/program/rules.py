@@ -110,7 +110,9 @@ def rule(op: str, *, name: str | None = None) -> Callable[[Rewrite], UserRule]:
 
 def checked_rules(rules: Iterable[UserRule] | UserRule | None) -> tuple[UserRule, ...]:
     by_name: dict[str, UserRule] = {}
-    for given in rules if isinstance(rules, Iterable) else [rules] * (rules is not None):
+    if isinstance(rules, str) or not isinstance(rules, Iterable):
+        rules = [] if rules is None else [rules]
+    for given in rules:
         if not isinstance(given, UserRule):
             raise UsageError(f"rules: {given!r} is not a rule; make it one with @gc.rule(op=...)")
         if given.name in OPTIMIZATIONS or by_name.setdefault(given.name, given) is not given:

@@ -16,8 +16,9 @@ def flatten(outputs: object, name: str = "output") -> tuple[list[tuple[str, Tens
     if isinstance(outputs, Tensor):
         return [(name, outputs)], next
     if not isinstance(outputs, Mapping | tuple | list):
+        hint = ", such as its .outputs" * isinstance(getattr(outputs, "outputs", None), Mapping)
         raise UsageError(
-            f"{name} is a {type(outputs).__name__}; expected a tensor, or a tuple, list or dict of them"
+            f"{name} is a {type(outputs).__name__}; expected a tensor, or a tuple, list or dict of them{hint}"
         )
     keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
     parts = [flatten(outputs[key], f"{name}[{key!r}]") for key in keys]

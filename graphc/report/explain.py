@@ -59,7 +59,7 @@ def source(compilation: Compilation, launch: int) -> str:
         raise UsageError(
             f"explain: there is no launch {launch!r}; the program has {len(compilation.plan.launches)}"
         )
-    return compilation.executable.source(launch)
+    return compilation.executable.source(int(launch))
 
 
 def as_networkx(plan: Plan) -> networkx.DiGraph[int]:

@@ -214,3 +214,16 @@ def test_shapes_from_data_are_listed_behind_another_refusal(parse):
     text = "(float[n, 3, 3] x) => (int64[?] y) { a = Det(x) b = NonZero(a) y = Unique(b) }"
     with pytest.raises(gc.onnx.UnsupportedError, match=r"(?s)Det 'a'.*NonZero 'b'.*Unique 'y'"):
         gc.onnx.load(parse(text))
+
+
+def test_a_newcomers_mistakes_name_the_way_that_works(parse, tmp_path):
+    model = parse("(float[n] x) => (float[n] y) { y = Neg(x) }")
+    for option in ("dims", "constants"):
+        with pytest.raises(gc.GraphcError, match=f"{option} is a dict"):
+            gc.onnx.load(model, **{option: ["x"]})
+    assert gc.onnx.load(model, dims={gc.dim("n"): 2}).inputs["x"].shape == (2,)
+    with pytest.raises(gc.GraphcError, match=r"such as its \.outputs"):
+        gc.compile(gc.onnx.load(model))
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(gc.FormatError, match=r"gc\.onnx\.load reads"):
+        gc.load(tmp_path / "model.onnx")

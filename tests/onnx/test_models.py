@@ -115,3 +115,12 @@ def test_from_torch_says_what_it_cannot_do():
         gc.from_torch(Branching(), example, {"y": {0: "n"}})
     with pytest.raises(gc.GraphcError, match="from_torch"):
         gc.from_torch(torch.nn.Linear(3, 2), example, {"x": {1: "n"}})
+
+
+def test_from_torch_explains_options_of_the_wrong_form():
+    x = torch.ones(2)
+    for dynamic in (["x"], {"x": [0]}):
+        with pytest.raises(gc.GraphcError, match="dynamic names each axis"):
+            gc.from_torch(torch.nn.ReLU(), {"x": x}, dynamic)
+    with pytest.raises(gc.GraphcError, match="'x' is a tuple that is not one tensor"):
+        gc.from_torch(torch.nn.ReLU(), {"x": (x, x)})

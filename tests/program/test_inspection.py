@@ -115,3 +115,13 @@ def test_a_profile_is_written_as_a_chrome_trace(tmp_path):
     assert (first["ph"], first["name"], first["ts"]) == ("X", "matmul, tanh", 0)
     assert second["ts"] == first["dur"] == profile.kernels[0].seconds * 1e6
     assert second["args"]["GFLOP/s"] == profile.kernels[1].gflops
+
+
+def test_arguments_of_the_wrong_form_are_explained():
+    y = gc.input("x", ("n",)) + 1
+    program = gc.compile(y)
+    assert program.explain(source=0.0) == program.explain(source=0)
+    with pytest.raises(gc.GraphcError, match=r"dims by name.*'n'"):
+        program.peak_memory(3)
+    with pytest.raises(gc.GraphcError, match="'cheap' is not a rule"):
+        gc.compile(y, rules="cheap")

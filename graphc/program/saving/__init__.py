@@ -24,7 +24,7 @@ from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.operands import wrap
 from graphc.tensors.storage import HOST
-from graphc.weights import file
+from graphc.weights import file, foreign
 
 VERSION = 1
 _VERSION_KEY, _CHECKSUM_KEY, _DOCUMENT = "graphc.program", "graphc.crc32", "program"
@@ -52,6 +52,8 @@ def _check_version(metadata: Mapping[str, str], path: Path) -> None:
 
 def read(path: Path) -> tuple[Any, dict[str, Array]]:
     host_memory.require(path.stat().st_size, f"loading {path}")
+    if path.suffix == ".onnx" and not foreign.is_safetensors(foreign.start_of(path)):
+        raise FormatError(f"{path}: it is not a saved program; gc.onnx.load reads an ONNX model")
     arrays, metadata = file.read_arrays(path, "a saved program", _check_version)
     if _DOCUMENT not in arrays or metadata.get(_CHECKSUM_KEY) != _checksum(arrays):
         raise FormatError(f"{path}: the file is damaged: its checksum does not match")
