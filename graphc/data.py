@@ -10,6 +10,7 @@ import numpy as np
 from graphc.errors import ShapeError, UsageError
 from graphc.ir.dtypes import Array, uint64
 from graphc.nn.state import check_names
+from graphc.symbolic import ceil_div
 from graphc.tensors.data import read_array
 from graphc.tensors.operands import as_int
 from graphc.tensors.random import keys
@@ -61,7 +62,7 @@ class Batches:
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return -(-self._end // self._size)
+        return ceil_div(self._end, self._size)
 
     def _rows(self, start: int, stop: int) -> Array:
         if not self._shuffle:
