@@ -75,6 +75,16 @@ def test_integer_products_with_zero_points_are_exact(choices, rng, left, right):
         np.testing.assert_array_equal(program(a=a, zero=zero), expected)
 
 
+def test_batched_products_with_a_zero_point_for_each_row_are_exact(choices, rng):
+    weight, a, zeros = (
+        rng.integers(-128, 128, shape, "int8") for shape in [(2, 70, 9), (2, 5, 70), (2, 5, 1)]
+    )
+    left = gc.input("a", (2, "m", 70), "int8").astype("int32") - gc.input("zeros", (2, "m", 1), "int8")
+    program = gc.compile(left @ gc.tensor(weight).astype("int32"))
+    assert layouts(program) == [next((dots for dots in choices if dots.left != gc.bfloat16), None)]
+    np.testing.assert_array_equal(program(a=a, zeros=zeros), (a.astype("int32") - zeros) @ weight)
+
+
 def test_values_that_may_not_fit_are_multiplied_whole(choices, rng):
     weight, a = rng.integers(-128, 128, (40, 20), "int8"), rng.integers(0, 2**16, (5, 40), "uint16")
     program = gc.compile(

@@ -196,3 +196,22 @@ def test_rows_that_are_summed_side_by_side_update_their_totals_once(guarded, rng
     x, totals = rng.integers(-9, 9, (13, 4100)).astype("float32"), gc.tensor(np.ones(13, "float32"))
     gc.compile((), updates={totals: totals + gc.input("x", (13, "n")).sum(1)}, threads=2)(x=x)
     np.testing.assert_array_equal(totals.numpy(), 1 + x.sum(1))
+
+
+def test_a_lone_row_keeps_the_sums_of_neighbouring_runs_of_columns_apart(tiles, guarded, rng):
+    columns = gc.input("b", (3, 20, "n")).transpose(1, 0, 2).reshape(20, -1) + 1
+    program = gc.compile(gc.input("a", ("m", 20)) @ columns)
+    for n in (1, 21, 700):
+        a, b = rng.standard_normal((2, 20), "float32"), rng.standard_normal((3, 20, n), "float32")
+        both = program(a=a, b=b)
+        assert close(a.astype("float64") @ (np.hstack(b) + 1), both)
+        np.testing.assert_array_equal(program(a=a[:1], b=b), both[:1])
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 3, 300_001), (1, 74_000, 33), (290, 300, 1100)])
+def test_products_too_large_for_one_task_stay_within_their_scratch(guarded, rng, m, k, n):
+    a, b = (rng.integers(-3, 4, shape, "int8").astype("float32") for shape in [(m, k), (k, n)])
+    left = gc.input("a", ("m", "k"))
+    program = gc.compile((left @ gc.input("b", ("k", "n")), left @ gc.input("c", ("n", "k")).T), threads=1)
+    for found in program(a=a, b=b, c=b.T):
+        np.testing.assert_array_equal(found, a @ b)
