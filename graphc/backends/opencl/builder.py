@@ -42,9 +42,6 @@ class GroupBuilder(Builder):
         """Wait for the whole group, and for its writes to "local" or "global" memory."""
         self.statement("barrier", memory=memory)
 
-    def as_pointer(self, pointer: Value, dtype: DType) -> Value:
-        return self.pure("as_pointer", pointer, dtype=dtype, pointer=True)
-
     def address(self, pointer: Value, dtype: DType = dtypes.uint64) -> Value:
         return self.pure("address", pointer, dtype=dtype)
 

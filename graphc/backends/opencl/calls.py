@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -12,9 +12,9 @@ import pyopencl as cl
 from graphc.backends.opencl.routines import Routine, Routines
 from graphc.backends.opencl.template import Stage
 from graphc.ir.dtypes import DType
-from graphc.schedule.kernels import Attention, Kernel, Product, extent
+from graphc.schedule.kernels import Attention, Kernel, Product, at_start, extent
 from graphc.schedule.plan import Plan
-from graphc.symbolic import Evaluator, Formulas, Size, product, substitute
+from graphc.symbolic import Evaluator, Formulas, Size, product
 
 _ELEMENT_COST = 100  # multiply-adds in the time of one step of a kernel that is no product
 Grid = tuple[tuple[int], tuple[int]]  # work-items in all, and in a group
@@ -55,10 +55,8 @@ def _cost(kernel: Kernel) -> Size:
         pairs = extents["batch"] * extents["query"] * extents["key"]
         return pairs * (extents["depth"] + extents["second_depth"] + extents["width"])
     # A ragged row's length depends on the row.
-    first = {axis: 0 for axes in kernel.axis_groups.values() for axis in axes}
-    return substitute(product(extents.values()), first) * (
-        1 if isinstance(kernel, Product) else _ELEMENT_COST
-    )
+    steps = at_start(product(extents.values()), chain(*kernel.axis_groups.values()))
+    return steps * (1 if isinstance(kernel, Product) else _ELEMENT_COST)
 
 
 class Cases:

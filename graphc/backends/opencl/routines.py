@@ -82,10 +82,7 @@ class RoutineBuilder:
                 (source for case in batch for source in sources[case].values()), tier.rewrite_binary
             )
 
-        with (
-            without_chatter(),
-            ThreadPoolExecutor() as threads,
-        ):
+        with without_chatter(), ThreadPoolExecutor() as threads:
             programs = list(threads.map(built, batches))
         for batch, (program, _) in zip(batches, programs):
             routines.update((case, Routine(taken[case], case[1], sources[case], program)) for case in batch)

@@ -17,7 +17,8 @@ from graphc.codegen.conversions import in_memory
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
-from graphc.schedule.kernels import Kernel, Sort
+from graphc.ir.node import Node
+from graphc.schedule.kernels import ALWAYS, LOAD, Kernel, Sort, Store
 from graphc.symbolic import Evaluator, Size
 
 
@@ -39,6 +40,11 @@ class Workspace:
 
     def nbytes(self, sizes: Evaluator) -> int:
         return (self.count(sizes) if callable(self.count) else sizes(self.count)) * self.dtype.itemsize
+
+
+def workspace_store(kernel: Kernel, offset: Size, value: Node) -> Store:
+    """Into the slot after the kernel's own, which `Scope.with_buffer` supplies."""
+    return Store(LOAD(ALWAYS, slot=len(kernel.slots), offset=offset, shape=(), dtype=value.dtype), value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +79,7 @@ def lowering_of(
     calls: Callable[[Evaluator], Sequence[Call]],
 ) -> Lowering:
     """Where all sizes are fixed, only the stages that they call for are made."""
-    if any(dim.atom and dim.atom.op == "dim" for dim in kernel.dims):
+    if kernel.named_dims:
         return Lowering(possible_stages(), calls)
     return Lowering(list(dict.fromkeys(call.stage for call in calls(Evaluator({})))), calls)
 

@@ -20,18 +20,8 @@ from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CAST
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, extent, formula_of
-from graphc.symbolic import (
-    Evaluator,
-    Size,
-    ceil_div,
-    linear_in,
-    nonnegative,
-    product,
-    round_up,
-    substitute,
-    variables,
-)
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent, formula_of
+from graphc.symbolic import Evaluator, Size, ceil_div, linear_in, nonnegative, product, round_up, variables
 
 CHUNK = 8  # elements in 16 bytes
 MOST_BATCH_AXES = 3  # a tensor map has five
@@ -125,7 +115,7 @@ class Operand:
             or linear_in(load["offset"], self.elements[0]) != 1
         ):
             return None
-        found.insert(0, substitute(load["offset"], dict.fromkeys(own, 0)))
+        found.insert(0, at_start(load["offset"], own))
         misses = [size % self.alignment for size in found]
         return None if any(isinstance(miss, int) and miss != 0 for miss in misses) else found
 

@@ -10,7 +10,7 @@ from functools import cache, reduce
 
 from graphc.backends.opencl.portable.key_parts import KeyParts, Split, fewest_keys, may_split
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
-from graphc.backends.opencl.portable.vectors import Vectors
+from graphc.backends.opencl.portable.vectors import Vectors, power_of_two
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, lowering_of
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
@@ -37,7 +37,7 @@ class _Tile:
 def _tile_for(kernel: Attention, has_many_queries: bool) -> _Tile:
     depth, width = _PANEL_BYTES // kernel.q.dtype.itemsize, int(extent(kernel.width))
     across = 8 if has_many_queries and width <= 64 else 16
-    each = min(1 << (ceil_div(width, across) - 1).bit_length(), 8)
+    each = min(power_of_two(ceil_div(width, across)), 8)
     queries = Side(128 // across, 8) if has_many_queries else Side(16, 1)
     if has_many_queries and kernel.q.dtype.itemsize == 8:
         queries = Side(queries.items, 4)
@@ -74,7 +74,7 @@ class _Attention:
     def _products(self, first_key: Value, q: Node, key_side: Node, along: Axes) -> Value:
         k, kernel, tile = self.k, self.kernel, self.tile
         size = int(extent(along))
-        depth = min(self.depth, 1 << (size - 1).bit_length())
+        depth = min(self.depth, power_of_two(size))
         queries = Panel(k, q, kernel.query, along, tile.queries, depth)
         keys = Panel(k, key_side, kernel.key, along, tile.keys, depth)
         products = Sums(k, self.dtype, tile.queries, tile.keys, self.seats)

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors
-from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
+from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace, workspace_store
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, RESULT, SIDE, Attention, Store, extent
-from graphc.symbolic import Evaluator, Size, at_most, ceil_div, ravel, round_up
+from graphc.schedule.kernels import RESULT, SIDE, Attention, Store, extent, flat_index
+from graphc.symbolic import Evaluator, Size, at_most, ceil_div, round_up
 
 _SECTOR = 8  # elements
 
@@ -55,9 +54,7 @@ class KeyParts:
         ]
 
     def _store(self, column: Size, value: Node) -> Store:
-        offset = ravel(self._rows, tuple(axis.extent for axis in self._rows)) * self._record + column
-        place = LOAD(ALWAYS, slot=len(self._kernel.slots), offset=offset, shape=(), dtype=self._dtype)
-        return Store(place, value)
+        return workspace_store(self._kernel, flat_index(self._rows) * self._record + column, value)
 
     def _count(self, sizes: Evaluator) -> int:
         parts, first_row = self._split_at(sizes)
@@ -69,7 +66,7 @@ class KeyParts:
         records = scope.k.advance(
             template.workspaces[-1], (part * rows - first_row) * scope.size(self._record)
         )
-        return replace(scope.at(), buffers=[*scope.buffers, records])
+        return scope.with_buffer(records)
 
     def joining(self, setting: Setting, workspaces: Sequence[Workspace]) -> Stage:
         kernel, vectors = self._kernel, self._vectors

@@ -21,14 +21,15 @@ from graphc.backends.opencl.template import (
     Template,
     Workspace,
     lowering_of,
+    workspace_store,
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import elementwise as ew
 from graphc.ir import graph
 from graphc.ir.structured import SUM
-from graphc.schedule.kernels import ALWAYS, FOLD, LOAD, RESULT, Loops, Product, Store, extent
-from graphc.symbolic import Evaluator, at_most, axis, ceil_div, ravel, substitute
+from graphc.schedule.kernels import FOLD, RESULT, Loops, Product, Store, extent, flat_index
+from graphc.symbolic import Evaluator, at_most, axis, ceil_div, substitute
 
 
 @dataclass(frozen=True)
@@ -135,17 +136,14 @@ class _Product:
             share, part, matrix = template.argument(), matrix // batches, matrix % batches
             steps = part * share, k.minimum(depth, (part + 1) * share)
             parts = k.advance(template.workspaces[0], part * scope.size(extent(self._elements)))
-            scope, stores = replace(scope, buffers=[*scope.buffers, parts]), (self._store_of_part(),)
+            scope = scope.with_buffer(parts)
+            stores = (
+                workspace_store(kernel, flat_index(self._elements), RESULT(shape=(), dtype=self._dtype)),
+            )
         scope = scope.at_offset(kernel.batch, matrix)
         sums = self._multiply(template, scope, tile, corner, steps)
         sums.store(scope, stores, (kernel.rows, corner[0]), (kernel.columns, corner[1]))
         return template.finish()
-
-    def _store_of_part(self) -> Store:
-        """Into one more slot, row-major."""
-        offset = ravel(self._elements, tuple(axis.extent for axis in self._elements))
-        place = LOAD(ALWAYS, slot=len(self._kernel.slots), offset=offset, shape=(), dtype=self._dtype)
-        return Store(place, RESULT(shape=(), dtype=self._dtype))
 
     def _joined(self) -> Stage:
         template = Template(self._kernel, self._setting, workspaces=self._parts)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cache, reduce
 
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along
+from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along, power_of_two
 from graphc.backends.opencl.template import (
     Call,
     Lowering,
@@ -23,13 +23,13 @@ from graphc.backends.opencl.template import (
     lowering_of,
 )
 from graphc.codegen.conversions import in_memory
-from graphc.codegen.folds import Accumulator, fold_passes
+from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Loops, loads_in
-from graphc.symbolic import Evaluator, at_most, ceil_div, substitute
+from graphc.schedule.kernels import Loops, at_start, loads_in
+from graphc.symbolic import Evaluator, at_most, ceil_div
 
 _STEPS = 4  # vectors for each work-item that keep memory busy
 _MOST_STEPS = 16
@@ -41,10 +41,6 @@ _MORE_NEIGHBOURS = 32  # where splitting the rows can make up for the smaller te
 _SHORTEST_SPLIT = 1024
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
 class _Layout:
     """Vectors go along the rows, or across neighbouring rows, whichever way memory runs."""
 
@@ -54,7 +50,7 @@ class _Layout:
         self.is_across = across > along and not kernel.is_ragged
         self.rows = Vectors(kernel.outer, lanes_along(roots, outer) if self.is_across else 1)
         self.terms = Vectors(kernel.inner, 1 if self.is_across else lanes_along(roots, inner))
-        self.length = substitute(self.terms.count, dict.fromkeys(kernel.outer, 0))  # the first is the longest
+        self.length = at_start(self.terms.count, kernel.outer)  # the first is the longest
         self.lanes = self.rows.lanes * self.terms.lanes
 
 
@@ -75,7 +71,6 @@ class _Team:
         self._exchange: Callable[[DType, bool], Value] = cache(
             lambda dtype, _: k.local(in_memory(dtype), GROUP * layout.rows.lanes)
         )
-        self.whole_stores = [store for store in kernel.stores if not store.per_row]
 
     def take_row(self, group: Value) -> Value:
         number = group * self._teams + self._number
@@ -133,9 +128,9 @@ class _Team:
             for fold, total in zip(folds, self.stream(folds, k.index(0), length)):
                 self.row.known[fold] = self.share(fold, total)
             self.row.hoist(self.kernel.roots)
-        if self.whole_stores:
+        if self.kernel.element_stores:
             with k.when(self.is_real), k.unrolled(self.member, length, self.size, _STEPS) as number:
-                self.layout.terms.at(self.row, number).store(self.whole_stores)
+                self.layout.terms.at(self.row, number).store(self.kernel.element_stores)
         self.store_row()
 
     def _fold_lanes(self, fold: Node, scope: Scope, own: Accumulator) -> Value:
@@ -161,11 +156,11 @@ class _Team:
             place.scope.hoist(self.kernel.roots)
         for scope, is_real in places:
             with k.when(is_real & self.is_real):
-                scope.at().store(self.whole_stores)
+                scope.at().store(self.kernel.element_stores)
         self.store_row()
 
     def store_row(self) -> None:
-        if stores := [store for store in self.kernel.stores if store.per_row]:
+        if stores := self.kernel.row_stores:
             with self.k.when(self.is_real & self.member.equals(0)):
                 self.row.at().store(stores)
 
@@ -174,7 +169,7 @@ class _Reduction:
     def __init__(self, kernel: Loops, setting: Setting) -> None:
         self._kernel, self._setting, self._layout = kernel, setting, _Layout(kernel)
         self._passes, length = fold_passes(kernel), self._layout.length
-        self._is_one_pass = len(self._passes) == 1 and all(store.per_row for store in kernel.stores)
+        self._is_one_pass = only_folds(kernel)
         self._may_split = self._is_one_pass and not kernel.is_ragged and not at_most(length, _SHORTEST_SPLIT)
         self._totals = [
             Workspace(fold.dtype, self._count_totals) for fold in self._passes[0] if self._may_split
@@ -197,14 +192,14 @@ class _Reduction:
         self.parts, self.joined = cache(self._parts), cache(self._joined)
 
     def _team_for(self, rows: int, length: int) -> int:
-        enough = min(_power_of_two(ceil_div(length, _STEPS)), GROUP)
-        to_fill = _power_of_two(self._setting.hardware.busy_items // max(rows, 1))
+        enough = min(power_of_two(ceil_div(length, _STEPS)), GROUP)
+        to_fill = power_of_two(self._setting.hardware.busy_items // max(rows, 1))
         if not self._layout.is_across:
             # Where the rows alone fill the device, a smaller team spends less of its time meeting.
-            least = max(_power_of_two(ceil_div(length, _MOST_STEPS)), _NEIGHBOURS)
+            least = max(power_of_two(ceil_div(length, _MOST_STEPS)), _NEIGHBOURS)
             return min(enough, max(to_fill, least)) if self._is_one_pass else enough
         neighbours = _MORE_NEIGHBOURS if self._may_split else _NEIGHBOURS
-        return min(enough, to_fill, GROUP // min(_power_of_two(rows), neighbours))
+        return min(enough, to_fill, GROUP // min(power_of_two(rows), neighbours))
 
     def _shape(self, sizes: Evaluator) -> tuple[int, int, int]:
         """The team's size, the groups that cover the rows, and the parts that each row is split into."""
