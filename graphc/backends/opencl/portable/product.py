@@ -136,10 +136,8 @@ class _Product:
             share, part, matrix = template.argument(), matrix // batches, matrix % batches
             steps = part * share, k.minimum(depth, (part + 1) * share)
             parts = k.advance(template.workspaces[0], part * scope.size(extent(self._elements)))
-            scope = scope.with_buffer(parts)
-            stores = (
-                workspace_store(kernel, flat_index(self._elements), RESULT(shape=(), dtype=self._dtype)),
-            )
+            scope, result = scope.with_buffer(parts), RESULT(shape=(), dtype=self._dtype)
+            stores = (workspace_store(kernel, flat_index(self._elements), result),)
         scope = scope.at_offset(kernel.batch, matrix)
         sums = self._multiply(template, scope, tile, corner, steps)
         sums.store(scope, stores, (kernel.rows, corner[0]), (kernel.columns, corner[1]))
