@@ -6,18 +6,12 @@ from graphc.autodiff.reverse import Gradients
 from graphc.ir.elementwise import CAST
 from graphc.ir.structured import MATMUL, MAX
 from graphc.ir.views import TRANSPOSE, WINDOW
-from graphc.symbolic import Shape, product
+from graphc.symbolic import product
 from graphc.tensors import Tensor, maths, shapes
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import iota, positions
 from graphc.tensors.operands import apply, composite, scalar, widen
 from graphc.tensors.products import contract
 from graphc.tensors.reductions import ARGMAX, reduce
-
-
-def _positions(shape: Shape, axes: tuple[int, ...]) -> Tensor:
-    """Each element's row-major number among those that are folded together."""
-    folded = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-    return iota(product(folded)).reshape(folded)
 
 
 def sum_(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
@@ -28,7 +22,7 @@ def extreme(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients
     """Equal extremes share the gradient. In a pool's window the first takes it all, as in PyTorch."""
     g = shapes.expand_dims(g, axes)
     if x.node.op is WINDOW and y.node.op is MAX:
-        return [maths.where(_positions(x.shape, axes) == reduce(ARGMAX, x, axes, True), g, 0)]
+        return [maths.where(positions(x.shape, axes) == reduce(ARGMAX, x, axes, True), g, 0)]
     chosen = (x == shapes.expand_dims(y, axes)) | maths.isnan(x)
     return [maths.where(chosen, widen(g) / chosen.sum(axes, keepdims=True), 0)]
 
@@ -48,8 +42,8 @@ def prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
 
 def product_of_others(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
     """The body is flat at zeros and the product is not, so this leaves out every pair, in quadratic time."""
-    positions = _positions(x.shape, axes)
-    left_out = positions[..., None] == iota(positions.size)
+    numbers = positions(x.shape, axes)
+    left_out = numbers[..., None] == iota(numbers.size)
     rest = apply(PRODUCT_OF_OTHERS, maths.where(left_out, 1, x[..., None]), axes=axes)
     weights = maths.where(left_out, g[..., None], 0).sum(axes, keepdims=True)
     return [maths.where(left_out, 0, weights * rest).sum(-1)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike, as_dtype
 from graphc.ir.sources import IOTA, LEAF, SHAPED_BY
-from graphc.symbolic import Dim, Size, at_most, ceil_div, largest
+from graphc.symbolic import Dim, Shape, Size, at_most, ceil_div, largest, product
 from graphc.tensors import core
 from graphc.tensors.data import converted_array, natural_array
 from graphc.tensors.operands import (
@@ -94,6 +95,12 @@ def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
 
 def iota(size: Size) -> Tensor:
     return wrap(IOTA(size=size))
+
+
+def positions(shape: Shape, axes: Container[int]) -> Tensor:
+    """Each element's row-major number along `axes`. The other axes have size 1, to be broadcast."""
+    counted = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+    return iota(product(counted)).reshape(counted)
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Tensor:

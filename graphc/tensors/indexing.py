@@ -13,7 +13,7 @@ from graphc.ir.structured import ASSIGN, GATHER, SCATTER
 from graphc.ir.views import inverse_permutation
 from graphc.symbolic import Dim, Size, at_most, ceil_div, largest, smallest
 from graphc.tensors import core, maths, shapes
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import positions
 from graphc.tensors.operands import (
     Operand,
     apply,
@@ -214,7 +214,7 @@ def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         raise ShapeError(complaint)
     shape = common_shape([shapes.replaced(x.shape, axis, 1), indices.shape])
     x = stretch(x, shapes.replaced(shape, axis, x.shape[axis]), complaint)
-    grid = [iota(size).reshape(shapes.replaced((1,) * x.ndim, at, size)) for at, size in enumerate(shape)]
+    grid = [positions(shape, [at]) for at in range(x.ndim)]
     grid[axis] = indices
     return apply(GATHER, x, *(stretch(index, shape, complaint) for index in grid), axis=0)
 

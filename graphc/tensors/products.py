@@ -12,7 +12,7 @@ from graphc.ir import dtypes
 from graphc.ir.structured import GATHER, MATMUL
 from graphc.symbolic import Size, nominal, product
 from graphc.tensors import reductions, shapes
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import positions
 from graphc.tensors.operands import Operand, apply, cast, common_shape, fit, promoted, simplest, stretch
 
 if TYPE_CHECKING:
@@ -79,11 +79,8 @@ def _diagonals(x: Tensor, labels: list[str]) -> Labelled:
     if distinct == labels:
         return x, labels
     shape = tuple(x.shape[labels.index(label)] for label in distinct)
-    grid = {
-        label: shapes.broadcast_to(iota(size).reshape(shapes.replaced((1,) * len(shape), at, size)), shape)
-        for at, (label, size) in enumerate(zip(distinct, shape))
-    }
-    return apply(GATHER, x, *(grid[label] for label in labels), axis=0), distinct
+    grid = (positions(shape, [distinct.index(label)]).broadcast_to(shape) for label in labels)
+    return apply(GATHER, x, *grid, axis=0), distinct
 
 
 def _multiplied(left: Labelled, right: Labelled, wanted: set[str]) -> Labelled:

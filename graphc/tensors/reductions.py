@@ -11,7 +11,7 @@ from graphc.ir.node import Op
 from graphc.ir.structured import CUMSUM, MAX, MIN, PROD, SUM
 from graphc.symbolic import Size, product
 from graphc.tensors import maths, shapes
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import positions
 from graphc.tensors.operands import (
     Axes,
     Operand,
@@ -142,8 +142,7 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def _first_extreme(extreme: Op, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     is_extreme = (x == reduce(extreme, x, axes, True)) | (x != x)
-    positions = iota(_count(x, axes)).reshape([size if at in axes else 1 for at, size in enumerate(x.shape)])
-    return reduce(MIN, maths.where(is_extreme, positions, _count(x, axes)), axes, False)
+    return reduce(MIN, maths.where(is_extreme, positions(x.shape, axes), _count(x, axes)), axes, False)
 
 
 @composite
