@@ -59,11 +59,11 @@ def std(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], correction: floa
 
 def matmul(g: Tensor, y: Tensor, left: Tensor, right: Tensor, batch: int, inner: int) -> Gradients:
     _, rows, _, columns = map(len, MATMUL.groups(y.node))
-    to_left = _product(g, _groups_swapped(right, batch, inner), batch, columns)
+    to_left = contract(g, _groups_swapped(right, batch, inner), batch=batch, inner=columns)
     if (batch, inner) == (0, 1) and _is_turned_matrix(right):
         # Made the way round that the weight is stored, so that an optimizer's update runs along its rows.
-        return to_left, _product(_groups_swapped(g, batch, rows), left, batch, rows).T
-    return to_left, _product(_groups_swapped(left, batch, rows), g, batch, rows)
+        return to_left, contract(_groups_swapped(g, batch, rows), left, batch=batch, inner=rows).T
+    return to_left, contract(_groups_swapped(left, batch, rows), g, batch=batch, inner=rows)
 
 
 def _is_turned_matrix(x: Tensor) -> bool:
@@ -74,10 +74,3 @@ def _is_turned_matrix(x: Tensor) -> bool:
 def _groups_swapped(x: Tensor, batch: int, first: int) -> Tensor:
     """`x` with the `first` axes after the batch moved to the end."""
     return shapes.moveaxis(x, range(batch, batch + first), range(x.ndim - first, x.ndim))
-
-
-def _product(left: Tensor, right: Tensor, batch: int, inner: int) -> Tensor:
-    if inner:
-        return contract(left, right, batch=batch, inner=inner)
-    rows = left.reshape(left.shape + (1,) * (right.ndim - batch))
-    return rows * shapes.expand_dims(right, range(batch, left.ndim))

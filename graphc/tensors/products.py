@@ -22,7 +22,10 @@ Labelled = tuple["Tensor", Sequence[str]]
 
 
 def contract(left: Tensor, right: Tensor, *, batch: int, inner: int) -> Tensor:
-    """The matmul primitive, on operands that already agree."""
+    """The matmul primitive, on operands that already agree. With no `inner` axis, an outer product."""
+    if not inner:
+        rows = left.reshape(left.shape + (1,) * (right.ndim - batch))
+        return rows * shapes.expand_dims(right, range(batch, left.ndim))
     if dtypes.is_float(left.dtype) or left.dtype.itemsize >= 4:
         return apply(MATMUL, left, right, batch=batch, inner=inner)
     # Narrow integers wrap the same whether they are narrowed at each step or at the end.
@@ -88,10 +91,7 @@ def _multiplied(left: Labelled, right: Labelled, wanted: set[str]) -> Labelled:
     batch, inner = ([label for label in shared if (label in wanted) == kept] for kept in (True, False))
     rows, columns = ([label for label in side[1] if label in wanted - set(shared)] for side in (left, right))
     x, y = _arranged(left, batch + rows + inner), _arranged(right, batch + inner + columns)
-    if inner:
-        return contract(x, y, batch=len(batch), inner=len(inner)), batch + rows + columns
-    x = x.reshape(x.shape + (1,) * len(columns))
-    return x * shapes.expand_dims(y, range(len(batch), len(batch + rows))), batch + rows + columns
+    return contract(x, y, batch=len(batch), inner=len(inner)), batch + rows + columns
 
 
 def einsum(subscripts: str, *operands: Operand) -> Tensor:
