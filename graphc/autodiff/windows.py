@@ -26,12 +26,8 @@ def window(
     run = step if dilation == 1 else 1
     if isinstance(size, int) and 0 < size <= run * _MOST_SHIFTS:
         covered = _shifted_sum(taps, axis, size, step, dilation, run)
-        return [_padded(covered, axis, 0, x.shape[axis] - covered.shape[axis])]
+        return [shapes.pad_along(covered, axis, 0, x.shape[axis] - covered.shape[axis])]
     return [_gathered_sum(taps, axis, x.shape[axis], step, dilation)]
-
-
-def _padded(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
-    return shapes.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)])
 
 
 def _shifted_sum(taps: Tensor, axis: int, size: int, step: int, dilation: int, run: int) -> Tensor:
@@ -40,9 +36,9 @@ def _shifted_sum(taps: Tensor, axis: int, size: int, step: int, dilation: int, r
     terms = []
     for first in firsts:
         width = min(run, size - first)
-        strided = _padded(shapes.narrow(taps, axis + 1, first, width), axis + 1, 0, step - width)
+        strided = shapes.pad_along(shapes.narrow(taps, axis + 1, first, width), axis + 1, 0, step - width)
         line = shapes.flatten(strided, axis, axis + 1)
-        terms.append(widen(_padded(line, axis, first * dilation, (firsts[-1] - first) * dilation)))
+        terms.append(widen(shapes.pad_along(line, axis, first * dilation, (firsts[-1] - first) * dilation)))
     reach = (taps.shape[axis] - 1) * step + (size - 1) * dilation + 1
     return shapes.narrow(reduce(maths.add, terms), axis, 0, reach)
 

@@ -129,7 +129,7 @@ class MultiheadAttention(Module):
             if not parts:
                 return None
             mask = reduce(_combined, parts)
-            return shapes.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, extra)])
+            return shapes.pad_along(mask, mask.ndim - 1, 0, extra)
 
         with_causal = [*masks, later_keys(queries, keys)] if is_causal and attn_mask is None else masks
         weights = _weights(q, k, as_one(with_causal))
@@ -194,4 +194,4 @@ class MultiheadAttention(Module):
         """Keys or values, followed by the learned one and the one of zeros, if the layer has those."""
         if bias is not None:
             x = shapes.concat([x, bias[0].broadcast_to((*x.shape[:-2], 1, self.embed_dim))], -2)
-        return shapes.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, int(self.add_zero_attn)), (0, 0)])
+        return shapes.pad_along(x, x.ndim - 2, 0, int(self.add_zero_attn))

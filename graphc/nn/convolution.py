@@ -11,7 +11,7 @@ from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
 from graphc.nn.module import Module
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.convolution import PerAxis, conv1d, conv2d, conv_transpose2d
+from graphc.tensors.convolution import Margins, PerAxis, conv1d, conv2d, conv_transpose2d, margins_of
 from graphc.tensors.operands import Operand, as_tensor
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -76,24 +76,18 @@ class _Conv(_Filters):
         layer = type(self).__name__
         if padding_mode not in _PAD_MODES:
             raise UsageError(f"{layer}: padding_mode is one of {', '.join(_PAD_MODES)}; not {padding_mode!r}")
-        if isinstance(padding, str) and padding != "valid" and (padding, set(self.stride)) != ("same", {1}):
-            raise UsageError(
-                f"{layer}: padding is numbers, 'valid', or with a stride of 1 'same'; not {padding!r}"
-            )
         self.padding = padding if isinstance(padding, str) else self._per_axis(padding, "padding", lowest=0)
+        self._margins()  # a wrong name is refused now, not at the first call
         self.padding_mode = padding_mode
         self._start(out_channels, in_channels, bias, dtype)
 
-    def _margins(self) -> list[tuple[int, int]]:
-        if not isinstance(self.padding, str):
-            return [(width, width) for width in self.padding]
-        totals = [(n - 1) * gap * (self.padding == "same") for n, gap in zip(self.kernel_size, self.dilation)]
-        return [(total // 2, total - total // 2) for total in totals]
+    def _margins(self) -> Margins:
+        return margins_of(self.padding, self.kernel_size, self.stride, self.dilation, type(self).__name__)
 
     def forward(self, x: Operand) -> Tensor:
         x, padding = as_tensor(x, type(self).__name__), self.padding
         if self.padding_mode != "zeros" and x.ndim > self._rank:
-            widths = [(0, 0)] * (x.ndim - self._rank) + self._margins()
+            widths = [*[(0, 0)] * (x.ndim - self._rank), *self._margins()]
             x, padding = shapes.pad(x, widths, _PAD_MODES[self.padding_mode]), "valid"
         convolve = conv1d if self._rank == 1 else conv2d
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)

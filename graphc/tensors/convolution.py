@@ -9,7 +9,7 @@ from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.ir.views import WINDOW
-from graphc.symbolic import Size, largest, smallest
+from graphc.symbolic import Size, ceil_div, largest, smallest
 from graphc.tensors import maths, shapes
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import (
@@ -39,6 +39,18 @@ def _per_axis(value: PerAxis, rank: int, op: str, name: str, lowest: int = 1) ->
     if len(numbers) not in (1, rank) or min(numbers) < lowest:
         raise ShapeError(f"{op}: {name} must be one or {rank} integers from {lowest} up, not {value}")
     return numbers * (rank // len(numbers))
+
+
+def margins_of(
+    padding: PerAxis | str, taps: Sequence[Size], steps: Sequence[int], gaps: Sequence[int], op: str
+) -> Margins:
+    """What a convolution's `padding` adds before and after each axis."""
+    if not isinstance(padding, str):
+        return [(width, width) for width in _per_axis(padding, len(taps), op, "padding", lowest=0)]
+    if padding != "valid" and (padding, set(steps)) != ("same", {1}):
+        raise UsageError(f"{op}: padding is numbers, 'valid', or with a stride of 1 'same'; not {padding!r}")
+    totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(taps, gaps)]
+    return [(total // 2, total - total // 2) for total in totals]
 
 
 def windows(
@@ -123,14 +135,7 @@ def _convolve(
     x, weight, bias = _checked(op, rank, x, weight, bias, groups)
     steps, gaps = _per_axis(stride, rank, op, "stride"), _per_axis(dilation, rank, op, "dilation")
     taps = weight.shape[2:]
-    margins: Margins
-    if not isinstance(padding, str):
-        margins = [(width, width) for width in _per_axis(padding, rank, op, "padding", lowest=0)]
-    elif padding == "valid" or (padding == "same" and set(steps) == {1}):
-        totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(taps, gaps)]
-        margins = [(total // 2, total - total // 2) for total in totals]
-    else:
-        raise UsageError(f"{op}: padding is numbers, 'valid', or with a stride of 1 'same'; not {padding!r}")
+    margins = margins_of(padding, taps, steps, gaps, op)
     patches = windows(_batched(x, rank, weight.shape[1] * groups, op), taps, steps, gaps, margins, 0, op)
     return _finished(correlate(patches, weight, groups), bias, x, op)
 
@@ -164,18 +169,14 @@ def conv2d(
 def _phases(weight: Tensor, axis: int, step: int, gap: int) -> Tensor:
     """The taps along `axis` as (taps, phase): the outputs at `phase` modulo `step` meet only their own."""
     if gap > 1:
-        spread = shapes.pad(shapes.expand_dims(weight, axis + 1), _only(weight.ndim + 1, axis + 1, gap - 1))
+        spread = shapes.pad_along(shapes.expand_dims(weight, axis + 1), axis + 1, 0, gap - 1)
         weight = shapes.narrow(
             shapes.flatten(spread, axis, axis + 1), axis, 0, (weight.shape[axis] - 1) * gap + 1
         )
-    weight = shapes.pad(weight, _only(weight.ndim, axis, -weight.shape[axis] % step))
+    weight = shapes.pad_along(weight, axis, 0, -weight.shape[axis] % step)
     return shapes.flip(
         shapes.reshape(weight, shapes.replaced(weight.shape, axis, weight.shape[axis] // step, step)), axis
     )
-
-
-def _only(rank: int, axis: int, after: Size) -> Margins:
-    return [(0, after if at == axis else 0) for at in range(rank)]
 
 
 def conv_transpose2d(
@@ -214,7 +215,7 @@ def conv_transpose2d(
     taps = weight.shape[2], weight.shape[4]
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))
     weight = shapes.flatten(shapes.transpose(weight, (0, 4, 6, 2, 1, 3, 5)), 0, 3)
-    margins = [(size - 1, size - 1 + -(-extra // step)) for size, extra, step in zip(taps, extras, steps)]
+    margins = [(size - 1, size - 1 + ceil_div(extra, step)) for size, extra, step in zip(taps, extras, steps)]
     phases = correlate(windows(images, taps, (1, 1), (1, 1), margins, 0, op), weight, groups)
     n, rows, columns, _ = phases.shape
     phases = shapes.transpose(

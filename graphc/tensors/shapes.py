@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from graphc.errors import ShapeError, UsageError
 from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, RESHAPE, SLICE, TRANSPOSE
-from graphc.symbolic import Shape, Size, product
+from graphc.symbolic import Shape, Size, ceil_div, product
 from graphc.tensors import maths
 from graphc.tensors.creation import full, iota
 from graphc.tensors.operands import (
@@ -201,7 +201,7 @@ def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Tensor]:
     size = x.shape[as_axis(axis, x.ndim, "chunk")]
     if not isinstance(size, int) or not size or as_int(chunks, "chunk", "the number of parts") < 1:
         return split(x, chunks, axis)
-    width = -(-size // chunks)
+    width = ceil_div(size, chunks)
     return split(x, range(width, size, width), axis)
 
 
@@ -274,6 +274,11 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any
             )
             x = apply(GATHER, x, _padding_sources(x.shape[axis], before, after, mode), axis=axis)
     return x
+
+
+def pad_along(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
+    """`pad` with zeros, along one axis."""
+    return pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)])
 
 
 def _triangle(value: Operand, k: Size, op: str) -> Tensor:
