@@ -6,14 +6,15 @@ import math
 
 from graphc.autodiff.reverse import Gradients
 from graphc.tensors import Tensor, maths
+from graphc.tensors.activations import GELU_CUBIC, GELU_SLOPE
 
 
 def gelu(g: Tensor, y: Tensor, x: Tensor, approximate: str) -> Gradients:
     if approximate == "none":
         density = maths.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
         return [g * (0.5 * (1 + maths.erf(x * math.sqrt(0.5))) + x * density)]
-    linear = 2 * math.sqrt(2 / math.pi)
-    quadratic = x * x * (linear * 0.044715)
+    linear = 2 * GELU_SLOPE
+    quadratic = x * x * (linear * GELU_CUBIC)
     gate = maths.sigmoid(x * (linear + quadratic))
     return [g * (gate + gate * (1 - gate) * x * (linear + 3 * quadratic))]
 

@@ -13,7 +13,7 @@ from graphc.ir.sources import CONSTANT, value_of
 from graphc.ir.views import BROADCAST, RESHAPE
 from graphc.passes.engine import rule, rules_in
 from graphc.tensors import activations
-from graphc.tensors.activations import GELU, RMS_NORM, SILU
+from graphc.tensors.activations import GELU, GELU_CUBIC, GELU_SLOPE, RMS_NORM, SILU
 from graphc.tensors.maths import RSQRT
 from graphc.tensors.operands import wrap
 from graphc.tensors.reductions import MEAN
@@ -22,11 +22,10 @@ from graphc.tensors.reductions import MEAN
 Polynomial = Mapping[tuple[int, int], float]
 
 _ARITHMETIC = (ew.ADD, ew.MULTIPLY, ew.DIVIDE, ew.POW)
-_SLOPE = math.sqrt(2 / math.pi)
 # For each gate: GELU's `approximate`, and the gate's argument.
 _GELUS = {
     ew.ERF: ("none", {(1, 0): math.sqrt(0.5)}),
-    ew.TANH: ("tanh", {(1, 0): _SLOPE, (3, 0): _SLOPE * 0.044715}),
+    ew.TANH: ("tanh", {(1, 0): GELU_SLOPE, (3, 0): GELU_SLOPE * GELU_CUBIC}),
 }
 
 

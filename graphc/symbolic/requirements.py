@@ -11,11 +11,6 @@ from graphc.symbolic.evaluation import Evaluator
 from graphc.symbolic.polynomial import Size, variables
 
 
-def show(shape: tuple[object, ...]) -> str:
-    """A shape as messages print it."""
-    return str(tuple(shape))
-
-
 @dataclass(frozen=True)
 class Requirement:
     left: Size

@@ -32,6 +32,10 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 
+# GELU's approximation is (1 + tanh(u)) / 2 of x, where u = GELU_SLOPE * (x + GELU_CUBIC * x ** 3).
+GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
 @composite
 def RELU(x: Tensor) -> Tensor:
     return maths.where(x <= False, False, x)  # False is 0 in every dtype
@@ -48,8 +52,8 @@ def GELU(x: Tensor, approximate: str) -> Tensor:
     if approximate == "none":
         return cast(wide * 0.5 * (1 + maths.erf(wide * math.sqrt(0.5))), x.dtype)
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and loses no digits for negative x.
-    slope = 2 * math.sqrt(2 / math.pi)
-    return cast(wide * maths.sigmoid(wide * (slope + wide * wide * (slope * 0.044715))), x.dtype)
+    slope = 2 * GELU_SLOPE
+    return cast(wide * maths.sigmoid(wide * (slope + wide * wide * (slope * GELU_CUBIC))), x.dtype)
 
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:

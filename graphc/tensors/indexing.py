@@ -66,11 +66,8 @@ def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
     if step == 0:
         raise ShapeError("index: a slice's step cannot be 0")
     if item.start is item.stop is None and step in (1, -1):
-        return (
-            (0 if step == 1 else size - 1),
-            step,
-            size,
-        )  # a size needs no clamp, though no proof may show it
+        # A size needs no clamp, though no proof may show it.
+        return 0 if step == 1 else size - 1, step, size
     if item.stop is None and step == 1 and isinstance(item.start, int) and item.start < 0:
         return size - smallest(size, -item.start), 1, smallest(size, -item.start)  # a form that nests well
     start, stop = (
