@@ -150,7 +150,7 @@ class RowMajor(RightSide):
                     total.set(
                         routines.multiply_add(k, k.load(a, first + later), step.spread(value), total.get())
                     )
-                k.store(partial, at, total.get())
+                k.store(partial, at, total.get(), lanes.mask)
 
             sweep(self.scope, columns, self.width, absorb)
         with k.loop(0, columns.count, self.width) as at:
