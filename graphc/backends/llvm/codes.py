@@ -44,10 +44,10 @@ class _Reader:
     def centred(self, panel: Value, header: Value, byte: Value, column: int) -> Iterator[Value]:
         """The codes in one byte of each word, less their zeros, as if they stood at the word's top."""
         k, bits = self.k, self._codes.bits
-        start = k.advance(k.pure("as_pointer", panel, dtype=dtypes.uint8, pointer=True), byte)
+        start = k.advance(k.as_pointer(panel, dtypes.uint8), byte)
 
         def words(offset: int) -> Value:
-            pointer = k.pure("as_pointer", k.advance(start, offset), dtype=dtypes.int32, pointer=True)
+            pointer = k.as_pointer(k.advance(start, offset), dtypes.int32)
             return k.load(pointer, column, self.lanes)
 
         # Loads between words bring the byte to a lane's bottom or top, where one step sets a code apart.

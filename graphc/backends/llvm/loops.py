@@ -23,13 +23,13 @@ from graphc.backends.llvm.template import (
 )
 from graphc.codegen import serial
 from graphc.codegen.conversions import in_memory
-from graphc.codegen.folds import Accumulator, fold_passes
+from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, Axes, Loops, Serial, Sort, extent, loads_in
+from graphc.schedule.kernels import ALWAYS, Axes, Loops, Serial, Sort, at_start, extent, loads_in
 from graphc.symbolic import (
     Dim,
     Evaluator,
@@ -40,7 +40,6 @@ from graphc.symbolic import (
     linear_in,
     nominal,
     round_up,
-    substitute,
 )
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
@@ -55,7 +54,7 @@ _TURNED_TILE = 64
 def _partition(kernel: Loops | Serial | Sort, pieces: Size, multiple: int, for_each_thread: int) -> Partition:
     """Deals out `pieces` equal parts of the kernel's work, in multiples."""
     cost = 32 * isinstance(kernel, Sort) + cost_of(kernel.nodes)
-    steps = extent(kernel.outer) * substitute(extent(kernel.inner), dict.fromkeys(kernel.outer, 0))
+    steps = extent(kernel.outer) * at_start(extent(kernel.inner), kernel.outer)
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int]:
         count, worthwhile = sizes(pieces), max(sizes(steps) * cost // _TASK_WORK, 1)
@@ -107,11 +106,11 @@ def _reduce_row(row: Scope, kernel: Loops) -> None:
     for folds in fold_passes(kernel):
         totals = _fold_in_order(row, folds, kernel.inner)
         row.known.update((fold, total.result()) for fold, total in zip(folds, totals))
-    if whole := [store for store in kernel.stores if not store.per_row]:
+    if whole := kernel.element_stores:
         row.hoist([store.value for store in whole])
         with serial.every_index(row, kernel.inner) as step:
             step.store(whole)
-    row.store([store for store in kernel.stores if store.per_row])
+    row.store(kernel.row_stores)
 
 
 def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lanes: int) -> Lowered:
@@ -206,8 +205,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         rows, partition = _own_rows(template, kernel, 1)
         reduce_rows(template, kernel, rows, lanes_for(inner, most))
         return template.finish(partition)
-    only_folds = len(passes) == 1 and all(store.per_row for store in kernel.stores)
-    if only_folds and not at_most(extent(kernel.inner), _SHORT) and not at_most(outer.extent, most):
+    if only_folds(kernel) and not at_most(extent(kernel.inner), _SHORT) and not at_most(outer.extent, most):
         return _down_columns(template, kernel, passes[0], most)
     if extent(kernel.inner) == 1 and not passes and (turned := _turned_loads(kernel)):
         return _in_turned_tiles(template, kernel, *turned)

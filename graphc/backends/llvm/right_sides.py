@@ -170,7 +170,7 @@ class Weight(RightSide):
     def _weight(self) -> Value:
         assert self.kernel.packed is not None
         buffer = self.scope.buffers[self.kernel.packed]
-        words = self.k.pure("as_pointer", buffer, dtype=dtypes.uint32, pointer=True)
+        words = self.k.as_pointer(buffer, dtypes.uint32)
         return words if isinstance(self.kernel.layout, Dots) else buffer
 
     def _place(self, column: Value) -> tuple[Value, Value]:

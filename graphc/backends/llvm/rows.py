@@ -10,7 +10,7 @@ from functools import partial
 from graphc.backends.llvm.template import Span, Template, cost_of, fetch_ahead, steps, vectors
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
-from graphc.codegen.folds import Accumulator, fold_passes
+from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -93,7 +93,7 @@ def _side_by_side(template: Template, kernel: Loops, rows: Span, folds: Sequence
 
 def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> None:
     k, last, passes = template.k, kernel.inner[-1], fold_passes(kernel)
-    whole = [store for store in kernel.stores if not store.per_row]
+    whole = kernel.element_stores
     values = [store.value for store in whole]
     # A softmax's exponentials, say.
     terms = (
@@ -131,16 +131,15 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
         row.hoist(values)
         with serial.every_index(row, kernel.inner[:-1]) as line:
             vectors(line, last, k.index(0), line.size(last.extent), lanes, finish)
-    row.store([store for store in kernel.stores if store.per_row])
+    row.store(kernel.row_stores)
 
 
 def reduce_rows(template: Template, kernel: Loops, rows: Span, lanes: int) -> None:
     passes = fold_passes(kernel)
-    only_folds = len(passes) == 1 and all(store.per_row for store in kernel.stores) and not kernel.is_ragged
     is_small = at_most(extent(kernel.outer), 2 * STREAMS) or at_most(
         extent(kernel.outer + kernel.inner), _KEPT
     )
-    if only_folds and not is_small and cost_of(walk(passes[0])) <= _CHEAP:
+    if only_folds(kernel) and not kernel.is_ragged and not is_small and cost_of(walk(passes[0])) <= _CHEAP:
         _side_by_side(template, kernel, rows, passes[0], lanes)
     else:
         with steps(template.scope, rows) as (row, _):

@@ -47,13 +47,10 @@ class Template:
         self.task, self._scratch = k.parameter(dtypes.int64), k.parameter(dtypes.uint8, pointer=True)
         self._arguments_taken = self._scratch_taken = 0
         buffers = [
-            self._pointer(k.load(bases, self.argument()) + self.argument(), in_memory(dtype))
+            k.as_pointer(k.load(bases, self.argument()) + self.argument(), in_memory(dtype))
             for dtype in kernel.slots
         ]
         self.scope = Scope(k, buffers, {dim: self.argument() for dim in kernel.dims})
-
-    def _pointer(self, address: Value, dtype: DType) -> Value:
-        return self.k.pure("as_pointer", address, dtype=dtype, pointer=True)
 
     def argument(self) -> Value:
         self._arguments_taken += 1
@@ -63,7 +60,7 @@ class Template:
         """Memory of the running thread's own, on a cache line's boundary."""
         start = self._scratch_taken
         self._scratch_taken += round_up(count * dtype.itemsize, LINE)
-        return self._pointer(self.k.advance(self._scratch, start), dtype)
+        return self.k.as_pointer(self.k.advance(self._scratch, start), dtype)
 
     def finish(self, partition: Partition) -> Lowered:
         return Lowered(self.k.function, self._scratch_taken, partition)
