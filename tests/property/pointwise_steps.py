@@ -68,6 +68,8 @@ class Scalar:
     def __init__(self, g, dtype):
         numbers = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 0.1, -3.0, 4] if is_float(dtype) else [0, 1, 2, 3, 7]
         self.name = str(g.choice([True, False] if dtype == BOOL else [*numbers, *numbers, *DIMS]))
+        if dtype.kind in "iu" and max(g.at_each_size(self.name)) > np.iinfo(dtype).max:
+            self.name = f"({self.name} % 128)"  # a dim that does not fit is an error
         self.runs = [exact(np.array(number).astype(dtype)) for number in g.at_each_size(self.name)]
         self.is_exact = True
 
