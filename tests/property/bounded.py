@@ -55,7 +55,7 @@ def rounded(ideal, slack, dtype):
     size, largest = np.abs(ideal), float(info.max)
     floor = max(float(info.smallest_subnormal), float(np.finfo(working(dtype)).smallest_normal))
     total = np.where(slack > 0, slack + size * float(info.eps) + floor, 0)
-    total = np.where((slack > 0) & (size + total > largest), np.inf, total)
+    total = np.where(np.isinf(slack) | ((slack > 0) & (size + total > largest)), np.inf, total)
     surely_overflows = (size - slack > 2 * largest) & (dtype.itemsize > 2)
     total = np.where((~np.isfinite(ideal) | surely_overflows) & np.isfinite(slack), 0, total)
     return Bounded(ideal.astype(dtype), total)

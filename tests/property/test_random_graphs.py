@@ -9,6 +9,7 @@ import os
 import numpy as np
 import pytest
 
+from tests.property import bounded
 from tests.property.bounded import is_float, mismatch
 from tests.property.graphs import STEPS, RandomGraph
 from tests.property.layers import LAYERS
@@ -57,3 +58,12 @@ def test_the_bounds_are_tight_enough_to_notice_one_wrong_element(rng):
             wrong.flat[at] = run.magnitude.flat[at] * (1 + off_by) + off_by
         noticed.append(mismatch(run, wrong) is not None)
     assert np.mean(noticed) > 0.9
+
+
+def test_a_nan_that_rounding_decides_stays_unjudged():
+    nearly_zero = bounded.Bounded(np.zeros(1), np.full(1, 1e-9))
+    with np.errstate(all="ignore"):
+        result = bounded.divide(nearly_zero, nearly_zero)
+        for _ in range(3):
+            result = bounded.pointwise(np.negative, result)
+    assert mismatch(result, np.full(1, -1.0)) is None
