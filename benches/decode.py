@@ -26,7 +26,8 @@ import graphc as gc
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import llama
-from embed import Mistake, mistakes_as_messages, model_folder
+from mistakes import Mistake, mistakes_as_messages
+from model_files import model_folder
 
 FORMATS = {"float32": (None, "F32"), "int8": (8, "Q8_0"), "int4": (4, "Q4_0")}  # bits, and llama.cpp's name
 _PAUSE = 0.25  # seconds for the last contender's threads to stop spinning

@@ -19,7 +19,8 @@ import graphc as gc
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import llama
-from embed import Mistake, mistakes_as_messages, model_folder, read_text, read_tokenizer
+from mistakes import Mistake, mistakes_as_messages, read_text
+from model_files import model_folder, read_tokenizer
 
 FORMATS = {"float32": (), "int8": (8,), "int4": (4,), "int4, int8 head": (4, 8)}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from graphc.errors import LimitError
 
+HUGE_PAGE = 2 << 20
 _ROOT = Path("/")
 # For each version of control groups: its line in /proc/self/cgroup, its mount, and the files of a group.
 _GROUPS = (

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backends import open_device
 
 LAYERS = 100
 
@@ -34,8 +35,9 @@ def test_ctrl_c_stops_a_long_run_and_no_update_is_made(compiled_device):
     y = long_chain(x).sum()
     step = gc.compile(y, compiled_device, updates={count: count + y + 1})
     step(x=np.zeros(2))
+    is_gpu = compiled_device == "opencl" and open_device(compiled_device).hardware.is_gpu
     with pytest.raises(KeyboardInterrupt), signal_soon():
-        step(x=np.zeros(5000))
+        step(x=np.zeros(100_000 if is_gpu else 5000))
     assert count.tolist() == [1, 1, 1]
     assert step(x=np.zeros(7)) == 0
     assert count.tolist() == [2, 2, 2]

@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from graphc.backends import host_memory
+from graphc.backends.host_memory import HUGE_PAGE
 from graphc.backends.llvm.template import LINE
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.errors import LimitError
@@ -19,7 +20,6 @@ from graphc.symbolic import round_up
 
 SMALL_RESULT = 1 << 20  # bytes; below this, NumPy's own allocation is the quicker
 _WORTH_ALIGNING = 32 << 10
-_HUGE_PAGE = 2 << 20
 
 # An array object's first field is its data's address. `array.ctypes.data` costs as much as a small run.
 _WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
@@ -42,15 +42,15 @@ class Block:
     __slots__ = ("address", "last_needed", "memory", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
-        if nbytes < _HUGE_PAGE:
+        if nbytes < HUGE_PAGE:
             whole = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
             start = -address_of(whole) % mmap.PAGESIZE
         else:
-            pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
             whole = np.frombuffer(pages, np.uint8)
-            start = -address_of(whole) % _HUGE_PAGE
+            start = -address_of(whole) % HUGE_PAGE
             with suppress(OSError):  # the system may have none
-                pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+                pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
         self.memory, self.nbytes, self.address = whole[start:][:nbytes], nbytes, address_of(whole) + start
         self.last_needed = SWEEPER.rounds
 

@@ -18,12 +18,16 @@ class Guarded:
     def __init__(self, memory: DeviceMemory, name: str, contents: Array, trial: int) -> None:
         self._queue, self._name, self._poison = memory.queue, name, _POISONS[trial]
         self._host = np.pad(contents, _MARGIN, constant_values=self._poison)
-        self._whole = cl.Buffer(memory.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._host)
+        # Filled and read by copies on the device: a driver may otherwise move only the inner part there.
+        self._outside = cl.Buffer(memory.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._host)
+        self._whole = cl.Buffer(memory.context, cl.mem_flags.READ_WRITE, self._host.size)
+        cl.enqueue_copy(self._queue, self._whole, self._outside)
         self.data = self._whole.get_sub_region(_MARGIN, max(contents.size, 1))
 
     def contents(self) -> Array:
         """The bytes as they are now. Raises `Stray` if a margin has been written."""
-        cl.enqueue_copy(self._queue, self._host, self._whole)
+        cl.enqueue_copy(self._queue, self._outside, self._whole)
+        cl.enqueue_copy(self._queue, self._host, self._outside)
         nbytes = self._host.size - 2 * _MARGIN
         for start in (nbytes, -_MARGIN):
             changed = np.flatnonzero(self._host[_MARGIN + start :][:_MARGIN] != self._poison)
