@@ -78,6 +78,9 @@ def _packed(matmul: Node, dots: Dots, width: int) -> Node:
 
 def _as_bytes(operand: Node, inner: range, dtype: DType) -> tuple[Tensor, Tensor] | None:
     """`operand` as `bytes - zero`, with bytes that fit `dtype`, and one zero along the `inner` axes."""
+    if _fits(operand, dtype):
+        outer = tuple(size for at, size in enumerate(operand.shape) if at not in inner)
+        return wrap(operand), wrap(constant(0, operand.dtype, outer))
     codes, zero = (
         operand.inputs if operand.op is ew.SUBTRACT else (operand, constant(0, operand.dtype, operand.shape))
     )
@@ -110,8 +113,11 @@ def _without_zero_points(matmul: Node, dots: Dots, width: int) -> Node | None:
         return shapes.expand_dims(x, range(batch, batch + rows))
 
     result = wrap(_packed(apply(MATMUL, a, b, **matmul.attributes).node, dots, width))
-    result -= for_rows(z) * for_columns(b.sum(right_inner, dtype=b.dtype))
-    return (result - for_columns(w) * for_rows(wrap(left).sum(left_inner, dtype=a.dtype))).node
+    if value_of(z.node) != 0:
+        result -= for_rows(z) * for_columns(b.sum(right_inner, dtype=b.dtype))
+    if value_of(w.node) != 0:
+        result -= for_columns(w) * for_rows(wrap(left).sum(left_inner, dtype=a.dtype))
+    return result.node
 
 
 def with_dots(matmul: Node, choices: Sequence[Dots], width: int) -> Node | None:

@@ -85,6 +85,15 @@ def test_batched_products_with_a_zero_point_for_each_row_are_exact(choices, rng)
     np.testing.assert_array_equal(program(a=a, zeros=zeros), (a.astype("int32") - zeros) @ weight)
 
 
+def test_a_turned_weight_without_zero_points_takes_the_best_instruction(choices, rng):
+    weight, a = rng.integers(-128, 128, (20, 70), "int8"), rng.integers(0, 256, (5, 70), "uint8")
+    left = gc.input("a", ("m", 70), "uint8").astype("int32") - 200
+    program = gc.compile(left @ gc.tensor(weight).astype("int32").T)
+    assert layouts(program) == [next((dots for dots in choices if dots.left != gc.bfloat16), None)]
+    assert program.stats.kernels == 1
+    np.testing.assert_array_equal(program(a=a), (a.astype("int32") - 200) @ weight.T)
+
+
 def test_values_that_may_not_fit_are_multiplied_whole(choices, rng):
     weight, a = rng.integers(-128, 128, (40, 20), "int8"), rng.integers(0, 2**16, (5, 40), "uint16")
     program = gc.compile(
