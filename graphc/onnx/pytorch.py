@@ -25,7 +25,7 @@ def _is_option(value: object) -> bool:
     return isinstance(value, int | float | str | None)
 
 
-class _Flat(torch.nn.Module):
+class _Flat(torch.nn.Module):  # type: ignore[misc]
     """Takes tensors in order, and gives every tensor that the module returns. Notes their names."""
 
     def __init__(self, module: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
