@@ -1,5 +1,6 @@
 """Steps that move elements: views, joins, gathers, writes and sorts."""
 
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -82,8 +83,13 @@ def pad(g, x):
     source = f"gc.pad({x}, {written(widths)}"
     if g.chance(0.25):
         need(all(run.value.size for run in x.runs))
-        return g.move(f"{source}, '{g.choice(['edge', 'reflect', 'symmetric', 'wrap'])}')", x)
-    return g.move(f"{source}, constant_values={g.choice([0, 1])})", x, slack_source=source + ")")
+        option, slack_source = repr(g.choice(["edge", "reflect", "symmetric", "wrap"])), None
+    else:
+        option, slack_source = f"constant_values={g.choice([0, 1])}", source + ")"
+    # Before NumPy builds it: a long dim added to several axes outgrows the memory.
+    shape = [f"{size} + sum({width})" for size, width in zip(x.shape, widths)]
+    need(max(map(math.prod, g.at_each_size(written(shape)))) <= g.most_elements)
+    return g.move(f"{source}, {option})", x, slack_source=slack_source)
 
 
 def concat(g, x):
