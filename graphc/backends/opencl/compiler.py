@@ -73,6 +73,7 @@ class Compiler:
             "-cl-std=CL1.2",
             "-w",  # NVIDIA's compiler counts its warnings on the user's stderr
             *["-DON_A_CPU"] * (not hardware.is_gpu),
+            *["-DON_NVIDIA"] * (hardware.capability is not None),
             *["-cl-fp32-correctly-rounded-divide-sqrt"] * hardware.rounds_correctly,
         ]
 

@@ -28,6 +28,14 @@ __attribute__((noinline))
 static inline
 #endif
 ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }
+// Left to widen a choice between bfloat16 values, NVIDIA's compiler makes a float32 maximum of it. That sets
+// all the low bits of a NaN, which belong to its neighbour in the word. So the choice is kept in 16 bits.
+static inline ushort kept_short(ushort bits) {
+#ifdef ON_NVIDIA
+  __asm__("mov.b16 %0,%1;" : "=h"(bits) : "h"(bits));
+#endif
+  return bits;
+}
 """
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}
@@ -196,6 +204,8 @@ class Printer:
             # In C, signed overflow is undefined, and short operands are promoted to signed ones.
             wide = "ulong" if result.dtype.itemsize == 8 else "uint"
             self._lanewise(result, operands, f"({wide}){{}} {_WRAPPING[op]} ({wide}){{}}")
+        elif op == "select" and result.dtype == dtypes.uint16:
+            self._lanewise(result, operands, f"kept_short({_EXPRESSIONS[op]})")
         elif op in _EXPRESSIONS:
             self._lanewise(result, operands, _EXPRESSIONS[op])
         else:

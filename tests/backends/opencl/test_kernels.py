@@ -35,6 +35,15 @@ def test_elementwise_rows_of_any_length_and_alignment(dtype):
     check(lambda x, b, t: (x * b + t.T)[:, 1:], [("n", "m"), ("m",), ("m", "n")], sizes, dtype)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_chosen_nan_leaves_its_neighbour_in_the_word_alone(dtype):
+    x = gc.input("x", (8192,), dtype)  # long enough for wide stores
+    values = np.resize([2, np.nan, -2, np.nan, np.nan, 0.5, np.inf, np.nan], 8192)
+    results = gc.compile([gc.relu(x), gc.where(x >= 1, 1, x)], "opencl")({"x": values.astype(dtype)})
+    for result, wanted in zip(results, [np.maximum(values, 0), np.minimum(values, 1)], strict=True):
+        np.testing.assert_array_equal(result.astype(float), wanted)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_softmax_of_held_and_streamed_rows(dtype):
     check(gc.softmax, [("n", "m")], at("nm", (300, 3), (9, 130), (40, 72), (3, 4096), (2, 9001)), dtype)
