@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from graphc.backends.interface import Device
 from graphc.errors import IndexRangeError
 from graphc.ir.dtypes import Array
+from graphc.locks import cached_property
 from graphc.passes.trace import Trace
 from graphc.program.definition import Definition
 from graphc.program.options import Optimizations

@@ -7,7 +7,6 @@ import pytest
 
 import graphc as gc
 from graphc.cli import main
-from graphc.program import compare
 
 
 def graphc(*arguments, **environment):
@@ -38,7 +37,7 @@ def test_the_demo_needs_no_driver_and_no_unicode(no_driver):
 
 
 def test_the_demo_fails_if_results_differ(monkeypatch):
-    monkeypatch.setattr(compare, "nmse", lambda reference, result: 1.0)
+    monkeypatch.setattr("graphc.program.experiment.nmse", lambda reference, result: 1.0)
     with pytest.raises(SystemExit, match="differ on cpu"):
         main(["demo", "--device", "cpu"])
 

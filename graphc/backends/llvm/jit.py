@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -20,12 +20,16 @@ from graphc.locks import fork_waits_for
 _lock = fork_waits_for()
 _library_numbers = count()
 _LIBRARIES_FOR_EACH_ENGINE = 64
+# Any thread may drop a library at any time, but LLVM is entered only under the lock that a fork waits for.
+_dropped: list[Any] = []
 
 
 class Library:
-    """Loaded code. It is unloaded when the last reference to this goes."""
+    """Loaded code. After the last reference to this has gone, the next load unloads it."""
 
     def __init__(self, text: str, key: str, exports: Sequence[str], imports: Mapping[str, Library]) -> None:
+        while _dropped:
+            _dropped.pop()
         self.text, self._imports = text, imports
         code = disk_cache.read(key)
         self._unreported = code is None
@@ -39,6 +43,7 @@ class Library:
             builder.export_symbol(name)
         number = next(_library_numbers)
         self._linked = builder.link(_engine(number // _LIBRARIES_FOR_EACH_ENGINE), f"library{number}")
+        finalize(self, _dropped.append, self._linked).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._linked[name])

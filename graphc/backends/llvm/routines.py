@@ -53,15 +53,8 @@ def _heights(host: Host) -> list[int]:
 
 @contextmanager
 def tiles(k: Builder, host: Host, rows: Value) -> Iterator[tuple[Value, Value]]:
-    """A loop over tiles' first rows and heights. A low tile is slow, so tiles share their rows out."""
-    full = host.tile_rows
-    if len(_heights(host)) == full:
-        count = (rows + full - 1) // full
-        with k.loop(0, count) as number:
-            low, taller = rows // count, rows % count
-            yield number * low + k.minimum(number, taller), k.select(number < taller, low + 1, low)
-        return
-    done = k.variable(k.index(0))
+    """A loop over tiles' first rows and heights. A low tile is slow, so the last two share their rows."""
+    done, full = k.variable(k.index(0)), host.tile_rows
     with k.repeat(rows > 0) as going:
         first = done.get()
         left, height = rows - first, k.index(1)
