@@ -37,6 +37,10 @@ class Description:
     problem: str | None = None  # why it does not work
 
 
+# Runs again on arrays like the last ones, and gives the outputs; or None, to ask for an ordinary run.
+Repeat = Callable[[Mapping[str, Any]], "list[Any] | None"]
+
+
 class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 
@@ -49,6 +53,13 @@ class SizedRun(Protocol):
         pause: Pause | None = None,
     ) -> Outcome:
         """Run, and wait once. Arguments come from `fed`, by number, or else from `held`."""
+
+
+class Repeatable(SizedRun, Protocol):
+    """One whose runs may be so short that the Python around them counts."""
+
+    def repeater(self, held: Any, inputs: Mapping[str, tuple[int, Any]]) -> Repeat | None:
+        """For a run without updates that has just taken these arrays, by name, as these arguments."""
 
 
 class Executable(Protocol):

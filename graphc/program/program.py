@@ -94,7 +94,11 @@ class Program:
 
     def __call__(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """Run, and return NumPy arrays in the outputs' structure. Arguments hold for this call alone."""
-        return self._definition.assemble(iter(self._results(values, named, fetch=True)))
+        is_plain = values is None or (type(values) is dict and not named)
+        results = self._runner.repeated(values or named) if is_plain else None
+        if results is None:
+            results = self._results(values, named, fetch=True)
+        return self._definition.assemble(iter(results))
 
     def realize(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """The same call, with the results left on the device as new leaves."""

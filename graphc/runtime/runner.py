@@ -7,12 +7,12 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, is_, is_not
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Device, SizedRun, Timing
+from graphc.backends.interface import Device, Repeat, Repeatable, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
 from graphc.ir.dtypes import uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
@@ -65,6 +65,13 @@ class Runner:
         self.compilation = compiled(Recipe(trace.graph, device, len(trace.leaves), self._frozen, disabled))
         self._held = _Held(None, [None] * len(trace.leaves))
         self._sized: OrderedDict[object, tuple[Evaluator, SizedRun]] = OrderedDict()
+        self._last_sized: SizedRun | None = None
+        self._repeat: tuple[object, Repeat | None] = None, None  # and the write that it holds for
+
+    def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
+        """The outputs, by a shorter way, if this call is like the last two and no leaf has been written."""
+        as_of, repeat = self._repeat
+        return repeat(values) if repeat and as_of is Storage.last_write else None
 
     def run(
         self,
@@ -123,7 +130,19 @@ class Runner:
         finally:
             if self._streams and not counts:  # a profile or a failed run leaves later draws as they were
                 random.keys.state = random_state
+        self._repeat = held.as_of, self._repeater(values, fed, held, sized)
+        self._last_sized = sized
         return outputs
+
+    def _repeater(
+        self, values: Mapping[str, Any], fed: Mapping[int, Any], held: _Held, sized: SizedRun
+    ) -> Repeat | None:
+        if sized is not self._last_sized or self._updated or self._streams or not hasattr(sized, "repeater"):
+            return None
+        if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
+            return None
+        inputs = {name: (self.inputs[name], value) for name, value in values.items()}
+        return cast(Repeatable, sized).repeater(held.arguments, inputs)
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)

@@ -138,3 +138,27 @@ def test_two_inputs_with_one_name_are_refused_at_compile():
 def test_bad_options_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         gc.compile(**{"outputs": gc.zeros(2), **options})
+
+
+def test_a_run_of_like_calls_still_sees_every_change():
+    weight, x, bias = gc.tensor(np.ones(3, "float32")), gc.input("x", ("n", 3)), gc.input("bias", ()).set(1)
+    program, data = gc.compile(x * weight + bias), np.arange(6, dtype="float32").reshape(2, 3)
+
+    def settle():
+        results = [program(x=data + turn) for turn in range(4)]
+        assert program._runner.repeated({"x": data}) is not None
+        assert [result[0, 0] - results[0][0, 0] for result in results] == [weight.numpy()[0] * n for n in range(4)]
+
+    for other in (data[:1], data[::-1], np.asfortranarray(data), data.astype("int32"), data.tolist()):
+        settle()
+        np.testing.assert_array_equal(program(x=other), np.asarray(other) + 1)
+    settle()
+    np.testing.assert_array_equal(program({"x": data}, bias=np.array(5, "float32")), data + 5)
+    settle()
+    np.testing.assert_array_equal(program(x=data, bias=np.array(5, "float32")), data + 5)
+    settle()
+    with pytest.raises(gc.UsageError, match="no input or dim 'y'"):
+        program(x=data, y=data)
+    settle()
+    weight.set([2, 2, 2])
+    np.testing.assert_array_equal(program(x=data), data * 2 + 1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.interface import Outcome, Pause, Repeat, Timing
 from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of, small_result
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import MOST_THREADS, the_pool, usable_cores
@@ -111,6 +111,40 @@ class SizedTable:
             return Outcome(results, [], bases[executable.checks])
         updates = [results[at] if is_new else fed.get(at, kept[at]) for is_new, at in executable.updates]
         return Outcome(results[: executable.outputs], updates, bases[executable.checks])
+
+    def repeater(self, held: Any, inputs: Mapping[str, tuple[int, Array]]) -> Repeat | None:
+        executable, (template, _) = self._executable, held
+        if self._large_results or executable.plan.graph.checks:
+            return None
+        layout, pool, copied = executable.layout, executable.pool, type(template).from_buffer_copy
+        wanted = [(name, layout.first_argument + at, x.shape, x.dtype) for name, (at, x) in inputs.items()]
+
+        def repeat(values: Mapping[str, Any]) -> list[Array] | None:
+            bases = copied(held[0])
+            for name, at, shape, dtype in wanted:
+                x = values.get(name)
+                if type(x) is not np.ndarray or x.shape != shape or x.dtype is not dtype:
+                    return None
+                if not ((flags := x.flags).c_contiguous and flags.aligned):
+                    return None
+                bases[at] = address_of(x)
+            results, at = [], layout.first_result
+            for result in self._results:
+                results.append(array := small_result(*result))
+                bases[at], at = address_of(array), at + 1
+            if len(values) != len(wanted) or checked.enabled or not (arena := BLOCKS.arena(self._arena_bytes)):
+                return None
+            bases[ARENA] = arena.address
+            try:
+                while True:
+                    if self._threads > 1:
+                        pool.wake(self._threads)
+                    if not pool.walk(self._address, bases):
+                        return results
+            finally:
+                BLOCKS.idle_arenas.append(arena)
+
+        return repeat
 
     def _time(self, launch: int, bases: Any) -> Timing:
         bases[NEXT_LAUNCH], bases[END_LAUNCH] = launch, launch + 1

@@ -106,12 +106,14 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
         term for term in terms if is_one_run and isinstance(term.op, Elementwise) and term.op.cost >= _COSTLY
     ]
     kept = {term: template.scratch(term.dtype, _KEPT + lanes) for term in costly}
+    first_terms = [fold.inputs[0] for folds in passes[:1] for fold in folds]
     fits = row.size(last.extent) <= _KEPT
 
     def meanwhile(number: int, scope: Scope) -> None:
         """Only the first pass reads memory, so the later ones fetch what is needed next."""
         if number and number == len(passes) - 1:
             fetch_ahead(scope, [store.place for store in whole], last, 0)
+            fetch_ahead(scope, first_terms if kept else [], kernel.outer[-1], 1)
         for term, memory in kept.items() if number == len(passes) - 1 else ():
             k.store(memory, k.select(fits, scope.bound[last], 0), scope.spread(term))
 
@@ -123,7 +125,7 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
                     value.set(scope.at().spread(term))
             scope.known[term] = value.get()
         scope.store(whole)
-        fetch_ahead(scope, [fold.inputs[0] for folds in passes[:1] for fold in folds], kernel.outer[-1], 1)
+        fetch_ahead(scope, [] if kept and len(passes) > 1 else first_terms, kernel.outer[-1], 1)
 
     for number, folds in enumerate(passes):
         _fold_along([row], folds, kernel.inner, lanes, partial(meanwhile, number))
