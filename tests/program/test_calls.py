@@ -147,7 +147,9 @@ def test_a_run_of_like_calls_still_sees_every_change():
     def settle():
         results = [program(x=data + turn) for turn in range(4)]
         assert program._runner.repeated({"x": data}) is not None
-        assert [result[0, 0] - results[0][0, 0] for result in results] == [weight.numpy()[0] * n for n in range(4)]
+        assert [result[0, 0] - results[0][0, 0] for result in results] == [
+            weight.numpy()[0] * n for n in range(4)
+        ]
 
     for other in (data[:1], data[::-1], np.asfortranarray(data), data.astype("int32"), data.tolist()):
         settle()

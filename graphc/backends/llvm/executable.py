@@ -132,7 +132,11 @@ class SizedTable:
             for result in self._results:
                 results.append(array := small_result(*result))
                 bases[at], at = address_of(array), at + 1
-            if len(values) != len(wanted) or checked.enabled or not (arena := BLOCKS.arena(self._arena_bytes)):
+            if (
+                len(values) != len(wanted)
+                or checked.enabled
+                or not (arena := BLOCKS.arena(self._arena_bytes))
+            ):
                 return None
             bases[ARENA] = arena.address
             try:
