@@ -119,6 +119,9 @@ class _Tile:
                         operands = factor, vector, total.get()
                         total.set(dot(k, self._dots, *operands) if self._dots else multiply_add(k, *operands))
 
+        for row in range(height) if fetch else ():
+            for at in range(0, self._width, LINE // self.dtype.itemsize):
+                k.statement("prefetch", c, k.index(row * strides.c_row + at), level=1)
         unrolled, cursor = self._depth & -UNROLL, fetch and k.variable(fetch[0])
         with k.loop(0, unrolled, UNROLL) as first:
             if fetch and cursor:
