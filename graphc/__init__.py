@@ -123,7 +123,7 @@ from graphc.tensors.shapes import (
 from graphc.tensors.sorting import argsort, sort, topk
 from graphc.weights import load_weights, save_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batches", "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError",

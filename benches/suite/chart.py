@@ -65,7 +65,7 @@ def draw(runs: list[Record], path: Path) -> None:
     lines, hardware = max(map(len, columns)), list(dict.fromkeys(run["hardware"] for run in runs))
     top, bottom = 0.65 + 0.2 * len(hardware), 0.8  # inches
     height = top + 0.23 * lines + bottom
-    figure = Figure(figsize=(7 * len(columns), height))
+    figure = Figure(figsize=(7.6 * len(columns), height))
     for number, column in enumerate(columns):
         place = (number + 0.2) / len(columns), bottom / height, 0.43 / len(columns), 0.23 * lines / height
         _panel(figure.add_axes(place), column, lines)
