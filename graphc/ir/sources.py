@@ -62,7 +62,7 @@ def constant(value: object, dtype: DType, shape: Shape = ()) -> Node:
     return CONSTANT(bits=bits, shape=shape, dtype=dtype)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _from_bits(bits: int, dtype: DType) -> Array:
     return np.array(bits, dtypes.unsigned(dtype)).view(dtype)
 

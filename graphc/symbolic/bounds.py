@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
-from graphc.symbolic.polynomial import Atom, Dim, Size, factor_out
+from graphc.symbolic.polynomial import Atom, Dim, Size, factor_out, memoized
 
 Interval = tuple[float, float]
 # A proof tries up to two cases for each atom that it removes, so its depth bounds its cost.
@@ -37,7 +36,7 @@ def _atom_interval(atom: Atom) -> Interval:
     return min(corners), max(corners)
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def interval(size: Size) -> Interval:
     """Numbers that `size` stays between."""
     if isinstance(size, int):
@@ -52,7 +51,7 @@ def interval(size: Size) -> Interval:
     return low, high
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     """Whether `size >= 0` at every size. Replaces one atom at a time by its worst case."""
     low, high = interval(size)
@@ -97,7 +96,7 @@ def _holds_at_highest(atom: Atom, factor: Size, rest: Size, depth: int) -> bool:
     return nonnegative(dividend, depth) and nonnegative(factor * dividend + rest, depth)
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def at_most(left: Size, right: Size) -> bool:
     return nonnegative(right - left)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import overload
 
 from graphc.errors import ShapeError
 from graphc.symbolic import bounds
-from graphc.symbolic.polynomial import Atom, Dim, Size, collect, factor_out, terms_of
+from graphc.symbolic.polynomial import Atom, Dim, Size, collect, factor_out, memoized, terms_of
 
 
 def _whole_multiples(dividend: Size, divisor: Size) -> Size:
@@ -29,7 +28,7 @@ def _below(size: Size, limit: Size) -> bool:
     return size == 0 or (bounds.nonnegative(size) and bounds.nonnegative(limit - 1 - size))
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """`divmod`, rounding down as Python does."""
     if divisor == 0:
@@ -79,7 +78,7 @@ def _divisions(size: Size) -> int:
     return sum(atom.op in ("//", "%") for atom in size.atoms) if isinstance(size, Dim) else 0
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def recombine(size: Size) -> Size:
     """Undo what splitting an index left behind: `x // d * d + x % d` is `x`."""
     for atom in size.atoms if isinstance(size, Dim) else ():

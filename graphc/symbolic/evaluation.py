@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from graphc.errors import ShapeError
 from graphc.symbolic.bounds import largest, smallest
 from graphc.symbolic.division import recombine
-from graphc.symbolic.polynomial import Atom, Dim, Shape, Size, product, terms_of, variables
+from graphc.symbolic.polynomial import Atom, Dim, Shape, Size, memoized, product, terms_of, variables
 
 _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
@@ -73,7 +72,7 @@ class _Nominal(Evaluator):
         return _ON_NUMBERS[atom.op](left, right or (atom.op in ("//", "%")))
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def nominal(size: Size) -> int:
     """A typical value, for choices that may affect speed or memory but never a result."""
     return _Nominal({})(size)
@@ -88,7 +87,7 @@ def substitute(size: Size, replacements: Mapping[Dim, Size]) -> Size:
     )
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def _substituted(size: Dim, pairs: frozenset[tuple[Dim, Size]]) -> Size:
     replacements = dict(pairs)
     known: dict[Atom, Size] = {}  # a formula is a graph, whose atoms may each be reached in many ways

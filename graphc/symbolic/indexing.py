@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import TypeAlias
 
 from graphc.symbolic.division import recombine
-from graphc.symbolic.polynomial import Shape, Size, axis, product
+from graphc.symbolic.polynomial import Shape, Size, axis, memoized, product
 
 Index: TypeAlias = tuple[Size, ...]
 
@@ -16,7 +15,7 @@ def axes_of(shape: Shape, prefix: str = "i") -> Index:
     return tuple(0 if size == 1 else axis(f"{prefix}{at}", size) for at, size in enumerate(shape))
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def ravel(index: Index, shape: Shape) -> Size:
     """The row-major position of `index`."""
     offset: Size = 0
@@ -50,7 +49,7 @@ def _matching_groups(left: Shape, right: Shape) -> list[tuple[slice, slice]]:
     return [*groups, (slice(left_start, None), slice(right_start, None))]
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def reshape_index(index: Index, shape: Shape, other: Shape) -> Index:
     """The index in `other` of the element at `index` in `shape`. Divides only within unmatched groups."""
     index = tuple(position for position, size in zip(index, shape) if size != 1)

@@ -15,6 +15,9 @@ from graphc.locks import fork_waits_for
 
 _LONGEST_TEXT = 200
 _interning = fork_waits_for()
+# A compile asks the same few questions again and again. A larger memo would only fill, program by program,
+# with the formulas of those that are gone.
+memoized = lru_cache(maxsize=256)
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = tuple[Size, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -260,7 +263,7 @@ def dim(name: str) -> Dim:
     return Atom("dim", name=name).size
 
 
-@lru_cache(maxsize=1 << 10)
+@memoized
 def axis(name: str, extent: Size) -> Dim:
     """A loop variable. Facts about it hold only inside its loop, where `extent` is at least 1."""
     return Atom("axis", extent, name=name).size
@@ -282,12 +285,12 @@ def collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Dim(tuple(kept))
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def _add(left: Dim, right: Size) -> Size:
     return collect(left.terms + terms_of(right))
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def _multiply(left: Dim, right: Size) -> Size:
     if isinstance(right, int):
         return Dim(tuple((monomial, factor * right) for monomial, factor in left.terms)) if right else 0
@@ -305,7 +308,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def variables(*sizes: Size) -> frozenset[Dim]:
     """The dims and loop variables that `sizes` mention."""
     return frozenset().union(*(a.variables for size in sizes if isinstance(size, Dim) for a in size.atoms))
@@ -323,7 +326,7 @@ def factor_out(size: Size, atom: Atom) -> tuple[Size, Size]:
     return collect(inside), collect(outside)
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def linear_in(size: Size, variable: Dim) -> Size | None:
     """How far `size` moves for one step of `variable`; None if that is not the same for every step."""
     assert variable.atom is not None
