@@ -101,6 +101,14 @@ def test_attention_for_few_and_many_queries(width, causal, dtype):
     check(build, shapes, at("qk", (1, 70), (17, 3), (150, 201), (60, 0)), dtype)
 
 
+@pytest.mark.parametrize(("keys", "dtype"), [(32, "float32"), (96, "float16"), (16, "float64")])
+def test_attention_reads_no_value_beyond_a_last_tile_of_whole_panels(keys, dtype, rng):
+    q, k, v = rng.standard_normal((3, 2, keys, 4)).astype(dtype)
+    v[1] = np.nan  # even a weight of 0 would carry it into the head before
+    result = gc.attention(gc.tensor(q[:, :3]), gc.tensor(k), gc.input("v", v.shape, dtype).set(v))
+    assert nmse(result.numpy(device="reference")[0], result.numpy(device="opencl")[0]) <= tolerance(dtype)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_scans_in_segments(axis):
     check(lambda x: gc.cumsum(x + 1, axis), [("n", "m")], at("nm", (3, 5), (2, 10001), (300, 65)))

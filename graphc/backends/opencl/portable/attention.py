@@ -133,7 +133,9 @@ class _Attention:
 
     def _add_values(self, totals: Sums, weights: list[Value], first_key: Value) -> None:
         k, kernel, keys, stride = self.k, self.kernel, self.tile.keys, self.tile.queries.stride
-        values = Panel(k, kernel.v, kernel.width, kernel.key, self.tile.width, self.depth)
+        values = Panel(
+            k, kernel.v, kernel.width, kernel.key, self.tile.width, self.depth, keys.each // keys.run
+        )
         for element in range(0, keys.each, keys.run):
             at_values = self.scope, self.first_column, first_key + element * keys.items
             fetched = values.fetch(*at_values)

@@ -64,9 +64,14 @@ def seats_in(k: GroupBuilder, columns: Side) -> Seats:
 
 
 class Panel:
-    """Carries `depth` lines of an operand into local memory. Views, padding and casts all happen here."""
+    """Carries `depth` lines of an operand into local memory. Views, padding and casts all happen here.
 
-    def __init__(self, k: GroupBuilder, value: Node, axes: Axes, inner: Axes, side: Side, depth: int) -> None:
+    Its user takes `in_a_row` panels between two tests for the end of the inner axes.
+    """
+
+    def __init__(
+        self, k: GroupBuilder, value: Node, axes: Axes, inner: Axes, side: Side, depth: int, in_a_row: int = 1
+    ) -> None:
         self._k, self._value, self._side, self._depth = k, value, side, depth
         merit = [(contiguity([value], last), min(nominal(last.extent), 32)) for last in (axes[-1], inner[-1])]
         self._is_turned = merit[1] > merit[0]  # memory runs along the inner axes
@@ -75,6 +80,7 @@ class Panel:
         self._across = unpadded(axes, 1 if self._is_turned else lanes)
         self._down = unpadded(inner, lanes if self._is_turned else 1)
         self._counts = side.length // self._across.lanes, depth // self._down.lanes
+        self._reach = in_a_row * self._counts[1]
 
     def _own(self) -> list[tuple[Value, Value]]:
         """The work-item's vectors, by their numbers across and down the panel."""
@@ -91,7 +97,7 @@ class Panel:
         """Of the work-item's vectors. They are real within the inner axes; the others' ends do no harm."""
         for x, y in self._own():
             across = self._across.near(scope, first // self._across.lanes + x, self._counts[0])
-            yield self._down.near(across.scope, first_step // self._down.lanes + y, self._counts[1])
+            yield self._down.near(across.scope, first_step // self._down.lanes + y, self._reach)
 
     def fetch(self, scope: Scope, first: Value, first_step: Value) -> list[Value]:
         """Start the loads. Nothing uses them before `put`, so other work can hide their wait."""
