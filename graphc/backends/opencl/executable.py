@@ -17,6 +17,7 @@ from graphc.backends.opencl.calls import Cases, Work, widest, worker
 from graphc.backends.opencl.guards import Guarded
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.index_width import NARROW_LIMIT, is_narrow
+from graphc.backends.opencl.launch import enqueue
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
 from graphc.backends.opencl.routines import Routines
 from graphc.ir import dtypes
@@ -149,9 +150,7 @@ class SizedCalls:
         return Outcome(fetched, updates, [] if found is None else found[:, 0].tolist())
 
     def _enqueue(self, first: int, stop: int) -> None:
-        queue, enqueue = self._memory.queue, cl.enqueue_nd_range_kernel
-        for function, grid, group in chain.from_iterable(self._executable.arguments.steps[first:stop]):
-            enqueue(queue, function, grid, group)
+        enqueue(self._memory.queue, chain.from_iterable(self._executable.arguments.steps[first:stop]))
 
     def _run_in_stretches(self, pause: Pause | None) -> None:
         """The host keeps one stretch ahead, so the device never waits for it."""
