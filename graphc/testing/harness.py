@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from graphc.backends import describe_devices, open_device
@@ -120,9 +121,10 @@ def _report(
     required = tuple(dict.fromkeys([devices] if isinstance(devices, str) else devices or ()))
     names = required or [device.name for device in describe_devices() if device.name != "reference"]
     rows: dict[str, dict[Trial, Row]] = {name: {} for name in names}
-    for batch in _batches(trials):
-        for name in names:
-            rows[name] |= _rows(batch, name)
+    jobs = [(batch, name) for batch in _batches(trials) for name in names]
+    with ThreadPoolExecutor() as threads:  # so that a GPU's programs are built side by side
+        for (_, name), found in zip(jobs, threads.map(lambda job: _rows(*job), jobs)):
+            rows[name] |= found
             if progress:
                 progress(sum(map(len, rows.values())), len(trials) * len(names))
     return DiffReport([rows[name][trial] for trial in trials for name in names], required)

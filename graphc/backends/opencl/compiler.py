@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from graphc.backends import disk_cache
+from graphc.backends.opencl.builders import Builders
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.printer import PREAMBLE, Printer
 from graphc.backends.opencl.template import Stage
@@ -21,6 +23,8 @@ from graphc.errors import DeviceError
 from graphc.ir.graph import NO_FAULT
 
 Rewrite = Callable[[bytes], bytes]
+
+_building = threading.Lock()
 
 
 class Source(NamedTuple):
@@ -61,14 +65,9 @@ def source_of(stage: Stage, hardware: Hardware, guarded: bool) -> Source:
     return Source(name, head + name + text)
 
 
-def without_chatter() -> AbstractContextManager[object]:
-    """pyopencl warns of whatever a driver prints while it builds. The filter is the whole process's."""
-    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
-
-
 class Compiler:
-    def __init__(self, context: cl.Context, hardware: Hardware) -> None:
-        self._context, self._hardware = context, hardware
+    def __init__(self, context: cl.Context, hardware: Hardware, builders: Builders) -> None:
+        self._context, self._hardware, self._builders = context, hardware, builders
         self._options = [
             "-cl-std=CL1.2",
             "-w",  # NVIDIA's compiler counts its warnings on the user's stderr
@@ -79,14 +78,27 @@ class Compiler:
 
     def build(self, sources: Iterable[Source], rewrite: Rewrite | None = None) -> tuple[cl.Program, bool]:
         """The program, and whether the driver's compiler had to run."""
-        text = "\n".join([PREAMBLE, *(source.text for source in sorted(set(sources)))])
+        sources = sorted(set(sources))
+        text = "\n".join([PREAMBLE, *(source.text for source in sources)])
         rewriter = "" if rewrite is None else rewrite.__qualname__
         key = disk_cache.key_for(
             "opencl", self._hardware.name, self._hardware.driver, *self._options, rewriter, text
         )
+        if (program := self._cached(key, text)) is not None:
+            return program, False
+        with self._builders.turn() as is_elsewhere:
+            if not is_elsewhere:
+                return self._compiled(key, text, rewrite), True
+            self._builders.build(sources, rewrite)
+        return self._cached(key, text) or self._compiled(key, text, rewrite), True
+
+    def _cached(self, key: str, text: str) -> cl.Program | None:
         if (binary := disk_cache.read(key)) is not None:
             with suppress(cl.Error):  # a driver may turn down its own old binary; the source still builds
-                return self._built(binary or text), False
+                return self._built(binary or text)
+        return None
+
+    def _compiled(self, key: str, text: str, rewrite: Rewrite | None) -> cl.Program:
         try:
             program = self._built(text)
             if rewrite is not None:
@@ -94,7 +106,7 @@ class Compiler:
         except cl.Error as error:
             raise self._failure(text, str(error)) from None
         disk_cache.write(key, b"" if self._hardware.keeps_binaries else bytes(program.binaries[0]))
-        return program, True
+        return program
 
     def _built(self, code: str | bytes) -> cl.Program:
         context = self._context
@@ -103,7 +115,9 @@ class Compiler:
             if isinstance(code, str)
             else cl.Program(context, context.devices, [code])
         )
-        program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
+        # pyopencl warns of whatever a driver prints. The filter is the process's, so threads take turns.
+        with _building, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
         return program
 
     def _failure(self, text: str, log: str) -> DeviceError:

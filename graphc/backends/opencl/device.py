@@ -6,7 +6,8 @@ import os
 
 import pyopencl as cl
 
-from graphc.backends.opencl.compiler import Compiler, Source, without_chatter
+from graphc.backends.opencl.builders import Builders, builders_for
+from graphc.backends.opencl.compiler import Compiler, Source
 from graphc.backends.opencl.executable import Executable
 from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware
 from graphc.backends.opencl.memory import DeviceMemory, claim_process
@@ -35,11 +36,10 @@ class OpenCLDevice:
         self.name, self.hardware = name, hardware
         self.target = Target(widest_attention=WIDEST_ATTENTION, has_float64=hardware.has_float64)
         context = cl.Context([handle])
-        compiler = Compiler(context, hardware)
+        self.compiler = Compiler(context, hardware, Builders(name, builders_for(hardware)))
         self.forced_tier = os.environ.get("GRAPHC_OPENCL_TIER")
-        self.routines = RoutineBuilder(compiler, tiers_for(hardware, self.forced_tier))
-        with without_chatter():
-            compiler.build([_PROBE])
+        self.routines = RoutineBuilder(self.compiler, tiers_for(hardware, self.forced_tier))
+        self.compiler.build([_PROBE])
         self._memory = DeviceMemory(context, hardware)
         self.memory: Memory = self._memory
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from graphc.backends.opencl.compiler import Compiler, Source, source_of, without_chatter
+from graphc.backends.opencl.compiler import Compiler, Source, source_of
 from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier
 from graphc.errors import DeviceError
 from graphc.ir.dtypes import DType
@@ -82,7 +82,7 @@ class RoutineBuilder:
                 (source for case in batch for source in sources[case].values()), tier.rewrite_binary
             )
 
-        with without_chatter(), ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor() as threads:
             programs = list(threads.map(built, batches))
         for batch, (program, _) in zip(batches, programs):
             routines.update((case, Routine(taken[case], case[1], sources[case], program)) for case in batch)

@@ -9,7 +9,9 @@ import pytest
 import graphc as gc
 from graphc import backends
 from graphc.backends.opencl import executable, index_width, memory
-from graphc.backends.opencl.compiler import Compiler
+from graphc.backends.opencl.builders import Builders
+from graphc.backends.opencl.compiler import Compiler, Source
+from graphc.backends.opencl.launch import enqueue
 
 
 def count_calls(monkeypatch, owner, name):
@@ -48,6 +50,26 @@ def test_a_new_size_builds_nothing(layers, monkeypatch):
         ids = np.arange(count) % 8
         np.testing.assert_allclose(program(ids=ids), expected(ids), atol=1e-4)
     assert not builds
+
+
+@pytest.mark.parametrize(("cache_mb", "built_here"), [("100", 0), ("0", 1)])
+def test_while_the_driver_is_busy_another_process_builds(cache_mb, built_here, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("GRAPHC_CACHE_MB", cache_mb)  # without a cache, its work is lost
+    device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "_compiled")
+    builders = Builders(device.name, 1)
+    compiler = Compiler(device.memory.context, device.hardware, builders)
+    with builders.turn() as is_elsewhere:
+        program, compiled = compiler.build([Source("nothing", "kernel void nothing() {}")])
+    assert compiled and not is_elsewhere and program.kernel_names == "nothing"
+    assert len(compiles) == built_here
+
+
+def test_a_launch_that_the_driver_refuses_is_an_error():
+    device = backends.open_device("opencl")
+    program, _ = device.compiler.build([Source("unset", "kernel void unset(global int *out) {}")])
+    with pytest.raises(gc.DeviceError, match="INVALID_KERNEL_ARGS"), device.memory.turn():
+        enqueue(device.memory.queue, [(cl.Kernel(program, "unset"), (1,), (1,))])
 
 
 def test_runs_reuse_their_buffers(layers):

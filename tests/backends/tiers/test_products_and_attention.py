@@ -31,9 +31,7 @@ def pytest_generate_tests(metafunc):
 def tier(request):
     device = open_device("opencl")
     tiers = device.routines.tiers
-    forced = RoutineBuilder(
-        device.routines._compiler, tiers[[tier.name for tier in tiers].index(request.param) :]
-    )
+    forced = RoutineBuilder(device.compiler, tiers[[tier.name for tier in tiers].index(request.param) :])
     compiled.cache_clear()
     with (
         mock.patch.object(device, "forced_tier", request.param),
