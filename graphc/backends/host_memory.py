@@ -1,16 +1,24 @@
-"""How much memory the process can still take. Linux grants more than it has, and kills whoever uses it."""
+"""Fresh memory, and how much of it there is. Linux grants more than it has, and kills whoever uses it."""
 
 from __future__ import annotations
 
+import mmap
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from weakref import finalize
+
+import numpy as np
 
 from graphc.errors import LimitError
+from graphc.ir.dtypes import Array
+from graphc.symbolic import round_up
 
 HUGE_PAGE = 2 << 20
+_SHARED_BYTES = 32 * HUGE_PAGE
 _ROOT = Path("/")
 # For each version of control groups: its line in /proc/self/cgroup, its mount, and the files of a group.
 _GROUPS = (
@@ -70,3 +78,50 @@ def require(nbytes: int, what: str) -> bool:
     if nbytes > room:
         raise LimitError(f"{what} needs {nbytes:,} bytes, but {room:,} are available {where}")
     return nbytes > room // _SHARE
+
+
+@contextmanager
+def refusal_explained(nbytes: int, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError):
+        raise LimitError(f"{what} needs {nbytes:,} bytes, which the system refuses") from None
+
+
+class Pages:
+    """Fresh memory, on huge pages as far as it fills them. A page takes no room until it is touched."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._map = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+        self._next, self.left = -np.frombuffer(self._map, np.uint8).ctypes.data % HUGE_PAGE, nbytes
+        with suppress(OSError):  # the system may have none
+            self._map.madvise(mmap.MADV_HUGEPAGE, self._next, nbytes - nbytes % HUGE_PAGE)
+
+    def take(self, nbytes: int) -> Array:
+        """The next bytes. Their pages go back to the system with their last view."""
+        memory, length = (
+            np.frombuffer(self._map, np.uint8, nbytes, self._next),
+            round_up(nbytes, mmap.PAGESIZE),
+        )
+        finalize(memory, self._map.madvise, mmap.MADV_DONTNEED, self._next, length).atexit = False
+        self._next, self.left = self._next + length, self.left - length
+        return memory
+
+
+class _Shared(threading.local):
+    pages: Pages | None = None
+
+
+_shared = _Shared()
+
+
+def lasting(nbytes: int, what: str) -> Array:
+    """Bytes for a weight. Weights lie one after another, so that all but the last fill their huge pages.
+
+    Small pages are ten times as slow to get, and prefetching stops at the end of each.
+    """
+    require(nbytes, what)
+    if _shared.pages is None or _shared.pages.left < nbytes:
+        with refusal_explained(nbytes, what):
+            _shared.pages = Pages(max(nbytes, _SHARED_BYTES))
+    return _shared.pages.take(nbytes)

@@ -37,10 +37,6 @@ class Description:
     problem: str | None = None  # why it does not work
 
 
-# Runs again on arrays like the last ones, and gives the outputs; or None, to ask for an ordinary run.
-Repeat = Callable[[Mapping[str, Any]], "list[Any] | None"]
-
-
 class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 
@@ -58,8 +54,15 @@ class SizedRun(Protocol):
 class Repeatable(SizedRun, Protocol):
     """One whose runs may be so short that the Python around them counts."""
 
-    def repeater(self, held: Any, inputs: Mapping[str, tuple[int, Any]]) -> Repeat | None:
-        """For a run without updates that has just taken these arrays, by name, as these arguments."""
+    def repeat(self, held: Any, fed: Mapping[int, Any]) -> list[Any] | None:
+        """The outputs of a run without updates or checks; or None, to ask for an ordinary run."""
+
+
+class Preparing(SizedRun, Protocol):
+    """One whose device has a better place for weights than for results."""
+
+    def prepare(self, held: Any) -> list[Any]:
+        """The outputs of a run without inputs, which later runs will read again and again."""
 
 
 class Executable(Protocol):

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 from weakref import ref
 
-from graphc.backends.interface import Device
+from graphc.backends.interface import Device, Preparing
 from graphc.ir.graph import Graph
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
-from graphc.runtime.huge_pages import moved_onto_huge_pages
 from graphc.schedule.channels import with_channels_last
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
-from graphc.tensors.storage import HOST, Contents
+from graphc.tensors.storage import Contents
 
 _DERIVED_KEPT = 4  # for each weight
 # Everything that `disable` can name. With all of it off, a program is unoptimized.
@@ -87,8 +86,12 @@ class Compilation:
         kept_versions, buffer = derived.pop(self.recipe, (None, None))
         if kept_versions != versions:
             held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
-            (buffer,) = self.executable.at(Evaluator({}), threads).run(held, {}, fetch=False).outputs
-            buffer = moved_onto_huge_pages(buffer) if self.recipe.device.memory is HOST else buffer
+            sized = self.executable.at(Evaluator({}), threads)
+            (buffer,) = (
+                cast(Preparing, sized).prepare(held)
+                if hasattr(sized, "prepare")
+                else sized.run(held, {}, fetch=False).outputs
+            )
         derived[self.recipe] = versions, buffer
         for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves
             derived.pop(stale, None)

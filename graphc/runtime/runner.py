@@ -12,9 +12,9 @@ from typing import Any, cast
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Device, Repeat, Repeatable, SizedRun, Timing
+from graphc.backends.interface import Device, Repeatable, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
-from graphc.ir.dtypes import uint64
+from graphc.ir.dtypes import DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
@@ -29,6 +29,21 @@ from graphc.tensors.storage import Contents, Storage
 _SIZES_KEPT = 256
 _RLock: Any = type(threading.RLock())
 _contents_of, _lock_of, _has_dependants = map(attrgetter, ("contents", "update_lock", "has_dependants"))
+
+
+def _is_plain(value: Any, dtype: DType) -> bool:
+    """Whether kernels can read it as it is."""
+    return (
+        type(value) is np.ndarray
+        and value.dtype is dtype
+        and (flags := value.flags).c_contiguous
+        and flags.aligned
+    )
+
+
+# A call that only handed arrays to the kernels: the write that it holds for, each input's name, number,
+# shape and dtype, what ran, and its other arguments.
+_Repeat = tuple[object, list[tuple[str, int, tuple[int, ...], DType]], Repeatable, Any]
 
 
 class _Held:
@@ -66,12 +81,21 @@ class Runner:
         self._held = _Held(None, [None] * len(trace.leaves))
         self._sized: OrderedDict[object, tuple[Evaluator, SizedRun]] = OrderedDict()
         self._last_sized: SizedRun | None = None
-        self._repeat: tuple[object, Repeat | None] = None, None  # and the write that it holds for
+        self._repeat: _Repeat | None = None
 
     def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
         """The outputs, by a shorter way, if this call is like the last two and no leaf has been written."""
-        as_of, repeat = self._repeat
-        return repeat(values) if repeat and as_of is Storage.last_write else None
+        if (repeat := self._repeat) is None:
+            return None
+        as_of, inputs, sized, arguments = repeat
+        if as_of is not Storage.last_write or len(values) != len(inputs):
+            return None
+        fed = {}
+        for name, number, shape, dtype in inputs:
+            fed[number] = value = values.get(name)
+            if not _is_plain(value, dtype) or value.shape != shape:
+                return None
+        return sized.repeat(arguments, fed)
 
     def run(
         self,
@@ -130,19 +154,21 @@ class Runner:
         finally:
             if self._streams and not counts:  # a profile or a failed run leaves later draws as they were
                 random.keys.state = random_state
-        self._repeat = held.as_of, self._repeater(values, fed, held, sized)
+        self._repeat = self._repeat_of(values, fed, held, sized)
         self._last_sized = sized
         return outputs
 
-    def _repeater(
+    def _repeat_of(
         self, values: Mapping[str, Any], fed: Mapping[int, Any], held: _Held, sized: SizedRun
-    ) -> Repeat | None:
-        if sized is not self._last_sized or self._updated or self._streams or not hasattr(sized, "repeater"):
+    ) -> _Repeat | None:
+        if sized is not self._last_sized or self._updated or self._streams or self._no_faults:
+            return None
+        if not hasattr(sized, "repeat"):
             return None
         if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
             return None
-        inputs = {name: (self.inputs[name], value) for name, value in values.items()}
-        return cast(Repeatable, sized).repeater(held.arguments, inputs)
+        inputs = [(name, self.inputs[name], value.shape, value.dtype) for name, value in values.items()]
+        return held.as_of, inputs, cast(Repeatable, sized), held.arguments
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)
@@ -172,13 +198,7 @@ class Runner:
                         f"its inputs are {sorted(self.inputs)} and its dims {sorted(self.trace.dims)}"
                     )
                 dims[str(name)] = dim_value(name, value)
-            elif (
-                type(value) is np.ndarray
-                and value.dtype is self._dtypes[number]
-                and (flags := value.flags).c_contiguous
-                and flags.aligned
-                and number not in self._written
-            ):
+            elif _is_plain(value, self._dtypes[number]) and number not in self._written:
                 fed[number] = self.device.memory.upload(value)
             else:
                 fed[number] = self._converted(number, value, name)

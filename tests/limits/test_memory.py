@@ -184,6 +184,16 @@ def test_a_dropped_program_lets_go_of_its_weights(device):
     assert resident_bytes() - before < 15 * MIB
 
 
+def test_a_dropped_weight_gives_back_its_pages_and_leaves_its_neighbours_whole():
+    arrays = [host_memory.lasting(5 * MIB + 12, "a weight").view("float32") for _ in range(3)]
+    for number in range(3):
+        arrays[number][:] = number + 1
+    before, view = resident_bytes(), arrays[2][7:]
+    del arrays[1:]
+    assert before - resident_bytes() > 4 * MIB
+    assert (arrays[0] == 1).all() and (view == 3).all()
+
+
 def test_unloaded_code_leaves_nothing_behind():
     program = gc.compile(gc.input("x", ("n",)) * 2 + 1, "cpu")
     text = program.explain(source=0)

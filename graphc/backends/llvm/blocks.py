@@ -13,7 +13,6 @@ from graphc.backends import host_memory
 from graphc.backends.host_memory import HUGE_PAGE
 from graphc.backends.llvm.template import LINE
 from graphc.backends.sweeper import SWEEPER, TRIFLE
-from graphc.errors import LimitError
 from graphc.ir.dtypes import Array, DType
 from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
@@ -38,20 +37,22 @@ def small_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % LINE)
 
 
+def lasting_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
+    if nbytes < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    return host_memory.lasting(nbytes, "a prepared weight").view(dtype).reshape(shape)
+
+
 class Block:
     __slots__ = ("address", "last_needed", "memory", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
         if nbytes < HUGE_PAGE:
             whole = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
-            start = -address_of(whole) % mmap.PAGESIZE
+            self.memory = whole[-address_of(whole) % mmap.PAGESIZE :][:nbytes]
         else:
-            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
-            whole = np.frombuffer(pages, np.uint8)
-            start = -address_of(whole) % HUGE_PAGE
-            with suppress(OSError):  # the system may have none
-                pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
-        self.memory, self.nbytes, self.address = whole[start:][:nbytes], nbytes, address_of(whole) + start
+            self.memory = host_memory.Pages(nbytes).take(nbytes)
+        self.nbytes, self.address = nbytes, address_of(self.memory)
         self.last_needed = SWEEPER.rounds
 
 
@@ -125,10 +126,8 @@ class Blocks:
                 owed -= self.idle_results.pop(0).nbytes
         with self._lock:
             is_large_share = host_memory.require(total, what)
-            try:
+            with host_memory.refusal_explained(total, what):
                 blocks = [Block(nbytes) for nbytes in sizes]
-            except (MemoryError, OSError):
-                raise LimitError(f"{what} needs {total:,} bytes, which the system refuses") from None
             if is_large_share:  # pages count once they are touched, and another run may be about to ask
                 for block in blocks:
                     block.memory[:: mmap.PAGESIZE] = 0

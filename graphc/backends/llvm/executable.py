@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Pause, Repeat, Timing
-from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of, small_result
+from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import MOST_THREADS, the_pool, usable_cores
 from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
@@ -64,6 +65,11 @@ class SizedTable:
         self._large_results = [nbytes for _, _, nbytes in self._results if nbytes >= SMALL_RESULT]
 
     def _allocate(self) -> tuple[Block, list[Array]]:
+        if not self._large_results and (arena := BLOCKS.arena(self._arena_bytes)):
+            results = []
+            for shape, dtype, size in self._results:  # quicker than a comprehension, for so few
+                results.append(small_result(shape, dtype, size))
+            return arena, results
         arena, *blocks = BLOCKS.for_run(self._arena_bytes, self._large_results, f"the run{self._sizes.place}")
         blocks.reverse()
         return arena, [
@@ -84,15 +90,45 @@ class SizedTable:
         executable, (template, kept) = self._executable, held
         if checked.enabled and timings is None:
             return checked.run(executable.plan, self._sizes, HOST, kept, fed, fetch, self._trial, pause)
-        if not self._large_results and (arena := BLOCKS.arena(self._arena_bytes)):
-            results = [small_result(*result) for result in self._results]
-        else:
-            arena, results = self._allocate()
+        arena, results = self._allocate()
+        faults = self._walk(template, fed, results, arena, timings, pause)[executable.checks]
+        if not executable.updates:
+            return Outcome(results, [], faults)
+        updates = [results[at] if is_new else fed.get(at, kept[at]) for is_new, at in executable.updates]
+        return Outcome(results[: executable.outputs], updates, faults)
+
+    def repeat(self, held: tuple[Any, Sequence[Array]], fed: Mapping[int, Array]) -> list[Array] | None:
+        if checked.enabled:
+            return None
+        arena, results = self._allocate()
+        self._walk(held[0], fed, results, arena, None, None)
+        return results
+
+    def prepare(self, held: tuple[Any, Sequence[Array]]) -> list[Array]:
+        if checked.enabled:
+            return self.run(held, {}, fetch=False).outputs
+        results = list(starmap(lasting_result, self._results))
+        (arena,) = BLOCKS.for_run(self._arena_bytes, [], "preparing a weight")
+        self._walk(held[0], {}, results, arena, None, None)
+        return results
+
+    def _walk(
+        self,
+        template: Any,
+        fed: Mapping[int, Array],
+        results: Sequence[Array],
+        arena: Block,
+        timings: list[Timing] | None,
+        pause: Pause | None,
+    ) -> Any:
+        """Run the launches, leave the arena idle, and give the run's `bases`."""
+        executable = self._executable
         bases, layout, pool = type(template).from_buffer_copy(template), executable.layout, executable.pool
-        for number, array in fed.items():
-            bases[layout.first_argument + number] = address_of(array)
-        for at, array in enumerate(results, layout.first_result):
-            bases[at] = address_of(array)
+        for number in fed:
+            bases[layout.first_argument + number] = address_of(fed[number])
+        at = layout.first_result
+        for array in results:
+            bases[at], at = address_of(array), at + 1
         bases[ARENA] = arena.address
         try:
             if timings is not None:
@@ -107,48 +143,7 @@ class SizedTable:
                     pool.wake(self._threads)
         finally:
             BLOCKS.idle_arenas.append(arena)
-        if not executable.updates:
-            return Outcome(results, [], bases[executable.checks])
-        updates = [results[at] if is_new else fed.get(at, kept[at]) for is_new, at in executable.updates]
-        return Outcome(results[: executable.outputs], updates, bases[executable.checks])
-
-    def repeater(self, held: Any, inputs: Mapping[str, tuple[int, Array]]) -> Repeat | None:
-        executable, (template, _) = self._executable, held
-        if self._large_results or executable.plan.graph.checks:
-            return None
-        layout, pool, copied = executable.layout, executable.pool, type(template).from_buffer_copy
-        wanted = [(name, layout.first_argument + at, x.shape, x.dtype) for name, (at, x) in inputs.items()]
-
-        def repeat(values: Mapping[str, Any]) -> list[Array] | None:
-            bases = copied(held[0])
-            for name, at, shape, dtype in wanted:
-                x = values.get(name)
-                if type(x) is not np.ndarray or x.shape != shape or x.dtype is not dtype:
-                    return None
-                if not ((flags := x.flags).c_contiguous and flags.aligned):
-                    return None
-                bases[at] = address_of(x)
-            results, at = [], layout.first_result
-            for result in self._results:
-                results.append(array := small_result(*result))
-                bases[at], at = address_of(array), at + 1
-            if (
-                len(values) != len(wanted)
-                or checked.enabled
-                or not (arena := BLOCKS.arena(self._arena_bytes))
-            ):
-                return None
-            bases[ARENA] = arena.address
-            try:
-                while True:
-                    if self._threads > 1:
-                        pool.wake(self._threads)
-                    if not pool.walk(self._address, bases):
-                        return results
-            finally:
-                BLOCKS.idle_arenas.append(arena)
-
-        return repeat
+        return bases
 
     def _time(self, launch: int, bases: Any) -> Timing:
         bases[NEXT_LAUNCH], bases[END_LAUNCH] = launch, launch + 1
