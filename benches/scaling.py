@@ -1,13 +1,16 @@
 """How a compile's time and memory grow with the layers of a transformer, for inference and for training.
 
-Kernels are compiled beforehand: LLVM's share does not grow, and would flatter the ratio.
+Kernels are compiled beforehand: LLVM's share does not grow, and would flatter the ratio. The compile that is
+timed has an empty disk cache, so it cannot be skipped.
 """
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import sys
+import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
@@ -40,11 +43,12 @@ def _to_first_result(work: str, layers: int, device: str) -> None:
 def _cost(work: str, layers: int, device: str, traced: bool) -> float:
     """CPU seconds, or MiB at the peak, beyond what the first compile in a process costs."""
     _to_first_result(work, 3, device)
-    start = time.process_time()
-    if traced:
-        tracemalloc.start()  # the resident size would hide a small compile in what the last one freed
-    _to_first_result(work, layers, device)
-    return tracemalloc.get_traced_memory()[1] / 2**20 if traced else time.process_time() - start
+    with tempfile.TemporaryDirectory() as os.environ["GRAPHC_CACHE_DIR"]:
+        start = time.process_time()
+        if traced:
+            tracemalloc.start()  # the resident size would hide a small compile in what the last one freed
+        _to_first_result(work, layers, device)
+        return tracemalloc.get_traced_memory()[1] / 2**20 if traced else time.process_time() - start
 
 
 def _in_a_new_process(*arguments: object) -> float:

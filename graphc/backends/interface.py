@@ -84,3 +84,9 @@ class Device(Protocol):
     memory: Memory
 
     def build(self, plan: Plan) -> Executable: ...
+
+
+class Rememberable(Device, Protocol):
+    """One that can be pickled with its executables, for the disk cache."""
+
+    identity: object  # all that they depend on, besides their plans and graphc's source

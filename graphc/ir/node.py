@@ -116,6 +116,15 @@ def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: 
     return node
 
 
+def restored(
+    op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], shape: Shape, dtype: DType, origin: Origin
+) -> Node:
+    """A node that another process made, and checked."""
+    like = Node()
+    like.shape, like.dtype, like.origin = shape, dtype, origin
+    return _intern(op, inputs, attributes, like)
+
+
 def _user_line() -> Origin:
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from weakref import ref
 
-from graphc.backends.interface import Device, Preparing
-from graphc.ir.graph import Graph
+from graphc.backends.interface import Device, Executable, Preparing, Rememberable
+from graphc.ir.graph import Graph, walk
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
+from graphc.runtime.remembered import remembered
 from graphc.schedule.channels import with_channels_last
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
@@ -21,6 +22,7 @@ from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Contents
 
 _DERIVED_KEPT = 4  # for each weight
+_WORTH_REMEMBERING = 256  # nodes; a smaller graph keeps only its machine code on disk
 # Everything that `disable` can name. With all of it off, a program is unoptimized.
 OPTIMIZATIONS = frozenset({*(rule.name for rule in RULES), *FUSIONS})
 
@@ -36,36 +38,53 @@ class Recipe:
     disabled: frozenset[str] = frozenset()
 
 
+class _Parts(NamedTuple):
+    firings: list[Firing]
+    plan: Plan
+    executable: Executable
+    preparations: list[tuple[Compilation, tuple[int, ...]]]  # each with the arguments that it reads
+
+
+def _parts_of(recipe: Recipe) -> _Parts:
+    device, disabled, firings = recipe.device, recipe.disabled, list[Firing]()
+    tiled = "tile_attention" not in disabled
+    weights = {*recipe.frozen, *recipe.graph.updated}
+    graph = simplify(recipe.graph, disabled, firings)
+    if "prepare_weights" not in disabled:
+        graph = pack_weights(graph, weights, device.target.pack_narrow, narrow=True)
+    graph = to_primitives(
+        graph,
+        disabled,
+        lambda node: tiled and device.target.has_attention_kernel(node),
+        device.target.has_float64,
+        firings,
+    )
+    if "store_channels_last" not in disabled and device.target.panel_bytes:
+        graph = with_channels_last(graph)
+    preparations: list[Preparation] = []
+    if "prepare_weights" not in disabled:
+        graph = pack_weights(graph, weights, device.target.pack)
+        graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
+    verify(graph.roots)
+    plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)
+    steps = [
+        (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)
+        for step in preparations
+    ]
+    return _Parts(firings, plan, device.build(plan), steps)
+
+
 class Compilation:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, device, disabled = recipe, recipe.device, recipe.disabled
-        self.firings: list[Firing] = []
-        tiled = "tile_attention" not in disabled
-        weights = {*recipe.frozen, *recipe.graph.updated}
-        graph = simplify(recipe.graph, disabled, self.firings)
-        if "prepare_weights" not in disabled:
-            graph = pack_weights(graph, weights, device.target.pack_narrow, narrow=True)
-        graph = to_primitives(
-            graph,
-            disabled,
-            lambda node: tiled and device.target.has_attention_kernel(node),
-            device.target.has_float64,
-            self.firings,
-        )
-        if "store_channels_last" not in disabled and device.target.panel_bytes:
-            graph = with_channels_last(graph)
-        preparations: list[Preparation] = []
-        if "prepare_weights" not in disabled:
-            graph = pack_weights(graph, weights, device.target.pack)
-            graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
-        verify(graph.roots)
-        self.plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)
-        self.executable = device.build(self.plan)
-        self._preparations = [
-            (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)
-            for step in preparations
-        ]
+    def __init__(self, recipe: Recipe, parts: _Parts | None = None) -> None:
+        self.recipe = recipe
+        self.firings, self.plan, self.executable, self._preparations = parts or _parts_of(recipe)
         self._unreported = self.executable.compiled | any([step.claim() for step, _ in self._preparations])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Compilation, (
+            self.recipe,
+            _Parts(self.firings, self.plan, self.executable, self._preparations),
+        )
 
     def claim(self) -> bool:
         """True, for the first to ask, if building this ran a native compiler."""
@@ -100,4 +119,9 @@ class Compilation:
 
 @lru_cache(maxsize=128)
 def compiled(recipe: Recipe) -> Compilation:
-    return Compilation(recipe)
+    if not hasattr(recipe.device, "identity") or len(walk(recipe.graph.roots)) < _WORTH_REMEMBERING:
+        return Compilation(recipe)
+    # A set's order differs from process to process.
+    fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(recipe).values()]
+    question = fields, cast(Rememberable, recipe.device).identity
+    return Compilation(recipe, remembered(question, lambda: _parts_of(recipe)))

@@ -7,14 +7,14 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, is_, is_not
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
 from graphc.backends import host_memory
 from graphc.backends.interface import Device, Repeatable, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
-from graphc.ir.dtypes import DType, uint64
+from graphc.ir.dtypes import Array, DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
@@ -31,7 +31,7 @@ _RLock: Any = type(threading.RLock())
 _contents_of, _lock_of, _has_dependants = map(attrgetter, ("contents", "update_lock", "has_dependants"))
 
 
-def _is_plain(value: Any, dtype: DType) -> bool:
+def _is_plain(value: object, dtype: DType) -> TypeGuard[Array]:
     """Whether kernels can read it as it is."""
     return (
         type(value) is np.ndarray

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from pickle import PicklingError
 from typing import Any
 
+from graphc.backends import open_device
 from graphc.backends.llvm import attention, jit, loops, product
 from graphc.backends.llvm.executable import Executable, Native
 from graphc.backends.llvm.host import Host, this_host
@@ -42,6 +44,12 @@ class CpuDevice:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
         self.target = Target(self._host.panel_bytes, self._host.dots, widest_attention=1024)
+        self.identity = self._host
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self is not open_device(self.name):
+            raise PicklingError("another process has no way to open this device")
+        return open_device, (self.name,)
 
     def build(self, plan: Plan) -> Executable:
         natives = {

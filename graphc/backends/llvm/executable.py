@@ -41,6 +41,9 @@ class Executable:
         self.updates = [(buffer.home is Home.RESULT, buffer.number) for buffer in table.updates]
         self.results = [(result.shape, result.dtype, result.nbytes) for result in table.results]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Executable, (self.plan, self.natives)
+
     def hold(self, buffers: Sequence[Array | None]) -> tuple[Any, Sequence[Array | None]]:
         """A run's `bases`, and what they point into."""
         bases = [0] * self.layout.first_argument

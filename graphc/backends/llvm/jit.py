@@ -30,7 +30,7 @@ class Library:
     def __init__(self, text: str, key: str, exports: Sequence[str], imports: Mapping[str, Library]) -> None:
         while _dropped:
             _dropped.pop()
-        self.text, self._imports = text, imports
+        self.text, self._exports, self._imports = text, exports, imports
         code = disk_cache.read(key)
         self._unreported = code is None
         if code is None:
@@ -44,6 +44,9 @@ class Library:
         number = next(_library_numbers)
         self._linked = builder.link(_engine(number // _LIBRARIES_FOR_EACH_ENGINE), f"library{number}")
         finalize(self, _dropped.append, self._linked).atexit = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return load_text, (self.text, self._exports, self._imports)
 
     def address(self, name: str) -> int:
         return int(self._linked[name])

@@ -1,0 +1,157 @@
+"""Whole compilations in the disk cache, so that a later process skips the passes, the schedule and lowering.
+
+A stale one would give wrong results, so no field is picked to stand for a question: the key hashes its whole
+pickle, and graphc's source. What those cannot vouch for is worked out afresh. An entry is a pickle too, which
+asks for no more trust than the machine code beside it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import marshal
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from types import CellType, FunctionType
+from typing import Any, TypeVar, cast
+
+import ml_dtypes
+import numpy as np
+
+from graphc.backends import disk_cache
+from graphc.ir.graph import postorder
+from graphc.ir.node import Node, Op, restored
+from graphc.symbolic import Atom, Dim
+
+Answer = TypeVar("Answer")
+_PACKAGE = Path(__file__).parents[1]
+_BEFORE_IMPORT = time.time() - time.thread_time()
+_VERSIONS = sys.version, np.__version__, ml_dtypes.__version__
+# A pickle names classes and functions, and only these packages' meanings are part of the key.
+_KNOWN_PACKAGES = {"graphc", "numpy", "ml_dtypes", "builtins", "functools", "pkgutil"}
+_INTERNED = Node, Op, Dim, Atom, np.dtype, type, FunctionType
+
+
+def _source_digest() -> str | None:
+    """None unless the files are those that this process is running."""
+    digest, paths = hashlib.sha256(), sorted(_PACKAGE.rglob("*.py"))
+    with suppress(OSError):
+        for path in paths:
+            digest.update(path.name.encode() + path.read_bytes())
+        if paths and all(path.stat().st_ctime < _BEFORE_IMPORT for path in paths):
+            return digest.hexdigest()
+    return None
+
+
+def _op_names() -> dict[Op, str]:
+    """Where each of graphc's ops is defined: in the first module that finished loading with it."""
+    return {
+        value: f"{module_name}:{name}"
+        for module_name, module in reversed(sys.modules.copy().items())
+        if module_name.startswith("graphc.")
+        for name, value in vars(module).copy().items()
+        if isinstance(value, Op)
+    }
+
+
+def _node(earlier: list[Node], *parts: Any) -> Node:
+    return restored(*parts)
+
+
+def _closure(
+    module: str, code: bytes, values: list[Any], defaults: Any, keyword_defaults: Any
+) -> FunctionType:
+    cells = tuple(map(CellType, values))
+    function = FunctionType(marshal.loads(code), vars(import_module(module)), None, defaults, cells)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+class _Pickler(pickle.Pickler):
+    """Nodes come back interned, and ops and dtypes as themselves. It takes closures, such as partitions."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self._op_names, self._listed = _op_names(), set[Node]()
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is Node:
+            parts = item.op, item.inputs, item.attributes, item.shape, item.dtype, item.origin
+            return _node, (self._unlisted_under(item), *parts)
+        if isinstance(item, Op):
+            if item not in self._op_names:
+                raise pickle.PicklingError(f"{item} is not one of graphc's ops")
+            return resolve_name, (self._op_names[item],)
+        if (
+            item is object
+            or str(getattr(item, "__module__", "builtins")).split(".")[0] not in _KNOWN_PACKAGES
+        ):
+            raise pickle.PicklingError(f"{item!r} may mean something else in another process")
+        if isinstance(item, np.dtype) and item == np.dtype(item.type):
+            return np.dtype, (item.type,)
+        if isinstance(item, FunctionType) and "<locals>" in item.__qualname__:
+            code, values = (
+                marshal.dumps(item.__code__),
+                [cell.cell_contents for cell in item.__closure__ or ()],
+            )
+            return _closure, (
+                item.__globals__["__name__"],
+                code,
+                values,
+                item.__defaults__,
+                item.__kwdefaults__,
+            )
+        return NotImplemented
+
+    def _unlisted_under(self, node: Node) -> list[Node]:
+        """These are written first, inputs before readers, so that a deep graph needs no deep recursion."""
+        if node in self._listed:
+            return []
+        order = postorder([node], lambda node: [x for x in node.inputs if x not in self._listed])
+        self._listed.update(order)
+        return order[:-1]
+
+
+class _KeyPickler(_Pickler):
+    """Gives the same bytes whichever equal strings and tuples happen to be one object. Nothing loads them."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.fast, self._numbers = True, dict[object, int]()
+
+    def persistent_id(self, item: object) -> int | None:
+        if isinstance(item, _INTERNED):
+            if item in self._numbers:
+                return self._numbers[item]
+            self._numbers[item] = len(self._numbers)
+        return None
+
+
+def _pickled(item: object, pickler: type[_Pickler] = _Pickler) -> bytes | None:
+    stream = io.BytesIO()
+    try:
+        pickler(stream).dump(item)
+    except (pickle.PicklingError, RecursionError, TypeError, ValueError):
+        return None
+    return stream.getvalue()
+
+
+def remembered(question: object, work: Callable[[], Answer]) -> Answer:
+    """What `work` gives, or once gave. That must depend on `question` and graphc's source alone."""
+    source, asked = _source_digest(), _pickled(question, _KeyPickler)
+    if source is None or asked is None:
+        return work()
+    key = disk_cache.key_for("compilation", *_VERSIONS, source, hashlib.sha256(asked).hexdigest())
+    if entry := disk_cache.read(key):
+        with suppress(Exception):  # one that does not load is replaced
+            return cast(Answer, pickle.loads(entry))
+    answer = work()
+    if entry := _pickled(answer):
+        disk_cache.write(key, entry)
+    return answer

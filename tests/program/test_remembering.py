@@ -1,0 +1,197 @@
+"""A whole compilation comes back from the disk cache, and only for the very question that it answered."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import graphc as gc
+from graphc.backends import disk_cache
+from graphc.ir.graph import walk
+from graphc.ir.node import Op
+from graphc.program.definition import define
+from graphc.runtime import compilation, remembered
+
+SCRIPT = """
+import hashlib
+import numpy as np
+import graphc as gc
+from graphc.runtime import compilation
+
+passes, simplify = [], compilation.simplify
+compilation.simplify = lambda *arguments: passes.append(1) or simplify(*arguments)
+
+gc.manual_seed(0)
+table, norm = gc.nn.Embedding(10, 16), gc.nn.BatchNorm1d(16)
+layers = gc.nn.Sequential(*(gc.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True) for _ in range(8)))
+y = layers.eval()(table(gc.input("ids", (1, "seq"), "int64")))
+passes.clear()
+program = gc.compile(norm(y[0]), disable=["merge_reshapes", "drop_identity", "decide_where"])
+results = [program(ids=np.arange(length)[None] % 10) for length in (3, 41)] + [norm.running_mean.numpy()]
+print(bool(passes), program.stats.compilations)
+print(hashlib.sha256(b"".join(map(bytes, results))).hexdigest(), program.stats.kernels, program.peak_memory())
+print(program.explain())
+try:
+    program(ids=[[1, 10]])
+except gc.IndexRangeError as error:
+    print(error)
+"""
+
+
+def in_new_process(script, **environment):
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, env=os.environ | environment, text=True)
+
+
+def test_a_second_process_runs_no_pass_and_gives_the_same_bits_and_reports(tmp_path):
+    first, second = (
+        in_new_process(SCRIPT, GRAPHC_CACHE_DIR=str(tmp_path), PYTHONHASHSEED=seed).splitlines()
+        for seed in "12"
+    )
+    assert (first[0], second[0]) == ("True 1", "False 0")
+    assert first[1:] == second[1:]
+    assert "index 10 is out of range" in second[-1] and "<string>:13" in second[-1]
+
+
+@pytest.fixture
+def afresh(tmp_path, monkeypatch):
+    """Compiles with nothing in the process's memory, and says whether the passes ran."""
+    passes, simplify = [], compilation.simplify
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compilation, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(compilation, "simplify", lambda *given: passes.append(1) or simplify(*given))
+    monkeypatch.setattr(remembered, "_source_digest", lambda: "one that edits during the tests do not change")
+
+    def compiled(outputs, **options):
+        compilation.compiled.cache_clear()
+        passes.clear()
+        return gc.compile(outputs, "cpu", **options), bool(passes)
+
+    return compiled
+
+
+def model(xp, x, weight, bias, scale=2.0, axis=0, function="tanh"):
+    return getattr(xp, function)(x @ weight + bias).sum(axis) * scale
+
+
+CHANGES = {
+    "constant": {"scale": 3.0},
+    "sign of a constant": {"scale": -2.0},
+    "attribute": {"axis": 1},
+    "op": {"function": "sin"},
+    "dtype": {"dtype": "float64"},
+    "shape": {"width": 5},
+    "dim": {"rows": "other"},
+    "fixed size": {"rows": 4},
+    "a weight that becomes an input": {"is_input": True},
+    "disabled name": {"disable": ["fuse_epilogue"]},
+    "no optimization": {"optimize": False},
+}
+
+
+@pytest.fixture
+def checked(afresh, rng):
+    """Checks a model with new weights against NumPy, and says whether the passes ran."""
+
+    def check(dtype="float32", width=4, rows="n", is_input=False, disable=(), optimize=True, **changes):
+        x, weight, bias = (rng.normal(size=shape).astype(dtype) for shape in ((4, 4), (4, width), (width,)))
+        leaf = gc.input("weight", weight.shape, dtype).set(weight) if is_input else gc.tensor(weight)
+        y = model(gc, gc.input("x", (rows, 4), dtype), leaf, gc.tensor(bias), **changes)
+        program, ran_passes = afresh(y, disable=disable, optimize=optimize)
+        assert_allclose(program(x=x), model(np, x, weight, bias, **changes), atol=1e-4)
+        leaf.set(-weight)
+        assert_allclose(program(x=x), model(np, x, -weight, bias, **changes), atol=1e-4)
+        return ran_passes
+
+    return check
+
+
+def is_worked_out_and_then_found(check):
+    """Nodes that other tests left alive lend their lines to the first question, and perhaps the second."""
+    return check() and not all(check() for _ in range(3))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_other_weights_share_an_entry_and_no_other_change_does(checked, change):
+    assert is_worked_out_and_then_found(checked)
+    assert checked(**CHANGES[change])
+
+
+def test_an_entry_that_is_damaged_or_does_not_load_is_replaced(checked, tmp_path):
+    def damage(spoil):
+        for entry in tmp_path.rglob("*.graphc-code"):
+            if b"_Parts" in entry.read_bytes():
+                spoil(entry)
+
+    assert is_worked_out_and_then_found(checked)
+    damage(lambda entry: entry.write_bytes(entry.read_bytes().replace(b"TANH", b"SINH")))
+    assert is_worked_out_and_then_found(checked)
+    damage(lambda entry: disk_cache.write(entry.stem, b"sealed, but no pickle"))
+    assert is_worked_out_and_then_found(checked)
+    damage(lambda entry: entry.chmod(0o666))
+    assert is_worked_out_and_then_found(checked)
+
+
+def test_a_users_rule_changes_the_question(afresh):
+    def answer(factor):
+        @gc.rule("tanh")
+        def scaled(x):
+            return gc.sin(x) * factor
+
+        return afresh(gc.tanh(gc.input("x", ())), rules=[scaled])[0](x=1)
+
+    assert_allclose([answer(factor) for factor in (2, 2, 3)], np.sin(1) * np.array([2, 2, 3]), rtol=1e-6)
+
+
+def test_a_model_that_has_moved_is_reported_at_its_new_line(afresh):
+    for line in (1, 1, 5):
+        source = "\n" * (line - 1) + "y = gc.tanh(gc.input('x', (37,)))"
+        exec(compile(source, "model.py", "exec"), scope := {"gc": gc})
+        program, _ = afresh(scope["y"])
+        (launch,) = program._runner.compilation.plan.launches
+        assert launch.computes[-1].origin == ("model.py", line)
+
+
+def test_a_key_does_not_depend_on_which_equal_values_are_one_object(afresh):
+    shape = tuple(range(3))
+    questions = [shape, shape], [shape, tuple(range(3))], [shape, tuple(range(4))]
+    assert [remembered.remembered(asked, lambda at=at: at) for at, asked in enumerate(questions)] == [0, 0, 2]
+
+
+def test_a_deep_graph_comes_back_as_the_same_nodes():
+    y = x = gc.input("x", ("n",))
+    for _ in range(2000):
+        y = gc.tanh(y) + x
+    graph = define(y, None).traced().graph
+    origins = [node.origin for node in walk(graph.roots)]
+    assert pickle.loads(remembered._pickled(graph)) == graph
+    assert [node.origin for node in walk(graph.roots)] == origins
+
+
+@pytest.mark.parametrize("stranger", [model, lambda: 1, Op("tanh"), object(), Path()])
+def test_what_may_mean_something_else_in_another_process_is_never_stored(afresh, tmp_path, stranger):
+    assert [remembered.remembered(stranger, lambda answer=answer: answer) for answer in (1, 2)] == [1, 2]
+    assert remembered.remembered("a question", lambda: stranger) is stranger
+    assert not list(tmp_path.iterdir())
+
+
+def test_entries_belong_to_the_source_that_a_process_is_running(tmp_path, monkeypatch):
+    (file := tmp_path / "rules.py").write_text("FACTOR = 2")
+    monkeypatch.setattr(remembered, "_PACKAGE", tmp_path)
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+
+    def answers(imported_after_the_edit, *fresh):
+        monkeypatch.setattr(
+            remembered, "_BEFORE_IMPORT", file.stat().st_ctime + imported_after_the_edit - 0.5
+        )
+        return [remembered.remembered("a question", lambda answer=answer: answer) for answer in fresh]
+
+    assert answers(True, 1, 2) == [1, 1]
+    file.write_text("FACTOR = 3")
+    assert answers(False, 3, 4) == [3, 4]
+    assert answers(True, 5, 6) == [5, 5]
