@@ -215,6 +215,9 @@ class Builder:
     def as_pointer(self, address: Value, dtype: DType) -> Value:
         return self.pure("as_pointer", address, dtype=dtype, pointer=True)
 
+    def address_of(self, pointer: Value) -> Value:
+        return self.pure("address_of", pointer, dtype=dtypes.int64)
+
     def load(self, pointer: Value, offset: Operand, lanes: int = 1, mask: Value | None = None) -> Value:
         """Neighbouring elements, or those at a vector of offsets. Masked lanes are 0."""
         masks = () if mask is None else (mask,)

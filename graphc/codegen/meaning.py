@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from graphc.codegen import maths
@@ -75,8 +76,15 @@ def _shift(k: Builder, op: str, value: Value, count: Value) -> Value:
     return shifted if op == "right_shift" and value.dtype.kind == "i" else k.select(in_range, shifted, 0)
 
 
-def _passing_nan(k: Builder, first: Value, chosen: Value) -> Value:
-    return k.select(first.differs(first), first, chosen) if _is_float(first) else chosen
+def _extreme(k: Builder, a: Value, b: Value, largest: bool) -> Value:
+    """NaN if either is, and `b` in a tie."""
+    pick = k.maximum if largest else k.minimum
+    if not _is_float(a):
+        return pick(a, b)
+    if b.constant is None or math.isnan(b.constant):
+        return k.select(a.differs(a), a, pick(a, b))
+    # Against a bound, one comparison will do. Only at 0 does a tie show.
+    return pick(b, a) if b.constant else k.select(a <= b if largest else a >= b, b, a)
 
 
 def _binary(instruction: str) -> Callable[..., Value]:
@@ -120,8 +128,8 @@ MEANINGS: dict[Op, Callable[..., Value]] = {
     ew.NEGATIVE: lambda k, x: -x,
     ew.INVERT: lambda k, x: ~x,
     ew.ABS: lambda k, x: k.pure("abs", x) if _is_float(x) else k.select(x < 0, -x, x),
-    ew.MAXIMUM: lambda k, a, b: _passing_nan(k, a, k.maximum(a, b)),
-    ew.MINIMUM: lambda k, a, b: _passing_nan(k, a, k.minimum(a, b)),
+    ew.MAXIMUM: lambda k, a, b: _extreme(k, a, b, largest=True),
+    ew.MINIMUM: lambda k, a, b: _extreme(k, a, b, largest=False),
     ew.FLOOR_DIVIDE: lambda k, a, b: floor_divmod(k, a, b)[0],
     ew.REMAINDER: lambda k, a, b: floor_divmod(k, a, b)[1],
     ew.POW: _power,

@@ -139,7 +139,7 @@ class Scope:
             return operands[0]
         if node.op is LOAD:
             return k.convert(self._load(node), in_registers(node.dtype))
-        load = _load_under_zero_padding(node) if k.zero_bytes else None
+        load = load_under_zero_padding(node) if k.zero_bytes else None
         if load and self.known[load.inputs[0]].lanes == 1:
             return operands[1]
         return meaning.emit(k, node, operands)
@@ -193,7 +193,7 @@ def _conjuncts(condition: Node) -> set[Node]:
     return {node for node in postorder([condition], lambda x: x.inputs * (x.op is AND)) if node.op is not AND}
 
 
-def _load_under_zero_padding(node: Node) -> Node | None:
+def load_under_zero_padding(node: Node) -> Node | None:
     """The load, if `node` chooses 0 in its place only where its guard makes it 0 anyway."""
     conditions: set[Node] = set()
     while node.op is WHERE and node.inputs[2].op is CONSTANT and node.inputs[2]["bits"] == 0:

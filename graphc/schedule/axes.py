@@ -64,7 +64,7 @@ class _Refinement:
         return tuple(merged)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
     if isinstance(kernel, Sort) or (isinstance(kernel, Loops) and kernel.is_ragged):
         return kernel

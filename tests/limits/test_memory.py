@@ -194,6 +194,21 @@ def test_a_dropped_weight_gives_back_its_pages_and_leaves_its_neighbours_whole()
     assert (arrays[0] == 1).all() and (view == 3).all()
 
 
+def test_dropped_programs_leave_no_formulas_behind():
+    """Each has sizes of its own, and so formulas. They are scheduled, but become no native code."""
+
+    def objects_after(widths):
+        for width in widths:
+            y = gc.input("x", ("n", width)).T.reshape(-1) * width
+            assert gc.compile(y, "reference").stats.kernels == 1
+        while collector.collect():  # a formula goes a round after those that are made from it
+            pass
+        return sys.getallocatedblocks()
+
+    before = objects_after(range(1000, 1400))
+    assert objects_after(range(1400, 1600)) - before < 200 * 5
+
+
 def test_unloaded_code_leaves_nothing_behind():
     program = gc.compile(gc.input("x", ("n",)) * 2 + 1, "cpu")
     text = program.explain(source=0)

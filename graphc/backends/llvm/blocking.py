@@ -1,51 +1,98 @@
-"""How a product is cut up: into tasks, and within them into pieces that fit the caches."""
+"""How a product is cut up: into blocks that fit the caches, and those into pieces that threads can trade."""
 
 from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 from graphc.schedule.panels import DEPTH
 from graphc.symbolic import ceil_div, round_up
 
 SLAB = 288  # of the left side: rows times blocks of `DEPTH` words
-MOST_COLUMNS = 1024  # of a task whose sums outlast a slab
+MOST_COLUMNS = 1024  # of a block whose sums outlast a slab
+STRIP = 128  # columns that are packed together
 # In multiply-adds.
-_PACKING_COST = 12
+_PACKING_COST = 12  # or of fetching the left side from afar
 _STREAMING_COST = 2
-_TASK_COST = 20_000
+_MEMORY_COST = 24  # with fewer rows than this, a block waits for its weights
+_BLOCK_COST = 20_000
+_PIECE = 300_000
 
 
-@lru_cache(maxsize=4096)
-def block_sizes(
-    batch: int, rows: int, depth: int, columns: int, threads: int, tile: tuple[int, int], is_streamed: bool
-) -> tuple[int, int]:
-    """The rows and columns of a task with which the last thread should finish soonest."""
-    blocks = max(ceil_div(depth, DEPTH), 1)
+class Blocks(NamedTuple):
+    """A task is one piece of one block. A thread that goes on within a block keeps the left side it has."""
 
-    def choices(size: int, most: int, multiple: int) -> list[int]:
-        fewest = ceil_div(size, max(most - most % multiple, multiple))
-        counts = [*range(fewest, fewest + 4), *(fewest * threads << shift for shift in range(4))]
-        return sorted({round_up(ceil_div(size, count), multiple) for count in counts})
+    tasks: int
+    height: int
+    breadth: int
+    piece: int  # columns
+    pieces: int
+    row_blocks: int
+    column_blocks: int
+    by_rows: bool  # whether neighbouring blocks share their rows, or else their columns
+
+
+class Sides(NamedTuple):
+    tile: tuple[int, int]  # a block's rows and columns are multiples of these
+    is_streamed: bool  # the right side needs no packing
+    run: int = 0  # the steps that each row adds to the cache, where rows overlap and so need no slabs
+
+
+def blocks_of(batch: int, rows: int, columns: int, height: int, breadth: int, piece: int) -> Blocks:
+    counts = ceil_div(breadth, piece), ceil_div(rows, height), ceil_div(columns, breadth)
+    # A thread's tasks are neighbours. They should share the larger side with no other thread's.
+    return Blocks(batch * math.prod(counts), height, breadth, piece, *counts, by_rows=rows >= columns)
+
+
+def _lengths(size: int, most: int, multiple: int, threads: int) -> list[int]:
+    fewest = ceil_div(size, max(most - most % multiple, multiple))
+    counts = [*range(fewest, fewest + 4), *(fewest * threads << shift for shift in range(4))]
+    return sorted({round_up(ceil_div(size, count), multiple) for count in counts})
+
+
+@lru_cache(maxsize=256)
+def quickest_blocks(batch: int, rows: int, depth: int, columns: int, threads: int, sides: Sides) -> Blocks:
+    """Those with which the last thread should finish soonest."""
+    deep = max(ceil_div(sides.run or depth, DEPTH), 1)
+
+    def is_one_slab(height: int) -> bool:
+        return bool(sides.run) or min(height, rows) * deep <= SLAB
+
+    def piece_of(height: int, breadth: int, count: int) -> int:
+        if not (1 < threads <= count and is_one_slab(height)):
+            return breadth
+        least = ceil_div(_PIECE, min(height, rows) * max(depth, 1))
+        return min(breadth, round_up(least, sides.tile[1] if sides.is_streamed else STRIP))
 
     def finish_time(block: tuple[int, int]) -> float:
-        counts = ceil_div(rows, block[0]), ceil_div(columns, block[1])
-        right_cost = _STREAMING_COST if is_streamed else 2 * _PACKING_COST
-        work = rows * columns + _PACKING_COST * rows * counts[1] + right_cost * columns * counts[0]
-        tasks = batch * math.prod(counts)
-        each = work * (depth + _PACKING_COST) / math.prod(counts) + _TASK_COST
+        down, across = ceil_div(rows, block[0]), ceil_div(columns, block[1])
+        if sides.is_streamed:
+            each_column = max(rows, _MEMORY_COST * down) + _STREAMING_COST * down
+        else:
+            each_column = rows + 2 * _PACKING_COST * down
+        work, count = each_column * columns + _PACKING_COST * rows * across, batch * down * across
+        each = work * (depth + _PACKING_COST) / (down * across) + _BLOCK_COST
+        largest = min(block[0], rows) * min(block[1], columns) * down * across / (rows * columns)
         # Threads never keep quite in step, so one of them is likely to wait for part of a task.
-        largest = min(block[0], rows) * min(block[1], columns) * math.prod(counts) / (rows * columns)
-        return each * (ceil_div(tasks, threads) - 1 + largest + 0.3 * (threads > 1 and tasks > 1))
+        overhang = (
+            ceil_div(count, threads) - 1 + largest - count / threads + 0.3 * (threads > 1 and count > 1)
+        )
+        return each * (count / threads + overhang * max(piece_of(*block, count) / block[1], 0.1))
 
-    most_rows = SLAB // min(blocks, 3) if is_streamed else SLAB
-    return min(
+    most_rows = SLAB // min(deep, 3) if sides.is_streamed else SLAB
+    height, breadth = min(
         (
-            (height, width)
-            for height in choices(rows, most_rows, tile[0])
-            for width in choices(
-                columns, columns + tile[1] if min(height, rows) * blocks <= SLAB else MOST_COLUMNS, tile[1]
+            (height, breadth)
+            for height in _lengths(rows, most_rows, sides.tile[0], threads)
+            for breadth in _lengths(
+                columns,
+                columns + sides.tile[1] if is_one_slab(height) else MOST_COLUMNS,
+                sides.tile[1],
+                threads,
             )
         ),
         key=finish_time,
     )
+    count = batch * ceil_div(rows, height) * ceil_div(columns, breadth)
+    return blocks_of(batch, rows, columns, height, breadth, piece_of(height, breadth, count))

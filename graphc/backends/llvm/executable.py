@@ -25,7 +25,9 @@ from graphc.tensors.storage import HOST
 
 __all__ = ["Executable", "Native"]
 
-_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_Kernel = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
+)
 
 
 def _integers(values: Sequence[int]) -> Any:
@@ -169,5 +171,5 @@ class SizedTable:
         kernel = _Kernel(native.library.address("kernel"))
         with watching([scratch, *copies.values()]):
             for task in range(tasks):
-                kernel(arguments, bases, task, scratch.address)
+                kernel(arguments, bases, task, scratch.address, task - 1)
         return {buffer: copy.bytes.copy() for buffer, copy in copies.items()}

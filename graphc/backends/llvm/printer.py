@@ -291,6 +291,13 @@ class Printer:
     def _as_pointer(self, result: Value, value: Value) -> str:
         return self._name(value) if value.is_pointer else f"inttoptr {self._typed(value)} to ptr"
 
+    def _address_of(self, result: Value, pointer: Value) -> str:
+        return f"ptrtoint {self._typed(pointer)} to i64"
+
+    def _opaque(self, result: Value, value: Value) -> str:
+        """The same value, about which LLVM then knows nothing."""
+        return f"freeze {self._typed(value)}"
+
     def _advance(self, result: Value | None, pointer: Value, offset: Value) -> str:
         return f"getelementptr {_element(pointer.dtype)}, {self._typed(pointer)}, {self._typed(offset)}"
 

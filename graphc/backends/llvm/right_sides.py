@@ -7,19 +7,18 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from graphc.backends.llvm import amx, codes, routines
-from graphc.backends.llvm.blocking import MOST_COLUMNS
+from graphc.backends.llvm.blocking import STRIP
+from graphc.backends.llvm.left_sides import LeftSide
 from graphc.backends.llvm.packing import Block, in_panels, pack
-from graphc.backends.llvm.template import Span, Template, contiguity, steps, sweep
+from graphc.backends.llvm.template import Span, contiguity, steps, sweep
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.dots import Dots
-from graphc.schedule.kernels import Product, extent
+from graphc.schedule.kernels import extent
 from graphc.schedule.panels import DEPTH, STREAMS, Codes, streams_for
 
-SUMS_STRIDE = MOST_COLUMNS + 16  # a little more, so that the rows spread over the caches' sets
-STRIP = 128  # columns that are packed together
 _LONE_STRIP, _LONE_STEPS = 2048, 8
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
@@ -33,17 +32,15 @@ _Call = tuple[Value, Value, Value, Value, Value]
 class RightSide:
     """One that is worked out and packed as the product goes. A `panel` has more columns for a lone row."""
 
-    def __init__(
-        self, template: Template, kernel: Product, scope: Scope, batch: Value, rows: Span, a_row: int
-    ) -> None:
-        self.template, self.kernel, self.k, self.host = template, kernel, template.k, template.host
-        self.scope, self.batch, self.rows = scope, batch, rows
-        self.width = self.host.panel_width(kernel.left.dtype)
-        self.a_row, self.tile_rows = a_row, self.host.tile_rows
-        # One routine serves every stride, where there are registers for a pointer to each row.
-        self._a_row = (a_row,) if self.host.has_row_pointers else ()
-        self.strides = routines.Strides(None if self._a_row else a_row, 1, SUMS_STRIDE)
-        self.is_lone = scope.size(extent(kernel.rows)).equals(1)
+    def __init__(self, left: LeftSide, batch: Value) -> None:
+        self.template, self.kernel, self.k, self.host = left.template, left.kernel, left.k, left.template.host
+        self.scope, self.batch, self.rows = left.scope, batch, left.rows
+        self.width = self.host.panel_width(self.kernel.left.dtype)
+        self.a_row, self.tile_rows = left.stride // left.steps_in_a_word, self.host.tile_rows
+        self.strides, self._a_row = left.layout(self.width)
+        self.may_be_lone = isinstance(self.strides, routines.Strides)
+        rows = self.scope.size(extent(self.kernel.rows))
+        self.is_lone = rows.equals(1) if self.may_be_lone else self.k.constant(False, dtypes.bool_)
 
     @property
     def panel_columns(self) -> Value:
@@ -86,15 +83,16 @@ class RightSide:
             shared = a, b, c, words, inner.start
             if isinstance(kind, Dots) and kind.words_at_once > 1:
                 k.call(
-                    amx.multiply_tile(kind.instruction, self.a_row, SUMS_STRIDE),
+                    amx.multiply_tile(kind.instruction, self.a_row, self.width),
                     *shared,
                     height,
                     fetched.get(),
                     step,
                 )
             else:
-                with k.when(self.is_lone):
-                    self._multiply_row(kind, shared, inner, columns, stride)
+                if self.may_be_lone:
+                    with k.when(self.is_lone):
+                        self._multiply_row(kind, shared, inner, columns, stride)
                 with k.when(~self.is_lone):
                     tile = routines.multiply_tile(self.host, kind, self.strides)
                     k.call(tile, *shared, *self._a_row, height, fetched.get(), step)
@@ -188,11 +186,11 @@ class Weight(RightSide):
         k, kernel, (start, stride) = self.k, self.kernel, self._place(columns.start)
         assert kernel.packed is not None
         here = start + inner.start // self.steps_in_a_word * self.width
-        next_panel = (
-            self._place(columns.start + self.width)[0] + slab.start // self.steps_in_a_word * self.width
-        )
-        ends_slab = inner.start + inner.count >= slab.start + slab.count
-        ahead = k.select(ends_slab, next_panel - here, DEPTH * self.width)
+        # A block fetches the next of its own length, which for a short one is in the next panel.
+        whole = DEPTH * self.steps_in_a_word
+        later = k.select(inner.count < whole, inner.start, slab.start) // self.steps_in_a_word * self.width
+        in_next_panel = self._place(columns.start + self.width)[0] + later - here
+        ahead = k.select(inner.start + 2 * whole > slab.start + slab.count, in_next_panel, DEPTH * self.width)
         kind = kernel.layout if isinstance(kernel.layout, Dots) else kernel.slots[kernel.packed]
         return self._by(kind, k.advance(self._weight, here), stride, inner, columns, ahead)
 
@@ -261,10 +259,8 @@ class QuantisedWeight(Weight):
         return multiply
 
 
-def right_side(
-    template: Template, kernel: Product, scope: Scope, batch: Value, rows: Span, a_row: int
-) -> RightSide:
-    arguments, layout = (template, kernel, scope, batch, rows, a_row), kernel.layout
+def right_side(left: LeftSide, batch: Value) -> RightSide:
+    arguments, kernel, layout = (left, batch), left.kernel, left.kernel.layout
     if isinstance(layout, Dots):
         return (MatrixWeight if layout.words_at_once > 1 else NarrowWeight)(layout, *arguments)
     if layout:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 
 from graphc.backends.llvm.host import Host
@@ -29,6 +29,14 @@ class Strides:
 
     a_row: int | None  # None where the routine takes it as a parameter, after `add`
     a_step: int
+    c_row: int
+
+
+@dataclass(frozen=True)
+class Runs:
+    """`a[run * apart + row]` is the address of a run of steps. Their length is a parameter, after `add`."""
+
+    apart: int
     c_row: int
 
 
@@ -70,9 +78,9 @@ class _Tile:
     """`c = a @ b`, or `c += a @ b`, with `b` in panels. Each sum starts at 0 and goes step by step, in every
     shape of tile, so a row's bits do not depend on the rows around it."""
 
-    def __init__(self, name: str, host: Host, kind: Kind, strides: Strides) -> None:
+    def __init__(self, name: str, host: Host, kind: Kind, strides: Strides | Runs) -> None:
         self._dots = dots = kind if isinstance(kind, Dots) else None
-        name += f"_{dots.instruction if dots else kind}_{strides.a_row}_{strides.a_step}_{strides.c_row}"
+        name = "_".join(map(str, (name, dots.instruction if dots else kind, *astuple(strides))))
         self.k = k = Builder(name, native_half=host.native_half)
         if isinstance(kind, Dots):
             self.dtype = dtypes.float32 if dtypes.is_float(kind.left) else dtypes.int32
@@ -81,12 +89,34 @@ class _Tile:
             self._stored, self.dtype, left = kind, dtypes.working(kind), dtypes.working(kind)
         self._host, self._strides = host, strides
         self._width, self._lanes = host.panel_width(self.dtype), host.vector_bytes // self.dtype.itemsize
+        if isinstance(strides, Runs):
+            left = dtypes.int64
         self.a, self.b, self.c = (
             k.parameter(dtype, pointer=True) for dtype in (left, in_memory(self._stored), self.dtype)
         )
         self._depth, self._add = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
-        self.a_row = k.parameter(dtypes.int64) if strides.a_row is None else k.index(strides.a_row)
+        a_row = strides.a_row if isinstance(strides, Strides) else None
+        self.a_row = self._run = k.parameter(dtypes.int64) if a_row is None else k.index(a_row)
         self.scales: Value | None = None  # for the columns' sums, before they are added
+
+    @contextmanager
+    def _runs(self, a: Value, height: int) -> Iterator[tuple[list[Value], Value, Value]]:
+        """Each row's first number, how many steps went before, and how many follow."""
+        k, strides = self.k, self._strides
+        if isinstance(strides, Strides):
+            lefts = [k.advance(a, self.a_row * row) for row in range(height)]
+            if strides.a_row is None:  # or LLVM works each out from the last, in every round
+                lefts = [k.pure("opaque", left, pointer=True) for left in lefts]
+            yield lefts, k.index(0), self._depth
+            return
+        at = k.variable(k.index(0))
+        with k.loop(0, self._depth, self._run) as done:
+            yield (
+                [k.as_pointer(k.load(a, at.get() + row), self.dtype) for row in range(height)],
+                done,
+                self._run,
+            )
+            at.set(at.get() + strides.apart)
 
     def any_height(
         self, a: Value, b: Value, c: Value, height: Value, fetch: tuple[Value, Value] | None
@@ -102,11 +132,12 @@ class _Tile:
         k, strides = self.k, self._strides
         columns = range(0, len(panels) * self._width, self._lanes)
         sums = [[k.variable(k.constant(0, self.dtype, self._lanes)) for _ in columns] for _ in range(height)]
-        lefts = [k.advance(a, self.a_row * row) for row in range(height)]
-        line = LINE // self._stored.itemsize
+        line, a_step = LINE // self._stored.itemsize, strides.a_step if isinstance(strides, Strides) else 1
 
         def absorb(first: Value, count: int) -> None:
-            rights = [k.advance(panel, first * self._width) for panel in panels]
+            rights = [
+                k.advance(k.advance(panel, done * self._width), first * self._width) for panel in panels
+            ]
             for step in range(count):
                 loaded = (
                     k.load(rights[at // self._width], step * self._width + at % self._width, self._lanes)
@@ -114,7 +145,7 @@ class _Tile:
                 )
                 vectors = [decode(k, vector, self._stored) for vector in loaded]
                 for row, row_sums in enumerate(sums):
-                    factor = k.load(k.advance(lefts[row], first * strides.a_step), step * strides.a_step)
+                    factor = k.load(k.advance(lefts[row], first * a_step), step * a_step)
                     for total, vector in zip(row_sums, vectors):
                         operands = factor, vector, total.get()
                         total.set(dot(k, self._dots, *operands) if self._dots else multiply_add(k, *operands))
@@ -122,19 +153,25 @@ class _Tile:
         for row in range(height) if fetch else ():
             for at in range(0, self._width, LINE // self.dtype.itemsize):
                 k.statement("prefetch", c, k.index(row * strides.c_row + at), level=1)
-        unrolled, cursor = self._depth & -UNROLL, fetch and k.variable(fetch[0])
-        with k.loop(0, unrolled, UNROLL) as first:
-            if fetch and cursor:
-                parts = max(1, 2 * self._width // line)
-                for part in range(parts):
-                    k.statement("prefetch", panels[0], cursor.get() + fetch[1] * part // parts, level=2)
-                cursor.set(cursor.get() + fetch[1])
-            # Unrolled, LLVM regroups the additions of whole numbers, and runs out of registers.
-            together = 1 if self._dots and "pmadd" in self._dots.instruction else UNROLL
-            with k.loop(0, UNROLL, together) as step:
-                absorb(first + step, together)
-        with k.loop(unrolled, self._depth) as first:
-            absorb(first, 1)
+        # Unrolled, LLVM regroups the additions of whole numbers, or on Arm loads early, and so spills.
+        together = (
+            UNROLL if self._host.is_x86 and not (self._dots and "pmadd" in self._dots.instruction) else 1
+        )
+        cursor = fetch and k.variable(k.address_of(k.advance(panels[0], fetch[0])))
+        with self._runs(a, height) as (lefts, done, depth):
+            with k.loop(0, depth & -UNROLL, UNROLL) as first:
+                if fetch and cursor:
+                    parts, ahead = (
+                        max(1, 2 * self._width // line),
+                        k.as_pointer(cursor.get(), panels[0].dtype),
+                    )
+                    for part in range(parts):
+                        k.statement("prefetch", ahead, fetch[1] * part // parts, level=2)
+                    cursor.set(k.address_of(k.advance(ahead, fetch[1])))
+                with k.loop(0, UNROLL, together) as step:
+                    absorb(first + step, together)
+            with k.loop(depth & -UNROLL, depth) as first:
+                absorb(first, 1)
         if self.scales is not None:
             for at, total in (place for row_sums in sums for place in zip(columns, row_sums)):
                 total.set(total.get() * k.load(self.scales, at, self._lanes))
@@ -171,7 +208,7 @@ def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
 
 
 @cache
-def multiply_tile(host: Host, kind: Kind, strides: Strides) -> Function:
+def multiply_tile(host: Host, kind: Kind, strides: Strides | Runs) -> Function:
     """`(a, b, c, depth, add, height, fetch, its step)`, for one of `tiles`."""
     tile = _Tile("multiply_tile", host, kind, strides)
     height, fetch, step = (tile.k.parameter(dtypes.int64) for _ in range(3))
@@ -180,7 +217,7 @@ def multiply_tile(host: Host, kind: Kind, strides: Strides) -> Function:
 
 
 @cache
-def multiply_scaled_tile(host: Host, strides: Strides) -> Function:
+def multiply_scaled_tile(host: Host, strides: Strides | Runs) -> Function:
     """`(a, b, c, depth, add, height, the columns' scales)`, for one of `tiles`."""
     tile = _Tile("multiply_scaled_tile", host, dtypes.float32, strides)
     height, tile.scales = tile.k.parameter(dtypes.int64), tile.k.parameter(dtypes.float32, pointer=True)

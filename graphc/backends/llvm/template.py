@@ -1,7 +1,8 @@
 """What every CPU kernel shares: its calling convention, its scratch memory, and loops over ranges of axes.
 
-A kernel is `void kernel(i64* arguments, i64* bases, i64 task, i8* scratch)`. Its arguments are a base number
-and a byte offset for each buffer, then its dims, then whatever its template chooses at launch.
+A kernel is `void kernel(i64* arguments, i64* bases, i64 task, i8* scratch, i64 previous)`. Its arguments are
+a base number and a byte offset for each buffer, then its dims, then whatever its template chooses at launch.
+`previous` is the task of this launch that last used this scratch, or -1.
 """
 
 from __future__ import annotations
@@ -45,6 +46,7 @@ class Template:
             k.parameter(dtypes.int64, pointer=True),
         )
         self.task, self._scratch = k.parameter(dtypes.int64), k.parameter(dtypes.uint8, pointer=True)
+        self.previous = k.parameter(dtypes.int64)
         self._arguments_taken = self._scratch_taken = 0
         buffers = [
             k.as_pointer(k.load(bases, self.argument()) + self.argument(), in_memory(dtype))

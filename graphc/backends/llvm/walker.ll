@@ -47,6 +47,7 @@ entry:
   br label %look
 look:
   %count = phi i64 [0, %entry], [%count, %take], [%counted, %run]
+  %previous = phi i64 [-1, %entry], [%previous, %take], [%task, %run]
   %range = load atomic i64, ptr %queue monotonic, align 8
   %next = and i64 %range, 4294967295
   %end = lshr i64 %range, 32
@@ -74,7 +75,7 @@ run:
   %arguments = getelementptr i64, ptr %launch.at, i64 %distance
   %offset = mul i64 %thread, %stride
   %own = getelementptr i8, ptr %scratch, i64 %offset
-  call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %own)
+  call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %own, i64 %previous)
   %counted = add i64 %count, 1
   br label %look
 empty:
@@ -177,7 +178,8 @@ test:
   %more = icmp slt i64 %task, %tasks
   br i1 %more, label %run, label %end
 run:
-  call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %scratch)
+  %previous = sub i64 %task, 1
+  call void %kernel(ptr %arguments, ptr %bases, i64 %task, ptr %scratch, i64 %previous)
   %next = add i64 %task, 1
   br label %test
 end:

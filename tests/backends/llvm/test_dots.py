@@ -131,7 +131,7 @@ def test_a_narrow_convolution_is_right(choices, rng):
 )
 def test_the_inner_loop_is_dot_products_without_spills(name, dots):
     host, uses_tiles = HOSTS[name], dots.words_at_once > 1
-    strides = routines.Strides(304, 1, host.panel_bytes // 4)
+    strides = routines.Strides(None if host.has_row_pointers else 304, 1, host.panel_bytes // 4)
     routine = (
         amx.multiply_tile(dots.instruction, 304, 1040)
         if uses_tiles

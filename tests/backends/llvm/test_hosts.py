@@ -104,14 +104,17 @@ def test_float16_converts_exactly_both_ways(tiles, rng):
     ("name", "multiply_add"),
     [("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm"), ("neon", r"fmla.*\.4s")],
 )
-def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_add):
+@pytest.mark.parametrize("left", [routines.Strides(None, 1, 32), routines.Runs(296, 32)])
+def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_add, left):
     host = HOSTS[name]
-    routine = routines.multiply_tile(host, gc.float32, routines.Strides(304, 1, 32))
+    routine = routines.multiply_tile(
+        host, gc.float32, left if host.has_row_pointers else routines.Strides(304, 1, 32)
+    )
     assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(routine).text, host))
     hottest = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(re.findall(multiply_add, block)))
     lines = hottest.splitlines()
     products = [at for at, line in enumerate(lines) if re.search(multiply_add, line)]
-    assert len(products) == 4 * host.tile_rows * host.tile_vectors
+    assert len(products) == (4 if host.is_x86 else 1) * host.tile_rows * host.tile_vectors
     assert not [
         line
         for line in lines[products[0] : products[-1]]
@@ -183,6 +186,43 @@ def test_depthwise_convolutions_are_right_at_their_borders(tiles, guarded, rng, 
     y = gc.conv2d(gc.input("x", ("n", "h", "w", channels)).moveaxis(3, 1), weight, None, *options)
     wide = torch.tensor(image).double().movedim(3, 1), torch.tensor(weight).double()
     assert close(torch.conv2d(*wide, None, *options).movedim(1, 3), gc.compile(y.moveaxis(1, 3))(x=image))
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride", "dilation", "groups"),
+    [(9, 3, 1, 1, 1), (96, 3, 2, 1, 1), (80, 2, 1, 2, 2), (512, 1, 2, 1, 1), (33, 3, 1, 1, 1)],
+)
+def test_windows_are_right_at_their_borders_whether_packed_or_not(
+    guarded, rng, channels, taps, stride, dilation, groups
+):
+    weight = rng.integers(-3, 4, (42, channels // groups, taps, taps)).astype("float32")
+    options = stride, taps // 2, dilation, groups
+    image = gc.input("x", ("n", "h", "w", channels))
+    image = image.cumsum(-1).moveaxis(3, 1)  # stored with its channels last, and not padded beforehand
+    program = gc.compile(gc.conv2d(image, weight, None, *options), threads=3)
+    for shape in [(1, 1, 1), (2, 3, 5), (3, 13, 16)]:
+        x = rng.integers(-1, 2, (*shape, channels)).astype("float32")
+        expected = torch.conv2d(
+            torch.tensor(x.cumsum(-1)).movedim(3, 1), torch.tensor(weight), None, *options
+        )
+        np.testing.assert_array_equal(program(x=x), expected)
+
+
+def test_padding_that_meets_an_infinite_weight_gives_nan():
+    weight = np.ones((2, 16, 3, 3), "float32")
+    weight[0, 0, 0, 0] = np.inf
+    image = gc.input("x", (1, 4, 4, 16)).cumsum(-1).moveaxis(3, 1)
+    found = gc.compile(gc.conv2d(image, weight, padding=1))(x=np.ones((1, 4, 4, 16), "float32"))
+    assert np.isnan(found[0, 0, 0]).all() and np.isposinf(found[0, 0, 1:, 1:]).all()
+    assert np.isfinite(found[0, 1]).all()
+
+
+def test_threads_that_trade_pieces_of_a_block_each_pack_its_rows(tiles, rng):
+    x, weight = (rng.integers(-3, 4, shape).astype("float32") for shape in [(200, 700), (200, 900)])
+    program = gc.compile(gc.input("x", (200, "m")).T @ weight, threads=5)
+    for rows in (700, 650, 700, 99) * 5:
+        x = np.roll(x, 1)  # so that rows left over from the last run are wrong
+        np.testing.assert_array_equal(program(x=x[:, :rows]), x[:, :rows].T @ weight)
 
 
 def test_a_softmax_is_right_whether_or_not_its_exponentials_are_kept(guarded, rng):

@@ -1,0 +1,179 @@
+"""The kinds of left side that a product can have: packed, read where it lies, or read through addresses."""
+
+from __future__ import annotations
+
+import math
+
+from graphc.backends.llvm.blocking import SLAB
+from graphc.backends.llvm.host import Host
+from graphc.backends.llvm.packing import pack, row_major
+from graphc.backends.llvm.routines import Runs, Strides, transpose_block
+from graphc.backends.llvm.template import Span, Template, is_whole_vectors, sweep
+from graphc.codegen.conversions import in_memory
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope, load_under_zero_padding
+from graphc.ir import dtypes
+from graphc.ir.elementwise import BITCAST, CAST
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.schedule.dots import Dots
+from graphc.schedule.expressions import converted
+from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent, formula_of, loads_in
+from graphc.schedule.panels import DEPTH
+from graphc.symbolic import linear_in, variables
+
+_PAGE = 4096
+_SHORTEST_RUN, _MOST_RUNS = 8, 256
+
+
+class LeftSide:
+    """A task's rows, of which a block of steps is multiplied at a time."""
+
+    steps_in_a_word = 1
+    rows_at_once: int | None = None  # a task's first row must be a multiple of this
+    run = 0  # of the image, where rows overlap in it: all that a row adds to the cache
+    stride: int  # from one row of a block to the next
+
+    def __init__(self, template: Template, kernel: Product, scope: Scope, rows: Span) -> None:
+        self.template, self.kernel, self.k, self.scope, self.rows = template, kernel, template.k, scope, rows
+
+    @property
+    def block_steps(self) -> int:
+        return DEPTH * self.steps_in_a_word
+
+    def layout(self, c_row: int) -> tuple[Strides | Runs, tuple[int, ...]]:
+        """How the routines find its numbers, and the further arguments that they then take."""
+        a_row = self.stride // self.steps_in_a_word
+        # One routine serves every stride, where there are registers for a pointer to each row.
+        if self.template.host.has_row_pointers:
+            return Strides(None, 1, c_row), (a_row,)
+        return Strides(a_row, 1, c_row), ()
+
+    def prepare(self, slab: Span) -> None:
+        pass
+
+    def block(self, slab: Span, done: Value) -> Value:
+        """Where the block is that starts `done` steps into the slab."""
+        raise NotImplementedError
+
+    def steps_of(self, slab: Span, done: Value) -> Span:
+        first, depth = slab.start + done, self.scope.size(extent(slab.axes))
+        return Span(slab.axes, first, self.k.minimum(self.block_steps, depth - first))
+
+
+class Packed(LeftSide):
+    def __init__(self, template: Template, kernel: Product, scope: Scope, rows: Span) -> None:
+        super().__init__(template, kernel, scope, rows)
+        self._operand, host = _as_multiplied(kernel), template.host
+        dtype = self._operand.dtype
+        self.steps_in_a_word = kernel.left.dtype.itemsize // dtype.itemsize
+        room = SLAB + 2 * host.panel_width(kernel.left.dtype)
+        self._scratch = row_major(template, dtype, room, self.block_steps)._replace(majors=SLAB)
+        self.stride = self._scratch.stride
+        # A block of rows that is packed across, in vectors, must start on a whole vector.
+        vectors = (host.panel_width(dtype), transpose_block(host, dtype))
+        self.rows_at_once = next((n for n in vectors if is_whole_vectors(kernel.rows[-1], n)), None)
+
+    def prepare(self, slab: Span) -> None:
+        k, dots = self.k, self.kernel.layout
+        with k.loop(0, slab.count, self.block_steps) as done:
+            block, inner = self.block(slab, done), self.steps_of(slab, done)
+            pack(
+                self.template, self.scope, self._operand, self.rows, inner, self._scratch._replace(data=block)
+            )
+            at_once = dots.steps_in_a_word * dots.words_at_once if isinstance(dots, Dots) else 1
+            if extent(inner.axes) % at_once != 0:
+                with k.loop(0, self.rows.count) as row:
+                    k.store(block, row * self.stride + inner.count, k.constant(0, block.dtype, at_once))
+
+    def block(self, slab: Span, done: Value) -> Value:
+        return self.k.advance(self._scratch.data, done // self.block_steps * self.rows.count * self.stride)
+
+
+class InPlace(LeftSide):
+    def __init__(self, load: Node, template: Template, kernel: Product, scope: Scope, rows: Span) -> None:
+        super().__init__(template, kernel, scope, rows)
+        self._load, self.stride = load, int(linear_in(load["offset"], kernel.rows[0]) or 0)
+
+    def block(self, slab: Span, done: Value) -> Value:
+        kernel = self.kernel
+        corner = self.scope.at({kernel.rows[0]: self.rows.start, kernel.inner[0]: slab.start + done})
+        return self.k.advance(corner.buffers[self._load["slot"]], corner.size(self._load["offset"]))
+
+
+class Windows(LeftSide):
+    """Each row is a few runs that lie apart, as a convolution's are. A table has the runs' addresses."""
+
+    stride = 1
+    _LANES = 4
+
+    def __init__(
+        self, load: Node, run: int, template: Template, kernel: Product, scope: Scope, rows: Span
+    ) -> None:
+        super().__init__(template, kernel, scope, rows)
+        self._load, self._run, self._count = load, run, int(extent(kernel.inner)) // run
+        self.run, self._apart = int(kernel.inner[-1].extent), SLAB + 2 * self._LANES
+        self._table = template.scratch(dtypes.int64, self._count * self._apart)
+        self.rows_at_once = math.lcm(self._LANES, template.host.tile_rows)
+
+    def layout(self, c_row: int) -> tuple[Strides | Runs, tuple[int, ...]]:
+        return Runs(self._apart, c_row), (self._run,)
+
+    def prepare(self, slab: Span) -> None:
+        k, load, size = self.k, self._load, self._load.dtype.itemsize
+        start = k.address_of(self.scope.buffers[load["slot"]])
+        zeros = k.address_of(k.pure("zeros", dtype=load.dtype, lanes=1, pointer=True, nbytes=DEPTH * size))
+        with k.loop(0, self._count) as run:
+
+            def note(rows: Scope, at: Value) -> None:
+                address = k.select(
+                    rows.value(load.inputs[0]), start + rows.size(load["offset"] * size), zeros
+                )
+                k.store(self._table, run * self._apart + at, k.splat(address, rows.lanes))
+
+            sweep(self.scope.at_offset(slab.axes, run * self._run), self.rows, self._LANES, note)
+
+    def block(self, slab: Span, done: Value) -> Value:
+        return self.k.advance(self._table, (slab.start + done) // self._run * self._apart)
+
+
+def _as_multiplied(kernel: Product) -> Node:
+    """The left side in the type that the routines take it in."""
+    left, dots = kernel.left, kernel.layout
+    if not isinstance(dots, Dots):
+        return left
+    was_widened = left.op is CAST and left.inputs[0].dtype == dots.left
+    return BITCAST(left.inputs[0] if was_widened else converted(left, dots.left), dtype=in_memory(dots.left))
+
+
+def _load_in_place(kernel: Product, host: Host) -> Node | None:
+    """The left side's one load, if the routines could read its rows where they lie."""
+    load = kernel.left if kernel.left.op is LOAD else load_under_zero_padding(kernel.left)
+    if not load or len(load.inputs) > 1 or isinstance(kernel.layout, Dots) or not host.has_row_pointers:
+        return None
+    stride, step = (linear_in(load["offset"], axes[-1]) for axes in (kernel.rows, kernel.inner))
+    # Rows that are whole pages apart crowd into a few of the caches' sets, unless a slab spans most of a
+    # page, as it does before a weight.
+    period = _PAGE * (2 if kernel.right is None else 1)
+    spreads = isinstance(stride, int) and (stride * load.dtype.itemsize % period or not stride)
+    return load if step == 1 and spreads else None
+
+
+def _run_of(kernel: Product, load: Node) -> int | None:
+    """The steps that one address serves, if the left side suits `Windows`. No run spans two blocks."""
+    last, depth, guard = kernel.inner[-1], extent(kernel.inner), load.inputs[0]
+    if kernel.layout or not (isinstance(depth, int) and depth and isinstance(last.extent, int)):
+        return None
+    if loads_in([guard]) or last in variables(*map(formula_of, walk([guard]))):
+        return None
+    run = last.extent if depth <= DEPTH else math.gcd(last.extent, DEPTH)
+    return run if run >= _SHORTEST_RUN and depth <= run * _MOST_RUNS else None
+
+
+def left_side(template: Template, kernel: Product, scope: Scope, rows: Span) -> LeftSide:
+    arguments, load = (template, kernel, scope, rows), _load_in_place(kernel, template.host)
+    if load and load.inputs == (ALWAYS,) and len(kernel.rows + kernel.inner) == 2:
+        return InPlace(load, *arguments)
+    if load and (run := _run_of(kernel, load)):
+        return Windows(load, run, *arguments)
+    return Packed(*arguments)
