@@ -1,7 +1,6 @@
 """How a compile's time and memory grow with the layers of a transformer, for inference and for training.
 
-Kernels are compiled beforehand: LLVM's share does not grow, and would flatter the ratio. The compile that is
-timed has an empty disk cache, so it cannot be skipped.
+Kernels are compiled beforehand: LLVM's share does not grow, and would flatter the ratio.
 """
 
 from __future__ import annotations
@@ -9,6 +8,7 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import os
+import secrets
 import sys
 import tempfile
 import time
@@ -21,10 +21,13 @@ import numpy as np
 import graphc as gc
 
 _WIDTH, _FACTOR, _MOST = 16, 10, 12
+_BATCH = (
+    f"batch_{secrets.token_hex()}"  # so that each process finds kernels on disk, but no whole compilation
+)
 
 
 def _to_first_result(work: str, layers: int, device: str) -> None:
-    x = y = gc.input("x", ("batch", "seq", _WIDTH))
+    x = y = gc.input("x", (_BATCH, "seq", _WIDTH))
     updates = {}
     if work == "chain of ops":
         for _ in range(layers):
@@ -43,12 +46,11 @@ def _to_first_result(work: str, layers: int, device: str) -> None:
 def _cost(work: str, layers: int, device: str, traced: bool) -> float:
     """CPU seconds, or MiB at the peak, beyond what the first compile in a process costs."""
     _to_first_result(work, 3, device)
-    with tempfile.TemporaryDirectory() as os.environ["GRAPHC_CACHE_DIR"]:
-        start = time.process_time()
-        if traced:
-            tracemalloc.start()  # the resident size would hide a small compile in what the last one freed
-        _to_first_result(work, layers, device)
-        return tracemalloc.get_traced_memory()[1] / 2**20 if traced else time.process_time() - start
+    start = time.process_time()
+    if traced:
+        tracemalloc.start()  # the resident size would hide a small compile in what the last one freed
+    _to_first_result(work, layers, device)
+    return tracemalloc.get_traced_memory()[1] / 2**20 if traced else time.process_time() - start
 
 
 def _in_a_new_process(*arguments: object) -> float:
@@ -77,8 +79,13 @@ def bench(options: argparse.Namespace) -> None:
         sys.exit(f"error: {_FACTOR} times the layers cost more than {_MOST} times as much")
 
 
+def _with_a_cache_of_its_own(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as os.environ["GRAPHC_CACHE_DIR"]:
+        bench(options)
+
+
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--layers", type=harness.positive, default=10, help="of the smaller trained model")
     parser.add_argument("--runs", type=harness.positive, default=3, help="interleaved; the quickest counts")
-    harness.start(bench, parser)
+    harness.start(_with_a_cache_of_its_own, parser)
