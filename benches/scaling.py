@@ -21,9 +21,8 @@ import numpy as np
 import graphc as gc
 
 _WIDTH, _FACTOR, _MOST = 16, 10, 12
-_BATCH = (
-    f"batch_{secrets.token_hex()}"  # so that each process finds kernels on disk, but no whole compilation
-)
+# A new name in each process, which then finds its kernels on disk, but no whole compilation.
+_BATCH = f"batch_{secrets.token_hex()}"
 
 
 def _to_first_result(work: str, layers: int, device: str) -> None:
