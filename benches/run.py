@@ -50,7 +50,7 @@ def bench(options: argparse.Namespace) -> None:
     measured = []
     if options.rows or not options.merge:
         options.rounds = options.rounds or (1 if options.quick else None)
-        for run in session.measure(_chosen(options), options, options.compile_ahead):
+        for run in session.measure(_chosen(options), options):
             runs, measured = results.merge([*earlier, run]), [run]
             results.save(runs, stored)  # after each row, so that Ctrl-C loses none
     results.save(runs, stored)
@@ -81,11 +81,6 @@ if __name__ == "__main__":
         default=[],
         metavar="JSON",
         help="earlier results to keep, the later over the earlier; only rows that are named are run",
-    )
-    parser.add_argument(
-        "--compile-ahead",
-        action="store_true",
-        help="run torch.compile for all rows at once, before any timing; it takes some GB of memory a row",
     )
     parser.add_argument("--no-chart", action="store_true", help="leave the chart out")
     session.add_options(parser)

@@ -93,13 +93,9 @@ class Process:
             raise NoResult(status, answer)
         return answer
 
-    def kill(self) -> None:
-        """Another thread's request then fails."""
-        self._signal(signal.SIGKILL)
-
     def close(self) -> None:
         if self._child:
-            self.kill()
+            self._signal(signal.SIGKILL)
             self._child.wait()
             self._connection.close()
             self._child = None

@@ -7,8 +7,7 @@ import statistics
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +20,6 @@ from suite.rows import BLAS, NARROW_FORMS, TEAMS, Row
 _FAR_BEHIND = 2  # times the fastest peer's time
 _BEHIND_ITSELF = 1.25  # times that of the same library's best form
 _COLD_STARTS = 3
-_SLOW_TO_COMPILE = "torch.compile"
 _CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "POCL_CACHE_DIR")
 
 
@@ -88,48 +86,19 @@ class Track:
     def __init__(self, options: Namespace, say: Callable[[str], None] = lambda doing: None) -> None:
         self._options, self._say = options, say
         self._processes: dict[str, Process] = {}
-        self._ahead: dict[str, Process] = {}  # by row
-        self._compiled: dict[tuple[str, str], Future[None]] = {}  # by row and library
         self._finished: dict[str, list[Entry]] = {}
 
     def close(self) -> None:
-        for process in (*self._processes.values(), *self._ahead.values()):
+        for process in self._processes.values():
             process.close()
-
-    def compile_ahead(self, rows: Sequence[Row]) -> None:
-        """Prepare torch.compile for all of these at once. Each row's process then waits, stopped."""
-        rows = [row for row in rows if _SLOW_TO_COMPILE in self._libraries(row) and not row.times_start]
-        self._ahead = {row.name: Process(_SLOW_TO_COMPILE, self._options) for row in rows}
-
-        def prepare(row: Row) -> None:
-            process = self._ahead[row.name]
-            for form in process.ask("forms", row.work):
-                process.ask("prepare", row.work, form)
-
-        self._say(f"preparing {_SLOW_TO_COMPILE} for {len(rows)} rows")
-        with ThreadPoolExecutor(max(len(rows), 1)) as threads:
-            try:
-                self._compiled = {(row.name, _SLOW_TO_COMPILE): threads.submit(prepare, row) for row in rows}
-                wait(self._compiled.values())
-            except KeyboardInterrupt:
-                for process in self._ahead.values():
-                    process.kill()
-                raise
 
     def _ask(self, library: str, *request: Any) -> Any:
         if library not in self._processes:
             self._processes[library] = Process(library, self._options)
         return self._processes[library].ask(*request)
 
-    def _libraries(self, row: Row) -> list[str]:
-        return ["graphc", *(peer for peer in row.peers if peer in (*self._options.peers, "loop"))]
-
     def measure(self, row: Row) -> list[Entry]:
-        if row.name in self._ahead:
-            if _SLOW_TO_COMPILE in self._processes:
-                self._processes[_SLOW_TO_COMPILE].close()
-            self._processes[_SLOW_TO_COMPILE] = self._ahead.pop(row.name)
-        libraries = self._libraries(row)
+        libraries = ["graphc", *(peer for peer in row.peers if peer in (*self._options.peers, "loop"))]
         entries = self._starts(row, libraries) if row.times_start else self._calls(row, libraries)
         self._finished[row.name] = entries
         return entries
@@ -155,8 +124,6 @@ class Track:
             whole.retire("left out", reason)
             return [whole]
         with _noting_failure(whole):
-            if compiled := self._compiled.get((row.name, library)):
-                compiled.result()
             self._say(f"loading {library}")
             forms = self._ask(library, "forms", row.work)
             return [Entry(library, form) for form in (row.forms if library == "graphc" else forms)]

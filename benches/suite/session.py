@@ -55,7 +55,7 @@ def _versions(libraries: Sequence[str]) -> Record:
     return found
 
 
-def measure(rows: Sequence[Row], options: argparse.Namespace, ahead: bool = False) -> Iterator[Record]:
+def measure(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[Record]:
     """Print each row as it ends, and give the run so far."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, which ends the contenders too
     if hasattr(os, "sched_setaffinity"):  # for libraries that take every core that they are allowed
@@ -81,8 +81,6 @@ def measure(rows: Sequence[Row], options: argparse.Namespace, ahead: bool = Fals
             bar.update(task, description=f"{rows[done].name}: {doing}", completed=done, refresh=True)
 
         with closing(Track(options, say)) as track:
-            if ahead:
-                track.compile_ahead(rows)
             measured, limits = [], run["limits"]
             for row in rows:
                 measured.append((row, track.measure(row)))

@@ -45,7 +45,6 @@ class Worker:
         self._module, self._options = module, options
         self._forms: Forms = {}
         self._contenders: dict[str, harness.Contender] = {}
-        self._prepared: dict[str, Prepared] = {}
         self._last_timed: str | None = None
 
     def forms(self, work: Work) -> list[str]:
@@ -53,8 +52,6 @@ class Worker:
         return list(self._forms)
 
     def prepare(self, work: Work, form: str) -> Prepared:
-        if form in self._contenders and form in self._prepared:  # it was compiled ahead
-            return self._prepared[form]
         self.forms(work)
         begin = time.perf_counter()
         contender = self._contenders[form] = self._forms[form]()
@@ -64,9 +61,7 @@ class Worker:
         for _ in range(self._options.warmups - 1):
             result = contender.run()
         output, self._last_timed = contender.read(result), form
-        prepared = Prepared(None if output is None else digest(output), built - begin, end - begin)
-        self._prepared[form] = prepared
-        return prepared
+        return Prepared(None if output is None else digest(output), built - begin, end - begin)
 
     def turn(self, work: Work, form: str) -> float:
         if form not in self._contenders:  # another form brought the last process down
@@ -81,7 +76,7 @@ class Worker:
         return contender.facts() if contender else {}
 
     def clear(self, work: Work) -> None:
-        self._forms, self._contenders, self._prepared = {}, {}, {}
+        self._forms, self._contenders = {}, {}
         gc.collect()
         with suppress(AttributeError):  # glibc was told to keep what is freed
             ctypes.CDLL(None).malloc_trim(0)

@@ -6,7 +6,6 @@ import runpy
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -118,20 +117,6 @@ def test_a_process_is_stopped_between_requests(suite, options):
         for _ in range(2):
             assert process.ask("forms", suite.work.FeedForward()) == [""]
             assert os.WIFSTOPPED(os.waitpid(process._child.pid, os.WUNTRACED)[1])
-
-
-def test_rows_that_are_compiled_ahead_keep_their_own_results_and_failures(suite, options, monkeypatch):
-    monkeypatch.setattr(suite.race, "_SLOW_TO_COMPILE", "numpy")
-    good = replace(suite.row["softmax"], work=suite.work.Kernel("softmax", 8))
-    bad = replace(good, name="bad", work=suite.work.Kernel("no such kernel", 8))
-    options.peers, options.rounds = ["numpy"], 1
-    with closing(suite.race.Track(options)) as track:
-        track.compile_ahead([bad, good])
-        compiler = track._ahead["softmax"]
-        prepared = compiler.ask("prepare", good.work, "")
-        (_, failed), (ours, theirs) = track.measure(bad), track.measure(good)
-    assert failed.status == "failed" and "no such kernel" in failed.reason
-    assert theirs.facts["seconds to a result"] == prepared.to_result and theirs.seconds and ours.nmse < 1e-10
 
 
 def test_slow_peers_leave_early_but_stay_in_the_results(suite, options, monkeypatch):

@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import timeit
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 
 import torch
 from harness import Contender
-from torch._inductor.runtime.benchmarking import benchmarker
 
 from suite.peers import Forms
 from suite.peers.with_torch import Twin, around_everything  # noqa: F401
 from suite.work import Model, Work
-
-
-@contextmanager
-def _alone_on_the_gpu(options: Namespace) -> Iterator[None]:
-    """Rows that compile at once take turns to time their candidates, or they would choose badly."""
-    with (options.output / "logs" / "tuning.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def forms(work: Work, options: Namespace) -> Forms:
@@ -36,13 +23,7 @@ def forms(work: Work, options: Namespace) -> Forms:
         return min(timeit.repeat(twin.contender(twin.module, backends[name]).run, repeat=3, number=1))
 
     # Attention stays a library call, so the best one in eager mode is the best here.
-    best = next(iter(backends))
-    if twin.on_gpu:
-        time_candidate = partial(type(benchmarker).benchmark_gpu, benchmarker)
-        benchmarker.benchmark_gpu = _alone_on_the_gpu(options)(time_candidate)
-    if twin.on_gpu and (len(backends) > 1 or twin.has_images):  # this is also when cuDNN chooses convolutions
-        with _alone_on_the_gpu(options):
-            best = min(backends, key=eager_seconds)
+    best = min(backends, key=eager_seconds) if len(backends) > 1 else next(iter(backends))
 
     def compiled() -> Contender:
         dynamic = isinstance(work, Model) and work.is_stream
