@@ -20,7 +20,7 @@ from graphc.schedule.dots import Dots
 from graphc.schedule.expressions import converted
 from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent, formula_of, loads_in
 from graphc.schedule.panels import DEPTH
-from graphc.symbolic import linear_in, variables
+from graphc.symbolic import at_most, linear_in, variables
 
 _PAGE = 4096
 _SHORTEST_RUN, _MOST_RUNS = 8, 256
@@ -156,7 +156,8 @@ def _load_in_place(kernel: Product, host: Host) -> Node | None:
     # page, as it does before a weight.
     period = _PAGE * (2 if kernel.right is None else 1)
     spreads = isinstance(stride, int) and (stride * load.dtype.itemsize % period or not stride)
-    return load if step == 1 and spreads else None
+    is_read_once = at_most(extent(kernel.columns), host.panel_width(load.dtype))
+    return load if step == 1 and isinstance(stride, int) and (spreads or is_read_once) else None
 
 
 def _run_of(kernel: Product, load: Node) -> int | None:

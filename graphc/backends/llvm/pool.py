@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 
@@ -52,17 +53,22 @@ class Pool:
         while alarm.acquire():
             self._work(self.state, number, _IDLE_ROUNDS)
 
-    def wake(self, threads: int) -> None:
-        """Have `threads - 1` workers look for tasks. One that is about to sleep goes round once more."""
+    def _hire(self, workers: int) -> None:
         with self._lock:
-            while len(self._alarms) < threads - 1:
+            while len(self._alarms) < workers:
                 self._alarms.append(threading.Lock())
                 number = len(self._alarms)
                 threading.Thread(
                     target=self._live, args=(self._alarms[-1], number), name=f"graphc-{number}", daemon=True
                 ).start()
-            for alarm in self._alarms[: threads - 1]:
-                if alarm.locked():
+
+    def wake(self, threads: int) -> None:
+        """Have `threads - 1` workers look for tasks. One that is about to sleep goes round once more."""
+        if len(self._alarms) < threads - 1:
+            self._hire(threads - 1)
+        for alarm in self._alarms[: threads - 1]:
+            if alarm.locked():
+                with suppress(RuntimeError):  # another run got there first
                     alarm.release()
 
 
