@@ -56,6 +56,14 @@ def formula_of(node: Node) -> Size:
     return node.attributes.get("offset", node.attributes.get("formula", 0))  # type: ignore[no-any-return]
 
 
+def with_formulas(roots: Sequence[Node], change: Callable[[Size], Size]) -> list[Node]:
+    def changed(node: Node) -> Node:
+        name = next((name for name in ("offset", "formula") if name in node.attributes), None)
+        return node.op(*node.inputs, **node.attributes | {name: change(node[name])}) if name else node
+
+    return transform(roots, changed)
+
+
 @dataclass(frozen=True)
 class Store:
     place: Node  # a LOAD, which says where
@@ -118,11 +126,7 @@ class Kernel:
         return Evaluator({name: values[at] for name, at in self.named_dims.items()})
 
     def with_formulas(self, change: Callable[[Size], Size], groups: dict[str, Axes]) -> Self:
-        def changed(node: Node) -> Node:
-            name = next((name for name in ("offset", "formula") if name in node.attributes), None)
-            return node.op(*node.inputs, **node.attributes | {name: change(node[name])}) if name else node
-
-        roots = iter(transform(self.roots, changed))
+        roots = iter(with_formulas(self.roots, change))
         operands = {name: next(roots) for name in self.operands}
         stores = tuple(Store(next(roots), next(roots), store.per_row) for store in self.stores)
         return replace(self, stores=stores, **operands, **groups)  # type: ignore[arg-type]

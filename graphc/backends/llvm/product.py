@@ -8,17 +8,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from graphc.backends.llvm import routines
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, STRIP, Blocks, Sides, blocks_of, quickest_blocks
 from graphc.backends.llvm.left_sides import left_side
 from graphc.backends.llvm.right_sides import RowMajor, right_side
-from graphc.backends.llvm.template import Lowered, Span, Template, block_of, fetch_ahead, steps, sweep
+from graphc.backends.llvm.template import Lowered, Span, Template, block_of, cost_of, fetch_ahead, sweep
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
+from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
 from graphc.schedule.panels import STREAMS, Codes
-from graphc.symbolic import Evaluator, ceil_div, round_up, variables
+from graphc.symbolic import Evaluator, at_most, ceil_div, round_up, variables
+
+_SHALLOW = 64  # steps
+_SHORT_EPILOGUE = 16  # additions; a tile in registers has a copy for each row
 
 
 def _own_piece(template: Template, kernel: Product) -> tuple[Value, Span, Span, Value]:
@@ -53,23 +58,56 @@ class _Product:
         self.sums_for_a_column = k.select(self.right.is_lone, 1, whole_tiles * self.right.tile_rows)
         # Without the operands' formulas, more of the axes merge: a convolution's rows are one run.
         self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None))
+        self.values = [store.value for store in self.epilogue.stores]
+        self.outputs = scope.at_offset(self.epilogue.batch, self.batch)
+
+    def _store(self, lanes: Scope, row: Value, sums: Value) -> None:
+        """The epilogue of one vector, in a `row` of the task."""
+        stores, rows = self.epilogue.stores, self.epilogue.rows
+        places = loads_in([node for store in stores for node in (store.value, store.place)])
+        scope = lanes.at_offset(rows, self.rows.start + row)
+        scope.with_result(sums).store(stores)
+        by_row = [place for place in places if not variables(place["offset"]).isdisjoint(rows)]
+        fetch_ahead(scope, by_row, self.epilogue.columns[-1], self.width)
 
     def _finish(self, first_row: Value, height: Value, columns: Span, sums: Value) -> None:
         """The epilogue of one tile."""
-        k, stores = self.k, self.epilogue.stores
-        rows = Span(self.epilogue.rows, self.rows.start + first_row, height)
-        columns, values = replace(columns, axes=self.epilogue.columns), [store.value for store in stores]
-        places = loads_in([*values, *(store.place for store in stores)])
-        by_row = [place for place in places if not variables(place["offset"]).isdisjoint(rows.axes)]
+        k = self.k
 
         def finish(lanes: Scope, at: Value) -> None:
-            lanes.hoist(values)
-            with steps(lanes, rows) as (scope, row):
-                scope.with_result(k.load(k.advance(sums, row * self.width), at, self.width)).store(stores)
-                fetch_ahead(scope, by_row, columns.axes[-1], self.width)
+            lanes.hoist(self.values)
+            with k.loop(0, height) as row:
+                self._store(lanes, first_row + row, k.load(k.advance(sums, row * self.width), at, self.width))
 
-        batch = self.template.scope.at_offset(self.epilogue.batch, self.batch)
-        sweep(batch, columns, self.width, finish, values)
+        sweep(self.outputs, replace(columns, axes=self.epilogue.columns), self.width, finish, self.values)
+
+    def _is_shallow(self) -> bool:
+        """Whether a call and a trip through memory would cost much beside a tile's few steps."""
+        kernel, host = self.kernel, self.template.host
+        depth = extent(kernel.inner)
+        is_large = not at_most(extent(kernel.rows), 4 * host.tile_rows) and not at_most(
+            extent(kernel.columns), self.width - 1
+        )
+        is_simple = (
+            not self.left.run
+            and len(self.epilogue.columns) == 1
+            and cost_of(walk(self.values)) <= _SHORT_EPILOGUE
+        )
+        return isinstance(depth, int) and 0 < depth <= _SHALLOW and is_large and is_simple
+
+    def _in_registers(self, left: Value, right: Value, columns: Span) -> Value:
+        """Multiply and finish a panel's whole tiles. It gives how many rows that was."""
+        k, host, stride = self.k, self.template.host, self.left.stride
+        is_whole = columns.count.equals(self.width)
+        count = k.select(is_whole, routines.rows_in_whole_tiles(k, host, self.rows.count), 0)
+        with k.loop(0, count, host.tile_rows) as first:
+            depth = int(extent(self.kernel.inner))
+            tile = routines.whole_tile(k, host, k.advance(left, first * stride), stride, right, depth)
+            lanes = self.outputs.along(self.epilogue.columns[0], columns.start, self.width)
+            lanes.hoist(self.values)
+            for row, sums in enumerate(tile):
+                self._store(lanes, first + row, sums)
+        return count
 
     def _absorb(self, left: Value, inner: Span, strip: Span, slab: Span, sums: Value) -> None:
         """Add a block of steps to a strip's sums, and finish them if it is the last."""
@@ -79,8 +117,13 @@ class _Product:
             columns = Span(
                 strip.axes, strip.start + along, k.minimum(right.panel_columns, strip.count - along)
             )
-            multiply = panel(columns, along)
-            with right.tiles() as (row, height):
+            multiply, numbers = panel(columns, along)
+            done = (
+                self._in_registers(left, numbers, columns)
+                if numbers is not None and self._is_shallow()
+                else k.index(0)
+            )
+            with right.tiles(done) as (row, height):
                 place = along * self.sums_for_a_column + row * self.width
                 tile = k.advance(sums, k.select(self.depth > self.left.block_steps, place, 0))
                 multiply(k.advance(left, row * self.left.stride), tile, height)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphc.backends.llvm import amx, codes, routines
 from graphc.backends.llvm.blocking import STRIP
@@ -23,8 +23,15 @@ _LONE_STRIP, _LONE_STEPS = 2048, 8
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
 Multiply = Callable[[Value, Value, Value], None]
-# The same, for a panel's columns and how far along their strip they start.
-Panels = Callable[[Span, Value], Multiply]
+
+
+class Panel(NamedTuple):
+    multiply: Multiply
+    numbers: Value | None = None  # where they lie, if they are in working precision
+
+
+# Given a panel's columns, and how far along their strip they start.
+Panels = Callable[[Span, Value], Panel]
 # What every routine takes first: a, b, c, the depth, and whether to add.
 _Call = tuple[Value, Value, Value, Value, Value]
 
@@ -54,8 +61,8 @@ class RightSide:
     def in_use(self) -> Iterator[None]:
         yield
 
-    def tiles(self) -> AbstractContextManager[tuple[Value, Value]]:
-        return routines.tiles(self.k, self.host, self.rows.count)
+    def tiles(self, start: Value) -> AbstractContextManager[tuple[Value, Value]]:
+        return routines.tiles(self.k, self.host, self.rows.count, start)
 
     def panels(self, inner: Span, strip: Span, slab: Span) -> Panels:
         """Get a strip ready, for one block of the slab's steps."""
@@ -64,7 +71,7 @@ class RightSide:
         right = in_panels(self.template, value.dtype, DEPTH, STRIP)
         self._pack(value, inner, strip, right)
 
-        def panel(columns: Span, along: Value) -> Multiply:
+        def panel(columns: Span, along: Value) -> Panel:
             b = k.advance(right.data, along // self.width * right.panel_stride)
             return self._by(value.dtype, b, k.index(right.panel_stride), inner, columns, None)
 
@@ -72,7 +79,7 @@ class RightSide:
 
     def _by(
         self, kind: routines.Kind, b: Value, stride: Value, inner: Span, columns: Span, ahead: Value | None
-    ) -> Multiply:
+    ) -> Panel:
         """What is `ahead` of `b` is fetched a little in every round, spread evenly over the tiles."""
         k, words = self.k, self._words(inner)
         tiles = (self.rows.count + self.tile_rows - 1) // self.tile_rows
@@ -98,7 +105,7 @@ class RightSide:
                     k.call(tile, *shared, *self._a_row, height, fetched.get(), step)
             fetched.set(fetched.get() + step * (words // routines.UNROLL))
 
-        return multiply
+        return Panel(multiply, b if kind == self.kernel.left.dtype else None)
 
     def _pack(self, value: Node, inner: Span, strip: Span, right: Block) -> None:
         pack(self.template, self.scope, value, inner, strip, right)
@@ -182,7 +189,7 @@ class Weight(RightSide):
     def panels(self, inner: Span, strip: Span, slab: Span) -> Panels:
         return lambda columns, _: self._panel(inner, columns, slab)
 
-    def _panel(self, inner: Span, columns: Span, slab: Span) -> Multiply:
+    def _panel(self, inner: Span, columns: Span, slab: Span) -> Panel:
         k, kernel, (start, stride) = self.k, self.kernel, self._place(columns.start)
         assert kernel.packed is not None
         here = start + inner.start // self.steps_in_a_word * self.width
@@ -221,8 +228,8 @@ class MatrixWeight(NarrowWeight):
         amx.release(self.k)
 
     @contextmanager
-    def tiles(self) -> Iterator[tuple[Value, Value]]:
-        with self.k.loop(0, self.rows.count, self.tile_rows) as row:
+    def tiles(self, start: Value) -> Iterator[tuple[Value, Value]]:
+        with self.k.loop(start, self.rows.count, self.tile_rows) as row:
             yield row, self.k.minimum(self.tile_rows, self.rows.count - row)
 
 
@@ -231,7 +238,7 @@ class QuantisedWeight(Weight):
         super().__init__(*arguments)
         self._codes = layout
 
-    def _panel(self, inner: Span, columns: Span, slab: Span) -> Multiply:
+    def _panel(self, inner: Span, columns: Span, slab: Span) -> Panel:
         k, host, width, layout = self.k, self.host, self.width, self._codes
         start, stride = self._place(columns.start)
         panel, widened = k.advance(self._weight, start), self.template.scratch(dtypes.float32, DEPTH * width)
@@ -256,7 +263,7 @@ class QuantisedWeight(Weight):
                     scales,
                 )
 
-        return multiply
+        return Panel(multiply)
 
 
 def right_side(left: LeftSide, batch: Value) -> RightSide:

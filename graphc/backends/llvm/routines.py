@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -11,7 +12,7 @@ from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.template import LINE
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import decode, in_memory
-from graphc.codegen.loop_ir import Function, Value, Variable
+from graphc.codegen.loop_ir import Function, Operand, Value, Variable
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.schedule.dots import Dots
@@ -60,10 +61,10 @@ def _heights(host: Host) -> list[int]:
 
 
 @contextmanager
-def tiles(k: Builder, host: Host, rows: Value) -> Iterator[tuple[Value, Value]]:
+def tiles(k: Builder, host: Host, rows: Value, start: Operand = 0) -> Iterator[tuple[Value, Value]]:
     """A loop over tiles' first rows and heights. A low tile is slow, so the last two share their rows."""
-    done, full = k.variable(k.index(0)), host.tile_rows
-    with k.repeat(rows > 0) as going:
+    done, full = k.variable(k.index(start)), host.tile_rows
+    with k.repeat(rows > start) as going:
         first = done.get()
         left, height = rows - first, k.index(1)
         for choice in _heights(host)[1:]:
@@ -72,6 +73,26 @@ def tiles(k: Builder, host: Host, rows: Value) -> Iterator[tuple[Value, Value]]:
         yield first, height
         done.set(first + height)
         going.set(first + height < rows)
+
+
+def rows_in_whole_tiles(k: Builder, host: Host, rows: Value) -> Value:
+    """How many of `tiles`' first rows are in tiles of the full height."""
+    rest = rows % host.tile_rows
+    return k.maximum(rows - rest - k.select((rest > 0) & (rest < 4), k.index(host.tile_rows), 0), 0)
+
+
+def whole_tile(k: Builder, host: Host, a: Value, a_row: int, b: Value, depth: int) -> list[Value]:
+    """The rows of a tile, left in registers, with the bits that `multiply_tile` would give them."""
+    width, together = host.panel_width(b.dtype), math.gcd(depth, UNROLL if host.is_x86 else 1)
+    sums = [k.variable(k.constant(0, b.dtype, width)) for _ in range(host.tile_rows)]
+    with k.loop(0, depth, together) as first:
+        for step in range(together):
+            right = k.load(k.advance(b, first * width), step * width, width)
+            for row, total in enumerate(sums):
+                total.set(
+                    multiply_add(k, k.load(k.advance(a, first), row * a_row + step), right, total.get())
+                )
+    return [total.get() for total in sums]
 
 
 class _Tile:

@@ -1,0 +1,142 @@
+"""Elementwise kernels that read along one axis and write along another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphc.backends.llvm.dealing import in_equal_parts
+from graphc.backends.llvm.packing import pack, row_major
+from graphc.backends.llvm.template import (
+    Lowered,
+    Template,
+    block_of,
+    contiguity,
+    cost_of,
+    steps,
+    sweep,
+)
+from graphc.codegen.conversions import in_memory
+from graphc.codegen.folds import fold_passes
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.schedule.kernels import (
+    ALWAYS,
+    Loops,
+    extent,
+    loads_in,
+)
+from graphc.symbolic import (
+    Dim,
+    axis,
+    ceil_div,
+    linear_in,
+    nominal,
+)
+
+_TURNED_TILE = 64
+_SMALL_EXPRESSION = 64  # additions, of which there is a copy for each channel
+
+
+def _turned_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
+    """Loads that jump along the last axis and run along another, as a transpose's do; and that axis."""
+    last = kernel.outer[-1]
+    loads = [
+        load
+        for load in loads_in(kernel.roots)
+        if load.inputs == (ALWAYS,)
+        and load.dtype.itemsize >= 2
+        and linear_in(load["offset"], last) not in (0, 1)
+    ]
+    for across in kernel.outer[:-1]:
+        turned = [load for load in loads if linear_in(load["offset"], across) == 1]
+        is_large = min(nominal(across.extent), nominal(last.extent)) >= 8
+        if (
+            turned
+            and is_large
+            and all(linear_in(store.place["offset"], last) == 1 for store in kernel.stores)
+        ):
+            return across, turned
+    return None
+
+
+def _in_turned_tiles(template: Template, kernel: Loops, across: Dim, loads: Sequence[Node]) -> Lowered:
+    k, (*others, last) = template.k, [variable for variable in kernel.outer if variable != across]
+    down, along = (
+        axis(f"tile_{variable}", ceil_div(variable.extent, _TURNED_TILE)) for variable in (across, last)
+    )
+    tiles, lanes = (*others, down, along), template.host.lanes
+    own = block_of(
+        template.scope, tiles, template.scope.size(extent(tiles)), template.task, template.argument()
+    )
+    blocks = [row_major(template, in_memory(load.dtype), _TURNED_TILE, _TURNED_TILE) for load in loads]
+    with steps(template.scope, own) as (scope, _):
+        rows, columns = (
+            block_of(scope, (variable,), scope.size(variable.extent), scope.bound[tile], _TURNED_TILE)
+            for variable, tile in ((across, down), (last, along))
+        )
+        for load, block in zip(loads, blocks):
+            pack(template, scope, load, rows, columns, block)
+        with steps(scope, rows) as (row_scope, row):
+
+            def finish(element: Scope, at: Value) -> None:
+                for load, block in zip(loads, blocks):
+                    element.known[load] = k.load(k.advance(block.data, row * block.stride), at, lanes)
+                element.store(kernel.stores)
+
+            sweep(row_scope, columns, lanes, finish)
+    return template.finish(in_equal_parts(kernel, extent(tiles)))
+
+
+def _interleaves(kernel: Loops) -> bool:
+    """Whether its last axis is a few channels, which it reads from planes and writes side by side."""
+    if len(kernel.outer) < 2:
+        return False
+    *_, along, last = kernel.outer
+    is_dense = all(
+        store.place.inputs == (ALWAYS,)
+        and (linear_in(store.place["offset"], along), linear_in(store.place["offset"], last))
+        == (last.extent, 1)
+        for store in kernel.stores
+    )
+    values = [store.value for store in kernel.stores]
+    is_small = last.extent in (2, 3, 4) and cost_of(walk(values)) <= _SMALL_EXPRESSION
+    return is_dense and is_small and contiguity(values, along) > contiguity(values, last)
+
+
+def _interleaved(template: Template, kernel: Loops, lanes: int) -> Lowered:
+    k, scope, (*pixels, last) = template.k, template.scope, kernel.outer
+    channels, count = int(last.extent), extent(tuple(pixels))
+    own = block_of(scope, tuple(pixels), scope.size(count), template.task, template.argument())
+    order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
+
+    def woven(planes: Sequence[Value]) -> Value:
+        a, b, c, d = (planes[at % channels] for at in range(4))
+        return k.shuffle(k.shuffle(a, b, range(2 * lanes)), k.shuffle(c, d, range(2 * lanes)), order)
+
+    def write(pixel: Scope, _: Value) -> None:
+        planes = [pixel.at({last: channel}) for channel in range(channels)]
+        if pixel.mask is not None:
+            for plane in planes:
+                plane.store(kernel.stores)
+            return
+        values = [woven([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
+        for store, value in zip(kernel.stores, values):
+            target = pixel.buffers[store.place["slot"]]
+            k.store(
+                target, planes[0].size(store.place["offset"], first_lane=True), k.convert(value, target.dtype)
+            )
+
+    sweep(scope, own, lanes, write)
+    return template.finish(in_equal_parts(kernel, count, lanes))
+
+
+def lower(template: Template, kernel: Loops) -> Lowered | None:
+    """None if the kernel is not of this kind."""
+    if extent(kernel.inner) != 1 or fold_passes(kernel):
+        return None
+    template.scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
+    if turned := _turned_loads(kernel):
+        return _in_turned_tiles(template, kernel, *turned)
+    return _interleaved(template, kernel, template.host.lanes // 2) if _interleaves(kernel) else None
