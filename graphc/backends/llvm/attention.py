@@ -21,7 +21,8 @@ from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, round_up, subs
 
 # Keys that are absorbed at once. It fixes the order of the sums, so it must not depend on sizes or threads.
 _KEYS = 192
-_MOST_QUERIES = 256
+_MOST_QUERIES = 256  # of a task, which packs every key anew; twice as many narrow ones fit in the L2 cache
+_NARROW = 128  # numbers in a query and its totals
 _TASK_WORK = 200_000  # multiply-adds below which a task is not worth handing to another thread
 
 
@@ -69,19 +70,21 @@ class _Attention:
         self.kernel, self.heads = kernel, _ = _with_shared_heads_as_queries(kernel)
         self.dtype = dtype = kernel.q.dtype
         self.lanes, self.width = template.host.panel_width(dtype), int(extent(kernel.width))
+        self.each_query = self.width + sum(int(extent(axes)) for _, _, axes in kernel.pairs)
+        self.most_queries = most = _MOST_QUERIES * (2 if self.each_query <= _NARROW else 1)
         self.pairs = [
             _Pair(
                 depth,
-                in_panels(template, dtype, depth, _MOST_QUERIES),
+                in_panels(template, dtype, depth, most),
                 row_major(template, dtype, _KEYS, depth),
                 template.scratch(dtype, (_KEYS + 1) * self.lanes),
             )
             for depth in (int(extent(axes)) for _, _, axes in kernel.pairs)
         ]
         self.scores, self.values = self.pairs[0].products, in_panels(template, dtype, _KEYS, self.width)
-        self.totals = row_major(template, dtype, _MOST_QUERIES, self.width)
+        self.totals = row_major(template, dtype, most, self.width)
         self.factors = template.scratch(dtype, self.lanes)
-        self.tops, self.weights = (template.scratch(dtype, _MOST_QUERIES) for _ in range(2))
+        self.tops, self.weights = (template.scratch(dtype, most) for _ in range(2))
 
     def _filled(self, value: float) -> Value:
         return self.k.constant(value, self.dtype, self.lanes)
@@ -241,7 +244,7 @@ def lower(template: Template, kernel: Attention) -> Lowered:
     # Under a causal mask the longest block goes first, so that short tasks even out the end.
     number = template.task % blocks if kernel.turned else blocks - 1 - template.task % blocks
     attention.run(scope, block_of(scope, kernel.query, query_count, number, block_queries))
-    lanes, work_for_each_pair = attention.lanes, attention.width + sum(pair.depth for pair in attention.pairs)
+    lanes, work_for_each_pair, most = attention.lanes, attention.each_query, attention.most_queries
     extents = tuple(map(extent, (kernel.batch, kernel.query, kernel.key)))
 
     def partition(sizes: Evaluator, threads: int) -> tuple[int, int]:
@@ -249,7 +252,7 @@ def lower(template: Template, kernel: Attention) -> Lowered:
         if not batches * queries:
             return 0, 1
         worthwhile = queries * keys * work_for_each_pair // _TASK_WORK
-        count = max(ceil_div(queries, _MOST_QUERIES), min(ceil_div(4 * threads - 4, batches), worthwhile))
+        count = max(ceil_div(queries, most), min(ceil_div(4 * threads - 4, batches), worthwhile))
         length = round_up(ceil_div(queries, count), lanes)
         return batches * ceil_div(queries, length), length
 

@@ -67,7 +67,7 @@ def test_the_gradients_of_attention_are_right_across_every_block_edge(tiles, rng
     y = gc.attention(q, k, v, gc.input("bias", ("n", "m")), causal=True)
     program = gc.compile(gc.grad((y * y).sum(), [q, k, v]))
     assert program.peak_memory(n=4096, m=4096) < 4096 * 4096
-    for n, m in [(2, 200), (17, 33), (300, 401), (450, 450)]:
+    for n, m in [(2, 200), (17, 33), (300, 401), (530, 530)]:
         values = [rng.standard_normal(shape, "float32") for shape in [(2, n, 24), (2, m, 24), (2, m, 40)]]
         bias, twins = (
             rng.standard_normal((n, m), "float32"),
@@ -206,6 +206,58 @@ def test_windows_are_right_at_their_borders_whether_packed_or_not(
             torch.tensor(x.cumsum(-1)).movedim(3, 1), torch.tensor(weight), None, *options
         )
         np.testing.assert_array_equal(program(x=x), expected)
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(24, "float32"), (7, "float64"), (6, "int32")])
+def test_shallow_products_are_right_and_a_row_does_not_depend_on_the_others(
+    tiles, guarded, rng, depth, dtype
+):
+    x, weight, z = (
+        (rng.standard_normal(shape) * 9).astype(dtype) for shape in [(301, depth), (depth, 72), (301, 72)]
+    )
+    left, added = gc.input("x", ("m", depth), dtype), gc.input("z", ("m", 72), dtype)
+    program = gc.compile(
+        (gc.relu(left @ weight + added), left @ gc.input("w", (depth, "n"), dtype)), threads=2
+    )
+    whole, plain = program(x=x, z=z, w=weight)
+    assert close(np.maximum(x.astype("float64") @ weight + z, 0), whole)
+    assert close(x.astype("float64") @ weight, plain)
+    for rows in (1, 6, 7, 10, 12, 13, 27):
+        for found, wanted in zip(program(x=x[:rows], z=z[:rows], w=weight), (whole, plain)):
+            np.testing.assert_array_equal(found, wanted[:rows])
+
+
+@pytest.mark.parametrize("width", ["w", 6, 7])
+def test_neighbours_in_a_pool_are_right_and_update_their_totals_once(guarded, rng, width):
+    shape = 2, 4, 7 if width == "w" else width, 72
+    x, totals = rng.standard_normal(shape, "float32"), gc.tensor(np.ones(shape, "float32"))
+    x[0, 1, 2, 3] = np.nan
+    pooled = gc.max_pool2d(gc.input("x", (2, 4, width, 72)).moveaxis(3, 1), 3, 1, 1).moveaxis(1, 3)
+    expected = torch.max_pool2d(torch.tensor(x).movedim(3, 1), 3, 1, 1).movedim(1, 3).numpy()
+    np.testing.assert_array_equal(gc.compile(pooled)(x=x), expected)
+    if width != "w":
+        gc.compile((), updates={totals: totals + pooled})(x=x)
+        np.testing.assert_array_equal(totals.numpy(), 1 + expected)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(2, "bool"), (3, "uint8"), (3, "float16"), (4, "float64")])
+def test_planes_are_woven_into_pixels(guarded, rng, channels, dtype):
+    planes, margins = gc.input("x", (channels, "h", "w"), dtype), [(1, 0), (2, 1), (0, 0)]
+    program = gc.compile((planes.moveaxis(0, 2), gc.pad(planes.moveaxis(0, 2), margins)), threads=2)
+    for shape in [(0, 5), (1, 1), (3, 16), (150, 333)]:
+        x = rng.integers(0, 3, (channels, *shape)).astype(dtype)
+        plain, padded = program(x=x)
+        np.testing.assert_array_equal(plain, np.moveaxis(x, 0, 2))
+        np.testing.assert_array_equal(padded, np.pad(np.moveaxis(x, 0, 2), margins))
+
+
+@pytest.mark.parametrize("bound", [0.0, -0.0, 6.0, -np.inf, np.nan])
+@pytest.mark.parametrize("pick", [gc.maximum, gc.minimum])
+def test_a_constant_bound_gives_the_bits_of_one_that_is_read(pick, bound):
+    x, other = gc.input("x", (8,)), gc.input("other", ())
+    values = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 6, 7, -1], "float32")
+    fixed, read = gc.compile((pick(x, bound), pick(x, other)))(x=values, other=np.float32(bound))
+    assert fixed.tobytes() == read.tobytes()
 
 
 def test_padding_that_meets_an_infinite_weight_gives_nan():
