@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import io
 import marshal
+import os
 import pickle
 import sys
 import time
@@ -38,13 +39,24 @@ _KNOWN_PACKAGES = {"graphc", "numpy", "ml_dtypes", "builtins", "functools", "pkg
 _INTERNED = Node, Op, Dim, Atom, np.dtype, type, FunctionType
 
 
+def _change_times() -> dict[str, float]:
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names)
+    with suppress(OSError):
+        return {path: os.stat(path).st_ctime for path in paths if path.endswith(".py")}
+    return {}
+
+
+# Old times alone prove nothing: a moved folder or link puts another release's old files in their place.
+_AT_IMPORT = _change_times()
+
+
 def _source_digest() -> str | None:
     """None unless the files are those that this process is running."""
-    digest, paths = hashlib.sha256(), sorted(_PACKAGE.rglob("*.py"))
+    digest = hashlib.sha256()
     with suppress(OSError):
-        for path in paths:
+        for path in map(Path, sorted(_AT_IMPORT)):
             digest.update(path.name.encode() + path.read_bytes())
-        if paths and all(path.stat().st_ctime < _BEFORE_IMPORT for path in paths):
+        if _AT_IMPORT and max(_AT_IMPORT.values()) < _BEFORE_IMPORT and _change_times() == _AT_IMPORT:
             return digest.hexdigest()
     return None
 
@@ -137,7 +149,7 @@ def _pickled(item: object, pickler: type[_Pickler] = _Pickler) -> bytes | None:
     stream = io.BytesIO()
     try:
         pickler(stream).dump(item)
-    except (pickle.PicklingError, RecursionError, TypeError, ValueError):
+    except (pickle.PicklingError, AttributeError, RecursionError, TypeError, ValueError):
         return None
     return stream.getvalue()
 

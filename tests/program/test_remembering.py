@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -180,18 +181,58 @@ def test_what_may_mean_something_else_in_another_process_is_never_stored(afresh,
     assert not list(tmp_path.iterdir())
 
 
-def test_entries_belong_to_the_source_that_a_process_is_running(tmp_path, monkeypatch):
-    (file := tmp_path / "rules.py").write_text("FACTOR = 2")
-    monkeypatch.setattr(remembered, "_PACKAGE", tmp_path)
+def test_an_answer_that_pickle_cannot_name_is_still_given(afresh):
+    class Local:
+        __module__ = "graphc"
+
+    assert remembered.remembered("a question", lambda: Local) is Local
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A link to the first of two releases."""
+    for release in "12":
+        (tmp_path / release).mkdir()
+        for name in ("rules.py", "more_rules.py"):
+            (tmp_path / release / name).write_text(f"FACTOR = {release}")
+        time.sleep(0.02)  # files' clocks are coarse
+    (link := tmp_path / "current").symlink_to("1")
+    monkeypatch.setattr(remembered, "_PACKAGE", link)
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+    return link
 
-    def answers(imported_after_the_edit, *fresh):
-        monkeypatch.setattr(
-            remembered, "_BEFORE_IMPORT", file.stat().st_ctime + imported_after_the_edit - 0.5
-        )
-        return [remembered.remembered("a question", lambda answer=answer: answer) for answer in fresh]
 
-    assert answers(True, 1, 2) == [1, 1]
-    file.write_text("FACTOR = 3")
-    assert answers(False, 3, 4) == [3, 4]
-    assert answers(True, 5, 6) == [5, 5]
+def answers(*fresh):
+    return [remembered.remembered("a question", lambda answer=answer: answer) for answer in fresh]
+
+
+def import_again(monkeypatch, seconds_ago=0):
+    monkeypatch.setattr(remembered, "_BEFORE_IMPORT", time.time() - seconds_ago)
+    monkeypatch.setattr(remembered, "_AT_IMPORT", remembered._change_times())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda package: (package / "rules.py").write_text("FACTOR = 3"),
+        lambda package: (package / "more_rules.py").unlink(),
+        lambda package: (package.unlink(), package.symlink_to("2")),
+    ],
+    ids=["edited", "deleted", "linked to another release"],
+)
+def test_entries_belong_to_the_source_that_a_process_is_running(package, change, monkeypatch):
+    import_again(monkeypatch)
+    assert answers(1, 2) == [1, 1]
+    change(package)
+    assert answers(3, 4) == [3, 4]
+    import_again(monkeypatch)
+    assert answers(5, 6) == [5, 5]
+
+
+def test_source_that_changed_during_the_import_or_is_missing_has_no_entries(package, monkeypatch):
+    import_again(monkeypatch, seconds_ago=60)
+    assert answers(1, 2) == [1, 2]
+    for file in package.iterdir():
+        file.rename(file.with_suffix(".pyc"))
+    import_again(monkeypatch)
+    assert answers(3, 4) == [3, 4]
