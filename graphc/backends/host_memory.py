@@ -94,18 +94,20 @@ class Pages:
     def __init__(self, nbytes: int) -> None:
         self._map = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
         self._next, self.left = -np.frombuffer(self._map, np.uint8).ctypes.data % HUGE_PAGE, nbytes
-        with suppress(OSError):  # the system may have none
-            self._map.madvise(mmap.MADV_HUGEPAGE, self._next, nbytes - nbytes % HUGE_PAGE)
+        self._advise(mmap.MADV_HUGEPAGE, self._next, nbytes - nbytes % HUGE_PAGE)
 
     def take(self, nbytes: int) -> Array:
         """The next bytes. Their pages go back to the system with their last view."""
-        memory, length = (
-            np.frombuffer(self._map, np.uint8, nbytes, self._next),
-            round_up(nbytes, mmap.PAGESIZE),
-        )
-        finalize(memory, self._map.madvise, mmap.MADV_DONTNEED, self._next, length).atexit = False
-        self._next, self.left = self._next + length, self.left - length
+        start, length = self._next, round_up(nbytes, mmap.PAGESIZE)
+        # First, or after Ctrl-C two arrays could share pages, which the end of either would clear.
+        self.left, self._next = self.left - length, start + length
+        memory = np.frombuffer(self._map, np.uint8, nbytes, start)
+        finalize(memory, self._advise, mmap.MADV_DONTNEED, start, length).atexit = False
         return memory
+
+    def _advise(self, advice: int, start: int, nbytes: int) -> None:
+        with suppress(OSError):  # the system may have no huge pages, or the process may have locked its own
+            self._map.madvise(advice, start, nbytes)
 
 
 class _Shared(threading.local):

@@ -1,5 +1,6 @@
 """What cannot fit is refused with the numbers, and what was used is given back."""
 
+import ctypes
 import gc as collector
 import os
 import subprocess
@@ -192,6 +193,31 @@ def test_a_dropped_weight_gives_back_its_pages_and_leaves_its_neighbours_whole()
     del arrays[1:]
     assert before - resident_bytes() > 4 * MIB
     assert (arrays[0] == 1).all() and (view == 3).all()
+
+
+def test_ctrl_c_while_a_weight_takes_its_pages_costs_no_later_weight_its_values(monkeypatch):
+    finalize = host_memory.finalize
+
+    def interrupted(*arguments):
+        finalize(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as traceback:
+        patch.setattr(host_memory, "finalize", interrupted)
+        host_memory.lasting(MIB, "a weight")
+    weight = host_memory.lasting(MIB, "a weight")
+    weight[:] = 1
+    del traceback  # a notebook keeps the last one, and so the first array
+    collector.collect()
+    assert weight.all()
+
+
+def test_locked_pages_are_dropped_without_complaint(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (complaints := []).append)
+    memory = host_memory.Pages(100).take(100)
+    assert ctypes.CDLL(None).mlock(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(100)) == 0
+    del memory
+    assert not complaints
 
 
 def test_dropped_programs_leave_no_formulas_behind():
