@@ -90,6 +90,8 @@ class Compiler:
             if not is_elsewhere:
                 return self._compiled(key, text, rewrite), True
             self._builders.build(sources, rewrite)
+            if disk_cache.read(key) is None:
+                self._builders.dismiss()
         return self._cached(key, text) or self._compiled(key, text, rewrite), True
 
     def _cached(self, key: str, text: str) -> cl.Program | None:

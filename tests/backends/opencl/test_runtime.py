@@ -1,6 +1,7 @@
 """What stays on the device, what a run costs the host, and what is built when."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -9,7 +10,7 @@ import pytest
 import graphc as gc
 from graphc import backends
 from graphc.backends.opencl import executable, index_width, memory
-from graphc.backends.opencl.builders import Builders
+from graphc.backends.opencl.builders import Builders, builders_for
 from graphc.backends.opencl.compiler import Compiler, Source
 from graphc.backends.opencl.launch import enqueue
 
@@ -52,17 +53,30 @@ def test_a_new_size_builds_nothing(layers, monkeypatch):
     assert not builds
 
 
-@pytest.mark.parametrize(("cache_mb", "built_here"), [("100", 0), ("0", 1)])
-def test_while_the_driver_is_busy_another_process_builds(cache_mb, built_here, monkeypatch, tmp_path):
+@pytest.mark.parametrize("trouble", [None, "no cache", "raise SystemExit(1)", "import time; time.sleep(600)"])
+def test_while_the_driver_is_busy_another_process_builds(trouble, monkeypatch, tmp_path):
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("GRAPHC_CACHE_MB", cache_mb)  # without a cache, its work is lost
+    if trouble == "no cache":
+        monkeypatch.setenv("GRAPHC_CACHE_MB", "0")
+    elif trouble:
+        monkeypatch.setattr("graphc.backends.opencl.builders._SCRIPT", trouble)
+        monkeypatch.setattr("graphc.backends.opencl.builders._PATIENCE", 0.2)
     device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "_compiled")
     builders = Builders(device.name, 1)
     compiler = Compiler(device.memory.context, device.hardware, builders)
     with builders.turn() as is_elsewhere:
         program, compiled = compiler.build([Source("nothing", "kernel void nothing() {}")])
     assert compiled and not is_elsewhere and program.kernel_names == "nothing"
-    assert len(compiles) == built_here
+    # After trouble, this process has built it, and starts no other.
+    assert (len(compiles), builders._free.qsize()) == ((1, 1) if trouble else (0, 2))
+
+
+def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    gpu = SimpleNamespace(capability=(9, 0), memory_bytes=80 << 30)
+    for path, count in (("/usr/bin/python3", 3), ("/usr/bin/uwsgi", 0), (None, 0)):
+        monkeypatch.setattr("sys.executable", path)
+        assert builders_for(gpu) == count
 
 
 def test_a_launch_that_the_driver_refuses_is_an_error():
