@@ -25,7 +25,7 @@ _WIDTH, _FACTOR, _MOST = 16, 10, 12
 _BATCH = f"batch_{secrets.token_hex()}"
 
 
-def _to_first_result(work: str, layers: int, device: str) -> None:
+def _to_first_result(work: str, layers: int, device: str, warm_up: bool = False) -> None:
     x = y = gc.input("x", (_BATCH, "seq", _WIDTH))
     updates = {}
     if work == "chain of ops":
@@ -39,12 +39,14 @@ def _to_first_result(work: str, layers: int, device: str) -> None:
         if work == "training":
             y = (y * y).mean()
             updates = gc.optim.AdamW(model.parameters()).updates(y)
-    gc.compile(y, device, updates=updates, threads=1)(x=np.ones((1, 3, _WIDTH)))
+    # One more argument renumbers the others. So later graphs share its kernels, but none of its nodes.
+    outputs = (gc.tensor(0.0), y) if warm_up else y
+    gc.compile(outputs, device, updates=updates, threads=1)(x=np.ones((1, 3, _WIDTH)))
 
 
 def _cost(work: str, layers: int, device: str, traced: bool) -> float:
     """CPU seconds, or MiB at the peak, beyond what the first compile in a process costs."""
-    _to_first_result(work, 3, device)
+    _to_first_result(work, 500 if work == "chain of ops" else 3, device, warm_up=True)
     start = time.process_time()
     if traced:
         tracemalloc.start()  # the resident size would hide a small compile in what the last one freed
@@ -59,7 +61,7 @@ def _in_a_new_process(*arguments: object) -> float:
 
 def bench(options: argparse.Namespace) -> None:
     works = {
-        "inference": 4 * options.layers,
+        "inference": max(4 * options.layers, 8),  # fewer would skip the disk cache, unlike the larger case
         "training": options.layers,
         "chain of ops": 500 * options.layers,
     }
@@ -67,8 +69,9 @@ def bench(options: argparse.Namespace) -> None:
     ratios = []
     for work, fewer in works.items():
         cases = [(work, layers, options.device) for layers in (fewer, _FACTOR * fewer)]
+        peaks = [_in_a_new_process(*case, True) for case in cases]  # first, since it compiles the kernels
         rounds = [[_in_a_new_process(*case, False) for case in cases] for _ in range(options.runs)]
-        costs = np.transpose([np.min(rounds, 0), [_in_a_new_process(*case, True) for case in cases]])
+        costs = np.transpose([np.min(rounds, 0), peaks])
         for (_, layers, _), (seconds, memory) in zip(cases, costs):
             table.add_row(work, f"{layers:,}", f"{seconds:.2f}", f"{memory:.1f}")
         ratios.append(costs[1] / costs[0])
