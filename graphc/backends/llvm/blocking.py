@@ -11,7 +11,7 @@ from graphc.symbolic import ceil_div, round_up
 
 SLAB = 288  # of the left side: rows times blocks of `DEPTH` words
 MOST_COLUMNS = 1024  # of a block whose sums outlast a slab
-STRIP = 128  # columns that are packed together
+STRIP = 128  # columns that are packed together; no fewer than a lone row multiplies at once
 # In multiply-adds.
 _PACKING_COST = 12  # or of fetching the left side from afar
 _STREAMING_COST = 2
@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
 class Sides(NamedTuple):
     tile: tuple[int, int]  # a block's rows and columns are multiples of these
     is_streamed: bool  # the right side needs no packing
-    run: int = 0  # the steps that each row adds to the cache, where rows overlap and so need no slabs
+    own_steps: int = 0  # those that each row adds to the cache, where rows overlap and so need no slabs
 
 
 def blocks_of(batch: int, rows: int, columns: int, height: int, breadth: int, piece: int) -> Blocks:
@@ -54,10 +54,10 @@ def _lengths(size: int, most: int, multiple: int, threads: int) -> list[int]:
 @lru_cache(maxsize=256)
 def quickest_blocks(batch: int, rows: int, depth: int, columns: int, threads: int, sides: Sides) -> Blocks:
     """Those with which the last thread should finish soonest."""
-    deep = max(ceil_div(sides.run or depth, DEPTH), 1)
+    deep = max(ceil_div(sides.own_steps or depth, DEPTH), 1)
 
     def is_one_slab(height: int) -> bool:
-        return bool(sides.run) or min(height, rows) * deep <= SLAB
+        return bool(sides.own_steps) or min(height, rows) * deep <= SLAB
 
     def piece_of(height: int, breadth: int, count: int) -> int:
         if not (1 < threads <= count and is_one_slab(height)):

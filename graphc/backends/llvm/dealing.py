@@ -4,26 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphc.backends.llvm.template import (
-    Partition,
-    Span,
-    Template,
-    block_of,
-    cost_of,
-)
-from graphc.schedule.kernels import (
-    Loops,
-    Serial,
-    Sort,
-    at_start,
-    extent,
-)
-from graphc.symbolic import (
-    Evaluator,
-    Size,
-    ceil_div,
-    round_up,
-)
+from graphc.backends.llvm.template import Partition, Span, Template, block_of, cost_of
+from graphc.schedule.kernels import Loops, Serial, Sort, at_start, extent
+from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
 _TASKS_FOR_EACH_THREAD = 4

@@ -31,7 +31,7 @@ class LeftSide:
 
     steps_in_a_word = 1
     rows_at_once: int | None = None  # a task's first row must be a multiple of this
-    run = 0  # of the image, where rows overlap in it: all that a row adds to the cache
+    own_steps = 0  # where rows overlap in an image, all that one adds to the cache
     stride: int  # from one row of a block to the next
 
     def __init__(self, template: Template, kernel: Product, scope: Scope, rows: Span) -> None:
@@ -41,13 +41,16 @@ class LeftSide:
     def block_steps(self) -> int:
         return DEPTH * self.steps_in_a_word
 
+    @property
+    def stride_in_words(self) -> int:
+        return self.stride // self.steps_in_a_word
+
     def layout(self, c_row: int) -> tuple[Strides | Runs, tuple[int, ...]]:
         """How the routines find its numbers, and the further arguments that they then take."""
-        a_row = self.stride // self.steps_in_a_word
         # One routine serves every stride, where there are registers for a pointer to each row.
         if self.template.host.has_row_pointers:
-            return Strides(None, 1, c_row), (a_row,)
-        return Strides(a_row, 1, c_row), ()
+            return Strides(None, 1, c_row), (self.stride_in_words,)
+        return Strides(self.stride_in_words, 1, c_row), ()
 
     def prepare(self, slab: Span) -> None:
         pass
@@ -111,9 +114,9 @@ class Windows(LeftSide):
         self, load: Node, run: int, template: Template, kernel: Product, scope: Scope, rows: Span
     ) -> None:
         super().__init__(template, kernel, scope, rows)
-        self._load, self._run, self._count = load, run, int(extent(kernel.inner)) // run
-        self.run, self._apart = int(kernel.inner[-1].extent), SLAB + 2 * self._LANES
-        self._table = template.scratch(dtypes.int64, self._count * self._apart)
+        self._load, self._run, self._runs = load, run, int(extent(kernel.inner)) // run
+        self.own_steps, self._apart = int(kernel.inner[-1].extent), SLAB + 2 * self._LANES
+        self._table = template.scratch(dtypes.int64, self._runs * self._apart)
         self.rows_at_once = math.lcm(self._LANES, template.host.tile_rows)
 
     def layout(self, c_row: int) -> tuple[Strides | Runs, tuple[int, ...]]:
@@ -123,7 +126,7 @@ class Windows(LeftSide):
         k, load, size = self.k, self._load, self._load.dtype.itemsize
         start = k.address_of(self.scope.buffers[load["slot"]])
         zeros = k.address_of(k.pure("zeros", dtype=load.dtype, lanes=1, pointer=True, nbytes=DEPTH * size))
-        with k.loop(0, self._count) as run:
+        with k.loop(0, self._runs) as run:
 
             def note(rows: Scope, at: Value) -> None:
                 address = k.select(

@@ -26,18 +26,8 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.schedule.kernels import (
-    Axes,
-    Loops,
-    Serial,
-    Sort,
-    extent,
-)
-from graphc.symbolic import (
-    at_most,
-    axis,
-    ceil_div,
-)
+from graphc.schedule.kernels import Axes, Loops, Serial, Sort, extent
+from graphc.symbolic import at_most, axis, ceil_div
 
 _SHORT = 64  # so few terms need no wider total
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns

@@ -11,7 +11,7 @@ from dataclasses import replace
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, STRIP, Blocks, Sides, blocks_of, quickest_blocks
 from graphc.backends.llvm.left_sides import left_side
-from graphc.backends.llvm.right_sides import RowMajor, right_side
+from graphc.backends.llvm.right_sides import MatrixWeight, RowMajor, right_side
 from graphc.backends.llvm.template import Lowered, Span, Template, block_of, cost_of, fetch_ahead, sweep
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -54,8 +54,8 @@ class _Product:
         self.left = left_side(template, kernel, scope.at_offset(kernel.batch, self.batch), self.rows)
         self.sums = template.scratch(dtype, SLAB * MOST_COLUMNS)
         self.right = right_side(self.left, self.batch)
-        whole_tiles = (self.rows.count + self.right.tile_rows - 1) // self.right.tile_rows
-        self.sums_for_a_column = k.select(self.right.is_lone, 1, whole_tiles * self.right.tile_rows)
+        # The sums lie panel by panel, and each panel has room for full tiles.
+        self.sums_for_a_column = k.select(self.right.is_lone, 1, self.right.tile_count * self.right.tile_rows)
         # Without the operands' formulas, more of the axes merge: a convolution's rows are one run.
         self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None))
         self.values = [store.value for store in self.epilogue.stores]
@@ -89,7 +89,7 @@ class _Product:
             extent(kernel.columns), self.width - 1
         )
         is_simple = (
-            not self.left.run
+            not self.left.own_steps
             and len(self.epilogue.columns) == 1
             and cost_of(walk(self.values)) <= _SHORT_EPILOGUE
         )
@@ -133,7 +133,7 @@ class _Product:
     def run(self) -> None:
         k, left, right, columns = self.k, self.left, self.right, self.columns
         depth = k.maximum(self.depth, 1)  # at least one round, so that an empty sum gives zeros
-        slab_steps = depth if left.run else k.index(SLAB) // self.rows.count * left.block_steps
+        slab_steps = depth if left.own_steps else k.index(SLAB) // self.rows.count * left.block_steps
         with right.in_use(), k.loop(0, depth, slab_steps) as start:
             slab = Span(self.kernel.inner, start, k.minimum(slab_steps, depth - start))
             with k.when(self.is_new_block):
@@ -152,17 +152,12 @@ def lower(template: Template, kernel: Product) -> Lowered:
     product = _Product(template, kernel)
     product.run()
     left, right, width = product.left, product.right, product.width
-    tile_rows, lanes = right.tile_rows, left.rows_at_once
-    rows_at_once = (
-        tile_rows
-        if lanes is None
-        else lanes
-        if tile_rows == template.host.tile_rows
-        else max(lanes, tile_rows)
-    )
+    rows_at_once = left.rows_at_once or right.tile_rows
+    if isinstance(right, MatrixWeight):  # a lower tile would take as long as a full one
+        rows_at_once = max(rows_at_once, right.tile_rows)
     wants_long_runs, may_be_lone = isinstance(right, RowMajor), right.may_be_lone
     extents = tuple(map(extent, kernel.axis_groups.values()))
-    run, steps_in_a_word = left.run, left.steps_in_a_word
+    own_steps, steps_in_a_word = left.own_steps, left.steps_in_a_word
 
     def partition(sizes: Evaluator, threads: int) -> Blocks:
         batches, m, steps, n = sizes.shape(extents)
@@ -176,6 +171,6 @@ def lower(template: Template, kernel: Product) -> Lowered:
         tile = (1, STREAMS * width) if is_lone else (rows_at_once, width)
         is_streamed = kernel.right is None and not (isinstance(kernel.layout, Codes) and m > 1)
         words = ceil_div(steps, steps_in_a_word)
-        return quickest_blocks(batches, m, words, n, threads, Sides(tile, is_streamed, run))
+        return quickest_blocks(batches, m, words, n, threads, Sides(tile, is_streamed, own_steps))
 
     return template.finish(partition)

@@ -43,8 +43,8 @@ class RightSide:
         self.template, self.kernel, self.k, self.host = left.template, left.kernel, left.k, left.template.host
         self.scope, self.batch, self.rows = left.scope, batch, left.rows
         self.width = self.host.panel_width(self.kernel.left.dtype)
-        self.a_row, self.tile_rows = left.stride // left.steps_in_a_word, self.host.tile_rows
-        self.strides, self._a_row = left.layout(self.width)
+        self.a_row, self.tile_rows = left.stride_in_words, self.host.tile_rows
+        self.strides, self._for_left = left.layout(self.width)
         self.may_be_lone = isinstance(self.strides, routines.Strides)
         rows = self.scope.size(extent(self.kernel.rows))
         self.is_lone = rows.equals(1) if self.may_be_lone else self.k.constant(False, dtypes.bool_)
@@ -56,6 +56,10 @@ class RightSide:
     @property
     def strip_columns(self) -> Value:
         return self.k.index(STRIP)
+
+    @property
+    def tile_count(self) -> Value:
+        return (self.rows.count + self.tile_rows - 1) // self.tile_rows
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -82,8 +86,7 @@ class RightSide:
     ) -> Panel:
         """What is `ahead` of `b` is fetched a little in every round, spread evenly over the tiles."""
         k, words = self.k, self._words(inner)
-        tiles = (self.rows.count + self.tile_rows - 1) // self.tile_rows
-        step = k.index(0) if ahead is None else k.index(routines.UNROLL * self.width) // tiles + 1
+        step = k.index(0) if ahead is None else k.index(routines.UNROLL * self.width) // self.tile_count + 1
         fetched = k.variable(k.index(0) if ahead is None else ahead)
 
         def multiply(a: Value, c: Value, height: Value) -> None:
@@ -102,7 +105,7 @@ class RightSide:
                         self._multiply_row(kind, shared, inner, columns, stride)
                 with k.when(~self.is_lone):
                     tile = routines.multiply_tile(self.host, kind, self.strides)
-                    k.call(tile, *shared, *self._a_row, height, fetched.get(), step)
+                    k.call(tile, *shared, *self._for_left, height, fetched.get(), step)
             fetched.set(fetched.get() + step * (words // routines.UNROLL))
 
         return Panel(multiply, b if kind == self.kernel.left.dtype else None)
@@ -258,7 +261,7 @@ class QuantisedWeight(Weight):
                     *operands,
                     count,
                     step,
-                    *self._a_row,
+                    *self._for_left,
                     height,
                     scales,
                 )

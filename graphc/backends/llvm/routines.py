@@ -19,6 +19,7 @@ from graphc.schedule.dots import Dots
 from graphc.schedule.panels import STREAMS
 
 UNROLL = 4
+_LOW = 4  # a last tile with fewer rows takes some from the one before
 
 # How a right side is stored: in a dtype, or in words for a dot product, as its left side then is.
 Kind = DType | Dots
@@ -69,7 +70,7 @@ def tiles(k: Builder, host: Host, rows: Value, start: Operand = 0) -> Iterator[t
         left, height = rows - first, k.index(1)
         for choice in _heights(host)[1:]:
             height = k.select(left >= choice, choice, height)
-        height = k.select((left > full) & (left < full + 4), full * 2 // 3, height)
+        height = k.select((left > full) & (left < full + _LOW), full * 2 // 3, height)
         yield first, height
         done.set(first + height)
         going.set(first + height < rows)
@@ -78,7 +79,7 @@ def tiles(k: Builder, host: Host, rows: Value, start: Operand = 0) -> Iterator[t
 def rows_in_whole_tiles(k: Builder, host: Host, rows: Value) -> Value:
     """How many of `tiles`' first rows are in tiles of the full height."""
     rest = rows % host.tile_rows
-    return k.maximum(rows - rest - k.select((rest > 0) & (rest < 4), k.index(host.tile_rows), 0), 0)
+    return k.maximum(rows - rest - k.select((rest > 0) & (rest < _LOW), k.index(host.tile_rows), 0), 0)
 
 
 def whole_tile(k: Builder, host: Host, a: Value, a_row: int, b: Value, depth: int) -> list[Value]:
@@ -132,11 +133,8 @@ class _Tile:
             return
         at = k.variable(k.index(0))
         with k.loop(0, self._depth, self._run) as done:
-            yield (
-                [k.as_pointer(k.load(a, at.get() + row), self.dtype) for row in range(height)],
-                done,
-                self._run,
-            )
+            lefts = [k.as_pointer(k.load(a, at.get() + row), self.dtype) for row in range(height)]
+            yield lefts, done, self._run
             at.set(at.get() + strides.apart)
 
     def any_height(
@@ -178,14 +176,12 @@ class _Tile:
         together = (
             UNROLL if self._host.is_x86 and not (self._dots and "pmadd" in self._dots.instruction) else 1
         )
-        cursor = fetch and k.variable(k.address_of(k.advance(panels[0], fetch[0])))
+        cursor = k.variable(k.address_of(k.advance(panels[0], fetch[0]))) if fetch else None
         with self._runs(a, height) as (lefts, done, depth):
             with k.loop(0, depth & -UNROLL, UNROLL) as first:
                 if fetch and cursor:
-                    parts, ahead = (
-                        max(1, 2 * self._width // line),
-                        k.as_pointer(cursor.get(), panels[0].dtype),
-                    )
+                    parts = max(1, 2 * self._width // line)
+                    ahead = k.as_pointer(cursor.get(), panels[0].dtype)
                     for part in range(parts):
                         k.statement("prefetch", ahead, fetch[1] * part // parts, level=2)
                     cursor.set(k.address_of(k.advance(ahead, fetch[1])))

@@ -2,7 +2,7 @@
 
 A kernel is `void kernel(i64* arguments, i64* bases, i64 task, i8* scratch, i64 previous)`. Its arguments are
 a base number and a byte offset for each buffer, then its dims, then whatever its template chooses at launch.
-`previous` is the task of this launch that last used this scratch, or -1.
+`previous` is the task of this launch that last used this scratch, or -1 where none is known.
 """
 
 from __future__ import annotations

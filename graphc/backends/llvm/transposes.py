@@ -6,34 +6,15 @@ from collections.abc import Sequence
 
 from graphc.backends.llvm.dealing import in_equal_parts
 from graphc.backends.llvm.packing import pack, row_major
-from graphc.backends.llvm.template import (
-    Lowered,
-    Template,
-    block_of,
-    contiguity,
-    cost_of,
-    steps,
-    sweep,
-)
+from graphc.backends.llvm.template import Lowered, Template, block_of, contiguity, cost_of, steps, sweep
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import fold_passes
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import (
-    ALWAYS,
-    Loops,
-    extent,
-    loads_in,
-)
-from graphc.symbolic import (
-    Dim,
-    axis,
-    ceil_div,
-    linear_in,
-    nominal,
-)
+from graphc.schedule.kernels import ALWAYS, Loops, extent, loads_in
+from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal
 
 _TURNED_TILE = 64
 _SMALL_EXPRESSION = 64  # additions, of which there is a copy for each channel
@@ -61,17 +42,17 @@ def _turned_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
     return None
 
 
-def _in_turned_tiles(template: Template, kernel: Loops, across: Dim, loads: Sequence[Node]) -> Lowered:
+def _in_turned_tiles(
+    template: Template, outside: Scope, kernel: Loops, across: Dim, loads: Sequence[Node]
+) -> Lowered:
     k, (*others, last) = template.k, [variable for variable in kernel.outer if variable != across]
     down, along = (
         axis(f"tile_{variable}", ceil_div(variable.extent, _TURNED_TILE)) for variable in (across, last)
     )
     tiles, lanes = (*others, down, along), template.host.lanes
-    own = block_of(
-        template.scope, tiles, template.scope.size(extent(tiles)), template.task, template.argument()
-    )
+    own = block_of(outside, tiles, outside.size(extent(tiles)), template.task, template.argument())
     blocks = [row_major(template, in_memory(load.dtype), _TURNED_TILE, _TURNED_TILE) for load in loads]
-    with steps(template.scope, own) as (scope, _):
+    with steps(outside, own) as (scope, _):
         rows, columns = (
             block_of(scope, (variable,), scope.size(variable.extent), scope.bound[tile], _TURNED_TILE)
             for variable, tile in ((across, down), (last, along))
@@ -105,8 +86,8 @@ def _interleaves(kernel: Loops) -> bool:
     return is_dense and is_small and contiguity(values, along) > contiguity(values, last)
 
 
-def _interleaved(template: Template, kernel: Loops, lanes: int) -> Lowered:
-    k, scope, (*pixels, last) = template.k, template.scope, kernel.outer
+def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
+    k, lanes, (*pixels, last) = template.k, template.host.lanes // 2, kernel.outer
     channels, count = int(last.extent), extent(tuple(pixels))
     own = block_of(scope, tuple(pixels), scope.size(count), template.task, template.argument())
     order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
@@ -136,7 +117,7 @@ def lower(template: Template, kernel: Loops) -> Lowered | None:
     """None if the kernel is not of this kind."""
     if extent(kernel.inner) != 1 or fold_passes(kernel):
         return None
-    template.scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
+    scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
     if turned := _turned_loads(kernel):
-        return _in_turned_tiles(template, kernel, *turned)
-    return _interleaved(template, kernel, template.host.lanes // 2) if _interleaves(kernel) else None
+        return _in_turned_tiles(template, scope, kernel, *turned)
+    return _interleaved(template, scope, kernel) if _interleaves(kernel) else None
