@@ -11,6 +11,7 @@ from graphc.backends.llvm import amx, jit, routines
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
 from graphc.backends.llvm.printer import Printer
+from graphc.codegen.builder import Builder
 from graphc.schedule.dots import Dots
 
 X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma,+avx512f,+avx512bw"
@@ -25,6 +26,7 @@ SPELT_OUT = [
     (Dots(gc.uint8, gc.int8, "spelt_out_bytes"), Dots(gc.bfloat16, gc.bfloat16, "spelt_out_halves")),
     (Dots(gc.int8, gc.int8, "spelt_out_signed"),),
 ]
+MATRIX_UNIT = tuple(dataclasses.replace(dots, words_at_once=amx.SIDE) for dots in SPELT_OUT[0])
 # Each instruction that this processor has, with those that it would fall back to.
 NATIVE = [this_host().dots[first:] for first in range(len(this_host().dots))]
 
@@ -43,9 +45,33 @@ def spelt_out(k, dots, a, b, total):
     return total
 
 
-@pytest.fixture(params=NATIVE + SPELT_OUT, ids=lambda choices: choices[0].instruction)
+def spelt_out_tile(instruction, a_row, c_row):
+    """Reads and writes all that the matrix unit would, whatever the tile's height."""
+    (dots,) = (dots for dots in MATRIX_UNIT if dots.instruction == instruction)
+    k, side = Builder(f"{instruction}_tile_{a_row}_{c_row}"), 2 * amx.SIDE
+    total_dtype = gc.float32 if dots.left == gc.bfloat16 else gc.int32
+    a, b, c = (k.parameter(dtype, pointer=True) for dtype in (gc.uint32, gc.uint32, total_dtype))
+    depth, add, *_ = [k.parameter(gc.int64) for _ in range(5)]
+    with k.loop(0, side) as row:
+        total = k.variable(k.constant(0, total_dtype, side))
+        with k.loop(0, depth, amx.SIDE) as first, k.loop(first, first + amx.SIDE) as step:
+            words = k.load(a, row * a_row + step), k.load(b, step * side, side)
+            total.set(spelt_out(k, dots, *words, total.get()))
+        routines.add_to(k, k.advance(c, row * c_row), {0: total}, add)
+    return k.function
+
+
+@pytest.fixture(
+    params=[*NATIVE, *SPELT_OUT, pytest.param(MATRIX_UNIT, id="spelt_out_tiles")],
+    ids=lambda choices: choices[0].instruction,
+)
 def choices(request, monkeypatch):
-    device = CpuDevice(dataclasses.replace(this_host(), dots=request.param))
+    host = this_host()
+    if request.param == MATRIX_UNIT:
+        host = dataclasses.replace(host, vector_bytes=64, tile_rows=12, tile_vectors=2)
+        monkeypatch.setattr(amx, "multiply_tile", spelt_out_tile)
+        monkeypatch.setattr(amx, "_run", lambda *_: None)
+    device = CpuDevice(dataclasses.replace(host, dots=request.param))
     monkeypatch.setattr("graphc.program.program.open_device", lambda name: device)
     monkeypatch.setattr("graphc.backends.checked.enabled", True)
     if request.param in SPELT_OUT:
@@ -113,6 +139,13 @@ def test_bfloat16_products_are_right_and_a_row_does_not_depend_on_the_others(cho
     np.testing.assert_array_equal(program(x=x[:1]), whole[:1])
 
 
+def test_sums_that_outlast_a_slab_are_kept_apart_where_the_last_tile_is_low(choices, rng):
+    weight, a = rng.integers(-128, 128, (12_000, 70), "int8"), rng.integers(0, 4, (29, 12_000), "uint8")
+    left = gc.input("a", a.shape, "uint8").astype("int32")
+    program = gc.compile(left @ gc.tensor(weight).astype("int32"), threads=1)
+    np.testing.assert_array_equal(program(a=a), a.astype("float64") @ weight)
+
+
 def test_a_narrow_convolution_is_right(choices, rng):
     image, weight = (
         rng.integers(0, 256, (2, 11, 8, 16), "uint8"),
@@ -133,7 +166,7 @@ def test_the_inner_loop_is_dot_products_without_spills(name, dots):
     host, uses_tiles = HOSTS[name], dots.words_at_once > 1
     strides = routines.Strides(None if host.has_row_pointers else 304, 1, host.panel_bytes // 4)
     routine = (
-        amx.multiply_tile(dots.instruction, 304, 1040)
+        amx.multiply_tile(dots.instruction, 304, 32)
         if uses_tiles
         else routines.multiply_tile(host, dots, strides)
     )

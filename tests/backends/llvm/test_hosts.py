@@ -277,6 +277,14 @@ def test_threads_that_trade_pieces_of_a_block_each_pack_its_rows(tiles, rng):
         np.testing.assert_array_equal(program(x=x[:, :rows]), x[:, :rows].T @ weight)
 
 
+def test_windows_have_the_same_bits_whoever_takes_their_pieces_and_whatever_the_batch(rng):
+    weight, x = (rng.standard_normal(shape, "float32") for shape in [(600, 32, 3, 3), (5, 13, 9, 32)])
+    y = gc.conv2d(gc.input("x", ("n", 13, 9, 32)).cumsum(-1).moveaxis(3, 1), weight, padding=1)
+    whole, shared = gc.compile(y, threads=1)(x=x), gc.compile(y, threads=5)
+    for first in (0, 1, 4, 2) * 3:
+        np.testing.assert_array_equal(shared(x=x[first:]), whole[first:])
+
+
 def test_a_softmax_is_right_whether_or_not_its_exponentials_are_kept(guarded, rng):
     program = gc.compile(gc.softmax(gc.input("x", ("m", "n"))))
     for n in (5, 2**15, 2**15 + 3):
