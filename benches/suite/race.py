@@ -12,6 +12,8 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 import graphc as gc
 from suite.peers import PEERS
 from suite.process import NoResult, Process
@@ -188,6 +190,7 @@ class Track:
                         closing(Process(entry.library, self._options, caches)) as new,
                     ):
                         form = new.ask("forms", row.work)[0]
+                        _free_some_pages()
                         prepared = new.ask("prepare", row.work, form)
                         call = min(new.ask("turn", row.work, form) for _ in range(2))
                         entry.seconds.append(max(prepared.to_result - call, prepared.to_program))
@@ -201,6 +204,12 @@ class Track:
         if entries[1].facts.get("compilations"):
             entries[1].retire("failed", "it compiled, though the cache was full")
         return entries
+
+
+def _free_some_pages() -> None:
+    """A virtual machine may have to ask its host for pages that have long been free, which takes five times
+    as long. Without this, a start that follows another would have the quick ones, and the first would not."""
+    np.ones(2**30, np.uint8)
 
 
 def _running(entries: list[Entry]) -> list[Entry]:
