@@ -76,7 +76,7 @@ def quickest_blocks(batch: int, rows: int, depth: int, columns: int, threads: in
         largest = min(block[0], rows) * min(block[1], columns) * down * across / (rows * columns)
         # Threads never keep quite in step, so one of them is likely to wait for part of a task.
         overhang = (
-            ceil_div(count, threads) - 1 + largest - count / threads + 0.3 * (threads > 1 and count > 1)
+            ceil_div(count, threads) - 1 + largest - count / threads + 0.15 * (threads > 1 and count > 1)
         )
         return each * (count / threads + overhang * max(piece_of(*block, count) / block[1], 0.1))
 

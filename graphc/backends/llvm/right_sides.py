@@ -222,6 +222,7 @@ class MatrixWeight(NarrowWeight):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.may_be_lone = False
         self.tile_rows, self.is_lone = 2 * amx.SIDE, self.k.constant(False, dtypes.bool_)
 
     @contextmanager

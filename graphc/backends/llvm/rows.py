@@ -109,12 +109,16 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     first_terms = [fold.inputs[0] for folds in passes[:1] for fold in folds]
     fits = row.size(last.extent) <= _KEPT
 
+    # Only the first pass reads memory, so the busiest of the later ones fetches the next row.
+    last_fold, storing = len(passes) - 1, len(passes)
+    busiest = last_fold if kept and last_fold else storing
+
     def meanwhile(number: int, scope: Scope) -> None:
-        """Only the first pass reads memory, so the later ones fetch what is needed next."""
-        if number and number == len(passes) - 1:
+        if number and number == last_fold:
             fetch_ahead(scope, [store.place for store in whole], last, 0)
-            fetch_ahead(scope, first_terms if kept else [], kernel.outer[-1], 1)
-        for term, memory in kept.items() if number == len(passes) - 1 else ():
+        if number == busiest:
+            fetch_ahead(scope, first_terms, kernel.outer[-1], 1)
+        for term, memory in kept.items() if number == last_fold else ():
             k.store(memory, k.select(fits, scope.bound[last], 0), scope.spread(term))
 
     def finish(scope: Scope, at: Value) -> None:
@@ -125,7 +129,7 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
                     value.set(scope.at().spread(term))
             scope.known[term] = value.get()
         scope.store(whole)
-        fetch_ahead(scope, [] if kept and len(passes) > 1 else first_terms, kernel.outer[-1], 1)
+        meanwhile(storing, scope)
 
     for number, folds in enumerate(passes):
         _fold_along([row], folds, kernel.inner, lanes, partial(meanwhile, number))
