@@ -21,8 +21,9 @@ from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, round_up, subs
 
 # Keys that are absorbed at once. It fixes the order of the sums, so it must not depend on sizes or threads.
 _KEYS = 192
-_MOST_QUERIES = 256  # of a task, which packs every key anew; twice as many narrow ones fit in the L2 cache
-_NARROW = 128  # numbers in a query and its totals
+# Each task packs every key anew, so it should have many queries.
+_FEW_QUERIES, _MOST_QUERIES = 256, 2048
+_ROOM = 1 << 18  # numbers, for a task's queries and their totals
 _TASK_WORK = 200_000  # multiply-adds below which a task is not worth handing to another thread
 
 
@@ -71,7 +72,7 @@ class _Attention:
         self.dtype = dtype = kernel.q.dtype
         self.lanes, self.width = template.host.panel_width(dtype), int(extent(kernel.width))
         self.each_query = self.width + sum(int(extent(axes)) for _, _, axes in kernel.pairs)
-        self.most_queries = most = _MOST_QUERIES * (2 if self.each_query <= _NARROW else 1)
+        self.most_queries = most = min(round_up(_ROOM // self.each_query + 1, _FEW_QUERIES), _MOST_QUERIES)
         self.pairs = [
             _Pair(
                 depth,
@@ -252,7 +253,11 @@ def lower(template: Template, kernel: Attention) -> Lowered:
         if not batches * queries:
             return 0, 1
         worthwhile = queries * keys * work_for_each_pair // _TASK_WORK
-        count = max(ceil_div(queries, most), min(ceil_div(4 * threads - 4, batches), worthwhile))
+        count = max(
+            ceil_div(queries, most),
+            min(ceil_div(4 * threads - 4, batches), worthwhile),
+            min(ceil_div(16 * threads - 16, batches), queries // _FEW_QUERIES),
+        )
         length = round_up(ceil_div(queries, count), lanes)
         return batches * ceil_div(queries, length), length
 

@@ -62,6 +62,15 @@ def test_attention_is_right_across_every_block_edge(tiles, rng):
         assert close(expected, program(dict(zip("qkv", values)), mask=mask))
 
 
+@pytest.mark.parametrize("width", [8, 600])
+def test_more_queries_than_one_task_holds_stay_within_their_scratch(guarded, rng, width):
+    q, k = (rng.standard_normal((rows, width), "float32") for rows in (2 * 2048, 5))
+    keys = gc.input("k", k.shape)
+    program = gc.compile(gc.attention(gc.input("q", ("n", width)), keys, keys), threads=1)
+    wide_q, wide_k = torch.tensor(q).double(), torch.tensor(k).double()
+    assert close(torch.nn.functional.scaled_dot_product_attention(wide_q, wide_k, wide_k), program(q=q, k=k))
+
+
 def test_the_gradients_of_attention_are_right_across_every_block_edge(tiles, rng):
     q, k, v = gc.input("q", (2, "n", 24)), gc.input("k", (2, "m", 24)), gc.input("v", (2, "m", 40))
     y = gc.attention(q, k, v, gc.input("bias", ("n", "m")), causal=True)
