@@ -174,8 +174,9 @@ def test_a_deep_graph_comes_back_as_the_same_nodes():
     assert [node.origin for node in walk(graph.roots)] == origins
 
 
-@pytest.mark.parametrize("stranger", [model, lambda: 1, Op("tanh"), object(), Path()])
-def test_what_may_mean_something_else_in_another_process_is_never_stored(afresh, tmp_path, stranger):
+@pytest.mark.parametrize("make", [lambda: model, lambda: lambda: 1, lambda: Op("tanh"), object, Path])
+def test_what_may_mean_something_else_in_another_process_is_never_stored(afresh, tmp_path, make):
+    stranger = make()  # only now, since another test counts the ops that exist
     assert [remembered.remembered(stranger, lambda answer=answer: answer) for answer in (1, 2)] == [1, 2]
     assert remembered.remembered("a question", lambda: stranger) is stranger
     assert not list(tmp_path.iterdir())

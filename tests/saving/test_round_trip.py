@@ -43,6 +43,7 @@ def reloaded(path):
 
 
 def test_every_op_has_an_entry_or_a_reason_to_have_none():
+    collector.collect()
     late = [
         vars(module).values()
         for name, module in sys.modules.items()
