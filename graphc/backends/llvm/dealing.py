@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphc.backends.llvm.template import Partition, Span, Template, block_of, cost_of
-from graphc.schedule.kernels import Loops, Serial, Sort, at_start, extent
+from graphc.schedule.kernels import Axes, Loops, Serial, Sort, at_start, extent
 from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
@@ -32,6 +32,12 @@ def in_equal_parts(
     return partition
 
 
+def own_part(template: Template, axes: Axes) -> Span:
+    """The running task's steps through `axes`, which `in_equal_parts` deals out."""
+    scope = template.scope
+    return block_of(scope, axes, scope.size(extent(axes)), template.task, template.argument())
+
+
 def own_rows(
     template: Template,
     kernel: Loops | Serial | Sort,
@@ -39,8 +45,7 @@ def own_rows(
     for_each_thread: int = _TASKS_FOR_EACH_THREAD,
 ) -> tuple[Span, Partition]:
     """The outer indices of the running task, and how they are dealt out."""
-    scope, count, run = template.scope, extent(kernel.outer), kernel.outer[-1].extent
-    rows = block_of(scope, kernel.outer, scope.size(count), template.task, template.argument())
+    rows, run = own_part(template, kernel.outer), kernel.outer[-1].extent
     if multiple > 1 and len(kernel.outer) > 1 and isinstance(run, int) and 0 < run <= SHORT_RUN:
         rows, multiple = replace(rows, whole_runs=True), run
-    return rows, in_equal_parts(kernel, count, multiple, for_each_thread)
+    return rows, in_equal_parts(kernel, extent(kernel.outer), multiple, for_each_thread)

@@ -155,12 +155,14 @@ def _load_in_place(kernel: Product, host: Host) -> Node | None:
     if not load or len(load.inputs) > 1 or isinstance(kernel.layout, Dots) or not host.has_row_pointers:
         return None
     stride, step = (linear_in(load["offset"], axes[-1]) for axes in (kernel.rows, kernel.inner))
+    if step != 1 or not isinstance(stride, int):
+        return None
     # Rows that are whole pages apart crowd into a few of the caches' sets, unless a slab spans most of a
     # page, as it does before a weight.
     period = _PAGE * (2 if kernel.right is None else 1)
-    spreads = isinstance(stride, int) and (stride * load.dtype.itemsize % period or not stride)
+    spreads = stride * load.dtype.itemsize % period or not stride
     is_read_once = at_most(extent(kernel.columns), host.panel_width(load.dtype))
-    return load if step == 1 and isinstance(stride, int) and (spreads or is_read_once) else None
+    return load if spreads or is_read_once else None
 
 
 def _run_of(kernel: Product, load: Node) -> int | None:

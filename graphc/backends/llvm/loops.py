@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.backends.llvm import stencils, transposes
-from graphc.backends.llvm.dealing import SHORT_RUN, in_equal_parts, own_rows
+from graphc.backends.llvm.dealing import SHORT_RUN, in_equal_parts, own_part, own_rows
 from graphc.backends.llvm.rows import reduce_rows
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
     Template,
-    block_of,
     contiguity,
     fetch_ahead,
     is_whole_vectors,
@@ -65,7 +64,7 @@ def _reduce_row(row: Scope, kernel: Loops) -> None:
 def _in_pairs(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
     pairs = (*leading, axis("pair", ceil_div(across.extent, 2)))
-    own = block_of(scope, pairs, scope.size(extent(pairs)), template.task, template.argument())
+    own = own_part(template, pairs)
     with steps(scope, own) as (outside, _):
         first, width = 2 * outside.bound[pairs[-1]], scope.size(across.extent)
         whole = scope.size(last.extent // lanes * lanes)

@@ -39,13 +39,15 @@ _Call = tuple[Value, Value, Value, Value, Value]
 class RightSide:
     """One that is worked out and packed as the product goes. A `panel` has more columns for a lone row."""
 
+    has_lone_routine = True
+
     def __init__(self, left: LeftSide, batch: Value) -> None:
         self.template, self.kernel, self.k, self.host = left.template, left.kernel, left.k, left.template.host
         self.scope, self.batch, self.rows = left.scope, batch, left.rows
         self.width = self.host.panel_width(self.kernel.left.dtype)
         self.a_row, self.tile_rows = left.stride_in_words, self.host.tile_rows
         self.strides, self._for_left = left.layout(self.width)
-        self.may_be_lone = isinstance(self.strides, routines.Strides)
+        self.may_be_lone = self.has_lone_routine and isinstance(self.strides, routines.Strides)
         rows = self.scope.size(extent(self.kernel.rows))
         self.is_lone = rows.equals(1) if self.may_be_lone else self.k.constant(False, dtypes.bool_)
 
@@ -220,10 +222,11 @@ class NarrowWeight(Weight):
 class MatrixWeight(NarrowWeight):
     """For the matrix unit, whose tiles are always whole."""
 
+    has_lone_routine = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.may_be_lone = False
-        self.tile_rows, self.is_lone = 2 * amx.SIDE, self.k.constant(False, dtypes.bool_)
+        self.tile_rows = 2 * amx.SIDE
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

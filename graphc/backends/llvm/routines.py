@@ -57,6 +57,11 @@ def dot(k: Builder, dots: Dots, a: Value, b: Value, total: Value) -> Value:
     return k.pure("intrinsic", total, left, right, dtype=total.dtype, lanes=total.lanes, name=name)
 
 
+def _unrolled(host: Host, dots: Dots | None) -> int:
+    """Steps written out. Where LLVM would regroup additions or, on Arm, load early, more than one spill."""
+    return UNROLL if host.is_x86 and not (dots and "pmadd" in dots.instruction) else 1
+
+
 def _heights(host: Host) -> list[int]:
     return sorted({host.tile_rows, *(height for height in (8, 6, 5, 4, 3, 2, 1) if height < host.tile_rows)})
 
@@ -84,7 +89,7 @@ def rows_in_whole_tiles(k: Builder, host: Host, rows: Value) -> Value:
 
 def whole_tile(k: Builder, host: Host, a: Value, a_row: int, b: Value, depth: int) -> list[Value]:
     """The rows of a tile, left in registers, with the bits that `multiply_tile` would give them."""
-    width, together = host.panel_width(b.dtype), math.gcd(depth, UNROLL if host.is_x86 else 1)
+    width, together = host.panel_width(b.dtype), math.gcd(depth, _unrolled(host, None))
     sums = [k.variable(k.constant(0, b.dtype, width)) for _ in range(host.tile_rows)]
     with k.loop(0, depth, together) as first:
         for step in range(together):
@@ -172,10 +177,7 @@ class _Tile:
         for row in range(height) if fetch else ():
             for at in range(0, self._width, LINE // self.dtype.itemsize):
                 k.statement("prefetch", c, k.index(row * strides.c_row + at), level=1)
-        # Unrolled, LLVM regroups the additions of whole numbers, or on Arm loads early, and so spills.
-        together = (
-            UNROLL if self._host.is_x86 and not (self._dots and "pmadd" in self._dots.instruction) else 1
-        )
+        together = _unrolled(self._host, self._dots)
         cursor = k.variable(k.address_of(k.advance(panels[0], fetch[0]))) if fetch else None
         with self._runs(a, height) as (lefts, done, depth):
             with k.loop(0, depth & -UNROLL, UNROLL) as first:

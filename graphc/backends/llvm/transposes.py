@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphc.backends.llvm.dealing import in_equal_parts
+from graphc.backends.llvm.dealing import in_equal_parts, own_part
 from graphc.backends.llvm.packing import pack, row_major
 from graphc.backends.llvm.template import Lowered, Template, block_of, contiguity, cost_of, steps, sweep
 from graphc.codegen.conversions import in_memory
@@ -50,7 +50,7 @@ def _in_turned_tiles(
         axis(f"tile_{variable}", ceil_div(variable.extent, _TURNED_TILE)) for variable in (across, last)
     )
     tiles, lanes = (*others, down, along), template.host.lanes
-    own = block_of(outside, tiles, outside.size(extent(tiles)), template.task, template.argument())
+    own = own_part(template, tiles)
     blocks = [row_major(template, in_memory(load.dtype), _TURNED_TILE, _TURNED_TILE) for load in loads]
     with steps(outside, own) as (scope, _):
         rows, columns = (
@@ -89,7 +89,7 @@ def _interleaves(kernel: Loops) -> bool:
 def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
     k, lanes, (*pixels, last) = template.k, template.host.lanes // 2, kernel.outer
     channels, count = int(last.extent), extent(tuple(pixels))
-    own = block_of(scope, tuple(pixels), scope.size(count), template.task, template.argument())
+    own = own_part(template, tuple(pixels))
     order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
 
     def woven(planes: Sequence[Value]) -> Value:
