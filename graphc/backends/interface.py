@@ -50,19 +50,15 @@ class SizedRun(Protocol):
     ) -> Outcome:
         """Run, and wait once. Arguments come from `fed`, by number, or else from `held`."""
 
+    def prepare(self, held: Any) -> list[Any]:
+        """The outputs of a run without inputs, which later runs read again and again. It need not wait."""
+
 
 class Repeatable(SizedRun, Protocol):
     """One whose runs may be so short that the Python around them counts."""
 
     def repeat(self, held: Any, fed: Mapping[int, Any]) -> list[Any] | None:
         """The outputs of a run without updates or checks; or None, to ask for an ordinary run."""
-
-
-class Preparing(SizedRun, Protocol):
-    """One whose device has a better place for weights than for results."""
-
-    def prepare(self, held: Any) -> list[Any]:
-        """The outputs of a run without inputs, which later runs will read again and again."""
 
 
 class Executable(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphc.backends import host_memory
 from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
 from graphc.ir.elementwise import Elementwise
@@ -60,6 +61,13 @@ class _Interpretation:
     ) -> Outcome:
         if timings is not None:
             raise UsageError("profile: the reference device runs no kernels; use 'cpu' or 'opencl'")
+        SYNCS.count += 1
+        return self._interpret(held, fed, pause)
+
+    def prepare(self, held: Sequence[Array]) -> list[Array]:
+        return self._interpret(held, {}, None).outputs
+
+    def _interpret(self, held: Sequence[Array], fed: Mapping[int, Array], pause: Pause | None) -> Outcome:
         host_memory.require(self._peak, f"the run{self.sizes.place}")
         values: dict[Node, Array] = {}
         with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
 from graphc.backends.interface import Timing
+from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
 from graphc.program.definition import define
 from graphc.program.options import check_threads, chosen
@@ -88,8 +89,9 @@ class Program:
                     f"a program takes its inputs by name, as keywords or a dict; they are {self.inputs}"
                 )
             named = {**values, **named}
+        before = SYNCS.count
         results = self._runner.run(named, **options)
-        self.stats.syncs = 1
+        self.stats.syncs = SYNCS.count - before
         return results
 
     def __call__(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:

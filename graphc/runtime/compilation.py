@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, cast
 from weakref import ref
 
-from graphc.backends.interface import Device, Executable, Preparing, Rememberable
+from graphc.backends.interface import Device, Executable, Rememberable
 from graphc.ir.graph import Graph, walk
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
@@ -105,12 +105,7 @@ class Compilation:
         kept_versions, buffer = derived.pop(self.recipe, (None, None))
         if kept_versions != versions:
             held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
-            sized = self.executable.at(Evaluator({}), threads)
-            (buffer,) = (
-                cast(Preparing, sized).prepare(held)
-                if hasattr(sized, "prepare")
-                else sized.run(held, {}, fetch=False).outputs
-            )
+            (buffer,) = self.executable.at(Evaluator({}), threads).prepare(held)
         derived[self.recipe] = versions, buffer
         for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves
             derived.pop(stale, None)

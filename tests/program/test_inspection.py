@@ -30,6 +30,21 @@ def test_stats_count_launches_and_one_sync(compiled_device, options, kernels, rn
     assert program.stats.syncs == 1
 
 
+def test_preparing_weights_adds_no_sync(device):
+    program = gc.compile(
+        gc.input("x", ("rows", 64)) @ gc.exp(gc.tensor(np.ones((64, 64), "float32"))), device
+    )
+    program(x=np.ones((3, 64), "float32"))
+    assert program.stats.syncs == 1
+
+
+def test_stats_count_the_wait_for_an_input_beyond_the_pinned_memory():
+    program = gc.compile(gc.input("x", ("n",), "uint8")[:4], "opencl")
+    for size, syncs in [(10, 1), (141_000_000, 2), (10, 1)]:
+        program(x=np.zeros(size, "uint8"))
+        assert program.stats.syncs == syncs
+
+
 def test_a_rule_is_reported_and_can_be_disabled_by_that_name():
     y = gc.input("x", (2, 3)).T.T + 1
 

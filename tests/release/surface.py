@@ -20,8 +20,8 @@ MODULES = ["", ".nn", ".optim", ".optim.lr_scheduler", ".random", ".testing", ".
 MODULES += [".distributed"]
 # Documented, though in no `__all__`.
 OTHER_NAMES = [
-    "graphc.__version__", "graphc.cli.main", "graphc.backends.describe_devices", "llama.load", "llama.Decoder",
-    "llama.DEFAULT_MODEL", "llama.FILES", "model_files.model_folder",
+    "graphc.__version__", "graphc.cli.main", "graphc.backends.describe_devices", "llama.load",
+    "llama.Decoder", "llama.DEFAULT_MODEL", "llama.FILES", "model_files.model_folder",
 ]  # fmt: skip
 SCRIPTS = ["embed", "generate", "train_digits", "train_gpt"]
 _PLUMBING = {"node", "storage", "__init__", "__post_init__", "__replace__", "__setattr__", "__delattr__"}

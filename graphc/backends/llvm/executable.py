@@ -16,6 +16,7 @@ from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of,
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import MOST_THREADS, the_pool, usable_cores
 from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
+from graphc.backends.syncs import SYNCS
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import NO_FAULT
 from graphc.schedule.buffers import Buffer, Home
@@ -93,6 +94,7 @@ class SizedTable:
         pause: Pause | None = None,
     ) -> Outcome:
         executable, (template, kept) = self._executable, held
+        SYNCS.count += 1  # for the worker threads
         if checked.enabled and timings is None:
             return checked.run(executable.plan, self._sizes, HOST, kept, fed, fetch, self._trial, pause)
         arena, results = self._allocate()

@@ -20,6 +20,7 @@ from graphc.backends.opencl.index_width import NARROW_LIMIT, is_narrow
 from graphc.backends.opencl.launch import enqueue
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
 from graphc.backends.opencl.routines import Routines
+from graphc.backends.syncs import SYNCS
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
 from graphc.schedule.buffers import Buffer, Home
@@ -125,12 +126,10 @@ class SizedCalls:
         checks, table = executable.checks, executable.plan.table
         if checked.enabled and timings is None:
             return checked.run(executable.plan, self._sizes, memory, held, fed, fetch, self._trial, pause)
-        arguments: list[Any] = [fed.get(number) or held[number] for number in executable.arguments.read]
         with memory.turn(for_a_run=True):
-            fetched_bytes = sum(self._result_bytes[: len(table.outputs)]) if fetch else 0
-            arena = memory.arena(self._slots, sum(self._result_bytes), fetched_bytes, self._what)
-            results, slots = [memory.allocate(*result) for result in self._results], len(table.slots)
-            executable.arguments.set(self._works, [*results, *arena[:slots], *arguments], arena[slots:])
+            results = self._set_arguments(
+                held, fed, sum(self._result_bytes[: len(table.outputs)]) if fetch else 0
+            )
             if timings is not None:
                 timings += self._run_timed()
             elif self._stops:
@@ -149,6 +148,28 @@ class SizedCalls:
         ]
         return Outcome(fetched, updates, [] if found is None else found[:, 0].tolist())
 
+    def prepare(self, held: Held) -> list[DeviceArray]:
+        """The queue runs in order, so nothing need wait for these."""
+        if checked.enabled:
+            return self.run(held, {}, fetch=False).outputs
+        with self._memory.turn(for_a_run=True):
+            results = self._set_arguments(held, {}, 0)
+            self._enqueue(0, len(self._works))
+        return results
+
+    def _set_arguments(
+        self, held: Held, fed: Mapping[int, DeviceArray], fetched_bytes: int
+    ) -> list[DeviceArray]:
+        executable, memory = self._executable, self._memory
+        arguments: list[Any] = [fed.get(number) or held[number] for number in executable.arguments.read]
+        arena = memory.arena(self._slots, sum(self._result_bytes), fetched_bytes, self._what)
+        results, slots = (
+            [memory.allocate(*result) for result in self._results],
+            len(executable.plan.table.slots),
+        )
+        executable.arguments.set(self._works, [*results, *arena[:slots], *arguments], arena[slots:])
+        return results
+
     def _enqueue(self, first: int, stop: int) -> None:
         enqueue(self._memory.queue, chain.from_iterable(self._executable.arguments.steps[first:stop]))
 
@@ -161,6 +182,7 @@ class SizedCalls:
                 marker = cl.enqueue_marker(queue)
                 queue.flush()
                 if earlier:
+                    SYNCS.count += 1
                     earlier.wait()
                 if pause:
                     pause()

@@ -21,6 +21,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from graphc.backends import host_memory
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.sweeper import SWEEPER, TRIFLE
+from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
@@ -199,6 +200,7 @@ class DeviceMemory:
         return array
 
     def wait(self) -> None:
+        SYNCS.count += 1
         self.queue.finish()
         while self._arrivals:
             array, staged = self._arrivals.pop()
