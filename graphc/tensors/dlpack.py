@@ -14,6 +14,9 @@ _UNSIGNED, _BFLOAT = 1, 4
 # Where each kind of capsule keeps its element type's code, in bytes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
+# PyTorch may negate or zero a tensor by a flag alone, which DLPack does not carry.
+_LAZY_FLAGS = ("is_neg", "_is_zerotensor")
+
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -37,8 +40,10 @@ class _Relabelled:
         return capsule
 
 
-def read(source: object) -> Array:
-    """Another library's tensor as an array, without a copy."""
+def read(source: Any) -> Array:
+    """Another library's tensor as an array, without a copy where its memory holds its values."""
+    if any(getattr(source, flag, bool)() for flag in _LAZY_FLAGS):
+        source = source.clone()
     relabelled = _Relabelled(source)
     array = np.from_dlpack(relabelled)
     return array.view(dtypes.bfloat16) if relabelled.is_bfloat else array

@@ -97,6 +97,17 @@ def test_dlpack_goes_both_ways(dtype):
     assert (back.dtype, back.tolist()) == (original.dtype, original.T.tolist())
 
 
+def test_a_torch_tensor_whose_value_lies_in_a_flag_gives_that_value():
+    leaf = torch.ones(2, requires_grad=True)
+    (zeros,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    negated = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    assert (negated.is_neg(), zeros._is_zerotensor()) == (True, True)
+    x = gc.input("x", (2,))
+    for lazy, expected in ((negated, [-2, 4]), (zeros, [0, 0])):
+        found = gc.tensor(lazy), gc.zeros(2) + lazy, gc.compile(x * 1)(x=lazy), x.set(lazy)
+        assert [values.tolist() for values in found] == [expected] * 4
+
+
 def test_numpy_reads_a_tensor_through_dlpack():
     assert np.from_dlpack(gc.arange(3) * 2).tolist() == [0, 2, 4]
 
