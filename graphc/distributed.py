@@ -31,7 +31,7 @@ from graphc.optim.gradients import as_weight, trainable
 from graphc.program.program import Program
 from graphc.tensors import Tensor, creation
 from graphc.tensors.operands import Operand
-from graphc.tensors.random import keys
+from graphc.tensors.random import branch, keys
 
 __all__ = ["DataParallel", "World", "init"]
 
@@ -225,12 +225,8 @@ class DataParallel:
 
     def _run_locally(self, values: Mapping[str, Any]) -> tuple[Array, Array, Mapping[str, Array]]:
         """With a random sequence of this rank's own, so that no two ranks drop the same units."""
-        seed, drawn = keys.state
-        keys.state = (keys.draw() + self._world.rank) % 2**64, 0
-        try:
+        with branch(self._world.rank):
             return self._local(values)  # type: ignore[no-any-return]
-        finally:
-            keys.state = seed, drawn
 
     def _step_together(self, values: Mapping[str, Any]) -> float:
         world = self._world

@@ -40,6 +40,10 @@ class Description:
 class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 
+    @property
+    def workspace_bytes(self) -> int:
+        """The kernels' scratch memory, which a run takes on top of its plan's arena and results."""
+
     def run(
         self,
         held: Any,

@@ -31,9 +31,13 @@ def _steps(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
 
 
 class _Interpretation:
-    def __init__(self, graph: Graph, steps: list[tuple[Node, list[Node]]], sizes: Evaluator) -> None:
-        self.graph, self.steps, self.sizes = graph, steps, sizes
+    def __init__(self, plan: Plan, steps: list[tuple[Node, list[Node]]], sizes: Evaluator) -> None:
+        self._plan, self.graph, self.steps, self.sizes = plan, plan.graph, steps, sizes
         self._peak = self._peak_bytes()
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(self._peak - self.sizes(self._plan.peak_memory), 0)
 
     def _peak_bytes(self) -> int:
         """An estimate. NumPy makes temporaries, and sums are worked out in 64 bits."""
@@ -90,14 +94,14 @@ class _Interpretation:
 class _Interpreter:
     compiled = False
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._steps = graph, list(_steps(graph))
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._steps = plan, list(_steps(plan.graph))
 
     def hold(self, buffers: Sequence[Array | None]) -> Sequence[Array | None]:
         return buffers
 
     def at(self, sizes: Evaluator, threads: int | None) -> _Interpretation:
-        return _Interpretation(self._graph, self._steps, sizes)
+        return _Interpretation(self._plan, self._steps, sizes)
 
     def source(self, launch: int) -> str:
         return "(interpreted by NumPy)"
@@ -109,4 +113,4 @@ class ReferenceDevice:
     memory = HOST
 
     def build(self, plan: Plan) -> _Interpreter:
-        return _Interpreter(plan.graph)
+        return _Interpreter(plan)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from graphc.backends.interface import Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
 from graphc.program.definition import define
+from graphc.program.memory import MemoryUse, memory_use
 from graphc.program.options import check_threads, chosen
 from graphc.program.rules import UserRule, apply_rules
 from graphc.report import explain, page, profile
@@ -74,7 +75,7 @@ class Program:
 
     @property
     def inputs(self) -> list[str]:
-        """The names of the inputs."""
+        """The names of the inputs, in the order in which they were made."""
         return list(self._runner.inputs)
 
     @property
@@ -109,15 +110,33 @@ class Program:
             leaf_of(Contents(buffer, memory)) for buffer in self._results(values, named, fetch=False)
         )
 
-    def peak_memory(self, values: Mapping[str, int] | None = None, /, **named: int) -> Size:
-        """Bytes of intermediates and outputs, without running. Dims that are left out stay in the formula."""
+    def _given_dims(
+        self, caller: str, values: Mapping[str, int] | None, named: dict[str, int]
+    ) -> dict[str, int]:
         if not isinstance(values, Mapping | None):
-            raise UsageError(f"peak_memory takes dims by name, as keywords or a dict; they are {self.dims}")
+            raise UsageError(f"{caller} takes dims by name, as keywords or a dict; they are {self.dims}")
         given = {str(name): size for name, size in {**(values or {}), **named}.items()}
         if unknown := sorted(given.keys() - self._runner.trace.dims):
-            raise UsageError(f"peak_memory: the program has no dim {unknown[0]!r}; its dims are {self.dims}")
-        sizes: dict[Any, Size] = {dim(name): dim_value(name, size) for name, size in given.items()}
+            raise UsageError(f"{caller}: the program has no dim {unknown[0]!r}; its dims are {self.dims}")
+        return {name: dim_value(name, size) for name, size in given.items()}
+
+    def peak_memory(self, values: Mapping[str, int] | None = None, /, **named: int) -> Size:
+        """Bytes of intermediates and outputs, without running. Dims that are left out stay in the formula."""
+        given = self._given_dims("peak_memory", values, named)
+        sizes: dict[Any, Size] = {dim(name): size for name, size in given.items()}
         return substitute(self._runner.compilation.plan.peak_memory, sizes)
+
+    def memory(self, values: Mapping[str, int] | None = None, /, **named: int) -> MemoryUse:
+        """All the bytes that a run at these dims holds on the device, without running.
+
+        The record has `weights`, `state`, `inputs`, `outputs`, `arena`, `workspaces` and their `total`.
+        """
+        given = self._given_dims("memory", values, named)
+        if missing := sorted(self._runner.trace.dims - given.keys()):
+            raise UsageError(
+                f"memory: give every dim a size, as in memory({missing[0]}=...); they are {self.dims}"
+            )
+        return memory_use(self._runner, given, self._threads)
 
     def explain(self, *, source: int | None = None, html: str | os.PathLike[str] | None = None) -> str:
         """The kernels, what each fused, the rules that fired and the memory; or one kernel's `source`.
@@ -156,6 +175,12 @@ class Program:
         from graphc.program import saving  # which builds programs
 
         saving.save(self, path)
+
+    def __reduce__(self) -> tuple[Callable[..., Program], tuple[Any, ...]]:
+        """Pickling and copying keep what `save` keeps, and the device."""
+        from graphc.program import pickling  # which builds programs
+
+        return pickling.reduced(self)
 
     def __repr__(self) -> str:
         return f"Program(device={self.device!r}, inputs={self.inputs}, dims={self.dims})"

@@ -91,6 +91,10 @@ class Compilation:
         unreported, self._unreported = self._unreported, False
         return unreported
 
+    @property
+    def prepared_bytes(self) -> int:
+        return sum(int(step.recipe.graph.outputs[0].nbytes) for step, _ in self._preparations)
+
     def prepared(self, contents: Sequence[Contents | None], threads: int | None) -> list[Any]:
         """The further arguments that this reads, made from the frozen arguments' `contents`."""
         return [

@@ -41,11 +41,6 @@ def _is_plain(value: object, dtype: DType) -> TypeGuard[Array]:
     )
 
 
-# A call that only handed arrays to the kernels: the write that it holds for, each input's name, number,
-# shape and dtype, what ran, and its other arguments.
-_Repeat = tuple[object, list[tuple[str, int, tuple[int, ...], DType]], Repeatable, Any]
-
-
 class _Held:
     """The leaves' values as of one write. Once a run has needed them, also as the executable takes them."""
 
@@ -59,13 +54,18 @@ class _Held:
         self.updated_contents: list[Contents | None] = []
 
 
+# A call that only handed arrays to the kernels: the leaves' values, each input's name, number, shape and
+# dtype, and what ran.
+_Repeat = tuple[_Held, list[tuple[str, int, tuple[int, ...], DType]], Repeatable]
+
+
 class Runner:
     @collector_paused()
     def __init__(self, trace: Trace, device: Device, disabled: frozenset[str], threads: int | None) -> None:
         self.trace, self.device, self._threads = trace, device, threads
         self._storages: list[Storage] = [leaf["storage"] for leaf in trace.leaves]
-        self.inputs: dict[str, int] = {}
-        for number, storage in enumerate(self._storages):
+        self.inputs: dict[str, int] = {}  # in the order in which they were made
+        for number, storage in sorted(enumerate(self._storages), key=lambda pair: pair[1].serial):
             if storage.name and self.inputs.setdefault(storage.name, number) != number:
                 first, second = (trace.leaves[at].place for at in (self.inputs[storage.name], number))
                 raise UsageError(f"two different inputs are called '{storage.name}':{first} and{second}")
@@ -84,18 +84,20 @@ class Runner:
         self._repeat: _Repeat | None = None
 
     def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
-        """The outputs, by a shorter way, if this call is like the last two and no leaf has been written."""
+        """The outputs, by a shorter way, if this call is like the last two and its leaves are unchanged."""
         if (repeat := self._repeat) is None:
             return None
-        as_of, inputs, sized, arguments = repeat
-        if as_of is not Storage.last_write or len(values) != len(inputs):
+        held, inputs, sized = repeat
+        if len(values) != len(inputs):
+            return None
+        if held.as_of is not Storage.last_write and self._current() is not held:
             return None
         fed = {}
         for name, number, shape, dtype in inputs:
             fed[number] = value = values.get(name)
             if not _is_plain(value, dtype) or value.shape != shape:
                 return None
-        return sized.repeat(arguments, fed)
+        return sized.repeat(held.arguments, fed)
 
     def run(
         self,
@@ -137,10 +139,11 @@ class Runner:
             for number in self._written:
                 if number not in fed and (contents := held.contents[number]):
                     fed[number] = self.device.memory.upload(contents.to_numpy())
-        random_state, counts = random.keys.state, False
+        keys, counts = random.RunKeys() if self._streams else None, False
         try:
-            for number in self._streams:
-                fed[number] = self.device.memory.upload(np.array(random.keys.draw(), uint64))
+            if keys:
+                for number, key in zip(self._streams, keys.draw(len(self._streams))):
+                    fed[number] = self.device.memory.upload(np.array(key, uint64))
             if deferral:
                 deferral.begin()
             outputs, updates, faults = sized.run(
@@ -152,8 +155,8 @@ class Runner:
                 self._commit(updates, held)
             counts = timings is None
         finally:
-            if self._streams and not counts:  # a profile or a failed run leaves later draws as they were
-                random.keys.state = random_state
+            if keys and not counts:  # a profile or a failed run leaves later draws as they were
+                keys.give_back()
         self._repeat = self._repeat_of(values, fed, held, sized)
         self._last_sized = sized
         return outputs
@@ -168,7 +171,7 @@ class Runner:
         if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
             return None
         inputs = [(name, self.inputs[name], value.shape, value.dtype) for name, value in values.items()]
-        return held.as_of, inputs, cast(Repeatable, sized), held.arguments
+        return held, inputs, cast(Repeatable, sized)
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)
@@ -216,6 +219,7 @@ class Runner:
         return self.device.memory.upload(array_for(value, dtype, what, copy=written))
 
     def _current(self) -> _Held:
+        """The last run's, if the writes since then were all to other programs' leaves."""
         held, now = self._held, Storage.last_write
         contents = list(map(_contents_of, self._storages))
         if contents != held.contents:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -184,19 +185,16 @@ class Tensor:
         if not self.is_leaf:
             return self
         restore, arguments = self.__reduce__()
-        return restore(*arguments)
+        return restore(*arguments[:-1], copy.deepcopy(self.storage, memo))
+
+    def __copy__(self) -> Tensor:
+        restore, arguments = self.__reduce__()
+        return restore(*(copy.deepcopy(part) if isinstance(part, Storage) else part for part in arguments))
 
     def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
         if not self.is_leaf or self.storage.random:
             raise UsageError("only leaves can be pickled, and this tensor is a formula; use realize() first")
-        return _leaf, (
-            type(self),
-            self.shape,
-            self.dtype,
-            self.name,
-            self.storage.snapshot(),
-            self.requires_grad,
-        )
+        return _leaf_on, (type(self), self.shape, self.dtype, self.storage)
 
     def __bool__(self) -> NoReturn:
         raise UsageError(
@@ -322,12 +320,19 @@ class Tensor:
     softmax, log_softmax = activations.softmax, activations.log_softmax
 
 
+def _leaf_on(kind: type[Tensor], shape: Shape, dtype: DType, storage: Storage) -> Tensor:
+    leaf = object.__new__(kind)
+    leaf.node = LEAF(storage=storage, shape=shape, dtype=dtypes.as_dtype(dtype))
+    return leaf
+
+
 def _leaf(
     kind: type[Tensor], shape: Shape, dtype: DType, name: str | None, value: Array | None, trainable: bool
 ) -> Tensor:
-    leaf, storage = object.__new__(kind), Storage(None if value is None else Contents(value), name=name)
-    leaf.node, storage.trainable = LEAF(storage=storage, shape=shape, dtype=dtypes.as_dtype(dtype)), trainable
-    return leaf
+    """The pickles of release 0.2.0 name this."""
+    storage = Storage(None if value is None else Contents(value), name=name)
+    storage.trainable = trainable
+    return _leaf_on(kind, shape, dtype, storage)
 
 
 class _TwoMeanings(ShapeError, UsageError):

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 from graphc.errors import DTypeError
@@ -45,21 +48,68 @@ def _mix(bits: Bits) -> Bits:
     return bits ^ (bits >> 31)
 
 
-class _Keys:
-    """The process's random state: a seed, and how many keys have been drawn from it."""
+def _key(seed: int, number: int) -> int:
+    return _mix((_mix(seed) + (number + 1) * _GOLDEN) % 2**64)
 
-    def __init__(self) -> None:
-        self.state = (secrets.randbits(64), 0)
-        self._lock = fork_waits_for()
+
+_lock = fork_waits_for()
+
+
+class _Keys:
+    """A random sequence. Its state is a seed, and how many keys have been drawn from it."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = (seed, 0)
+
+    @property
+    def state(self) -> tuple[int, int]:
+        return self._state
+
+    @state.setter
+    def state(self, state: tuple[int, int]) -> None:
+        with _lock:
+            self._state = state
 
     def draw(self) -> int:
-        with self._lock:
-            seed, drawn = self.state
-            self.state = (seed, drawn + 1)
-        return _mix((_mix(seed) + (drawn + 1) * _GOLDEN) % 2**64)
+        with _lock:
+            seed, drawn = self._state
+            self._state = (seed, drawn + 1)
+        return _key(seed, drawn)
 
 
-keys = _Keys()
+keys = _Keys(secrets.randbits(64))  # the process's
+_sequence = ContextVar("sequence", default=keys)  # the one that this thread's runs draw from
+
+
+class RunKeys:
+    """The keys of one run's streams."""
+
+    def __init__(self) -> None:
+        self._sequence = _sequence.get()
+        self._before: tuple[int, int] | None = None
+        self._after: tuple[int, int] | None = None
+
+    def draw(self, count: int) -> list[int]:
+        with _lock:
+            seed, drawn = self._before = self._sequence.state
+            self._sequence.state = self._after = (seed, drawn + count)
+        return [_key(seed, number) for number in range(drawn, drawn + count)]
+
+    def give_back(self) -> None:
+        """Unless anyone has drawn or seeded since: rewinding would then repeat their keys."""
+        with _lock:
+            if self._before and self._sequence.state is self._after:
+                self._sequence.state = self._before
+
+
+@contextmanager
+def branch(number: int) -> Iterator[None]:
+    """This thread's runs draw from a sequence that follows from the process's state and `number`."""
+    token = _sequence.set(_Keys((_key(*keys.state) + number) % 2**64))
+    try:
+        yield
+    finally:
+        _sequence.reset(token)
 
 
 def manual_seed(seed: int) -> None:

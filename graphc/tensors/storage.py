@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from itertools import count
 from typing import Any, ClassVar, Protocol
 from weakref import WeakSet
 
 import numpy as np
 
-from graphc.ir.dtypes import Array, DType
+from graphc.ir.dtypes import Array, DType, as_dtype
 
 
 class Buffer(Protocol):
@@ -70,10 +71,13 @@ class Contents:
         return np.array(self.on(HOST))
 
 
+_serials = count()
+
+
 class Storage:
     """The one value of a leaf. A write swaps in new `Contents`, which drops every derived copy."""
 
-    # Changes with every write to any leaf, so that a run can tell at a glance that nothing has.
+    # Changes with every write to any leaf, so that a run can mostly skip looking at its own.
     last_write: ClassVar[object] = object()
 
     def __init__(self, contents: Contents | None = None, *, name: str | None = None, random: bool = False):
@@ -81,6 +85,7 @@ class Storage:
         self.name = name  # only inputs have one
         self.random = random  # a stream's key, drawn afresh for each run
         self.trainable = False
+        self.serial = next(_serials)  # orders a program's inputs
         self.update_lock = threading.RLock()  # held by a call that updates the leaf, throughout
         _living.add(self)
 
@@ -93,6 +98,23 @@ class Storage:
         """A copy of the value, from between two updates."""
         with self.update_lock:
             return None if self.contents is None else self.contents.to_numpy()
+
+    def __reduce__(self) -> tuple[Callable[..., Storage], tuple[Any, ...]]:
+        """Tensors and programs that share a storage, and are copied together, share its copy."""
+        return _restored, (self.snapshot(), self.name, self.random, self.trainable, self.serial)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Storage:
+        restore, arguments = self.__reduce__()
+        return restore(*arguments)  # the snapshot needs no second copy
+
+
+def _restored(value: Array | None, name: str | None, random: bool, trainable: bool, serial: int) -> Storage:
+    if value is not None:
+        # An unpickled dtype is a new object, and an out-of-band buffer may be read-only.
+        value = np.require(value, requirements=["C", "A", "W"]).view(as_dtype(value.dtype))
+    storage = Storage(None if value is None else Contents(value), name=name, random=random)
+    storage.trainable, storage.serial = trainable, serial
+    return storage
 
 
 _living: WeakSet[Storage] = WeakSet()

@@ -164,3 +164,21 @@ def test_a_run_of_like_calls_still_sees_every_change():
     settle()
     weight.set([2, 2, 2])
     np.testing.assert_array_equal(program(x=data), data * 2 + 1)
+
+
+def test_a_write_to_another_programs_leaf_leaves_the_short_way_open():
+    weight, other, data = gc.tensor([2.0]), gc.tensor([0.0]), np.ones(1, "float32")
+    program = gc.compile(gc.input("x", (1,)) * weight, "cpu")
+    for _ in range(2):
+        program(x=data)
+    other.set([5])
+    assert program._runner.repeated({"x": data}) == [2]
+    weight.set([3])
+    assert program._runner.repeated({"x": data}) is None and program(x=data) == 3
+
+
+def test_inputs_are_listed_in_the_order_in_which_they_were_made(tmp_path):
+    b, c, a = (gc.input(name, ()) for name in "bca")
+    program = gc.compile([a - c, b])
+    program.save(tmp_path / "program.graphc")
+    assert program.inputs == gc.load(tmp_path / "program.graphc").inputs == ["b", "c", "a"]

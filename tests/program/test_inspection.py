@@ -67,6 +67,29 @@ def test_peak_memory_is_a_formula_in_the_dims():
         program.peak_memory(rows=1)
 
 
+def test_memory_counts_parameters_and_an_optimizers_state(device):
+    model = gc.nn.Linear(300, 200)
+    loss = model(gc.input("x", ("rows", 300))).sum()
+    step = gc.compile(loss, device, updates=gc.optim.Adam(model.parameters()).updates(loss))
+    use, parameters = step.memory(rows=8), 301 * 200 * 4
+    assert parameters <= use.weights < parameters + 100  # and the learning rate
+    assert 2 * parameters <= use.state < 2 * parameters + 100  # and the count of steps
+    assert use.inputs == 8 * 300 * 4
+    assert use.arena + use.outputs == step.peak_memory(rows=8)
+    assert use.total == use.weights + use.state + use.inputs + use.outputs + use.arena + use.workspaces
+    with pytest.raises(gc.UsageError, match=r"memory\(rows=...\)"):
+        step.memory()
+
+
+def test_memory_counts_packed_weights_and_each_threads_scratch():
+    x = gc.input("x", ("rows", 256))
+    y = x @ gc.tensor(np.ones((256, 512), "float32"))
+    assert gc.compile(y, "cpu", disable="prepare_weights").memory(rows=64).weights == 256 * 512 * 4
+    assert gc.compile(y, "cpu").memory(rows=64).weights == pytest.approx(2 * 256 * 512 * 4, rel=0.1)
+    one, three = (gc.compile(x @ x.T, "cpu", threads=threads).memory(rows=64) for threads in (1, 3))
+    assert three.workspaces == 3 * one.workspaces > 0
+
+
 def test_intermediates_share_memory():
     x, weight = gc.input("x", ("rows", 64)), gc.tensor(np.ones((64, 64), "float32"))
     for _ in range(20):

@@ -1,11 +1,14 @@
 """Random tensors: their streams, seeds and distributions."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
+from graphc.tensors import random
 
 COUNT = 50_000
 # The Kolmogorov-Smirnov distance that a true sample of that size passes once in a thousand.
@@ -66,3 +69,36 @@ def test_uniform_stays_below_one_in_every_dtype(dtype):
 def test_the_bounds_and_moments_can_be_set():
     uniform, normal = gc.retrieve(gc.random.uniform(COUNT, -3, 5), gc.random.normal(COUNT, 2, 0.5))
     assert_allclose([uniform.min(), uniform.max(), normal.mean(), normal.std()], [-3, 5, 2, 0.5], atol=0.01)
+
+
+def test_threads_never_repeat_a_draw_while_other_calls_fail():
+    draw = gc.compile(gc.random.uniform(dtype="float64"))
+    failing = gc.compile(gc.random.uniform(3)[gc.input("at", (), "int64")])
+
+    def turn(number):
+        if number % 10 == 0:
+            with pytest.raises(gc.IndexRangeError):
+                failing(at=3)
+        return float(draw())
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(turn, range(4000)))) == 4000
+
+
+@pytest.mark.parametrize("meanwhile", [random.keys.draw, lambda: gc.manual_seed(7)])
+def test_a_failed_run_undoes_neither_a_later_draw_nor_a_later_seed(meanwhile):
+    run = random.RunKeys()
+    run.draw(2)
+    meanwhile()
+    state = random.keys.state
+    run.give_back()
+    assert random.keys.state == state
+
+
+def test_a_ranks_own_sequence_leaves_other_threads_draws_alone():
+    draw = gc.compile(gc.random.uniform(dtype="float64"))
+    expected = [draw(), draw()]
+    gc.manual_seed(0)
+    with ThreadPoolExecutor(1) as pool, random.branch(1):
+        own, others = draw(), pool.submit(draw).result()
+    assert [others, draw()] == expected and own not in expected

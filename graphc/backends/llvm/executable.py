@@ -70,6 +70,10 @@ class SizedTable:
         ]
         self._large_results = [nbytes for _, _, nbytes in self._results if nbytes >= SMALL_RESULT]
 
+    @property
+    def workspace_bytes(self) -> int:
+        return self._arena_bytes - sum(map(self._sizes, self._executable.plan.table.slots))
+
     def _allocate(self) -> tuple[Block, list[Array]]:
         if not self._large_results and (arena := BLOCKS.arena(self._arena_bytes)):
             results = []

@@ -95,7 +95,8 @@ class SizedCalls:
         slots, others = executable.slot_bytes(sizes), executable.argument_bytes(sizes) + self._result_bytes
         self._memory.check_fit(slots + others, self._what)  # before any wide kernel is built
         works = executable.works_at(sizes)
-        self._slots = slots + widest(*(work.workspaces for work in works))
+        workspaces = widest(*(work.workspaces for work in works))
+        self._slots, self.workspace_bytes = slots + workspaces, sum(workspaces)
         self._memory.check_fit(self._slots + others, self._what)
         self._works = [works[case] for case in executable.cases.of_launch]
         self._stops = (

@@ -32,7 +32,7 @@ def _count(value: object) -> int:
 
 
 class _Reader:
-    def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array | Storage]) -> None:
         self._arrays, self._formulas = arrays, FormulaReader(document["formulas"])
         places = (fields.items(place, 2) for place in fields.items(document["places"]))
         # In brackets, as Python names source that is no file here: a report must not quote one of that name.
@@ -99,6 +99,8 @@ class _Reader:
     def _storage(self, value: object) -> Storage:
         """A leaf's array has the leaf's number, so no two leaves share one."""
         stored, array = fields.record(value, ["name", "random"]), self._arrays.get(str(len(self.nodes)))
+        if isinstance(array, Storage):  # from a copy of a program
+            return array
         if array is not None and array.dtype == dtypes.bool_:
             fields.expect(array.view(dtypes.uint8).max(initial=0) <= 1, "a bool is neither 0 nor 1")
         return Storage(
@@ -155,7 +157,7 @@ def _guarded(definition: Definition, guards: Iterable[Guard | None]) -> Definiti
     return definition.with_roots(roots)
 
 
-def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array]) -> Definition:
+def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array | Storage]) -> Definition:
     """Raises a `GraphcError` for whatever is wrong with it."""
     try:
         reader = _Reader(document, arrays)

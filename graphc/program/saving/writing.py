@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc.errors import UsageError
-from graphc.ir.graph import postorder
+from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
+from graphc.ir.sources import LEAF
 from graphc.ir.structured import Composite
 from graphc.program.definition import Definition
 from graphc.program.saving.formulas import FormulaWriter, Guard
@@ -88,7 +89,10 @@ def _structure(outputs: Any) -> Any:
 def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Storage]]:
     """The document, and the leaves' storages under their nodes' numbers."""
     writer = _Writer()
-    writer.add([*definition.roots, *definition.updates])
+    roots = [*definition.roots, *definition.updates]
+    # Inputs come first, so that the reader makes them in their order.
+    inputs = (node for node in walk(roots) if node.op is LEAF and node["storage"].name)
+    writer.add([*sorted(inputs, key=lambda leaf: leaf["storage"].serial), *roots])
     number = writer.numbers.__getitem__
     document = {
         "formulas": writer.formulas.table,

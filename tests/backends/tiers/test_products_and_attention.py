@@ -135,6 +135,12 @@ def test_attention_with_its_keys_split_among_work_groups(tier, eight_units, form
     assert splits_keys(check({"y": y}, [{}], rng))
 
 
+def test_memory_counts_the_workspace_of_split_keys(tier, eight_units):
+    query, keys = gc.input("query", (1, 1, 64), "float16"), gc.input("keys", (1, "n", 64), "float16")
+    program = gc.compile(gc.attention(query, keys, keys), "opencl")
+    assert program.memory(n=100_000).workspaces > program.memory(n=4).workspaces
+
+
 def test_attention_whose_largest_score_keeps_moving(tier, rng):
     """Each query's scores climb or fall along the keys at a rate of its own, from above or below 0."""
     q, k, v = (rng.standard_normal((2, n, 64)) for n in (40, 900, 900))
