@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test lint bench bench-training opencl chromium
+.PHONY: demo test lint bench bench-gpu bench-training opencl chromium
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -19,6 +19,10 @@ lint: .venv/installed-lint
 # For example: make bench BENCH='chain-1024 minilm --peers onnxruntime openvino'
 bench: .venv/installed-bench
 	$(BIN)/python benches/run.py $(BENCH)
+
+# On an NVIDIA GPU. For example: make bench-gpu BENCH='minilm llama-decode --profile'
+bench-gpu: .venv/installed-bench
+	$(BIN)/python benches/gpu_models.py $(BENCH)
 
 bench-training: .venv/installed-bench
 	$(BIN)/python benches/train_gpt.py

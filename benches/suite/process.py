@@ -30,8 +30,16 @@ class NoResult(Exception):
 class Process:
     """Started at the first request, and again after one that it did not survive."""
 
-    def __init__(self, library: str, options: Namespace, environment: Mapping[str, str] = {}) -> None:
-        self._library, self._options = library, options
+    def __init__(
+        self,
+        library: str,
+        options: Namespace,
+        environment: Mapping[str, str] = {},
+        worker: str = "suite.worker",
+        name: str | None = None,
+    ) -> None:
+        """`worker` is the module that it runs, and `name` that of its log."""
+        self._library, self._options, self._worker = library, options, worker
         self._child: subprocess.Popen[bytes] | None = None
         folders = [str(Path(__file__).parents[2] / name) for name in ("benches", "examples")]
         paths = filter(None, [*folders, os.environ.get("PYTHONPATH")])
@@ -43,19 +51,19 @@ class Process:
             "ORT_DISABLE_TELEMETRY": "1",
             **environment,
         }
-        self._log = options.output / "logs" / f"{library}.txt"
-        self._log.parent.mkdir(parents=True, exist_ok=True)
-        self._log.write_bytes(b"")
+        self.log = options.output / "logs" / f"{name or library}.txt"
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        self.log.write_bytes(b"")
 
     def _start(self) -> None:
         package = LIBRARIES[self._library].package
         if importlib.util.find_spec(package) is None:
             raise NoResult("missing", f"{package} is not installed")
         self._connection, theirs = multiprocessing.Pipe()
-        with theirs, self._log.open("ab") as log:
+        with theirs, self.log.open("ab") as log:
             # A group of its own takes in its compilers. The system ends a stopped group whose parent dies.
             self._child = subprocess.Popen(
-                [sys.executable, "-m", "suite.worker", self._library, str(theirs.fileno())],
+                [sys.executable, "-m", self._worker, self._library, str(theirs.fileno())],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -87,7 +95,7 @@ class Process:
             status, answer = self._connection.recv()
         except (EOFError, ConnectionError):
             self.close()
-            raise NoResult("failed", f"its process ended; see logs/{self._log.name}") from None
+            raise NoResult("failed", f"its process ended; see logs/{self.log.name}") from None
         self._signal(signal.SIGSTOP)
         if status != "ok":
             raise NoResult(status, answer)
