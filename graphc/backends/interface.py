@@ -52,7 +52,10 @@ class SizedRun(Protocol):
         timings: list[Timing] | None = None,
         pause: Pause | None = None,
     ) -> Outcome:
-        """Run, and wait once. Arguments come from `fed`, by number, or else from `held`."""
+        """Run, and wait once. Arguments come from `fed`, by number, or else from `held`.
+
+        One in `fed` that the run does not write may be a row-major NumPy array.
+        """
 
     def prepare(self, held: Any) -> list[Any]:
         """The outputs of a run without inputs, which later runs read again and again. It need not wait."""

@@ -143,7 +143,7 @@ class Runner:
         try:
             if keys:
                 for number, key in zip(self._streams, keys.draw(len(self._streams))):
-                    fed[number] = self.device.memory.upload(np.array(key, uint64))
+                    fed[number] = np.array(key, uint64)
             if deferral:
                 deferral.begin()
             outputs, updates, faults = sized.run(
@@ -190,7 +190,7 @@ class Runner:
                 storage.write(Contents(buffer, self.device.memory))
 
     def _read(self, values: Mapping[str, Any]) -> tuple[dict[int, Any], dict[str, int]]:
-        """A call's values, as buffers by argument number and as dims by name."""
+        """A call's values, as buffers or host arrays by argument number, and as dims by name."""
         fed, dims = {}, {}
         for name, value in values.items():
             number = self.inputs.get(name)
@@ -202,7 +202,7 @@ class Runner:
                     )
                 dims[str(name)] = dim_value(name, value)
             elif _is_plain(value, self._dtypes[number]) and number not in self._written:
-                fed[number] = self.device.memory.upload(value)
+                fed[number] = value
             else:
                 fed[number] = self._converted(number, value, name)
         return fed, dims
@@ -216,7 +216,8 @@ class Runner:
         what = f"input '{name}'"
         if isinstance(value, np.ndarray):  # a broadcast or a mapped file may be far larger as a copy
             host_memory.require(value.size * dtype.itemsize, f"a row-major {dtype} copy of {what}")
-        return self.device.memory.upload(array_for(value, dtype, what, copy=written))
+        array = array_for(value, dtype, what, copy=written)
+        return self.device.memory.upload(array) if written else array
 
     def _current(self) -> _Held:
         """The last run's, if the writes since then were all to other programs' leaves."""

@@ -141,7 +141,7 @@ def test_small_runs_do_not_keep_a_large_arena(device):
     def held():
         if device == "cpu":
             return sum(block.nbytes for block in BLOCKS.idle_arenas + BLOCKS.idle_results)
-        return sum(buffer.nbytes for buffer in open_device(device).memory._arena)
+        return sum(open_device(device).memory._capacities)
 
     program = gc.compile(gc.arange(gc.dim("n")).cumsum(0)[-1], device)
     program(n=4 * MIB)

@@ -38,6 +38,13 @@ class GroupBuilder(Builder):
         )
         return array
 
+    def load_at_start(self, pointer: Value, offset: int) -> Value:
+        """A load that comes right after its pointer, which is defined in the function's own block."""
+        value, body = Value(self, pointer.dtype), self.function.body
+        at = next(at for at, x in enumerate(body) if isinstance(x, Instruction) and x.result is pointer)
+        body.insert(at + 1, Instruction("load", value, (pointer, self.index(offset)), {}))
+        return value
+
     def barrier(self, memory: str = "local") -> None:
         """Wait for the whole group, and for its writes to "local" or "global" memory."""
         self.statement("barrier", memory=memory)

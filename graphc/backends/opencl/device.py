@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
+import warnings
 
 import pyopencl as cl
 
 from graphc.backends.opencl.builders import Builders, builders_for
 from graphc.backends.opencl.compiler import Compiler, Source
+from graphc.backends.opencl.cuda.launcher import CudaLauncher
 from graphc.backends.opencl.executable import Executable
-from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware
-from graphc.backends.opencl.memory import DeviceMemory, claim_process
+from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware, uuid_of
+from graphc.backends.opencl.launcher import Launcher
+from graphc.backends.opencl.memory import DeviceMemory
+from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.portable import WIDEST_ATTENTION
 from graphc.backends.opencl.routines import RoutineBuilder
+from graphc.backends.opencl.shutdown import claim_process
 from graphc.backends.opencl.template import Setting
 from graphc.backends.opencl.tiers import tiers_for
 from graphc.errors import DeviceError
@@ -22,6 +27,23 @@ from graphc.schedule.target import Target
 from graphc.tensors.storage import Memory
 
 _PROBE = Source("probe", "kernel void probe(global int *out) { *out = 1; }\n")
+
+
+def _launcher_for(context: cl.Context, hardware: Hardware) -> Launcher:
+    names = ["cuda", "opencl"] if hardware.capability else ["opencl"]
+    wanted = os.environ.get("GRAPHC_OPENCL_LAUNCHER")
+    if wanted and wanted not in names:
+        raise DeviceError(
+            f"GRAPHC_OPENCL_LAUNCHER is {wanted!r}, but {hardware.name} has only {', '.join(names)}"
+        )
+    if (wanted or names[0]) == "cuda":
+        try:
+            return CudaLauncher(hardware, uuid_of(context.devices[0]))
+        except DeviceError as error:
+            if wanted:
+                raise
+            warnings.warn(f"launching through OpenCL, which is slower: {error}", RuntimeWarning, stacklevel=2)
+    return PlainLauncher(context, hardware)
 
 
 class OpenCLDevice:
@@ -36,11 +58,12 @@ class OpenCLDevice:
         self.name, self.hardware = name, hardware
         self.target = Target(widest_attention=WIDEST_ATTENTION, has_float64=hardware.has_float64)
         context = cl.Context([handle])
-        self.compiler = Compiler(context, hardware, Builders(name, builders_for(hardware)))
+        self.context, self.launcher = context, _launcher_for(context, hardware)
+        self.compiler = Compiler(context, hardware, self.launcher, Builders(name, builders_for(hardware)))
         self.forced_tier = os.environ.get("GRAPHC_OPENCL_TIER")
         self.routines = RoutineBuilder(self.compiler, tiers_for(hardware, self.forced_tier))
         self.compiler.build([_PROBE])
-        self._memory = DeviceMemory(context, hardware)
+        self._memory = DeviceMemory(self.launcher, hardware)
         self.memory: Memory = self._memory
 
     def build(self, plan: Plan) -> Executable:
@@ -52,7 +75,7 @@ class OpenCLDevice:
             self._memory,
             self.hardware,
             lambda index_dtype: self.routines.build(
-                plan, Setting(self.hardware, index_dtype, bool(self.forced_tier))
+                plan, Setting(self.hardware, index_dtype, bool(self.forced_tier), self.launcher.replays)
             ),
         )
 

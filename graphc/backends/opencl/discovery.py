@@ -12,7 +12,7 @@ import pyopencl as cl
 from graphc.backends.interface import Description
 from graphc.backends.opencl.device import OpenCLDevice
 from graphc.backends.opencl.hardware import hardware_of
-from graphc.backends.opencl.memory import claim_process
+from graphc.backends.opencl.shutdown import claim_process
 from graphc.errors import DeviceError
 
 _NO_DRIVER = (

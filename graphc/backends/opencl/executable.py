@@ -1,230 +1,308 @@
-"""A plan as kernel calls. A run passes the buffers that have changed, enqueues all, and waits once."""
+"""A plan on an OpenCL device. A run sends its sizes with its small inputs, enqueues all, and waits once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyopencl as cl
 
 from graphc.backends import checked
 from graphc.backends.interface import Outcome, Pause, Timing
-from graphc.backends.opencl.arguments import Arguments, Checks
-from graphc.backends.opencl.calls import Cases, Work, widest, worker
+from graphc.backends.opencl.compiler import source_of
 from graphc.backends.opencl.guards import Guarded
 from graphc.backends.opencl.hardware import Hardware
-from graphc.backends.opencl.index_width import NARROW_LIMIT, is_narrow
-from graphc.backends.opencl.launch import enqueue
+from graphc.backends.opencl.index_width import NARROW_LIMIT, bound, is_narrow
+from graphc.backends.opencl.launcher import Block, Replay
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
 from graphc.backends.opencl.routines import Routines
+from graphc.backends.opencl.shutdown import end_daemon_at_exit
+from graphc.backends.opencl.variants import Places, Variants
 from graphc.backends.syncs import SYNCS
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
-from graphc.schedule.buffers import Buffer, Home
+from graphc.ir.graph import NO_FAULT
+from graphc.schedule.buffers import Buffer, Home, Launch
+from graphc.schedule.kernels import Attention, Kernel, Product, at_start, extent
 from graphc.schedule.plan import Plan
-from graphc.symbolic import Evaluator, Formulas, product
-
-Held = Sequence[DeviceArray | None]
+from graphc.symbolic import Evaluator, Formulas, Size, product, substitute
 
 # Multiply-adds that take one compute unit some tens of milliseconds, or the fastest GPU's a few.
 _STRETCH_ON_A_GPU, _STRETCH_ON_A_CPU = 10**10, 2 * 10**8
+_ELEMENT_COST = 100  # multiply-adds in the time of one step of a kernel that is no product
+_NOTHING = Block(-1)
+
+
+class Held(NamedTuple):
+    arrays: Sequence[Any]
+    blocks: list[Block]  # of the arguments that kernels take
+
+
+def _cost(kernel: Kernel) -> Size:
+    """Roughly, in multiply-adds."""
+    extents = {name: extent(axes) for name, axes in kernel.axis_groups.items()}
+    if isinstance(kernel, Attention):
+        pairs = extents["batch"] * extents["query"] * extents["key"]
+        return pairs * (extents["depth"] + extents["second_depth"] + extents["width"])
+    # A ragged row's length depends on the row.
+    steps = at_start(product(extents.values()), chain(*kernel.axis_groups.values()))
+    return steps * (1 if isinstance(kernel, Product) else _ELEMENT_COST)
 
 
 class Executable:
     def __init__(
         self, plan: Plan, memory: DeviceMemory, hardware: Hardware, build: Callable[[DType], Routines]
     ) -> None:
-        self.plan, self.memory, self._build = plan, memory, build
-        self.narrow = build(dtypes.int32)
-        self.compiled = self.narrow.compiled
-        with memory.turn():
-            checks = len(plan.graph.checks)
-            self.checks = Checks(memory, checks, hardware.buffer_alignment) if checks else None
-        self.arguments, self.cases = Arguments(plan, self.checks), Cases(plan)
+        self.plan, self.memory, self.hardware, self._build = plan, memory, hardware, build
+        self.places, table = Places(plan), plan.table
+        self.narrow = Variants(plan, self.places, build(dtypes.int32))
+        self.compiled = self.narrow.routines.compiled
         self.stretch = hardware.units * (_STRETCH_ON_A_GPU if hardware.is_gpu else _STRETCH_ON_A_CPU)
-        self.slot_bytes = Formulas(plan.table.slots)
-        self.argument_bytes = Formulas([buffer.nbytes for buffer in self.arguments.read.values()])
-        shapes = {buffer.shape for launch in plan.launches for buffer in launch.buffers}
-        self._elements = Formulas(list(map(product, shapes)))
-        self._narrow_work = worker(plan, self.narrow)
-        self._is_narrow = lru_cache(maxsize=1024)(lambda at, dims: is_narrow(plan.launches[at].kernel, dims))
+        cost_of = cache(_cost)
+        self.costs = [
+            substitute(cost_of(launch.kernel), dict(zip(launch.kernel.dims, launch.sizes)))
+            for launch in plan.launches
+        ]
+        self.total_cost = Formulas([sum(self.costs)])
+        self.result_bytes = Formulas([result.nbytes for result in table.results])
+        self.argument_bytes = Formulas([buffer.nbytes for buffer in self.places.read.values()])
+        self._shapes = {buffer.shape for launch in plan.launches for buffer in launch.buffers}
+        self._cases: dict[object, Launch] = {(x.kernel, x.sizes): x for x in plan.launches}
+        self._is_narrow_below = lru_cache(maxsize=256)(
+            lambda names, bits: self._is_narrow(Evaluator({x: 1 << at for x, at in zip(names, bits)}))
+        )
 
     @cached_property
-    def wide(self) -> Routines:
+    def wide(self) -> Variants:
         """Built when a run first has over 2**30 elements somewhere. Few programs ever do."""
-        return self._build(dtypes.int64)
+        return Variants(self.plan, self.places, self._build(dtypes.int64))
 
-    @cached_property
-    def _wide_work(self) -> Callable[[int, tuple[int, ...]], Work]:
-        return worker(self.plan, self.wide)
+    def _is_narrow(self, sizes: Evaluator) -> bool:
+        return all(bound(product(shape), sizes) < NARROW_LIMIT for shape in self._shapes) and all(
+            is_narrow(x.kernel, [bound(size, sizes) for size in x.sizes]) for x in self._cases.values()
+        )
 
-    def works_at(self, sizes: Evaluator) -> list[Work]:
-        """One for each case."""
-        cases = self.cases.at(sizes)
-        # What is narrow at the next powers of two is narrow here, and that answer is likely to be known.
-        if max(self._elements(sizes), default=0) < NARROW_LIMIT and all(
-            self._is_narrow(at, tuple([1 << size.bit_length() for size in dims])) or self._is_narrow(at, dims)
-            for at, dims in cases
-        ):
-            works = [self._narrow_work(*case) for case in cases]
-            if all(nbytes < NARROW_LIMIT for work in works for nbytes in work.workspaces):
-                return works
-        return [self._wide_work(*case) for case in cases]
+    def is_narrow(self, sizes: Evaluator) -> bool:
+        """What is narrow at the next powers of two is narrow here, and that answer is likely to be known."""
+        names, values = tuple(sizes.values), sizes.values.values()
+        return self._is_narrow_below(names, tuple(map(int.bit_length, values))) or self._is_narrow(sizes)
 
-    def hold(self, buffers: Held) -> Held:
-        return buffers
+    def hold(self, buffers: Sequence[Any]) -> Held:
+        taken = [*buffers, *[None] * self.places.table][: self.places.table]
+        return Held(buffers, [_NOTHING if buffer is None else buffer.data for buffer in taken])
 
     def at(self, sizes: Evaluator, threads: int | None) -> SizedCalls:
         return SizedCalls(self, sizes)
 
     def source(self, launch: int) -> str:
-        return "\n".join(source.text for source in self.narrow.of_launch[launch].sources.values())
+        stages = self.narrow.routines.of_launch[launch].lowering.stages
+        return "\n".join(source_of(stage).text for stage in stages)
 
 
 class SizedCalls:
     def __init__(self, executable: Executable, sizes: Evaluator) -> None:
         self._executable, self._memory, self._sizes = executable, executable.memory, sizes
+        table, result_bytes = executable.plan.table, executable.result_bytes(sizes)
         self._results = [
-            (sizes.shape(result.shape), result.dtype, sizes(result.nbytes))
-            for result in executable.plan.table.results
+            (sizes.shape(x.shape), x.dtype, size) for x, size in zip(table.results, result_bytes)
         ]
-        self._result_bytes, self._what = [nbytes for _, _, nbytes in self._results], f"the run{sizes.place}"
-        slots, others = executable.slot_bytes(sizes), executable.argument_bytes(sizes) + self._result_bytes
-        self._memory.check_fit(slots + others, self._what)  # before any wide kernel is built
-        works = executable.works_at(sizes)
-        workspaces = widest(*(work.workspaces for work in works))
-        self._slots, self.workspace_bytes = slots + workspaces, sum(workspaces)
-        self._memory.check_fit(self._slots + others, self._what)
-        self._works = [works[case] for case in executable.cases.of_launch]
-        self._stops = (
-            self._find_stops() if sum([work.cost for work in self._works]) > executable.stretch else []
-        )
+        self._result_bytes, self._output_bytes = sum(result_bytes), sum(result_bytes[: len(table.outputs)])
+        self._what, others = f"the run{sizes.place}", executable.argument_bytes(sizes) + result_bytes
+        if is_narrow := executable.is_narrow(sizes):
+            self._choose(executable.narrow)
+        if not is_narrow or (max(self._arena, default=0) >= NARROW_LIMIT and self._has_wide_workspace()):
+            self._memory.check_fit(
+                [*map(sizes, table.slots), *others], self._what
+            )  # before anything is built
+            self._choose(executable.wide)
+        self._memory.check_fit(self._arena + others, self._what)
+        self._stops = self._find_stops() if executable.total_cost(sizes)[0] > executable.stretch else ()
 
-    def _find_stops(self) -> list[int]:
-        """The launches before which a long run lets the device catch up, so that Ctrl-C can end it."""
-        stops, cost = [], 0
-        for number, (launch, work) in enumerate(zip(self._executable.plan.launches, self._works)):
-            if cost > self._executable.stretch:
-                stops.append(number)
-                cost = 0
-            if launch.writes_state:
-                break
-            cost += work.cost
-        return stops
+    def _choose(self, variants: Variants) -> None:
+        self._variant = variant = variants.at(self._sizes)
+        self._table, self._arena = variant.table(self._sizes), variant.arena(self._sizes)
+
+    def _has_wide_workspace(self) -> bool:
+        needs = (nbytes for calls in self._variant.calls for call in calls for nbytes in call.workspaces)
+        return max(map(self._sizes, needs), default=0) >= NARROW_LIMIT
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(self._arena) - sum(map(self._sizes, self._executable.plan.table.slots))
+
+    def _find_stops(self) -> tuple[int, ...]:
+        """The steps before which a long run lets the device catch up, so that Ctrl-C can end it."""
+        executable, stops, cost, last = self._executable, [], 0, -1
+        for step, launch in enumerate(self._variant.launch_of_step):
+            if launch != last:
+                if cost > executable.stretch:
+                    stops.append(step)
+                    cost = 0
+                if executable.plan.launches[launch].writes_state:
+                    break
+                cost, last = cost + self._sizes(executable.costs[launch]), launch
+        return tuple(stops)
 
     def run(
         self,
         held: Held,
-        fed: Mapping[int, DeviceArray],
+        fed: Mapping[int, Any],
         fetch: bool,
         timings: list[Timing] | None = None,
         pause: Pause | None = None,
     ) -> Outcome:
         executable, memory = self._executable, self._memory
-        checks, table = executable.checks, executable.plan.table
+        plan, outbox = executable.plan, memory.outbox
         if checked.enabled and timings is None:
-            return checked.run(executable.plan, self._sizes, memory, held, fed, fetch, self._trial, pause)
+            fed = {at: memory.upload(x) if type(x) is np.ndarray else x for at, x in fed.items()}
+            return checked.run(plan, self._sizes, memory, held.arrays, fed, fetch, self._trial, pause)
+        checks, outputs, stride = (
+            len(plan.graph.checks),
+            len(plan.table.outputs),
+            executable.hardware.buffer_alignment,
+        )
         with memory.turn(for_a_run=True):
-            results = self._set_arguments(
-                held, fed, sum(self._result_bytes[: len(table.outputs)]) if fetch else 0
-            )
-            if timings is not None:
-                timings += self._run_timed()
-            elif self._stops:
-                self._run_in_stretches(pause)
-            else:
-                self._enqueue(0, len(self._works))
-            outputs = results[: len(table.outputs)]
-            fetched = [memory.fetch(output) for output in outputs] if fetch else outputs
-            found = memory.fetch(checks.whole) if checks else None
+            if not memory.is_idle:  # the last run was interrupted
+                memory.wait()
+            arena = memory.arena(self._arena, self._result_bytes, self._output_bytes * fetch, self._what)
+            blocks = self._send(held, fed)
+            outbox.start(checks * stride)
+            blocks += [outbox.whole, *[outbox.take(8) for _ in range(checks)]]
+            results: list[Any] = []
+            for number, (shape, dtype, nbytes) in enumerate(self._results):
+                if fetch and number < outputs and outbox.takes(nbytes):
+                    results.append(np.ndarray(shape, dtype, outbox.host, outbox.used))
+                    blocks.append(outbox.take(nbytes))
+                else:
+                    results.append(memory.allocate(shape, dtype, nbytes))
+                    blocks.append(results[-1].data)
+            self._enqueue(self._bound(blocks + arena), timings, pause)
+            found = results[:outputs]
+            if fetch:
+                found = [x if type(x) is np.ndarray else memory.fetch(x, is_result=True) for x in found]
+            if outbox.used:
+                memory.launcher.read(outbox.host[: outbox.used], outbox.whole)
             memory.wait()
+            if fetch:
+                found = [x.copy() if x is result else x for x, result in zip(found, results)]
+            faults = np.ndarray(checks, np.int64, outbox.host, 0, stride).tolist() if checks else []
         updates = [
-            results[buffer.number]
-            if buffer.home is Home.RESULT
-            else fed.get(buffer.number) or held[buffer.number]
-            for buffer in table.updates
+            results[x.number] if x.home is Home.RESULT else fed.get(x.number) or held.arrays[x.number]
+            for x in plan.table.updates
         ]
-        return Outcome(fetched, updates, [] if found is None else found[:, 0].tolist())
+        return Outcome(found, updates, faults)
 
     def prepare(self, held: Held) -> list[DeviceArray]:
-        """The queue runs in order, so nothing need wait for these."""
-        if checked.enabled:
+        """The device runs all in order, so nothing need wait for these."""
+        memory = self._memory
+        if checked.enabled or self._executable.plan.graph.checks:
             return self.run(held, {}, fetch=False).outputs
-        with self._memory.turn(for_a_run=True):
-            results = self._set_arguments(held, {}, 0)
-            self._enqueue(0, len(self._works))
+        with memory.turn(for_a_run=True):
+            arena = memory.arena(self._arena, self._result_bytes, 0, self._what)
+            table = memory.upload(np.frombuffer(self._variant.packed(*self._table), np.uint8))
+            results = [memory.allocate(*result) for result in self._results]
+            for replay in self._bound(
+                [*held.blocks, table.data, _NOTHING, *(x.data for x in results), *arena]
+            ):
+                replay.enqueue(self._table)
         return results
 
-    def _set_arguments(
-        self, held: Held, fed: Mapping[int, DeviceArray], fetched_bytes: int
-    ) -> list[DeviceArray]:
-        executable, memory = self._executable, self._memory
-        arguments: list[Any] = [fed.get(number) or held[number] for number in executable.arguments.read]
-        arena = memory.arena(self._slots, sum(self._result_bytes), fetched_bytes, self._what)
-        results, slots = (
-            [memory.allocate(*result) for result in self._results],
-            len(executable.plan.table.slots),
-        )
-        executable.arguments.set(self._works, [*results, *arena[:slots], *arguments], arena[slots:])
-        return results
+    def _send(self, held: Held, fed: Mapping[int, Any]) -> list[Block]:
+        """The arguments and the table of sizes, on their way to the device."""
+        memory, blocks, table = self._memory, held.blocks.copy(), self._variant.packed(*self._table)
+        inbox, read = memory.inbox, self._executable.places.read
+        inbox.start(len(table))
+        inbox.host.data[: len(table)] = table
+        blocks.append(inbox.take(len(table)))
+        for number, value in fed.items():
+            if number not in read:
+                continue
+            if type(value) is not np.ndarray:
+                blocks[number] = value.data
+            elif inbox.takes(value.nbytes):
+                np.ndarray(value.shape, value.dtype, inbox.host, inbox.used)[...] = value
+                blocks[number] = inbox.take(value.nbytes)
+            else:
+                blocks[number] = memory.upload(value).data
+        memory.is_idle = False
+        memory.launcher.write(inbox.whole, inbox.host[: inbox.used])
+        return blocks
 
-    def _enqueue(self, first: int, stop: int) -> None:
-        enqueue(self._memory.queue, chain.from_iterable(self._executable.arguments.steps[first:stop]))
+    def _bound(self, blocks: list[Block]) -> list[Replay]:
+        """One replay for each stretch of the run."""
+        variant = self._variant
+        if (replays := variant.replays.get(self._stops)) is None:
+            ends = pairwise([0, *self._stops, len(variant.steps)])
+            replays = [self._memory.launcher.replay(variant.steps[first:stop]) for first, stop in ends]
+            variant.replays = {self._stops: replays} | dict(list(variant.replays.items())[:1])
+        for replay in replays:
+            replay.bind(blocks)
+        return replays
 
-    def _run_in_stretches(self, pause: Pause | None) -> None:
+    def _enqueue(self, replays: list[Replay], timings: list[Timing] | None, pause: Pause | None) -> None:
+        if timings is not None:
+            seconds = [0.0] * len(self._executable.plan.launches)
+            steps = chain.from_iterable(replay.timed(self._table) for replay in replays)
+            for launch, taken in zip(self._variant.launch_of_step, steps):
+                seconds[launch] += taken
+            timings += [Timing(*pair) for pair in enumerate(seconds)]
+            return
+        if self._stops:
+            self._run_stretches(replays[:-1], pause)
+        replays[-1].enqueue(self._table)
+
+    def _run_stretches(self, replays: list[Replay], pause: Pause | None) -> None:
         """The host keeps one stretch ahead, so the device never waits for it."""
-        queue, earlier = self._memory.queue, None
+        launcher, wait_for_last = self._memory.launcher, None
         try:
-            for first, stop in pairwise([0, *self._stops]):
-                self._enqueue(first, stop)
-                marker = cl.enqueue_marker(queue)
-                queue.flush()
-                if earlier:
+            for replay in replays:
+                replay.enqueue(self._table)
+                marker = launcher.marker()
+                if wait_for_last:
                     SYNCS.count += 1
-                    earlier.wait()
+                    wait_for_last()
+                end_daemon_at_exit()
                 if pause:
                     pause()
-                earlier = marker
+                wait_for_last = marker
         except BaseException:
-            queue.finish()  # the process may be about to exit
+            launcher.finish()  # the process may be about to exit
             raise
-        self._enqueue(self._stops[-1], len(self._works))
-
-    def _run_timed(self) -> list[Timing]:
-        self._memory.queue.finish()
-        queue = self._memory.timed_queue
-        try:
-            events = [
-                [cl.enqueue_nd_range_kernel(queue, *step) for step in steps]
-                for steps in self._executable.arguments.steps
-            ]
-        finally:
-            queue.finish()
-        return [
-            Timing(launch, sum(event.profile.end - event.profile.start for event in own) * 1e-9)
-            for launch, own in enumerate(events)
-        ]
 
     def _trial(self, number: int, contents: Mapping[Buffer, Array], trial: int) -> dict[Buffer, Array]:
-        memory, checks, work = self._memory, self._executable.checks, self._works[number]
+        memory, variant, launcher = self._memory, self._variant, self._memory.launcher
+        calls, launch = variant.calls[number], self._executable.plan.launches[number]
+        steps = [step for step, own in zip(variant.steps, variant.launch_of_step) if own == number]
+        needs: dict[int, int] = {}
+        for step, call in zip(steps, calls):
+            for place, nbytes in zip(step.places[len(launch.buffers) :], call.workspaces):
+                needs[place] = max(needs.get(place, 0), self._sizes(nbytes))
         with memory.turn():
             copies = {
-                buffer: Guarded(memory, checked.name_of(buffer, contents), data, trial)
+                buffer: Guarded(launcher, checked.name_of(buffer, contents), data, trial)
                 for buffer, data in contents.items()
             }
-            spaces = [
-                Guarded(memory, f"its workspace {at}", np.full(nbytes, checked.POISON, np.uint8), trial)
-                for at, nbytes in enumerate(work.workspaces)
-            ]
-            own = [copies[buffer].data for buffer in self._executable.plan.launches[number].buffers]
-            no_faults = [checks.whole.data, np.int32(0)] if checks else []
-            for call, stage in enumerate(work.stages):
-                function = work.function(stage)
-                work.set_arguments(function, call, own, [space.data for space in spaces], no_faults)
-                cl.enqueue_nd_range_kernel(memory.queue, function, *work.grids[call])
-            for space in spaces:
+            spaces = {
+                place: Guarded(
+                    launcher, f"its workspace {at}", np.full(nbytes, checked.POISON, np.uint8), trial
+                )
+                for at, (place, nbytes) in enumerate(needs.items())
+            }
+            places, stride = self._executable.places, self._executable.hardware.buffer_alignment // 8
+            no_faults = np.full(len(self._executable.plan.graph.checks) * stride, NO_FAULT, np.int64)
+            blocks = [_NOTHING] * (places.arena + len(self._arena))
+            blocks[places.table] = memory.upload(np.frombuffer(variant.packed(*self._table), np.uint8)).data
+            blocks[places.all_checks] = memory.upload(no_faults).data
+            for place, space in spaces.items():
+                blocks[place] = space.data
+            for step in steps[:1]:
+                for place, buffer in zip(step.places, launch.buffers):
+                    blocks[place] = copies[buffer].data
+            replay = launcher.replay(steps)
+            replay.bind(blocks)
+            replay.enqueue(self._table)
+            for space in spaces.values():
                 space.contents()
             return {buffer: copy.contents() for buffer, copy in copies.items()}

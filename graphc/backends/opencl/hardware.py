@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import dataclass
 
 import pyopencl as cl
@@ -11,6 +12,7 @@ GROUP = 256
 LOCAL_BYTES = 32 << 10
 ARGUMENT_BYTES = 1024
 VECTOR_BYTES = 16  # the widest access that one work-item makes
+_DEVICE_UUID = 0x106A
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,28 @@ class Hardware:
     def busy_items(self) -> int:
         """About how many work-items it takes to keep memory busy."""
         return self.units * 8 * GROUP
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether a kernel of a CUDA graph can start before the one that it depends on has ended."""
+        return (self.capability or (0, 0)) >= (9, 0)
+
+    @property
+    def build_options(self) -> list[str]:
+        return [
+            "-cl-std=CL1.2",
+            "-w",  # NVIDIA's compiler counts its warnings on the user's stderr
+            *["-DON_A_CPU"] * (not self.is_gpu),
+            *["-DON_NVIDIA"] * (self.capability is not None),
+            *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.rounds_correctly,
+        ]
+
+
+def uuid_of(device: cl.Device) -> bytes:
+    """Zeros, where the driver does not say. pyopencl has no name for this query."""
+    found, query = ctypes.create_string_buffer(16), ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    query(ctypes.c_void_p(device.int_ptr), _DEVICE_UUID, ctypes.c_size_t(len(found)), found, None)
+    return found.raw
 
 
 def hardware_of(device: cl.Device) -> Hardware:

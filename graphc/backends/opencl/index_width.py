@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from graphc.schedule.kernels import Kernel, extent, formula_of
-from graphc.symbolic import Atom, Dim, Size
+from graphc.symbolic import Atom, Dim, Evaluator, Size, variables
 
 # Half the range, so that templates may round sizes up to whole tiles and step beyond the end.
 NARROW_LIMIT = 1 << 30
@@ -20,6 +20,11 @@ def _bound(size: Size, dims: Mapping[Dim, int]) -> int:
     return sum(
         abs(factor) * math.prod(_of_atom(atom, dims) for atom in monomial) for monomial, factor in size.terms
     )
+
+
+def bound(size: Size, sizes: Evaluator) -> int:
+    """Unlike a formula's value, this never falls as a dim grows."""
+    return _bound(size, {variable: sizes(variable) for variable in variables(size)})
 
 
 def _of_atom(atom: Atom, dims: Mapping[Dim, int]) -> int:

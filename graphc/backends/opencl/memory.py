@@ -1,91 +1,73 @@
-"""A device's memory, and the one queue through which everything reaches it.
+"""A device's memory, and whose turn it is to use the device.
 
-The queue runs in order. So a buffer may be reused as soon as its last use has been enqueued, and all programs
-can share one arena.
+Its launcher runs everything in order. So a buffer may be reused as soon as its last use has been enqueued,
+and all programs can share one arena.
 """
 
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import count
-from typing import Any
+from operator import le
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from graphc.backends import host_memory
+from graphc.backends.opencl.cuda.driver import OutOfMemory
 from graphc.backends.opencl.hardware import Hardware
+from graphc.backends.opencl.launcher import Block, Launcher
+from graphc.backends.opencl.shutdown import Process, claim_process, exit_waits_for
+from graphc.backends.opencl.transfers import SMALL, Copiers, Loans, Mailbox, bytes_of
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
-from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
 
 _PINNED_BYTES = 128 << 20
 _PINNED_ALIGNMENT = 256
 _IDLE_SHARE = 8  # the pool keeps no more than an eighth of the memory for reuse
-_serials = count()
-
-
-class _Process:
-    """A driver's threads and handles do not survive a fork: a child that used them would hang."""
-
-    first_user: int | None = None
-
-    @classmethod
-    def claim(cls) -> None:
-        if cls.first_user is None:
-            cls.first_user = os.getpid()
-        if cls.first_user != os.getpid():
-            raise DeviceError(
-                "OpenCL does not work in a forked child of a process that has used it; "
-                'start children with multiprocessing.get_context("spawn")'
-            )
-
-
-claim_process = _Process.claim
 
 
 class DeviceArray:
-    """A row-major array. `serial` tells buffers apart without keeping them alive."""
+    """A row-major array."""
 
-    __slots__ = ("data", "dtype", "nbytes", "serial", "shape")
+    __slots__ = ("data", "dtype", "nbytes", "shape")
 
-    def __init__(self, data: Any, shape: tuple[int, ...], dtype: DType, nbytes: int) -> None:
+    def __init__(self, data: Block, shape: tuple[int, ...], dtype: DType, nbytes: int) -> None:
         self.data, self.shape, self.dtype, self.nbytes = data, shape, dtype, nbytes
-        self.serial = next(_serials)
+
+
+def _with_room_to_grow(nbytes: int) -> int:
+    """Moving a slot of the arena costs every step that uses it, which counts where runs are short."""
+    whole = 1 << (nbytes - 1).bit_length()
+    return whole if whole <= 4 << 20 else nbytes + -nbytes % (whole // 16) if whole <= 1 << 28 else nbytes
 
 
 class DeviceMemory:
     """Apart from `upload` and `download`, its methods are for whoever has the `turn`."""
 
-    def __init__(self, context: cl.Context, hardware: Hardware) -> None:
-        self.context, self._hardware = context, hardware
-        self.queue = cl.CommandQueue(context)
-        self._pool = MemoryPool(ImmediateAllocator(self.queue))
-        self._lock = threading.RLock()
-        self._arena: list[DeviceArray] = []
+    def __init__(self, launcher: Launcher, hardware: Hardware) -> None:
+        self.launcher, self._hardware = launcher, hardware
+        self.inbox, self.outbox = (Mailbox(launcher, hardware.buffer_alignment) for _ in range(2))
+        self.is_idle = True  # nothing that has been enqueued still needs the mailboxes
+        self._loans, self._copiers = Loans(launcher), Copiers()
+        self._lock = exit_waits_for()
+        self._arena: list[Block] = []
+        self._capacities: list[int] = []
         self._last_needed = 0  # the round of the sweeper in which a run last used much of the arena
+        self._allocated, self._last_checked = 0, 0  # since the pool was last looked at, and in which round
         self._is_running = False
         self._pinned_used = 0
-        self._transfers: list[cl.Event] = []  # pyopencl waits for a transfer when its event is dropped
         self._arrivals: list[tuple[Array, Array]] = []
         if not hardware.is_gpu:
             host_memory.releasers.append(self._free_idle)
 
-    @cached_property
-    def timed_queue(self) -> cl.CommandQueue:
-        """For profiles alone: stamping events slows every launch."""
-        return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-
     @contextmanager
     def turn(self, for_a_run: bool = False) -> Iterator[None]:
-        """Sole use of the queue and of kernels' arguments. The driver's errors become graphc's."""
+        """Sole use of the launcher and of kernels' arguments. The driver's errors become graphc's."""
         claim_process()
         with self._lock:
             was_running = self._is_running
@@ -93,19 +75,21 @@ class DeviceMemory:
                 raise DeviceError(
                     "a signal handler cannot run a program on the OpenCL device that it interrupted"
                 )
+            self.launcher.enter()
             try:
                 self._is_running |= for_a_run
                 yield
-            except cl.MemoryError as error:
-                self._arena.clear()
+            except (cl.MemoryError, OutOfMemory) as error:
+                self._drop_arena()
                 raise LimitError(
-                    f"{self._hardware.name} ran out of memory, with {self._pool.active_bytes:,} of its "
-                    f"{self._hardware.memory_bytes:,} bytes in use by this process: {error}"
+                    f"{self._hardware.name} ran out of memory, with {self.launcher.usage()[0]:,} of its "
+                    f"{self._hardware.memory_bytes:,} bytes in use by graphc: {error}"
                 ) from None
             except cl.Error as error:
                 raise DeviceError(f"{self._hardware.name} failed: {error}") from None
             finally:
                 self._is_running = was_running
+                self.launcher.leave()
 
     def check_fit(self, buffers: Sequence[int], what: str) -> None:
         """Refuse buffers of these sizes, if no amount of freeing could make room for them."""
@@ -120,49 +104,50 @@ class DeviceMemory:
                 f"but the largest that {hardware.name} allows has {hardware.buffer_bytes:,}"
             )
 
-    def allocate(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> DeviceArray:
-        if nbytes > self._hardware.buffer_bytes // 2:  # the pool's rounding up could pass the limit
-            return DeviceArray(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes), shape, dtype, nbytes)
-        return DeviceArray(self._pool.allocate(max(nbytes, 1)), shape, dtype, nbytes)
+    def _block(self, nbytes: int) -> Block:
+        self._allocated += nbytes
+        return self.launcher.allocate(max(nbytes, 1))
 
-    def arena(
-        self, slots: Sequence[int], result_bytes: int, fetched_bytes: int, what: str
-    ) -> list[DeviceArray]:
+    def allocate(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> DeviceArray:
+        return DeviceArray(self._block(nbytes), shape, dtype, nbytes)
+
+    def arena(self, slots: Sequence[int], result_bytes: int, fetched_bytes: int, what: str) -> list[Block]:
         """A buffer for each slot. Raises unless the host has room for its part of the whole run."""
-        # With the largest first, programs' needs overlap the most.
-        order, arena = sorted(range(len(slots)), key=slots.__getitem__, reverse=True), self._arena
-        short = [at for at, slot in enumerate(order) if at >= len(arena) or arena[at].nbytes < slots[slot]]
-        new_bytes = result_bytes + sum(slots[order[at]] for at in short)
-        host_memory.require(fetched_bytes + (0 if self._hardware.is_gpu else new_bytes), what)
-        for at in short:
-            nbytes = slots[order[at]]
-            arena[at : at + 1] = [self.allocate((nbytes,), dtypes.uint8, nbytes)]
-        if self._last_needed != SWEEPER.rounds and 4 * sum(slots) >= sum(buffer.nbytes for buffer in arena):
+        arena, capacities, short = self._arena, self._capacities, {}
+        if len(slots) > len(capacities) or not all(map(le, slots, capacities)):
+            short = {
+                at: min(_with_room_to_grow(nbytes), self._hardware.buffer_bytes)
+                for at, nbytes in enumerate(slots)
+                if at >= len(capacities) or capacities[at] < nbytes
+            }
+        new_bytes = 0 if self._hardware.is_gpu else result_bytes + sum(short.values())
+        host_memory.require(fetched_bytes + new_bytes, what)
+        for at, nbytes in short.items():
+            arena[at : at + 1] = [self._block(nbytes)]
+            capacities[at : at + 1] = [nbytes]
+        if self._last_needed != SWEEPER.rounds and 4 * sum(slots) >= sum(capacities):
             self._last_needed = SWEEPER.rounds
-        if new_bytes > TRIFLE or self._pool.managed_bytes > TRIFLE:
-            SWEEPER.add(self._sweep)
-        buffers = dict(zip(order, arena))
-        return [buffers[slot] for slot in range(len(slots))]
+        return arena[: len(slots)]
+
+    def _drop_arena(self) -> None:
+        self._capacities.clear()
+        self._arena.clear()
 
     def _free_idle(self) -> None:
-        if _Process.first_user == os.getpid():
-            self._pool.free_held()
+        if Process.first_user == os.getpid():
+            self.launcher.free_idle()
 
     def _sweep(self) -> None:
-        with self._lock:
+        with self.turn():
             if SWEEPER.is_stale(self._last_needed):
-                self._arena.clear()
-                self._pool.free_held()
+                self._drop_arena()
+                self._loans.free_idle()
+                self.launcher.free_idle()
 
     @cached_property
     def _pinned(self) -> Array:
-        """Host memory that the device copies to and from directly. It is dealt out anew after each wait."""
-        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, _PINNED_BYTES)
-        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        mapped: Array = cl.enqueue_map_buffer(self.queue, buffer, access, 0, (_PINNED_BYTES,), dtypes.uint8)[
-            0
-        ]
-        return mapped
+        """Larger arrays pass through here. It is handed out anew after each wait."""
+        return self.launcher.pinned(_PINNED_BYTES)
 
     def _stage(self, nbytes: int) -> Array | None:
         start = self._pinned_used
@@ -181,34 +166,40 @@ class DeviceMemory:
                 return buffer
             staged = self._stage(array.nbytes)
             if staged is None:
-                cl.enqueue_copy(self.queue, buffer.data, _bytes_of(array))
+                self.launcher.write(buffer.data, bytes_of(array))
                 self.wait()
-            else:
-                staged[:] = _bytes_of(array)
-                self._transfers.append(cl.enqueue_copy(self.queue, buffer.data, staged, is_blocking=False))
+                return buffer
+            for piece in self._copiers.copy(staged, bytes_of(array)):
+                self.launcher.write(buffer.data, staged[piece], piece.start)
             return buffer
 
-    def fetch(self, buffer: DeviceArray) -> Array:
+    def fetch(self, buffer: DeviceArray, is_result: bool = False) -> Array:
         """An array that holds the buffer's value after the next `wait`."""
+        is_lent = is_result and self.launcher.replays and buffer.nbytes > SMALL
+        if is_lent and (loan := self._loans.lend(buffer.nbytes)) is not None:
+            self.launcher.read(loan, buffer.data)
+            return loan.view(buffer.dtype).reshape(buffer.shape)
         array = np.empty(buffer.shape, buffer.dtype)
         if buffer.nbytes:
             staged = self._stage(buffer.nbytes)
-            target = _bytes_of(array) if staged is None else staged
-            self._transfers.append(cl.enqueue_copy(self.queue, target, buffer.data, is_blocking=False))
+            self.launcher.read(bytes_of(array) if staged is None else staged, buffer.data)
             if staged is not None:
                 self._arrivals.append((array, staged))
         return array
 
     def wait(self) -> None:
         SYNCS.count += 1
-        self.queue.finish()
+        self.launcher.finish()
         while self._arrivals:
             array, staged = self._arrivals.pop()
-            _bytes_of(array)[:] = staged
-        self._transfers.clear()
-        self._pinned_used = 0
-        if self._pool.managed_bytes - self._pool.active_bytes > self._hardware.memory_bytes // _IDLE_SHARE:
-            self._pool.free_held()
+            for _ in self._copiers.copy(bytes_of(array), staged):
+                pass
+        self._pinned_used, self.is_idle = 0, True
+        if self._allocated > TRIFLE or self._last_checked != SWEEPER.rounds:
+            self._allocated, self._last_checked = 0, SWEEPER.rounds
+            SWEEPER.add(self._sweep)
+            if self.launcher.usage()[1] > self._hardware.memory_bytes // _IDLE_SHARE:
+                self.launcher.free_idle()
 
     def download(self, buffer: DeviceArray) -> Array:
         with self.turn():
@@ -216,7 +207,3 @@ class DeviceMemory:
             array = self.fetch(buffer)
             self.wait()
             return array
-
-
-def _bytes_of(array: Array) -> Array:
-    return array.ravel().view(np.uint8)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import pyopencl as cl
-
-from graphc.backends.opencl.compiler import Compiler, Source, source_of
+from graphc.backends.opencl.compiler import Compiler, source_of
 from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier
 from graphc.errors import DeviceError
 from graphc.ir.dtypes import DType
@@ -21,11 +20,11 @@ from graphc.schedule.plan import Plan
 _Case = tuple[Kernel, bool]
 
 
-class Routine(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Routine:
+    kernel: Kernel
     lowering: Lowering
-    guarded: bool
-    sources: dict[Stage, Source]
-    program: cl.Program
+    functions: dict[Stage, Any]  # as the launcher has loaded them
 
 
 class Routines(NamedTuple):
@@ -67,23 +66,25 @@ class RoutineBuilder:
     def _add_tier(
         self, tier: Tier, cases: Sequence[_Case], setting: Setting, routines: dict[_Case, Routine]
     ) -> bool:
-        taken = {case: lowering for case in cases if (lowering := _lowered(tier, case[0], setting))}
+        lowerings = {case: _lowered(tier, case[0], replace(setting, is_guarded=case[1])) for case in cases}
+        taken = {case: lowering for case, lowering in lowerings.items() if lowering}
         if not taken:
             return False
         sources = {
-            case: {stage: source_of(stage, setting.hardware, case[1]) for stage in lowering.stages}
-            for case, lowering in taken.items()
+            case: {stage: source_of(stage) for stage in lowering.stages} for case, lowering in taken.items()
         }
         # Each program costs a fixed time, which only tensor-core kernels dwarf: they are built singly.
         batches = [list(taken)] if tier is self.tiers[-1] else [[case] for case in taken]
 
-        def built(batch: list[_Case]) -> tuple[cl.Program, bool]:
+        def built(batch: list[_Case]) -> tuple[Callable[[str], Any], bool]:
             return self._compiler.build(
                 (source for case in batch for source in sources[case].values()), tier.rewrite_binary
             )
 
         with ThreadPoolExecutor() as threads:
             programs = list(threads.map(built, batches))
-        for batch, (program, _) in zip(batches, programs):
-            routines.update((case, Routine(taken[case], case[1], sources[case], program)) for case in batch)
+        for batch, (function, _) in zip(batches, programs):
+            for case in batch:
+                functions = {stage: function(source.name) for stage, source in sources[case].items()}
+                routines[case] = Routine(case[0], taken[case], functions)
         return any(compiled for _, compiled in programs)

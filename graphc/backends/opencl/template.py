@@ -1,7 +1,9 @@
 """What a tier makes of a kernel, and the calling convention that its functions share.
 
-A function takes the kernel's buffers, then its workspaces, then its dims, then its own launch-time integers.
-Grids have one dimension.
+A function takes the kernel's buffers, its workspaces, the run's checks if it is guarded, the run's table of
+sizes, and where its own record starts in that table. So a new size changes no argument. A record holds the
+count of work-groups, the count of checks if it is guarded, the kernel's dims, and the function's own
+integers. Grids have one dimension.
 """
 
 from __future__ import annotations
@@ -13,13 +15,17 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP, Hardware
+from graphc.backends.opencl.sizes import Sizes
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.ir.graph import NO_FAULT
 from graphc.ir.node import Node
+from graphc.locks import cached_property
 from graphc.schedule.kernels import ALWAYS, LOAD, Kernel, Sort, Store
-from graphc.symbolic import Evaluator, Size
+from graphc.symbolic import Size
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,12 @@ class Setting:
     hardware: Hardware
     index_dtype: DType
     is_forced: bool = False  # the user named a tier, which then takes even work that others do faster
+    is_replayed: bool = False  # by a launcher that pads grids, and that can overlap steps and form clusters
+    is_guarded: bool = False  # the kernel writes state, so it must do nothing after a failed check
+
+    @property
+    def overlaps(self) -> bool:
+        return self.is_replayed and self.hardware.can_overlap
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +48,11 @@ class Workspace:
     """A buffer that the stages of one launch share. It starts with whatever was there before."""
 
     dtype: DType
-    count: Size | Callable[[Evaluator], int]
+    count: Size | Callable[[Sizes], Size]
+    is_private: bool = False  # to one call, which may write it before the call before it has ended
 
-    def nbytes(self, sizes: Evaluator) -> int:
-        return (self.count(sizes) if callable(self.count) else sizes(self.count)) * self.dtype.itemsize
+    def nbytes(self, sizes: Sizes) -> Size:
+        return (self.count(sizes) if callable(self.count) else self.count) * self.dtype.itemsize
 
 
 def workspace_store(kernel: Kernel, offset: Size, value: Node) -> Store:
@@ -49,20 +62,34 @@ def workspace_store(kernel: Kernel, offset: Size, value: Node) -> Store:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    function: Function
-    group_size: int
-    local_bytes: int
-    read_only: tuple[Value, ...]  # the parameters that nothing writes while it runs
-    workspaces: tuple[Workspace, ...]  # stages of one launch that list them at one place share the buffer
+    """One function of a lowering. It is written when its code is first needed, which a cache may spare."""
 
-    def over(self, groups: int, *arguments: int) -> Call:
+    kernel: Kernel
+    setting: Setting
+    write: Callable[[Template], object]
+    group_size: int = GROUP
+    workspaces: Sequence[Workspace] = ()  # stages of one launch that list them at one place share the buffer
+    cluster: int = 1  # work-groups that run together, and reach each other's local memory
+    starts_early: bool = False  # `write` calls `await_inputs` itself
+
+    @cached_property
+    def written(self) -> Template:
+        template = Template(self)
+        self.write(template)
+        return template
+
+    @property
+    def function(self) -> Function:
+        return self.written.k.function
+
+    def over(self, groups: Size, *arguments: Size) -> Call:
         return Call(self, groups, arguments)
 
 
 class Call(NamedTuple):
     stage: Stage
-    groups: int  # with none, the call is left out
-    arguments: tuple[int, ...]
+    groups: Size  # with none, the call is left out
+    arguments: tuple[Size, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,18 +97,22 @@ class Lowering:
     """All `stages` are built. At given sizes, `calls` says which run, in what order and how often."""
 
     stages: Sequence[Stage]
-    calls: Callable[[Evaluator], Sequence[Call]]
+    calls: Callable[[Sizes], Sequence[Call]]
+
+    @staticmethod
+    def of_call(call: Call) -> Lowering:
+        return Lowering([call.stage], lambda sizes: [call])
 
 
 def lowering_of(
     kernel: Kernel,
     possible_stages: Callable[[], Sequence[Stage]],
-    calls: Callable[[Evaluator], Sequence[Call]],
+    calls: Callable[[Sizes], Sequence[Call]],
 ) -> Lowering:
     """Where all sizes are fixed, only the stages that they call for are made."""
     if kernel.named_dims:
         return Lowering(possible_stages(), calls)
-    return Lowering(list(dict.fromkeys(call.stage for call in calls(Evaluator({})))), calls)
+    return Lowering(list(dict.fromkeys(call.stage for call in calls(Sizes()))), calls)
 
 
 @dataclass(frozen=True)
@@ -94,22 +125,57 @@ class Tier:
 
 
 class Template:
-    """One stage in the making."""
+    """One stage's function in the making."""
 
-    def __init__(
-        self, kernel: Kernel, setting: Setting, group_size: int = GROUP, workspaces: Sequence[Workspace] = ()
-    ) -> None:
-        self.hardware, self._spaces = setting.hardware, tuple(workspaces)
-        self.k = k = GroupBuilder(group_size, setting.index_dtype)
+    def __init__(self, stage: Stage) -> None:
+        kernel, self.setting = stage.kernel, stage.setting
+        setting, self.hardware = self.setting, self.setting.hardware
+        self.k = k = GroupBuilder(stage.group_size, setting.index_dtype)
         buffers = [k.parameter(in_memory(dtype), pointer=True) for dtype in kernel.slots]
-        self.workspaces = [k.parameter(in_memory(space.dtype), pointer=True) for space in workspaces]
+        self.workspaces = [k.parameter(in_memory(space.dtype), pointer=True) for space in stage.workspaces]
+        checks = k.parameter(dtypes.int64, pointer=True) if setting.is_guarded else None
+        table = k.parameter(k.index_dtype, pointer=True)
+        self._record = k.advance(table, k.convert(k.parameter(dtypes.int32), k.index_dtype))
+        self._taken, self._has_waited = 0, False
+        self.groups = self.argument()
+        check_count = self.argument() if setting.is_guarded else None
         self.scope = Scope(k, buffers, {dim: self.argument() for dim in kernel.dims})
         written = (1, 2) if isinstance(kernel, Sort) else [store.place["slot"] for store in kernel.stores]
-        self._read_only = tuple(buffer for slot, buffer in enumerate(buffers) if slot not in written)
+        # Compilers move the loads of what they take for constant, even to before `await_inputs`.
+        self.read_only = [
+            table,
+            *(x for at, x in enumerate(buffers) if not (at in written or setting.overlaps)),
+        ]
+        if setting.is_replayed and kernel.dims:
+            with k.when(k.group >= self.groups):
+                k.statement("leave")
+        if checks is not None or not stage.starts_early:
+            self.await_inputs()
+            self._has_waited = True
+        if checks is not None and check_count is not None:
+            self._leave_after_fault(checks, check_count)
+
+    def _leave_after_fault(self, checks: Value, count: Value) -> None:
+        k = self.k
+        is_sound = k.variable(k.constant(True, dtypes.bool_))
+        with k.loop(0, count) as number:
+            found = k.load(checks, number * (self.hardware.buffer_alignment // 8))
+            is_sound.set(is_sound.get() & found.equals(NO_FAULT))
+        with k.when(is_sound.get().equals(False)):
+            k.statement("leave")
+
+    def await_inputs(self) -> None:
+        """Wait for the call before this one, and let the next one start.
+
+        Until then a work-item may only read settled buffers, and write private workspaces.
+        """
+        if self.setting.overlaps and not self._has_waited:
+            self.k.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;", touches_memory=True)
 
     def argument(self) -> Value:
         """The next of the integers that `Stage.over` passes."""
-        return self.k.parameter(self.k.index_dtype)
+        self._taken += 1
+        return self.k.load_at_start(self._record, self._taken - 1)
 
     @contextmanager
     def each_item(self, count: Size | Value) -> Iterator[Value]:
@@ -118,6 +184,3 @@ class Template:
         number = k.group * k.group_size + k.item
         with k.when(number < (count if isinstance(count, Value) else self.scope.size(count))):
             yield number
-
-    def finish(self) -> Stage:
-        return Stage(self.k.function, self.k.group_size, self.k.local_bytes, self._read_only, self._spaces)

@@ -17,7 +17,7 @@ def altered(monkeypatch):
     real, open_named = backends.open_device("opencl"), backends._open
 
     def alter(**differences):
-        (handle,) = real.memory.context.get_info(cl.context_info.DEVICES)
+        (handle,) = real.context.get_info(cl.context_info.DEVICES)
         device = OpenCLDevice(real.name, handle, dataclasses.replace(real.hardware, **differences))
         monkeypatch.setattr(backends, "_open", lambda name: device if name == "opencl" else open_named(name))
         return device

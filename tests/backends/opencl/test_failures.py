@@ -13,7 +13,7 @@ import graphc as gc
 from graphc import backends
 from graphc.backends.opencl import tiers
 from graphc.backends.opencl.portable import PORTABLE
-from graphc.backends.opencl.template import Lowering, Template, Tier
+from graphc.backends.opencl.template import Lowering, Stage, Tier
 
 
 def doubling():
@@ -21,10 +21,7 @@ def doubling():
 
 
 def one_stage(kernel, setting, write):
-    template = Template(kernel, setting)
-    write(template.k)
-    stage = template.finish()
-    return Lowering([stage], lambda sizes: [stage.over(1)])
+    return Lowering.of_call(Stage(kernel, setting, lambda template: write(template.k)).over(1))
 
 
 def unbuildable(kernel, setting):
@@ -132,7 +129,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_numbers(altered, limits, mess
 
 def test_an_input_that_cannot_fit_is_refused(altered):
     altered(buffer_bytes=1000)
-    with pytest.raises(gc.LimitError, match=r"shape \(300,\) needs a buffer of 1,200 bytes"):
+    with pytest.raises(gc.LimitError, match="at n = 300 needs a buffer of 1,200 bytes"):
         doubling()(x=np.ones(300))
 
 

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
-import pyopencl as cl
 import pytest
 
 import graphc as gc
@@ -12,7 +11,8 @@ from graphc import backends
 from graphc.backends.opencl import executable, index_width, memory
 from graphc.backends.opencl.builders import Builders, builders_for
 from graphc.backends.opencl.compiler import Compiler, Source
-from graphc.backends.opencl.launch import enqueue
+from graphc.backends.opencl.launcher import Step
+from graphc.backends.opencl.variants import Variants
 
 
 def count_calls(monkeypatch, owner, name):
@@ -38,10 +38,15 @@ def layers(rng):
 def test_a_run_moves_only_its_inputs_and_outputs_and_waits_once(layers, monkeypatch):
     program, expected = layers
     program(ids=[1, 2])
-    copies = count_calls(monkeypatch, cl, "enqueue_copy")
+    launcher = backends.open_device("opencl").launcher
+    writes, reads = (count_calls(monkeypatch, launcher, name) for name in ("write", "read"))
     waits = count_calls(monkeypatch, memory.DeviceMemory, "wait")
     np.testing.assert_allclose(program(ids=[3, 7]), expected([3, 7]), atol=1e-4)
-    assert (len(copies), len(waits)) == (3, 1)  # the ids, the result and the check
+    assert (len(writes), len(reads), len(waits)) == (
+        1,
+        1,
+        1,
+    )  # the sizes with the ids; the result with the check
 
 
 def test_a_new_size_builds_nothing(layers, monkeypatch):
@@ -63,10 +68,10 @@ def test_while_the_driver_is_busy_another_process_builds(trouble, monkeypatch, t
         monkeypatch.setattr("graphc.backends.opencl.builders._PATIENCE", 0.2)
     device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "_compiled")
     builders = Builders(device.name, 1)
-    compiler = Compiler(device.memory.context, device.hardware, builders)
+    compiler = Compiler(device.context, device.hardware, device.launcher, builders)
     with builders.turn() as is_elsewhere:
-        program, compiled = compiler.build([Source("nothing", "kernel void nothing() {}")])
-    assert compiled and not is_elsewhere and program.kernel_names == "nothing"
+        function, compiled = compiler.build([Source("nothing", "kernel void nothing() {}")])
+    assert compiled and not is_elsewhere and function("nothing")
     # After trouble, this process has built it, and starts no other.
     assert (len(compiles), builders._free.qsize()) == ((1, 1) if trouble else (0, 2))
 
@@ -81,19 +86,49 @@ def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypat
 
 def test_a_launch_that_the_driver_refuses_is_an_error():
     device = backends.open_device("opencl")
-    program, _ = device.compiler.build([Source("unset", "kernel void unset(global int *out) {}")])
-    with pytest.raises(gc.DeviceError, match="INVALID_KERNEL_ARGS"), device.memory.turn():
-        enqueue(device.memory.queue, [(cl.Kernel(program, "unset"), (1,), (1,))])
+    function, _ = device.compiler.build([Source("huge", "kernel void huge(int record) {}")])
+    with pytest.raises(gc.DeviceError, match=r"INVALID_WORK|cuLaunchKernel"), device.memory.turn():
+        device.launcher.replay([Step(function("huge"), 1 << 20, (), 0, True)]).enqueue([1])
 
 
 def test_runs_reuse_their_buffers(layers):
     program, _ = layers
-    pool = backends.open_device("opencl").memory._pool
-    program(ids=[1, 2])
-    before = pool.managed_bytes
-    for _ in range(20):
-        program(ids=[1, 2])
-    assert pool.managed_bytes == before
+    device = backends.open_device("opencl")
+
+    def bytes_after(runs):
+        for _ in range(runs):
+            program.realize(ids=[1, 2])
+        with device.memory.turn():
+            return sum(device.launcher.usage())
+
+    assert 0 < bytes_after(20) >= bytes_after(200)
+
+
+def test_sizes_that_make_the_same_calls_run_no_template(layers, monkeypatch):
+    program, expected = layers
+    program(ids=np.arange(40) % 8)
+    worked_out = count_calls(monkeypatch, Variants, "_work_out")
+    for count in range(41, 60):
+        ids = np.arange(count) % 8
+        np.testing.assert_allclose(program(ids=ids), expected(ids), atol=1e-4)
+    assert len(worked_out) <= 2
+
+
+@pytest.mark.parametrize("work", ["program(x=x)", "gc.compile(gc.ones(len(seen) + 1) * 2, 'opencl')()"])
+def test_a_process_exits_while_a_daemon_thread_uses_the_device(python, work):
+    script = f"""
+        import threading, time
+        program, x = gc.compile(gc.input("x", ("n",)) * 2, "opencl"), np.ones(1 << 20, "float32")
+        seen = []
+        def work():
+            while True:
+                seen.append(len({work}))
+        threading.Thread(target=work, daemon=True).start()
+        while len(seen) < 2:
+            time.sleep(0.01)
+        print("done")
+    """
+    assert python(script) == "done\n"
 
 
 def test_threads_share_a_program_at_different_sizes(layers):

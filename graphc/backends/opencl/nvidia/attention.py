@@ -14,14 +14,15 @@ from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
 from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
-from graphc.backends.opencl.portable.key_parts import KeyParts, Split, fewest_keys, may_split
-from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
+from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
+from graphc.backends.opencl.sizes import Sizes
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value, Variable
 from graphc.codegen.scope import Scope
 from graphc.codegen.visibility import keys_seen
 from graphc.ir import dtypes
 from graphc.schedule.kernels import Attention, Axes, extent, loads_in
-from graphc.symbolic import Evaluator, ceil_div
+from graphc.symbolic import Size, ceil_div
 
 _MOST_SLOTS = 8
 _WIDEST = {1: 4, 3: 2}  # panels of results that fit in registers, by the parts of a number
@@ -110,7 +111,7 @@ class _Attention:
             layout.precision,
             layout.tiling.keys,
         )
-        self.work_groups, self.section = template.argument(), template.argument()
+        self.work_groups, self.section = template.groups, template.argument()
         self.parts = parts
         self.whole_tasks, self.part_count, first_split_row = (template.argument() for _ in range(3))
         self.query_ring = Ring(engine, 1, layout.nbytes(layout.of_queries), engine.groups)
@@ -121,7 +122,9 @@ class _Attention:
             operand.matrix(self.scope, space) for operand, space in zip(layout.operands, template.workspaces)
         ]
         with engine.copying(list(zip(matrices, layout.boxes)), template.workspaces[len(matrices)]):
+            template.await_inputs()
             self._copy()
+        template.await_inputs()
         finisher = epilogue.Epilogue(engine, kernel.element_stores, kernel.query, kernel.width)
         turns = Turns(engine, engine.is_asynchronous)
         with self._tasks() as (task, visit, position):
@@ -310,26 +313,25 @@ class _Attention:
         return [total.get() for total in totals]
 
 
-def _split_of(kernel: Attention, layout: _Layout, units: int, sizes: Evaluator) -> tuple[int, Split]:
+def _split_of(kernel: Attention, layout: _Layout, units: int, sizes: Sizes) -> tuple[Size, Split]:
     """The tasks that stay whole. The others, which would leave units idle, have their keys split."""
-    batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
-    blocks, tiles = ceil_div(queries, layout.queries), ceil_div(keys, layout.tiling.keys)
-    rounds, rest = divmod(batch * blocks, units)
+    batch, queries, keys = map(extent, (kernel.batch, kernel.query, kernel.key))
+    blocks = ceil_div(queries, layout.queries)
+    most = 1 if kernel.is_gradient else parts_at_most(kernel, _SHORTEST_PART, sizes)
+    if most < 2:
+        return batch * blocks, Split()
+    tiles = sizes.about(ceil_div(keys, layout.tiling.keys))
+    rounds, rest = divmod(sizes(batch * blocks), units)
 
     def time(parts: int) -> float:
         last = ceil_div(rest * parts, units) * (ceil_div(tiles, parts) + _TASK_COST)
         return rounds * tiles + last if parts == 1 else (rounds * tiles + last + _JOIN_COST) * _LEAST_GAIN
 
     # Causal tasks differ in length, and even themselves out over several rounds.
-    most = (
-        1
-        if kernel.is_gradient or (kernel.causal and rounds)
-        else sizes(fewest_keys(kernel)) // _SHORTEST_PART
-    )
-    parts = min(range(1, min(most, _MOST_PARTS) + 1), key=time, default=1)
+    parts = 1 if kernel.causal and rounds else min(range(1, min(most, _MOST_PARTS) + 1), key=time)
     if parts == 1:
         return batch * blocks, Split()
-    first_batch, block = divmod(rounds * units, blocks)
+    first_batch, block = divmod(rounds * units, sizes(blocks))
     return rounds * units, Split(parts, first_batch * queries + block * layout.queries)
 
 
@@ -346,24 +348,28 @@ def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering
         return None
     split_at = partial(_split_of, kernel, layout, units)
     parts, can_split = KeyParts(kernel, lambda sizes: split_at(sizes)[1]), may_split(kernel, _SHORTEST_PART)
-    maps = Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES)
+    maps = Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES, is_private=True)
     staging = Staging(kernel, setting, layout.operands, maps, parts.workspace)
-    template = Template(kernel, setting, ptx.WARP_GROUP * (layout.tiling.groups + 1), staging.workspaces)
-    if precision.parts == 1:
-        template.k.shortcuts["softmax_weight"] = partial(ptx.exp, template.k)
-    cores = engine(template.k, precision.dtype, layout.tiling.groups)
-    _Attention(template, kernel, cores, layout, parts if can_split else None)
-    stage, joins = template.finish(), [parts.joining(setting, staging.workspaces)] if can_split else []
 
-    def calls(sizes: Evaluator) -> list[Call]:
-        batch, queries, keys = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.key))
+    def write(template: Template) -> None:
+        if precision.parts == 1:
+            template.k.shortcuts["softmax_weight"] = partial(ptx.exp, template.k)
+        cores = engine(template.k, precision.dtype, layout.tiling.groups)
+        _Attention(template, kernel, cores, layout, parts if can_split else None)
+
+    items = ptx.WARP_GROUP * (layout.tiling.groups + 1)
+    stage = Stage(kernel, setting, write, items, staging.workspaces, starts_early=True)
+    joins = [parts.joining(setting, staging.workspaces)] if can_split else []
+
+    def calls(sizes: Sizes) -> list[Call]:
+        batch, queries, keys = map(extent, (kernel.batch, kernel.query, kernel.key))
         whole, split = split_at(sizes)
-        groups = min(units, batch * ceil_div(queries, layout.queries) * split.parts)
-        nbytes = batch * keys * sizes(extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
-        sections = ceil_div(nbytes, _CACHED_BYTES) if kernel.causal else batch
+        groups = min(units, sizes.about(batch * ceil_div(queries, layout.queries)) * split.parts)
+        nbytes = batch * keys * (extent(kernel.depth) + extent(kernel.width)) * 2 * precision.parts
+        section = ceil_div(batch, sizes(ceil_div(nbytes, _CACHED_BYTES))) if kernel.causal else 1
         return [
             *staging.calls(sizes),
-            stage.over(groups, groups, ceil_div(batch, sections), whole, *split),
+            stage.over(groups, section, whole, *split),
             *(parts.join(join, sizes) for join in joins),
         ]
 

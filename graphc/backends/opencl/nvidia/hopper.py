@@ -11,6 +11,7 @@ from graphc.backends.opencl.nvidia.engine import LINE_BYTES, PANEL, STEP, Box, E
 from graphc.backends.opencl.nvidia.operands import Matrix
 from graphc.backends.opencl.nvidia.pipeline import local_bytes
 from graphc.codegen.loop_ir import Value
+from graphc.errors import DeviceError
 from graphc.ir import dtypes
 
 MAP_BYTES = 128
@@ -22,6 +23,10 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 def for_sm_90a(ptx_text: bytes) -> bytes:
     """The driver does load PTX that names sm_90a."""
+    version = re.search(rb"\.version (\d+)\.(\d+)", ptx_text)
+    if not version or tuple(map(int, version.groups())) < (8, 5):
+        # Before that, `tensormap.replace` took strides in units of 16 bytes.
+        raise DeviceError("it needs PTX 8.5, which drivers have from CUDA 12.5 on")
     text = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx_text.replace(_HIDDEN.encode(), b""))
     # Registers can be handed between warp groups only if the assembler knows how many the kernel starts with.
     return re.sub(rb"\.reqntid (384|512),", rb".minnctapersm 1\n\g<0>", text)

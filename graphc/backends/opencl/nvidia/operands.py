@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -21,7 +23,7 @@ from graphc.ir.elementwise import CAST
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent, formula_of
-from graphc.symbolic import Evaluator, Size, ceil_div, linear_in, nonnegative, product, round_up, variables
+from graphc.symbolic import Size, ceil_div, linear_in, nonnegative, product, round_up, variables
 
 CHUNK = 8  # elements in 16 bytes
 MOST_BATCH_AXES = 3  # a tensor map has five
@@ -95,7 +97,7 @@ class Operand:
             stored, precision.parts, tuple(axis for axis in batch if axis in used), lines, elements, alignment
         )
 
-    @property
+    @cached_property
     def _placement(self) -> list[Size] | None:
         """The first offset and the strides, if this is a matrix in a buffer. They may still be misaligned."""
         load, axes = self.value, (*self.lines, *self.batch)
@@ -123,11 +125,13 @@ class Operand:
     def may_be_staged(self) -> bool:
         return self._placement is None or any(size % self.alignment != 0 for size in self._placement)
 
-    def staged_chunks(self, sizes: Evaluator) -> int:
+    def staged_chunks(self, sizes: Sizes) -> Size:
         """How much of each part must be worked out at these sizes."""
-        if self._placement is not None and not any(sizes(size) % self.alignment for size in self._placement):
+        if self._placement is not None and all(
+            sizes.is_zero(size % self.alignment) for size in self._placement
+        ):
             return 0
-        return sizes(extent(self.batch + self.lines) * self._line_length) // CHUNK
+        return extent(self.batch + self.lines) * self._line_length // CHUNK
 
     @property
     def _line_length(self) -> Size:
@@ -185,12 +189,12 @@ class Operand:
             ]
         )
 
-    def stage(self, template: Template, workspace: Value) -> Stage:
-        """The kernel that works it out: 16 bytes of each part for each work-item."""
-        k, scope = template.k, template.scope
+    def stage(self, number: int, template: Template) -> None:
+        """Work it out into the workspace with this number: 16 bytes of each part for each work-item."""
+        k, scope, workspace = template.k, template.scope, template.workspaces[number]
         length, lines = scope.size(self._line_length), scope.size(extent(self.lines))
-        number = k.group * GROUP + k.item
-        row, first = number // (length // CHUNK), number % (length // CHUNK) * CHUNK
+        item = k.group * GROUP + k.item
+        row, first = item // (length // CHUNK), item % (length // CHUNK) * CHUNK
         is_real = (row < scope.size(extent(self.batch + self.lines))) & (
             first < scope.size(extent(self.elements))
         )
@@ -199,7 +203,6 @@ class Operand:
             for part, bits in enumerate(_split(k, chunk) if self.parts > 1 else [chunk]):
                 line = (row // lines * self.parts + part) * lines + row % lines
                 k.store(workspace, k.multiple_of(line * length + first, CHUNK), bits)
-        return template.finish()
 
 
 class Staging:
@@ -207,12 +210,12 @@ class Staging:
 
     def __init__(self, kernel: Kernel, setting: Setting, operands: list[Operand], *others: Workspace) -> None:
         self.workspaces = [*(operand.workspace() for operand in operands), *others]
-        self._copies: list[tuple[Operand, Stage]] = []
-        for at, operand in enumerate(operands):
-            if operand.may_be_staged:
-                template = Template(kernel, setting, workspaces=self.workspaces)
-                self._copies.append((operand, operand.stage(template, template.workspaces[at])))
+        self._copies = [
+            (operand, Stage(kernel, setting, partial(operand.stage, at), workspaces=self.workspaces))
+            for at, operand in enumerate(operands)
+            if operand.may_be_staged
+        ]
         self.stages = [stage for _, stage in self._copies]
 
-    def calls(self, sizes: Evaluator) -> list[Call]:
+    def calls(self, sizes: Sizes) -> list[Call]:
         return [stage.over(ceil_div(operand.staged_chunks(sizes), GROUP)) for operand, stage in self._copies]

@@ -19,13 +19,14 @@ from graphc.backends.opencl.nvidia.operands import (
     precision_of,
 )
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
-from graphc.backends.opencl.template import Call, Lowering, Setting, Template, Workspace
+from graphc.backends.opencl.sizes import Sizes
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Product, extent, loads_in
-from graphc.symbolic import Evaluator, at_most, ceil_div, linear_in
+from graphc.symbolic import at_most, ceil_div, linear_in
 
 _GROUPS = 2
 # Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
@@ -78,7 +79,7 @@ class _Product:
         self.k, self.scope, self.kernel = template.k, template.scope, kernel
         self.engine, self.precision, self.sides = engine, precision, sides
         self.tiling = tiling_for(type(engine), precision)
-        self.work_groups = template.argument()
+        self.work_groups = template.groups
         self.down, self.across, self.steps = (
             self.k.ceil_div(self.scope.size(extent(axes)), length)
             for axes, length in (
@@ -220,13 +221,17 @@ def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering |
         [operand for operand, _ in sides],
         Workspace(dtypes.uint8, units * len(sides) * MAP_BYTES),
     )
-    template = Template(kernel, setting, ptx.WARP_GROUP * (_GROUPS + 1), staging.workspaces)
-    _Product(template, kernel, engine(template.k, precision.dtype, _GROUPS), precision, sides)
-    stage = template.finish()
 
-    def calls(sizes: Evaluator) -> list[Call]:
-        batch, rows, columns = (sizes(extent(axes)) for axes in (kernel.batch, kernel.rows, kernel.columns))
-        groups = min(units, batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns))
-        return [*staging.calls(sizes), stage.over(groups, groups)]
+    def write(template: Template) -> None:
+        _Product(template, kernel, engine(template.k, precision.dtype, _GROUPS), precision, sides)
+
+    stage = Stage(kernel, setting, write, ptx.WARP_GROUP * (_GROUPS + 1), staging.workspaces)
+
+    def calls(sizes: Sizes) -> list[Call]:
+        batch, rows, columns = map(extent, (kernel.batch, kernel.rows, kernel.columns))
+        groups = min(
+            units, sizes.about(batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns))
+        )
+        return [*staging.calls(sizes), stage.over(groups)]
 
     return Lowering([*staging.stages, stage], calls)

@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
-from graphc.backends.opencl.portable.key_parts import KeyParts, Split, fewest_keys, may_split
+from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
 from graphc.backends.opencl.portable.vectors import Vectors, power_of_two
+from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, lowering_of
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.visibility import diagonal, keys_seen
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Attention, Axes, Store, extent
-from graphc.symbolic import Evaluator, at_most, ceil_div
+from graphc.symbolic import Size, at_most, ceil_div
 
 _PANEL_BYTES = 128  # a panel's depth
 _FEW_QUERIES = 48
@@ -211,38 +212,40 @@ def lower(kernel: Attention, setting: Setting) -> Lowering:
     units = setting.hardware.units
     can_split = units >= _FEWEST_UNITS and may_split(kernel, _SHORTEST_PART)
 
-    def groups(tile: _Tile, sizes: Evaluator) -> int:
-        batches, queries, width = (sizes(extent(axes)) for axes in (kernel.batch, kernel.query, kernel.width))
+    @cache
+    def groups(tile: _Tile) -> Size:
+        batches, queries, width = map(extent, (kernel.batch, kernel.query, kernel.width))
         return batches * ceil_div(queries, tile.queries.length) * ceil_div(width, tile.width.length)
 
-    def split_at(sizes: Evaluator) -> Split:
-        most = min(sizes(fewest_keys(kernel)) // _SHORTEST_PART, _MOST_PARTS) if can_split else 1
-        return Split(max(min(2 * units // max(groups(few, sizes), 1), most), 1))
+    def split_at(sizes: Sizes) -> Split:
+        most = min(parts_at_most(kernel, _SHORTEST_PART, sizes), _MOST_PARTS) if can_split else 1
+        return Split(max(min(2 * units // max(sizes.about(groups(few)), 1), most), 1))
 
     parts = KeyParts(kernel, split_at)
 
     @cache
     def stage(tile: _Tile, is_split: bool) -> Stage:
-        template = Template(
-            kernel, setting, tile.queries.items * tile.keys.items, [parts.workspace] * is_split
-        )
-        _Attention(template, kernel, tile, parts if is_split else None).run()
-        return template.finish()
+        def write(template: Template) -> None:
+            _Attention(template, kernel, tile, parts if is_split else None).run()
 
-    joining = cache(lambda: parts.joining(setting, [parts.workspace]))
+        return Stage(
+            kernel, setting, write, tile.queries.items * tile.keys.items, [parts.workspace] * is_split
+        )
+
+    joining = parts.joining(setting, [parts.workspace])
 
     def possible_stages() -> list[Stage]:
         stages = [stage(few, False)]
         if not at_most(extent(kernel.query), _FEW_QUERIES):
             stages.append(stage(many, False))
-        return stages + ([stage(few, True), joining()] if can_split else [])
+        return stages + ([stage(few, True), joining] if can_split else [])
 
-    def calls(sizes: Evaluator) -> list[Call]:
-        if sizes(extent(kernel.query)) > _FEW_QUERIES and 3 * groups(many, sizes) >= units:
-            return [stage(many, False).over(groups(many, sizes))]
+    def calls(sizes: Sizes) -> list[Call]:
+        if sizes.exceeds(extent(kernel.query), _FEW_QUERIES) and sizes.exceeds(3 * groups(many), units - 1):
+            return [stage(many, False).over(groups(many))]
         count = split_at(sizes).parts
         if count == 1:
-            return [stage(few, False).over(groups(few, sizes))]
-        return [stage(few, True).over(groups(few, sizes) * count, count), parts.join(joining(), sizes)]
+            return [stage(few, False).over(groups(few))]
+        return [stage(few, True).over(groups(few) * count, count), parts.join(joining, sizes)]
 
     return lowering_of(kernel, possible_stages, calls)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors, lanes_along
-from graphc.backends.opencl.template import Lowering, Setting, Template
+from graphc.backends.opencl.template import Lowering, Setting, Stage, Template
 from graphc.schedule.kernels import Loops, extent, loads_in
 from graphc.symbolic import Dim, at_most, ceil_div, linear_in, nominal
 
@@ -21,11 +21,13 @@ def lower(kernel: Loops, setting: Setting) -> Lowering:
         lanes //= 2
     if not is_small and (turn := _turn(kernel)):
         return _in_patches(kernel, setting, lanes, *turn)
-    template, vectors = Template(kernel, setting), Vectors(kernel.outer, lanes)
-    with template.each_item(vectors.count) as number:
-        vectors.at(template.scope.at_offset(kernel.inner, 0), number).store(kernel.stores)
-    stage = template.finish()
-    return Lowering([stage], lambda sizes: [stage.over(ceil_div(sizes(vectors.count), GROUP))])
+    vectors = Vectors(kernel.outer, lanes)
+
+    def write(template: Template) -> None:
+        with template.each_item(vectors.count) as number:
+            vectors.at(template.scope.at_offset(kernel.inner, 0), number).store(kernel.stores)
+
+    return Lowering.of_call(Stage(kernel, setting, write).over(ceil_div(vectors.count, GROUP)))
 
 
 def _turn(kernel: Loops) -> tuple[Dim, int] | None:
@@ -41,15 +43,16 @@ def _turn(kernel: Loops) -> tuple[Dim, int] | None:
 
 def _in_patches(kernel: Loops, setting: Setting, lanes: int, turned: Dim, near: int) -> Lowering:
     """For transposes: a work-group takes a patch, so that accesses along either side use whole sectors."""
-    template = Template(kernel, setting)
-    k, scope = template.k, template.scope.at_offset(kernel.inner, 0)
     vectors = Vectors(tuple(axis for axis in kernel.outer if axis != turned), lanes)
     height = near * _SECTORS
     width = GROUP // height
     patches = ceil_div(vectors.count, width)
-    step = k.group // scope.size(patches) * height + k.item // (near * width) * near + k.item % near
-    number = k.group % scope.size(patches) * width + k.item // near % width
-    with k.when((step < scope.size(turned.extent)) & (number < scope.size(vectors.count))):
-        vectors.at(scope.at({turned: step}), number).store(kernel.stores)
-    stage = template.finish()
-    return Lowering([stage], lambda sizes: [stage.over(sizes(patches * ceil_div(turned.extent, height)))])
+
+    def write(template: Template) -> None:
+        k, scope = template.k, template.scope.at_offset(kernel.inner, 0)
+        step = k.group // scope.size(patches) * height + k.item // (near * width) * near + k.item % near
+        number = k.group % scope.size(patches) * width + k.item // near % width
+        with k.when((step < scope.size(turned.extent)) & (number < scope.size(vectors.count))):
+            vectors.at(scope.at({turned: step}), number).store(kernel.stores)
+
+    return Lowering.of_call(Stage(kernel, setting, write).over(patches * ceil_div(turned.extent, height)))

@@ -12,20 +12,21 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors
+from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace, workspace_store
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.node import Node
 from graphc.schedule.kernels import RESULT, SIDE, Attention, Store, extent, flat_index
-from graphc.symbolic import Evaluator, Size, at_most, ceil_div, round_up
+from graphc.symbolic import Size, at_most, ceil_div, round_up
 
 _SECTOR = 8  # elements
 
 
 class Split(NamedTuple):
     parts: int = 1
-    first_row: int = 0  # the batch's queries are counted in one run, and those before this one are not split
+    first_row: Size = 0  # the batch's queries are counted in one run, and those before this one are not split
 
 
 def fewest_keys(kernel: Attention) -> Size:
@@ -37,10 +38,18 @@ def may_split(kernel: Attention, shortest_part: int) -> bool:
     return not kernel.is_gradient and not at_most(fewest_keys(kernel), 2 * shortest_part - 1)
 
 
+def parts_at_most(kernel: Attention, shortest_part: int, sizes: Sizes) -> int:
+    """It changes seldom, since decoding brings one more key with every call."""
+    count = fewest_keys(kernel) // shortest_part
+    if isinstance(count, int) or not sizes.exceeds(count, 1):
+        return count if isinstance(count, int) else 1
+    return sizes.about(count + 1) // 2
+
+
 class KeyParts:
     """A split stage takes a `Split`'s two numbers among its arguments, and `workspace` as its last."""
 
-    def __init__(self, kernel: Attention, split_at: Callable[[Evaluator], Split]) -> None:
+    def __init__(self, kernel: Attention, split_at: Callable[[Sizes], Split]) -> None:
         self._kernel, self._split_at, self._dtype = kernel, split_at, kernel.q.dtype
         self._rows = kernel.batch + kernel.query
         self._vectors = Vectors(kernel.width, 4 if extent(kernel.width) % 4 == 0 else 1)
@@ -56,9 +65,9 @@ class KeyParts:
     def _store(self, column: Size, value: Node) -> Store:
         return workspace_store(self._kernel, flat_index(self._rows) * self._record + column, value)
 
-    def _count(self, sizes: Evaluator) -> int:
+    def _count(self, sizes: Sizes) -> Size:
         parts, first_row = self._split_at(sizes)
-        return 0 if parts == 1 else parts * sizes((extent(self._rows) - first_row) * self._record)
+        return 0 if parts == 1 else parts * (extent(self._rows) - first_row) * self._record
 
     def of_part(self, scope: Scope, template: Template, part: Value, first_row: Value) -> Scope:
         """The scope in which `sums` and `statistics` go to this part's records."""
@@ -69,8 +78,10 @@ class KeyParts:
         return scope.with_buffer(records)
 
     def joining(self, setting: Setting, workspaces: Sequence[Workspace]) -> Stage:
+        return Stage(self._kernel, setting, self._join, workspaces=workspaces)
+
+    def _join(self, template: Template) -> None:
         kernel, vectors = self._kernel, self._vectors
-        template = Template(kernel, setting, workspaces=workspaces)
         k, parts, first_row = template.k, template.argument(), template.argument()
         rows, in_a_row = map(template.scope.size, (extent(self._rows), vectors.count))
         with template.each_item((rows - first_row) * in_a_row) as number:
@@ -93,9 +104,8 @@ class KeyParts:
             scope.with_result(sums.get() * normaliser).store(kernel.element_stores)
             with k.when((number % in_a_row).equals(0)):
                 row.with_result(top=top, normaliser=normaliser).store(kernel.row_stores)
-        return template.finish()
 
-    def join(self, stage: Stage, sizes: Evaluator) -> Call:
+    def join(self, stage: Stage, sizes: Sizes) -> Call:
         split = self._split_at(sizes)
-        items = sizes((extent(self._rows) - split.first_row) * self._vectors.count)
-        return stage.over(ceil_div(items, GROUP) * (split.parts > 1), *split)
+        items = (extent(self._rows) - split.first_row) * self._vectors.count
+        return stage.over(ceil_div(items, GROUP) if split.parts > 1 else 0, *split)

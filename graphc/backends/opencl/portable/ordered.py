@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
 from graphc.codegen import serial
 from graphc.codegen.loop_ir import Value
 from graphc.schedule.kernels import Serial, Sort, extent
-from graphc.symbolic import Evaluator, at_most, ceil_div
+from graphc.symbolic import Size, at_most, ceil_div
 
 _SHORTEST_SEGMENT = 64
 _RANKED = 32  # a sort starts from runs this long
@@ -24,14 +26,13 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
     term, rows, length = kernel.term, extent(kernel.outer), extent(kernel.inner)
     assert term is not None
 
-    def segments(sizes: Evaluator) -> tuple[int, int]:
-        span = max(math.isqrt(sizes(length)), _SHORTEST_SEGMENT)
-        return ceil_div(sizes(length), span), span
+    def segments(sizes: Sizes) -> tuple[Size, int]:
+        span = max(math.isqrt(sizes.about(length)), _SHORTEST_SEGMENT)
+        return ceil_div(length, span), span
 
-    workspace = Workspace(term.dtype, lambda sizes: sizes(rows) * segments(sizes)[0])
+    workspace = Workspace(term.dtype, lambda sizes: rows * segments(sizes)[0])
 
-    def stage(stores: bool) -> Stage:
-        template = Template(kernel, setting, workspaces=[workspace])
+    def write(stores: bool, template: Template) -> None:
         k, scope, (totals,) = template.k, template.scope, template.workspaces
         count, span, row_count = template.argument(), template.argument(), scope.size(rows)
         with template.each_item(row_count * count) as number:
@@ -47,44 +48,49 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
                     step.with_result(before.get() + running.get()).store(kernel.stores)
             if not stores:
                 k.store(totals, number, running.get())
-        return template.finish()
 
-    stages = [stage(True)] if at_most(length, _SHORTEST_SEGMENT) else [stage(False), stage(True)]
+    passes = [True] if at_most(length, _SHORTEST_SEGMENT) else [False, True]
+    stages = [Stage(kernel, setting, partial(write, stores), workspaces=[workspace]) for stores in passes]
 
-    def calls(sizes: Evaluator) -> list[Call]:
+    def calls(sizes: Sizes) -> list[Call]:
         count, span = segments(sizes)
-        groups = ceil_div(sizes(rows) * count, GROUP)
-        return [stage.over(groups, count, span) for stage in (stages if count > 1 else stages[-1:])]
+        groups = ceil_div(rows * count, GROUP)
+        return [
+            stage.over(groups, count, span) for stage in (stages if sizes.exceeds(count, 1) else stages[-1:])
+        ]
 
     return Lowering(stages, calls)
 
 
 def _scatter(kernel: Serial, setting: Setting) -> Lowering:
     """Several work-items go through a row's indices in order, each writing only the places that it owns."""
-    template, rows, (store,) = Template(kernel, setting), extent(kernel.outer), kernel.stores
-    k, owners, row_count = template.k, template.argument(), template.scope.size(rows)
+    rows, (store,) = extent(kernel.outer), kernel.stores
     lookups = store.place.inputs[1:]
-    with template.each_item(row_count * owners) as number:
-        row = template.scope.at_offset(kernel.outer, number % row_count)
-        with serial.every_index(row, kernel.inner) as step:
-            target = sum((k.convert(step.value(lookup), k.index_dtype) for lookup in lookups), k.index(0))
-            with k.when((target & owners - 1).equals(number // row_count)):
-                step.at().store(kernel.stores)
-    stage = template.finish()
 
-    def calls(sizes: Evaluator) -> list[Call]:
+    def write(template: Template) -> None:
+        k, owners, row_count = template.k, template.argument(), template.scope.size(rows)
+        with template.each_item(row_count * owners) as number:
+            row = template.scope.at_offset(kernel.outer, number % row_count)
+            with serial.every_index(row, kernel.inner) as step:
+                target = sum((k.convert(step.value(lookup), k.index_dtype) for lookup in lookups), k.index(0))
+                with k.when((target & owners - 1).equals(number // row_count)):
+                    step.at().store(kernel.stores)
+
+    stage = Stage(kernel, setting, write)
+
+    def calls(sizes: Sizes) -> list[Call]:
         worthwhile = min(
-            setting.hardware.busy_items // 8 // max(sizes(rows), 1), sizes(extent(kernel.inner)) // 4
+            setting.hardware.busy_items // 8 // max(sizes.about(rows), 1),
+            sizes.about(extent(kernel.inner)) // 4,
         )
         count = 1 << worthwhile.bit_length() - 1 if worthwhile and lookups else 1
-        return [stage.over(ceil_div(sizes(rows) * count, GROUP), count)]
+        return [stage.over(ceil_div(rows * count, GROUP), count)]
 
     return Lowering([stage], calls)
 
 
-def _rank_runs(kernel: Sort, setting: Setting) -> Stage:
+def _rank_runs(kernel: Sort, template: Template) -> None:
     """Each element counts those of its run that go before it."""
-    template = Template(kernel, setting)
     k, (keys, order, _), length = (
         template.k,
         template.scope.buffers,
@@ -98,12 +104,10 @@ def _rank_runs(kernel: Sort, setting: Setting) -> Stage:
             rival = k.load(keys, number - at + other)
             rank.set(rank.get() + k.convert(k.select(other < at, rival <= key, rival < key), k.index_dtype))
         k.store(order, number - at + rank.get(), k.convert(at, order.dtype))
-    return template.finish()
 
 
-def _merge_runs(kernel: Sort, setting: Setting, slots: tuple[int, int]) -> Stage:
+def _merge_runs(kernel: Sort, slots: tuple[int, int], template: Template) -> None:
     """Each element finds, by bisection, how many of the neighbouring run go before it."""
-    template = Template(kernel, setting)
     k, width, length = template.k, template.argument(), template.scope.size(extent(kernel.inner))
     with template.each_item(extent(kernel.outer + kernel.inner)) as number:
         at = number % length
@@ -123,22 +127,21 @@ def _merge_runs(kernel: Sort, setting: Setting, slots: tuple[int, int]) -> Stage
             high.set(k.select(goes_before, high.get(), middle))
             going.set(low.get() < high.get())
         k.store(target, (at & ~width) + low.get() - other, k.load(source, at))
-    return template.finish()
 
 
 def lower_sort(kernel: Sort, setting: Setting) -> Lowering:
     """A merge sort, with a work-item for each element. Passes come in pairs, to end in the order's slot."""
-    first, length = _rank_runs(kernel, setting), extent(kernel.inner)
+    first, length = Stage(kernel, setting, partial(_rank_runs, kernel)), extent(kernel.inner)
     merges = (
         []
         if at_most(length, _RANKED)
-        else [_merge_runs(kernel, setting, slots) for slots in ((1, 2), (2, 1))]
+        else [Stage(kernel, setting, partial(_merge_runs, kernel, slots)) for slots in ((1, 2), (2, 1))]
     )
 
-    def calls(sizes: Evaluator) -> list[Call]:
-        groups, width = ceil_div(sizes(extent(kernel.outer + kernel.inner)), GROUP), _RANKED
+    def calls(sizes: Sizes) -> list[Call]:
+        groups, width = ceil_div(extent(kernel.outer + kernel.inner), GROUP), _RANKED
         passes = [first.over(groups)]
-        while width < sizes(length):
+        while sizes.exceeds(length, width):
             passes += [merges[0].over(groups, width), merges[1].over(groups, 2 * width)]
             width *= 4
         return passes

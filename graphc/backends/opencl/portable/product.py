@@ -7,12 +7,13 @@ row or two, a product waits for memory alone, and runs as a reduction.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable import reduction
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
 from graphc.backends.opencl.portable.vectors import contiguity
+from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import (
     Call,
     Lowering,
@@ -29,7 +30,7 @@ from graphc.ir import elementwise as ew
 from graphc.ir import graph
 from graphc.ir.structured import SUM
 from graphc.schedule.kernels import FOLD, RESULT, Loops, Product, Store, extent, flat_index
-from graphc.symbolic import Evaluator, at_most, axis, ceil_div, substitute
+from graphc.symbolic import Size, at_most, axis, ceil_div, substitute
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Tile:
 
 _LARGE = _Tile(Side(8, 8), Side(16, 8), 64)
 _SMALL = _Tile(Side(8, 8), Side(16, 4), 64)
-_SMALL_COST = 0.55  # a small tile's time, as a part of a large one's
+_SMALL_COST = 55  # a small tile's time, as a percentage of a large one's
 _THIN = 4  # rows or columns
 _SHORTEST_SPLIT = 128
 
@@ -84,7 +85,10 @@ class _Product:
         self._elements = kernel.batch + kernel.rows + kernel.columns
         self._thin = reduction.lower(_as_reduction(_with_long_runs(kernel)), setting)
         self._parts = [Workspace(self._dtype, self._count_parts)]
-        self.tiled, self.joined = cache(self._tiled), cache(self._joined)
+        self.tiled, self.joined = (
+            cache(self._tiled),
+            Stage(kernel, setting, self._join, workspaces=self._parts),
+        )
 
     def _multiply(
         self,
@@ -123,11 +127,11 @@ class _Product:
         return sums
 
     def _tiled(self, tile: _Tile, is_split: bool) -> Stage:
-        kernel = self._kernel
-        template = Template(
-            kernel, self._setting, tile.rows.items * tile.columns.items, self._parts * is_split
-        )
-        k, scope = template.k, template.scope
+        write, items = partial(self._write_tiled, tile, is_split), tile.rows.items * tile.columns.items
+        return Stage(self._kernel, self._setting, write, items, self._parts * is_split)
+
+    def _write_tiled(self, tile: _Tile, is_split: bool, template: Template) -> None:
+        kernel, k, scope = self._kernel, template.k, template.scope
         batches, rows, depth, columns = map(scope.size, self._extents)
         across, down = k.ceil_div(columns, tile.columns.length), k.ceil_div(rows, tile.rows.length)
         corner = k.group // across % down * tile.rows.length, k.group % across * tile.columns.length
@@ -141,10 +145,8 @@ class _Product:
         scope = scope.at_offset(kernel.batch, matrix)
         sums = self._multiply(template, scope, tile, corner, steps)
         sums.store(scope, stores, (kernel.rows, corner[0]), (kernel.columns, corner[1]))
-        return template.finish()
 
-    def _joined(self) -> Stage:
-        template = Template(self._kernel, self._setting, workspaces=self._parts)
+    def _join(self, template: Template) -> None:
         k, parts, count = template.k, template.argument(), extent(self._elements)
         with template.each_item(count) as number:
             total = k.variable(k.constant(0, self._dtype))
@@ -155,26 +157,27 @@ class _Product:
             template.scope.at_offset(self._elements, number).with_result(total.get()).store(
                 self._kernel.stores
             )
-        return template.finish()
 
-    def _choose(self, sizes: Evaluator) -> tuple[_Tile | None, int, int]:
+    def _choose(self, sizes: Sizes) -> tuple[_Tile | None, Size, int]:
         """The tile, if any; how many of them there are; and into how many parts the sum is split."""
-        (batches, rows, depth, columns), units = map(sizes, self._extents), self._setting.hardware.units
-        if min(rows, columns) <= _THIN:
+        (batches, rows, depth, columns), units = self._extents, self._setting.hardware.units
+        if not (sizes.exceeds(rows, _THIN) and sizes.exceeds(columns, _THIN)):
             return None, 0, 1
         large, small = (
             batches * ceil_div(rows, tile.rows.length) * ceil_div(columns, tile.columns.length)
             for tile in (_LARGE, _SMALL)
         )
-        is_faster = ceil_div(large, units) <= _SMALL_COST * ceil_div(small, units)
-        if is_faster and columns > _SMALL.columns.length:
+        is_slower = sizes.exceeds(100 * ceil_div(large, units) - _SMALL_COST * ceil_div(small, units), 0)
+        if not is_slower and sizes.exceeds(columns, _SMALL.columns.length):
             return _LARGE, large, 1
-        parts = min(2 * units // max(small, 1), depth // _SHORTEST_SPLIT)
+        if not sizes.exceeds(depth, 3 * _SHORTEST_SPLIT - 1):
+            return _SMALL, small, 1
+        parts = min(2 * units // max(sizes.about(small), 1), sizes.about(depth) // _SHORTEST_SPLIT)
         return _SMALL, small, parts if parts >= 3 else 1
 
-    def _count_parts(self, sizes: Evaluator) -> int:
+    def _count_parts(self, sizes: Sizes) -> Size:
         parts = self._choose(sizes)[2]
-        return parts * sizes(extent(self._elements))
+        return parts * extent(self._elements)
 
     def possible_stages(self) -> list[Stage]:
         _, rows, depth, columns = self._extents
@@ -186,20 +189,20 @@ class _Product:
         if not at_most(columns, _SMALL.columns.length):
             stages.append(self.tiled(_LARGE, False))
         if not at_most(depth, 3 * _SHORTEST_SPLIT - 1):
-            stages += [self.tiled(_SMALL, True), self.joined()]
+            stages += [self.tiled(_SMALL, True), self.joined]
         return stages
 
-    def calls(self, sizes: Evaluator) -> list[Call]:
+    def calls(self, sizes: Sizes) -> list[Call]:
         tile, tiles, parts = self._choose(sizes)
         if tile is None:
             return list(self._thin.calls(sizes))
         if parts == 1:
             return [self.tiled(tile, False).over(tiles)]
-        share = ceil_div(sizes(self._extents[2]), parts * tile.depth_bytes) * tile.depth_bytes
-        parts = ceil_div(sizes(self._extents[2]), share)
+        share = ceil_div(sizes.about(self._extents[2]), parts * tile.depth_bytes) * tile.depth_bytes
+        used = ceil_div(self._extents[2], share)
         return [
-            self.tiled(tile, True).over(tiles * parts, share),
-            self.joined().over(ceil_div(sizes(extent(self._elements)), GROUP), parts),
+            self.tiled(tile, True).over(tiles * used, share),
+            self.joined.over(ceil_div(extent(self._elements), GROUP), used),
         ]
 
 

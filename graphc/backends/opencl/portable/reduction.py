@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along, power_of_two
+from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import (
     Call,
     Lowering,
@@ -29,7 +30,7 @@ from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Loops, at_start, loads_in
-from graphc.symbolic import Evaluator, at_most, ceil_div
+from graphc.symbolic import Size, at_most, ceil_div
 
 _STEPS = 4  # vectors for each work-item that keep memory busy
 _MOST_STEPS = 16
@@ -188,8 +189,9 @@ class _Reduction:
         self._free_length = [
             dim for dim in kernel.dims if dim == kernel.inner[-1].extent and self._layout.lanes > 1
         ]
-        self.whole, self.held = cache(self._whole), cache(self._held)
-        self.parts, self.joined = cache(self._parts), cache(self._joined)
+        stage = partial(Stage, kernel, setting, workspaces=self._totals)
+        self.whole, self.parts, self.joined = map(stage, (self._whole, self._parts, self._joined))
+        self.held = [stage(partial(self._held, is_whole)) for is_whole in (False, True)]
 
     def _team_for(self, rows: int, length: int) -> int:
         enough = min(power_of_two(ceil_div(length, _STEPS)), GROUP)
@@ -201,44 +203,42 @@ class _Reduction:
         neighbours = _MORE_NEIGHBOURS if self._may_split else _NEIGHBOURS
         return min(enough, to_fill, GROUP // min(power_of_two(rows), neighbours))
 
-    def _shape(self, sizes: Evaluator) -> tuple[int, int, int]:
+    def _shape(self, sizes: Sizes) -> tuple[int, Size, int]:
         """The team's size, the groups that cover the rows, and the parts that each row is split into."""
-        rows, length = sizes(self._layout.rows.count), sizes(self._layout.length)
-        team = self._fixed_team or self._team_for(rows, length)
+        rows, length = self._layout.rows.count, self._layout.length
+        team = self._fixed_team or self._team_for(sizes.about(rows), sizes.about(length))
         groups = ceil_div(rows, GROUP // team)
-        wanted = min(
-            self._setting.hardware.busy_items // GROUP // max(groups, 1), length // (team * 2 * _STEPS)
-        )
-        return team, groups, wanted if self._may_split and wanted >= 3 else 1
+        if not self._may_split:
+            return team, groups, 1
+        to_fill = self._setting.hardware.busy_items // GROUP // max(sizes.about(groups), 1)
+        wanted = min(to_fill, sizes.about(length) // (team * 2 * _STEPS))
+        return team, groups, wanted if wanted >= 3 else 1
 
-    def _count_totals(self, sizes: Evaluator) -> int:
+    def _count_totals(self, sizes: Sizes) -> Size:
         parts = self._shape(sizes)[2]
-        return 0 if parts == 1 else parts * sizes(self._layout.rows.count) * self._layout.rows.lanes
+        return 0 if parts == 1 else parts * self._layout.rows.count * self._layout.rows.lanes
 
-    def _begin(self, size: int | None) -> tuple[Template, _Team]:
-        template = Template(self._kernel, self._setting, workspaces=self._totals)
-        return template, _Team(template, self._kernel, self._layout, size)
+    def _team(self, template: Template) -> _Team:
+        return _Team(template, self._kernel, self._layout, self._fixed_team)
 
-    def _whole(self) -> Stage:
-        template, team = self._begin(self._fixed_team)
+    def _whole(self, template: Template) -> None:
+        team = self._team(template)
         team.take_row(team.k.group)
         team.run_streamed()
-        return template.finish()
 
-    def _held(self, is_whole: bool) -> Stage:
-        template, team = self._begin(self._fixed_team)
+    def _held(self, is_whole: bool, template: Template) -> None:
+        team = self._team(template)
         bound = template.scope.bound
         if is_whole:
             bound |= {dim: team.k.multiple_of(bound[dim], self._layout.lanes) for dim in self._free_length}
         team.take_row(team.k.group)
         team.run_held(replace(self._layout.terms, is_whole=is_whole), self._held_steps)
-        return template.finish()
 
     def _total_at(self, row: Scope, number: Value, part: Value) -> Value:
         return (part * row.size(self._layout.rows.count) + number) * self._layout.rows.lanes
 
-    def _parts(self) -> Stage:
-        template, team = self._begin(self._fixed_team)
+    def _parts(self, template: Template) -> None:
+        team = self._team(template)
         k, groups, share = team.k, template.argument(), template.argument()
         number, part = team.take_row(k.group % groups), k.group // groups
         stop = k.minimum(team.row.size(self._layout.length), (part + 1) * share)
@@ -248,10 +248,9 @@ class _Reduction:
             total = k.convert(team.share(fold, own), totals.dtype)
             with k.when(team.is_real & team.member.equals(0)):
                 k.store(totals, self._total_at(team.row, number, part), total)
-        return template.finish()
 
-    def _joined(self) -> Stage:
-        template, team = self._begin(self._fixed_team)
+    def _joined(self, template: Template) -> None:
+        team = self._team(template)
         k, parts, lanes = team.k, template.argument(), self._layout.rows.lanes
         number = team.take_row(k.group)
         for fold, totals in zip(self._passes[0], template.workspaces):
@@ -260,25 +259,24 @@ class _Reduction:
                 own.add(k.load(totals, self._total_at(team.row, number, part), lanes))
             team.row.known[fold] = team.share(fold, own)
         team.store_row()
-        return template.finish()
 
     def possible_stages(self) -> list[Stage]:
-        stages = [] if self._held_steps and self._fixed_team else [self.whole()]
+        stages = [] if self._held_steps and self._fixed_team else [self.whole]
         if self._held_steps:
-            stages += [self.held(False), *(self.held(True) for _ in self._free_length)]
-        return stages + ([self.parts(), self.joined()] if self._may_split else [])
+            stages += self.held[: 1 + len(self._free_length)]
+        return stages + ([self.parts, self.joined] if self._may_split else [])
 
-    def calls(self, sizes: Evaluator) -> list[Call]:
-        (team, groups, parts), length = self._shape(sizes), sizes(self._layout.length)
+    def calls(self, sizes: Sizes) -> list[Call]:
+        (team, groups, parts), length = self._shape(sizes), self._layout.length
         chosen = [] if self._fixed_team else [team.bit_length() - 1]
-        if 0 < length <= self._held_steps * team:
-            is_whole = any(sizes(dim) % self._layout.lanes == 0 for dim in self._free_length)
-            return [self.held(is_whole).over(groups, *chosen)]
+        if self._held_steps and not sizes.is_zero(length) and sizes.about(length) <= self._held_steps * team:
+            is_whole = any(sizes.is_zero(dim % self._layout.lanes) for dim in self._free_length)
+            return [self.held[is_whole].over(groups, *chosen)]
         if parts == 1:
-            return [self.whole().over(groups, *chosen)]
+            return [self.whole.over(groups, *chosen)]
         return [
-            self.parts().over(groups * parts, *chosen, groups, ceil_div(length, parts)),
-            self.joined().over(groups, *chosen, parts),
+            self.parts.over(groups * parts, *chosen, groups, ceil_div(length, parts)),
+            self.joined.over(groups, *chosen, parts),
         ]
 
 
