@@ -45,7 +45,7 @@ def _placed_layers(layers: Any) -> list[dict[str, torch.Tensor]]:
     return [{name: _placed(weight) for name, weight in layer.items()} for layer in layers]
 
 
-def captured(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+def captured(work: Callable[[], Any]) -> Callable[[], Any]:
     """A function that replays `work`, waits, and gives its result. `work` is run a few times first."""
     if PLACE == "cpu":
         work()
@@ -59,7 +59,7 @@ def captured(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         result = work()
     wait = torch.cuda.current_stream().synchronize
 
-    def replay(_alive: object = work) -> torch.Tensor:  # the graph does not keep the tensors that it reads
+    def replay(_alive: object = work) -> Any:  # the graph does not keep the tensors that it reads
         graph.replay()
         wait()
         return result
