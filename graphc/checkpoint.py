@@ -10,6 +10,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -19,10 +20,11 @@ from graphc.ir.dtypes import Array, uint8, uint64
 from graphc.tensors import Tensor
 from graphc.tensors.operands import leaf_of
 from graphc.tensors.random import keys
-from graphc.weights import load_weights, save_weights
+from graphc.weights import file, folder, load_weights
+from graphc.weights.atomic import replacing
+from graphc.weights.kinds import CHECKPOINT_PART, Kind
 
 _VERSION = 1
-_OWN = "graphc.checkpoint"
 
 
 @runtime_checkable
@@ -47,13 +49,14 @@ def save_checkpoint(path: str | os.PathLike[str], **parts: object) -> None:
     """Write the random state and `parts`: models, optimizers, schedules, batches, and values that JSON holds.
 
     The file is replaced in one step, so a save that fails or is killed leaves the earlier checkpoint whole.
+    In a folder it is checkpoint.safetensors, beside any weights.
     """
     if bad := [name for name in parts if not name.isidentifier()]:
         raise UsageError(f"save_checkpoint: a part's name must be an identifier, not {bad[0]!r}")
     states = {name: part.state_dict() for name, part in parts.items() if isinstance(part, Stateful)}
     values = {name: value for name, value in parts.items() if name not in states}
     contents = json.dumps({"parts": list(states), "values": values}, default=_plain)
-    states[_OWN] = {
+    states[CHECKPOINT_PART] = {
         "version": _VERSION,
         "random": np.array(keys.state, uint64),
         "contents": np.frombuffer(contents.encode(), uint8),
@@ -63,7 +66,14 @@ def save_checkpoint(path: str | os.PathLike[str], **parts: object) -> None:
         for part, state in states.items()
         for name, value in state.items()
     }
-    save_weights(arrays, path)
+    entries, target = file.entries_of(arrays), Path(path)
+    if folder.is_meant(path):
+        folder.write_checkpoint(entries, target)
+    elif target.suffix == ".json":
+        raise UsageError(f"save_checkpoint: {target} names JSON, but a checkpoint is a safetensors file")
+    else:
+        with replacing(target, [Kind.CHECKPOINT]) as draft:
+            file.write(entries, draft, target)
 
 
 def _part(arrays: Mapping[str, Array], part: str) -> dict[str, Array]:
@@ -102,8 +112,8 @@ def load_checkpoint(path: str | os.PathLike[str], **parts: Stateful) -> dict[str
 
     Compiled programs go on from there. If anything does not fit, nothing is changed.
     """
-    arrays = load_weights(path)
-    saved, values, random_state = _header(_part(arrays, _OWN), path)
+    arrays = load_weights(folder.checkpoint_in(Path(path)) if Path(path).is_dir() else path)
+    saved, values, random_state = _header(_part(arrays, CHECKPOINT_PART), path)
     for name, part in parts.items():
         if not isinstance(part, Stateful):
             raise UsageError(

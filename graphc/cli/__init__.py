@@ -16,7 +16,7 @@ from rich.console import Console
 from graphc import DeviceError, FormatError, GraphcError, __version__
 from graphc.cli import bench, cache, compare, compile, demo, devices, diff, explain, profile, run
 from graphc.cli.terminal import as_json, note, printable
-from graphc.weights.atomic import replacing
+from graphc.weights.atomic import write_text
 
 _COMMANDS = (run, compare, bench, profile, explain, compile, diff, cache, devices, demo)
 
@@ -60,8 +60,7 @@ def _carry_out(options: argparse.Namespace) -> bool:
         answer = options.module.answer(options)
     text = as_json({"ok": answer.ok, **answer.facts}) if options.json else printable(answer.text)
     if options.report:
-        with replacing(options.report) as draft:
-            draft.write_text(text + "\n", encoding="utf-8")
+        write_text(options.report, text + "\n")
     print(text, flush=True)
     return bool(answer.ok)
 

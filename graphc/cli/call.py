@@ -9,7 +9,7 @@ from typing import Any
 
 from graphc.backends import host_memory
 from graphc.cli import made_up
-from graphc.cli.inputs import mistake, read_inputs
+from graphc.cli.inputs import mistake
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import note
 from graphc.errors import ShapeError, UsageError
@@ -29,7 +29,7 @@ class Call:
 def given(subject: Subject) -> tuple[dict[str, Array], dict[str, int]]:
     """The inputs on the command line, and the dims that it gives or implies."""
     options, declared = subject.options, subject.inputs
-    inputs = read_inputs(declared | subject.fixed.inputs, options.input)
+    inputs = subject.arguments.values(declared | subject.fixed.inputs)
     dims = {name: dim_value(name, size) for name, size in options.dim if name not in subject.fixed.dims}
     if unknown := sorted(dims.keys() - subject.trace.dims):
         raise UsageError(f"the model has no dim {unknown[0]!r}; its dims are {subject.program.dims}")

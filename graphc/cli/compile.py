@@ -8,6 +8,7 @@ from graphc.cli.explain import description
 from graphc.cli.options import add_model, path
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import Answer, step
+from graphc.weights.kinds import Kind
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +16,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", "-o", type=path, metavar="FILE", help="the saved program, as in model.graphc"
     )
+    parser.set_defaults(saves=[Kind.PROGRAM])
 
 
 def answer(options: argparse.Namespace) -> Answer:
@@ -24,7 +26,8 @@ def answer(options: argparse.Namespace) -> Answer:
     if options.output:
         with step(f"writing {options.output}"):
             program.save(options.output)
-        ending = f"wrote {options.output}, {options.output.stat().st_size:,} bytes"
+        size = f", {options.output.stat().st_size:,} bytes" if options.output.is_file() else ""
+        ending = f"wrote {options.output}{size}"
     compiled = f"compiled {program.stats.kernels} kernels for {program.device} in {subject.seconds:.2f} s"
     return Answer(
         f"{interface}\n{compiled}\n{ending}",

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import nullcontext
 from typing import Any
 
 from graphc.cli.call import given, spelt
 from graphc.cli.options import add_model, add_report, path
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import Answer, step, table
-from graphc.weights.atomic import replacing
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +42,7 @@ def answer(options: argparse.Namespace) -> Answer:
     if options.source is not None:
         source = program.explain(source=options.source)
         return Answer(source, facts | {"source": source})
-    with step("explaining"), replacing(options.html) if options.html else nullcontext() as draft:
-        text = program.explain(html=draft)
+    with step("explaining"):
+        text = program.explain(html=options.html)
     launches = [{"launch": number, **launch} for number, launch in program.to_networkx().nodes(data=True)]
     return Answer(f"{text}\n\n{interface}", facts | {"launches": launches, "text": text})

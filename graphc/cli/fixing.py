@@ -6,7 +6,7 @@ import argparse
 from dataclasses import dataclass, field
 
 import graphc as gc
-from graphc.cli.inputs import read_inputs
+from graphc.cli.inputs import Arguments
 from graphc.ir.dtypes import Array
 from graphc.ir.node import Node
 from graphc.onnx.model import LARGEST_FIXED, Model, UnsupportedError
@@ -26,13 +26,13 @@ class Fixed:
         return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _offered(options: argparse.Namespace) -> Fixed:
+def _offered(options: argparse.Namespace, arguments: Arguments) -> Fixed:
     """All that the command line could fix."""
     from graphc.onnx.importer import declared_inputs
     from graphc.onnx.reading import Source
 
     declared = {name: x.node for name, x in declared_inputs(Source(options.model)).items()}
-    values = read_inputs(declared, options.input)
+    values = arguments.values(declared)
     dims = {
         str(size): actual
         for name, value in values.items()
@@ -43,7 +43,7 @@ def _offered(options: argparse.Namespace) -> Fixed:
     return Fixed(dims | dict(options.dim), small, declared)
 
 
-def loaded(options: argparse.Namespace) -> tuple[Model, Fixed]:
+def loaded(options: argparse.Namespace, arguments: Arguments) -> tuple[Model, Fixed]:
     """Nothing is fixed unless a refusal asks for it."""
     fixed, offered = Fixed(), None
     while True:
@@ -52,7 +52,7 @@ def loaded(options: argparse.Namespace) -> tuple[Model, Fixed]:
         except UnsupportedError as error:
             if error.cure is None:
                 raise
-            offered = offered or _offered(options)
+            offered = offered or _offered(options, arguments)
             if error.cure and error.cure <= offered.values.keys() - fixed.values.keys():
                 fixed.values |= {name: offered.values[name] for name in sorted(error.cure)}
                 fixed.inputs |= {name: offered.inputs[name] for name in error.cure}

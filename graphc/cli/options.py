@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from graphc.errors import UsageError
+from graphc.weights.atomic import check_replaceable
 
 
 def positive(text: str) -> int:
@@ -48,7 +50,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=FILE",
-        help="from a .npy file, or as JSON: ids=[[1,2]]. Without a name, all of a .npz or .safetensors file",
+        help="from a .npy or JSON file, or inline: ids=[[1,2]]. Without a name, all of a file's arrays",
     )
     add(
         "--dim", action="append", default=[], type=_dim, metavar="NAME=SIZE", help="a dim, for made-up inputs"
@@ -75,13 +77,19 @@ def add_checks(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check_targets(options: argparse.Namespace, sources: list[Path]) -> None:
-    """Before the long work: nothing that the command writes is a folder, or a file that it reads."""
-    for name in ("output", "report", "html", "trace"):
-        target = getattr(options, name, None)
-        if not (target and target.exists()):
-            continue
-        if not target.is_file():
-            raise UsageError(f"{target} is not an ordinary file, so it cannot be written")
-        if any(os.path.exists(source) and target.samefile(source) for source in sources):
-            raise UsageError(f"{target} is one of the command's own inputs; write to another file")
+def targets(options: argparse.Namespace) -> list[Path]:
+    """The files that the command will write."""
+    return [file for name in ("output", "report", "html", "trace") if (file := getattr(options, name, None))]
+
+
+def check_targets(options: argparse.Namespace, sources: Iterable[Path]) -> None:
+    """Before the long work: what the command writes takes the place of nothing that it reads or writes."""
+    files = [file for file in targets(options) if file.is_file() or not file.exists()]  # not pipes
+    if len(set(map(os.path.realpath, files))) < len(files):
+        raise UsageError(f"{files[-1]} is named for two outputs; give each a file of its own")
+    existing = [file for file in files if file.exists()]
+    for source in filter(os.path.exists, sources) if existing else ():
+        if clashes := [file for file in existing if file.samefile(source)]:
+            raise UsageError(f"{clashes[0]} is one of the command's own inputs; write to another file")
+    for file in targets(options):
+        check_replaceable(file, options.saves if file == getattr(options, "output", None) else ())

@@ -9,7 +9,6 @@ from graphc.cli.call import call_for
 from graphc.cli.options import add_model, add_report, path
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import Answer, step
-from graphc.weights.atomic import replacing
 
 _RUNS = 3  # the first finds caches cold
 
@@ -28,7 +27,6 @@ def answer(options: argparse.Namespace) -> Answer:
             (subject.program.profile(call.values) for _ in range(_RUNS)), key=lambda run: run.seconds
         )
     if options.trace:
-        with replacing(options.trace) as draft:
-            profile.export_chrome_trace(draft)
+        profile.export_chrome_trace(options.trace)
     facts = {"seconds": profile.seconds, "kernels": list(map(asdict, profile.kernels))}
     return Answer(str(profile), call.facts | facts)

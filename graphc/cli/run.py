@@ -15,6 +15,7 @@ from graphc.cli.subject import Subject
 from graphc.cli.terminal import Answer, step, table
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
+from graphc.weights.kinds import Kind
 
 _SHOWN = 5
 _JSON_BYTES = 100  # for one value, as a Python number and then as text
@@ -25,6 +26,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", "-o", type=path, metavar="FILE", help="a .npy, .npz or .safetensors file for the outputs"
     )
+    parser.set_defaults(saves=[Kind.WEIGHTS])
 
 
 def _values(array: Array) -> Any:

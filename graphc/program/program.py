@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
@@ -24,6 +23,7 @@ from graphc.symbolic import Size, dim, substitute
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import Operand, leaf_of
 from graphc.tensors.storage import Contents
+from graphc.weights.atomic import write_text
 
 if TYPE_CHECKING:
     import networkx
@@ -150,7 +150,7 @@ class Program:
         compilation = self._relined()
         if html is not None:
             traces, names = (self._written.traced(), self._runner.trace), self._definition.names
-            Path(html).write_text(page.as_html(*traces, compilation, names, self._firings), "utf-8")
+            write_text(html, page.as_html(*traces, compilation, names, self._firings))
         return explain.as_text(compilation, self._firings) if source is None else self.explain(source=source)
 
     def _relined(self) -> Compilation:

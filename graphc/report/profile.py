@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 
 from graphc.backends.interface import Timing
 from graphc.ir.elementwise import Elementwise
@@ -20,6 +19,7 @@ from graphc.schedule.kernels import LOAD, extent, formula_of
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, Size, product, variables
 from graphc.tensors.attention import TILED, multiplied_inputs
+from graphc.weights.atomic import write_text
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Profile:
             }
             for start, row in zip(starts, self.kernels)
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
+        write_text(path, json.dumps({"traceEvents": events}))
 
     def __repr__(self) -> str:
         lines = [f"{'':>4}  {'kernel':<9} {'ms':>9} {'GFLOP/s':>9} {'GB/s':>8}  ops"]

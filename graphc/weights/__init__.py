@@ -10,6 +10,8 @@ from typing import Any
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
 from graphc.weights import file, folder
+from graphc.weights.atomic import replacing
+from graphc.weights.kinds import Kind, kind_with
 
 __all__ = ["load_weights", "save_weights"]
 
@@ -25,8 +27,8 @@ def save_weights(
 ) -> None:
     """Write tensors or arrays as safetensors. A save that fails leaves the earlier weights whole.
 
-    `path` is a folder if it is one already, or with `max_shard_size`: the bytes of values in one shard,
-    which only a single larger array exceeds. A value that has several names is stored once.
+    `path` is a folder if it is one already, ends in a slash, or with `max_shard_size`: the bytes of values in
+    one shard, which only a single larger array exceeds. A value that has several names is stored once.
     """
     if max_shard_size is not None and (not isinstance(max_shard_size, int) or max_shard_size < 1):
         raise UsageError(f"save_weights: max_shard_size is a number of bytes, not {max_shard_size!r}")
@@ -36,9 +38,11 @@ def save_weights(
     entries = file.entries_of(weights)
     if max_shard_size is not None:
         folder.write_shards(entries, target, max_shard_size)
-    elif target.is_dir():
+    elif folder.is_meant(path):
         folder.write_whole(entries, target)
     elif target.suffix == ".json":
         raise UsageError(f"save_weights: {target} names an index; pass its folder and max_shard_size")
     else:
-        file.write(entries, target)
+        # A checkpoint's arrays, once loaded and edited, may go back where they came from.
+        with replacing(target, [Kind.WEIGHTS, kind_with(weights)]) as draft:
+            file.write(entries, draft, target)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path, PureWindowsPath
 
-from graphc.errors import FormatError
+from graphc.errors import FormatError, UsageError
 
+START_BYTES = 32
 _PICKLE_ADVICE = (
     "graphc opens no pickles, since they can run code; save it as safetensors or export it to ONNX"
 )
@@ -26,8 +27,10 @@ _MAGIC = {
 
 def start_of(path: Path) -> bytes:
     """Enough of a file to tell its kind."""
+    if path.is_fifo():
+        raise UsageError(f"{path} is a pipe, which can be read only once; save its bytes to a file first")
     with path.open("rb") as stream:
-        return stream.read(32)
+        return stream.read(START_BYTES)
 
 
 def is_safetensors(start: bytes) -> bool:

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
@@ -60,6 +62,8 @@ def saved(outputs, **options):
         ["ids=both.npz", "attention_mask=both.npz"],
         ["a=b.safetensors"],
         ["both.npz", "ids=odd.npy"],
+        ["ids=ids.json", "attention_mask=both.json"],
+        ["both.json"],
         [f"ids={IDS.tolist()}", f"attention_mask={MASK.tolist()}"],
     ],
     ids=str,
@@ -67,6 +71,10 @@ def saved(outputs, **options):
 def test_run_takes_inputs_in_every_form(inputs, command):
     gc.save_weights({"ids": IDS, "attention_mask": MASK}, "a=b.safetensors")
     np.save("odd.npy", np.asfortranarray(IDS, ">i2"))
+    Path("ids.json").write_text(json.dumps(IDS.tolist(), indent=1), "utf-16", newline="\r\n")  # PowerShell's
+    Path("both.json").write_text(
+        json.dumps({"ids": IDS.tolist(), "attention_mask": MASK.tolist()}), "utf-8-sig"
+    )
     done = command("run", "model.onnx", *(f"--input={text}" for text in inputs), "--json")
     assert (done.code, done.err, done.json["made_up"]) == (0, "", [])
     assert_allclose(done.json["outputs"]["hidden"]["values"], EXPECTED, atol=1e-6)
@@ -185,6 +193,11 @@ def write_bad_files():
         "huge.npy": whole.replace(b"(2, 3), }" + b" " * 12, b"(2, 3000000000000), }"),
         "cut.npz": Path("both.npz").read_bytes()[:-30],
         "list.pkl": pickle.dumps([1]),
+        "cut.json": b"[[1, 2],\n [3, ",
+        "ragged.json": b"[[1, 2], [3]]",
+        "null.json": json.dumps([[1] * 50, [1, None] * 25]).encode(),
+        "twice.json": b'{"ids": [[1]], "ids": [[2]]}',
+        "weights.safetensors": safetensors.numpy.save({"table": TABLE}),
         "ids.csv": b"1,2,3\n",
         "lfs.onnx": b"version https://git-lfs.github.com/spec/v1\n",
         "cut.onnx": Path("model.onnx").read_bytes()[:100],
@@ -216,7 +229,12 @@ def write_bad_files():
         ("run model.onnx -i ids=huge.npy", 3, "truncated"),
         ("run model.onnx -i cut.npz", 3, "damaged"),
         ("run model.onnx -i ids=ids.csv", 3, "not a .npy"),
-        ("run model.onnx -i ids=floats.npy", 2, "input 'ids' is int64"),
+        ("run model.onnx -i ids=cut.json", 3, "line 2 column 6"),
+        ("run model.onnx -i ids=ragged.json", 2, "ragged.json: input 'ids': the value is not a regular"),
+        ("run model.onnx -i ids=null.json", 2, "null.json: ids[1][1] is null, not a number"),
+        ("run model.onnx -i twice.json", 3, "gives 'ids' twice"),
+        ("run model.onnx -i ids=.", 2, "Is a directory"),
+        ("run model.onnx -i ids=floats.npy", 2, "floats.npy: input 'ids' is int64"),
         ("run model.onnx -i ids=words.npy", 2, "expected real numbers"),
         ("run model.onnx -i ids=[1,2]", 2, "has shape (batch, seq)"),
         ("run model.onnx -i ids=[[1,2]", 2, "not JSON"),
@@ -230,6 +248,10 @@ def write_bad_files():
         ("run model.onnx -i both.npz -o ./both.npz", 2, "own inputs"),
         ("run model.onnx -i both.npz -o ids.npy/out.npz", 2, "ids.npy"),
         ("compile model.onnx -o model.onnx", 2, "own inputs"),
+        ("compile model.onnx -o weights.safetensors", 2, "weights.safetensors holds weights"),
+        ("bench model.onnx -o weights.safetensors", 2, "weights.safetensors holds weights"),
+        ("explain model.onnx --html new -o ./new", 2, "two outputs"),
+        ("profile model.onnx --trace new -o new", 2, "two outputs"),
         ("explain model.onnx --html .", 2, "not an ordinary file"),
         ("explain model.onnx --source 99", 2, "no launch 99"),
         ("bench model.onnx --threads 0", 2, "from 1 up"),
@@ -328,6 +350,55 @@ def test_a_difference_is_held_against_unoptimized_onnxruntime(
 def test_a_page_or_a_trace_goes_into_a_new_folder(name, flag, command):
     assert command(name, "model.onnx", flag, "new/file").code == 0
     assert "tanh" in Path("new/file").read_text()
+
+
+def test_no_output_takes_the_place_of_the_models_external_data(command):
+    model = onnx.load("model.onnx")
+    onnx.save(model, "split.onnx", save_as_external_data=True, location="split.data", size_threshold=0)
+    before = Path("split.data").read_bytes()
+    done = command("compile", "split.onnx", "-o", "split.data")
+    assert done.code == 2 and "own inputs" in done.err and Path("split.data").read_bytes() == before
+    assert [command("compile", "split.onnx", "-o", "split.graphc").code for _ in range(2)] == [0, 0]
+
+
+@pytest.fixture
+def piped():
+    """The name that a shell gives `<(cat file)`."""
+    with ExitStack() as pipes:
+
+        def pipe_of(file):
+            cat = pipes.enter_context(subprocess.Popen(["cat", file], stdout=subprocess.PIPE))
+            return f"/dev/fd/{cat.stdout.fileno()}"
+
+        yield pipe_of
+
+
+@pytest.mark.parametrize("file", ["x.npy", "x.npz", "x.json"])
+def test_an_input_comes_through_a_pipe_even_where_it_is_needed_twice(file, piped, command):
+    np.save("x.npy", [[1], [2]])
+    np.savez("x.npz", x=[[1], [2]])
+    Path("x.json").write_text("[[1], [2]]")
+    model = write_model("""(float[n, 1] x, float[1] s) => (float[1] y) { y = Scan(s, x)
+        <num_scan_inputs = 1, body = b (float[1] a, float[1] e) => (float[1] c) { c = Add(a, e) }> }""")
+    done = command("run", model, "-i", f"x={piped(file)}", "-i", "s=[4]", "--json")
+    assert done.json["outputs"]["y"]["values"] == [7]
+
+
+def test_what_cannot_come_through_a_pipe_says_so(piped, command):
+    gc.save_weights({"ids": IDS}, "ids.safetensors")
+    model, ids = piped("model.onnx"), piped("ids.safetensors")
+    for pipe, arguments in ((model, [model]), (ids, ["model.onnx", "-i", ids])):
+        done = command("run", *arguments)
+        assert done.code == 2 and f"{pipe} is a pipe" in done.err
+
+
+@pytest.mark.parametrize("name", ["out.npz", "out.safetensors"])
+def test_an_output_goes_through_a_link_and_has_the_same_bytes_every_time(name, command, monkeypatch):
+    Path("link").with_suffix(Path(name).suffix).symlink_to("target")
+    assert command("run", "model.onnx", "-i", "both.npz", "-o", name).code == 0
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 10**6)
+    assert command("run", "model.onnx", "-i", "both.npz", "-o", "link" + Path(name).suffix).code == 0
+    assert Path("target").read_bytes() == Path(name).read_bytes()
 
 
 def test_a_tolerance_that_is_no_number_says_what_it_expects(command):

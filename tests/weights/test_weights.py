@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 import graphc as gc
+from graphc.backends import host_memory
 from graphc.ir import dtypes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "weights_v1"
@@ -249,6 +250,7 @@ def test_a_folder_that_is_incomplete_or_ambiguous_is_refused(tmp_path):
         (gc.nn.ReLU(), "w", None, r"state_dict\(\)"),
         ({1: np.ones(1)}, "w", None, "1 cannot be a name"),
         ({"__metadata__": np.ones(1)}, "w", None, "cannot be a name"),
+        ({"\ud800": np.ones(1)}, "w", None, "cannot be a name"),
         ({"a": "text"}, "w", None, "'a': expected real numbers"),
         (OLD, "w", "5GB", "number of bytes"),
         (OLD, "w.safetensors", 32, "shards go into a folder"),
@@ -259,3 +261,38 @@ def test_a_wrong_save_writes_nothing(weights, name, limit, message, tmp_path):
     with pytest.raises(gc.GraphcError, match=message):
         gc.save_weights(weights, tmp_path / name, max_shard_size=limit)
     assert not names_in(tmp_path)
+
+
+@BOTH_LAYOUTS
+def test_weights_beyond_the_free_memory_are_refused_by_name(limit, tmp_path, monkeypatch):
+    gc.save_weights(OLD, tmp_path, max_shard_size=limit)
+    monkeypatch.setattr(host_memory, "_UNASKED", 0)
+    monkeypatch.setattr(host_memory._Ledger, "room", 0)
+    monkeypatch.setattr(host_memory, "available", lambda: (40, "here"))  # each shard's values would fit
+    with pytest.raises(gc.LimitError, match=r"loading .*model\.safetensors.* needs .* but 40 are available"):
+        gc.load_weights(tmp_path)
+
+
+@pytest.mark.parametrize("room", [20, 100], ids=["less than the file", "less than twice the file"])
+def test_weights_beyond_the_address_space_are_refused_by_name(room, tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(with_header({"a": {"dtype": "U8", "shape": [2**26], "data_offsets": [0, 2**26]}}))
+    os.truncate(path, path.stat().st_size + 2**26)
+    script = f"""
+import resource, sys, safetensors, graphc as gc
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + ({room} << 20),) * 2)
+try:
+    print(gc.load_weights(sys.argv[1])["a"].size)
+except gc.LimitError as error:
+    print(error)
+"""
+    said = subprocess.check_output([sys.executable, "-c", script, path], text=True)
+    assert said.startswith(f"loading {path} needs" if room < 64 else str(2**26))
+
+
+def test_a_pipe_is_refused_without_waiting_for_its_writer(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for load in (gc.load_weights, gc.load_checkpoint, gc.load):
+        with pytest.raises(gc.UsageError, match="pipe is a pipe"):
+            load(tmp_path / "pipe")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.backends import host_memory
 from graphc.errors import FormatError, GraphcError, UsageError
 from graphc.ir.dtypes import Array, uint8
 from graphc.program.definition import Definition
@@ -24,44 +22,39 @@ from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.operands import wrap
 from graphc.tensors.storage import HOST
-from graphc.weights import file, foreign
+from graphc.weights import container, file, foreign
+from graphc.weights.atomic import replacing
+from graphc.weights.kinds import PROGRAM_KEY, Kind
 
 VERSION = 1
-_VERSION_KEY, _CHECKSUM_KEY, _DOCUMENT = "graphc.program", "graphc.crc32", "program"
+_DOCUMENT = "program"
 _PARTS = ("formulas", "places", "nodes", "outputs", "updates", "options")
-
-
-def _checksum(arrays: Mapping[str, Array]) -> str:
-    total = 0
-    for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].reshape(-1).view(uint8).data, total)
-    return f"{total:08x}"
 
 
 def write(document: object, values: Mapping[str, Array], path: Path) -> None:
     text = json.dumps(document, separators=(",", ":"))
     arrays = {**values, _DOCUMENT: np.frombuffer(text.encode(), uint8)}
-    file.write_arrays(arrays, {_VERSION_KEY: str(VERSION), _CHECKSUM_KEY: _checksum(arrays)}, path)
+    with replacing(path, [Kind.PROGRAM]) as draft:
+        container.write(arrays, {PROGRAM_KEY: str(VERSION)}, draft, path)
 
 
 def _check_version(metadata: Mapping[str, str], path: Path) -> None:
-    if _VERSION_KEY not in metadata:
+    if PROGRAM_KEY not in metadata:
         raise FormatError(f"{path}: it is not a saved program: it holds weights, but no graph")
-    file.check_version(metadata[_VERSION_KEY], VERSION, path)
+    file.check_version(metadata[PROGRAM_KEY], VERSION, path)
 
 
 def read(path: Path) -> tuple[Any, dict[str, Array]]:
-    host_memory.require(path.stat().st_size, f"loading {path}")
     if path.suffix == ".onnx" and not foreign.is_safetensors(foreign.start_of(path)):
         raise FormatError(f"{path}: it is not a saved program; gc.onnx.load reads an ONNX model")
-    arrays, metadata = file.read_arrays(path, "a saved program", _check_version)
-    if _DOCUMENT not in arrays or metadata.get(_CHECKSUM_KEY) != _checksum(arrays):
-        raise FormatError(f"{path}: the file is damaged: its checksum does not match")
+    arrays, metadata = container.read(path, "a saved program", _check_version)
+    if _DOCUMENT not in arrays or container.CHECKSUM_KEY not in metadata:
+        raise FormatError(f"{path}: the file is damaged: its graph or its checksum is missing")
     try:
         document = json.loads(arrays.pop(_DOCUMENT).tobytes())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: the file is damaged: its graph is not JSON ({error})") from None
-    return document, {name: np.require(array, requirements=["C", "A", "W"]) for name, array in arrays.items()}
+    return document, arrays
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
