@@ -56,9 +56,14 @@ def formula_of(node: Node) -> Size:
     return node.attributes.get("offset", node.attributes.get("formula", 0))  # type: ignore[no-any-return]
 
 
+def formula_name(node: Node) -> str | None:
+    """The attribute that `formula_of` reads."""
+    return next((name for name in ("offset", "formula") if name in node.attributes), None)
+
+
 def with_formulas(roots: Sequence[Node], change: Callable[[Size], Size]) -> list[Node]:
     def changed(node: Node) -> Node:
-        name = next((name for name in ("offset", "formula") if name in node.attributes), None)
+        name = formula_name(node)
         return node.op(*node.inputs, **node.attributes | {name: change(node[name])}) if name else node
 
     return transform(roots, changed)
@@ -118,18 +123,21 @@ class Kernel:
 
     @cached_property
     def named_dims(self) -> dict[str, int]:
-        """Where in `dims` those stand that its extents may hold."""
+        """Where in `dims` those stand that its extents and offsets may hold."""
         return {str(dim): at for at, dim in enumerate(self.dims) if dim.atom and dim.atom.op == "dim"}
 
     def sizes_at(self, values: Sequence[int]) -> Evaluator:
         """Evaluates its extents, given the values of its `dims`."""
         return Evaluator({name: values[at] for name, at in self.named_dims.items()})
 
-    def with_formulas(self, change: Callable[[Size], Size], groups: dict[str, Axes]) -> Self:
-        roots = iter(with_formulas(self.roots, change))
-        operands = {name: next(roots) for name in self.operands}
-        stores = tuple(Store(next(roots), next(roots), store.per_row) for store in self.stores)
+    def with_roots(self, roots: Iterable[Node], **groups: Axes) -> Self:
+        each = iter(roots)
+        operands = {name: next(each) for name in self.operands}
+        stores = tuple(Store(next(each), next(each), store.per_row) for store in self.stores)
         return replace(self, stores=stores, **operands, **groups)  # type: ignore[arg-type]
+
+    def with_formulas(self, change: Callable[[Size], Size], groups: dict[str, Axes]) -> Self:
+        return self.with_roots(with_formulas(self.roots, change), **groups)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from graphc.schedule.launches import Launcher
 from graphc.schedule.memory import assign_slots, overwritten
 from graphc.schedule.policy import READ_ROW_MAJOR, is_buffer, name_values
 from graphc.schedule.recompute import store_less
+from graphc.schedule.sharing import share_kernels
 from graphc.schedule.target import Target
 from graphc.symbolic import Size
 
@@ -133,4 +134,6 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
     launches = launcher.launches
     if "bundle_small_updates" in fusions:
         launches = bundle_small_updates(launches, target.buffers_for_each_kernel)
+    if "share_kernels" in fusions:
+        launches = share_kernels(launches)
     return Table(launches, outputs, updates, results, assign_slots(launches))

@@ -23,6 +23,7 @@ FUSIONS = {
     "prepare_weights": "work on weights alone, packing included, is done once",
     "bundle_small_updates": "small elementwise updates share a launch",
     "update_in_place": "updates and `at` writes reuse their buffer",
+    "share_kernels": "kernels that differ only in offsets and scalars are one, with those as arguments",
 }
 
 
