@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from graphc.ir.graph import Graph, replace, walk
+from graphc.ir.graph import Graph, postorder, readers, replace, walk
 from graphc.ir.node import Node
-from graphc.ir.sources import ARGUMENT
-from graphc.ir.structured import MATMUL
-from graphc.ir.views import CONCAT, PACKED, View
+from graphc.ir.sources import ARGUMENT, CONSTANT
+from graphc.ir.structured import ASSIGN, MATMUL
+from graphc.ir.views import CONCAT, PACKED, SLICE, View
+from graphc.symbolic import variables
 from graphc.tensors.attention import ATTENTION
 
 # Gives a matmul with its right side in the layout that the target's kernels read fastest, or None.
@@ -18,7 +20,7 @@ Packer = Callable[[Node], Node | None]
 
 @dataclass(frozen=True)
 class Preparation:
-    """A graph with one output, whose arguments are the main graph's `sources`."""
+    """A graph whose arguments are the main graph's `sources`, and whose outputs are prepared values."""
 
     graph: Graph
     sources: tuple[int, ...]
@@ -38,12 +40,57 @@ def _weight_bytes(order: list[Node], frozen: Collection[int]) -> dict[Node, int]
     return found
 
 
-def _standalone(node: Node) -> Preparation:
-    arguments = [source for source in walk([node]) if source.op is ARGUMENT]
+def _related(values: Sequence[Node]) -> list[list[Node]]:
+    """The values, in groups that share no weight and no work. So each step is compiled and done once."""
+    read_by = readers(walk(values))
+
+    def neighbours(node: Node) -> list[Node]:
+        return [other for other in (*node.inputs, *read_by[node]) if other.inputs or other.op is ARGUMENT]
+
+    group_of: dict[Node, list[Node]] = {}
+    groups: list[list[Node]] = []
+    for value in values:
+        if value not in group_of:
+            groups.append([])
+            group_of.update(dict.fromkeys(postorder([value], neighbours), groups[-1]))
+        group_of[value].append(value)
+    return groups
+
+
+def _standalone(values: Sequence[Node]) -> Preparation:
+    arguments = [source for source in walk(values) if source.op is ARGUMENT]
     renumbered = {
         old: ARGUMENT(number=at, shape=old.shape, dtype=old.dtype) for at, old in enumerate(arguments)
     }
-    return Preparation(Graph(tuple(replace([node], renumbered))), tuple(old["number"] for old in arguments))
+    return Preparation(Graph(tuple(replace(values, renumbered))), tuple(old["number"] for old in arguments))
+
+
+def _live(order: list[Node], frozen: Collection[int]) -> set[Node]:
+    """The nodes that depend on what a call passes. Where a slice or its padding starts does not count."""
+    found: set[Node] = set()
+    for node in order:
+        if node.op is ARGUMENT and node["number"] not in frozen:
+            is_live = True
+        elif node.op in (SLICE, ASSIGN):
+            is_live = bool(variables(*node.shape))
+        else:
+            is_live = node.op is not CONSTANT and bool(node.formulas)
+        if is_live or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def _activations(order: list[Node], results: Iterable[Node], weight_bytes: Mapping[Node, int]) -> set[Node]:
+    """What follows from a product that each run works out anyway, for `results` that are not live.
+
+    Where the data is a leaf like any weight, only that tells a layer's result from a weight.
+    """
+    each_run = postorder(results, lambda node: node.inputs[:1] if node.op is MATMUL else node.inputs)
+    found = {node for node in each_run if node.op in (MATMUL, ATTENTION) and weight_bytes.get(node)}
+    for node in order:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
 
 
 def _is_compact(node: Node, weight_bytes: Mapping[Node, int]) -> bool:
@@ -55,6 +102,8 @@ def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow
     """Have products read their weights packed. One that each run updates is packed once a run."""
     order = walk(graph.roots)
     weight_bytes = _weight_bytes(order, weights)
+    for node in _activations(order, set(graph.roots) - _live(order, weights), weight_bytes):
+        weight_bytes.pop(node, None)
     rebuilt: dict[Node, Node] = {}
     for node in order:
         new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
@@ -82,16 +131,21 @@ def split_preparations(
         return computes and _is_compact(node, weight_bytes) and node.op is not ATTENTION
 
     # From the results down, so that the largest piece of weight work is the one that is kept.
-    prepared: dict[Node, Node] = {}
-    runs = set(graph.roots)
+    kept: list[Node] = []
+    runs, live = set(graph.roots), _live(order, frozen)
     feeds_live_work: set[Node] = set()
     for node in reversed(order):
         if node not in runs:
             continue
         if node in panels or (node in feeds_live_work and is_worth_keeping(node)):
-            prepared[node] = ARGUMENT(number=first_number + len(prepared), shape=node.shape, dtype=node.dtype)
+            kept.append(node)
             continue
         runs.update(node.inputs)
-        if node not in weight_bytes or node in feeds_live_work:
+        if node in live or node in feeds_live_work:
             feeds_live_work.update(node.inputs)
-    return graph.with_roots(replace(graph.roots, prepared)), [_standalone(node) for node in prepared]
+    groups = _related(kept)
+    prepared = {
+        node: ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
+        for number, node in enumerate(chain.from_iterable(groups), first_number)
+    }
+    return graph.with_roots(replace(graph.roots, prepared)), list(map(_standalone, groups))

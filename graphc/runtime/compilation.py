@@ -97,23 +97,23 @@ class Compilation:
 
     def prepared(self, contents: Sequence[Contents | None], threads: int | None) -> list[Any]:
         """The further arguments that this reads, made from the frozen arguments' `contents`."""
-        return [
-            step._derive([value for at in sources if (value := contents[at])], threads)
-            for step, sources in self._preparations
-        ]
+        buffers = []
+        for step, sources in self._preparations:
+            buffers += step._derive([value for at in sources if (value := contents[at])], threads)
+        return buffers
 
-    def _derive(self, sources: Sequence[Contents], threads: int | None) -> Any:
-        """The one output, kept with its first source so that programs share it and a write drops it."""
+    def _derive(self, sources: Sequence[Contents], threads: int | None) -> list[Any]:
+        """The outputs, kept with the first source so that programs share them and a write drops them."""
         versions = [ref(source) for source in sources]
         derived = sources[0].derived
-        kept_versions, buffer = derived.pop(self.recipe, (None, None))
+        kept_versions, buffers = derived.pop(self.recipe, (None, None))
         if kept_versions != versions:
             held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
-            (buffer,) = self.executable.at(Evaluator({}), threads).prepare(held)
-        derived[self.recipe] = versions, buffer
+            buffers = self.executable.at(Evaluator({}), threads).prepare(held)
+        derived[self.recipe] = versions, buffers
         for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves
             derived.pop(stale, None)
-        return buffer
+        return cast(list[Any], buffers)
 
 
 @lru_cache(maxsize=128)
