@@ -1,5 +1,7 @@
 """graphc: a lazy graph-compiling tensor framework."""
 
+from typing import TYPE_CHECKING
+
 from graphc import distributed, nn, onnx, optim, random, testing
 from graphc.autodiff import grad
 from graphc.backends import devices
@@ -54,6 +56,7 @@ from graphc.tensors.creation import (
     zeros,
     zeros_like,
 )
+from graphc.tensors.habits import module_getattr
 from graphc.tensors.indexing import take, take_along_axis
 from graphc.tensors.maths import (
     abs,
@@ -141,3 +144,6 @@ __all__ = [
     "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose",
     "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+if not TYPE_CHECKING:  # or every misspelt name would pass
+    __getattr__ = module_getattr(__name__)

@@ -64,6 +64,6 @@ def scatter(
 
 def _is_last_write(indices: tuple[Tensor, ...], places: Shape) -> Tensor:
     """Every write leaves its own number; those that read it back were not overwritten."""
-    numbers = iota(indices[0].size).reshape(indices[0].shape)
+    numbers = iota(indices[0].node.size).reshape(indices[0].shape)
     written = apply(SCATTER, zeros(places, dtypes.int64), numbers, *indices, axis=0, add=False)
     return apply(GATHER, written, *indices, axis=0) == numbers

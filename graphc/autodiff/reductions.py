@@ -43,7 +43,7 @@ def prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
 def product_of_others(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
     """The body is flat at zeros and the product is not, so this leaves out every pair, in quadratic time."""
     numbers = positions(x.shape, axes)
-    left_out = numbers[..., None] == iota(numbers.size)
+    left_out = numbers[..., None] == iota(numbers.node.size)
     rest = apply(PRODUCT_OF_OTHERS, maths.where(left_out, 1, x[..., None]), axes=axes)
     weights = maths.where(left_out, g[..., None], 0).sum(axes, keepdims=True)
     return [maths.where(left_out, 0, weights * rest).sum(-1)]

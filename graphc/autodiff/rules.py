@@ -69,6 +69,7 @@ RULES: dict[Op, Rule] = {
     sources.REQUIRE: _to_first,
     sources.SHAPED_BY: _to_first,
     sources.EFFECT: _to_first,
+    structured.DISTINCT: _to_first,
     ew.COPY: _to_first,
     ew.CAST: _to_first,
     ew.BITCAST: _to_none,

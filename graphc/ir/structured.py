@@ -175,3 +175,5 @@ ARGSORT = _Argsort("argsort")
 GATHER = _Gather("gather")
 SCATTER = _Scatter("scatter")
 ASSIGN = _Assign("assign")
+# Its input, told from equal tensors by a `serial` number, so that each has a gradient of its own.
+DISTINCT = Composite("distinct", lambda value, serial: value)

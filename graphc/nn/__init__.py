@@ -1,5 +1,7 @@
 """Layers and models, with PyTorch's names, arguments and weight layouts."""
 
+from typing import TYPE_CHECKING
+
 from graphc.nn.activations import (
     ELU,
     GELU,
@@ -33,6 +35,7 @@ from graphc.nn.transformer import (
     TransformerEncoderLayer,
 )
 from graphc.tensors import Parameter
+from graphc.tensors.habits import module_getattr
 
 __all__ = [
     "ELU", "GELU", "AdaptiveAvgPool2d", "AvgPool2d", "BatchNorm1d", "BatchNorm2d", "Conv1d", "Conv2d",
@@ -43,3 +46,6 @@ __all__ = [
     "TransformerEncoder", "TransformerEncoderLayer", "binary_cross_entropy",
     "binary_cross_entropy_with_logits", "cross_entropy", "mse_loss", "quantize",
 ]  # fmt: skip
+
+if not TYPE_CHECKING:  # or every misspelt name would pass
+    __getattr__ = module_getattr(__name__)

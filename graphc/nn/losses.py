@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from graphc.autodiff.reverse import Gradients
 from graphc.autodiff.rules import RULES
 from graphc.errors import DTypeError, ShapeError, UsageError
@@ -19,6 +21,7 @@ from graphc.tensors.operands import (
     as_tensor,
     cast,
     composite,
+    converted,
     fit,
     promoted,
     stretch,
@@ -42,13 +45,18 @@ def _alike(input: Operand, target: Operand, op: str) -> tuple[Tensor, Tensor]:
     return x, fit(y, x.shape, f"{op}: the input has shape {x.shape}, but the target has shape {y.shape}")
 
 
+def _times(weight: Operand, losses: Tensor) -> Tensor:
+    """`weight * losses`, in which a weight of 0 also cancels an infinite loss, and its gradient."""
+    return maths.multiply(weight, maths.where(maths.equal(weight, 0) & (losses == math.inf), 0, losses))
+
+
 def _weighted(terms: Tensor, weight: Operand | None, op: str) -> Tensor:
     """The weight may repeat to fill the terms, but never the terms to fill the weight."""
     if weight is None:
         return terms
     terms, weight = promoted(op, terms, weight)
     complaint = f"{op}: a weight of shape {weight.shape} does not fit the input {terms.shape}"
-    return terms * stretch(weight, terms.shape, complaint)
+    return _times(stretch(weight, terms.shape, complaint), terms)
 
 
 def _class_axis(logits: Tensor, target: Tensor) -> int:
@@ -66,7 +74,7 @@ def _class_axis(logits: Tensor, target: Tensor) -> int:
 
 
 def _top_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
-    top = maths.stop_gradient(reduce(MAX, logits, -1, True))
+    top = maths.without_gradient(reduce(MAX, logits, -1, True))
     return top, maths.exp(logits - top).sum(-1, keepdims=True)
 
 
@@ -84,8 +92,11 @@ def _surprise_gradient(g: Tensor, y: Tensor, logits: Tensor, labels: Tensor) -> 
     classes = logits.shape[-1]
     narrow = dtypes.int32 if at_most(classes, 2**31) else dtypes.int64
     is_label = cast(iota(classes), narrow) == cast(labels, narrow)[..., None]
+    # A row that is ignored may have every class masked, which makes its total NaN.
+    scale = maths.where((top == -math.inf) & (g[..., None] == 0), 0, g[..., None] / total)
+    top = maths.where(top == -math.inf, 0, top)
     # Not `logits - top`: a value that both passes share is stored, and this one is as large as the logits.
-    shares = maths.exp(-(top - logits)) * (g[..., None] / total)
+    shares = maths.exp(-(top - logits)) * scale
     return [shares - maths.where(is_label, g[..., None], 0), None]
 
 
@@ -108,7 +119,8 @@ def cross_entropy(
     value for each class. The mean is over the labels other than `ignore_index`.
     """
     op = "cross_entropy"
-    logits, target = widen(as_float(input, op)), as_tensor(target, op)
+    logits = widen(as_float(input, op))
+    target = as_tensor(target, op, logits.dtype)
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}")
     if not logits.ndim:
@@ -123,21 +135,22 @@ def cross_entropy(
     )
     logits, classes = shapes.moveaxis(logits, axis, -1), logits.shape[axis]
     if weight is not None:
-        weight = cast(as_tensor(weight, op), logits.dtype)
+        weight = converted(weight, logits.dtype, op)
         weight = fit(
             weight, (classes,), f"{op}: weight has shape {weight.shape}, but there are {classes} classes"
         )
 
-    surprises = -logits.log_softmax()
-    surprises = surprises if weight is None else surprises * weight
+    def surprises(logits: Tensor) -> Tensor:
+        return -logits.log_softmax() if weight is None else _times(weight, -logits.log_softmax())
 
-    def smoothed(losses: Tensor) -> Tensor:
+    def smoothed(losses: Tensor, logits: Tensor) -> Tensor:
         if not label_smoothing:
             return losses
-        return (1 - label_smoothing) * losses + label_smoothing * surprises.mean(-1)
+        return _times(1 - label_smoothing, losses) + label_smoothing * surprises(logits).mean(-1)
 
     if are_probabilities:
-        return _reduced(smoothed((shapes.moveaxis(target, axis, -1) * surprises).sum(-1)), reduction, op)
+        losses = _times(shapes.moveaxis(target, axis, -1), surprises(logits)).sum(-1)
+        return _reduced(smoothed(losses, logits), reduction, op)
 
     kept = cast(target, dtypes.int64) != ignore_index
     labels = checked(maths.where(kept, target, 0), classes, op, wrap=False)
@@ -145,8 +158,8 @@ def cross_entropy(
     counted = cast(kept, logits.dtype)
     if weight is not None:
         own_weight = apply(GATHER, weight, labels, axis=0)
-        losses, counted = losses * own_weight, counted * own_weight
-    losses = maths.where(kept, smoothed(losses), 0)
+        losses, counted = _times(own_weight, losses), counted * own_weight
+    losses = maths.where(kept, smoothed(losses, maths.where(kept[..., None], logits, 0)), 0)
     return losses.sum() / counted.sum() if reduction == "mean" else _reduced(losses, reduction, op)
 
 
@@ -198,5 +211,5 @@ def binary_cross_entropy_with_logits(
     # One test picks both halves, so that the slope is right at 0 too.
     above, below = maths.where(x > 0, x, 0), maths.where(x > 0, 0, x)
     tail = maths.log1p(maths.exp(below - above))
-    losses = _weighted(y, pos_weight, op) * (tail - below) + (1 - y) * (tail + above)
+    losses = _times(_weighted(y, pos_weight, op), tail - below) + _times(1 - y, tail + above)
     return _reduced(_weighted(losses, weight, op), reduction, op)

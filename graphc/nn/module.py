@@ -15,6 +15,7 @@ from graphc.nn.quantized_weight import QuantizedWeight
 from graphc.nn.state import IncompatibleKeys, load_state
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.creation import tensor
+from graphc.tensors.habits import advises_on_attributes
 
 
 def _unpacked(name: str, value: object) -> Iterator[tuple[str, object]]:
@@ -52,6 +53,7 @@ def _converted(leaf: Tensor, dtype: dtypes.DType) -> Tensor:
     return Parameter(values, leaf.requires_grad) if isinstance(leaf, Parameter) else tensor(values)
 
 
+@advises_on_attributes
 class Module:
     """The base of layers and models. Define `forward`; calling the module builds its graph.
 

@@ -14,6 +14,7 @@ from graphc.optim.gradients import paired_gradients, zeros_for
 from graphc.optim.groups import Group, ordered
 from graphc.tensors import Tensor
 from graphc.tensors.creation import tensor
+from graphc.tensors.habits import refuse_attribute
 from graphc.tensors.operands import cast, widen
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -99,7 +100,7 @@ class Optimizer:
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_defaults", ()):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            refuse_attribute("Optimizer", name, f"{type(self).__name__!r} object")
         values = {group[name] for group in self.param_groups}
         if len(values) > 1:
             raise UsageError(f"{type(self).__name__}: the groups differ in {name}; read it from param_groups")

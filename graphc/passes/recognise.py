@@ -99,8 +99,10 @@ def _unscaled(operand: Node) -> tuple[Node, float]:
     if operand.op is TRANSPOSE:
         source, factor = _unscaled(operand.inputs[0])
         return operand.with_inputs((source,)), factor
-    for source, other in (operand.inputs, operand.inputs[::-1]) if operand.op is ew.MULTIPLY else ():
-        if 2**-8 <= (value_of(other) or 0) <= 1:
+    product = operand.inputs[0] if operand.op is ew.CAST else operand  # 16 bits are scaled in float32
+    for source, other in (product.inputs, product.inputs[::-1]) if product.op is ew.MULTIPLY else ():
+        source = source.inputs[0] if product is not operand and source.op is ew.CAST else source
+        if source.dtype == operand.dtype and 2**-8 <= (value_of(other) or 0) <= 1:
             return source, float(value_of(other))
     return operand, 1
 

@@ -82,12 +82,13 @@ def recognise_layer_norm(node: Node) -> Node | None:
 
 def _polynomial(node: Node, x: Node, gate: Node | None = None, depth: int = 8) -> Polynomial | None:
     """`node` multiplied out, if it is a few steps of arithmetic on x, the gate and constants."""
+    # A 16-bit power or product with a number is worked out in float32.
+    while node not in (x, gate) and node.op is ew.CAST and dtypes.is_float(node.dtype):
+        (node,) = node.inputs
     if node in (x, gate):
         return {(int(node is x), int(node is gate)): 1}
     if node.op is CONSTANT:
         return {(0, 0): float(value_of(node))}
-    if node.op is ew.CAST and dtypes.is_float(node.dtype) and depth:  # a 16-bit power is multiplied out wide
-        return _polynomial(node.inputs[0], x, gate, depth - 1)
     if node.op not in _ARITHMETIC or not depth:
         return None
     left, right = (_polynomial(source, x, gate, depth - 1) for source in node.inputs)

@@ -9,7 +9,7 @@ from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.graph import NO_FAULT, Graph, collector_paused, replace, transform, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT, EFFECT, IOTA, LEAF, REQUIRE, SHAPED_BY
-from graphc.ir.structured import MAX
+from graphc.ir.structured import DISTINCT, MAX
 from graphc.symbolic import Dim, Requirement, Size, at_most, nonnegative, variables
 from graphc.tensors import maths
 from graphc.tensors.operands import wrap
@@ -65,7 +65,7 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
             requirements.setdefault(node["requirement"], node.place)
         elif node.op is EFFECT:
             effects[node.inputs] = None
-        return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY) else node
+        return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY, DISTINCT) else node
 
     roots = transform([*outputs, *updates.values(), *updates], stripped)
     results, rest = roots[: len(outputs)], roots[len(outputs) :]

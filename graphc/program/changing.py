@@ -14,7 +14,7 @@ from graphc.ir.elementwise import POW
 from graphc.ir.graph import walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import CONSTANT, LEAF, REQUIRE, scalar_of, value_of
-from graphc.ir.structured import ASSIGN
+from graphc.ir.structured import ASSIGN, DISTINCT
 from graphc.ir.views import CONCAT, SLICE
 from graphc.locks import fork_waits_for
 from graphc.passes.algebra import SMALL_POWERS, fold_constants
@@ -71,7 +71,9 @@ def _step(node: Node) -> _Step:
     if node.op is POW:  # a small power is multiplied out, which rounds otherwise than one read at run time
         exponent = value_of(node.inputs[1])
         return _Step(node.inputs, (exponent in SMALL_POWERS and exponent,), {})
-    return _Step(node.inputs, () if node.op in (LEAF, REQUIRE) else tuple(node.attributes.values()), {})
+    return _Step(
+        node.inputs, () if node.op in (LEAF, REQUIRE, DISTINCT) else tuple(node.attributes.values()), {}
+    )
 
 
 def _with_starts(node: Node, inputs: tuple[Node, ...], starts: dict[int, Size]) -> Node:

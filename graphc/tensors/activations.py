@@ -11,6 +11,7 @@ from graphc.ir.elementwise import EXP, SOFTMAX_WEIGHT
 from graphc.ir.node import Op
 from graphc.ir.structured import MAX
 from graphc.tensors import maths
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Axes,
     Operand,
@@ -74,7 +75,7 @@ def silu(x: Operand) -> Tensor:
 
 
 def _below_top(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return widen(x) - maths.stop_gradient(reduce(MAX, widen(x), axes, True))
+    return widen(x) - maths.without_gradient(reduce(MAX, widen(x), axes, True))
 
 
 @composite
@@ -94,11 +95,13 @@ def _along(op: Op, value: Operand, axis: Axes) -> Tensor:
     return apply(op, x, axes=tuple(sorted(as_axes(axis, x.ndim, op.name))))
 
 
+@advises_on_keywords
 def softmax(x: Operand, axis: Axes = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     return _along(SOFTMAX, x, axis)
 
 
+@advises_on_keywords
 def log_softmax(x: Operand, axis: Axes = -1) -> Tensor:
     """`log(softmax(x))`, without overflow."""
     return _along(LOG_SOFTMAX, x, axis)

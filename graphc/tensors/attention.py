@@ -15,6 +15,7 @@ from graphc.ir.structured import MAX
 from graphc.symbolic import Shape, Size
 from graphc.tensors import maths, shapes
 from graphc.tensors.creation import iota
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Operand,
     apply,
@@ -73,7 +74,7 @@ def _softmax_parts(
     """Each row's largest score, the exponentials below it, and their total."""
     scores = _modified(modifier, [_product(q, k.mT), *extras])
     scores = _causally(scores, -math.inf) if causal else scores
-    top = maths.stop_gradient(reduce(MAX, scores, -1, True))
+    top = maths.without_gradient(reduce(MAX, scores, -1, True))
     top = maths.where(top == -math.inf, 0, top)
     weights = maths.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
@@ -163,6 +164,7 @@ def _score_inputs(q: Tensor, mask: Operand | None, scale: Operand | None) -> tup
     return score.node, [cast(factor, working), mask]
 
 
+@advises_on_keywords
 def attention(
     q: Operand,
     k: Operand,

@@ -20,8 +20,10 @@ from graphc.tensors import (
     activations,
     creation,
     dlpack,
+    habits,
     indexing,
     maths,
+    numpy_functions,
     products,
     reductions,
     shapes,
@@ -52,6 +54,7 @@ def _operators(function: Callable[[Operand, Operand], Tensor]) -> tuple[Operator
     return _operator(function), _operator(function, reflected=True)
 
 
+@habits.advises_on_attributes
 class Tensor:
     """A formula over leaves. Building one computes nothing, and checks shapes and dtypes at once.
 
@@ -82,7 +85,8 @@ class Tensor:
     @property
     def size(self) -> Size:
         """The number of elements."""
-        return self.node.size
+        size = self.node.size
+        return habits.ElementCount(size) if isinstance(size, int) else size
 
     @property
     def name(self) -> str | None:
@@ -151,6 +155,8 @@ class Tensor:
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
+
+    __array_function__ = numpy_functions.array_function
 
     def __dlpack__(self, **options: Any) -> Any:
         return dlpack.export(self.numpy(), **options)
@@ -356,3 +362,4 @@ class Parameter(Tensor):
 
 
 Dim.as_scalar = lambda size: derived(as_tensor(size, "dim"), size)
+Dim.__call__ = habits.refuse_size_call  # type: ignore[method-assign]

@@ -15,6 +15,7 @@ from graphc.ir.sources import IOTA, LEAF, SHAPED_BY
 from graphc.symbolic import Dim, Shape, Size, at_most, ceil_div, largest, product
 from graphc.tensors import core
 from graphc.tensors.data import converted_array, natural_array
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Operand,
     ShapeLike,
@@ -23,10 +24,11 @@ from graphc.tensors.operands import (
     as_size,
     as_tensor,
     cast,
+    converted,
+    distinct,
     is_scalar,
     leaf_of,
     require_step,
-    scalar,
     scalar_dtype,
     size_if_formula,
     stretch,
@@ -45,6 +47,7 @@ def input(name: str, shape: ShapeLike, dtype: DTypeLike = dtypes.float32) -> Ten
     return wrap(LEAF(storage=Storage(name=name), shape=as_shape(shape, "input"), dtype=as_dtype(dtype)))
 
 
+@advises_on_keywords
 def tensor(data: object, dtype: DTypeLike | None = None) -> Tensor:
     """A leaf holding a copy of `data`. Of a `Tensor`, its value now."""
     if isinstance(data, core.Tensor):
@@ -55,39 +58,40 @@ def tensor(data: object, dtype: DTypeLike | None = None) -> Tensor:
     return leaf_of(Contents(np.array(array, order="C")))
 
 
+@advises_on_keywords
 def full(shape: ShapeLike, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor with `fill_value` everywhere."""
-    if is_scalar(fill_value):
-        value = scalar(fill_value, scalar_dtype(fill_value) if dtype is None else as_dtype(dtype), "full")
-    else:
-        wanted = None if dtype is None else as_dtype(dtype)
-        value = as_tensor(fill_value, "full", beside=wanted)
-        value = value if wanted is None else cast(value, wanted)
+    value = as_tensor(fill_value, "full") if dtype is None else converted(fill_value, as_dtype(dtype), "full")
     sizes = as_shape(shape, "full")
     return stretch(value, sizes, f"full: a value of shape {value.shape} cannot fill {sizes}")
 
 
+@advises_on_keywords
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor of zeros; float32 unless `dtype` says otherwise."""
     return full(shape, 0.0, dtype)
 
 
+@advises_on_keywords
 def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor of ones; float32 unless `dtype` says otherwise."""
     return full(shape, 1.0, dtype)
 
 
+@advises_on_keywords
 def full_like(x: Operand, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
     """`fill_value` in the shape and dtype of `x`."""
     x = as_tensor(x, "full_like")
-    return apply(SHAPED_BY, full(x.shape, fill_value, x.dtype if dtype is None else dtype), x)
+    return distinct(apply(SHAPED_BY, full(x.shape, fill_value, x.dtype if dtype is None else dtype), x))
 
 
+@advises_on_keywords
 def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
     """Zeros in the shape and dtype of `x`."""
     return full_like(x, 0, dtype)
 
 
+@advises_on_keywords
 def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
     """Ones in the shape and dtype of `x`."""
     return full_like(x, 1, dtype)
@@ -103,6 +107,7 @@ def positions(shape: Shape, axes: Container[int]) -> Tensor:
     return iota(product(counted)).reshape(counted)
 
 
+@advises_on_keywords
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Tensor:
     """As NumPy's. The bounds may be dims; int64 for integers, float32 for floats."""
     if stop is None:
@@ -117,7 +122,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
         values = require_step(iota(largest(count, 0)), step, "arange")
         values = values if step == 1 else values * step
         values = values if start == 0 else values + start
-        return values if dtype is None else cast(values, as_dtype(dtype))
+        return values if dtype is None else distinct(cast(values, as_dtype(dtype)))
     if any(isinstance(bound, Dim | core.Tensor) for bound in (start, stop, step)):
         raise UsageError(
             "arange: its length cannot depend on a tensor, or on a dim and a float; scale arange(n)"
@@ -127,8 +132,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     return tensor(exact, dtypes.float32 if dtype is None else dtype)
 
 
+@advises_on_keywords
 def eye(n: Size | str, m: Size | str | None = None, k: Size = 0, dtype: DTypeLike | None = None) -> Tensor:
     """Ones on the `k`th diagonal of an `n` by `m` matrix."""
     rows, columns = as_shape((n, n if m is None else m), "eye")
     diagonal = iota(rows)[:, None] + as_size(k, "eye") == iota(columns)
-    return cast(diagonal, dtypes.float32 if dtype is None else as_dtype(dtype))
+    return distinct(cast(diagonal, dtypes.float32 if dtype is None else as_dtype(dtype)))

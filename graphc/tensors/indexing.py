@@ -11,9 +11,11 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.structured import ASSIGN, GATHER, SCATTER
 from graphc.ir.views import inverse_permutation
-from graphc.symbolic import Dim, Size, at_most, ceil_div, largest, smallest
+from graphc.symbolic import Dim, Shape, Size, at_most, ceil_div, largest, smallest
 from graphc.tensors import core, maths, shapes
 from graphc.tensors.creation import positions
+from graphc.tensors.data import is_python_data, read_array
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Operand,
     apply,
@@ -23,6 +25,9 @@ from graphc.tensors.operands import (
     broadcast,
     cast,
     common_shape,
+    converted,
+    fit,
+    holds_formulas,
     is_scalar,
     promoted,
     require,
@@ -34,15 +39,15 @@ from graphc.tensors.operands import (
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
+_SHAPE_FROM_DATA = "a mask would give a shape that depends on the data; use gc.where(mask, x, other)"
+
 
 def checked(indices: Operand, size: Size, caller: str, *, wrap: bool = True) -> Tensor:
     """Indices into an axis of `size`, as int64 from 0. Without `wrap`, a negative one is out of range."""
     empty_list = isinstance(indices, list | tuple) and not len(indices)
     index = as_tensor(np.zeros(0, dtypes.int64) if empty_list else indices, caller)
     if index.dtype == dtypes.bool_:
-        raise UsageError(
-            f"{caller}: a mask would give a shape that depends on the data; use gc.where(mask, x, other)"
-        )
+        raise UsageError(f"{caller}: {_SHAPE_FROM_DATA}")
     if not dtypes.is_integer(index.dtype):
         raise DTypeError(f"{caller}: indices must be integers, not {index.dtype}")
     if index.dtype == dtypes.uint64:
@@ -88,13 +93,39 @@ def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
     return start, step, largest(ceil_div(start - stop, -step), 0)
 
 
-def _one_item_for_each_axis(index: Any, rank: int) -> list[Any]:
+def _is_basic(item: object) -> bool:
+    return item is None or item is Ellipsis or isinstance(item, slice)
+
+
+def _is_position(item: object) -> bool:
+    return isinstance(item, int | np.integer | Dim) and not isinstance(item, bool)
+
+
+def _is_mask(item: object) -> bool:
+    return isinstance(item, core.Tensor | np.ndarray) and item.dtype == dtypes.bool_
+
+
+def _as_item(item: Any) -> Any:
+    """Lists and other libraries' tensors as tensors or arrays, so that a mask shows its dtype."""
+    if _is_basic(item) or _is_position(item) or isinstance(item, core.Tensor):
+        return item
+    if holds_formulas(item):
+        return as_tensor(item, "index")
+    array = read_array(item, "index")
+    return array.astype(dtypes.int64) if not array.size and is_python_data(item) else array
+
+
+def _axes_taken(item: Any) -> int:
+    return int(item.ndim if _is_mask(item) else item is not None and item is not Ellipsis)
+
+
+def _completed(index: Any, rank: int) -> list[Any]:
     """The index with slices for what it leaves out. An Ellipsis stays only where it stands for no axis."""
-    items = list(index) if isinstance(index, tuple) else [index]
+    items = list(map(_as_item, index if isinstance(index, tuple) else [index]))
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
     if len(ellipses) > 1:
         raise IndexRangeError("index: it can hold only one '...'")
-    missing = rank - sum(item is not None and item is not Ellipsis for item in items)
+    missing = rank - sum(map(_axes_taken, items))
     if missing < 0:
         raise IndexRangeError(f"index: {rank - missing} indices for a tensor with {rank} axes")
     at = ellipses[0] if ellipses else len(items)
@@ -102,16 +133,43 @@ def _one_item_for_each_axis(index: Any, rank: int) -> list[Any]:
     return items
 
 
-def _is_position(item: object) -> bool:
-    return isinstance(item, int | np.integer | Dim) and not isinstance(item, bool)
+def _mask_complaint(mask: Any, x: Tensor, axis: int) -> str:
+    return f"index: a mask of shape {mask.shape} does not fit {x.shape} from axis {axis} on"
+
+
+def _with_constant_masks_as_indices(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
+    """`x`, which must have the masks' sizes, and one item for each of its axes."""
+    expanded: list[Any] = []
+    for item in items:
+        if isinstance(item, np.ndarray) and _is_mask(item) and item.ndim:
+            first = sum(map(_axes_taken, expanded))
+            for size, own in zip(item.shape, x.shape[first:]):
+                x = require(x, own, "==", size, _mask_complaint(item, x, first))
+            expanded += item.nonzero()
+        else:
+            expanded.append(item)
+    return x, expanded
+
+
+def _conformed(values: Operand, x: Tensor, shape: Shape, op: str) -> Tensor:
+    """`values` in the dtype of `x`, and in the selected `shape`."""
+    new = promoted(op, x, values)[1] if is_scalar(values) else as_tensor(values, op, x.dtype)
+    if dtypes.is_float(new.dtype) and not dtypes.is_float(x.dtype):
+        raise DTypeError(f"{op}: {new.dtype} values do not go into {x.dtype}; convert them with astype")
+    new = new if new.dtype == x.dtype else converted(values, x.dtype, op)
+    complaint = f"{op}: values of shape {new.shape} do not fit the selected {shape}"
+    new = shapes.squeeze(new, [at for at in range(new.ndim - len(shape)) if new.shape[at] == 1])
+    return stretch(new, shape, complaint)
 
 
 class Selection:
     """The part of a tensor that an index names: a box cut by slices, then what index tensors pick from it."""
 
     def __init__(self, x: Tensor, index: Any) -> None:
-        items = _one_item_for_each_axis(index, x.ndim)
-        is_basic = [item is None or item is Ellipsis or isinstance(item, slice) for item in items]
+        x, items = _with_constant_masks_as_indices(x, _completed(index, x.ndim))
+        if any(map(_is_mask, items)):
+            raise UsageError(f"index: {_SHAPE_FROM_DATA}")
+        is_basic = list(map(_is_basic, items))
         picking = not all(basic or _is_position(item) for basic, item in zip(is_basic, items))
         cuts: list[tuple[Size, Size, Size]] = []
         box_shape: list[Size] = []
@@ -161,7 +219,7 @@ class Selection:
         return self._write(values, add=True)
 
     def _write(self, values: Operand, add: bool) -> Tensor:
-        box = self._conformed(values, "at.add" if add else "at.set")
+        box = _conformed(values, self._whole, self.get().shape, "at.add" if add else "at.set")
         if self._indices and add and box.dtype == dtypes.bool_:
             counts = (cast(side, dtypes.int32) for side in (self._box, box))
             box = apply(SCATTER, *counts, *self._indices, axis=self._axis, add=True) != 0
@@ -177,14 +235,52 @@ class Selection:
             return box
         return apply(ASSIGN, self._whole, box, starts=self._starts, steps=self._steps)
 
-    def _conformed(self, values: Operand, op: str) -> Tensor:
-        dtype, shape = self._whole.dtype, self.get().shape
-        new = promoted(op, self._whole, values)[1] if is_scalar(values) else as_tensor(values, op, dtype)
-        if dtypes.is_float(new.dtype) and not dtypes.is_float(dtype):
-            raise DTypeError(f"{op}: {new.dtype} values do not go into {dtype}; convert them with astype")
-        complaint = f"{op}: values of shape {new.shape} do not fit the selected {shape}"
-        new = shapes.squeeze(new, [at for at in range(new.ndim - len(shape)) if new.shape[at] == 1])
-        return stretch(cast(new, dtype), shape, complaint)
+
+class MaskedSelection:
+    """What a mask computed at run time selects. It can only be written, with one value for all places."""
+
+    def __init__(self, x: Tensor, items: list[Any]) -> None:
+        (at, *others) = (at for at, item in enumerate(items) if not (_is_basic(item) or _is_position(item)))
+        if others:
+            raise UsageError(
+                "index: a tensor mask can stand beside ints and slices only; "
+                "join the conditions with &, or use gc.where(mask, values, x)"
+            )
+        mask, first = as_tensor(items[at], "index"), sum(map(_axes_taken, items[:at]))
+        mask = fit(mask, x.shape[first : first + mask.ndim], _mask_complaint(mask, x, first))
+        self._region = Selection(x, (*items[:at], *[slice(None)] * mask.ndim, *items[at + 1 :]))
+        self._axis = sum(item is None or isinstance(item, slice) for item in items[:at])
+        after = self._region.get().ndim - self._axis - mask.ndim
+        self._mask, self._mask_rank = mask.reshape(mask.shape + (1,) * after), mask.ndim
+        # NumPy gives the selected places one axis, which comes first if an int stands apart from the mask.
+        places = [at for at, item in enumerate(items) if not _is_basic(item)]
+        self._places_axis = self._axis if places[-1] - places[0] < len(places) else 0
+
+    def get(self) -> Tensor:
+        raise UsageError(f"index: {_SHAPE_FROM_DATA}")
+
+    def set(self, values: Operand) -> Tensor:
+        """A tensor with `values` in the selected places."""
+        return self._region.set(maths.where(self._mask, self._spread(values, "at.set"), self._region.get()))
+
+    def add(self, values: Operand) -> Tensor:
+        """A tensor with `values` added in the selected places."""
+        old = self._region.get()
+        return self._region.set(maths.where(self._mask, old + self._spread(values, "at.add"), old))
+
+    def _spread(self, values: Operand, op: str) -> Tensor:
+        old = self._region.get()
+        before, after = old.shape[: self._axis], old.shape[self._axis + self._mask_rank :]
+        selected = [*before, *after]
+        selected.insert(self._places_axis, 1)
+        try:
+            new = _conformed(values, old, tuple(selected), op)
+        except ShapeError as error:
+            raise ShapeError(
+                f"{error}, where the 1 stands for all the places that the mask selects; "
+                "for a value each, use gc.where(mask, values, x)"
+            ) from None
+        return new.reshape(before + (1,) * self._mask_rank + after)
 
 
 class At:
@@ -193,10 +289,14 @@ class At:
     def __init__(self, x: Tensor) -> None:
         self._x = x
 
-    def __getitem__(self, index: Any) -> Selection:
-        return Selection(self._x, index)
+    def __getitem__(self, index: Any) -> Selection | MaskedSelection:
+        items = _completed(index, self._x.ndim)
+        if any(_is_mask(item) and (isinstance(item, core.Tensor) or not item.ndim) for item in items):
+            return MaskedSelection(self._x, items)
+        return Selection(self._x, tuple(items))
 
 
+@advises_on_keywords
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     """The elements at `indices` along `axis`, or in the flattened tensor."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "take")
@@ -216,6 +316,7 @@ def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return apply(GATHER, x, *(stretch(index, shape, complaint) for index in grid), axis=0)
 
 
+@advises_on_keywords
 def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tensor:
     """From each line along `axis`, the elements that the matching line of `indices` names."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "take_along_axis")

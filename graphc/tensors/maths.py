@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import DTypeError
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.ir.sources import value_of
+from graphc.symbolic import Dim
+from graphc.tensors import core
 from graphc.tensors.operands import (
     Operand,
     apply,
@@ -20,12 +23,19 @@ from graphc.tensors.operands import (
     cast,
     composite,
     derived,
+    distinct,
+    is_scalar,
     promoted,
+    scalar,
     widen,
 )
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
+
+_SCALING = (ew.MULTIPLY, ew.DIVIDE, ew.FLOOR_DIVIDE)
+_SHIFTING = (ew.ADD, ew.SUBTRACT)
+_ARITHMETIC = (*_SCALING, *_SHIFTING, ew.POW, ew.REMAINDER)
 
 
 def _of_floats(op: ew.Elementwise, summary: str) -> Callable[[Operand], Tensor]:
@@ -37,13 +47,41 @@ def _of_floats(op: ew.Elementwise, summary: str) -> Callable[[Operand], Tensor]:
     return function
 
 
+def _unrounded(op: ew.Elementwise, given: Operand, rounded: Tensor) -> Tensor:
+    """The operand `given` in float32, if it is a number that must not be `rounded` to 16 bits.
+
+    As in PyTorch, a factor or a divisor keeps its digits. Any other number keeps at least its range.
+    """
+    if isinstance(given, Dim | core.Tensor):
+        number = as_tensor(given, op.name)
+        is_count = not number.shape and dtypes.is_integer(number.dtype)
+        if not (is_count or isinstance(number, core.DimScalar)) or dtypes.holds(rounded.dtype, number.dtype):
+            return rounded
+        exact = cast(number, dtypes.float32)
+        return exact if op in _SCALING else where(isinf(rounded), exact, widen(rounded))
+    if not is_scalar(given):
+        return rounded
+    exact, kept = scalar(given, dtypes.float32, op.name), value_of(rounded.node)
+    is_out_of_range = math.isinf(kept) or (kept == 0 and op not in _SHIFTING)
+    return exact if (op in _SCALING or is_out_of_range) and kept != value_of(exact.node) else rounded
+
+
+def _arithmetic_on_halves(op: ew.Elementwise, given: Sequence[Operand], rounded: Sequence[Tensor]) -> Tensor:
+    operands = [_unrounded(op, *pair) for pair in zip(given, rounded)]
+    if any(operand.dtype == dtypes.float32 for operand in operands):
+        operands = list(map(widen, operands))
+    return cast(apply(op, *broadcast(op.name, *operands)), rounded[0].dtype)
+
+
 def _of_two(
     op: ew.Elementwise, summary: str, on_bool: ew.Elementwise | None = None
 ) -> Callable[[Operand, Operand], Tensor]:
     def function(x: Operand, y: Operand) -> Tensor:
-        operands = broadcast(op.name, *promoted(op.name, x, y, floating=op.takes == dtypes.FLOATS))
+        operands = promoted(op.name, x, y, floating=op.takes == dtypes.FLOATS)
+        if operands[0].dtype in dtypes.HALVES and op in _ARITHMETIC:
+            return _arithmetic_on_halves(op, (x, y), operands)
         chosen = on_bool if on_bool and operands[0].dtype == dtypes.bool_ else op
-        return derived(apply(chosen, *operands), x, y)
+        return derived(apply(chosen, *broadcast(op.name, *operands)), x, y)
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = summary
@@ -188,7 +226,8 @@ def isfinite(x: Operand) -> Tensor:
 
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     """`x` in another dtype. Float to integer truncates and saturates, and NaN gives 0."""
-    return cast(as_tensor(x, "astype"), as_dtype(dtype))
+    wanted = as_dtype(dtype)
+    return cast(as_tensor(x, "astype", beside=wanted), wanted)
 
 
 def bitcast(x: Operand, dtype: DTypeLike) -> Tensor:
@@ -204,5 +243,10 @@ def bitcast(x: Operand, dtype: DTypeLike) -> Tensor:
 
 
 def stop_gradient(x: Operand) -> Tensor:
-    """`x`, as a constant to `grad`."""
-    return apply(ew.STOP_GRADIENT, as_tensor(x, "stop_gradient"))
+    """`x`, as a constant to `grad`. Each call gives a tensor of its own, whose gradient may be asked for."""
+    return distinct(without_gradient(as_tensor(x, "stop_gradient")))
+
+
+def without_gradient(x: Tensor) -> Tensor:
+    """`stop_gradient` for a step inside an op, which equal steps elsewhere may share."""
+    return apply(ew.STOP_GRADIENT, x)

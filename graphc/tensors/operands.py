@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -15,11 +16,11 @@ from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant, value_of
-from graphc.ir.structured import Composite
+from graphc.ir.structured import DISTINCT, Composite
 from graphc.ir.views import BROADCAST, CONCAT, RELABEL
 from graphc.symbolic import Dim, Requirement, Shape, Size, at_most, dim, largest, smallest
 from graphc.tensors import core
-from graphc.tensors.data import natural_array
+from graphc.tensors.data import as_double, converted_array, is_python_data, natural_array
 from graphc.tensors.storage import Contents, Storage
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ _ON_SIZES: dict[Op, Callable[..., Size]] = {
     ew.MINIMUM: smallest,
     ew.MAXIMUM: largest,
 }
+_serials = itertools.count()
 
 
 def wrap(node: Node) -> Tensor:
@@ -57,6 +59,11 @@ def composite(body: Callable[..., Tensor]) -> Composite:
     """Make an op of a function on tensors. Its caller has checked the arguments: a body requires nothing."""
     name = body.__name__.strip("_").lower()
     return Composite(name, lambda *inputs, **attributes: body(*map(wrap, inputs), **attributes).node)
+
+
+def distinct(x: Tensor) -> Tensor:
+    """`x` as a tensor that `grad` tells from every other. Equal formulas are otherwise one node."""
+    return apply(DISTINCT, x, serial=next(_serials)) if dtypes.is_float(x.dtype) else x
 
 
 def leaf_of(contents: Contents) -> Tensor:
@@ -100,19 +107,40 @@ def scalar(value: Any, dtype: DType, op: str) -> Tensor:
         raise DTypeError(f"{op}: expected a real number, but got {value!r}")
     if dtypes.is_integer(dtype) and not low <= number <= high:
         raise DTypeError(complaint)
-    return wrap(constant(float(number) if dtypes.is_float(dtype) else number, dtype))
+    return wrap(constant(as_double(number, op) if dtypes.is_float(dtype) else number, dtype))
+
+
+def holds_formulas(value: object) -> bool:
+    """Whether there is a tensor or a dim in a list, at any depth. NumPy would read such a tensor's value."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    if any(issubclass(kind, core.Tensor | Dim) for kind in kinds):
+        return True
+    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(holds_formulas, value))
 
 
 def as_tensor(value: Operand, op: str, beside: DType | None = None) -> Tensor:
-    """A list of Python floats is float32, or takes the float dtype that it will stand `beside`."""
+    """Python's floats are float32, or take the float dtype that they will stand `beside`."""
     if isinstance(value, core.Tensor):
         return value
     if is_scalar(value):
-        return scalar(value, scalar_dtype(value), op)
-    if isinstance(value, list | tuple) and any(isinstance(item, core.Tensor | Dim) for item in value):
-        return core.shapes.stack(value)
-    floats = beside if beside is not None and dtypes.is_float(beside) else dtypes.float32
-    return leaf_of(Contents(np.array(natural_array(value, op, floats), order="C")))
+        own = scalar_dtype(value)
+        is_double = beside is not None and beside == dtypes.float64 and dtypes.is_float(own)
+        return scalar(value, dtypes.float64 if is_double else own, op)
+    if holds_formulas(value):
+        return core.shapes.stack(value)  # type: ignore[arg-type]
+    return leaf_of(Contents(np.array(natural_array(value, op, beside), order="C")))
+
+
+def converted(value: Operand, dtype: DType, op: str) -> Tensor:
+    """`value` converted to `dtype`, which must be able to hold it if it is Python's ints or a dim."""
+    value = size_if_formula(value)
+    if is_scalar(value):
+        return scalar(value, dtype, op)
+    if is_python_data(value) and not holds_formulas(value):
+        return leaf_of(Contents(np.array(converted_array(value, dtype, op), order="C")))
+    return cast(as_tensor(value, op, dtype), dtype)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -148,6 +176,11 @@ def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
             common = own
     if floating and not dtypes.is_float(common):
         common = dtypes.float32
+    if weak and dtypes.is_integer(common) and common != dtypes.int64:
+        tensors = [
+            converted(tensor, common, op) if isinstance(tensor, core.DimScalar) else tensor
+            for tensor in tensors
+        ]
     return [scalar(v, common, op) if t is None else cast(t, common) for v, t in zip(values, tensors)]
 
 

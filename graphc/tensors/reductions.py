@@ -12,6 +12,7 @@ from graphc.ir.structured import CUMSUM, MAX, MIN, PROD, SUM
 from graphc.symbolic import Size, product
 from graphc.tensors import maths, shapes
 from graphc.tensors.creation import positions
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Axes,
     Operand,
@@ -54,23 +55,27 @@ def _not_empty(value: Operand, axis: Axes, op: str) -> Tensor:
     return x
 
 
+@advises_on_keywords
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The sum. Integers and bools give int64."""
     x = _summable(x, dtype, "sum")
     return reduce(MAX if x.dtype == dtypes.bool_ else SUM, x, axis, keepdims)
 
 
+@advises_on_keywords
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The product. Integers and bools give int64."""
     x = _summable(x, dtype, "prod")
     return reduce(MIN if x.dtype == dtypes.bool_ else PROD, x, axis, keepdims)
 
 
+@advises_on_keywords
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest value; NaN if there is one."""
     return reduce(MAX, _not_empty(x, axis, "max"), axis, keepdims)
 
 
+@advises_on_keywords
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest value; NaN if there is one."""
     return reduce(MIN, _not_empty(x, axis, "min"), axis, keepdims)
@@ -81,6 +86,7 @@ def ANY(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MAX, cast(x, dtypes.bool_), axes, False)
 
 
+@advises_on_keywords
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether any value is true or not zero."""
     return reduce(ANY, as_tensor(x, "any"), axis, keepdims)
@@ -91,6 +97,7 @@ def ALL(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MIN, cast(x, dtypes.bool_), axes, False)
 
 
+@advises_on_keywords
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether every value is true or not zero."""
     return reduce(ALL, as_tensor(x, "all"), axis, keepdims)
@@ -101,6 +108,7 @@ def MEAN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return cast(sum(widen(x), axes) / _count(x, axes), x.dtype)
 
 
+@advises_on_keywords
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean. Integers and bools give float32."""
     return reduce(MEAN, as_float(x, "mean"), axis, keepdims)
@@ -113,6 +121,7 @@ def VAR(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
     return cast(sum(centred * centred, axes) / maths.maximum(count - correction, 0), x.dtype)
 
 
+@advises_on_keywords
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
     """The variance, over the count less `correction`."""
     return reduce(VAR, as_float(x, "var"), axis, keepdims, correction=float(correction))
@@ -123,6 +132,7 @@ def STD(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
     return cast(maths.sqrt(var(widen(x), axes, correction=correction)), x.dtype)
 
 
+@advises_on_keywords
 def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
     """The square root of `var`."""
     return reduce(STD, as_float(x, "std"), axis, keepdims, correction=float(correction))
@@ -130,11 +140,12 @@ def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: fl
 
 @composite
 def LOGSUMEXP(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    top = maths.stop_gradient(reduce(MAX, widen(x), axes, False))
+    top = maths.without_gradient(reduce(MAX, widen(x), axes, False))
     shift = maths.where(abs(top) < math.inf, top, 0)
     return cast(maths.log(sum(maths.exp(widen(x) - shapes.expand_dims(shift, axes)), axes)) + shift, x.dtype)
 
 
+@advises_on_keywords
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     return reduce(LOGSUMEXP, as_float(x, "logsumexp"), axis, keepdims)
@@ -150,6 +161,7 @@ def ARGMAX(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _first_extreme(MAX, x, axes)
 
 
+@advises_on_keywords
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Where the first largest value, or the first NaN, stands. Without `axis`, in the flattened tensor."""
     return reduce(ARGMAX, _not_empty(x, axis, "argmax"), axis, keepdims)
@@ -160,11 +172,13 @@ def ARGMIN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _first_extreme(MIN, x, axes)
 
 
+@advises_on_keywords
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Where the first smallest value, or the first NaN, stands. Without `axis`, in the flattened tensor."""
     return reduce(ARGMIN, _not_empty(x, axis, "argmin"), axis, keepdims)
 
 
+@advises_on_keywords
 def cumsum(x: Operand, axis: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along `axis`, or through the flattened tensor. Integers and bools give int64."""
     x = _summable(x, dtype, "cumsum")

@@ -12,6 +12,7 @@ from graphc.ir.views import CONCAT, RESHAPE, SLICE, TRANSPOSE
 from graphc.symbolic import Shape, Size, ceil_div, product
 from graphc.tensors import maths
 from graphc.tensors.creation import full, iota
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Axes,
     Operand,
@@ -100,6 +101,7 @@ def broadcast_to(x: Operand, shape: ShapeLike) -> Tensor:
     return stretch(x, sizes, f"broadcast_to: {x.shape} does not broadcast to {sizes}")
 
 
+@advises_on_keywords
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     """`x` without the given axes, whose size must be 1; by default, without all of fixed size 1."""
     x = as_tensor(x, "squeeze")
@@ -110,6 +112,7 @@ def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     return reshape(x, [size for at, size in enumerate(x.shape) if at not in axes])
 
 
+@advises_on_keywords
 def expand_dims(x: Operand, axis: int | Sequence[int] = 0) -> Tensor:
     """`x` with new axes of size 1 at the given places."""
     x = as_tensor(x, "expand_dims")
@@ -131,6 +134,7 @@ def narrow(x: Tensor, axis: int, start: Size, count: Size, step: Size = 1) -> Te
     return region(x, starts, steps, replaced(x.shape, axis, count))
 
 
+@advises_on_keywords
 def flip(x: Operand, axis: Axes = None) -> Tensor:
     """`x` reversed along the given axes; by default, along all."""
     x = as_tensor(x, "flip")
@@ -163,6 +167,7 @@ def _agreeing(parts: list[Tensor], op: str, free_axis: int | None = None) -> lis
     ]
 
 
+@advises_on_keywords
 def concat(tensors: Iterable[Operand], axis: int | None = 0) -> Tensor:
     """The tensors end to end along `axis`; with None, flattened first."""
     parts = _parts(tensors, "concat")
@@ -172,6 +177,7 @@ def concat(tensors: Iterable[Operand], axis: int | None = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else apply(CONCAT, *_agreeing(parts, "concat", axis), axis=axis)
 
 
+@advises_on_keywords
 def stack(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
     """The tensors side by side along a new axis."""
     parts = _agreeing(_parts(tensors, "stack"), "stack")
@@ -179,6 +185,7 @@ def stack(tensors: Iterable[Operand], axis: int = 0) -> Tensor:
     return concat([expand_dims(part, axis) for part in parts], axis)
 
 
+@advises_on_keywords
 def split(x: Operand, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Tensor]:
     """As NumPy's: that many equal parts, or the parts between the given indices."""
     x = as_tensor(x, "split")
@@ -195,6 +202,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[Size], axis: int = 0) 
     return [narrow(x, axis, width * part, width) for part in range(count)]
 
 
+@advises_on_keywords
 def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Tensor]:
     """As PyTorch's: up to `chunks` parts, of which the last may be shorter. A dynamic axis must divide."""
     x = as_tensor(x, "chunk")
@@ -214,6 +222,7 @@ def tile(x: Operand, reps: ShapeLike) -> Tensor:
     return reshape(broadcast_to(x, [size for pair in pairs for size in pair]), [n * own for n, own in pairs])
 
 
+@advises_on_keywords
 def repeat(x: Operand, repeats: Size, axis: int | None = None) -> Tensor:
     """Each element `repeats` times in a row, along `axis` or in the flattened tensor."""
     x = flatten(x) if axis is None else as_tensor(x, "repeat")

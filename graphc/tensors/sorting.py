@@ -8,6 +8,7 @@ from graphc.ir import dtypes
 from graphc.ir.structured import ARGSORT
 from graphc.symbolic import Size
 from graphc.tensors import maths, shapes
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.indexing import pick_along
 from graphc.tensors.operands import Operand, apply, as_axis, as_shape, as_tensor, cast, require, widen
 
@@ -24,6 +25,7 @@ def _keys(x: Tensor) -> Tensor:
     return maths.where(x != x, dtypes.limits(magnitude.dtype)[1], maths.where(x < 0, -magnitude, magnitude))
 
 
+@advises_on_keywords
 def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that sort `x` along `axis`, or flattened. It is stable, asked to be or not."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "argsort")
@@ -32,6 +34,7 @@ def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False, stab
     return shapes.swapaxes(apply(ARGSORT, ~keys if descending else keys), axis, -1)
 
 
+@advises_on_keywords
 def sort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """`x` sorted along `axis`, or flattened. It is stable, asked to be or not."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "sort")
@@ -44,6 +47,7 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
+@advises_on_keywords
 def topk(x: Operand, k: Size, axis: int = -1) -> TopK:
     """The `k` largest values along `axis`, largest first, and their indices."""
     x = as_tensor(x, "topk")

@@ -153,6 +153,36 @@ def test_a_tensor_equal_to_a_step_inside_a_composite_stays_apart_from_it(device)
     assert_array_equal(gc.grad((gc.silu(x) + 3 * gate).sum(), gate).numpy(device=device), [3, 3])
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        gc.Tensor.detach,
+        gc.stop_gradient,
+        gc.ones_like,
+        lambda v: gc.full_like(v, 3),
+        lambda v: gc.eye(2),
+        lambda v: gc.arange(2, dtype="float32"),
+    ],
+)
+def test_two_tensors_that_were_made_alike_each_have_their_own_gradient(make, tmp_path):
+    v = gc.tensor([0.3, 1.7])
+    a, b = make(v), make(v)
+    by_a, by_b = gc.grad((a * a * b + 10 * b).sum(), [a, b])
+    outputs = [by_a, by_b, gc.grad(by_a.sum(), b), gc.grad((a * b * v).sum(), v)]
+    gc.compile(outputs, "reference").save(tmp_path / "saved")
+    value = a.numpy(device="reference")
+    found = gc.load(tmp_path / "saved", "reference")()
+    for result, expected in zip(
+        found, [2 * value**2, value**2 + 10, 2 * value, np.atleast_2d(value**2).sum(0)]
+    ):
+        assert_allclose(result, expected, rtol=1e-6)
+
+
+def test_equal_formulas_are_one_tensor():
+    x = gc.tensor([1.0, 2.0])
+    assert gc.grad(((x * 2) ** 2).sum(), x * 2).numpy(device="reference").tolist() == [4, 8]
+
+
 DYNAMIC = {
     "layers": (
         lambda x, w: gc.layer_norm(gc.gelu(x @ w), w[0]).log_softmax(0),

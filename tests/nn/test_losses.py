@@ -46,6 +46,83 @@ def test_a_loss_and_its_gradient_equal_those_of_pytorch(case, device):
     np.testing.assert_allclose(gradient, twin.grad, rtol=1e-5, atol=1e-7)
 
 
+INF, LOG_2 = np.inf, np.log(2)
+MASKED, HALVES = [[-INF, 1, 1]], [[0, 0.5, 0.5]]
+PADDED = [[1, 1], [-INF, -INF]]
+# A loss, its input and other arguments, and the value and gradient at the limit.
+LIMITS = {
+    "a masked class": ("cross_entropy", MASKED, {"target": HALVES}, LOG_2, [[0, 0, 0]]),
+    "a masked class that is wanted": (
+        "cross_entropy",
+        MASKED,
+        {"target": [[1.0, 0, 0]]},
+        INF,
+        [[-1, 0.5, 0.5]],
+    ),
+    "a masked class without weight": (
+        "cross_entropy",
+        MASKED,
+        {"target": [[0.5, 0.25, 0.25]], "weight": [0, 1, 1]},
+        LOG_2 / 2,
+        [[0, 0, 0]],
+    ),
+    "a label without weight": (
+        "cross_entropy",
+        MASKED * 2,
+        {"target": [0, 1], "weight": [0, 1, 1]},
+        LOG_2,
+        [[0, 0, 0], [0, -0.5, 0.5]],
+    ),
+    "smoothing without weight": (
+        "cross_entropy",
+        MASKED,
+        {"target": [0], "weight": [0, 1, 1], "label_smoothing": 0.3, "reduction": "sum"},
+        0.2 * LOG_2,
+        [[0, 0, 0]],
+    ),
+    "a row of padding": ("cross_entropy", PADDED, {"target": [0, -100]}, LOG_2, [[-0.5, 0.5], [0, 0]]),
+    "a row of padding, smoothed": (
+        "cross_entropy",
+        PADDED,
+        {"target": [0, -100], "label_smoothing": 1},
+        LOG_2,
+        [[0, 0], [0, 0]],
+    ),
+    "sure and right": ("binary_cross_entropy_with_logits", [INF, -INF], {"target": [1, 0]}, 0, [0, 0]),
+    "sure and wrong": ("binary_cross_entropy_with_logits", [INF, -INF], {"target": [0, 1]}, INF, [0.5, -0.5]),
+    "sure and wrong without weight": (
+        "binary_cross_entropy_with_logits",
+        [INF, -INF],
+        {"target": [0, 1], "weight": [0, 1], "pos_weight": 0},
+        0,
+        [0, 0],
+    ),
+    "no number without weight": (
+        "binary_cross_entropy",
+        [np.nan],
+        {"target": [1], "weight": 0},
+        np.nan,
+        [np.nan],
+    ),
+}
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("case", LIMITS)
+def test_a_weight_of_zero_cancels_an_infinite_loss(case, device):
+    name, values, options, *expected = LIMITS[case]
+    x = gc.tensor(values)
+    loss = getattr(gc.nn, name)(x, **options)
+    for found, wanted in zip(gc.retrieve(loss, gc.grad(loss, x), device=device), expected):
+        np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
+def test_a_probability_of_zero_keeps_its_own_gradient():
+    target = gc.tensor([0.0, 0.0, 1.0])
+    gradient = gc.grad(gc.nn.cross_entropy(MASKED[0], target), target)
+    np.testing.assert_allclose(gradient.numpy(device="reference"), [0, LOG_2, LOG_2], rtol=1e-6)
+
+
 def test_cross_entropy_has_second_derivatives():
     report = gc.testing.check_grad(gc.nn.cross_entropy, [LOGITS, LABELS], order=2, device="reference")
     assert report.ok, report

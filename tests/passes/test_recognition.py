@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.ir.sources import value_of
+from graphc.passes import recognise
+from graphc.passes.engine import rewrite
 
 SLOPE = math.sqrt(2 / math.pi)
 
@@ -98,8 +101,17 @@ def test_recognised_attention_has_the_gradient_of_its_steps(form, x, rng):
     assert found == pytest.approx(expected, rel=1e-6)
 
 
-def test_a_float16_gelu_with_a_power_is_recognised(x):
-    assert "recognise_gelu" in gc.compile(LAYERS["gelu"][2](x.astype("float16")), "reference").explain()
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "form"), [(name, form) for name in LAYERS for form in LAYERS[name]])
+def test_a_16_bit_layer_is_recognised_in_each_form(name, form, dtype, x):
+    assert f"recognise_{name}" in gc.compile(form(x.astype(dtype)), "reference").explain()
+
+
+def test_16_bit_attention_takes_in_the_scales_of_its_operands():
+    x = gc.input("x", (2, 5, 8), "float16")
+    (attention,) = rewrite([(gc.softmax((x * 0.6) @ (x * 0.6).mT) @ x).node], recognise.RULES, [])
+    assert attention.inputs[0] is x.node
+    assert value_of(attention.inputs[3]) == pytest.approx(0.36)
 
 
 def test_a_recognised_float16_norm_does_not_overflow():

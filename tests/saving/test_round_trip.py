@@ -23,7 +23,7 @@ from tests.saving import samples
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("program_v*"))
 # Written as their bodies, or made only while compiling. The ops of the scheduler and back ends are too.
 WITHOUT_ENTRY = {
-    "surprise", "binary_surprise", "product_of_others",
+    "surprise", "binary_surprise", "product_of_others", "distinct",
     "argument", "copy", "packed", "target", "attention_side_result",
 }  # fmt: skip
 

@@ -14,6 +14,15 @@ def of(dtype):
     return gc.input("x", (2,), dtype)
 
 
+LIST_READERS = [
+    gc.tensor,
+    lambda numbers, dtype: gc.full(2, numbers, dtype),
+    lambda numbers, dtype: of(dtype).set(numbers),
+    lambda numbers, dtype: gc.zeros(2, dtype).at[:].set(numbers),
+    lambda numbers, dtype: gc.compile(of(dtype) * 1)(x=numbers),
+]
+
+
 @pytest.mark.parametrize("name", DTYPES)
 def test_a_dtype_is_a_name_an_attribute_or_numpys(name):
     assert of(name).dtype == of(getattr(gc, name)).dtype == of(np.dtype(name).type).dtype == np.dtype(name)
@@ -58,8 +67,39 @@ def test_an_int_that_does_not_fit_is_refused(dtype, number):
     for use in (lambda x: x + number, lambda x: x.at[0].set(number), lambda x: gc.full(2, number, dtype)):
         with pytest.raises(gc.DTypeError, match=f"{number} does not fit in {dtype}"):
             use(of(dtype))
-    with pytest.raises(gc.DTypeError, match=str(number)):
-        gc.tensor([number], dtype)
+    for use in LIST_READERS:
+        with pytest.raises(gc.DTypeError, match=str(number)):
+            use([number, 1], dtype)
+
+
+@pytest.mark.parametrize(
+    "numbers", [[14695981039346656037, 1], (2**64 - 1, 0), [np.uint64(2**53 + 1), 1], [2**63 + 1, True]]
+)
+def test_python_ints_keep_every_digit(numbers):
+    found = [use(numbers, "uint64") for use in LIST_READERS] + [gc.tensor(numbers), gc.tensor([numbers])[0]]
+    assert [values.tolist() for values in found] == [list(map(int, numbers))] * len(found)
+
+
+def test_ints_keep_their_digits_beside_floats_and_in_a_range():
+    assert gc.tensor([2**53 + 1, 2.5], "int64").tolist() == [2**53 + 1, 2]
+    assert gc.tensor(range(2**63 - 1, 2**63 + 2)).tolist() == [2**63 - 1, 2**63, 2**63 + 1]
+
+
+def test_ints_beyond_every_integer_type_can_only_be_floats():
+    assert [use([2**70, -1], "float32").tolist() for use in LIST_READERS] == [[2**70, -1]] * len(LIST_READERS)
+    for numbers in ([2**63, -1], [2**64], -(2**63) - 1):
+        with pytest.raises(gc.DTypeError, match="no integer type holds"):
+            gc.tensor(numbers)
+    for use in (lambda: of("float32") * 10**400, lambda: gc.tensor([10**400], "float64")):
+        with pytest.raises(gc.DTypeError, match="does not fit in any float"):
+            use()
+
+
+def test_a_value_of_dims_must_fit_as_a_dim_must():
+    program = gc.compile(gc.zeros(1, "int8") + gc.minimum(gc.dim("n"), 512))
+    assert program(n=127).tolist() == [127]
+    with pytest.raises(gc.DTypeError, match="does not fit in int8"):
+        program(n=128)
 
 
 def test_the_default_dtypes():
@@ -81,4 +121,5 @@ def test_a_list_of_floats_takes_the_tensors_dtype_and_loses_no_digits():
     zeros = gc.zeros(2, "float64")
     for result in (zeros + [0.1, 0.2], zeros.at[:].set([0.1, 0.2]), gc.full(2, [0.1, 0.2], "float64")):  # noqa: RUF005
         assert result.tolist() == [0.1, 0.2]
+    assert (gc.astype(0.1, "float64").item(), gc.astype([0.1], "float64").item()) == (0.1, 0.1)
     assert (of("float16") * [0.1, 0.2]).dtype == "float16"

@@ -82,6 +82,14 @@ def test_an_array_on_the_left_builds_a_graph():
         assert_array_equal(build(x).numpy(), build(x.numpy()), strict=True)
 
 
+def test_tensors_in_nested_lists_stay_formulas():
+    angle = gc.Parameter(0.0)
+    turned = gc.matmul([[angle.cos(), -angle.sin()], [angle.sin(), angle.cos()]], [1.0, 0.0])
+    angle.set(1)
+    assert_allclose(turned.numpy(), [np.cos(1), np.sin(1)], rtol=1e-6)
+    assert_allclose(gc.grad(turned[1], angle).numpy(), np.cos(1), rtol=1e-6)
+
+
 def test_an_augmented_assignment_rebinds_and_leaves_the_leaf_alone():
     y = x = gc.tensor([1.0])
     y += 1
@@ -155,7 +163,7 @@ def test_a_loop_over_other_data_and_other_floats_compiles_at_most_twice():
     before = compiled.cache_info().misses
     x = gc.input("x", ("n",))
     for step in range(10):
-        y = gc.tanh(x.set(np.full(step, 0.5)) * (step / 7)) + gc.tensor([step * 1.0])
+        y = gc.tanh(x.set(np.full(step, 0.5)).detach() * (step / 7)) + gc.tensor([step * 1.0])
         assert_allclose(y.numpy(), np.full(step, np.tanh(step / 14) + step), rtol=1e-6)
     assert compiled.cache_info().misses - before <= 2
 

@@ -40,7 +40,7 @@ def _log_of_total(shifted: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = widen(x) - maths.stop_gradient(reduce(MAX, widen(x), axis, True))
+    shifted = widen(x) - maths.without_gradient(reduce(MAX, widen(x), axis, True))
     return cast(shifted - _log_of_total(shifted, (axis,)), x.dtype)
 
 
