@@ -70,3 +70,12 @@ def test_the_api_page_has_every_name_and_each_function_as_it_is():
 
 def test_every_name_that_can_be_disabled_is_documented():
     assert [name for name in OPTIMIZATIONS if f"`{name}`" not in TEXTS["architecture.md"]] == []
+
+
+@pytest.mark.parametrize(("page", "owner"), [("training.md", "nn."), ("models.md", "nn.Module.")])
+def test_a_tables_signatures_are_the_codes(page, owner):
+    cells = " ".join(re.findall(r"^\| (.*?) \|", TEXTS[page], re.MULTILINE))
+    calls = re.findall(r"`((\w+)\(.*?\))`", cells)
+    assert calls
+    for call, name in calls:
+        assert owner + call == re.sub(r"self(, )?", "", written(owner + name))

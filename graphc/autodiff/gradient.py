@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import overload
+from weakref import WeakKeyDictionary, WeakSet
 
 from graphc.autodiff.reverse import pull_back, substituted
 from graphc.autodiff.rules import RULES, TARGET
@@ -19,6 +20,9 @@ from graphc.passes.engine import rewrite
 from graphc.tensors import Tensor, maths
 from graphc.tensors.creation import ones, zeros
 from graphc.tensors.operands import apply, wrap
+
+# For each result of `autocast`, the steps under it that it replaced or went around.
+REPLACED_STEPS: WeakKeyDictionary[Node, WeakSet[Node]] = WeakKeyDictionary()
 
 
 @overload
@@ -37,6 +41,7 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
     _check_loss(loss)
     for target in targets:
         _check_target(target)
+    _check_not_replaced(loss, [target for target in targets if not target.is_leaf])
     return _gradients(loss, targets)
 
 
@@ -75,6 +80,16 @@ def _check_target(target: object) -> None:
             "grad: a constant such as gc.ones(shape) cannot be told from equal numbers in the loss; "
             "make it a leaf with gc.tensor or gc.Parameter before the loss is built"
         )
+
+
+def _check_not_replaced(loss: Tensor, steps: Sequence[Tensor]) -> None:
+    """The gradient of a step that the loss no longer goes through would be zeros, with no word."""
+    for node in walk([loss.node]) if steps else ():
+        if node in REPLACED_STEPS and any(step.node in REPLACED_STEPS[node] for step in steps):
+            raise UsageError(
+                "grad: autocast has replaced this intermediate tensor; "
+                "add a leaf of zeros to it before the loss is built, and ask for that leaf's gradient"
+            )
 
 
 def _recognised(loss: Node, targets: Sequence[Node]) -> tuple[Node, list[Node], dict[Node, Node]]:

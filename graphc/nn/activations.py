@@ -9,10 +9,11 @@ from graphc.tensors import Tensor, activations, maths
 from graphc.tensors.operands import Operand, as_float, cast, widen
 
 
-def _softplus(x: Tensor, threshold: float = 20.0) -> Tensor:
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    is_linear = x * beta > threshold
     # The cap keeps the branch that is not taken, and so its gradient, finite.
-    capped = maths.where(x > threshold, threshold, x)
-    return maths.where(x > threshold, x, maths.log1p(maths.exp(capped)))
+    capped = maths.where(is_linear, threshold, x * beta)
+    return maths.where(is_linear, x, maths.log1p(maths.exp(capped)) / beta)
 
 
 def _relu6(x: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ class Softplus(_Pointwise):
         self.beta, self.threshold = beta, threshold
 
     def formula(self, x: Tensor) -> Tensor:
-        return _softplus(x * self.beta, self.threshold) / self.beta
+        return _softplus(x, self.beta, self.threshold)
 
 
 class Mish(_Pointwise):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
+from graphc.autodiff.gradient import REPLACED_STEPS
 from graphc.errors import DTypeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, DTypeLike, as_dtype
 from graphc.ir.elementwise import ADD, CAST
-from graphc.ir.graph import transform
+from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import REQUIRE
 from graphc.ir.structured import MATMUL
@@ -34,9 +36,10 @@ def _is_widened(node: Node, narrow: DType) -> bool:
     return node.op is CAST and node.inputs[0].dtype == narrow
 
 
-def _narrowed(node: Node, narrow: DType) -> Node:
+def _narrowed(node: Node, narrow: DType, bypassed: WeakSet[Node]) -> Node:
     """The cast goes under the views, so that the kernel which makes the value stores it in 16 bits."""
     source, views = _under_views(node)
+    bypassed.update([*views, source] if _is_widened(source, narrow) else views)
     result = source.inputs[0] if _is_widened(source, narrow) else CAST(source, dtype=narrow)
     for view in reversed(views):
         result = view.op(result, **view.attributes)
@@ -54,13 +57,14 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
     if narrow not in (dtypes.bfloat16, dtypes.float16):
         raise DTypeError(f"autocast: it computes in bfloat16 or float16, not {narrow}")
     products: set[Node] = set()
+    replaced: WeakSet[Node] = WeakSet()
 
     def lowered(node: Node) -> Node:
         if node.dtype != dtypes.float32:
             return node
         with on_behalf_of(node):
             if node.op in (MATMUL, ATTENTION):
-                operands = (_narrowed(source, narrow) for source in node.inputs[:3])
+                operands = (_narrowed(source, narrow, replaced) for source in node.inputs[:3])
                 result = CAST(node.op(*operands, *node.inputs[3:], **node.attributes), dtype=node.dtype)
                 products.add(result)
                 return result
@@ -74,5 +78,9 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
         return node
 
     named, assemble = flatten(outputs)
-    results: Any = map(wrap, transform([tensor.node for _, tensor in named], lowered))
+    originals = [tensor.node for _, tensor in named]
+    roots = transform(originals, lowered)
+    replaced.update(set(walk(originals)).difference(walk(roots)))
+    REPLACED_STEPS.update(dict.fromkeys(set(roots).difference(originals), replaced))
+    results: Any = map(wrap, roots)
     return assemble(results)  # type: ignore[no-any-return]

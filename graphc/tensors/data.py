@@ -42,10 +42,10 @@ def _may_have_lost_integers(array: Array) -> bool:
 
 
 def _with_exact_integers(value: object, array: Array, what: str, wanted: DType | None) -> Array:
-    items = np.array(value, object).ravel().tolist()
-    if not all(isinstance(item, int | float | np.integer | np.floating | np.bool_) for item in items):
+    items = [item.item() if hasattr(item, "item") else item for item in np.array(value, object).flat]
+    if not all(isinstance(item, int | float) for item in items):
         return array
-    is_whole = [not isinstance(item, float | np.floating) for item in items]
+    is_whole = [isinstance(item, int) for item in items]
     if dtypes.is_float(wanted) if wanted is not None else not all(is_whole):
         return np.array([as_double(item, what) for item in items]).reshape(array.shape)
     integers = [int(item) for item, whole in zip(items, is_whole) if whole]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -157,9 +158,16 @@ def widen(x: Tensor) -> Tensor:
     return cast(x, dtypes.working(x.dtype))
 
 
+def _widest_float(values: Iterable[Operand]) -> DType | None:
+    """The common float dtype of the tensors and arrays among `values`, if there is one."""
+    found = [value.dtype for value in values if isinstance(value, core.Tensor | np.ndarray)]
+    floats = [dtype for dtype in found if dtype in dtypes.FLOATS]
+    return reduce(dtypes.promote, floats) if floats else None
+
+
 def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
     """`values` as tensors of their common dtype, which with `floating` is a float."""
-    beside = next((value.dtype for value in values if isinstance(value, core.Tensor)), None)
+    beside = _widest_float(values) if any(isinstance(value, list | tuple) for value in values) else None
     tensors = [None if is_scalar(value) else as_tensor(value, op, beside) for value in values]
     common = dtypes.bool_
     for tensor in tensors:

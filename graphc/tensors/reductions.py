@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from graphc.errors import UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike, as_dtype
 from graphc.ir.node import Op
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
 
 
 def reduce(op: Op, x: Tensor, axis: Axes, keepdims: bool, **attributes: object) -> Tensor:
+    if isinstance(keepdims, str | type | np.dtype):  # NumPy's functions have their dtype in this place
+        raise UsageError(f"{op.name}: keepdims is True or False, not {keepdims!r}; convert x with astype")
     axes = tuple(sorted(as_axes(axis, x.ndim, op.name)))
     result = apply(op, x, axes=axes, **attributes)
     return shapes.expand_dims(result, axes) if keepdims else result
@@ -42,9 +47,9 @@ def _count(x: Tensor, axes: tuple[int, ...]) -> Size:
 
 
 def _summable(value: Operand, dtype: DTypeLike | None, op: str) -> Tensor:
-    x = as_tensor(value, op)
     if dtype is not None:
-        return cast(x, as_dtype(dtype))
+        return cast(as_tensor(value, op, as_dtype(dtype)), as_dtype(dtype))
+    x = as_tensor(value, op)
     return x if dtypes.is_float(x.dtype) else cast(x, dtypes.int64)
 
 

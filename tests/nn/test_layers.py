@@ -224,3 +224,9 @@ def test_batch_norm_used_twice_moves_twice(momentum, twins, rng):
 def test_mistakes_name_their_cause(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_steep_softplus_is_its_input_where_the_product_overflows():
+    values = np.float32([1e30, -1e30])
+    found = gc.nn.Softplus(1e10)(values).numpy(device="reference")
+    np.testing.assert_array_equal(found, torch.nn.Softplus(1e10)(torch.tensor(values)))

@@ -82,6 +82,7 @@ def test_python_ints_keep_every_digit(numbers):
 
 def test_ints_keep_their_digits_beside_floats_and_in_a_range():
     assert gc.tensor([2**53 + 1, 2.5], "int64").tolist() == [2**53 + 1, 2]
+    assert gc.tensor([gc.tensor(2**63 + 1), np.array(1)]).tolist() == [2**63 + 1, 1]
     assert gc.tensor(range(2**63 - 1, 2**63 + 2)).tolist() == [2**63 - 1, 2**63, 2**63 + 1]
 
 
@@ -121,5 +122,11 @@ def test_a_list_of_floats_takes_the_tensors_dtype_and_loses_no_digits():
     zeros = gc.zeros(2, "float64")
     for result in (zeros + [0.1, 0.2], zeros.at[:].set([0.1, 0.2]), gc.full(2, [0.1, 0.2], "float64")):  # noqa: RUF005
         assert result.tolist() == [0.1, 0.2]
+    found = (
+        gc.maximum(np.zeros(1), [0.1]),
+        gc.concat([gc.tensor([1]), [0.1], zeros])[1],
+        gc.sum([0.1], dtype="float64"),
+    )
+    assert [value.item() for value in found] == [0.1] * 3
     assert (gc.astype(0.1, "float64").item(), gc.astype([0.1], "float64").item()) == (0.1, 0.1)
     assert (of("float16") * [0.1, 0.2]).dtype == "float16"

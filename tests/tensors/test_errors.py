@@ -100,6 +100,7 @@ REFUSED = {
         ("w.at[ids > 0, [0]].set(1)", "tensor mask", "gc.where"),
         ("x.transpose(0, 1)", "swapaxes(0, 1)"),
         ("cube.transpose(-1, -2)", "swapaxes(-1, -2)"),
+        ("x.mean(0, 'float64')", "mean", "keepdims", "astype"),
         ("w.split(2)", "gc.split"),
         ("w[: ids[0]]", "gc.dim", "gc.arange"),
         ("gc.arange(ids[0])", "arange", "tensor"),

@@ -53,6 +53,18 @@ def test_autocast_multiplies_in_bfloat16_and_keeps_gradients_in_float32(rng):
         assert gc.testing.nmse(expected, found) < 1e-3
 
 
+def test_a_step_that_autocast_replaced_is_refused_and_a_leaf_at_that_step_has_its_gradient():
+    x, w, probe = (gc.tensor(np.full((2, 2), value, "float32")) for value in (1, 3, 0))
+    doubled = x * 2
+    hidden, turned = doubled @ w, w.T
+    loss, narrowed = gc.autocast([((hidden + probe) @ turned).sum() + (hidden @ w).sum(), hidden])
+    for step in (hidden, turned, narrowed):
+        with pytest.raises(gc.UsageError, match="autocast has replaced"):
+            gc.grad(loss * 2, step)
+    found = gc.retrieve(*gc.grad(loss, [probe, doubled]), device="reference")
+    np.testing.assert_array_equal(found, [np.full((2, 2), 6), np.full((2, 2), 72)])
+
+
 def test_autocast_rounds_the_operands_of_convolutions_and_written_out_products():
     x = gc.tensor(np.full((2, 2, 2, 2), 1 + 2**-10, "float32"))
     outputs = gc.autocast({"product": x @ x, "convolution": gc.conv2d(x, x), "sum": x.sum()})
