@@ -64,6 +64,7 @@ _WIDTHS = (uint8, HALVES[0], float32, int64)  # moving data depends on nothing b
 _MODEL = (float32, *HALVES)
 _X, _CUBE = ("n", 37), (3, "n", 14)
 _IDS = np.array([[2, 0, -1, 2], [1, 1, -3, 0]])
+_SPARSE = np.arange(37 * 5).reshape(37, 5) % 61 == 7  # some rows and columns have no True
 _HEADS = (4, "tokens", 32)
 
 
@@ -85,6 +86,16 @@ def _each(module: object, names: str, inputs: Sequence[Any], dtypes: Iterable[DT
 def _folded(name: str) -> Callable[[Tensor], list[Tensor]]:
     """Along the rows, and across them."""
     return lambda x: [getattr(reductions, name)(x, axis) for axis in (-1, 0)]
+
+
+def _with_ties(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Seeded floats are never equal, and only a tie tells < from <=."""
+    return lambda x, y: compare(x, maths.where(y > 1, x, y))
+
+
+def _converted(x: Tensor) -> list[Tensor]:
+    with_zeros = maths.where(x > 1.5, 0, x)
+    return [with_zeros.astype(bool_), *(x.astype(to) for to in (uint8, int32, *_MODEL))]
 
 
 def _qkv_split(x: Tensor) -> list[Tensor]:
@@ -116,7 +127,8 @@ _each(maths, "sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid floor ceil
 _each(maths, "negative abs sign", [_X], _NUMBERS)
 _each(maths, "add subtract multiply floor_divide remainder pow maximum minimum", [_X, _X], _NUMBERS)
 _each(maths, "divide", [_X, _X], FLOATS)
-_each(maths, "equal not_equal less less_equal", [_X, _X], _NUMBERS)
+for _name in ("equal", "not_equal", "less", "less_equal"):
+    _add(_name, _with_ties(getattr(maths, _name)), [_X, _X], _NUMBERS)
 _each(maths, "invert", [_X], (bool_, *_INTEGERS))
 _each(maths, "bitwise_and bitwise_or bitwise_xor", [_X, _X], (bool_, *_INTEGERS))
 _each(maths, "left_shift right_shift", [_X, _X], _INTEGERS)
@@ -126,18 +138,19 @@ _add("gelu_tanh", lambda x: activations.gelu(x, "tanh"), [_X], FLOATS)
 _add("isnan", lambda x: maths.isnan(maths.sqrt(x)), [_X], FLOATS)
 _add("isinf", lambda x: maths.isinf(1 / maths.floor(x)), [_X], FLOATS)
 _add("where", lambda x, y: maths.where(x < 0, x, y), [_X, _X], _WIDTHS)
-_add("astype", lambda x: [x.astype(to) for to in (bool_, uint8, int32, *_MODEL)], [_X], _NUMBERS)
+_add("astype", _converted, [_X], _NUMBERS)
 _add("bitcast", lambda x: maths.bitcast(x, signed(x.dtype)), [_X], FLOATS)
 _add("stop_gradient", maths.stop_gradient, [_X], [float32])
 _add("arange", lambda x: creation.arange(x.shape[0], dtype=x.dtype) + x.shape[0], [("n",)], (int32, float32))
 _add("random", lambda x: random.uniform(x.shape, dtype=x.dtype), [_X], FLOATS)
 
-for _name in ("sum", "prod", "max", "min", "cumsum"):
+for _name in ("sum", "max", "min", "cumsum"):
     _add(_name, _folded(_name), [_X], (*FLOATS, int32))
 for _name in ("mean", "var", "std", "logsumexp", "argmax", "argmin"):
     _add(_name, _folded(_name), [_X], _MODEL)
-for _name in ("any", "all"):
-    _add(_name, _folded(_name), [(37, 2)], [bool_])
+_add("prod", lambda x: _folded("prod")(maths.where(x == 0, 1, x)), [_X], (*FLOATS, int32))
+_add("any", _folded("any"), [_SPARSE], [bool_])
+_add("all", _folded("all"), [~_SPARSE], [bool_])
 _add("long_sum", reductions.sum, [(70001,)], (float32, int32))
 _add("sort", lambda x: [sort(x), argsort(x, 0)], [_X], (*_MODEL, int32))
 _add("topk", lambda x: topk(x, 3), [_X], _MODEL)

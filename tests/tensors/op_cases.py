@@ -178,7 +178,7 @@ FOLDS = [
 PICKS = [
     *cases(
         ["float32"],
-        "gc.max(x)", "x.max(0)", "gc.min(x, -1, keepdims=True)", "gc.argmax(small)", "small.argmax(0)",
+        "gc.max(x)", "x.max(0)", "gc.min(x, -1, keepdims=True)", "gc.argmax(-small)", "small.argmax(0)",
         "gc.argmin(small, 1, keepdims=True)", "edges.argmin()",
         "gc.topk(small, 1)[0] -> small.max(-1, keepdims=True)",
         "gc.topk(cube, 2, axis=1)[1] -> np.argsort(-cube, 1, stable=True)[:, :2]",

@@ -12,6 +12,7 @@ from graphc.backends import open_device
 from graphc.backends.interface import Description
 from graphc.codegen.meaning import MEANINGS
 from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import is_float
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.ir.sources import EFFECT, PARAMETER, SHAPED_BY
@@ -51,6 +52,16 @@ def test_every_primitive_and_composite_has_a_case():
     without_kernels = {EFFECT, PARAMETER, SHAPED_BY}
     assert len(ops) > 80
     assert ops - without_kernels - {op for name in CASES for op in ops_of(name)} == set()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_case_passes_with_a_constant_for_a_result(name):
+    for dtype in CASES[name].dtypes:
+        own = Trial(CASES[name], dtype, 0, Draws(0))
+        for key, right in own.expected.items():
+            for constant in (0, 1, np.nan)[: 2 + is_float(right.dtype)]:
+                error, allowed = own.worst(own.expected | {key: np.full_like(right, constant)})
+                assert error > allowed, (dtype, key, constant)
 
 
 def test_the_table_passes_on_the_cpu():
