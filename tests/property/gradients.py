@@ -106,7 +106,8 @@ def check_slope(g, loss, leaf, found: Bounded):
     tolerance = 1e-4 * terms + 1e-7 * abs(losses[1]) + 1e-6
     if max(abs(left - right), abs(right - further)) < tolerance:
         slope = (found.value * direction).sum()
-        assert not abs(slope - right) > 4 * tolerance, f"the slope is {right}, not {slope}:\n{g.recipe()}"
+        assert abs(slope - right) <= 4 * tolerance, f"the slope is {right}, not {slope}:\n{g.recipe()}"
+        g.slopes_checked += abs(slope) > 100 * tolerance
 
 
 def descend(weight, slope):

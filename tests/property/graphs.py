@@ -21,8 +21,9 @@ STEPS = pointwise_steps.STEPS | moving_steps.STEPS | folding_steps.STEPS | {grad
 class RandomGraph(Builder):
     """The graph of one seed. It has `outputs`, and `updates` from leaves to their new values."""
 
-    def __init__(self, seed, has_tensor_cores=False):
+    def __init__(self, seed, has_tensor_cores=False, dtype=None):
         super().__init__(seed)
+        self.usual_dtype, self.slopes_checked = self.usual_dtype if dtype is None else np.dtype(dtype), 0
         self.has_tensor_cores = has_tensor_cores
         self.number, self.steps_taken, self.updates = seed, [], {}
         with np.errstate(all="ignore"):

@@ -9,8 +9,10 @@ import os
 import numpy as np
 import pytest
 
+import graphc as gc
 from tests.property import bounded
 from tests.property.bounded import is_float, mismatch
+from tests.property.gradients import gradient
 from tests.property.graphs import STEPS, RandomGraph
 from tests.property.layers import LAYERS
 
@@ -45,6 +47,25 @@ def test_the_quick_graphs_take_every_kind_of_step():
     assert {0, 1, 17, 33, 70} <= {
         size for graph in graphs for sizes in graph.sizes for size in sizes.values()
     }
+
+
+def slopes_checked(seed):
+    """Few graphs are smooth and all float64 by chance, so these start as float64 and take more gradients."""
+    graph = RandomGraph(seed, dtype="float64")
+    with np.errstate(all="ignore"):
+        for value in [value for value in graph.values if value.operands][:3]:
+            graph._attempt(gradient, graph, value)
+    return graph.slopes_checked
+
+
+def test_gradients_of_random_graphs_equal_finite_differences():
+    assert sum(map(slopes_checked, range(60))) >= 20
+
+
+def test_finite_differences_notice_gradients_that_are_one_percent_off(monkeypatch):
+    monkeypatch.setattr(gc, "grad", lambda *arguments, grad=gc.grad: grad(*arguments) * 1.01)
+    with pytest.raises(AssertionError, match="the slope is"):
+        list(map(slopes_checked, range(60)))
 
 
 def test_the_bounds_are_tight_enough_to_notice_one_wrong_element(rng):
