@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
@@ -117,9 +118,17 @@ def progress() -> Progress:
     return Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
 
 
+def is_telling(output: object) -> bool:
+    """Agreement on NaN, or on nothing but zeros, shows no work done."""
+    values = np.asarray(output, np.float32)
+    return bool(values.any() and not np.isnan(values).any())
+
+
 def check(outputs: Mapping[str, object], tolerance: float) -> None:
     """End the benchmark unless every output is the first, within an NMSE of `tolerance`."""
     (first, expected), *others = outputs.items()
+    if not is_telling(expected):
+        sys.exit(f"error: the output of {first} has NaN, or only zeros")
     for name, found in others:
         error = gc.testing.nmse(expected, found)
         if not error <= tolerance:

@@ -77,7 +77,7 @@ def bench(options: argparse.Namespace) -> None:
         ratios.append(costs[1] / costs[0])
         table.add_row("", f"{_FACTOR} times", *(f"{ratio:.1f} times" for ratio in ratios[-1]))
     harness.console.print(table)
-    if np.max(ratios) > _MOST:
+    if not np.max(ratios) <= _MOST:
         sys.exit(f"error: {_FACTOR} times the layers cost more than {_MOST} times as much")
 
 

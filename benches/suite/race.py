@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import harness
 import numpy as np
 
 import graphc as gc
@@ -63,6 +64,10 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 
 def check(outputs: list[tuple[Entry, Any]], tolerance: float) -> None:
     """The output that most libraries agree with is right. In a tie, graphc's is not."""
+    for entry, found in outputs:
+        if not harness.is_telling(found):
+            entry.retire("wrong", "its output has NaN, or only zeros")
+    outputs = [(entry, found) for entry, found in outputs if entry.status != "wrong"]
     if len(outputs) < 2:
         return
 

@@ -85,7 +85,12 @@ def test_a_digest_shows_one_wrong_value_or_another_shape(suite):
 
 @pytest.mark.parametrize(
     ("values", "wrong"),
-    [({"graphc": 1, "torch": 2}, ["graphc"]), ({"graphc": 1, "torch": 2, "jax": 1}, ["torch"])],
+    [
+        ({"graphc": 1, "torch": 2}, ["graphc"]),
+        ({"graphc": 1, "torch": 2, "jax": 1}, ["torch"]),
+        ({"graphc": np.nan, "torch": np.nan, "jax": 1}, ["graphc", "torch"]),
+        ({"graphc": 0}, ["graphc"]),
+    ],
 )
 def test_the_odd_output_out_is_wrong_and_in_a_tie_it_is_graphcs(suite, values, wrong):
     outputs = [(suite.race.Entry(name), np.float32([value])) for name, value in values.items()]
