@@ -8,13 +8,15 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from enum import IntEnum
+from pathlib import Path
 
 from rich.console import Console
 
 from graphc import DeviceError, FormatError, GraphcError, __version__
 from graphc.cli import bench, cache, compare, compile, demo, devices, diff, explain, profile, run
+from graphc.cli.options import targets
 from graphc.cli.terminal import as_json, note, printable
 from graphc.weights.atomic import write_text
 
@@ -52,16 +54,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _is_standard_output(file: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(file.stat(), os.fstat(sys.stdout.fileno()))
+    return False
+
+
 def _carry_out(options: argparse.Namespace) -> bool:
     if not hasattr(options.module, "answer"):
         options.module.run(options, Console(markup=False, highlight=False))
         return True
+    stream = sys.stderr if any(map(_is_standard_output, targets(options))) else sys.stdout
     with redirect_stdout(sys.stderr):  # whatever a library or a user's own cases print
         answer = options.module.answer(options)
     text = as_json({"ok": answer.ok, **answer.facts}) if options.json else printable(answer.text)
     if options.report:
         write_text(options.report, text + "\n")
-    print(text, flush=True)
+    print(text, file=stream, flush=True)
     return bool(answer.ok)
 
 

@@ -401,5 +401,14 @@ def test_an_output_goes_through_a_link_and_has_the_same_bytes_every_time(name, c
     assert Path("target").read_bytes() == Path(name).read_bytes()
 
 
+def test_a_program_on_standard_output_is_not_mixed_with_the_summary():
+    model = saved(gc.tensor([7]))
+    line = [sys.executable, "-m", "graphc", "compile", model, "--device", "reference", "-o", "/dev/stdout"]
+    environment = os.environ | {"PYTHONPATH": str(Path(gc.__file__).parents[1])}
+    done = subprocess.run(line, env=environment, capture_output=True, check=True)
+    Path("again.graphc").write_bytes(done.stdout)
+    assert gc.load("again.graphc", "reference")() == [7] and b"wrote /dev/stdout" in done.stderr
+
+
 def test_a_tolerance_that_is_no_number_says_what_it_expects(command):
     assert "expected an NMSE" in command("compare", "model.onnx", "--tolerance", "loose").err
