@@ -21,6 +21,7 @@ import numpy as np
 
 from graphc.autodiff import grad
 from graphc.backends import devices, open_device
+from graphc.backends.cgroups import allowed_cores, cpu_quota, usable_cores
 from graphc.data import equally_long
 from graphc.errors import DeviceError, GraphcError, UsageError
 from graphc.ir import dtypes
@@ -48,16 +49,12 @@ def _mpi() -> Any:
     return MPI
 
 
-def _own_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
 class World:
     """This process's place in the job: its `rank` of `size`, and its share of the machine. See `init`."""
 
     def __init__(self) -> None:
         self.rank, self.size, self._local_rank = 0, 1, 0
-        self.threads = len(_own_cores())
+        self.threads = usable_cores()
         self._peers: Any = None
         if os.environ.keys() & _LAUNCHER_VARIABLES:
             self._join()
@@ -67,8 +64,11 @@ class World:
         self.rank, self.size = self._peers.rank, self._peers.size
         machine = self._peers.Split_type(_mpi().COMM_TYPE_SHARED)
         # A launcher that binds ranks to cores has done the sharing already.
-        rivals = sum(bool(cores & _own_cores()) for cores in machine.allgather(_own_cores()))
-        self._local_rank, self.threads = machine.rank, max(self.threads // rivals, 1)
+        own = allowed_cores()
+        share = len(own) // sum(bool(cores & own) for cores in machine.allgather(own))
+        if quota := cpu_quota():  # a container's, which its ranks share however they are bound
+            share = min(share, quota // machine.size)
+        self._local_rank, self.threads = machine.rank, max(share, 1)
         self._report, sys.excepthook = sys.excepthook, self._fail
         atexit.register(self._leave)
 

@@ -1,7 +1,8 @@
-"""Locks that a forked child finds free, though it has none of the threads that held them."""
+"""Locks that a fork or the process's exit waits for, since neither keeps the threads that hold them."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import threading
@@ -17,6 +18,28 @@ def fork_waits_for() -> threading.RLock:
     lock = threading.RLock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+class _ExitHook:
+    """`atexit` calls its handlers and then drops them all, so `__del__` comes after the last has run."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock, self._is_exiting = lock, False
+
+    def __call__(self) -> None:
+        self._is_exiting = True  # a child of `multiprocessing` drops its handlers without exiting
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            self._lock.acquire()
+
+
+def exit_waits_for(lock: threading.RLock) -> None:
+    """The exiting thread takes `lock` for good, after any exit handler that may wait for another thread.
+
+    A daemon thread that is inside a native library would crash when the library's globals are destroyed.
+    """
+    atexit.register(_ExitHook(lock))
 
 
 class cached_property(functools.cached_property[Value]):

@@ -8,7 +8,7 @@ from pathlib import Path
 import graphc
 
 ROWS = [
-    ["errors", "locks"],
+    ["errors", "interrupts", "locks", "weak"],
     ["symbolic"],
     ["ir"],
     ["tensors"],

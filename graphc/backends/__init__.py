@@ -7,16 +7,23 @@ import platform
 from functools import cache
 
 from graphc.backends.interface import Description, Device
+from graphc.backends.llvm.entry import enters_llvm
 from graphc.errors import DeviceError
+
+
+@enters_llvm
+@cache
+def _open_cpu() -> Device:
+    from graphc.backends.llvm.device import CpuDevice
+
+    return CpuDevice()
 
 
 @cache
 def _open(name: str) -> Device:
     # Each back end is imported when it is first asked for: llvmlite and pyopencl are slow to load.
     if name == "cpu":
-        from graphc.backends.llvm.device import CpuDevice
-
-        return CpuDevice()
+        return _open_cpu()
     if name == "reference":
         from graphc.backends.reference import ReferenceDevice
 

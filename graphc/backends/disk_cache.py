@@ -46,7 +46,16 @@ class Usage(NamedTuple):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("GRAPHC_CACHE_DIR") or platformdirs.user_cache_dir("graphc")) / _FORMAT
+    """Raises `FileNotFoundError` for a user without a home folder, as in some containers."""
+    if chosen := os.environ.get("GRAPHC_CACHE_DIR"):
+        return Path(chosen) / _FORMAT
+    try:
+        # Older releases of platformdirs do not raise, but leave the "~" in.
+        return platformdirs.user_cache_path("graphc").expanduser() / _FORMAT
+    except RuntimeError:
+        raise FileNotFoundError(
+            "there is no kernel cache, since this user has no home folder; set GRAPHC_CACHE_DIR to have one"
+        ) from None
 
 
 def limit() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import re
 import threading
@@ -9,25 +10,32 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from weakref import finalize
 
 import numpy as np
 
+from graphc.backends import cgroups
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array
+from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
+from graphc.weak import when_freed
 
 HUGE_PAGE = 2 << 20
 _SHARED_BYTES = 32 * HUGE_PAGE
-_ROOT = Path("/")
-# For each version of control groups: its line in /proc/self/cgroup, its mount, and the files of a group.
-_GROUPS = (
-    (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "memory.current", ""),
-    (r":memory:/(.*)", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
+# For each version of control groups: the files of a group's limit and use, and its statistics' prefix.
+_GROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
 _UNASKED = 32 << 20  # so many bytes may be taken without asking, and so are kept spare
 _SHARE, _TRUSTED_SECONDS = 16, 1.0
 
+# Unlike `mmap`'s, it does not raise: the system may have no huge pages, or the pages may be locked.
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+# Held from `require` until the pages are touched, where two threads must not both count on the same room.
+lock = fork_waits_for()
 # Each gives up memory that was only being kept for reuse.
 releasers: list[Callable[[], None]] = []
 
@@ -37,20 +45,19 @@ def _field(path: Path, name: str) -> int:
 
 
 def _room_in_groups() -> Iterator[tuple[int, str]]:
-    for line, mount, limit_file, usage_file, prefix in _GROUPS:
-        for name in re.findall(line, (_ROOT / "proc/self/cgroup").read_text(), re.MULTILINE):
-            for group in (_ROOT / mount / part for part in (Path(name), *Path(name).parents)):
-                with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
-                    limit, used = (int((group / file).read_text()) for file in (limit_file, usage_file))
-                    cached = _field(group / "memory.stat", f"{prefix}(?:in)?active_file")
-                    yield limit - used + cached, f"under the control group's limit of {limit:,}"
+    for version, group in cgroups.groups("memory"):
+        limit_file, usage_file, prefix = _GROUP_FILES[version]
+        with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+            limit, used = (int((group / file).read_text()) for file in (limit_file, usage_file))
+            cached = _field(group / "memory.stat", f"{prefix}(?:in)?active_file")
+            yield limit - used + cached, f"under the control group's limit of {limit:,}"
 
 
 def available() -> tuple[int, str]:
     """Bytes, and where they run out. Swap does not count, and files that are merely cached do."""
     rooms = [(1 << 62, "in 64-bit addresses")]
     with suppress(OSError):
-        rooms.append((1024 * _field(_ROOT / "proc/meminfo", "MemAvailable"), "on this machine"))
+        rooms.append((1024 * _field(cgroups.ROOT / "proc/meminfo", "MemAvailable"), "on this machine"))
         rooms += _room_in_groups()
     room, where = min(rooms)
     return max(room - _UNASKED, 0), where
@@ -93,8 +100,9 @@ class Pages:
 
     def __init__(self, nbytes: int) -> None:
         self._map = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
-        self._next, self.left = -np.frombuffer(self._map, np.uint8).ctypes.data % HUGE_PAGE, nbytes
-        self._advise(mmap.MADV_HUGEPAGE, self._next, nbytes - nbytes % HUGE_PAGE)
+        self._address = np.frombuffer(self._map, np.uint8).ctypes.data
+        self._next, self.left = -self._address % HUGE_PAGE, nbytes
+        _madvise(self._address + self._next, nbytes - nbytes % HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
     def take(self, nbytes: int) -> Array:
         """The next bytes. Their pages go back to the system with their last view."""
@@ -102,12 +110,9 @@ class Pages:
         # First, or after Ctrl-C two arrays could share pages, which the end of either would clear.
         self.left, self._next = self.left - length, start + length
         memory = np.frombuffer(self._map, np.uint8, nbytes, start)
-        finalize(memory, self._advise, mmap.MADV_DONTNEED, start, length).atexit = False
+        # An array calls back before it lets go of its base, so the pages are still mapped then.
+        when_freed(memory, _madvise, self._address + start, length, mmap.MADV_DONTNEED)
         return memory
-
-    def _advise(self, advice: int, start: int, nbytes: int) -> None:
-        with suppress(OSError):  # the system may have no huge pages, or the process may have locked its own
-            self._map.madvise(advice, start, nbytes)
 
 
 class _Shared(threading.local):

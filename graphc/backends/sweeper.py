@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from graphc.interrupts import uninterrupted
+
 TRIFLE = 16 << 20  # so few bytes are not worth a thread to free them
 _SECONDS = 5.0
 
@@ -24,9 +26,13 @@ class _Sweeper:
 
     def add(self, chore: Callable[[], None]) -> None:
         if chore not in self._chores:
-            self._chores.append(chore)
-            if self._chores[0] == chore:
-                threading.Thread(target=self._live, name="graphc-sweeper", daemon=True).start()
+            self._take_on(chore)
+
+    @uninterrupted
+    def _take_on(self, chore: Callable[[], None]) -> None:
+        self._chores.append(chore)
+        if self._chores[0] == chore:
+            threading.Thread(target=self._live, name="graphc-sweeper", daemon=True).start()
 
     def is_stale(self, last_needed: int) -> bool:
         return last_needed < self.rounds - 1

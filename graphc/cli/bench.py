@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from graphc.backends.llvm.pool import usable_cores
+from graphc.backends.cgroups import usable_cores
 from graphc.cli.call import call_for
 from graphc.cli.options import add_checks, add_model, add_report, positive
 from graphc.cli.peer import second_opinion

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.backends.llvm.pool import usable_cores
+from graphc.backends.cgroups import usable_cores
 from graphc.cli.call import Call
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import step, table

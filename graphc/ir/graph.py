@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
+from threading import get_ident
 from typing import TypeVar
 
 from graphc.ir.node import Node
@@ -87,13 +89,29 @@ def readers(order: Sequence[Node]) -> dict[Node, list[Node]]:
     return found
 
 
+_paused_by: set[int] = set()
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For work on a whole graph. Python's cycle collector would go through all its nodes again and again."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:
+            _paused_by.add(get_ident())
+            gc.disable()
         yield
     finally:
         if was_enabled:
             gc.enable()
+            _paused_by.discard(get_ident())
+
+
+def _resume_collector() -> None:
+    """A forked child has none of the threads that would have."""
+    if _paused_by:
+        gc.enable()
+        _paused_by.clear()
+
+
+os.register_at_fork(after_in_child=_resume_collector)

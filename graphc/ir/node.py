@@ -7,17 +7,17 @@ import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 from graphc.ir.dtypes import Array, DType
 from graphc.locks import fork_waits_for
 from graphc.symbolic import Dim, Evaluator, Shape, Size, product
+from graphc.weak import WeakValues
 
 Type = tuple[Shape, DType]
 Origin = tuple[str, int | str]  # a file, and a line or an imported node's name
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_interned: WeakValueDictionary[object, Node] = WeakValueDictionary()
+_interned: WeakValues[object, Node] = WeakValues()
 _interning = fork_waits_for()
 
 

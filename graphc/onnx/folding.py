@@ -12,7 +12,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -30,12 +29,13 @@ from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative
 from graphc.tensors import Tensor, creation, shapes
 from graphc.tensors.operands import scalar, wrap
 from graphc.tensors.storage import HOST
+from graphc.weak import WeakKeys
 
 # Later opsets turned many attributes into inputs, so an op may get either.
 Given: TypeAlias = "Tensor | Sequence[Any] | float | None"
 
 _LARGEST_EVALUATED, _LARGEST_FOLDED = 1 << 16, 64
-_values: WeakKeyDictionary[Node, Array | None] = WeakKeyDictionary()
+_values: WeakKeys[Node, Array | None] = WeakKeys()
 
 
 class _NoFormula(Exception):

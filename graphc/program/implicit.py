@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from graphc.backends import open_device
 from graphc.errors import UsageError
@@ -19,6 +19,7 @@ from graphc.runtime.runner import Runner
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import leaf_of
 from graphc.tensors.storage import Contents
+from graphc.weak import WeakKeys
 
 
 class _Compiled(NamedTuple):
@@ -32,7 +33,7 @@ class _Compiled(NamedTuple):
 
 # Each lasts as long as its first output, so that running one tensor again skips the walk over its graph.
 # A `Program` would hold that output, and so last for ever.
-_kept: WeakKeyDictionary[Node, _Compiled] = WeakKeyDictionary()
+_kept: WeakKeys[Node, _Compiled] = WeakKeys()
 
 
 def _compiled(roots: Sequence[Node], device: str | None, optimize: bool) -> _Compiled:

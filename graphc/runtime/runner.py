@@ -14,12 +14,12 @@ import numpy as np
 from graphc.backends import host_memory
 from graphc.backends.interface import Device, Repeatable, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
+from graphc.interrupts import Deferral
 from graphc.ir.dtypes import Array, DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
 from graphc.runtime.compilation import Recipe, compiled
-from graphc.runtime.interrupts import Deferral
 from graphc.symbolic import Evaluator
 from graphc.tensors import random
 from graphc.tensors.core import Tensor

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, TypeAlias
-from weakref import WeakValueDictionary
 
 from graphc.errors import ShapeError
 from graphc.locks import fork_waits_for
+from graphc.weak import WeakValues
 
 _LONGEST_TEXT = 200
 _interning = fork_waits_for()
@@ -39,7 +39,7 @@ class Atom:
     """
 
     __slots__ = ("__weakref__", "_text", "args", "depth", "name", "op", "order", "size", "variables")
-    _interned: ClassVar[WeakValueDictionary[object, Atom]] = WeakValueDictionary()
+    _interned: ClassVar[WeakValues[object, Atom]] = WeakValues()
 
     op: str
     name: str
@@ -54,13 +54,14 @@ class Atom:
         with _interning:
             self = cls._interned.get((op, name, args))
             if self is None:
-                self = cls._interned[op, name, args] = super().__new__(cls)
+                self = super().__new__(cls)
                 self.op, self.name, self.args = op, name, args
                 self.order, self._text = _short(f"{name}{op}{args}"), _short(self._written())
                 parts = (atom.depth for arg in args if isinstance(arg, Dim) for atom in arg.atoms)
                 self.depth = 1 + max(parts, default=0)
                 self.size = Dim._made((((self,), 1),), self)
                 self.variables = frozenset({self.size}) if self.is_variable else variables(*args)
+                cls._interned[op, name, args] = self  # last, or Ctrl-C could leave it half made
             return self
 
     def __reduce__(self) -> tuple[Callable[..., Atom], tuple[object, ...]]:
@@ -91,7 +92,7 @@ class Dim:
 
     __slots__ = ("__weakref__", "_text", "atom", "terms")
     # Interned, since shapes are hashed and compared at every step of a compile.
-    _interned: ClassVar[WeakValueDictionary[Terms, Dim]] = WeakValueDictionary()
+    _interned: ClassVar[WeakValues[Terms, Dim]] = WeakValues()
     __array_ufunc__ = None
     # Set by the tensor layer: arithmetic that leaves the integers goes on as a scalar tensor.
     as_scalar: ClassVar[Callable[[Dim], Any]]

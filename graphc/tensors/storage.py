@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from itertools import count
 from typing import Any, ClassVar, Protocol
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
@@ -87,7 +87,7 @@ class Storage:
         self.trainable = False
         self.serial = next(_serials)  # orders a program's inputs
         self.update_lock = threading.RLock()  # held by a call that updates the leaf, throughout
-        _living.add(self)
+        _living.add(ref(self, _living.discard))
 
     def write(self, contents: Contents) -> None:
         with self.update_lock:
@@ -117,13 +117,14 @@ def _restored(value: Array | None, name: str | None, random: bool, trainable: bo
     return storage
 
 
-_living: WeakSet[Storage] = WeakSet()
+_living: set[ref[Storage]] = set()  # not a `WeakSet`: see `graphc.weak`
 
 
 def _forget_other_threads() -> None:
     """A forked child has none of the threads that may have held these locks."""
-    for storage in _living:
-        storage.update_lock = threading.RLock()
+    for reference in _living.copy():
+        if storage := reference():
+            storage.update_lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

@@ -137,6 +137,20 @@ def test_a_read_only_disk_still_gives_its_entries(entry, monkeypatch):
     assert disk_cache.read(KEY) == b"code"
 
 
+def test_a_user_without_a_home_compiles_without_the_cache(command, monkeypatch, tmp_path):
+    def unknown(uid):
+        raise KeyError(uid)
+
+    for name in ("HOME", "XDG_CACHE_HOME", "GRAPHC_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", unknown)
+    monkeypatch.chdir(tmp_path)
+    program = gc.compile(gc.arange(8301).sum(), "cpu")
+    assert (program(), program.stats.compilations) == (8301 * 8300 // 2, 1)
+    assert "no home folder; set GRAPHC_CACHE_DIR" in command("cache").err
+    assert not list(tmp_path.iterdir())
+
+
 def test_another_processor_or_compiler_gets_code_of_its_own(monkeypatch):
     def is_compiled():
         jit._loaded.clear()

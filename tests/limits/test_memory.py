@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backends import disk_cache, host_memory, open_device
+from graphc.backends import cgroups, disk_cache, host_memory, open_device
 from graphc.backends.llvm import jit
 from graphc.backends.llvm.blocks import BLOCKS
 from graphc.backends.sweeper import SWEEPER
@@ -30,7 +30,7 @@ def machine(tmp_path, monkeypatch):
         for name, text in (plenty | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))
-        monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+        monkeypatch.setattr(cgroups, "ROOT", tmp_path)
         monkeypatch.setattr(host_memory._Ledger, "room", 0)
         for release in host_memory.releasers:
             release()
@@ -196,14 +196,14 @@ def test_a_dropped_weight_gives_back_its_pages_and_leaves_its_neighbours_whole()
 
 
 def test_ctrl_c_while_a_weight_takes_its_pages_costs_no_later_weight_its_values(monkeypatch):
-    finalize = host_memory.finalize
+    when_freed = host_memory.when_freed
 
     def interrupted(*arguments):
-        finalize(*arguments)
+        when_freed(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as traceback:
-        patch.setattr(host_memory, "finalize", interrupted)
+        patch.setattr(host_memory, "when_freed", interrupted)
         host_memory.lasting(MIB, "a weight")
     weight = host_memory.lasting(MIB, "a weight")
     weight[:] = 1

@@ -14,8 +14,8 @@ from graphc.backends.host_memory import HUGE_PAGE
 from graphc.backends.llvm.template import LINE
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.ir.dtypes import Array, DType
-from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
+from graphc.weak import when_freed
 
 SMALL_RESULT = 1 << 20  # bytes; below this, NumPy's own allocation is the quicker
 _WORTH_ALIGNING = 32 << 10
@@ -53,19 +53,20 @@ class Block:
         else:
             self.memory = host_memory.Pages(nbytes).take(nbytes)
         self.nbytes, self.address = nbytes, address_of(self.memory)
-        self.last_needed = SWEEPER.rounds
+        self.last_needed: int | None = SWEEPER.rounds  # None if it has been lent since the last sweep
+
+    @property
+    def is_stale(self) -> bool:
+        return self.last_needed is not None and SWEEPER.is_stale(self.last_needed)
 
 
 class _Loan:
     """The base of a result. When the last view of it goes, its block is idle again."""
 
     def __init__(self, home: list[Block], block: Block, nbytes: int) -> None:
-        self._home, self._block, self._clock = home, block, SWEEPER  # globals may be gone at exit
         self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (block.address, False)}
-
-    def __del__(self) -> None:
-        self._block.last_needed = self._clock.rounds
-        self._home.append(self._block)
+        block.last_needed = None
+        when_freed(self, home.append, block)
 
 
 def _rounded(nbytes: int) -> int:
@@ -87,7 +88,7 @@ class Blocks:
     def __init__(self) -> None:
         self.idle_arenas: list[Block] = []
         self.idle_results: list[Block] = []
-        self._lock, self._bytes_made = fork_waits_for(), 0
+        self._bytes_made = 0
         host_memory.releasers += self.idle_arenas.clear, self.idle_results.clear
 
     def arena(self, nbytes: int) -> Block | None:
@@ -98,7 +99,7 @@ class Blocks:
             return None
         if arena.nbytes < TRIFLE or arena.nbytes <= 4 * nbytes:
             arena.last_needed = SWEEPER.rounds
-        elif SWEEPER.is_stale(arena.last_needed):  # small runs keep no large arena alive
+        elif arena.is_stale:  # small runs keep no large arena alive
             return None
         return arena if arena.nbytes >= nbytes else None
 
@@ -124,7 +125,7 @@ class Blocks:
         with suppress(IndexError):
             while owed > 0:
                 owed -= self.idle_results.pop(0).nbytes
-        with self._lock:
+        with host_memory.lock:
             is_large_share = host_memory.require(total, what)
             with host_memory.refusal_explained(total, what):
                 blocks = [Block(nbytes) for nbytes in sizes]
@@ -139,7 +140,9 @@ class Blocks:
     def _sweep(self) -> None:
         for idle in (self.idle_arenas, self.idle_results):
             for block in idle.copy():
-                if SWEEPER.is_stale(block.last_needed):
+                if block.last_needed is None:
+                    block.last_needed = SWEEPER.rounds - 1
+                if block.is_stale:
                     _remove(idle, block)
 
 

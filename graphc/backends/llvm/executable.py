@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from graphc.backends import checked
+from graphc.backends.cgroups import usable_cores
 from graphc.backends.interface import Outcome, Pause, Timing
 from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
-from graphc.backends.llvm.pool import MOST_THREADS, the_pool, usable_cores
+from graphc.backends.llvm.pool import MOST_THREADS, the_pool
 from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
 from graphc.backends.syncs import SYNCS
 from graphc.ir.dtypes import Array

@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 
 from graphc.backends.checked import POISON, Stray
+from graphc.backends.llvm import entry
 from graphc.ir.dtypes import Array
-from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
 
 _GUARD = 1 << 26  # bytes of addresses on each side; they take no memory
 _SA_SIGINFO = 4
 _libc = ctypes.CDLL(None)
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_size_t), ctypes.c_void_p)
-_one_handler = fork_waits_for()
 
 
 class _SignalAction(ctypes.Structure):
@@ -67,7 +66,7 @@ def watching(regions: Sequence[Guarded]) -> Iterator[None]:
         _libc.sigaction(number, ctypes.byref(previous), None)  # it faults again, as it would have
 
     action = _SignalAction(handler=_Handler(on_fault), flags=_SA_SIGINFO)
-    with _one_handler:
+    with entry.lock:  # a process has one handler
         _libc.sigaction(signal.SIGSEGV, ctypes.byref(action), ctypes.byref(previous))
         try:
             yield

@@ -6,21 +6,20 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary, finalize
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from graphc.backends import disk_cache
+from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.printer import Printer
 from graphc.codegen.loop_ir import Function
-from graphc.locks import fork_waits_for
+from graphc.weak import WeakValues, when_freed
 
-_lock = fork_waits_for()
 _library_numbers = count()
 _LIBRARIES_FOR_EACH_ENGINE = 64
-# Any thread may drop a library at any time, but LLVM is entered only under the lock that a fork waits for.
+# Any thread may drop a library at any time, but only a function that `enters_llvm` may unload it.
 _dropped: list[Any] = []
 
 
@@ -43,7 +42,7 @@ class Library:
             builder.export_symbol(name)
         number = next(_library_numbers)
         self._linked = builder.link(_engine(number // _LIBRARIES_FOR_EACH_ENGINE), f"library{number}")
-        finalize(self, _dropped.append, self._linked).atexit = False
+        when_freed(self, _dropped.append, self._linked)
 
     def __reduce__(self) -> tuple[object, ...]:
         return load_text, (self.text, self._exports, self._imports)
@@ -61,7 +60,7 @@ class Library:
         self._linked.detach()
 
 
-_loaded: WeakValueDictionary[str, Library] = WeakValueDictionary()
+_loaded: WeakValues[str, Library] = WeakValues()
 
 
 @cache
@@ -93,15 +92,15 @@ def parse(text: str, host: Host) -> Any:
     return module
 
 
+@enters_llvm
 def load_text(text: str, exports: Sequence[str], imports: Mapping[str, Library] | None = None) -> Library:
     key = disk_cache.key_for(llvmlite.__version__, str(llvm.llvm_version_info), repr(this_host()), text)
     # The same text may call routines of the same names with other bodies.
     identity = disk_cache.key_for(key, *(str(id(library)) for library in (imports or {}).values()))
-    with _lock:
-        library = _loaded.get(identity)
-        if library is None:
-            library = _loaded[identity] = Library(text, key, exports, imports or {})
-        return library
+    library = _loaded.get(identity)
+    if library is None:
+        library = _loaded[identity] = Library(text, key, exports, imports or {})
+    return library
 
 
 @cache

@@ -10,17 +10,15 @@ from functools import cache
 from importlib.resources import files
 
 from graphc.backends.llvm import jit
+from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.host import this_host
+from graphc.interrupts import uninterrupted
 from graphc.symbolic import round_up
 
 # About half a millisecond: longer than Python takes between two runs in a loop.
 _IDLE_ROUNDS = 20_000
 MOST_THREADS = 512
 _STATE_BYTES = 128 * (3 + MOST_THREADS)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Pool:
@@ -53,6 +51,7 @@ class Pool:
         while alarm.acquire():
             self._work(self.state, number, _IDLE_ROUNDS)
 
+    @uninterrupted
     def _hire(self, workers: int) -> None:
         with self._lock:
             while len(self._alarms) < workers:
@@ -72,6 +71,7 @@ class Pool:
                     alarm.release()
 
 
+@enters_llvm
 @cache
 def the_pool() -> Pool:
     return Pool()

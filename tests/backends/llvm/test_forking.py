@@ -6,7 +6,7 @@ import traceback
 from llvmlite.binding import ffi
 
 import graphc as gc
-from graphc.backends.llvm import device, jit
+from graphc.backends.llvm import device, entry
 from graphc.runtime.compilation import compiled
 
 
@@ -18,7 +18,7 @@ def test_llvm_is_entered_only_under_the_lock_that_a_fork_waits_for():
         collector.collect()
 
     def entered():
-        entries.append(None if jit._lock._is_owned() else "".join(traceback.format_stack(limit=8)))
+        entries.append(None if entry.lock._is_owned() else "".join(traceback.format_stack(limit=8)))
 
     entries, callbacks = [], (entered, lambda: None)
     compile_and_drop(7001)

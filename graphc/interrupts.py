@@ -1,4 +1,4 @@
-"""Signals wait while state is being written, so that a step's updates are all made or none."""
+"""Making Ctrl-C wait for work that must not be left half done, such as a step's updates."""
 
 from __future__ import annotations
 
@@ -6,7 +6,12 @@ import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums
 import signal
 import threading
 from collections.abc import Callable
+from functools import wraps
 from types import FrameType
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # Those whose handlers commonly raise, or save a checkpoint.
 _SIGNALS = tuple(map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)))
@@ -46,3 +51,18 @@ class Deferral:
         if self._arrived:
             self.end()
             self.begin()
+
+
+def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Signals that arrive during a call are handled when it ends."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        deferral = Deferral()
+        try:
+            deferral.begin()
+            return function(*arguments, **named)
+        finally:
+            deferral.end()
+
+    return call
