@@ -6,6 +6,7 @@ import os
 import platform
 from functools import cache
 
+from graphc.backends import disk_cache
 from graphc.backends.interface import Description, Device
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.errors import DeviceError
@@ -19,6 +20,12 @@ def _open_cpu() -> Device:
     return CpuDevice()
 
 
+def _prepare_pyopencl() -> None:
+    """It keeps a cache of its own, and raises where it cannot make that."""
+    if not disk_cache.can_write_user_folder():
+        os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+
+
 @cache
 def _open(name: str) -> Device:
     # Each back end is imported when it is first asked for: llvmlite and pyopencl are slow to load.
@@ -29,6 +36,7 @@ def _open(name: str) -> Device:
 
         return ReferenceDevice()
     if name.partition(":")[0] == "opencl":
+        _prepare_pyopencl()
         from graphc.backends.opencl import discovery
 
         if device := discovery.open_device(name):
@@ -43,6 +51,7 @@ def open_device(name: str | None = None) -> Device:
 
 def describe_devices() -> list[Description]:
     """Every device on this machine, those that do not work included."""
+    _prepare_pyopencl()
     from graphc.backends.opencl import discovery
 
     return [

@@ -45,17 +45,26 @@ class Usage(NamedTuple):
     bytes: int
 
 
-def folder() -> Path:
-    """Raises `FileNotFoundError` for a user without a home folder, as in some containers."""
-    if chosen := os.environ.get("GRAPHC_CACHE_DIR"):
-        return Path(chosen) / _FORMAT
+def _user_folder() -> Path:
+    """Where all programs keep their caches. In a container, a user may have no home folder."""
     try:
         # Older releases of platformdirs do not raise, but leave the "~" in.
-        return platformdirs.user_cache_path("graphc").expanduser() / _FORMAT
+        return platformdirs.user_cache_path().expanduser()
     except RuntimeError:
         raise FileNotFoundError(
             "there is no kernel cache, since this user has no home folder; set GRAPHC_CACHE_DIR to have one"
         ) from None
+
+
+def can_write_user_folder() -> bool:
+    with suppress(OSError):
+        _user_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        return os.access(_user_folder(), os.W_OK)
+    return False
+
+
+def folder() -> Path:
+    return Path(os.environ.get("GRAPHC_CACHE_DIR") or _user_folder() / "graphc") / _FORMAT
 
 
 def limit() -> int:

@@ -151,6 +151,20 @@ def test_a_user_without_a_home_compiles_without_the_cache(command, monkeypatch, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("home", [None, "/dev/null/home"], ids=["no home", "a home that cannot be made"])
+def test_opencl_runs_without_a_folder_for_the_users_caches(home, tmp_path):
+    script = """
+import pwd, graphc as gc
+pwd.getpwuid = {}.__getitem__
+print(gc.arange(5).sum().numpy(device="opencl"))
+"""
+    kept = {
+        name: os.environ[name] for name in os.environ.keys() - {"HOME", "XDG_CACHE_HOME", "GRAPHC_CACHE_DIR"}
+    }
+    environment = kept | {"POCL_CACHE_DIR": str(tmp_path)} | ({"HOME": home} if home else {})
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"10\n"
+
+
 def test_another_processor_or_compiler_gets_code_of_its_own(monkeypatch):
     def is_compiled():
         jit._loaded.clear()
