@@ -3,13 +3,17 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test lint bench bench-gpu bench-training opencl chromium
+.PHONY: demo test test-onnx lint bench bench-gpu bench-training opencl chromium
 
 demo: .venv/installed
 	$(BIN)/graphc demo
 
 test: .venv/installed-test opencl chromium
 	$(BIN)/python -m pytest -n 2
+
+# Random ONNX nodes against ONNX Runtime. NODES=50:1000 runs 50 seeds of each op and opset, from seed 1000.
+test-onnx: .venv/installed-test opencl
+	GRAPHC_TEST_NODES=$(or $(NODES),400) $(BIN)/python -m pytest -n 2 tests/onnx/test_against_onnxruntime.py
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check

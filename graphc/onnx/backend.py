@@ -24,7 +24,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from graphc.backends import devices
 from graphc.errors import ShapeError, UsageError
-from graphc.onnx.importer import fed_inputs, imported
+from graphc.onnx.importer import fed_inputs, imported, optional_inputs
 from graphc.onnx.reading import Source
 from graphc.program.program import Program
 
@@ -57,6 +57,7 @@ class _Prepared(BackendRep):
     def __init__(self, source: Source, device: str) -> None:
         self._source, self._device = source, _device_name(device)
         self._names = [info.name for info in fed_inputs(source.model.graph)]
+        self._optional = optional_inputs(source.model)
         self._results = namedtupledict("Outputs", [info.name for info in source.model.graph.output])
         self._fixed: frozenset[str] = frozenset()
         self._special = lru_cache(_SPECIAL_PROGRAMS_KEPT)(self._compiled_for)
@@ -70,8 +71,10 @@ class _Prepared(BackendRep):
     def _compiled(self, model: Model) -> Program:
         return Program([model.outputs[info.name] for info in self._source.model.graph.output], self._device)
 
-    def _compiled_for(self, *facts: tuple[tuple[int, ...], Any, bytes | None]) -> Program:
-        named = dict(zip(self._names, facts))
+    def _compiled_for(
+        self, names: tuple[str, ...], *facts: tuple[tuple[int, ...], Any, bytes | None]
+    ) -> Program:
+        named = dict(zip(names, facts))
         constants = {
             name: np.frombuffer(data, dtype).reshape(shape)
             for name, (shape, dtype, data) in named.items()
@@ -85,7 +88,7 @@ class _Prepared(BackendRep):
                 (x.shape, x.dtype, x.tobytes() if name in self._fixed else None) for name, x in arrays.items()
             )
             try:
-                return self._special(*facts)
+                return self._special(tuple(arrays), *facts)
             except UnsupportedError as error:
                 if not error.cure or any(arrays[name].size > LARGEST_FIXED for name in error.cure):
                     raise
@@ -96,10 +99,11 @@ class _Prepared(BackendRep):
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, Sequence) else [inputs]
             inputs = dict(zip(self._names, listed)) if len(listed) == len(self._names) else {}
-        if inputs.keys() != set(self._names):
+        names = self._names + [name for name in self._optional if name in inputs]
+        if inputs.keys() != set(names):
             raise UsageError(f"run: the model takes the inputs {self._names}")
-        arrays = {name: np.asarray(inputs[name]) for name in self._names}
-        if self._general is not None:
+        arrays = {name: np.asarray(inputs[name]) for name in names}
+        if self._general is not None and names == self._names:
             with suppress(ShapeError):  # such as a dynamic dim that is 1, and broadcasts
                 return self._results(*self._general(arrays))
         program = self._special_program(arrays)

@@ -27,8 +27,8 @@ from graphc.ir.views import CONCAT, View
 from graphc.onnx.model import DataDependentError, UnsupportedError
 from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest, variables
 from graphc.tensors import Tensor, creation, shapes
-from graphc.tensors.operands import scalar, wrap
-from graphc.tensors.storage import HOST
+from graphc.tensors.operands import leaf_of, scalar, wrap
+from graphc.tensors.storage import HOST, Contents, Storage
 from graphc.weak import WeakKeys
 
 # Later opsets turned many attributes into inputs, so an op may get either.
@@ -177,7 +177,7 @@ def _evaluated(node: Node) -> Array | None:
     if len(values) < len(node.inputs):
         return None
     if isinstance(node.op, Composite):
-        return known(wrap(node.op.body(node)))
+        return _value(node.op.body(node))
     if any(value.dtype == object for value in values):
         try:
             return _symbolically(node, values)
@@ -189,12 +189,30 @@ def _evaluated(node: Node) -> Array | None:
         return np.asarray(node.op.evaluate(node, values, Evaluator({})))
 
 
-def known(x: Tensor) -> Array | None:
-    """The value of `x`, if that depends on constants and dims alone."""
-    for node in postorder([x.node], lambda n: n.inputs if n not in _values and _is_within_reach(n) else ()):
+def _value(root: Node) -> Array | None:
+    for node in postorder([root], lambda n: n.inputs if n not in _values and _is_within_reach(n) else ()):
         if node not in _values:
             _values[node] = _evaluated(node)
-    return _values[x.node]
+    return _values[root]
+
+
+def _defaults(x: Tensor) -> list[Storage]:
+    """The initializers under `x` that a call may replace."""
+    return [node["storage"] for node in walk([x.node]) if node.op is LEAF and node["storage"].default_for]
+
+
+def known(x: Tensor) -> Array | None:
+    """The value of `x`, if that depends on constants and dims alone."""
+    value = _value(x.node)
+    return None if value is None or _defaults(x) else value
+
+
+def pinned(x: Tensor) -> Array | None:
+    """`known`, for an op that cannot do without: a call may no longer replace the initializers it reads."""
+    if (value := _value(x.node)) is not None:
+        for storage in _defaults(x):
+            storage.default_for = None
+    return value
 
 
 def fixed(x: Tensor) -> Array | None:
@@ -203,14 +221,14 @@ def fixed(x: Tensor) -> Array | None:
     return None if value is None or value.dtype == object else value
 
 
-def literal(array: Array) -> Tensor:
+def literal(array: Array, copy: bool = True) -> Tensor:
     """A leaf; but one number, a long run of one integer or a long range is a formula that rules can read."""
     is_long = array.size > _LARGEST_FOLDED and array.dtype in (dtypes.bool_, dtypes.int64)
     if array.size == 1 or (is_long and array.min() == array.max()):
         return wrap(constant(array.flat[0], dtypes.as_dtype(array.dtype), array.shape))
-    if is_long and np.array_equal(array.ravel(), np.arange(array.size)):
+    if is_long and array.flat[-1] == array.size - 1 and np.array_equal(array.ravel(), np.arange(array.size)):
         return creation.iota(array.size).reshape(array.shape)
-    return creation.tensor(array)
+    return creation.tensor(array) if copy else leaf_of(Contents(array))
 
 
 def from_sizes(sizes: Iterable[Size], dtype: dtypes.DType = dtypes.int64) -> Tensor:
@@ -250,7 +268,7 @@ def dependence_on(x: Tensor, what: str) -> UnsupportedError:
 def _listed(given: Given, what: str, allowed: tuple[type, ...]) -> list[Any]:
     if not isinstance(given, Tensor):
         return [] if given is None else list(given) if isinstance(given, Sequence) else [given]
-    value = known(given)
+    value = pinned(given)
     if value is None or not all(isinstance(item, allowed) for item in value.ravel().tolist()):
         raise dependence_on(given, what)
     return value.ravel().tolist()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
-from onnx import GraphProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from graphc.errors import UsageError
 from graphc.ir.dtypes import DType
@@ -26,6 +27,9 @@ from graphc.tensors.data import array_for
 from graphc.tensors.operands import apply, fit
 
 _NAMES_SHOWN = 8
+# What exporters write for an axis whose size they do not know.
+_ANY_SIZE = re.compile(r"\W*|_|-\d+|n/a|none|null|nan|unk|unknown|undefined|any|dyn|dynamic", re.IGNORECASE)
+_FIRST_WITH_DEFAULTS = 4  # older formats had to list every weight among the inputs
 
 
 def _declared_dtype(info: ValueInfoProto) -> DType:
@@ -34,16 +38,33 @@ def _declared_dtype(info: ValueInfoProto) -> DType:
     return dtype_of(info.type.tensor_type.elem_type)
 
 
-def _declared_shape(info: ValueInfoProto) -> list[Size]:
-    """A dim's name is only a label, whatever it looks like. A dim without one is a dim of its own."""
-    if not info.type.tensor_type.HasField("shape"):
-        raise UnsupportedError("the model does not say how many axes it has", ())
+def _labels(info: ValueInfoProto) -> list[int | str]:
     return [
-        axis.dim_value
-        if axis.HasField("dim_value") and axis.dim_value >= 0
-        else dim(f"{info.name}_{at}" if axis.dim_param in ("", "?") else str(axis.dim_param))
-        for at, axis in enumerate(info.type.tensor_type.shape.dim)
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else str(axis.dim_param)
+        for axis in info.type.tensor_type.shape.dim
     ]
+
+
+def _declared_shapes(graph: GraphProto) -> dict[str, list[Size]]:
+    """A dim's name is only a label, whatever it looks like. A dim without one is a dim of its own."""
+    shaped = {
+        info.name: _labels(info) for info in fed_inputs(graph) if info.type.tensor_type.HasField("shape")
+    }
+    uses = Counter(label for labels in shaped.values() for label in labels)
+
+    def size(label: int | str, own: str) -> Size:
+        if isinstance(label, int):
+            return label
+        if label not in ("", "?") and not (uses[label] > 1 and _ANY_SIZE.fullmatch(label)):
+            return dim(label)
+        while own in uses:
+            own += "_"
+        return dim(own)
+
+    return {
+        name: [size(label, f"{name}_{at}") for at, label in enumerate(labels)]
+        for name, labels in shaped.items()
+    }
 
 
 def _report(source: Source, refusals: Sequence[tuple[str, str, UnsupportedError]]) -> UnsupportedError:
@@ -88,11 +109,27 @@ def _relabelled(x: Tensor, equal: Mapping[Dim, Size], source: Source) -> Tensor:
 
 
 def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """Older files list their weights among the inputs too."""
+    """The inputs that have no initializer."""
     weights = {
         proto.name for proto in (*graph.initializer, *(item.values for item in graph.sparse_initializer))
     }
     return [info for info in graph.input if info.name not in weights]
+
+
+def optional_inputs(model: ModelProto) -> list[str]:
+    """The inputs whose initializer is only a default."""
+    fed = {info.name for info in fed_inputs(model.graph)}
+    has_defaults = model.ir_version >= _FIRST_WITH_DEFAULTS
+    return [info.name for info in model.graph.input if has_defaults and info.name not in fed]
+
+
+def _as_default(x: Tensor, name: str) -> Tensor:
+    """A leaf, which a call may replace by this name."""
+    if type(x) is not Tensor:  # refused, or of a type that no call can give
+        return x
+    leaf = x if x.is_leaf else x.realize(device="reference")
+    leaf.storage.default_for = name
+    return leaf
 
 
 class _Importer:
@@ -110,14 +147,20 @@ class _Importer:
             self._interpreter.refusals.append((what, name, error))
 
     def declare(self, constants: Mapping[str, object], shapes: Mapping[str, Sequence[Size]]) -> None:
-        for info in fed_inputs(self._graph):
-            with self._refusing("input", name := info.name, self._values):
+        declared = {**_declared_shapes(self._graph), **shapes}
+        for name in optional_inputs(self._source.model):
+            self._values[name] = _as_default(self._values[name], name)
+        for info in self._graph.input:
+            if (name := info.name) in self._values and name not in constants and name not in shapes:
+                continue
+            with self._refusing("input", name, self._values):
                 dtype = _declared_dtype(info)
                 if name in constants:
                     self._values[name] = literal(array_for(constants[name], dtype, f"the constant {name!r}"))
+                elif name in declared:
+                    self.inputs[name] = creation.input(name, list(declared[name]), dtype)
                 else:
-                    shape = list(shapes[name]) if name in shapes else _declared_shape(info)
-                    self.inputs[name] = creation.input(name, shape, dtype)
+                    raise UnsupportedError("the model does not say how many axes it has", ())
 
     def outputs(self, equal: Mapping[Dim, Size]) -> dict[str, Tensor]:
         inputs = {name: _relabelled(x, equal, self._source) for name, x in self.inputs.items()}
@@ -149,11 +192,16 @@ def declared_inputs(source: Source) -> dict[str, Tensor]:
 
 def shapes_with(source: Source, dims: Mapping[str, int]) -> dict[str, list[Size]]:
     """The inputs' shapes, with these dims fixed."""
-    shaped = (info for info in fed_inputs(source.model.graph) if info.type.tensor_type.HasField("shape"))
-    declared = {info.name: _declared_shape(info) for info in shaped}
+    declared = _declared_shapes(source.model.graph)
     names = sorted({str(size) for shape in declared.values() for size in shape if isinstance(size, Dim)})
-    if unknown := [name for name in dims if name not in names]:
+    # A label such as "None" fixes every axis that bears it.
+    labelled = [
+        pair for info in source.model.graph.input for pair in zip(_labels(info), declared.get(info.name, ()))
+    ]
+    shared = {size: label for label, size in labelled if isinstance(label, str) and label in dims}
+    if unknown := [name for name in dims if name not in (*names, *shared.values())]:
         raise UsageError(f"load: the model has no dim {unknown[0]!r}; its dims are {names}")
+    dims = {**{str(size): dims[label] for size, label in shared.items()}, **dims}
     sizes: dict[Dim, Size] = {dim(name): dim_value(name, size) for name, size in dims.items()}
     return {name: [substitute(size, sizes) for size in shape] for name, shape in declared.items()}
 
@@ -164,7 +212,7 @@ def imported(
     shapes: Mapping[str, Sequence[Size]] | None = None,
 ) -> Model:
     """`constants` stand in for some inputs, and `shapes` for what the model declares of others."""
-    names = [info.name for info in fed_inputs(source.model.graph)]
+    names = [info.name for info in fed_inputs(source.model.graph)] + optional_inputs(source.model)
     if unknown := [name for name in constants or () if name not in names]:
         raise UsageError(f"load: the model has no input {unknown[0]!r}; its inputs are {names}")
     importer = _Importer(source)
@@ -173,4 +221,7 @@ def imported(
     # Two labels for one size would stand between ops as checks, and keep them from being recognised.
     sizes = (size for x in importer.inputs.values() for size in x.shape)
     equal = _equal_dims(outputs.values(), [size for size in dict.fromkeys(sizes) if isinstance(size, Dim)])
-    return Model(importer.inputs, importer.outputs(equal) if equal else outputs)
+    if equal:
+        del outputs  # with the tensors that its nodes read from the file
+        outputs = importer.outputs(equal)
+    return Model(importer.inputs, outputs)

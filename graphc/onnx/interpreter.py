@@ -19,13 +19,17 @@ from graphc.onnx import ops  # noqa: F401  (fills the table)
 from graphc.onnx.folding import folded
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.indexing import SHAPED_BY_DATA, data_dependent
+from graphc.onnx.ordering import in_order
 from graphc.onnx.patterns import thinned
 from graphc.onnx.reading import Source, element_type_of, opsets_of
 from graphc.onnx.registry import OPS, Body, Call
 from graphc.tensors import Tensor
+from graphc.tensors.operands import cast, widen
 
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 _DEEPEST_NESTING, _MOST_NODES = 64, 1_000_000
+# Ops whose definitions hold squares or totals that overflow 16 bits.
+_SUMMED_IN_FLOAT32 = ("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 # What an op, or ONNX's own definition of it, raises for inputs or attributes that make no sense.
 _OF_MALFORMED_NODES = (
     ArithmeticError,
@@ -121,7 +125,7 @@ class Interpreter:
         try:
             return [frame.values[name] if name else None for name in names]
         except KeyError as missing:
-            complaint = f"{self._source.name}: {reader} reads {missing}, which nothing before it gives"
+            complaint = f"{self._source.name}: {reader} reads {missing}, which nothing gives"
             raise _Located(FormatError(complaint)) from None
 
     def _nodes(self, nodes: Sequence[NodeProto], results: Iterable[str], frame: _Frame) -> list[Any]:
@@ -134,6 +138,10 @@ class Interpreter:
         for node in nodes:
             for name in node.input:
                 readers[name].append(node)
+        try:
+            nodes = in_order(nodes, frame.values)
+        except FormatError as error:
+            raise _Located(FormatError(f"{self._source.name}: {error}")) from None
         for node in nodes:
             frame.values.update(zip(node.output, self._node(node, frame, readers)))
         return self._read(results, frame, "the graph's output")
@@ -192,6 +200,10 @@ class Interpreter:
             raise _Interrupted
         attributes = _defaults(schema) | given if schema else given
         expanded = partial(self._expanded, node, schema, inputs, given, frame)
+        if lowering is None and node.op_type in _SUMMED_IN_FLOAT32:
+            wide = [None if x is None else widen(x) for x in inputs]
+            results = self._expanded(node, schema, wide, given, frame)
+            return [None if x is None else cast(x, inputs[0].dtype) for x in results]
         if lowering is None:
             return expanded()
         if unknown := sorted(given.keys() - lowering.attributes):

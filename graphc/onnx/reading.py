@@ -7,10 +7,12 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto
 
+from graphc.backends import host_memory
 from graphc.errors import FormatError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
@@ -21,6 +23,7 @@ from graphc.weights import foreign
 
 NEWEST_OPSET = 29
 _LARGEST_FILE = 2**31  # protobuf's limit; larger models keep their weights in external data
+_READ_AT_ONCE = 2**18  # elements
 
 
 class Narrow(Tensor):
@@ -67,6 +70,25 @@ def bits_of(element_type: int) -> int:
     if dtype in dtypes.ALL or not ("int" in name or "float" in name):
         return 8 * dtype_of(element_type).itemsize
     return int(re.findall("[0-9]+", name)[0])  # as in int4 and float8e5m2
+
+
+def _bytes_of(count: int, element_type: int) -> int:
+    return -(-count * bits_of(element_type) // 8)
+
+
+def _held_as(element_type: int) -> DType:
+    """Its own dtype, or a wider one if graphc lacks that."""
+    if numpy_dtype(element_type) in dtypes.ALL:
+        return dtype_of(element_type)
+    name = type_name(element_type)
+    return dtypes.bfloat16 if "float" in name else dtypes.uint8 if "uint" in name else dtypes.int8
+
+
+def _decoded(proto: TensorProto) -> Array:
+    array = onnx.numpy_helper.to_array(proto)
+    return (array if array.dtype in dtypes.ALL else array.astype(dtypes.float32)).astype(
+        _held_as(proto.data_type)
+    )
 
 
 def _what_is_wrong(start: bytes, size: int) -> str:
@@ -119,7 +141,7 @@ class Source:
             pass
         raise FormatError(f"{self.name}: {_what_is_wrong(data, size)}")
 
-    def _external(self, proto: TensorProto, size: int, what: str) -> bytes:
+    def _external(self, proto: TensorProto, size: int, what: str) -> Array:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location, offset = str(entries.get("location", "")), entries.get("offset", "0")
         what = f"{what} is in the external file {location!r}"
@@ -134,22 +156,31 @@ class Source:
         if int(offset) + size > held or start.startswith(b"version https://git-lfs"):
             short = f"it is truncated: it has {held:,} bytes, and the tensor ends at {int(offset) + size:,}"
             raise FormatError(f"{what}, but {foreign.mistaken_for(start, 'tensor data') or short}")
+        count, dtype = math.prod(proto.dims), _held_as(proto.data_type)
+        host_memory.require(count * dtype.itemsize, f"the tensor {proto.name!r}")
+        array = np.empty(count, dtype)
         with path.open("rb") as stream:
             stream.seek(int(offset))
-            return stream.read(size)
+            for first in range(
+                0, count, _READ_AT_ONCE
+            ):  # decoding makes copies, so it gets a piece at a time
+                length = min(_READ_AT_ONCE, count - first)
+                data = stream.read(_bytes_of(length, proto.data_type))
+                piece = TensorProto(data_type=proto.data_type, dims=[length], raw_data=data)
+                array[first : first + length] = _decoded(piece)
+        return array.reshape(proto.dims)
 
     def array(self, proto: TensorProto) -> Array:
-        """Nothing is allocated until the data is known to be there."""
+        """A new array. Nothing is allocated until the data is known to be there."""
         what, shape = f"{self.name}: the tensor {proto.name!r}", tuple(proto.dims)
-        size = -(-math.prod(shape) * bits_of(proto.data_type) // 8)
+        size = _bytes_of(math.prod(shape), proto.data_type)
         if min(shape, default=0) < 0:
             raise FormatError(f"{what} has a negative size in its shape {shape}")
         if proto.data_location == TensorProto.EXTERNAL:
-            data = self._external(proto, size, what)
-            proto = TensorProto(data_type=proto.data_type, dims=shape, raw_data=data)
+            return self._external(proto, size, what)
         try:
             if bits_of(proto.data_type) >= 8 or size <= max(len(proto.raw_data), len(proto.int32_data)):
-                return onnx.numpy_helper.to_array(proto)
+                return _decoded(proto)
         except ValueError:
             pass
         raise FormatError(f"{what} is damaged: its data does not fill the shape {shape} that it claims")
@@ -161,9 +192,5 @@ class Source:
             return (
                 (dense.ravel().at[at] if at.ndim == 1 else dense.at[tuple(at.T)]).set(values).reshape(shape)
             )
-        array = self.array(proto)
-        if array.dtype in dtypes.ALL:
-            return literal(array)
-        name = type_name(proto.data_type)
-        wide = dtypes.bfloat16 if "float" in name else dtypes.uint8 if "uint" in name else dtypes.int8
-        return narrowed(literal(array.astype(dtypes.float32).astype(wide)), proto.data_type)
+        result = literal(self.array(proto), copy=False)
+        return result if numpy_dtype(proto.data_type) in dtypes.ALL else narrowed(result, proto.data_type)

@@ -14,6 +14,7 @@ from graphc.errors import UsageError
 from graphc.program.definition import define
 from graphc.program.memory import MemoryUse, memory_use
 from graphc.program.options import check_threads, chosen
+from graphc.program.overrides import Overrides
 from graphc.program.rules import UserRule, apply_rules
 from graphc.report import explain, page, profile
 from graphc.runtime.binding import dim_value
@@ -67,6 +68,7 @@ class Program:
         self._written = define(outputs, updates)
         self._definition, self._firings = apply_rules(self._written, self._choice.active_rules)
         self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
+        self._overrides = Overrides(self._definition, self._runner, self._disabled, threads)
         self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
 
     @property
@@ -91,7 +93,7 @@ class Program:
                 )
             named = {**values, **named}
         before = SYNCS.count
-        results = self._runner.run(named, **options)
+        results = self._overrides.runner_for(named).run(named, **options)
         self.stats.syncs = SYNCS.count - before
         return results
 
@@ -162,9 +164,8 @@ class Program:
         for _ in range(2):
             timings: list[Timing] = []
             self._results(values, named, fetch=False, commit=False, timings=timings)
-        return profile.measured(
-            self._runner.compilation.plan, self._runner.sizes({**(values or {}), **named}), timings
-        )
+        runner = self._overrides.runner_for(given := {**(values or {}), **named})
+        return profile.measured(runner.compilation.plan, runner.sizes(given), timings)
 
     def to_networkx(self) -> networkx.DiGraph[int]:
         """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""

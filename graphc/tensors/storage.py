@@ -85,6 +85,7 @@ class Storage:
         self.name = name  # only inputs have one
         self.random = random  # a stream's key, drawn afresh for each run
         self.trainable = False
+        self.default_for: str | None = None  # a weight that a call may replace, by this name
         self.serial = next(_serials)  # orders a program's inputs
         self.update_lock = threading.RLock()  # held by a call that updates the leaf, throughout
         _living.add(ref(self, _living.discard))

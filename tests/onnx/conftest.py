@@ -1,9 +1,9 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import graphc as gc
+from tests.onnx.single_node import session_for
 
 
 @pytest.fixture
@@ -27,11 +27,7 @@ def agrees():
 
     def check(source, *feeds, nmse=1e-10, device="cpu"):
         program = gc.compile(gc.onnx.load(source).outputs, device)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        is_proto = isinstance(source, onnx.ModelProto)
-        session = onnxruntime.InferenceSession(source.SerializeToString() if is_proto else source, options)
+        session = session_for(source)
         for feed in feeds:
             for expected, found in zip(session.run(None, feed), program(feed).values(), strict=True):
                 assert (found.shape, found.dtype) == (expected.shape, expected.dtype)

@@ -45,7 +45,7 @@ def test_a_shape_that_depends_on_data_is_refused_as_such(body, parse):
     [
         ("[mine] y = MatMul(x, x)", gc.ShapeError, r"node 'mine' \(MatMul\).*inner sizes differ"),
         ("[mine] y = Add(x)", gc.FormatError, "node 'mine' .* is malformed"),
-        ("[mine] y = Add(x, y)", gc.FormatError, "node 'mine' .* reads 'y', which nothing"),
+        ("[mine] y = Add(x, z)", gc.FormatError, "node 'mine' .* reads 'z', which nothing"),
         ("z = Relu(x)", gc.FormatError, "output reads 'y'"),
         (
             'y = own.f(x) } <domain: "own", opset_import: ["own": 1]> f (x) => (y) { y = own.f(x)',

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from graphc.ir import dtypes
 from graphc.onnx.reading import dtype_of, element_type_of
 from graphc.onnx.registry import chosen, op, ops
@@ -96,7 +98,7 @@ ops(
         "Mul": maths.multiply,
         "Max": lambda *terms: functools.reduce(maths.maximum, terms),
         "Min": lambda *terms: functools.reduce(maths.minimum, terms),
-        "Sum": lambda *terms: functools.reduce(maths.add, terms),
+        "Sum": in_float32(lambda *terms: functools.reduce(maths.add, terms)),
         "Mean": in_float32(lambda *terms: functools.reduce(maths.add, terms) / len(terms)),
         "Equal": maths.equal,
         "Less": maths.less,
@@ -104,7 +106,6 @@ ops(
         "Greater": lambda a, b: maths.less(b, a),
         "GreaterOrEqual": lambda a, b: maths.less_equal(b, a),
         "Where": maths.where,
-        "Clip": maths.clip,
         "BitCast": lambda x, *, to: (
             x != 0 if dtype_of(to) == dtypes.bool_ else maths.bitcast(x, dtype_of(to))
         ),
@@ -114,6 +115,15 @@ op("Not", "BitwiseNot")(maths.invert)
 op("And", "BitwiseAnd")(maths.bitwise_and)
 op("Or", "BitwiseOr")(maths.bitwise_or)
 op("Xor", "BitwiseXor")(maths.bitwise_xor)
+
+
+@op("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    """A bound that is left out is the dtype's last finite value."""
+    if dtypes.is_float(x.dtype):
+        largest = float(np.nextafter(np.array(np.inf, x.dtype), np.array(0, x.dtype)))
+        min, max = -largest if min is None else min, largest if max is None else max
+    return maths.clip(x, min, max)
 
 
 def _rounds_away_from_zero(a: Tensor, b: Tensor) -> Tensor:

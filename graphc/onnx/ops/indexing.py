@@ -162,8 +162,8 @@ def data_dependent(cure: tuple[str, ...] | None = None) -> DataDependentError:
 
 
 def _constant(x: Tensor) -> dtypes.Array:
-    value = folding.fixed(x)
-    if value is None:
+    value = folding.pinned(x)
+    if value is None or value.dtype == object:
         raise data_dependent()
     return value
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.elementwise import in_float32
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.reading import dtype_of
@@ -62,14 +61,15 @@ def batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> tuple[Tensor, ...]:
-    if not spatial:
-        raise UnsupportedError("spatial=0 is not supported")
+    if not spatial and x.ndim > 2:  # each element of a sample is a channel of its own
+        flat = (part.ravel() for part in (scale, bias, mean, variance))
+        return (batch_norm(x.flatten(1), *flat, epsilon=epsilon, momentum=momentum)[0].reshape(x.shape),)
     statistics, running = [widen(mean), widen(variance)], []
     if training_mode:
         axes = (0, *range(2, x.ndim))
         statistics = [widen(x).mean(axes), widen(x).var(axes)]
         moved = zip((mean, variance), statistics)
-        running = [cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in moved]
+        running = [cast(widen(old) * momentum + new * (1 - momentum), old.dtype) for old, new in moved]
     factor = widen(scale) * maths.rsqrt(statistics[1] + epsilon)  # of weights alone, so worked out once
     return cast(_by_channel(widen(x) - along(statistics[0], 1, x.ndim), factor, bias), x.dtype), *running
 

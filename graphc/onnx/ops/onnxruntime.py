@@ -5,32 +5,36 @@ from __future__ import annotations
 from functools import partial
 
 from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops import norms, quantization
+from graphc.onnx.ops.elementwise import in_float32
 from graphc.onnx.reading import element_type_of
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, activations, quantized
+from graphc.tensors.operands import cast, widen
 
 contributed = partial(op, domain="com.microsoft")
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + bias
+    """A fused op rounds to 16 bits only at its end."""
+    return x if bias is None else widen(x) + bias
 
 
 contributed("QuantizeLinear")(quantization.quantize)
 contributed("DequantizeLinear")(quantization.dequantize)
-contributed("Gelu", "BiasGelu")(lambda x, bias=None: _biased(x, bias).gelu())
-contributed("FastGelu")(lambda x, bias=None: _biased(x, bias).gelu("tanh"))
-contributed("QuickGelu")(lambda x, *, alpha=1.702: x * (x * alpha).sigmoid())
+contributed("Gelu", "BiasGelu")(lambda x, bias=None: cast(_biased(x, bias).gelu(), x.dtype))
+contributed("FastGelu")(lambda x, bias=None: cast(_biased(x, bias).gelu("tanh"), x.dtype))
+contributed("QuickGelu")(in_float32(lambda x, *, alpha=1.702: x * (x * alpha).sigmoid()))
 op("SimplifiedLayerNormalization")(norms.rms_norm)
 
 
-def _with_sum(result: Tensor, total: Tensor, call: Call) -> tuple[Tensor, ...]:
+def _with_sum(result: Tensor, total: Tensor, dtype: DType, call: Call) -> tuple[Tensor, ...]:
     if call.uses(1, 2):
         raise UnsupportedError("its statistics are not supported")
-    return result, result, result, total
+    return *[cast(result, dtype)] * 3, cast(total, dtype)
 
 
 @contributed("SkipLayerNormalization")
@@ -44,16 +48,16 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
     call: Call,
 ) -> tuple[Tensor, ...]:
-    total = _biased(x + skip, bias)
-    return _with_sum(activations.layer_norm(total, scale, shift, epsilon), total, call)
+    total = _biased(widen(x) + skip, bias)
+    return _with_sum(activations.layer_norm(total, scale, shift, epsilon), total, x.dtype, call)
 
 
 @contributed("SkipSimplifiedLayerNormalization")
 def skip_rms_norm(
     x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12, call: Call
 ) -> tuple[Tensor, ...]:
-    total = _biased(x + skip, bias)
-    return _with_sum(activations.rms_norm(total, scale, eps=epsilon), total, call)
+    total = _biased(widen(x) + skip, bias)
+    return _with_sum(activations.rms_norm(total, scale, eps=epsilon), total, x.dtype, call)
 
 
 def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
@@ -107,4 +111,4 @@ def low_bit_product(
     weight = quantized.dequantize(
         codes.reshape(N, -1), scales.reshape(N, groups), zeros, bits=bits, size=K, dtype=x.dtype
     )
-    return _biased(x @ weight.T, bias)
+    return cast(_biased(x @ weight.T, bias), x.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.ir import dtypes
 from graphc.onnx import folding
 from graphc.onnx.reading import dtype_of, dtype_or
-from graphc.onnx.registry import op, ops
+from graphc.onnx.registry import Call, op, ops
 from graphc.tensors import Tensor, creation, maths, random
 from graphc.tensors.operands import cast, widen
 
@@ -38,10 +38,15 @@ def multinomial(logits: Tensor, *, sample_size: int, dtype: int, seed: float | N
 
 @op("Dropout")
 def dropout(
-    x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, seed: int | None = None
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training: Tensor | None = None,
+    *,
+    seed: int | None = None,
+    call: Call,
 ) -> tuple[Tensor, Tensor]:
     if training is None or ((value := folding.fixed(training)) is not None and not value.any()):
-        return x, creation.ones(x.shape, dtypes.bool_)
+        return x, creation.ones(x.shape, dtypes.bool_ if call.version >= 10 else x.dtype)
     share = maths.where(training, 0.5 if ratio is None else maths.astype(ratio, dtypes.float32), 0.0)
     kept = random.uniform(x.shape) >= share
     return cast(widen(x) * kept / (1 - share), x.dtype), kept

@@ -10,6 +10,7 @@ from graphc.onnx.ops.activations import ACTIVATIONS
 from graphc.onnx.ops.control import steps_along
 from graphc.onnx.registry import chosen, op
 from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors.operands import cast, widen
 
 Activation = Callable[[Tensor], Tensor]
 State = list[Tensor]
@@ -31,6 +32,11 @@ _PARAMETERS: dict[str, dict[str, float]] = {
 }
 
 
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """Products keep their weights' dtype, but the gates and the state are float32 or wider."""
+    return widen(cast(x, weight.dtype) @ weight.T)
+
+
 @dataclass(frozen=True)
 class _Cell:
     """One direction's weights. Each step gets the input's share of the gates, and the state."""
@@ -46,17 +52,20 @@ class _Cell:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
 
     def rnn(self, given: Tensor, hidden: Tensor) -> State:
-        return [self.activate(0, given + hidden @ self.weight.T + self.bias)]
+        return [self.activate(0, given + _product(hidden, self.weight) + self.bias)]
 
     def gru(self, given: Tensor, hidden: Tensor) -> State:
         cut = 2 * hidden.shape[1]
-        gates = self.activate(0, given[:, :cut] + hidden @ self.weight[:cut].T + self.bias[:cut])
-        (update, reset), weight, bias = shapes.split(gates, 2, 1), self.weight[cut:].T, self.bias[cut:]
-        recalled = reset * (hidden @ weight + bias) if self.is_variant else (reset * hidden) @ weight + bias
+        gates = self.activate(0, given[:, :cut] + _product(hidden, self.weight[:cut]) + self.bias[:cut])
+        (update, reset), weight, bias = shapes.split(gates, 2, 1), self.weight[cut:], self.bias[cut:]
+        if self.is_variant:
+            recalled = reset * (_product(hidden, weight) + bias)
+        else:
+            recalled = _product(reset * hidden, weight) + bias
         return [(1 - update) * self.activate(1, given[:, cut:] + recalled) + update * hidden]
 
     def lstm(self, given: Tensor, hidden: Tensor, cell: Tensor) -> State:
-        gates = shapes.split(given + hidden @ self.weight.T + self.bias, 4, 1)
+        gates = shapes.split(given + _product(hidden, self.weight) + self.bias, 4, 1)
 
         def gate(at: int, seen: Tensor) -> Tensor:
             peephole = None if self.peepholes is None else shapes.split(self.peepholes, 3)[at]
@@ -69,7 +78,8 @@ class _Cell:
 
 def _activations(names: Sequence[str], **lists: Sequence[float] | None) -> Iterator[Activation]:
     remaining = {key: iter(values or ()) for key, values in lists.items()}
-    for name in names:
+    spellings = {name.lower(): name for name in _PARAMETERS}
+    for name in (spellings.get(name.lower(), name) for name in names):
         defaults = chosen("activation", name, _PARAMETERS)
         yield partial(
             _FUNCTIONS[name], **{key: next(remaining[key], value) for key, value in defaults.items()}
@@ -89,6 +99,8 @@ def _unrolled(
             new = [maths.where(is_live, after, before) for after, before in zip(new, state)]
             outputs[time] = maths.where(is_live, new[0], 0)
         state = new
+    if lengths is not None:  # an empty sequence ends in zeros, not in its first state
+        state = [maths.where((lengths > 0)[:, None], part, 0) for part in state]
     return [shapes.stack(outputs[time] for time in times), *state]
 
 
@@ -135,10 +147,10 @@ def _register(name: str, step: Callable[..., State], defaults: list[str]) -> Non
                 None if peepholes is None else peepholes[way],
                 bool(linear_before_reset or input_forget),
             )
-            state = [part[way] for part in first[: 1 + (name == "LSTM")]]
-            given = x @ input_weight[way].T + input_bias
+            state = [widen(part[way]) for part in first[: 1 + (name == "LSTM")]]
+            given = _product(x, input_weight[way]) + input_bias
             results.append(_unrolled(partial(step, own), given, state, lengths, backwards))
-        outputs, *last = (shapes.stack(parts, -3) for parts in zip(*results))
+        outputs, *last = (cast(shapes.stack(parts, -3), x.dtype) for parts in zip(*results))
         return tuple(part.moveaxis(-2, 0) if layout else part for part in (outputs, *last))
 
 

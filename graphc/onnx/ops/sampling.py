@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.structured import GATHER
@@ -20,16 +21,17 @@ from graphc.onnx.folding import Given
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op
-from graphc.symbolic import Size, largest
+from graphc.symbolic import Size, ceil_div, largest
 from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import apply, as_axes, cast, fit, widen
 
 Tap = tuple[Tensor, Tensor]  # a whole coordinate, as a float, and its weight
 
-_LONGEST_TABLE, _LONGEST_REACH = 1 << 16, 256
+_LONGEST_REACH, _LONGEST_CHECKED = 256, 1 << 18
+_TIE = 1e-6  # a coordinate this near to a half counts as one
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda at: (at - 0.5).ceil(),
-    "round_prefer_ceil": lambda at: (at + 0.5).floor(),
+    "round_prefer_floor": lambda at: at.floor() + (at - at.floor() - 0.5 > _TIE),
+    "round_prefer_ceil": lambda at: at.floor() + (at - at.floor() - 0.5 >= -_TIE),
     "floor": maths.floor,
     "ceil": maths.ceil,
 }
@@ -64,27 +66,31 @@ class _Axis:
     scale: float | None  # None: exactly new / old
     crop: tuple[float, float]
 
-    def sources(self, mode: str) -> Tensor:
-        """Where each new pixel lies among the old. For fixed sizes that is a table, made in float64."""
-        is_fixed = isinstance(self.old, int) and isinstance(self.new, int) and self.new <= _LONGEST_TABLE
-        dtype = dtypes.float64 if is_fixed else dtypes.float32
-        at, old = cast(creation.iota(self.new), dtype), creation.full((), self.old, dtype)
-        whole = creation.full((), self.new, dtype)
-        new = whole if self.scale is None else old * self.scale
-        centred, (start, end) = (at + 0.5) * old / new - 0.5, self.crop
-        corners = at * (old - 1) / (whole - 1)
+    def sources(self, mode: str, dtype: DType, is_nearest: bool, is_copy: Tensor) -> Tensor:
+        """Where each new pixel lies among the old.
+
+        The last bit can decide which pixel is nearest, so each step rounds as it does in ONNX Runtime.
+        """
+        at = cast(creation.iota(self.new), dtype)
+        old, new, start, end = (creation.full((), x, dtype) for x in (self.old, self.new, *self.crop))
+        scale = new / old if self.scale is None else creation.full((), self.scale, dtype)
+        centred = (at + 0.5) / scale - 0.5
+        if mode == "tf_crop_and_resize":
+            spread = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+            return maths.where(new > 1, spread, (start + end) / 2 * (old - 1))
+        wide = dtypes.float64 if is_nearest else dtype
+        offset = old / 2 * (1 - new / (scale * old))
         sources = {
             "half_pixel": centred,
-            "half_pixel_symmetric": centred + old / 2 * (1 - self.new / new),
-            "pytorch_half_pixel": maths.where(whole > 1, centred, 0),
-            "tf_half_pixel_for_nn": centred + 0.5,
-            "asymmetric": at * old / new,
-            "align_corners": maths.where(whole > 1, corners, 0),
-            "tf_crop_and_resize": maths.where(
-                whole > 1, start * (old - 1) + corners * (end - start), (start + end) / 2 * (old - 1)
-            ),
+            "half_pixel_symmetric": cast(offset + (cast(at, wide) + 0.5) / scale - 0.5, dtype),
+            "pytorch_half_pixel": maths.where(new > 1, centred, 0),
+            "tf_half_pixel_for_nn": (at + 0.5) / scale,
+            "asymmetric": at / scale,
+            "align_corners": maths.where(new > 1, at * (old - 1) / (new - 1), 0),
         }
-        return chosen("coordinate_transformation_mode", mode, sources)
+        return maths.where(
+            is_copy | (scale == 1), at, chosen("coordinate_transformation_mode", mode, sources)
+        )
 
     def shrink(self) -> float:
         if self.scale:
@@ -104,11 +110,27 @@ class _Axis:
         return functools.reduce(maths.add, (self.pick(x, at) * w for (at, _), w in zip(taps, weights)))
 
 
+@functools.cache
+def _plain_ratio(scale: float) -> Fraction | None:
+    """A small fraction that gives the same sizes as the scale, as 7/10 does for float32's 0.7."""
+    ratio, sizes = Fraction(scale).limit_denominator(1024), np.arange(_LONGEST_CHECKED)
+    products = np.floor(sizes.astype(np.float32) * np.float32(scale))
+    return ratio if np.array_equal(products, sizes * ratio.numerator // ratio.denominator) else None
+
+
 def _scaled(size: Size, scale: float) -> Size:
+    """The whole part of a product that is rounded to float32 first."""
+    if not 0 < scale < math.inf:
+        raise ShapeError(f"a scale must be positive and finite, not {scale}")
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
-    ratio = Fraction(scale).limit_denominator(1024)
-    return size * ratio.numerator // ratio.denominator
+    if ratio := _plain_ratio(scale):
+        return size * ratio.numerator // ratio.denominator
+    # Rounding adds half a unit in the last place, which doubles each time that the product does.
+    top, bottom = scale.as_integer_ratio()
+    starts = (ceil_div(2 ** (24 + bit), top) for bit in range(bottom.bit_length() - 1))
+    half_unit = sum(ceil_div(2**bit, 2) * ((size - start) // 2**32 + 1) for bit, start in enumerate(starts))
+    return (size * top + half_unit) // bottom
 
 
 def _new_sizes(old: list[Size], scales: Given, sizes: Given, policy: str) -> list[tuple[Size, Any]]:
@@ -121,8 +143,13 @@ def _new_sizes(old: list[Size], scales: Given, sizes: Given, policy: str) -> lis
         return [(size, None) for size in wanted]
     have, limits = ([folding.fixed_size(size, "aspect ratio") for size in side] for side in (old, wanted))
     pick = chosen("keep_aspect_ratio_policy", policy, {"not_larger": min, "not_smaller": max})
-    scale = pick(limit / size for limit, size in zip(limits, have, strict=True))
-    return [(int(size * scale + 0.5), scale) for size in have]
+    scale = pick(np.float32(limit / size) for limit, size in zip(limits, have, strict=True))
+    return [(int(float(size * scale) + 0.5), float(scale)) for size in have]
+
+
+def _as_integers(x: Tensor, dtype: DType, truncates: bool) -> Tensor:
+    """Rounding errors must not truncate a flat region of 100 to 99."""
+    return cast(maths.where(abs(x - x.round()) < 1e-4, x.round(), x) if truncates else x.round(), dtype)
 
 
 @op("Resize", "Upsample")
@@ -148,30 +175,46 @@ def resize(
     numbers, crops = as_axes(axes, x.ndim, "Resize"), coordinate_transformation_mode == "tf_crop_and_resize"
     region = (folding.numbers(roi, "region") if crops else []) or [0] * len(numbers) + [1] * len(numbers)
     targets = _new_sizes([x.shape[at] for at in numbers], scales, sizes, keep_aspect_ratio_policy)
-    is_whole = mode == "nearest" or dtypes.is_float(x.dtype)
-    result = x if mode == "nearest" else widen(x) if is_whole else cast(x, dtypes.float32)
-    is_floored = (mode, coordinate_transformation_mode, nearest_mode) == ("nearest", "asymmetric", "floor")
+    resized = [
+        _Axis(at, x.shape[at], new, scale, (start, end))
+        for at, (new, scale), start, end in zip(
+            numbers, targets, region[: len(numbers)], region[len(numbers) :], strict=True
+        )
+    ]
+    is_nearest = mode == "nearest"
+    blends_integers = not is_nearest and not dtypes.is_float(x.dtype)
+    result = x if is_nearest else cast(x, dtypes.float32) if blends_integers else widen(x)
     inside = creation.ones((), dtypes.bool_)
-    for at, (new, scale), *crop in zip(
-        numbers, targets, region[: len(numbers)], region[len(numbers) :], strict=True
-    ):
-        axis = _Axis(at, x.shape[at], new, scale, (crop[0], crop[1]))
-        if new == axis.old and scale in (1, None) and crop == [0, 1]:
+    for axis in resized:
+        if axis.new == axis.old and axis.scale in (1, None) and axis.crop == (0, 1):
             continue
-        sources = axis.sources(coordinate_transformation_mode)
+        # A scale too near 1 to change the size is ignored: by a filter on its axis, else if all are so.
+        growth = sum(abs(other.new - other.old) for other in ([axis] if antialias else resized))
+        is_copy = folding.from_sizes([growth])[0] == 0
+        dtype = dtypes.float32 if is_nearest else result.dtype
+        sources = axis.sources(coordinate_transformation_mode, dtype, is_nearest, is_copy)
         if crops:
-            inside &= along(_table(axis.holds(sources), dtypes.bool_), at, x.ndim)
-        if is_floored and scale and scale % 1 == 0:
-            result = shapes.repeat(result, int(scale), at)
-        elif mode == "nearest":
-            result = axis.pick(result, chosen("nearest_mode", nearest_mode, _ROUNDINGS)(sources))
+            inside &= along(_table(axis.holds(sources), dtypes.bool_), axis.number, x.ndim)
+        if is_nearest:
+            rounding = "ceil" if call.version < 11 and axis.scale and axis.scale < 1 else nearest_mode
+            is_floored = (coordinate_transformation_mode, rounding) == ("asymmetric", "floor")
+            if is_floored and axis.scale and axis.scale % 1 == 0:
+                result = shapes.repeat(result, int(axis.scale), axis.number)
+            else:
+                result = axis.pick(result, chosen("nearest_mode", rounding, _ROUNDINGS)(sources))
         else:
             taps = _taps(sources, mode, cubic_coeff_a, axis.shrink() if antialias else 1.0)
             result = axis.blend(
                 result, [(p, w * axis.holds(p)) for p, w in taps] if exclude_outside else taps
             )
-    result = maths.where(inside, result, extrapolation_value) if crops else result
-    return cast(result if is_whole else result.round(), x.dtype)
+    if blends_integers:
+        result = _as_integers(result, x.dtype, truncates="linear" in mode and not antialias)
+    result = cast(result, x.dtype)
+    return (
+        maths.where(inside, result, cast(creation.full((), extrapolation_value), x.dtype))
+        if crops
+        else result
+    )
 
 
 def _reflected(at: Tensor, size: Size, align_corners: int) -> Tensor:
@@ -196,7 +239,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_
     for axis, size in enumerate(space):
         share = (grid[..., -1 - axis] + 1) / 2
         at = share * (size - 1) if align_corners else share * size - 0.5
-        at = at if zeros or "cubic" in mode else kept_inside(at, size)
+        at = at if zeros or "linear" not in mode else kept_inside(at, size)
         taps = [(at.round(), creation.ones((), at.dtype))] if mode == "nearest" else _taps(at, mode)
         by_axis.append(
             [

@@ -137,6 +137,8 @@ def sliced(x: Tensor, starts: Given, ends: Given, axes: Given = None, steps: Giv
     for axis, first, last, step in zip(chosen_axes, firsts, lasts, strides, strict=True):
         if at_most(step, 0) and at_most(first, -1):  # unlike NumPy, ONNX keeps such a start inside
             first = largest(first + x.shape[axis], 0)
+        if at_most(step, 0) and last in (_FAR, 2**63 - 1):  # ONNX Runtime takes these as "to the end" too
+            last = -last
         start = None if first == 0 and not at_most(step, 0) else _bound(first, step, True)
         index[axis] = slice(start, _bound(last, step, False), step)
     return x[tuple(index)]

@@ -34,6 +34,7 @@ class Windows:
         pads: Ints = None,
         auto_pad: str = "NOTSET",
         ceil_mode: int = 0,
+        is_convolution: bool = False,
     ) -> None:
         rank = len(space)
         self.space, self.taps, self.axes = space, kernel_shape, tuple(range(-rank, 0))
@@ -48,14 +49,17 @@ class Windows:
         odd_first = chosen(
             "auto_pad", auto_pad, {"NOTSET": None, "": None, "VALID": None, "SAME_UPPER": 0, "SAME_LOWER": 1}
         )
+        self.skips: list[Size] = [0] * rank
         if odd_first is not None:
-            totals = (
-                largest((ceil_div(size, step) - 1) * step + reach - size, 0)
-                for size, step, reach in zip(space, self.steps, self.reaches)
-            )
-            self.padding = [((total + odd_first) // 2, (total + 1 - odd_first) // 2) for total in totals]
+            for at, (size, step, reach) in enumerate(zip(space, self.steps, self.reaches)):
+                missing = (ceil_div(size, step) - 1) * step + reach - size
+                total = largest(missing, 0)
+                self.padding[at] = (total + odd_first) // 2, (total + 1 - odd_first) // 2
+                # A stride beyond the window's reach leaves input over. ONNX Runtime skips about half of that.
+                if not at_most(step, reach + 1):
+                    self.skips[at] = largest(-missing - odd_first - is_convolution, 0) // 2
         self.margins = list(self.padding)
-        if ceil_mode and auto_pad in ("NOTSET", ""):
+        if ceil_mode and odd_first is None:
             for at, (size, step, reach, (before, after)) in enumerate(
                 zip(space, self.steps, self.reaches, self.padding)
             ):
@@ -64,11 +68,13 @@ class Windows:
                 self.margins[at] = before, largest(last * step + reach - size - before, 0)
 
     def of(self, x: Tensor, fill: float) -> Tensor:
+        for axis, skip in enumerate(self.skips, x.ndim - len(self.space)):
+            x = x if skip == 0 else shapes.narrow(x, axis, skip, x.shape[axis] - skip)
         return convolution.windows(x, self.taps, self.steps, self.gaps, self.margins, fill, "the window")
 
     def places(self, axis: int, count: Size) -> Tensor:
         """`[count, taps]`: where along an axis of the input each tap lies."""
-        starts = creation.iota(count) * self.steps[axis] - self.margins[axis][0]
+        starts = creation.iota(count) * self.steps[axis] + (self.skips[axis] - self.margins[axis][0])
         return starts[:, None] + creation.iota(self.taps[axis]) * self.gaps[axis]
 
 
@@ -79,7 +85,7 @@ def convolve(
     complaint = f"the weight {weight.shape} in {group} groups does not fit the input {x.shape}"
     x = fit(x, shapes.replaced(x.shape, 1, weight.shape[1] * group), complaint)
     placement["kernel_shape"] = weight.shape[2:]
-    where = Windows(x.shape[2:], **placement)
+    where = Windows(x.shape[2:], **placement, is_convolution=True)
     result = convolution.correlate(where.of(x, 0), weight, group)
     return cast(result if bias is None else result + bias, x.dtype).moveaxis(-1, 1)
 
@@ -125,9 +131,8 @@ def convolve_transposed(
         whole = have + (output_padding[at] if output_padding else 0)
         wanted = whole - before - after
         if output_shape or auto_pad.startswith("SAME"):
-            wanted = (
-                output_shape[at - len(where.space)] if output_shape else where.space[at] * where.steps[at]
-            )
+            same = smallest(where.space[at] * where.steps[at], whole)
+            wanted = output_shape[at - len(where.space)] if output_shape else same
             before = (largest(whole - wanted, 0) + (auto_pad != "SAME_UPPER")) // 2
         if not at_most(before + wanted, have):
             result = pad_axis(result, axis, 0, largest(before + wanted - have, 0))
@@ -186,6 +191,8 @@ def average_pool(x: Tensor, *, count_include_pad: int, **placement: Any) -> Tens
             )
         places = where.places(at, totals.shape[at + 2])
         counted = along(((places >= -before) & (places < size + after)).sum(-1), at + 2, x.ndim)
+        if where.gaps[at] > 1:  # all its taps may miss the input
+            counted = maths.maximum(counted, 1)
         counts *= where.taps[at] if margins == (before, after) else folding.folded(counted)
     return cast(totals / counts, x.dtype)
 
