@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -324,3 +325,20 @@ def test_products_too_large_for_one_task_stay_within_their_scratch(guarded, rng,
     program = gc.compile((left @ gc.input("b", ("k", "n")), left @ gc.input("c", ("n", "k")).T), threads=1)
     for found in program(a=a, b=b, c=b.T):
         np.testing.assert_array_equal(found, a @ b)
+
+
+@pytest.mark.parametrize(
+    ("words", "instructions"),
+    [
+        ({16: 0x8FB, 26: 0}, []),
+        ({16: 0x8FB | 1 << 20, 26: 0}, ["sdot"]),
+        ({16: 0xECFFFFFB, 26: 0x7F877FFF}, ["sdot", "bfdot"]),  # as QEMU's "max" processor gives them
+    ],
+)
+def test_arms_dot_products_come_from_the_kernels_capability_words(monkeypatch, words, instructions):
+    monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(getauxval=lambda entry: words[entry]))
+    monkeypatch.setattr(
+        "llvmlite.binding.get_host_cpu_features", lambda: SimpleNamespace(flatten=lambda: "+neon,-sve")
+    )
+    assert [dots.instruction.split(".")[2] for dots in this_host.__wrapped__().dots] == instructions
