@@ -49,6 +49,12 @@ def a_tensor_that_has_run():
     return y, y.numpy()
 
 
+def a_graph_after_autocast():
+    x = gc.input("x", (3, 3))
+    y = gc.tanh(x @ x) @ x
+    return y, gc.autocast(y)
+
+
 def machine_code():
     return jit.load_text("define i32 @seven() { ret i32 7 }", ["seven"])
 
@@ -59,6 +65,7 @@ def machine_code():
         a_graph_with_a_requirement,
         a_program_with_packed_weights_and_a_large_result,
         a_tensor_that_has_run,
+        a_graph_after_autocast,
         machine_code,
     ],
 )

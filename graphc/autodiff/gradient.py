@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import overload
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import ref
 
 from graphc.autodiff.reverse import pull_back, substituted
 from graphc.autodiff.rules import RULES, TARGET
@@ -20,9 +20,10 @@ from graphc.passes.engine import rewrite
 from graphc.tensors import Tensor, maths
 from graphc.tensors.creation import ones, zeros
 from graphc.tensors.operands import apply, wrap
+from graphc.weak import WeakKeys
 
 # For each result of `autocast`, the steps under it that it replaced or went around.
-REPLACED_STEPS: WeakKeyDictionary[Node, WeakSet[Node]] = WeakKeyDictionary()
+REPLACED_STEPS: WeakKeys[Node, set[ref[Node]]] = WeakKeys()
 
 
 @overload
@@ -85,7 +86,7 @@ def _check_target(target: object) -> None:
 def _check_not_replaced(loss: Tensor, steps: Sequence[Tensor]) -> None:
     """The gradient of a step that the loss no longer goes through would be zeros, with no word."""
     for node in walk([loss.node]) if steps else ():
-        if node in REPLACED_STEPS and any(step.node in REPLACED_STEPS[node] for step in steps):
+        if node in REPLACED_STEPS and any(ref(step.node) in REPLACED_STEPS[node] for step in steps):
             raise UsageError(
                 "grad: autocast has replaced this intermediate tensor; "
                 "add a leaf of zeros to it before the loss is built, and ask for that leaf's gradient"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
@@ -36,10 +36,10 @@ def _is_widened(node: Node, narrow: DType) -> bool:
     return node.op is CAST and node.inputs[0].dtype == narrow
 
 
-def _narrowed(node: Node, narrow: DType, bypassed: WeakSet[Node]) -> Node:
+def _narrowed(node: Node, narrow: DType, bypassed: set[ref[Node]]) -> Node:
     """The cast goes under the views, so that the kernel which makes the value stores it in 16 bits."""
     source, views = _under_views(node)
-    bypassed.update([*views, source] if _is_widened(source, narrow) else views)
+    bypassed.update(map(ref, [*views, source] if _is_widened(source, narrow) else views))
     result = source.inputs[0] if _is_widened(source, narrow) else CAST(source, dtype=narrow)
     for view in reversed(views):
         result = view.op(result, **view.attributes)
@@ -57,7 +57,7 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
     if narrow not in (dtypes.bfloat16, dtypes.float16):
         raise DTypeError(f"autocast: it computes in bfloat16 or float16, not {narrow}")
     products: set[Node] = set()
-    replaced: WeakSet[Node] = WeakSet()
+    replaced: set[ref[Node]] = set()
 
     def lowered(node: Node) -> Node:
         if node.dtype != dtypes.float32:
@@ -80,7 +80,8 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
     named, assemble = flatten(outputs)
     originals = [tensor.node for _, tensor in named]
     roots = transform(originals, lowered)
-    replaced.update(set(walk(originals)).difference(walk(roots)))
-    REPLACED_STEPS.update(dict.fromkeys(set(roots).difference(originals), replaced))
+    replaced.update(map(ref, set(walk(originals)).difference(walk(roots))))
+    for root in set(roots).difference(originals):
+        REPLACED_STEPS[root] = replaced
     results: Any = map(wrap, roots)
     return assemble(results)  # type: ignore[no-any-return]
