@@ -100,11 +100,12 @@ class OpenCL(Recorder):
         self._tiers = tiers_for(self._hardware, tier)
 
     def sources(self, plan: Plan) -> Iterator[str]:
-        setting = Setting(self._hardware, dtypes.int32)
         cases = ((launch.kernel, launch.writes_state and bool(plan.graph.checks)) for launch in plan.launches)
         for kernel, guarded in dict.fromkeys(cases):
+            is_replayed = self._hardware.capability is not None
+            setting = Setting(self._hardware, dtypes.int32, is_replayed=is_replayed, is_guarded=guarded)
             lowering = next(filter(None, (tier.lower(kernel, setting) for tier in self._tiers)))
-            yield from (source_of(stage, self._hardware, guarded).text for stage in lowering.stages)
+            yield from (source_of(stage).text for stage in lowering.stages)
 
 
 _AVX2 = "+avx,+avx2,+fma,+f16c"

@@ -57,9 +57,7 @@ class Kernel(GroupBuilder):
         return self.address(self.array(fields.view(uint8)))
 
     def run(self, result=None, groups=1, cluster=1):
-        stage = SimpleNamespace(
-            function=self.function, group_size=self.group_size, local_bytes=self.local_bytes, cluster=cluster
-        )
+        stage = SimpleNamespace(function=self.function, group_size=self.group_size, cluster=cluster)
         self.machine.launch(stage, groups, [address for address, _, _ in self._arrays.values()])
         return None if result is None else self.machine.memory.read(*self._arrays[result])
 
@@ -303,6 +301,21 @@ def test_a_mistake_is_a_fault_that_names_it(text, message):
     k.get(text, *inputs)
     with pytest.raises(Fault, match=message):
         k.run()
+
+
+@pytest.mark.parametrize(("waits", "seen"), [(True, 7), (False, 0)])
+def test_an_overlapped_launch_sees_the_last_ones_results_only_after_waiting(waits, seen):
+    machine, calls = Machine(), []
+    address = machine.memory.upload(np.zeros(2, uint32))
+    for at in (0, 1):
+        k = GroupBuilder(32, int32)
+        cells = k.parameter(uint32, pointer=True)
+        early = k.load(cells, 0)
+        k.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+        k.store(cells, at, (k.load(cells, 0) if waits else early) if at else k.constant(7, uint32))
+        calls.append((SimpleNamespace(function=k.function, group_size=32, cluster=1), 1, [address]))
+    machine.overlap(calls)
+    assert machine.memory.read(address, 2, uint32).tolist() == [7, seen]
 
 
 def test_a_false_promise_of_alignment_is_a_fault():

@@ -5,6 +5,8 @@ import pytest
 
 import graphc as gc
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:graphc")  # as when a tier is refused
+
 
 def check(function, expected, shapes, dtype, rng, dims=None):
     """`shapes` may name `dims`. `expected` works in float64, on the same rounded values."""

@@ -1,23 +1,18 @@
-"""A made-up H100, whose kernels run on the emulator."""
+"""A made-up H100: graphc's own device and CUDA launcher, over the emulated driver."""
 
-import weakref
+import os
+import re
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
-
 from graphc import backends
-from graphc.backends.interface import Outcome
-from graphc.backends.opencl.compiler import source_of
+from graphc.backends.opencl import compiler, routines
+from graphc.backends.opencl import device as opencl
+from graphc.backends.opencl.cuda import driver as cuda
 from graphc.backends.opencl.hardware import Hardware
-from graphc.backends.opencl.portable import WIDEST_ATTENTION
-from graphc.backends.opencl.template import Setting
-from graphc.backends.opencl.tiers import tiers_for
-from graphc.ir import dtypes
-from graphc.ir.graph import NO_FAULT
-from graphc.schedule.buffers import Home
-from graphc.schedule.target import Target
 
+from .libcuda import Driver, Library
 from .machine import Machine
 
 
@@ -40,102 +35,40 @@ def h100(units):
     )
 
 
-class _Array:
-    def __init__(self, memory, shape, dtype):
-        self.shape, self.dtype = shape, dtype
-        self.address = memory.allocate(int(np.prod(shape)) * dtype.itemsize)
-        weakref.finalize(self, memory.free, self.address)
-
-
-class EmulatedDevice:
-    name = "opencl"
-    target = Target(widest_attention=WIDEST_ATTENTION)
-
-    def __init__(self, tier, units, forced):
-        self.machine, self.memory, self.hardware = Machine(units), self, h100(units)
-        self.tiers, self.setting = (
-            tiers_for(self.hardware, tier),
-            Setting(self.hardware, dtypes.int32, forced),
-        )
-
-    def upload(self, array):
-        buffer = _Array(self.machine.memory, array.shape, array.dtype)
-        self.machine.memory.write(buffer.address, array)
-        return buffer
-
-    def download(self, buffer):
-        return self.machine.memory.read(buffer.address, buffer.shape, buffer.dtype)
-
-    def build(self, plan):
-        return _Executable(self, plan)
-
-
-class _Executable:
-    compiled = False
-
-    def __init__(self, device, plan):
-        self.device, self.plan = device, plan
-        self.lowerings = {
-            kernel: next(filter(None, (tier.lower(kernel, device.setting) for tier in device.tiers)))
-            for kernel in dict.fromkeys(launch.kernel for launch in plan.launches)
-        }
-
-    def hold(self, buffers):
-        return buffers
-
-    def at(self, sizes, threads):
-        return _Run(self, sizes)
-
-    def source(self, launch):
-        stages = self.lowerings[self.plan.launches[launch].kernel].stages
-        return "\n".join(source_of(stage, self.device.hardware, False).text for stage in stages)
-
-
-class _Run:
-    def __init__(self, executable, sizes):
-        self._device, self._plan, self._sizes = executable.device, executable.plan, sizes
-        self._lowerings = executable.lowerings
-
-    def prepare(self, held):
-        return self.run(held, {}, fetch=False).outputs
-
-    def _bytes(self, count):
-        return _Array(self._device.machine.memory, (count,), dtypes.uint8)
-
-    def run(self, held, fed, fetch, timings=None, pause=None):
-        device, table, sizes = self._device, self._plan.table, self._sizes
-        homes = {
-            Home.RESULT: [
-                _Array(device.machine.memory, sizes.shape(x.shape), x.dtype) for x in table.results
-            ],
-            Home.ARENA: [self._bytes(sizes(nbytes)) for nbytes in table.slots],
-            Home.CHECK: [device.upload(np.array(NO_FAULT)) for _ in self._plan.graph.checks],
-            Home.ARGUMENT: dict(enumerate(held)) | dict(fed),
-        }
-
-        def faults():
-            return [int(device.download(check)) for check in homes[Home.CHECK]]
-
-        for launch in self._plan.launches:
-            if not launch.writes_state or set(faults()) <= {NO_FAULT}:
-                self._launch(launch, [homes[buffer.home][buffer.number] for buffer in launch.buffers])
-        outputs = homes[Home.RESULT][: len(table.outputs)]
-        updates = [homes[buffer.home][buffer.number] for buffer in table.updates]
-        return Outcome(list(map(device.download, outputs)) if fetch else outputs, updates, faults())
-
-    def _launch(self, launch, buffers):
-        dims = tuple(map(self._sizes, launch.sizes))
-        sizes, spaces = launch.kernel.sizes_at(dims), []
-        for stage, groups, arguments in self._lowerings[launch.kernel].calls(sizes):
-            if groups:
-                spaces += [self._bytes(space.nbytes(sizes)) for space in stage.workspaces[len(spaces) :]]
-                addresses = [buffer.address for buffer in buffers + spaces[: len(stage.workspaces)]]
-                self._device.machine.launch(stage, groups, [*addresses, *dims, *arguments])
+def _opened(hardware, driver, tier):
+    with (
+        mock.patch.object(opencl, "cl"),
+        mock.patch.object(opencl, "uuid_of", lambda handle: bytes(16)),
+        mock.patch.object(cuda, "open_library", lambda: Library(driver)),
+        mock.patch.dict(os.environ, GRAPHC_OPENCL_TIER=tier, GRAPHC_OPENCL_LAUNCHER="cuda"),
+    ):
+        return opencl.OpenCLDevice("opencl", None, hardware)
 
 
 @contextmanager
 def emulated(tier="wgmma", units=4, forced=True):
-    """Inside, "opencl" is an emulated H100. If `forced`, the tier takes even work that others do faster."""
-    device, open_named = EmulatedDevice(tier, units, forced), backends._open
-    with mock.patch.object(backends, "_open", lambda name: device if name == "opencl" else open_named(name)):
-        yield device
+    """Inside, "opencl" is an emulated H100. If `forced`, the tier takes even work that others do faster.
+
+    It gives the device, whose `emulated_driver` is the `libcuda.Driver`.
+    """
+    hardware, stages = h100(units), {}
+    source_of, built, open_named = routines.source_of, compiler.built, backends._open
+
+    def noted(stage):
+        stages[source_of(stage).name] = stage
+        return source_of(stage)
+
+    def only_named(context, target, text):
+        """A binary that has its kernels' names and no code."""
+        if target.driver != hardware.driver:
+            return built(context, target, text)
+        entries = (f".entry {name}\n" for name in re.findall(r"^kernel\b.*\s+void (\w+)", text, re.MULTILINE))
+        return SimpleNamespace(binaries=[f".version 8.5\n.target sm_90\n{''.join(entries)}".encode()])
+
+    with mock.patch.object(routines, "source_of", noted), mock.patch.object(compiler, "built", only_named):
+        device = _opened(hardware, driver := Driver(Machine(units), stages), tier)
+        device.emulated_driver, device.forced_tier = driver, tier if forced else None
+        with mock.patch.object(
+            backends, "_open", lambda name: device if name == "opencl" else open_named(name)
+        ):
+            yield device

@@ -123,7 +123,7 @@ class Kernel:
     """Values have the printer's names. `mask0` has the active threads, `mask1` a block's, and so on."""
 
     def __init__(self, function):
-        self.needs_warps = self.has_shared = False
+        self.needs_warps, self.releases_next, self.shared_bytes = False, False, 0
         self._function, self._alignment = function, Alignment(function)
         self._lines, self._depth = ["def run(warp, parameters):"], 0
         self._constants, self._spaces, self._shared = {}, {}, Layout(_FIRST_SHARED_BYTE)
@@ -254,7 +254,7 @@ class Kernel:
             self._spaces[result.number] = f"{name}_space"
             self._line(f"{name}_space, {name} = private_array(warp, {nbytes})")
         else:
-            self._spaces[result.number], self.has_shared = "warp.shared", True
+            self._spaces[result.number], self.shared_bytes = "warp.shared", self.shared_bytes + nbytes
             offset = self._shared.add(nbytes, alignment)
             self._line(f"{name} = np.full((1, warp.width), warp.shared.base + {offset})")
 
@@ -285,6 +285,7 @@ class Kernel:
     def _on_asm(self, *inputs, text, results, updates, touches_memory):
         block = ptx.parsed(text, len(results) + len(updates), len(inputs))
         self.needs_warps |= block.needs_warps
+        self.releases_next |= "griddepcontrol.launch_dependents" in text
         registers = [
             *(f"Register({self._name(value)})" for value in results),
             *(self._name(variable.slot) for variable in updates),

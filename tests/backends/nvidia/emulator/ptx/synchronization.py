@@ -11,12 +11,18 @@ _PATIENCE = 20  # turns that a test of an mbarrier waits before it fails
 
 
 @opcode(
-    "fence membar prefetch prefetchu griddepcontrol nanosleep wgmma.fence cp.async.bulk.prefetch discard",
+    "fence membar prefetch prefetchu nanosleep wgmma.fence cp.async.bulk.prefetch discard",
     ".*",
     threadwise=True,
 )
 def nothing(step):
-    """Memory is sequentially consistent here, has no caches, and launches do not overlap."""
+    """Memory is sequentially consistent here, and has no caches."""
+
+
+@opcode("griddepcontrol", "wait launch_dependents", threadwise=True)
+def await_last_launch(step):
+    while "wait" in step.modifiers and step.warp.launch.is_early:
+        yield "the launch before this one"
 
 
 @opcode("fence.proxy.async", f"global {SHARED}")
