@@ -1,4 +1,4 @@
-"""A pytest plugin that makes "opencl" an emulated H100 in every test: `-p tests.backends.nvidia.everywhere`."""
+"""A plugin that makes "opencl" an emulated H100 in every test: `-p tests.backends.nvidia.everywhere`."""
 
 from tests.backends.nvidia.emulator import emulated
 

@@ -45,18 +45,32 @@ def _opened(hardware, driver, tier):
         return opencl.OpenCLDevice("opencl", None, hardware)
 
 
+class _Stages(dict):
+    """By name. They are noted as they are lowered, since one whose binary is cached is never printed."""
+
+    def __init__(self):
+        self.unnamed = []
+
+    def __missing__(self, name):
+        while name not in self:
+            stage = self.unnamed.pop()
+            self[compiler.source_of(stage).name] = stage
+        return self[name]
+
+
 @contextmanager
 def emulated(tier="wgmma", units=4, forced=True):
     """Inside, "opencl" is an emulated H100. If `forced`, the tier takes even work that others do faster.
 
     It gives the device, whose `emulated_driver` is the `libcuda.Driver`.
     """
-    hardware, stages = h100(units), {}
-    source_of, built, open_named = routines.source_of, compiler.built, backends._open
+    hardware, stages = h100(units), _Stages()
+    lowered, built, open_named = routines._lowered, compiler.built, backends._open
 
-    def noted(stage):
-        stages[source_of(stage).name] = stage
-        return source_of(stage)
+    def noted(*arguments):
+        if lowering := lowered(*arguments):
+            stages.unnamed += lowering.stages
+        return lowering
 
     def only_named(context, target, text):
         """A binary that has its kernels' names and no code."""
@@ -65,7 +79,7 @@ def emulated(tier="wgmma", units=4, forced=True):
         entries = (f".entry {name}\n" for name in re.findall(r"^kernel\b.*\s+void (\w+)", text, re.MULTILINE))
         return SimpleNamespace(binaries=[f".version 8.5\n.target sm_90\n{''.join(entries)}".encode()])
 
-    with mock.patch.object(routines, "source_of", noted), mock.patch.object(compiler, "built", only_named):
+    with mock.patch.object(routines, "_lowered", noted), mock.patch.object(compiler, "built", only_named):
         device = _opened(hardware, driver := Driver(Machine(units), stages), tier)
         device.emulated_driver, device.forced_tier = driver, tier if forced else None
         with mock.patch.object(
