@@ -15,7 +15,6 @@ from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.runtime.remembered import remembered
-from graphc.schedule.channels import with_channels_last
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
@@ -48,10 +47,11 @@ class _Parts(NamedTuple):
 def _parts_of(recipe: Recipe) -> _Parts:
     device, disabled, firings = recipe.device, recipe.disabled, list[Firing]()
     tiled = "tile_attention" not in disabled
-    weights = {*recipe.frozen, *recipe.graph.updated}
+    layouts = device.target.layouts
+    weights = {*recipe.frozen, *(recipe.graph.updated if layouts.packs_updated_weights else ())}
     graph = simplify(recipe.graph, disabled, firings)
     if "prepare_weights" not in disabled:
-        graph = pack_weights(graph, weights, device.target.pack_narrow, narrow=True)
+        graph = pack_weights(graph, weights, layouts.pack_narrow, narrow=True)
     graph = to_primitives(
         graph,
         disabled,
@@ -59,11 +59,11 @@ def _parts_of(recipe: Recipe) -> _Parts:
         device.target.has_float64,
         firings,
     )
-    if "store_channels_last" not in disabled and device.target.panel_bytes:
-        graph = with_channels_last(graph)
+    if "store_channels_last" not in disabled:
+        graph = layouts.for_convolutions(graph)
     preparations: list[Preparation] = []
     if "prepare_weights" not in disabled:
-        graph = pack_weights(graph, weights, device.target.pack)
+        graph = pack_weights(graph, weights, layouts.pack)
         graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
     verify(graph.roots)
     plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)

@@ -18,7 +18,7 @@ ROW_MAJOR = Op("row_major")
 _FEW_CHANNELS = 8
 
 
-def _image_under(patches: Node) -> Node | None:
+def image_under(patches: Node) -> Node | None:
     """The padded image, if these are its windows and they overlap."""
     while isinstance(patches.op, Rearrangement):
         (patches,) = patches.inputs
@@ -29,30 +29,34 @@ def _image_under(patches: Node) -> Node | None:
     return patches if overlap and len(patches.shape) > 2 else None
 
 
-def _is_argument(image: Node) -> bool:
+def is_argument(image: Node) -> bool:
     while image.op is CONCAT:
         image = next((part for part in image.inputs if part.op is not CONSTANT), image.inputs[0])
     return image.op is ARGUMENT
+
+
+def stored_channels_last(patches: Node, image: Node) -> Node:
+    stored = moveaxis(apply(ROW_MAJOR, moveaxis(wrap(image), 1, -1)), -1, 1)
+    return replace([patches], {image: stored.node})[0]
 
 
 @rule(MATMUL)
 def _pad_image_once(node: Node) -> Node | None:
     """With its channels last and its padding stored, each row of a window is one run."""
     patches, weight = node.inputs
-    image = _image_under(patches)
+    image = image_under(patches)
     if image is None or node["inner"] < 2:
         return None
     is_done = image.op is TRANSPOSE and image.inputs[0].op is ROW_MAJOR
-    if is_done or not (at_most(image.shape[1], _FEW_CHANNELS) or _is_argument(image)):
+    if is_done or not (at_most(image.shape[1], _FEW_CHANNELS) or is_argument(image)):
         return None
-    stored = moveaxis(apply(ROW_MAJOR, moveaxis(wrap(image), 1, -1)), -1, 1)
-    return node.with_inputs((replace([patches], {image: stored.node})[0], weight))
+    return node.with_inputs((stored_channels_last(patches, image), weight))
 
 
 @rule(MULTIPLY)
 def _turn_depthwise_filters(node: Node) -> Node | None:
     patches, filters = node.inputs
-    if filters.op is BROADCAST and filters.inputs[0].op is TRANSPOSE and _image_under(patches):
+    if filters.op is BROADCAST and filters.inputs[0].op is TRANSPOSE and image_under(patches):
         return node.with_inputs((patches, filters.with_inputs((ROW_MAJOR(*filters.inputs),))))
     return None
 

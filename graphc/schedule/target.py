@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from graphc.ir import dtypes
+from graphc.ir.graph import Graph
 from graphc.ir.node import Node
-from graphc.schedule.dots import Dots, with_dots
-from graphc.schedule.panels import with_codes, with_panels
 from graphc.tensors.attention import TILED, multiplied_inputs
 
 # Each has a stable name, so that it can be blamed and disabled.
@@ -28,9 +27,26 @@ FUSIONS = {
 
 
 @dataclass(frozen=True)
+class Layouts:
+    """A back end's own ways of laying out weights and images. These leave everything as it is."""
+
+    packs_updated_weights: ClassVar[bool] = False  # once a run
+
+    def pack(self, matmul: Node) -> Node | None:
+        """The matmul, with its right side in the layout that the kernels read fastest."""
+        return None
+
+    def pack_narrow(self, matmul: Node) -> Node | None:
+        """The same, for weights that are multiplied as the narrow numbers that they are."""
+        return None
+
+    def for_convolutions(self, graph: Graph) -> Graph:
+        return graph
+
+
+@dataclass(frozen=True)
 class Target:
-    panel_bytes: int = 0  # the width of a packed weight's panels, in working precision; 0 for no packing
-    dots: tuple[Dots, ...] = ()  # the best first
+    layouts: Layouts = Layouts()
     widest_attention: int = 0  # the largest head width that has a kernel
     has_float64: bool = True
     buffers_for_each_kernel: int = 48
@@ -39,13 +55,3 @@ class Target:
     def has_attention_kernel(self, node: Node) -> bool:
         widths = [source.shape[-1] for source in multiplied_inputs(node)] if node.op in TILED else [0]
         return all(isinstance(width, int) and 0 < width <= self.widest_attention for width in widths)
-
-    def pack(self, matmul: Node) -> Node | None:
-        """The matmul, with its right side in the layout that the kernels read fastest."""
-        width = self.panel_bytes // dtypes.working(matmul.dtype).itemsize
-        return with_panels(matmul, width) if width else None
-
-    def pack_narrow(self, matmul: Node) -> Node | None:
-        """The same, for weights that are multiplied as the narrow numbers that they are."""
-        width = self.panel_bytes // 4
-        return (with_codes(matmul, width) or with_dots(matmul, self.dots, width)) if width else None

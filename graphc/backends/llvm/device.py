@@ -11,6 +11,7 @@ from graphc.backends import open_device
 from graphc.backends.llvm import attention, jit, loops, product
 from graphc.backends.llvm.executable import Executable, Native
 from graphc.backends.llvm.host import Host, this_host
+from graphc.backends.llvm.layouts import PanelLayouts
 from graphc.backends.llvm.template import Lowered, Template
 from graphc.schedule.kernels import Attention, Kernel, Loops, Product, Serial, Sort
 from graphc.schedule.plan import Plan
@@ -43,7 +44,7 @@ class CpuDevice:
     def __init__(self, tiled_for: Host | None = None) -> None:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
-        self.target = Target(self._host.panel_bytes, self._host.dots, widest_attention=1024)
+        self.target = Target(PanelLayouts(self._host.panel_bytes, self._host.dots), widest_attention=1024)
         self.identity = self._host
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -14,6 +14,8 @@ from graphc.backends.opencl.executable import Executable
 from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware, uuid_of
 from graphc.backends.opencl.launcher import Launcher
 from graphc.backends.opencl.memory import DeviceMemory
+from graphc.backends.opencl.nvidia import MMA
+from graphc.backends.opencl.nvidia.layouts import TensorCoreLayouts
 from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.portable import WIDEST_ATTENTION
 from graphc.backends.opencl.routines import RoutineBuilder
@@ -23,7 +25,7 @@ from graphc.backends.opencl.tiers import tiers_for
 from graphc.errors import DeviceError
 from graphc.ir import dtypes
 from graphc.schedule.plan import Plan
-from graphc.schedule.target import Target
+from graphc.schedule.target import Layouts, Target
 from graphc.tensors.storage import Memory
 
 _PROBE = Source("probe", "kernel void probe(global int *out) { *out = 1; }\n")
@@ -46,6 +48,11 @@ def _launcher_for(context: cl.Context, hardware: Hardware) -> Launcher:
     return PlainLauncher(context, hardware)
 
 
+def target_for(hardware: Hardware) -> Target:
+    layouts = TensorCoreLayouts() if MMA.suits(hardware) else Layouts()
+    return Target(layouts, WIDEST_ATTENTION, hardware.has_float64)
+
+
 class OpenCLDevice:
     """Opening one builds a kernel, since some drivers list a device and then fail every build."""
 
@@ -56,7 +63,7 @@ class OpenCLDevice:
                 f"bytes of local memory, but graphc's kernels need {GROUP} and {LOCAL_BYTES:,}"
             )
         self.name, self.hardware = name, hardware
-        self.target = Target(widest_attention=WIDEST_ATTENTION, has_float64=hardware.has_float64)
+        self.target = target_for(hardware)
         context = cl.Context([handle])
         self.context, self.launcher = context, _launcher_for(context, hardware)
         self.compiler = Compiler(context, hardware, self.launcher, Builders(name, builders_for(hardware)))

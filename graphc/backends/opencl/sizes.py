@@ -7,6 +7,7 @@ template's Python. The coarser the questions, the more sizes share their answers
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import TypeAlias
 
 from graphc.symbolic import Dim, Evaluator, Size, substitute
@@ -14,6 +15,11 @@ from graphc.symbolic import Dim, Evaluator, Size, substitute
 # A formula in the run's dims, and what is kept of its value.
 Question: TypeAlias = tuple[Size, Callable[[int], int]]
 _is_positive = (0).__lt__
+
+
+@cache
+def _rounding(bits: int) -> Callable[[int], int]:
+    return lambda size: size + -size % (1 << max(size.bit_length() - bits, 0))
 
 
 class Sizes:
@@ -46,8 +52,10 @@ class Sizes:
     def exceeds(self, size: Size, limit: int) -> bool:
         return bool(self._ask(self.in_run(size) - limit, _is_positive))
 
-    def about(self, size: Size) -> int:
-        """A fixed size itself. Of any other, the power of two that it does not pass."""
+    def about(self, size: Size, bits: int = 1) -> int:
+        """A fixed size itself. Others are rounded up to their leading `bits`: by default, a power of two."""
         if isinstance(size, int):
             return size
+        if bits > 1:
+            return self._ask(self.in_run(size), _rounding(bits))
         return 1 << self._ask(2 * self.in_run(size) - 1, int.bit_length) >> 1

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP, Hardware
@@ -27,6 +27,9 @@ from graphc.locks import cached_property
 from graphc.schedule.kernels import ALWAYS, LOAD, Kernel, Sort, Store
 from graphc.symbolic import Size
 
+# Sizes, and what to do at them. Both are nested tuples of integers, which only their template understands.
+Tuning: TypeAlias = tuple[Any, Any]
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -37,6 +40,7 @@ class Setting:
     is_forced: bool = False  # the user named a tier, which then takes even work that others do faster
     is_replayed: bool = False  # by a launcher that pads grids, and that can overlap steps and form clusters
     is_guarded: bool = False  # the kernel writes state, so it must do nothing after a failed check
+    tuned: tuple[Tuning, ...] = ()
 
     @property
     def overlaps(self) -> bool:
@@ -98,6 +102,7 @@ class Lowering:
 
     stages: Sequence[Stage]
     calls: Callable[[Sizes], Sequence[Call]]
+    options: Callable[[Sizes], Sequence[Tuning]] = lambda sizes: ()  # worth timing, the likeliest first
 
     @staticmethod
     def of_call(call: Call) -> Lowering:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from graphc.backends.opencl.nvidia import attention, product
+from graphc.backends.opencl.nvidia import attention, decoding, product
 from graphc.backends.opencl.nvidia.ampere import Ampere
 from graphc.backends.opencl.nvidia.engine import Engine
 from graphc.backends.opencl.nvidia.hopper import Hopper, for_sm_90a
@@ -13,49 +13,51 @@ from graphc.backends.opencl.portable import PORTABLE
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Lowering, Setting, Tier
 from graphc.schedule.kernels import Attention, Kernel, Product, extent
-from graphc.symbolic import product as product_of
 from graphc.symbolic import variables
 
-# Below these the portable kernels win: a tile would be mostly padding, or splitting float32 operands would
-# take longer than multiplying them.
-_FEWEST_ROWS = 9
-_FEWEST_SPLIT_PRODUCTS = 1 << 29
+_FEW_KEYS = (
+    256  # up to here the decoding kernel serves even many queries, while it has a compute unit for each task
+)
 
 
-def _is_worthwhile(kernel: Product | Attention, setting: Setting, sizes: Sizes) -> bool:
-    counts = {name: extent(axes) for name, axes in kernel.axis_groups.items()}
-    is_empty = any(map(sizes.is_zero, counts.values()))
-    if is_empty or setting.is_forced:
-        return not is_empty
-    sides = [counts[name] for name in (("rows", "columns") if isinstance(kernel, Product) else ("query",))]
-    precision = precision_of(*(node for name, node in kernel.operands.items() if name != "score"))
-    if precision is None or precision.parts == 1:
-        return all(sizes.exceeds(side, _FEWEST_ROWS - 1) for side in sides)
-    products = product_of(count for name, count in counts.items() if name not in ("width", "second_depth"))
-    return all(sizes.exceeds(side, 63) for side in sides) and sizes.exceeds(
-        products, _FEWEST_SPLIT_PRODUCTS - 1
-    )
+def _lower_attention(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering | None:
+    precision = precision_of(kernel.v, *(side for q, k, _ in kernel.pairs for side in (q, k)))
+    tiled = precision and attention.in_tiles(kernel, setting, engine, precision)
+    if precision is None or tiled is None:
+        return None
+    batch, queries, keys = map(extent, (kernel.batch, kernel.query, kernel.key))
+    direct = decoding.Decoding(kernel, setting) if precision.parts == 1 and decoding.suits(kernel) else None
+    few = Lowering(direct.stages, direct.calls) if direct else PORTABLE.lower(kernel, setting)
+    assert few is not None
+
+    def way(sizes: Sizes) -> Lowering:
+        assert precision is not None and tiled is not None and few is not None
+        if sizes.is_zero(batch * queries * keys):
+            is_few = True
+        elif direct:
+            is_small = not (
+                sizes.exceeds(keys, _FEW_KEYS) or sizes.exceeds(direct.tasks, setting.hardware.units)
+            )
+            is_few = is_small or not sizes.exceeds(queries, decoding.QUERIES)
+        elif setting.is_forced or precision.parts == 1:
+            is_few = not (setting.is_forced or sizes.exceeds(queries, product.FEWEST_ROWS - 1))
+        else:
+            products = batch * queries * keys * extent(kernel.depth)
+            is_few = not (
+                sizes.exceeds(queries, product.FEWEST_SPLIT_ROWS - 1)
+                and sizes.exceeds(products, product.FEWEST_SPLIT_PRODUCTS - 1)
+            )
+        return few if is_few else tiled
+
+    if not variables(batch, queries, keys):
+        return None if way(Sizes()) is few and not direct else way(Sizes())
+    return Lowering([*tiled.stages, *few.stages], lambda sizes: way(sizes).calls(sizes))
 
 
 def _lower(engine: type[Engine], kernel: Kernel, setting: Setting) -> Lowering | None:
-    if not isinstance(kernel, Product | Attention):
-        return None
-    is_static = not variables(*map(extent, kernel.axis_groups.values()))
-    if is_static and not _is_worthwhile(kernel, setting, Sizes()):
-        return None
-    tuned = (
-        product.lower(kernel, setting, engine)
-        if isinstance(kernel, Product)
-        else attention.lower(kernel, setting, engine)
-    )
-    if tuned is None or is_static:
-        return tuned
-    plain = PORTABLE.lower(kernel, setting)
-    assert plain is not None
-    return Lowering(
-        [*tuned.stages, *plain.stages],
-        lambda sizes: (tuned if _is_worthwhile(kernel, setting, sizes) else plain).calls(sizes),
-    )
+    if isinstance(kernel, Product):
+        return product.lower(kernel, setting, engine)
+    return _lower_attention(kernel, setting, engine) if isinstance(kernel, Attention) else None
 
 
 WGMMA = Tier("wgmma", lambda hardware: hardware.capability == (9, 0), partial(_lower, Hopper), for_sm_90a)

@@ -6,8 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from graphc.backends.opencl.nvidia import ptx
-from graphc.backends.opencl.nvidia.engine import PANEL, STEP, Box, Engine, PanelCopy, Sums, Tile, swizzled
-from graphc.backends.opencl.nvidia.operands import CHUNK, Matrix
+from graphc.backends.opencl.nvidia.engine import (
+    PANEL,
+    STEP,
+    Engine,
+    Matrices,
+    PanelCopy,
+    Sums,
+    Tile,
+    swizzled,
+)
+from graphc.backends.opencl.nvidia.runs import CHUNK
 from graphc.codegen.loop_ir import Value
 from graphc.ir import dtypes
 
@@ -16,12 +25,15 @@ _CHUNKS = PANEL // CHUNK
 
 class Ampere(Engine):
     local_bytes = 99 << 10  # what the smallest of these chips gives one work-group
-    arrivals = ptx.WARP_GROUP
     is_asynchronous = False
     barrier_wait = "test_wait"
 
+    @property
+    def arrivals(self) -> int:
+        return ptx.WARP_GROUP
+
     @contextmanager
-    def copying(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> Iterator[None]:
+    def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
         self._matrices = matrices
         with self.k.when(self.group < 0):
             yield
@@ -29,7 +41,9 @@ class Ampere(Engine):
             self.k.statement("leave")
 
     def _copy_panel(self, number: int, coordinates: Sequence[Value], address: Value) -> None:
-        k, (matrix, box), chunk = self.k, self._matrices[number], self.k.item % _CHUNKS
+        described = self._matrices[number]
+        assert described is not None
+        k, (matrix, box), chunk = self.k, described, self.k.item % _CHUNKS
         element = coordinates[0] + chunk * CHUNK
         nbytes = k.minimum(matrix.extents[0] - element, CHUNK) * 2
         with k.unrolled(0, box.lines, ptx.WARP_GROUP // _CHUNKS, times=2) as first:
@@ -48,7 +62,7 @@ class Ampere(Engine):
     def copy(self, panels: Sequence[PanelCopy], nbytes: int, barrier: Value) -> None:
         for panel in panels:
             self._copy_panel(*panel)
-        ptx.order(self.k, "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
+        self.arrive_after_own_copies(barrier)
 
     def _fragments(self, tile: Tile, side: Value, term: Value) -> Value:
         """Four 8 x 8 blocks. Each 8 threads name one block's corner, as a row or column and a term."""
@@ -64,7 +78,7 @@ class Ampere(Engine):
         ]
 
     def multiply(self, sums: Sums, left: Tile | Value, right: Tile, step: int, fresh: bool) -> None:
-        k, name = self.k, ptx.TYPE_NAMES[self.dtype]
+        k = self.k
         odd, late = self.lane // 8 % 2 * 8, self.lane // 16 * 8
         if isinstance(left, Tile):
             left = self._fragments(left, self.warp % 4 * 16 + odd, step * STEP + late)
@@ -73,5 +87,4 @@ class Ampere(Engine):
             for at, total in enumerate(sums[first : first + 2]):
                 if fresh:
                     total.set(0)
-                text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {{$0}},{{$1}},{{$2}},{{$0}};"
-                k.asm(text, left, k.part(both, 2 * at, 2), updates=[total])
+                ptx.multiply_fragments(k, self.dtype, total, left, k.part(both, 2 * at, 2))

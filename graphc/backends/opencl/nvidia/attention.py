@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphc.backends.opencl.nvidia import epilogue, ptx
 from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine, Sums, Tile, new_sums
 from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
-from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
+from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
 from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
@@ -117,7 +117,7 @@ class _Attention:
         self.query_ring = Ring(engine, 1, layout.nbytes(layout.of_queries), engine.groups)
         # Keys and values share a ring, in the order of their use: k0, k1, v0, k2, v1 and so on.
         self.ring = Ring(engine, layout.slots, layout.slot_bytes, engine.groups)
-        self.k.barrier()
+        engine.meet()
         matrices = [
             operand.matrix(self.scope, space) for operand, space in zip(layout.operands, template.workspaces)
         ]
@@ -129,7 +129,8 @@ class _Attention:
         turns = Turns(engine, engine.is_asynchronous)
         with self._tasks() as (task, visit, position):
             first_query = task.first_query + engine.group * BAND
-            scores = Scores(engine, kernel, task.scope, first_query, task.end_query)
+            own_query = first_query + engine.warp % 4 * 16 + engine.lane // 4
+            scores = Scores(self.k, kernel, task.scope, first_query, own_query, task.end_query)
             softmax = (
                 None
                 if kernel.is_gradient
@@ -335,13 +336,10 @@ def _split_of(kernel: Attention, layout: _Layout, units: int, sizes: Sizes) -> t
     return rounds * units, Split(parts, first_batch * queries + block * layout.queries)
 
 
-def lower(kernel: Attention, setting: Setting, engine: type[Engine]) -> Lowering | None:
-    precision = precision_of(kernel.v, *(side for q, k, _ in kernel.pairs for side in (q, k)))
-    if (
-        not precision
-        or len(kernel.batch) > MOST_BATCH_AXES
-        or _panels(kernel.width) > _WIDEST[precision.parts]
-    ):
+def in_tiles(
+    kernel: Attention, setting: Setting, engine: type[Engine], precision: Precision
+) -> Lowering | None:
+    if len(kernel.batch) > MOST_BATCH_AXES or _panels(kernel.width) > _WIDEST[precision.parts]:
         return None
     layout, units = _Layout(kernel, engine, precision), setting.hardware.units
     if layout.slots < 2 + engine.is_asynchronous:  # groups that take turns are a tile apart

@@ -42,6 +42,7 @@ class Box(NamedTuple):
     panels: int
     parts: int
     terms_are_lines: bool  # the sum runs across the lines, not along them
+    sharers: int = 1  # work-groups of a cluster, which each copy some of its lines to all
 
     @property
     def panel_bytes(self) -> int:
@@ -50,6 +51,10 @@ class Box(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.parts * self.panels * self.panel_bytes
+
+
+# For each of a kernel's operands; None for one that threads gather.
+Matrices: TypeAlias = "Sequence[tuple[Matrix, Box] | None]"
 
 
 class Tile(NamedTuple):
@@ -77,18 +82,36 @@ class Engine:
     """A work-group is one warp group that copies, and then some that multiply."""
 
     local_bytes: ClassVar[int]
-    arrivals: ClassVar[int]  # that complete a copy's barrier
     is_asynchronous: ClassVar[bool]  # products run on while their warps do other work
     barrier_wait: ClassVar[str]
 
-    def __init__(self, k: GroupBuilder, dtype: DType, groups: int) -> None:
-        self.k, self.dtype, self.groups = k, dtype, groups
+    def __init__(
+        self, k: GroupBuilder, dtype: DType, groups: int, cluster: int = 1, gathers: bool = False
+    ) -> None:
+        """If it `gathers`, all the copiers' threads also make copies of their own."""
+        self.k, self.dtype, self.groups, self.cluster, self.gathers = k, dtype, groups, cluster, gathers
+        self.rank = k.group % cluster
         self.lane = k.item % ptx.WARP
         self.warp = ptx.uniform(k, k.item // ptx.WARP)
         self.group = self.warp // 4 - 1  # among those that multiply
 
+    @property
+    def arrivals(self) -> int:
+        """That complete a copy's barrier."""
+        raise NotImplementedError
+
+    def meet(self) -> None:
+        """Once the barriers are set up, wait for all who will use them."""
+        self.k.barrier()
+
+    def arrive_after_own_copies(self, barrier: Value) -> None:
+        ptx.order(self.k, "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
+
+    def prefetch(self, panels: Sequence[PanelCopy]) -> None:
+        """Start these on their way to the L2 cache."""
+
     @contextmanager
-    def copying(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> Iterator[None]:
+    def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
         """The code inside is the copiers', who then leave. The code after it is the others'."""
         raise NotImplementedError
         yield

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from graphc.backends.opencl.nvidia import ptx
-from graphc.backends.opencl.nvidia.engine import LINE_BYTES, PANEL, STEP, Box, Engine, PanelCopy, Sums, Tile
+from graphc.backends.opencl.nvidia.engine import (
+    LINE_BYTES,
+    PANEL,
+    STEP,
+    Box,
+    Engine,
+    Matrices,
+    PanelCopy,
+    Sums,
+    Tile,
+)
 from graphc.backends.opencl.nvidia.operands import Matrix
 from graphc.backends.opencl.nvidia.pipeline import local_bytes
 from graphc.codegen.loop_ir import Value
@@ -19,6 +29,8 @@ MAP_BYTES = 128
 _HIDDEN = "//sm_90a "
 # For each thread that copies and each that multiplies, by the number of warp groups that multiply.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
+_REGISTERS_TO_GATHER = 72, 216
+_DIRECTIVE = "//directive "  # for the head of its function, which OpenCL C cannot reach
 
 
 def for_sm_90a(ptx_text: bytes) -> bytes:
@@ -28,15 +40,30 @@ def for_sm_90a(ptx_text: bytes) -> bytes:
         # Before that, `tensormap.replace` took strides in units of 16 bytes.
         raise DeviceError("it needs PTX 8.5, which drivers have from CUDA 12.5 on")
     text = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx_text.replace(_HIDDEN.encode(), b""))
-    # Registers can be handed between warp groups only if the assembler knows how many the kernel starts with.
-    return re.sub(rb"\.reqntid (384|512),", rb".minnctapersm 1\n\g<0>", text)
+    head, *functions = text.split(b".reqntid")
+    for function in functions:
+        directives = re.findall(_DIRECTIVE.encode() + rb"(.*\n)", function)
+        head += b"".join([*directives, b".reqntid", function])
+    return head
 
 
 class Hopper(Engine):
     local_bytes = 227 << 10
-    arrivals = 1
     is_asynchronous = True
     barrier_wait = "try_wait"
+
+    @property
+    def arrivals(self) -> int:
+        return 1 + ptx.WARP_GROUP * self.gathers
+
+    def meet(self) -> None:
+        # Registers can be handed between warp groups only if the assembler knows how many they start with.
+        self.k.asm(f"{_DIRECTIVE}.minnctapersm {2 if self.groups == 1 else 1}")
+        if self.cluster == 1:
+            return self.k.barrier()
+        self.k.asm(f"{_DIRECTIVE}.explicitcluster .reqnctapercluster {self.cluster}")
+        meeting = "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"
+        return ptx.order(self.k, f"fence.mbarrier_init.release.cluster; {meeting}")
 
     def _describe(self, matrix: Matrix, box: Box, draft: Value) -> None:
         """Fill in a tensor map. Its layout is private, but each field has an instruction that sets it."""
@@ -54,7 +81,9 @@ class Hopper(Engine):
 
         replace("global_address", matrix.address)
         replace("rank", len(matrix.extents) - 1)
-        for axis, (extent, length) in enumerate(zip(matrix.extents, (PANEL, box.lines, 1, 1, 1))):
+        for axis, (extent, length) in enumerate(
+            zip(matrix.extents, (PANEL, box.lines // box.sharers, 1, 1, 1))
+        ):
             replace("box_dim", ptx.word(k, length), axis)
             replace("global_dim", ptx.word(k, extent), axis)
             replace("element_stride", ptx.word(k, 1), axis)
@@ -64,12 +93,10 @@ class Hopper(Engine):
         for field, code in (("elemtype", 1), ("interleave_layout", 0), ("swizzle_mode", 3), ("fill_mode", 0)):
             replace(field, code)
 
-    def _make_maps(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> None:
+    def _make_maps(self, all_matrices: Matrices, scratch: Value) -> None:
         """OpenCL hides addresses from the host, so each work-group makes its own maps, with one warp."""
-        k = self.k
-        drafts = local_bytes(k, MAP_BYTES * len(matrices), MAP_BYTES)
-        first = k.address(scratch) + k.convert(k.group * (MAP_BYTES * len(matrices)), dtypes.uint64)
-        self._maps = [first + MAP_BYTES * at for at in range(len(matrices))]
+        k, matrices = self.k, list(filter(None, all_matrices))
+        drafts = local_bytes(k, MAP_BYTES * len(all_matrices), MAP_BYTES)
         for at in range(len(matrices)):
             ptx.store_local(k, drafts + MAP_BYTES * at + self.lane * 4, [ptx.word(k, 0)])
         ptx.sync_warp(k)
@@ -78,14 +105,14 @@ class Hopper(Engine):
                 self._describe(matrix, box, drafts + MAP_BYTES * at)
         ptx.sync_warp(k)
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
-        for at, address in enumerate(self._maps):
+        for at, address in enumerate(self._maps.values()):
             k.asm(
                 f"{_HIDDEN}{publish} [$0],[$1],128;",
                 address,
                 ptx.word(k, drafts + MAP_BYTES * at),
                 touches_memory=True,
             )
-        for address in self._maps:
+        for address in self._maps.values():
             k.asm(
                 f"{_HIDDEN}fence.proxy.tensormap::generic.acquire.gpu [$0],128;", address, touches_memory=True
             )
@@ -93,25 +120,59 @@ class Hopper(Engine):
         ptx.sync_warp(k)
 
     @contextmanager
-    def copying(self, matrices: Sequence[tuple[Matrix, Box]], scratch: Value) -> Iterator[None]:
-        k, (few, many) = self.k, _REGISTERS[self.groups]
+    def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
+        k, registers = self.k, _REGISTERS_TO_GATHER if self.gathers else _REGISTERS.get(self.groups)
+        hands_over = registers is not None and self.groups > 1
+        first = k.address(scratch) + k.convert(k.group * (MAP_BYTES * len(matrices)), dtypes.uint64)
+        self._maps = {at: first + MAP_BYTES * at for at, matrix in enumerate(matrices) if matrix}
+        self._sharers = [matrix[1].sharers if matrix else 1 for matrix in matrices]
         with k.when(self.group < 0):
-            ptx.order(k, f"{_HIDDEN}setmaxnreg.dec.sync.aligned.u32 {few};")
+            if registers and hands_over:
+                ptx.order(k, f"{_HIDDEN}setmaxnreg.dec.sync.aligned.u32 {registers[0]};")
             with k.when(self.warp.equals(0)):
                 self._make_maps(matrices, scratch)
-                with k.when(self.lane.equals(0)):
-                    yield
+            with k.when(k.constant(True, dtypes.bool_) if self.gathers else k.item.equals(0)):
+                yield
+            if self.gathers:
+                ptx.order(k, "cp.async.wait_all;")
             k.statement("leave")
-        ptx.order(k, f"{_HIDDEN}setmaxnreg.inc.sync.aligned.u32 {many};")
+        if registers and hands_over:
+            ptx.order(k, f"{_HIDDEN}setmaxnreg.inc.sync.aligned.u32 {registers[1]};")
+
+    def _alone(self) -> AbstractContextManager[None]:
+        """For the one thread that gives the accelerator its orders."""
+        return self.k.when(self.k.item.equals(0)) if self.gathers else nullcontext()
+
+    def _place(self, panel: PanelCopy) -> Value:
+        return self.k.joined([ptx.word(self.k, coordinate) for coordinate in panel.coordinates])
+
+    def prefetch(self, panels: Sequence[PanelCopy]) -> None:
+        with self._alone():
+            for panel in panels:
+                text = f"cp.async.bulk.prefetch.tensor.{len(panel.coordinates)}d.L2.global [$0,{{$1}}];"
+                self.k.asm(text, self._maps[panel.matrix], self._place(panel), touches_memory=True)
 
     def copy(self, panels: Sequence[PanelCopy], nbytes: int, barrier: Value) -> None:
         k = self.k
-        ptx.order(k, f"mbarrier.arrive.expect_tx.shared::cta.b64 _,[$0],{nbytes};", barrier)
-        for matrix, coordinates, address in panels:
-            text = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global"
-            place = k.joined([ptx.word(k, coordinate) for coordinate in coordinates])
-            inputs = ptx.word(k, address), self._maps[matrix], place, ptx.word(k, barrier)
-            k.asm(text + ".mbarrier::complete_tx::bytes [$0],[$1,{$2}],[$3];", *inputs, touches_memory=True)
+        if self.gathers:
+            self.arrive_after_own_copies(barrier)
+        with self._alone():
+            ptx.order(k, f"mbarrier.arrive.expect_tx.shared::cta.b64 _,[$0],{nbytes};", barrier)
+            for panel in panels:
+                text = f"cp.async.bulk.tensor.{len(panel.coordinates)}d.shared::cluster.global"
+                text += ".mbarrier::complete_tx::bytes"
+                inputs = [
+                    ptx.word(k, panel.address),
+                    self._maps[panel.matrix],
+                    self._place(panel),
+                    ptx.word(k, barrier),
+                ]
+                if (sharers := self._sharers[panel.matrix]) > 1:
+                    inputs.append(k.constant(2**sharers - 1, dtypes.uint16))
+                    text = f"{_HIDDEN}{text}.multicast::cluster [$0],[$1,{{$2}}],[$3],$4;"
+                else:
+                    text += " [$0],[$1,{$2}],[$3];"
+                k.asm(text, *inputs, touches_memory=True)
 
     def _descriptor(self, tile: Tile, step: int) -> Value:
         """Address and strides are in units of 16 bytes: between panels, and between groups of 8 lines."""

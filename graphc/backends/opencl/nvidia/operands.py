@@ -1,6 +1,7 @@
 """Operands as tensor cores need them: 16-bit matrices whose lines are contiguous and start on 16 bytes.
 
-An operand that already lies so in memory is read where it is. Any other is first worked out into a workspace.
+An operand that already lies so in memory is read where it is, and a product gathers one that lies in runs of
+16 bytes. Any other is first worked out into a workspace.
 A float32 operand is written there as three bfloat16 parts, which add up to it exactly.
 """
 
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.nvidia.runs import CHUNK, depends_on, load_of_runs, worked_out
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
@@ -20,12 +22,10 @@ from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CAST
-from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent, formula_of
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent
 from graphc.symbolic import Size, ceil_div, linear_in, nonnegative, product, round_up, variables
 
-CHUNK = 8  # elements in 16 bytes
 MOST_BATCH_AXES = 3  # a tensor map has five
 
 
@@ -86,16 +86,29 @@ class Operand:
     lines: Axes
     elements: Axes
     alignment: int  # in elements: what its lines must start on, to be read where they are
+    may_gather: bool = False
 
     @staticmethod
     def of(
-        value: Node, precision: Precision, batch: Axes, lines: Axes, elements: Axes, alignment: int = CHUNK
+        value: Node,
+        precision: Precision,
+        batch: Axes,
+        lines: Axes,
+        elements: Axes,
+        alignment: int = CHUNK,
+        may_gather: bool = False,
     ) -> Operand:
-        used = variables(*map(formula_of, walk([value])))
+        own_batch = tuple(axis for axis in batch if depends_on(value, axis))
         stored = value.inputs[0] if precision.parts == 1 else value
-        return Operand(
-            stored, precision.parts, tuple(axis for axis in batch if axis in used), lines, elements, alignment
-        )
+        return Operand(stored, precision.parts, own_batch, lines, elements, alignment, may_gather)
+
+    @cached_property
+    def gathered(self) -> Node | None:
+        """The load, if this is no matrix in memory, but threads can copy it in runs of 16 bytes."""
+        if not self.may_gather or self.parts > 1 or self._placement is not None:
+            return None
+        load = load_of_runs(self.value, self.elements)
+        return load if load and len(load.inputs) == 1 else None
 
     @cached_property
     def _placement(self) -> list[Size] | None:
@@ -123,10 +136,14 @@ class Operand:
 
     @property
     def may_be_staged(self) -> bool:
-        return self._placement is None or any(size % self.alignment != 0 for size in self._placement)
+        if self._placement is None:
+            return not self.gathered
+        return any(size % self.alignment != 0 for size in self._placement)
 
     def staged_chunks(self, sizes: Sizes) -> Size:
         """How much of each part must be worked out at these sizes."""
+        if not self.may_be_staged:
+            return 0
         if self._placement is not None and all(
             sizes.is_zero(size % self.alignment) for size in self._placement
         ):
@@ -172,23 +189,6 @@ class Operand:
             place[1:],
         )
 
-    def _chunk(self, line: Scope, first: Value) -> Value:
-        k, last, length = line.k, self.elements[-1], line.size(extent(self.elements))
-        assert isinstance(k, GroupBuilder)
-        if last.extent % CHUNK == 0:
-            start = line.at_offset(self.elements, first)
-            return start.along(last, k.multiple_of(start.bound[last], CHUNK), CHUNK).spread(self.value)
-        if len(self.elements) == 1:
-            return line.along(last, first, CHUNK, k.ramp(CHUNK, k.index_dtype) < length - first).spread(
-                self.value
-            )
-        return k.joined(
-            [
-                line.at_offset(self.elements, k.minimum(first + at, length - 1)).value(self.value)
-                for at in range(CHUNK)
-            ]
-        )
-
     def stage(self, number: int, template: Template) -> None:
         """Work it out into the workspace with this number: 16 bytes of each part for each work-item."""
         k, scope, workspace = template.k, template.scope, template.workspaces[number]
@@ -199,7 +199,9 @@ class Operand:
             first < scope.size(extent(self.elements))
         )
         with k.when(is_real):
-            chunk = self._chunk(scope.at_offset(self.batch + self.lines, row), first)
+            chunk = worked_out(
+                scope.at_offset(self.batch + self.lines, row), self.value, self.elements, first
+            )
             for part, bits in enumerate(_split(k, chunk) if self.parts > 1 else [chunk]):
                 line = (row // lines * self.parts + part) * lines + row % lines
                 k.store(workspace, k.multiple_of(line * length + first, CHUNK), bits)

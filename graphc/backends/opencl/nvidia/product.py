@@ -1,203 +1,215 @@
-"""Matrix products on tensor cores. A work-group stays for the whole launch, and takes tile after tile."""
+"""Matrix products on tensor cores: which kernels are built for one, and which of them runs at given sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain, islice
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 
-from graphc.backends.opencl.nvidia import epilogue, ptx
-from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine, Sums, Tile, new_sums
+from graphc.backends.opencl.nvidia import epilogue, gemv, ptx, tiling
+from graphc.backends.opencl.nvidia.engine import PANEL, Engine
+from graphc.backends.opencl.nvidia.gemm import Gemm
 from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
-from graphc.backends.opencl.nvidia.operands import (
-    CHUNK,
-    MOST_BATCH_AXES,
-    Operand,
-    Precision,
-    Staging,
-    precision_of,
-)
-from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
+from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
+from graphc.backends.opencl.nvidia.runs import CHUNK
+from graphc.backends.opencl.nvidia.tiling import Choice, Problem, Tiling
+from graphc.backends.opencl.portable import PORTABLE
+from graphc.backends.opencl.portable.split_sums import SplitSums
 from graphc.backends.opencl.sizes import Sizes
-from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
-from graphc.codegen.loop_ir import Value
-from graphc.codegen.scope import Scope
+from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Workspace
 from graphc.ir import dtypes
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Product, extent, loads_in
-from graphc.symbolic import at_most, ceil_div, linear_in
+from graphc.symbolic import Size, at_most, ceil_div, linear_in, product, variables
 
-_GROUPS = 2
 # Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
-_HALF_LINE, _FEW_READS = 32, 3
-_TILES_DOWN = 8  # tiles go down this far before they move across, so that those in flight share operands
-_SPARE_REGISTERS = 40  # beside the sums of a warp group that has a tile to itself
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    take_turns: bool  # each warp group has tiles of its own; otherwise they share each tile's rows
-
-
-def tiling_for(engine: type[Engine], precision: Precision) -> Tiling:
-    if precision.parts > 1:
-        return Tiling(128, 128 if engine.is_asynchronous else 64, take_turns=False)
-    return Tiling(128, 128, take_turns=engine.is_asynchronous)
+_HALF_LINE, _FEW_READS = 32, 3 * 128
+# Below these the portable kernels win: a tile would be mostly padding, or splitting float32 operands would
+# take longer than multiplying them.
+FEWEST_ROWS, FEWEST_SPLIT_ROWS, FEWEST_SPLIT_PRODUCTS = 9, 64, 1 << 29
+_FEW_PRODUCTS = 1 << 26  # up to here a GEMV serves even many rows, since it starts sooner
+_SIZE_BITS = 4  # the cost model sees this many of a size's leading bits
 
 
 def _runs_along(value: Node, axes: Axes) -> int:
     return sum(linear_in(load["offset"], axes[-1]) == 1 for load in loads_in([value]))
 
 
-def _side(kernel: Product, value: Node, own: Axes, length: int, precision: Precision) -> tuple[Operand, Box]:
+def _operand(kernel: Product, value: Node, own: Axes, precision: Precision) -> Operand:
     """Tensor cores read a 16-bit tile either way round, so its lines follow the operand's memory."""
     is_across = _runs_along(value, own) > _runs_along(value, kernel.inner)
-    box = (
-        Box(PANEL, length // PANEL, precision.parts, True)
-        if is_across
-        else Box(length, 1, precision.parts, False)
-    )
     lines, elements = (kernel.inner, own) if is_across else (own, kernel.inner)
     other = kernel.columns if own is kernel.rows else kernel.rows
-    is_reread = not at_most(extent(other), _FEW_READS * length) and not at_most(extent(elements), PANEL)
-    return Operand.of(
-        value, precision, kernel.batch, lines, elements, _HALF_LINE if is_reread else CHUNK
-    ), box
+    is_reread = not at_most(extent(other), _FEW_READS) and not at_most(extent(elements), PANEL)
+    alignment = _HALF_LINE if is_reread else CHUNK
+    return Operand.of(value, precision, kernel.batch, lines, elements, alignment, may_gather=True)
+
+
+def _work_on_results(kernel: Product) -> float:
+    """Relative to only storing them."""
+    nodes = walk([store.value for store in kernel.stores])
+    loads = [load for load in loads_in(nodes) if not variables(load["offset"]).isdisjoint(kernel.rows)]
+    arithmetic = sum(node.op.cost for node in nodes if isinstance(node.op, Elementwise))
+    return len(kernel.stores) + len(loads) / 2 + arithmetic / 12
+
+
+def _fixed_factor(size: Size) -> int:
+    return size if isinstance(size, int) else math.gcd(*(factor for _, factor in size.terms))
+
+
+class _Tiled:
+    def __init__(self, kernel: Product, setting: Setting, engine: type[Engine], precision: Precision) -> None:
+        assert kernel.right is not None
+        self._units, self._work = setting.hardware.units, _work_on_results(kernel)
+        self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
+        self.operands = [
+            _operand(kernel, kernel.left, kernel.rows, precision),
+            _operand(kernel, kernel.right, kernel.columns, precision),
+        ]
+        if precision.parts > 1 or not engine.is_asynchronous:
+            self._candidates = [
+                Tiling(128, 64 if precision.parts > 1 and not engine.is_asynchronous else 128)
+            ]
+        else:
+            can_pair = setting.is_replayed and not self.operands[1].gathered and self._units > 1
+            self._candidates = [x for x in tiling.HOPPER_TILINGS if x.cluster == 1 or can_pair]
+        self._tuned = {
+            Problem(*problem): Choice(Tiling(*shape), parts) for problem, (shape, parts) in setting.tuned
+        }
+        fixed = [size if isinstance(size, int) else None for size in self._extents]
+        problems = tiling.samples(fixed, list(map(_fixed_factor, self._extents)))
+        self._tilings = tiling.worth_building(self._candidates, problems, self._units, self._work)
+        expected = [tiling.best(self._tilings, problem, self._units, self._work) for problem in problems]
+        expected += self._tuned.values()
+        self._splitting = {shape for shape, parts in expected if parts > 1}
+        self._choose = lru_cache(maxsize=256)(self._best)
+
+        self._split = SplitSums(kernel, lambda sizes: self._choose(self.problem(sizes)).parts)
+        maps = Workspace(dtypes.uint8, 2 * self._units * len(self.operands) * MAP_BYTES, is_private=True)
+        self._staging = Staging(kernel, setting, self.operands, maps, self._split.workspace)
+        self._gemms = {
+            shape: Stage(
+                kernel,
+                setting,
+                partial(
+                    Gemm,
+                    kernel,
+                    engine,
+                    precision,
+                    self.operands,
+                    shape,
+                    self._split if shape in self._splitting else None,
+                ),
+                ptx.WARP_GROUP * (shape.groups + 1),
+                self._staging.workspaces,
+                shape.cluster,
+                starts_early=True,
+            )
+            for shape in (*self._tilings, *(choice.tiling for choice in self._tuned.values()))
+        }
+        self._joining = self._split.joining(setting, self._staging.workspaces)
+        self.stages = [*self._staging.stages, *self._gemms.values()]
+        if self._splitting or not at_most(1, self._extents[2]):
+            self.stages.append(self._joining)
+
+    def problem(self, sizes: Sizes) -> Problem:
+        return Problem(*(sizes.about(size, _SIZE_BITS) for size in self._extents))
+
+    def options(self, sizes: Sizes) -> list[tuple[Problem, Choice]]:
+        """What `graphc tune` may try, the likeliest first."""
+        problem = self.problem(sizes)
+        cost = partial(tiling.cycles, problem=problem, units=self._units, work=self._work)
+        return [
+            (problem, choice)
+            for choice in sorted(tiling.choices(self._candidates, problem, self._units), key=cost)
+        ]
+
+    def _best(self, problem: Problem) -> Choice:
+        built = (
+            x
+            for x in tiling.choices(self._tilings, problem, self._units)
+            if x.parts == 1 or x.tiling in self._splitting
+        )
+        return self._tuned.get(problem) or min(
+            built, key=lambda x: tiling.cycles(x, problem, self._units, self._work)
+        )
+
+    def calls(self, sizes: Sizes) -> list[Call]:
+        if sizes.is_zero(self._extents[2]):
+            return [self._split.join(self._joining, 0)]
+        problem = self.problem(sizes)
+        shape, parts = self._choose(problem)
+        most = self._units * shape.residents // shape.cluster * shape.cluster
+        steps = ceil_div(ceil_div(self._extents[2], PANEL), parts)
+        gemm = self._gemms[shape].over(min(most, problem.tiles(shape) * parts), parts, steps)
+        return [*self._staging.calls(sizes), gemm, *[self._split.join(self._joining, parts)] * (parts > 1)]
+
+
+def _transposed(kernel: Product) -> Product:
+    assert kernel.right is not None
+    return replace(kernel, rows=kernel.columns, columns=kernel.rows, left=kernel.right, right=kernel.left)
 
 
 class _Product:
-    def __init__(
-        self,
-        template: Template,
-        kernel: Product,
-        engine: Engine,
-        precision: Precision,
-        sides: list[tuple[Operand, Box]],
-    ) -> None:
-        self.k, self.scope, self.kernel = template.k, template.scope, kernel
-        self.engine, self.precision, self.sides = engine, precision, sides
-        self.tiling = tiling_for(type(engine), precision)
-        self.work_groups = template.groups
-        self.down, self.across, self.steps = (
-            self.k.ceil_div(self.scope.size(extent(axes)), length)
-            for axes, length in (
-                (kernel.rows, self.tiling.rows),
-                (kernel.columns, self.tiling.columns),
-                (kernel.inner, PANEL),
-            )
+    """The sizes choose among a GEMV, tiles, and the portable kernels."""
+
+    def __init__(self, kernel: Product, setting: Setting, engine: type[Engine], precision: Precision) -> None:
+        self._setting, self._precision, self._tiled = (
+            setting,
+            precision,
+            _Tiled(kernel, setting, engine, precision),
         )
-        self.sharers = 1 if self.tiling.take_turns else _GROUPS
-        slot_bytes = sum(box.nbytes for _, box in sides)
-        slots = (engine.local_bytes - BOOKKEEPING_BYTES - _GROUPS * epilogue.GROUP_BYTES) // slot_bytes
-        self.ring = Ring(engine, slots, slot_bytes, self.sharers)
-        self.k.barrier()
-        matrices = [
-            (operand.matrix(self.scope, space), box)
-            for (operand, box), space in zip(sides, template.workspaces)
-        ]
-        with engine.copying(matrices, template.workspaces[-1]):
-            self._copy()
-        self._multiply()
-
-    @contextmanager
-    def _tiles(self, first: Value | int, stride: int) -> Iterator[tuple[Scope, Value, Value, Value]]:
-        """The work-group's tiles: each one's scope, first position in the ring, row and column."""
-        k, each_batch = self.k, self.down * self.across
-        count = k.ceil_div(
-            self.scope.size(extent(self.kernel.batch)) * each_batch - k.group, self.work_groups
+        self._sides = extent(kernel.rows), extent(kernel.columns)
+        self._products = product(map(extent, kernel.axis_groups.values()))
+        self._results = extent(kernel.batch + kernel.rows + kernel.columns)
+        thin = _transposed(kernel) if at_most(self._sides[1], gemv.SIDE) else kernel
+        self._thin_side, self._gemv = extent(thin.rows), None
+        # With few columns too, a GEMV or tiles would leave most of the device idle.
+        is_wide = precision.parts == 1 and at_most(PANEL, extent(thin.columns))
+        is_always_large = (
+            _fixed_factor(self._thin_side) > gemv.SIDE and _fixed_factor(self._products) > _FEW_PRODUCTS
         )
-        with k.unrolled(first, count, stride, times=1) as visit:
-            number = visit * self.work_groups + k.group
-            top = number % each_batch // (_TILES_DOWN * self.across) * _TILES_DOWN
-            within, height = number % each_batch - top * self.across, k.minimum(_TILES_DOWN, self.down - top)
-            scope = self.scope.at_offset(self.kernel.batch, number // each_batch)
-            yield (
-                scope,
-                visit * self.steps,
-                (top + within % height) * self.tiling.rows,
-                within // height * self.tiling.columns,
-            )
-
-    def _copy(self) -> None:
-        with self._tiles(0, 1) as (scope, position, *corner), self.k.unrolled(0, self.steps, times=1) as step:
-            fetches = [
-                Fetch(
-                    number,
-                    operand,
-                    box,
-                    *((step * PANEL, first) if box.terms_are_lines else (first, step * PANEL)),
-                )
-                for number, ((operand, box), first) in enumerate(zip(self.sides, corner))
-            ]
-            self.ring.fill(position + step, scope, fetches)
-
-    def _start_step(self, bands: list[Sums], first_band: Value | int, position: Value, fresh: bool) -> None:
-        (_, left_box), (_, right_box) = self.sides
-        address = self.ring.read(position)
-        left, right = Tile(address, left_box).band(first_band), Tile(address + left_box.nbytes, right_box)
-        with self.engine.batch():
-            for number, (a, b) in enumerate(self.precision.products):
-                for step in range(PANEL // STEP):
-                    for band, sums in enumerate(bands):
-                        self.engine.multiply(
-                            sums, left.part(a).band(band), right.part(b), step, fresh and not number + step
-                        )
-
-    def _sum_in_place(
-        self, bands: list[Sums], first_band: Value | int, position: Value, turns: Turns
-    ) -> None:
-        k, engine = self.k, self.engine
-        with turns.take(), k.unrolled(0, self.steps, times=1) as step:
-            self._start_step(bands, first_band, position + step, fresh=False)
-            if engine.is_asynchronous:
-                engine.wait(1)
-                self.ring.release(position + step - 1, when=step > 0)
-            else:
-                self.ring.release(position + step)
-        if engine.is_asynchronous:
-            engine.wait(0, *bands)
-            self.ring.release(position + self.steps - 1)
-
-    def _sum_by_steps(self, bands: list[Sums], first_band: Value | int, position: Value) -> None:
-        """Tensor cores truncate as they add, so the steps' sums are added up in ordinary registers."""
-        partials = [new_sums(self.k, self.tiling.columns) for _ in bands]
-        with self.k.unrolled(0, self.steps, times=1) as step:
-            self._start_step(partials, first_band, position + step, fresh=True)
-            self.engine.wait(0, *partials)
-            self.ring.release(position + step)
-            for sums, partial in zip(bands, partials):
-                for total, term in zip(sums, partial):
-                    total.set(total.get() + term.get())
-
-    def _multiply(self) -> None:
-        engine, tiling, kernel = self.engine, self.tiling, self.kernel
-        finisher, turns = (
-            epilogue.Epilogue(engine, kernel.stores, kernel.rows, kernel.columns),
-            Turns(engine, tiling.take_turns),
+        if is_wide and not is_always_large:
+            self._gemv = gemv.gemv_for(thin, setting)
+        wide_operand = self._tiled.operands[thin is kernel]
+        is_always_worthwhile = setting.is_forced or (
+            is_wide and (self._gemv or not wide_operand.may_be_staged)
         )
-        own_bands = tiling.rows // BAND // self.sharers
-        first_band = 0 if tiling.take_turns else engine.group * own_bands
-        with self._tiles(*((engine.group, _GROUPS) if tiling.take_turns else (0, 1))) as (
-            scope,
-            position,
-            row,
-            column,
+        if precision.parts == 1 and all(_fixed_factor(side) >= FEWEST_ROWS for side in self._sides):
+            is_always_worthwhile = True
+        self._portable = None if is_always_worthwhile else PORTABLE.lower(kernel, setting)
+
+    def _way(self, sizes: Sizes) -> _Tiled | gemv.Gemv | Lowering:
+        if self._gemv and not (
+            sizes.exceeds(self._thin_side, gemv.SIDE) and sizes.exceeds(self._products, _FEW_PRODUCTS)
         ):
-            end_row, blocks = scope.size(extent(kernel.rows)), tiling.columns // 8
-            lines = chain.from_iterable(
-                finisher.lines(scope, row + (first_band + band) * BAND, column, blocks, end_row)
-                for band in range(own_bands)
-            )
-            # What the fused work loads is on its way while the tile is summed.
-            started = list(islice(lines, finisher.lines_in(_SPARE_REGISTERS * tiling.take_turns)))
-            bands = [new_sums(self.k, tiling.columns) for _ in range(own_bands)]
-            if self.precision.parts == 1:
-                self._sum_in_place(bands, first_band, position, turns)
-            else:
-                self._sum_by_steps(bands, first_band, position)
-            finisher.finish([total.get() for sums in bands for total in sums], lines, started)
+            return self._gemv
+        if self._portable is None:
+            return self._tiled
+        rows, products = (
+            (FEWEST_ROWS, 1) if self._precision.parts == 1 else (FEWEST_SPLIT_ROWS, FEWEST_SPLIT_PRODUCTS)
+        )
+        is_large = all(sizes.exceeds(side, rows - 1) for side in self._sides) and sizes.exceeds(
+            self._products, products - 1
+        )
+        return self._tiled if is_large else self._portable
+
+    def calls(self, sizes: Sizes) -> Sequence[Call]:
+        return [] if sizes.is_zero(self._results) else self._way(sizes).calls(sizes)
+
+    def options(self, sizes: Sizes) -> Sequence[tuple[Problem, Choice]]:
+        is_tiled = not sizes.is_zero(self._products) and self._way(sizes) is self._tiled
+        return self._tiled.options(sizes) if is_tiled else []
+
+    def lowering(self) -> Lowering | None:
+        if variables(self._products, *self._sides):
+            ways = [way for way in (self._tiled, self._gemv, self._portable) if way]
+        elif (ways := [self._way(Sizes())]) == [self._portable]:
+            return None
+        return Lowering([stage for way in ways for stage in way.stages], self.calls, self.options)
 
 
 def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering | None:
@@ -208,30 +220,6 @@ def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering |
     ):
         return None
     precision = precision_of(kernel.left, kernel.right)
-    if precision is None:
+    if precision is None or any(extent(axes) == 0 for axes in kernel.axis_groups.values()):
         return None
-    tiling, units = tiling_for(engine, precision), setting.hardware.units
-    sides = [
-        _side(kernel, kernel.left, kernel.rows, tiling.rows, precision),
-        _side(kernel, kernel.right, kernel.columns, tiling.columns, precision),
-    ]
-    staging = Staging(
-        kernel,
-        setting,
-        [operand for operand, _ in sides],
-        Workspace(dtypes.uint8, units * len(sides) * MAP_BYTES),
-    )
-
-    def write(template: Template) -> None:
-        _Product(template, kernel, engine(template.k, precision.dtype, _GROUPS), precision, sides)
-
-    stage = Stage(kernel, setting, write, ptx.WARP_GROUP * (_GROUPS + 1), staging.workspaces)
-
-    def calls(sizes: Sizes) -> list[Call]:
-        batch, rows, columns = map(extent, (kernel.batch, kernel.rows, kernel.columns))
-        groups = min(
-            units, sizes.about(batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns))
-        )
-        return [*staging.calls(sizes), stage.over(groups)]
-
-    return Lowering([*staging.stages, stage], calls)
+    return _Product(kernel, setting, engine, precision).lowering()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from graphc.backends.opencl.builder import GroupBuilder
-from graphc.codegen.loop_ir import Operand, Value
+from graphc.codegen.loop_ir import Operand, Value, Variable
 from graphc.ir.dtypes import DType, bfloat16, float16, float32, uint16, uint32
 
 WARP = 32
@@ -70,10 +70,30 @@ def pairwise(k: GroupBuilder, function: Callable[..., Value], *vectors: Value) -
     return halves_of(k, k.joined(words))
 
 
+def word_of_pair(k: GroupBuilder, pair: Value) -> Value:
+    return word(k, k.lane(pair, 0)) | word(k, k.lane(pair, 1)) << 16
+
+
+def byte_in_float(k: GroupBuilder, source: Value, byte: int, bits: int) -> Value:
+    """The float32 with these bits, but for one byte of `source` as its second lowest."""
+    return k.bitcast(_one(k, f"prmt.b32 $0,$1,{bits},{0x7604 | byte << 4};", uint32, source), float32)
+
+
+def multiply_fragments(k: GroupBuilder, dtype: DType, sums: Variable, left: Value, right: Value) -> None:
+    """Add the product of 16 x 16 and 16 x 8 elements, which a warp holds in four words and in two."""
+    name = TYPE_NAMES[dtype]
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {{$0}},{{$1}},{{$2}},{{$0}};"
+    k.asm(text, left, right, updates=[sums])
+
+
+def transposed(k: GroupBuilder, pair: Value) -> Value:
+    """Of the 8 x 8 elements of which each thread of a warp holds a pair."""
+    return _one(k, "movmatrix.sync.aligned.m8n8.trans.b16 $0,$1;", uint32, pair)
+
+
 def half_pair(k: GroupBuilder, instruction: str, *pairs: Value) -> Value:
     """Arithmetic on two float16 values at once. It rounds as going through float32 does."""
-    words = [word(k, k.lane(pair, 0)) | word(k, k.lane(pair, 1)) << 16 for pair in pairs]
-    return _one(k, f"{instruction}.rn.f16x2 $0,$1,$2;", uint32, *words)
+    return _one(k, f"{instruction}.rn.f16x2 $0,$1,$2;", uint32, *(word_of_pair(k, pair) for pair in pairs))
 
 
 def uniform(k: GroupBuilder, value: Value) -> Value:

@@ -11,7 +11,7 @@ from functools import partial
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
-from graphc.backends.opencl.nvidia.engine import BAND, Engine, Sums
+from graphc.backends.opencl.nvidia.engine import BAND, Sums
 from graphc.backends.opencl.portable.key_parts import KeyParts
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -48,12 +48,18 @@ class Scores:
     """Where a thread's scores stand, and what is done to them before any softmax."""
 
     def __init__(
-        self, engine: Engine, kernel: Attention, scope: Scope, first_query: Value, end_query: Value
+        self,
+        k: GroupBuilder,
+        kernel: Attention,
+        scope: Scope,
+        first_query: Value,
+        own_query: Value,
+        end_query: Value,
     ) -> None:
-        k = self._k = engine.k
-        self._engine, self._kernel, self._scope = engine, kernel, scope
+        """The band starts at `first_query`. The thread has `own_query` and the eighth after it."""
+        self._k, self._kernel, self._scope, self._lane = k, kernel, scope, k.item % ptx.WARP
         self._key_count = scope.size(extent(kernel.key))
-        self._rows = [first_query + engine.warp % 4 * 16 + engine.lane // 4 + down for down in (0, 8)]
+        self._rows = [own_query, own_query + 8]
         self._are_real = [row < end_query for row in self._rows]
         self.queries = [scope.at({kernel.query[0]: k.minimum(row, end_query - 1)}) for row in self._rows]
         for query in self.queries:
@@ -66,7 +72,7 @@ class Scores:
 
     def fetch(self, first_key: Value, count: int) -> list[Scope]:
         """A scope for each of the thread's keys in a tile, with its loads under way."""
-        own = first_key + self._engine.lane % 4 * 2
+        own = first_key + self._lane % 4 * 2
         keys = (
             self._k.minimum(own + (block + across), self._key_count - 1)
             for block in range(0, count, 8)
@@ -90,7 +96,7 @@ class Scores:
             blocks[0].set(k.joined(scores))
 
     def hide_unseen(self, scores: Sums, first_key: Value, hidden: float) -> None:
-        k, own = self._k, first_key + self._engine.lane % 4 * 2
+        k, own = self._k, first_key + self._lane % 4 * 2
         with k.when((first_key < self._common[0]) | (first_key + 8 * len(scores) > self._common[1])):
             ranges = [keys_seen(self._scope, self._kernel, row, 1) for row in self._rows for _ in (0, 1)]
             start, stop = (k.joined([bound - own for bound in bounds]) for bounds in zip(*ranges))
@@ -107,12 +113,12 @@ class Scores:
 
     def store_row(self, row: int, query: Scope, stores: Sequence[Store], **sides: Value) -> None:
         k = self._k
-        with k.when((self._engine.lane % 4).equals(0)):
+        with k.when((self._lane % 4).equals(0)):
             query.with_result(**{name: k.lane(side, row) for name, side in sides.items()}).store(stores)
 
     def store_sums(self, row: int, query: Scope, store: Store, sums: Sequence[Value]) -> None:
         """Up to a whole number of blocks."""
-        (width,), own = self._kernel.width, self._engine.lane % 4 * 2
+        (width,), own = self._kernel.width, self._lane % 4 * 2
         for first, block in zip(range(0, int(width.extent), 8), sums):
             query.along(width, own + first, 2).with_result(self._k.part(block, 2 * row, 2)).store([store])
 
@@ -208,7 +214,7 @@ class Softmax:
             for block in sums:
                 block.set(block.get() * self._for_each_element(self._shrinks.get()))
 
-    def _statistics(self) -> tuple[Value, Value]:
+    def statistics(self) -> tuple[Value, Value]:
         """The rows' tops and total weights."""
         k, tops = self._k, self._tops.get()
         totals = ptx.lanewise(k, lambda total: ptx.across_quad(k, total, operator.add), self._totals.get())
@@ -216,7 +222,7 @@ class Softmax:
 
     def finish(self, sums: Sequence[Value]) -> list[Value]:
         """Store the rows' statistics, and normalise their sums."""
-        k, (tops, totals) = self._k, self._statistics()
+        k, (tops, totals) = self._k, self.statistics()
         normaliser = 1 / (k.select(totals.equals(0), 1, totals) if self._kernel.zero_if_masked else totals)
         if stores := self._kernel.row_stores:
             top = k.select(tops.equals(-math.inf), 0, tops)
@@ -225,7 +231,7 @@ class Softmax:
         return [block * self._for_each_element(normaliser) for block in sums]
 
     def leave_part(self, parts: KeyParts, of_part: Callable[[Scope], Scope], sums: Sequence[Value]) -> None:
-        tops, totals = self._statistics()
+        tops, totals = self.statistics()
         for row, query in self._scores.each_row():
             self._scores.store_sums(row, of_part(query), parts.sums, sums)
             self._scores.store_row(row, of_part(query), parts.statistics, top=tops, total=totals)

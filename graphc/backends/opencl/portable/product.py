@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable import reduction
+from graphc.backends.opencl.portable.split_sums import SplitSums
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
 from graphc.backends.opencl.portable.vectors import contiguity
 from graphc.backends.opencl.sizes import Sizes
@@ -20,16 +20,14 @@ from graphc.backends.opencl.template import (
     Setting,
     Stage,
     Template,
-    Workspace,
     lowering_of,
-    workspace_store,
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import elementwise as ew
 from graphc.ir import graph
 from graphc.ir.structured import SUM
-from graphc.schedule.kernels import FOLD, RESULT, Loops, Product, Store, extent, flat_index
+from graphc.schedule.kernels import FOLD, RESULT, Loops, Product, Store, extent
 from graphc.symbolic import Size, at_most, axis, ceil_div, substitute
 
 
@@ -82,13 +80,9 @@ class _Product:
     def __init__(self, kernel: Product, setting: Setting) -> None:
         self._kernel, self._setting, self._dtype = kernel, setting, kernel.left.dtype
         self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
-        self._elements = kernel.batch + kernel.rows + kernel.columns
         self._thin = reduction.lower(_as_reduction(_with_long_runs(kernel)), setting)
-        self._parts = [Workspace(self._dtype, self._count_parts)]
-        self.tiled, self.joined = (
-            cache(self._tiled),
-            Stage(kernel, setting, self._join, workspaces=self._parts),
-        )
+        self._split = SplitSums(kernel, lambda sizes: self._choose(sizes)[2])
+        self.tiled, self.joined = cache(self._tiled), self._split.joining(setting, [self._split.workspace])
 
     def _multiply(
         self,
@@ -128,7 +122,7 @@ class _Product:
 
     def _tiled(self, tile: _Tile, is_split: bool) -> Stage:
         write, items = partial(self._write_tiled, tile, is_split), tile.rows.items * tile.columns.items
-        return Stage(self._kernel, self._setting, write, items, self._parts * is_split)
+        return Stage(self._kernel, self._setting, write, items, [self._split.workspace] * is_split)
 
     def _write_tiled(self, tile: _Tile, is_split: bool, template: Template) -> None:
         kernel, k, scope = self._kernel, template.k, template.scope
@@ -139,24 +133,10 @@ class _Product:
         if is_split:
             share, part, matrix = template.argument(), matrix // batches, matrix % batches
             steps = part * share, k.minimum(depth, (part + 1) * share)
-            parts = k.advance(template.workspaces[0], part * scope.size(extent(self._elements)))
-            scope, result = scope.with_buffer(parts), RESULT(shape=(), dtype=self._dtype)
-            stores = (workspace_store(kernel, flat_index(self._elements), result),)
+            scope, stores = self._split.of_part(scope, template, part), (self._split.store,)
         scope = scope.at_offset(kernel.batch, matrix)
         sums = self._multiply(template, scope, tile, corner, steps)
         sums.store(scope, stores, (kernel.rows, corner[0]), (kernel.columns, corner[1]))
-
-    def _join(self, template: Template) -> None:
-        k, parts, count = template.k, template.argument(), extent(self._elements)
-        with template.each_item(count) as number:
-            total = k.variable(k.constant(0, self._dtype))
-            with k.unrolled(0, parts, times=4) as part:
-                total.set(
-                    total.get() + k.load(template.workspaces[0], part * template.scope.size(count) + number)
-                )
-            template.scope.at_offset(self._elements, number).with_result(total.get()).store(
-                self._kernel.stores
-            )
 
     def _choose(self, sizes: Sizes) -> tuple[_Tile | None, Size, int]:
         """The tile, if any; how many of them there are; and into how many parts the sum is split."""
@@ -174,10 +154,6 @@ class _Product:
             return _SMALL, small, 1
         parts = min(2 * units // max(sizes.about(small), 1), sizes.about(depth) // _SHORTEST_SPLIT)
         return _SMALL, small, parts if parts >= 3 else 1
-
-    def _count_parts(self, sizes: Sizes) -> Size:
-        parts = self._choose(sizes)[2]
-        return parts * extent(self._elements)
 
     def possible_stages(self) -> list[Stage]:
         _, rows, depth, columns = self._extents
@@ -202,7 +178,7 @@ class _Product:
         used = ceil_div(self._extents[2], share)
         return [
             self.tiled(tile, True).over(tiles * used, share),
-            self.joined.over(ceil_div(extent(self._elements), GROUP), used),
+            self._split.join(self.joined, used),
         ]
 
 

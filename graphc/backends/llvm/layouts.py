@@ -1,0 +1,30 @@
+"""The layouts that the CPU's products and convolutions read fastest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphc.ir import dtypes
+from graphc.ir.graph import Graph
+from graphc.ir.node import Node
+from graphc.schedule.channels import with_channels_last
+from graphc.schedule.dots import Dots, with_dots
+from graphc.schedule.panels import with_codes, with_panels
+from graphc.schedule.target import Layouts
+
+
+@dataclass(frozen=True)
+class PanelLayouts(Layouts):
+    panel_bytes: int  # the width of a packed weight's panels, in working precision
+    dots: tuple[Dots, ...]  # the best first
+    packs_updated_weights = True
+
+    def pack(self, matmul: Node) -> Node | None:
+        return with_panels(matmul, self.panel_bytes // dtypes.working(matmul.dtype).itemsize)
+
+    def pack_narrow(self, matmul: Node) -> Node | None:
+        width = self.panel_bytes // 4
+        return with_codes(matmul, width) or with_dots(matmul, self.dots, width)
+
+    def for_convolutions(self, graph: Graph) -> Graph:
+        return with_channels_last(graph)

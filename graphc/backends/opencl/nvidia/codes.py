@@ -1,0 +1,87 @@
+"""Quantized weights that a thread decodes between its loads and the tensor cores."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphc.backends.opencl.builder import GroupBuilder
+from graphc.backends.opencl.nvidia import ptx
+from graphc.backends.opencl.nvidia.runs import depends_on, has_aligned_runs
+from graphc.codegen.loop_ir import Value
+from graphc.ir import dtypes
+from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import DType
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, FORMULA, constant, value_of
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes
+
+# With a byte in the second lowest place, this is the float 32768 + byte. Converting is far slower.
+_BIAS, _BIAS_BITS = 32768, 0x47000000
+
+
+class Codes(NamedTuple):
+    """Weights are `(code - zero) * scale`, rounded to `dtype`. 16 bytes of codes share a zero and a scale."""
+
+    load: Node
+    bits: int
+    zero: Node
+    scale: Node
+    dtype: DType
+
+    @property
+    def run(self) -> int:
+        return 128 // self.bits
+
+    def decoded(self, k: GroupBuilder, words: Value, zero: Value, scale: Value) -> list[Value]:
+        """Pairs of weights, in order."""
+        codes = []
+        for word in ptx.lanes_of(k, words):
+            sources = [word] if self.bits == 8 else [word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F]
+            codes += [
+                ptx.byte_in_float(k, source, byte, _BIAS_BITS) for byte in range(4) for source in sources
+            ]
+        if self._has_exact_offset:
+            weights = [k.fma(code, scale, -(zero + _BIAS) * scale) for code in codes]
+        else:
+            weights = [(code - _BIAS - zero) * scale for code in codes]
+        return [ptx.pack_pair(k, weights[at], weights[at + 1], self.dtype) for at in range(0, len(weights), 2)]
+
+    @property
+    def _has_exact_offset(self) -> bool:
+        """Whether `(bias + zero) * scale` fits a float32, so that one multiply-add gives the same weight."""
+        is_middle = self.zero.op is CONSTANT and value_of(self.zero) == 2 ** (self.bits - 1)
+        return is_middle and self.scale.op is ew.CAST and self.scale.inputs[0].dtype in dtypes.HALVES
+
+
+def _inputs_of(node: Node, op: object) -> tuple[Node, ...]:
+    return node.inputs if node.op is op else ()
+
+
+def codes_in(value: Node, inner: Axes) -> Codes | None:
+    """Recognises what `dequantize` becomes in a kernel."""
+    try:
+        (product,) = _inputs_of(value, ew.CAST)
+        difference, scale = _inputs_of(product, ew.MULTIPLY)
+        widened, zero = _inputs_of(difference, ew.SUBTRACT)
+        (load,) = _inputs_of(widened, ew.CAST)
+        bits, within = 8, inner[-1:]
+        if load.op is ew.AND and len(inner) > 1 and inner[-1].extent == 2:
+            shifted, mask = load.inputs
+            load, shift = _inputs_of(shifted, ew.RIGHT_SHIFT)
+            nibble = ew.CAST(
+                ew.MULTIPLY(FORMULA(formula=inner[-1]), constant(4, dtypes.int64)), dtype=load.dtype
+            )
+            if shift is not nibble or mask is not constant(15, load.dtype) or depends_on(load, inner[-1]):
+                return None
+            bits, within = 4, inner[-2:]
+    except ValueError:
+        return None
+    if (
+        load.op is not LOAD
+        or load.inputs != (ALWAYS,)
+        or (load.dtype, product.dtype) != (dtypes.uint8, dtypes.float32)
+    ):
+        return None
+    if not has_aligned_runs(load, within[0]) or depends_on(zero, *within) or depends_on(scale, *within):
+        return None
+    return Codes(load, bits, zero, scale, value.dtype)

@@ -1,0 +1,91 @@
+"""Runs of 16 bytes that a thread takes from global memory by itself, with no tile in between."""
+
+from __future__ import annotations
+
+from graphc.backends.opencl.builder import GroupBuilder
+from graphc.backends.opencl.nvidia import ptx
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope, load_under_zero_padding
+from graphc.ir import dtypes
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, at_start, extent, formula_of
+from graphc.symbolic import Dim, linear_in, variables
+
+CHUNK = 8  # 16-bit elements in 16 bytes
+
+
+def depends_on(node: Node, *axes: Dim) -> bool:
+    return not variables(*map(formula_of, walk([node]))).isdisjoint(axes)
+
+
+def has_aligned_runs(load: Node, axis: Dim) -> bool:
+    """Whether every 16 bytes along the axis are one access, at any size."""
+    length, offset = 16 // load.dtype.itemsize, load["offset"]
+    return (
+        linear_in(offset, axis) == 1
+        and axis.extent % length == 0
+        and at_start(offset, [axis]) % length == 0
+        and not any(depends_on(source, axis) for source in load.inputs)
+    )
+
+
+def load_of_runs(value: Node, axes: Axes) -> Node | None:
+    """The load, if `value` is one with aligned runs along `axes`. Zeros may pad it, as they do an image."""
+    load = value if value.op is LOAD else load_under_zero_padding(value)
+    return load if load is not None and has_aligned_runs(load, axes[-1]) else None
+
+
+def address_of(scope: Scope, load: Node, wanted: Value) -> tuple[Value, Value]:
+    """Where the load reads, and whether it does."""
+    k, guard = scope.k, load.inputs[0]
+    assert isinstance(k, GroupBuilder)
+    for lookup in load.inputs[1:]:
+        scope.value(lookup)
+    address = k.address(k.advance(scope.buffers[load["slot"]], scope.size(load["offset"])))
+    return address, wanted if guard is ALWAYS else wanted & scope.value(guard)
+
+
+def load_words(scope: Scope, load: Node, wanted: Value, is_streamed: bool = False) -> Value:
+    """Four words, or zeros. What `is_streamed` is read once, and so is kept out of the L1 cache."""
+    k, (address, is_read) = scope.k, address_of(scope, load, wanted)
+    assert isinstance(k, GroupBuilder)
+    text = f"ld.global{'.L1::no_allocate.L2::128B' * is_streamed}.v4.b32 {{$0}},[$1];"
+    if is_read.constant:
+        return k.asm(text, address, results=[(dtypes.uint32, 4)], touches_memory=True)[0]
+    words = k.variable(k.constant(0, dtypes.uint32, 4))
+    guarded = f"{{ .reg .pred p; setp.ne.u32 p,$2,0; @p {text} }}"
+    k.asm(guarded, address, ptx.word(k, is_read), updates=[words], touches_memory=True)
+    return words.get()
+
+
+def worked_out(line: Scope, value: Node, axes: Axes, first: Value) -> Value:
+    """Eight elements from `first` on, which is inside `axes`. Those beyond their end are unspecified."""
+    k, last, length = line.k, axes[-1], line.size(extent(axes))
+    assert isinstance(k, GroupBuilder)
+    if last.extent % CHUNK == 0:
+        start = line.at_offset(axes, first)
+        return start.along(last, k.multiple_of(start.bound[last], CHUNK), CHUNK).spread(value)
+    if len(axes) == 1:
+        return line.along(last, first, CHUNK, k.ramp(CHUNK, k.index_dtype) < length - first).spread(value)
+    return k.joined(
+        [line.at_offset(axes, k.minimum(first + at, length - 1)).value(value) for at in range(CHUNK)]
+    )
+
+
+def words_of(
+    line: Scope, value: Node, axes: Axes, first: Value, wanted: Value | None = None, is_streamed: bool = False
+) -> Value:
+    """Eight 16-bit elements from `first` on, as four words. They are 0 beyond the end, or unless `wanted`."""
+    k, length = line.k, line.size(extent(axes))
+    assert isinstance(k, GroupBuilder)
+    wanted = first < length if wanted is None else wanted & (first < length)
+    if (load := load_of_runs(value, axes)) and len(load.inputs) == 1:
+        return load_words(line.at_offset(axes, first), load, wanted, is_streamed)
+    words = k.variable(k.constant(0, dtypes.uint32, 4))
+    with k.when(wanted):
+        halves = worked_out(line, value, axes, k.multiple_of(first, CHUNK))
+        if extent(axes) % CHUNK != 0:
+            halves = k.select(k.ramp(CHUNK, k.index_dtype) < length - first, halves, 0)
+        words.set(k.joined([ptx.word_of_pair(k, k.part(halves, at, 2)) for at in range(0, CHUNK, 2)]))
+    return words.get()
