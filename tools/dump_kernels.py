@@ -26,7 +26,7 @@ from graphc.backends.llvm import device as cpu
 from graphc.backends.llvm.host import host_for
 from graphc.backends.llvm.printer import Printer
 from graphc.backends.opencl.compiler import source_of
-from graphc.backends.opencl.portable import WIDEST_ATTENTION
+from graphc.backends.opencl.device import target_for
 from graphc.backends.opencl.printer import PREAMBLE
 from graphc.backends.opencl.template import Setting
 from graphc.backends.opencl.tiers import tiers_for
@@ -92,12 +92,11 @@ class Cpu(Recorder):
 
 class OpenCL(Recorder):
     suffix, numbered, preamble = ".cl", r"(?<![\w.])v\d+", PREAMBLE
-    target = Target(widest_attention=WIDEST_ATTENTION)
 
     def __init__(self, tier: str) -> None:
         hardware = h100(units=132)
         self._hardware = replace(hardware, capability=None) if tier == "portable" else hardware
-        self._tiers = tiers_for(self._hardware, tier)
+        self._tiers, self.target = tiers_for(self._hardware, tier), target_for(self._hardware)
 
     def sources(self, plan: Plan) -> Iterator[str]:
         cases = ((launch.kernel, launch.writes_state and bool(plan.graph.checks)) for launch in plan.launches)

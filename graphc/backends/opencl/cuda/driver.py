@@ -93,7 +93,7 @@ class Driver:
         self.call("cuInit", 0)
         self.ordinal = self._find(uuid)
         self._context, self._popped = self.made("cuDevicePrimaryCtxRetain", self.ordinal), byref(c_void_p())
-        self._releases: dict[weakref.ref[Any], tuple[Any, ...]] = {}
+        self._releases: dict[int, tuple[Any, ...]] = {}
         self._dropped: list[weakref.ref[Any]] = []
 
     def _find(self, uuid: bytes) -> int:
@@ -126,11 +126,12 @@ class Driver:
 
         No Python runs as the owner goes, which may be on any thread, and where Ctrl-C would be lost.
         """
-        self._releases[weakref.ref(owner, self._dropped.append)] = name, *arguments
+        watcher = weakref.ref(owner, self._dropped.append)
+        self._releases[id(watcher)] = watcher, name, *arguments
 
     def release_dropped(self) -> None:
         while self._dropped:
-            self.call(*self._releases.pop(self._dropped.pop()))
+            self.call(*self._releases.pop(id(self._dropped.pop()))[1:])
 
     def assembled(self, ptx: bytes, target: int) -> bytes:
         """The machine code of a program. `target` is a CUjit_target."""

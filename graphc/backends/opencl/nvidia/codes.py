@@ -44,7 +44,9 @@ class Codes(NamedTuple):
             weights = [k.fma(code, scale, -(zero + _BIAS) * scale) for code in codes]
         else:
             weights = [(code - _BIAS - zero) * scale for code in codes]
-        return [ptx.pack_pair(k, weights[at], weights[at + 1], self.dtype) for at in range(0, len(weights), 2)]
+        return [
+            ptx.pack_pair(k, weights[at], weights[at + 1], self.dtype) for at in range(0, len(weights), 2)
+        ]
 
     @property
     def _has_exact_offset(self) -> bool:

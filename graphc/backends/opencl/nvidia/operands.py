@@ -8,7 +8,7 @@ A float32 operand is written there as three bfloat16 parts, which add up to it e
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CAST
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent, flat_index
 from graphc.symbolic import Size, ceil_div, linear_in, nonnegative, product, round_up, variables
 
 MOST_BATCH_AXES = 3  # a tensor map has five
@@ -70,6 +70,12 @@ def _split(k: GroupBuilder, x: Value) -> list[Value]:
     ]
 
 
+def _stride(offset: Size, axes: Axes) -> Size | None:
+    """Of one step through all the axes together, if they lie as one."""
+    step = linear_in(offset, axes[-1])
+    return step if step is not None and offset - at_start(offset, axes) == step * flat_index(axes) else None
+
+
 class Matrix(NamedTuple):
     """An operand inside a kernel. Its coordinates are the element, the line, and then the batch axes."""
 
@@ -105,7 +111,7 @@ class Operand:
     @cached_property
     def gathered(self) -> Node | None:
         """The load, if this is no matrix in memory, but threads can copy it in runs of 16 bytes."""
-        if not self.may_gather or self.parts > 1 or self._placement is not None:
+        if not self.may_gather or self.parts > 1 or replace(self, alignment=CHUNK)._placement is not None:
             return None
         load = load_of_runs(self.value, self.elements)
         return load if load and len(load.inputs) == 1 else None
@@ -113,22 +119,13 @@ class Operand:
     @cached_property
     def _placement(self) -> list[Size] | None:
         """The first offset and the strides, if this is a matrix in a buffer. They may still be misaligned."""
-        load, axes = self.value, (*self.lines, *self.batch)
-        if (
-            self.parts > 1
-            or load.op is not LOAD
-            or load.inputs != (ALWAYS,)
-            or len(self.lines + self.elements) > 2
-        ):
+        load = self.value
+        if self.parts > 1 or load.op is not LOAD or load.inputs != (ALWAYS,):
             return None
-        own = {*axes, *self.elements}
-        strides = [linear_in(load["offset"], axis) for axis in axes]
+        own = {*self.lines, *self.batch, *self.elements}
+        strides = [_stride(load["offset"], axes) for axes in (self.lines, *((axis,) for axis in self.batch))]
         found = [stride for stride in strides if stride is not None and stride != 0 and nonnegative(stride)]
-        if (
-            len(found) < len(axes)
-            or variables(*found) & own
-            or linear_in(load["offset"], self.elements[0]) != 1
-        ):
+        if len(found) < len(strides) or variables(*found) & own or _stride(load["offset"], self.elements) != 1:
             return None
         found.insert(0, at_start(load["offset"], own))
         misses = [size % self.alignment for size in found]

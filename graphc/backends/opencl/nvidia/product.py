@@ -128,6 +128,8 @@ class _Tiled:
         ]
 
     def _best(self, problem: Problem) -> Choice:
+        if not problem.inner:
+            return Choice(self._tilings[0])
         built = (
             x
             for x in tiling.choices(self._tilings, problem, self._units)
