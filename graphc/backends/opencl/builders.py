@@ -1,6 +1,6 @@
 """Building in other processes, since NVIDIA's driver builds one program at a time in each.
 
-Such a process only fills the disk cache. Whatever it fails to leave there, its parent builds.
+Whatever they have not begun, or fail at, this process builds.
 """
 
 from __future__ import annotations
@@ -9,20 +9,29 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from queue import PriorityQueue
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
 
 from graphc.backends.opencl.hardware import Hardware
 
-_MOST = 8
-_MEMORY_FOR_EACH = 4 << 30  # its context takes about an eighth of this, while it lasts
-_PATIENCE = 180  # seconds; Ctrl-C does not reach it, so one that hung would hold its parent for ever
+_MOST = 12
+_MEMORY_FOR_EACH = 8 << 30  # its contexts take about an eighth of this, while it lasts
+_JOBS_FOR_EACH = 2  # starting one takes about as long as building these
+_IDLE_SECONDS = 1.0
 _SCRIPT = """
-import pickle, sys
+import os, pickle, sys
 sys.path[:] = sys.argv[2:]
+answers = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
 from graphc.backends import open_device
-open_device(sys.argv[1]).compiler.build(*pickle.load(sys.stdin.buffer))
+compiler, answer = open_device(sys.argv[1]).compiler, None
+while True:
+    pickle.dump(answer, answers)
+    answers.flush()
+    answer = compiler.compile(*pickle.load(sys.stdin.buffer))[0]
 """
 
 
@@ -35,33 +44,44 @@ def builders_for(hardware: Hardware) -> int:
 
 
 class Builders:
-    def __init__(self, device_name: str, count: int) -> None:
-        self._device_name, self._dismissed = device_name, False
-        self._free: PriorityQueue[int] = PriorityQueue()
-        for number in range(count + 1):  # 0 is this process
-            self._free.put(number)
+    def __init__(self, device_name: str, most: int) -> None:
+        self._device_name, self._most = device_name, most
+        self._jobs: SimpleQueue[tuple[Any, Future[bytes | None]]] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
 
-    @contextmanager
-    def turn(self) -> Iterator[bool]:
-        """Wait for a place to build. It is another process only if this one is building already."""
-        number = self._free.get()
+    def expect(self, jobs: int) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        for _ in range(min((jobs - 1) // _JOBS_FOR_EACH, self._most) - len(self._threads)):
+            self._threads.append(threading.Thread(target=self._serve, name="graphc-builder", daemon=True))
+            self._threads[-1].start()
+
+    def offer(self, *arguments: object) -> Future[bytes | None]:
+        """The binary that `Compiler.compile` gives, or None. Cancelling it takes the job back."""
+        future: Future[bytes | None] = Future()
+        if self._threads:
+            self._jobs.put((arguments, future))
+        return future
+
+    def _serve(self) -> None:
+        future = None
         try:
-            yield number > 0
-        finally:
-            if number == 0 or not self._dismissed:
-                self._free.put(number)
-
-    def dismiss(self) -> None:
-        """For when one has left nothing: the cache is off or read-only, or it cannot open the device."""
-        self._dismissed = True
-
-    def build(self, *arguments: object) -> None:
-        """`Compiler.build`, in a new process."""
-        with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(
+            with subprocess.Popen(
                 [sys.executable, "-P", "-c", _SCRIPT, self._device_name, *map(str, sys.path)],
-                input=pickle.dumps(arguments),
-                capture_output=True,
-                timeout=_PATIENCE,
-                process_group=0,  # or Ctrl-C would leave all their work to this one, before it could stop
-            )
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                process_group=0,  # it ends when its input does, and needs no Ctrl-C
+            ) as process:
+                assert process.stdin and process.stdout
+                pickle.load(process.stdout)  # once it is ready
+                with suppress(Empty):
+                    while True:
+                        arguments, future = self._jobs.get(timeout=_IDLE_SECONDS)
+                        if future.set_running_or_notify_cancel():
+                            pickle.dump(arguments, process.stdin)
+                            process.stdin.flush()
+                            future.set_result(pickle.load(process.stdout))
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self._most = 0
+            if future and not future.done():
+                future.set_result(None)

@@ -1,10 +1,12 @@
-"""From stages to a built program: one source text for them all, with its binary kept on disk."""
+"""From stages to loaded programs, whose binaries are kept on disk."""
 
 from __future__ import annotations
 
 import hashlib
+import re
 import tempfile
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -23,6 +25,9 @@ from graphc.errors import DeviceError
 
 Rewrite = Callable[[bytes], bytes]
 Functions = Callable[[str], Any]
+
+_PATIENCE = 180  # seconds, for another process
+_UNFINISHED = "exit; //unfinished"
 
 
 class Source(NamedTuple):
@@ -53,50 +58,75 @@ def source_of(stage: Stage) -> Source:
     return Source(name, head + name + text)
 
 
+class Program:
+    """Some kernels, which are built together. `Compiler.finish` loads them, unless the cache had them."""
+
+    def __init__(self, key: str, text: str, rewrite: Rewrite | None) -> None:
+        self.key, self.text, self.rewrite = key, text, rewrite
+        self.functions: Functions | None = None
+        self.elsewhere: Future[bytes | None] | None = None  # None after a cache hit
+
+
 class Compiler:
     def __init__(
         self, context: cl.Context, hardware: Hardware, launcher: Launcher, builders: Builders
     ) -> None:
         self._context, self._hardware, self._launcher, self._builders = context, hardware, launcher, builders
 
-    def build(self, sources: Iterable[Source], rewrite: Rewrite | None = None) -> tuple[Functions, bool]:
-        """The program, and whether the driver's compiler had to run."""
-        sources, hardware = sorted(set(sources)), self._hardware
-        text = "\n".join([PREAMBLE, *(source.text for source in sources)])
+    def start(self, sources: Iterable[Source], rewrite: Rewrite | None = None, following: int = 0) -> Program:
+        """`following` more programs are to come."""
+        hardware, text = self._hardware, "\n".join([PREAMBLE, *(x.text for x in sorted(set(sources)))])
         rewriter = "" if rewrite is None else rewrite.__qualname__
         key = disk_cache.key_for(
             self._launcher.name, hardware.name, hardware.driver, *hardware.build_options, rewriter, text
         )
-        if (program := self._cached(key, text)) is not None:
-            return program, False
-        with self._builders.turn() as is_elsewhere:
-            if not is_elsewhere:
-                return self._compiled(key, text, rewrite), True
-            self._builders.build(sources, rewrite)
-            if disk_cache.read(key) is None:
-                self._builders.dismiss()
-        return self._cached(key, text) or self._compiled(key, text, rewrite), True
+        program = Program(key, text, rewrite)
+        program.functions = self.cached(key)
+        if program.functions is None:
+            self._builders.expect(1 + following)
+            program.elsewhere = self._builders.offer(text, rewrite)
+        return program
 
-    def _cached(self, key: str, text: str) -> Functions | None:
-        if (binary := disk_cache.read(key)) is not None:
+    def cached(self, key: str) -> Functions | None:
+        if binary := disk_cache.read(key):
             with suppress(cl.Error, DeviceError):  # a driver may turn down its own old binary
-                return self._launcher.load(binary or text)
+                return self._launcher.load(binary.decode() if self._hardware.keeps_binaries else binary)
         return None
 
-    def _compiled(self, key: str, text: str, rewrite: Rewrite | None) -> Functions:
-        launcher = self._launcher
-        try:
-            program = built(self._context, self._hardware, text)
-            binary = b"" if self._hardware.keeps_binaries else bytes(program.binaries[0])
-            if isinstance(launcher, PlainLauncher) and rewrite is None:
-                functions = launcher.functions_of(program)
+    def finish(self, program: Program) -> Functions:
+        if program.functions is None:
+            assert program.elsewhere is not None
+            binary = None
+            with suppress(TimeoutError):
+                binary = None if program.elsewhere.cancel() else program.elsewhere.result(_PATIENCE)
+            if binary is None:
+                binary, program.functions = self.compile(program.text, program.rewrite)
             else:
-                binary = launcher.finished(rewrite(binary) if rewrite else binary)
-                functions = launcher.load(binary)
+                program.functions = self._launcher.load(
+                    binary.decode() if self._hardware.keeps_binaries else binary
+                )
+            disk_cache.write(program.key, binary)
+        return program.functions
+
+    def compile(self, text: str, rewrite: Rewrite | None) -> tuple[bytes, Functions]:
+        """What the cache keeps, and the loaded program."""
+        launcher, hardware = self._launcher, self._hardware
+        try:
+            if isinstance(launcher, PlainLauncher) and rewrite is None:
+                program = built(self._context, hardware, text)
+                binary = text.encode() if hardware.keeps_binaries else bytes(program.binaries[0])
+                return binary, launcher.functions_of(program)
+            # The driver assembles the PTX that it makes, which is wasted on any that is yet to be changed.
+            draft = re.sub(
+                r"^void k\w+\(.*\{$", rf'\g<0> __asm__ volatile("{_UNFINISHED}");', text, flags=re.MULTILINE
+            )
+            binary = bytes(built(self._context, hardware, draft).binaries[0]).replace(
+                _UNFINISHED.encode(), b""
+            )
+            binary = launcher.finished(rewrite(binary) if rewrite else binary)
+            return binary, launcher.load(binary)
         except cl.Error as error:
             raise self._failure(text, str(error)) from None
-        disk_cache.write(key, binary)
-        return functions
 
     def _failure(self, text: str, log: str) -> DeviceError:
         folder = Path(tempfile.mkdtemp(prefix="graphc-build-"))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
+from pickle import PicklingError
 
 import pyopencl as cl
 
+from graphc.backends import open_device
 from graphc.backends.opencl.builders import Builders, builders_for
 from graphc.backends.opencl.compiler import Compiler, Source
 from graphc.backends.opencl.cuda.launcher import CudaLauncher
@@ -18,12 +21,14 @@ from graphc.backends.opencl.nvidia import MMA
 from graphc.backends.opencl.nvidia.layouts import TensorCoreLayouts
 from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.portable import WIDEST_ATTENTION
-from graphc.backends.opencl.routines import RoutineBuilder
+from graphc.backends.opencl.routines import RoutineBuilder, Routines, Tuned, Whereabouts
 from graphc.backends.opencl.shutdown import claim_process
 from graphc.backends.opencl.template import Setting
 from graphc.backends.opencl.tiers import tiers_for
+from graphc.backends.opencl.tuning import Tunings
 from graphc.errors import DeviceError
 from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Layouts, Target
 from graphc.tensors.storage import Memory
@@ -69,22 +74,41 @@ class OpenCLDevice:
         self.compiler = Compiler(context, hardware, self.launcher, Builders(name, builders_for(hardware)))
         self.forced_tier = os.environ.get("GRAPHC_OPENCL_TIER")
         self.routines = RoutineBuilder(self.compiler, tiers_for(hardware, self.forced_tier))
-        self.compiler.build([_PROBE])
+        self.tunings = Tunings(
+            hardware.name, str(hardware.units), self.launcher.name, self.routines.tiers[0].name
+        )
+        self.compiler.finish(self.compiler.start([_PROBE]))
         self._memory = DeviceMemory(self.launcher, hardware)
         self.memory: Memory = self._memory
 
-    def build(self, plan: Plan) -> Executable:
+    @property
+    def identity(self) -> object:
+        tiers = [tier.name for tier in self.routines.tiers]
+        return self._setting(dtypes.int32), self.launcher.name, tiers, self.tunings.table
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self is not open_device(self.name):
+            raise PicklingError("another process has no way to open this device")
+        return open_device, (self.name,)
+
+    def _setting(self, index_dtype: DType) -> Setting:
+        return Setting(self.hardware, index_dtype, bool(self.forced_tier), self.launcher.replays)
+
+    def build(
+        self, plan: Plan, found: Sequence[Whereabouts] | None = None, tuned: Tuned | None = None
+    ) -> Executable:
+        """With `found`, from the cache alone. `tuned` stands in for what `graphc tune` has kept."""
         claim_process()
         if not self.hardware.has_float64:
             self._refuse_float64(plan)
-        return Executable(
-            plan,
-            self._memory,
-            self.hardware,
-            lambda index_dtype: self.routines.build(
-                plan, Setting(self.hardware, index_dtype, bool(self.forced_tier), self.launcher.replays)
-            ),
-        )
+
+        def routines(index_dtype: DType) -> Routines:
+            arguments = plan, self._setting(index_dtype), tuned or self.tunings.of
+            if found is not None and index_dtype == dtypes.int32:
+                return self.routines.restore(*arguments, found)
+            return self.routines.build(*arguments)
+
+        return Executable(plan, self._memory, self.hardware, routines, self.build)
 
     def _refuse_float64(self, plan: Plan) -> None:
         for launch in plan.launches:

@@ -17,7 +17,7 @@ from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.index_width import NARROW_LIMIT, bound, is_narrow
 from graphc.backends.opencl.launcher import Block, Replay
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
-from graphc.backends.opencl.routines import Routines
+from graphc.backends.opencl.routines import Routines, Whereabouts
 from graphc.backends.opencl.shutdown import end_daemon_at_exit
 from graphc.backends.opencl.variants import Places, Variants
 from graphc.backends.syncs import SYNCS
@@ -53,8 +53,14 @@ def _cost(kernel: Kernel) -> Size:
 
 class Executable:
     def __init__(
-        self, plan: Plan, memory: DeviceMemory, hardware: Hardware, build: Callable[[DType], Routines]
+        self,
+        plan: Plan,
+        memory: DeviceMemory,
+        hardware: Hardware,
+        build: Callable[[DType], Routines],
+        restore: Callable[[Plan, list[Whereabouts]], Executable],
     ) -> None:
+        self._restore = restore
         self.plan, self.memory, self.hardware, self._build = plan, memory, hardware, build
         self.places, table = Places(plan), plan.table
         self.narrow = Variants(plan, self.places, build(dtypes.int32))
@@ -73,6 +79,9 @@ class Executable:
         self._is_narrow_below = lru_cache(maxsize=256)(
             lambda names, bits: self._is_narrow(Evaluator({x: 1 << at for x, at in zip(names, bits)}))
         )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._restore, (self.plan, [routine.whereabouts for routine in self.narrow.routines.of_launch])
 
     @cached_property
     def wide(self) -> Variants:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from graphc.backends.opencl.compiler import Compiler, source_of
-from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier
+from graphc.backends.opencl.compiler import Compiler, Program, Source, source_of
+from graphc.backends.opencl.hardware import Hardware
+from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier, Tuning
 from graphc.errors import DeviceError
 from graphc.ir.dtypes import DType
 from graphc.schedule.kernels import Kernel
 from graphc.schedule.plan import Plan
 
-# A kernel, and whether it must hold back after a failed check.
-_Case = tuple[Kernel, bool]
+_Case = tuple[Kernel, Setting]
+Tuned = Callable[[Kernel], tuple[Tuning, ...]]
+# Where a case's functions are in the cache: its tier's name, and each stage's key and function name.
+Whereabouts = tuple[str, list[tuple[str, str]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class Routine:
     kernel: Kernel
     lowering: Lowering
     functions: dict[Stage, Any]  # as the launcher has loaded them
+    whereabouts: Whereabouts
 
 
 class Routines(NamedTuple):
@@ -33,9 +37,30 @@ class Routines(NamedTuple):
     compiled: bool
 
 
+class _Refused(Exception):
+    def __init__(self, tier: Tier, error: DeviceError) -> None:
+        self.tier, self.error = tier, error
+
+
+@contextmanager
+def _blaming(tier: Tier) -> Iterator[None]:
+    try:
+        yield
+    except DeviceError as error:
+        raise _Refused(tier, error) from None
+
+
 @lru_cache(maxsize=512)
 def _lowered(tier: Tier, kernel: Kernel, setting: Setting) -> Lowering | None:
     return tier.lower(kernel, setting)
+
+
+def _cases(plan: Plan, setting: Setting, tuned: Tuned) -> list[_Case]:
+    @cache
+    def case(kernel: Kernel, is_guarded: bool) -> _Case:
+        return kernel, replace(setting, is_guarded=is_guarded, tuned=tuned(kernel))
+
+    return [case(x.kernel, x.writes_state and bool(plan.graph.checks)) for x in plan.launches]
 
 
 class RoutineBuilder:
@@ -43,48 +68,75 @@ class RoutineBuilder:
         self._compiler, self.tiers = compiler, tiers
         self._warned: set[Tier] = set()
 
-    def build(self, plan: Plan, setting: Setting) -> Routines:
-        cases = [(launch.kernel, launch.writes_state and bool(plan.graph.checks)) for launch in plan.launches]
-        routines: dict[_Case, Routine] = {}
-        compiled = False
-        for tier in self.tiers:
-            pending = [case for case in dict.fromkeys(cases) if case not in routines]
+    def build(self, plan: Plan, setting: Setting, tuned: Tuned) -> Routines:
+        cases, tiers = _cases(plan, setting, tuned), list(self.tiers)
+        while True:
             try:
-                compiled |= self._add_tier(tier, pending, setting, routines)
-            except DeviceError as error:
-                if tier is self.tiers[-1]:
-                    raise
-                if tier not in self._warned:
-                    self._warned.add(tier)
-                    warnings.warn(
-                        f"using slower kernels than the {tier.name} tier's: {error}",
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
-        return Routines([routines[case] for case in cases], setting.index_dtype, compiled)
+                routines, compiled = self._build(list(dict.fromkeys(cases)), tiers, setting.hardware)
+                return Routines([routines[case] for case in cases], setting.index_dtype, compiled)
+            except _Refused as refusal:
+                if refusal.tier is tiers[-1]:
+                    raise refusal.error from None
+                tiers.remove(refusal.tier)
+                if refusal.tier not in self._warned:
+                    self._warned.add(refusal.tier)
+                    message = f"using slower kernels than the {refusal.tier.name} tier's: {refusal.error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _add_tier(
-        self, tier: Tier, cases: Sequence[_Case], setting: Setting, routines: dict[_Case, Routine]
-    ) -> bool:
-        lowerings = {case: _lowered(tier, case[0], replace(setting, is_guarded=case[1])) for case in cases}
-        taken = {case: lowering for case, lowering in lowerings.items() if lowering}
-        if not taken:
-            return False
-        sources = {
-            case: {stage: source_of(stage) for stage in lowering.stages} for case, lowering in taken.items()
+    def _build(
+        self, cases: Sequence[_Case], tiers: Sequence[Tier], hardware: Hardware
+    ) -> tuple[dict[_Case, Routine], bool]:
+        taken = {
+            case: next((tier, lowering) for tier in tiers if (lowering := _lowered(tier, *case)))
+            for case in cases
         }
-        # Each program costs a fixed time, which only tensor-core kernels dwarf: they are built singly.
-        batches = [list(taken)] if tier is self.tiers[-1] else [[case] for case in taken]
+        # The longest builds go first. A CPU's driver takes long over each program, so there one holds all.
+        batches = [
+            (tier, batch)
+            for tier in tiers
+            if (stages := [x for own, lowering in taken.values() if own is tier for x in lowering.stages])
+            for batch in ([[stage] for stage in stages] if hardware.is_gpu else [stages])
+        ]
+        programs: dict[tuple[Source, ...], tuple[Tier, Program]] = {}
+        program_of: dict[Stage, Program] = {}
+        try:
+            for number, (tier, batch) in enumerate(batches):
+                with _blaming(tier):
+                    if (sources := tuple(map(source_of, batch))) not in programs:
+                        following = len(batches) - number - 1
+                        programs[sources] = (
+                            tier,
+                            self._compiler.start(sources, tier.rewrite_binary, following),
+                        )
+                    program_of |= dict.fromkeys(batch, programs[sources][1])
+            # Other processes work from the front.
+            for tier, program in reversed(programs.values()):
+                with _blaming(tier):
+                    self._compiler.finish(program)
+        finally:
+            for _, program in programs.values():
+                if program.elsewhere:
+                    program.elsewhere.cancel()
+        routines = {}
+        for case, (tier, lowering) in taken.items():
+            names = {stage: source_of(stage).name for stage in lowering.stages}
+            functions = {
+                stage: self._compiler.finish(program_of[stage])(name) for stage, name in names.items()
+            }
+            places = [(program_of[stage].key, name) for stage, name in names.items()]
+            routines[case] = Routine(case[0], lowering, functions, (tier.name, places))
+        return routines, any(program.elsewhere for _, program in programs.values())
 
-        def built(batch: list[_Case]) -> tuple[Callable[[str], Any], bool]:
-            return self._compiler.build(
-                (source for case in batch for source in sources[case].values()), tier.rewrite_binary
-            )
-
-        with ThreadPoolExecutor() as threads:
-            programs = list(threads.map(built, batches))
-        for batch, (function, _) in zip(batches, programs):
-            for case in batch:
-                functions = {stage: function(source.name) for stage, source in sources[case].items()}
-                routines[case] = Routine(case[0], taken[case], functions)
-        return any(compiled for _, compiled in programs)
+    def restore(self, plan: Plan, setting: Setting, tuned: Tuned, found: Sequence[Whereabouts]) -> Routines:
+        """What `build` once gave, with no function written. `found` has an entry for each launch."""
+        cases, routines = _cases(plan, setting, tuned), dict[_Case, Routine]()
+        tiers, cached = {tier.name: tier for tier in self.tiers}, cache(self._compiler.cached)
+        for case, (tier, places) in dict(zip(cases, found)).items():
+            lowering, functions = _lowered(tiers[tier], *case), {}
+            assert lowering is not None
+            for stage, (key, name) in zip(lowering.stages, places, strict=True):
+                if (program := cached(key)) is None:
+                    raise DeviceError("a kernel has left the cache")
+                functions[stage] = program(name)
+            routines[case] = Routine(case[0], lowering, functions, (tier, places))
+        return Routines([routines[case] for case in cases], setting.index_dtype, compiled=False)

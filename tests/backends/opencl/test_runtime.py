@@ -1,5 +1,6 @@
 """What stays on the device, what a run costs the host, and what is built when."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -51,29 +52,29 @@ def test_a_run_moves_only_its_inputs_and_outputs_and_waits_once(layers, monkeypa
 
 def test_a_new_size_builds_nothing(layers, monkeypatch):
     program, expected = layers
-    builds = count_calls(monkeypatch, Compiler, "build")
+    builds = count_calls(monkeypatch, Compiler, "start")
     for count in (3, 0, 200, 1, 3):
         ids = np.arange(count) % 8
         np.testing.assert_allclose(program(ids=ids), expected(ids), atol=1e-4)
     assert not builds
 
 
-@pytest.mark.parametrize("trouble", [None, "no cache", "raise SystemExit(1)", "import time; time.sleep(600)"])
-def test_while_the_driver_is_busy_another_process_builds(trouble, monkeypatch, tmp_path):
+@pytest.mark.parametrize("trouble", [None, "raise SystemExit(1)", "dies", "hangs"])
+def test_other_processes_build_and_this_one_does_what_they_leave(trouble, monkeypatch, tmp_path):
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
-    if trouble == "no cache":
-        monkeypatch.setenv("GRAPHC_CACHE_MB", "0")
-    elif trouble:
-        monkeypatch.setattr("graphc.backends.opencl.builders._SCRIPT", trouble)
-        monkeypatch.setattr("graphc.backends.opencl.builders._PATIENCE", 0.2)
-    device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "_compiled")
+    ready = "import pickle, sys, time; pickle.dump(None, sys.stdout.buffer); sys.stdout.flush(); "
+    scripts = {"dies": ready + "pickle.load(sys.stdin.buffer)", "hangs": ready + "time.sleep(5)"}
+    if trouble:
+        monkeypatch.setattr("graphc.backends.opencl.builders._SCRIPT", scripts.get(trouble, trouble))
+        monkeypatch.setattr("graphc.backends.opencl.compiler._PATIENCE", 0.2)
+    device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "compile")
     builders = Builders(device.name, 1)
     compiler = Compiler(device.context, device.hardware, device.launcher, builders)
-    with builders.turn() as is_elsewhere:
-        function, compiled = compiler.build([Source("nothing", "kernel void nothing() {}")])
-    assert compiled and not is_elsewhere and function("nothing")
-    # After trouble, this process has built it, and starts no other.
-    assert (len(compiles), builders._free.qsize()) == ((1, 1) if trouble else (0, 2))
+    program = compiler.start([Source("nothing", "kernel void nothing() {}")], following=2)
+    while builders._threads[0].is_alive() and not (program.elsewhere.running() or program.elsewhere.done()):
+        time.sleep(0.01)
+    assert compiler.finish(program)("nothing") and compiler.cached(program.key)
+    assert len(compiles) == bool(trouble)
 
 
 def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypatch):
@@ -86,7 +87,9 @@ def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypat
 
 def test_a_launch_that_the_driver_refuses_is_an_error():
     device = backends.open_device("opencl")
-    function, _ = device.compiler.build([Source("huge", "kernel void huge(int record) {}")])
+    function = device.compiler.finish(
+        device.compiler.start([Source("huge", "kernel void huge(int record) {}")])
+    )
     with pytest.raises(gc.DeviceError, match=r"INVALID_WORK|cuLaunchKernel"), device.memory.turn():
         device.launcher.replay([Step(function("huge"), 1 << 20, (), 0, True)]).enqueue([1])
 
@@ -210,6 +213,19 @@ def test_binaries_are_cached_by_driver(altered, monkeypatch, tmp_path, keeps_bin
         return program.stats.compilations
 
     assert [compilations(driver) for driver in ("old", "old", "new")] == [1, 0, 1]
+
+
+def test_a_later_process_writes_no_kernel_of_a_large_graph(python, tmp_path):
+    script = """
+        from graphc.backends.opencl import compiler
+        y = x = gc.input("x", ("n", 4))
+        for step in range(60):
+            y = gc.tanh(y - y.mean(-1, keepdims=True))
+        program = gc.compile(y, "opencl")
+        print(compiler.source_of.cache_info().misses > 0, program(x=np.eye(4)).tolist())
+    """
+    first, second = (python(script, GRAPHC_CACHE_DIR=str(tmp_path)).split(" ", 1) for _ in range(2))
+    assert (first[0], second[0], second[1]) == ("True", "False", first[1])
 
 
 def test_no_name_of_a_user_reaches_the_source():

@@ -14,9 +14,11 @@ from graphc.backends.opencl.cuda.driver import Driver, OutOfMemory
 from graphc.backends.opencl.cuda.replay import GraphReplay
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Replay, Step
+from graphc.errors import DeviceError
 from graphc.ir.dtypes import Array
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
+_ACCELERATED = 0x10000  # added to a target's number
 _RELEASE_THRESHOLD, _RESERVED_BYTES, _USED_BYTES = 4, 5, 7  # attributes of a pool
 
 
@@ -54,7 +56,17 @@ class CudaLauncher:
             driver.leave()
 
     def finished(self, binary: bytes) -> bytes:
-        return without_opencl_registers(binary)
+        ptx = without_opencl_registers(binary)
+        target = re.search(rb"\.target sm_(\d+)(a?)", ptx)
+        self.driver.enter()
+        try:
+            return (
+                self.driver.assembled(ptx, int(target[1]) + _ACCELERATED * bool(target[2])) if target else ptx
+            )
+        except DeviceError:  # loading it assembles it too, and the driver has a cache of its own for that
+            return ptx
+        finally:
+            self.driver.leave()
 
     def load(self, binary: bytes | str) -> Callable[[str], _Function]:
         assert isinstance(binary, bytes)

@@ -125,7 +125,11 @@ class Operand:
         own = {*self.lines, *self.batch, *self.elements}
         strides = [_stride(load["offset"], axes) for axes in (self.lines, *((axis,) for axis in self.batch))]
         found = [stride for stride in strides if stride is not None and stride != 0 and nonnegative(stride)]
-        if len(found) < len(strides) or variables(*found) & own or _stride(load["offset"], self.elements) != 1:
+        if (
+            len(found) < len(strides)
+            or variables(*found) & own
+            or _stride(load["offset"], self.elements) != 1
+        ):
             return None
         found.insert(0, at_start(load["offset"], own))
         misses = [size % self.alignment for size in found]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -171,10 +171,7 @@ class _Product:
         self._thin_side, self._gemv = extent(thin.rows), None
         # With few columns too, a GEMV or tiles would leave most of the device idle.
         is_wide = precision.parts == 1 and at_most(PANEL, extent(thin.columns))
-        is_always_large = (
-            _fixed_factor(self._thin_side) > gemv.SIDE and _fixed_factor(self._products) > _FEW_PRODUCTS
-        )
-        if is_wide and not is_always_large:
+        if is_wide and not self._outgrows_gemv(lambda size, limit: _fixed_factor(size) > limit):
             self._gemv = gemv.gemv_for(thin, setting)
         wide_operand = self._tiled.operands[thin is kernel]
         is_always_worthwhile = setting.is_forced or (
@@ -184,10 +181,13 @@ class _Product:
             is_always_worthwhile = True
         self._portable = None if is_always_worthwhile else PORTABLE.lower(kernel, setting)
 
+    def _outgrows_gemv(self, exceeds: Callable[[Size, int], bool]) -> bool:
+        few_results = 2 * self._setting.hardware.units * gemv.SIDE**2
+        is_large = exceeds(self._products, _FEW_PRODUCTS) or exceeds(self._results, few_results)
+        return is_large and exceeds(self._thin_side, gemv.SIDE)
+
     def _way(self, sizes: Sizes) -> _Tiled | gemv.Gemv | Lowering:
-        if self._gemv and not (
-            sizes.exceeds(self._thin_side, gemv.SIDE) and sizes.exceeds(self._products, _FEW_PRODUCTS)
-        ):
+        if self._gemv and not self._outgrows_gemv(sizes.exceeds):
             return self._gemv
         if self._portable is None:
             return self._tiled
