@@ -22,8 +22,8 @@ _MANY_ROWS = 128  # a product that always has more is never a GEMV, and tiles ar
 
 
 def _under(node: Node, index: Index, kind: type[View]) -> tuple[Node, Index]:
-    while isinstance(node.op, View) and isinstance(node.op, kind):
-        node, index = node.inputs[0], node.op.source_index(node, index)
+    while isinstance(op := node.op, kind):
+        node, index = node.inputs[0], op.source_index(node, index)
     return node, index
 
 
