@@ -28,6 +28,17 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """What tuning did for one kernel. The seconds are those of all its launches in a run."""
+
+    launch: int  # its first
+    candidates: int
+    before: float
+    after: float
+    choice: str | None  # None where no candidate was faster
+
+
+@dataclass(frozen=True)
 class Description:
     """A device, as it is listed for users."""
 
@@ -81,12 +92,19 @@ class Executable(Protocol):
         """The generated code of one launch."""
 
 
+Timer = Callable[[Executable], list[Timing]]  # one run of a plan, built this way
+
+
 class Device(Protocol):
     name: str
     target: Target
     memory: Memory
 
     def build(self, plan: Plan) -> Executable: ...
+
+    def tune(self, plan: Plan, sizes: Evaluator, timer: Timer) -> list[Gain]:
+        """Find the fastest ways to run the kernels at these sizes, for later builds to use."""
+        return []
 
 
 class Rememberable(Device, Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.interface import Device, Outcome, Pause, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
@@ -107,7 +107,7 @@ class _Interpreter:
         return "(interpreted by NumPy)"
 
 
-class ReferenceDevice:
+class ReferenceDevice(Device):
     name = "reference"
     target = Target()
     memory = HOST

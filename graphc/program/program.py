@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
-from graphc.backends.interface import Timing
+from graphc.backends.interface import Gain, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
 from graphc.program.definition import define
@@ -166,6 +166,15 @@ class Program:
             self._results(values, named, fetch=False, commit=False, timings=timings)
         runner = self._overrides.runner_for(given := {**(values or {}), **named})
         return profile.measured(runner.compilation.plan, runner.sizes(given), timings)
+
+    def tune(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> list[Gain]:
+        """Time the candidate tiles of each product on a GPU at this call's sizes. No leaf is written.
+
+        The fastest are kept in the cache, for programs that are compiled from now on.
+        """
+        self._results(values, named, fetch=False, commit=False, timings=[])
+        given = {**(values or {}), **named}
+        return self._overrides.runner_for(given).tune(given)
 
     def to_networkx(self) -> networkx.DiGraph[int]:
         """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""

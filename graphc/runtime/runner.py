@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import compress
 from operator import attrgetter, is_, is_not
 from typing import Any, TypeGuard, cast
@@ -12,7 +13,7 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Device, Repeatable, SizedRun, Timing
+from graphc.backends.interface import Device, Executable, Gain, Repeatable, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
 from graphc.interrupts import Deferral
 from graphc.ir.dtypes import Array, DType, uint64
@@ -121,6 +122,19 @@ class Runner:
             any(releases)
             deferral.end()
 
+    def tune(self, values: Mapping[str, Any]) -> list[Gain]:
+        def timed(executable: Executable) -> list[Timing]:
+            trial, timings = copy(self), list[Timing]()
+            trial.compilation, trial._sized = copy(self.compilation), OrderedDict()
+            trial.compilation.executable = executable
+            trial.run(values, fetch=False, commit=False, timings=timings)
+            return timings
+
+        gains = self.device.tune(self.compilation.plan, self.sizes(values), timed)
+        if any(gain.choice for gain in gains):
+            compiled.cache_clear()
+        return gains
+
     def sizes(self, values: Mapping[str, Any]) -> Evaluator:
         """The dims that a call with `values` would run at."""
         return self._size(*self._read(values), self._current())[0]
@@ -214,6 +228,10 @@ class Runner:
             if contents and value.storage not in self._updated:
                 return contents.on(self.device.memory)
         what = f"input '{name}'"
+        if not isinstance(value, Tensor) and (
+            buffer := self.device.memory.borrow(value, dtype, what, copy=written)
+        ):
+            return buffer
         if isinstance(value, np.ndarray):  # a broadcast or a mapped file may be far larger as a copy
             host_memory.require(value.size * dtype.itemsize, f"a row-major {dtype} copy of {what}")
         array = array_for(value, dtype, what, copy=written)

@@ -158,11 +158,18 @@ class Tensor:
 
     __array_function__ = numpy_functions.array_function
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.export(self.numpy(), **options)
+    def __dlpack__(self, *, stream: Any = None, dl_device: Any = None, **options: Any) -> Any:
+        if contents := self.storage.contents if self.is_leaf else None:
+            memory, buffer = contents.original
+            if memory.dlpack_device(buffer, dl_device):
+                return memory.export(buffer, **options)
+        return dlpack.export(self.numpy(), dl_device=dl_device, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        if contents := self.storage.contents if self.is_leaf else None:
+            memory, buffer = contents.original
+            return memory.dlpack_device(buffer, None) or dlpack.HOST
+        return dlpack.HOST
 
     def __float__(self) -> float:
         return float(self.item())

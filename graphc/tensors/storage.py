@@ -31,8 +31,20 @@ class Memory(Protocol):
 
     def download(self, buffer: Any) -> Array: ...
 
+    def borrow(self, value: Any, dtype: DType, what: str, *, copy: bool = False) -> Any:
+        """Another library's GPU array as a buffer, if it lies in this memory already. Otherwise None."""
+        return None
 
-class _HostMemory:
+    def dlpack_device(self, buffer: Any, wanted: tuple[int, int] | None) -> tuple[int, int] | None:
+        """The GPU on which `export` hands the buffer out; or None, to hand out a copy on the host."""
+        return None
+
+    def export(self, buffer: Any, *, copy: bool | None = None, max_version: Any = None) -> Any:
+        """A DLPack capsule."""
+        return None
+
+
+class _HostMemory(Memory):
     def upload(self, array: Array) -> Array:
         return array
 
@@ -59,9 +71,13 @@ class Contents:
         buffer = self._copies.get(memory)
         if buffer is None:
             self.has_dependants = True
-            home, original = next(iter(self._copies.copy().items()))
+            home, original = self.original
             buffer = self._copies[memory] = memory.upload(home.download(original))
         return buffer
+
+    @property
+    def original(self) -> tuple[Memory, Any]:
+        return next(iter(self._copies.copy().items()))
 
     def is_only(self, buffer: Buffer) -> bool:
         """Whether `buffer` is all that there is of it."""

@@ -8,6 +8,7 @@ from pickle import PicklingError
 from typing import Any
 
 from graphc.backends import open_device
+from graphc.backends.interface import Device
 from graphc.backends.llvm import attention, jit, loops, product
 from graphc.backends.llvm.executable import Executable, Native
 from graphc.backends.llvm.host import Host, this_host
@@ -37,7 +38,7 @@ def _native(kernel: Kernel, host: Host) -> Native:
     return Native(jit.load(lowered.function), lowered.scratch_bytes, lowered.partition)
 
 
-class CpuDevice:
+class CpuDevice(Device):
     name = "cpu"
     memory = HOST
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pickle import PicklingError
 
 import pyopencl as cl
 
 from graphc.backends import open_device
+from graphc.backends.interface import Gain, Timer
+from graphc.backends.opencl import tuner
 from graphc.backends.opencl.builders import Builders, builders_for
 from graphc.backends.opencl.compiler import Compiler, Source
 from graphc.backends.opencl.cuda.launcher import CudaLauncher
+from graphc.backends.opencl.cuda.sharing import SharedMemory
 from graphc.backends.opencl.executable import Executable
 from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware, uuid_of
 from graphc.backends.opencl.launcher import Launcher
@@ -23,14 +26,16 @@ from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.portable import WIDEST_ATTENTION
 from graphc.backends.opencl.routines import RoutineBuilder, Routines, Tuned, Whereabouts
 from graphc.backends.opencl.shutdown import claim_process
-from graphc.backends.opencl.template import Setting
+from graphc.backends.opencl.template import Setting, Tuning
 from graphc.backends.opencl.tiers import tiers_for
 from graphc.backends.opencl.tuning import Tunings
 from graphc.errors import DeviceError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.schedule.kernels import Kernel
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Layouts, Target
+from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Memory
 
 _PROBE = Source("probe", "kernel void probe(global int *out) { *out = 1; }\n")
@@ -78,7 +83,12 @@ class OpenCLDevice:
             hardware.name, str(hardware.units), self.launcher.name, self.routines.tiers[0].name
         )
         self.compiler.finish(self.compiler.start([_PROBE]))
-        self._memory = DeviceMemory(self.launcher, hardware)
+        launcher = self.launcher
+        self._memory = (
+            SharedMemory(launcher, hardware)
+            if isinstance(launcher, CudaLauncher)
+            else DeviceMemory(launcher, hardware)
+        )
         self.memory: Memory = self._memory
 
     @property
@@ -109,6 +119,15 @@ class OpenCLDevice:
             return self.routines.build(*arguments)
 
         return Executable(plan, self._memory, self.hardware, routines, self.build)
+
+    def tune(self, plan: Plan, sizes: Evaluator, timer: Timer) -> list[Gain]:
+        def build(tried: Mapping[Kernel, Tuning]) -> Executable:
+            return self.build(plan, tuned=lambda x: (tried[x],) if x in tried else self.tunings.of(x))
+
+        winners, gains = tuner.fastest(plan, sizes, build, timer)
+        if winners:
+            self.tunings.keep(winners)
+        return gains
 
     def _refuse_float64(self, plan: Plan) -> None:
         for launch in plan.launches:

@@ -186,6 +186,7 @@ class SizedCalls:
                     blocks.append(outbox.take(nbytes))
                 else:
                     results.append(memory.allocate(shape, dtype, nbytes))
+                    results[-1].is_shared = any(getattr(value, "is_shared", False) for value in fed.values())
                     blocks.append(results[-1].data)
             self._enqueue(self._bound(blocks + arena), timings, pause)
             found = results[:outputs]

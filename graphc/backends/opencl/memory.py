@@ -25,6 +25,7 @@ from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
 from graphc.ir.dtypes import Array, DType
+from graphc.tensors.storage import Memory
 
 _PINNED_BYTES = 128 << 20
 _PINNED_ALIGNMENT = 256
@@ -34,10 +35,11 @@ _IDLE_SHARE = 8  # the pool keeps no more than an eighth of the memory for reuse
 class DeviceArray:
     """A row-major array."""
 
-    __slots__ = ("data", "dtype", "nbytes", "shape")
+    __slots__ = ("data", "dtype", "is_shared", "nbytes", "shape")
 
     def __init__(self, data: Block, shape: tuple[int, ...], dtype: DType, nbytes: int) -> None:
         self.data, self.shape, self.dtype, self.nbytes = data, shape, dtype, nbytes
+        self.is_shared = False  # it is, or was made from, another library's GPU array
 
 
 def _with_room_to_grow(nbytes: int) -> int:
@@ -46,7 +48,7 @@ def _with_room_to_grow(nbytes: int) -> int:
     return whole if whole <= 4 << 20 else nbytes + -nbytes % (whole // 16) if whole <= 1 << 28 else nbytes
 
 
-class DeviceMemory:
+class DeviceMemory(Memory):
     """Apart from `upload` and `download`, its methods are for whoever has the `turn`."""
 
     def __init__(self, launcher: Launcher, hardware: Hardware) -> None:

@@ -121,13 +121,13 @@ class Driver:
     def leave(self) -> None:
         self.library.cuCtxPopCurrent_v2(self._popped)
 
-    def release_after(self, owner: object, name: str, *arguments: Any) -> None:
-        """Have `release_dropped` call the function once `owner` is gone.
+    def release_after(self, owner: object, name: str, *arguments: Any, keeping: object = None) -> None:
+        """Have `release_dropped` call the function once `owner` is gone, `keeping` something alive till then.
 
         No Python runs as the owner goes, which may be on any thread, and where Ctrl-C would be lost.
         """
         watcher = weakref.ref(owner, self._dropped.append)
-        self._releases[id(watcher)] = watcher, name, *arguments
+        self._releases[id(watcher)] = (watcher, keeping), name, *arguments
 
     def release_dropped(self) -> None:
         while self._dropped:

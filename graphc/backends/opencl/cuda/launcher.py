@@ -107,8 +107,7 @@ class CudaLauncher:
         pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         array = np.frombuffer(pages, np.uint8)
         self._call("cuMemHostRegister_v2", array.ctypes.data, nbytes, 0)
-        # This second view keeps the pages until the driver has let go of them.
-        self.driver.release_after(array.base, "cuMemHostUnregister", np.frombuffer(pages, np.uint8).ctypes)
+        self.driver.release_after(array.base, "cuMemHostUnregister", array.ctypes.data, keeping=pages)
         return array
 
     def write(self, block: Block, data: Array, offset: int = 0) -> None:

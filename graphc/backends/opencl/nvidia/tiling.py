@@ -40,6 +40,9 @@ class Choice(NamedTuple):
     tiling: Tiling
     parts: int = 1  # that the sum is split into
 
+    def __str__(self) -> str:
+        return f"{self.tiling}, split-K in {self.parts}" if self.parts > 1 else str(self.tiling)
+
 
 class Problem(NamedTuple):
     batch: int
