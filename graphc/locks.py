@@ -23,15 +23,19 @@ def fork_waits_for() -> threading.RLock:
 class _ExitHook:
     """`atexit` calls its handlers and then drops them all, so `__del__` comes after the last has run."""
 
-    def __init__(self, lock: threading.RLock) -> None:
-        self._lock, self._is_exiting = lock, False
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action, self._is_exiting = action, False
 
     def __call__(self) -> None:
         self._is_exiting = True  # a child of `multiprocessing` drops its handlers without exiting
 
     def __del__(self) -> None:
         if self._is_exiting:
-            self._lock.acquire()
+            self._action()
+
+
+def after_exit_handlers(action: Callable[[], object]) -> None:
+    atexit.register(_ExitHook(action))
 
 
 def exit_waits_for(lock: threading.RLock) -> None:
@@ -39,7 +43,7 @@ def exit_waits_for(lock: threading.RLock) -> None:
 
     A daemon thread that is inside a native library would crash when the library's globals are destroyed.
     """
-    atexit.register(_ExitHook(lock))
+    after_exit_handlers(lock.acquire)
 
 
 class cached_property(functools.cached_property[Value]):

@@ -75,7 +75,8 @@ class Launcher:
     def add(self, group: Group) -> None:
         node = group.anchor
         if node is None:
-            return self._split_reduction(group) if group.is_split else self._loop_nest(group)
+            is_split = group.is_split and not self._target.splits_reductions
+            return self._split_reduction(group) if is_split else self._loop_nest(group)
         families: dict[object, Callable[[Group, Node], None]] = {
             MATMUL: self._product,
             ATTENTION: self._attention,

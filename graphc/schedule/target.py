@@ -51,6 +51,7 @@ class Target:
     has_float64: bool = True
     buffers_for_each_kernel: int = 48
     sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms
+    splits_reductions: bool = False  # its kernels do that themselves, and only at sizes that need it
 
     def has_attention_kernel(self, node: Node) -> bool:
         widths = [source.shape[-1] for source in multiplied_inputs(node)] if node.op in TILED else [0]

@@ -15,6 +15,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from graphc.backends.cgroups import usable_cores
 from graphc.backends.opencl.hardware import Hardware
 
 _MOST = 12
@@ -40,7 +41,7 @@ def builders_for(hardware: Hardware) -> int:
     is_python = os.path.basename(sys.executable or "").startswith("python") and not hasattr(sys, "frozen")
     if hardware.capability is None or not is_python:
         return 0
-    return min(len(os.sched_getaffinity(0)) - 1, hardware.memory_bytes // _MEMORY_FOR_EACH, _MOST)
+    return min(usable_cores() - 1, hardware.memory_bytes // _MEMORY_FOR_EACH, _MOST)
 
 
 class Builders:

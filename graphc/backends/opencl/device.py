@@ -60,7 +60,7 @@ def _launcher_for(context: cl.Context, hardware: Hardware) -> Launcher:
 
 def target_for(hardware: Hardware) -> Target:
     layouts = TensorCoreLayouts() if MMA.suits(hardware) else Layouts()
-    return Target(layouts, WIDEST_ATTENTION, hardware.has_float64)
+    return Target(layouts, WIDEST_ATTENTION, hardware.has_float64, splits_reductions=True)
 
 
 class OpenCLDevice:

@@ -16,8 +16,9 @@ from graphc.backends.opencl.shutdown import claim_process
 from graphc.errors import DeviceError
 
 _NO_DRIVER = (
-    "no OpenCL driver is installed; install your GPU vendor's, or to run on the CPU, PoCL "
-    "(Debian and Ubuntu: apt install pocl-opencl-icd; conda-forge: pocl-cpu)"
+    "no OpenCL driver lists a device; install your GPU vendor's, or to run on the CPU, PoCL "
+    "(Debian and Ubuntu: apt install pocl-opencl-icd; conda-forge: pocl-cpu). "
+    "PoCL also needs a folder that it can write to: the home folder, or $POCL_CACHE_DIR"
 )
 _opening = threading.Lock()
 

@@ -19,7 +19,7 @@ from graphc.backends import host_memory
 from graphc.backends.opencl.cuda.driver import OutOfMemory
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Launcher
-from graphc.backends.opencl.shutdown import Process, claim_process, exit_waits_for
+from graphc.backends.opencl.shutdown import Process, claim_process, driver_lock
 from graphc.backends.opencl.transfers import SMALL, Copiers, Loans, Mailbox, bytes_of
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
@@ -56,7 +56,7 @@ class DeviceMemory(Memory):
         self.inbox, self.outbox = (Mailbox(launcher, hardware.buffer_alignment) for _ in range(2))
         self.is_idle = True  # nothing that has been enqueued still needs the mailboxes
         self._loans, self._copiers = Loans(launcher), Copiers()
-        self._lock = exit_waits_for()
+        self._lock = driver_lock()
         self._arena: list[Block] = []
         self._capacities: list[int] = []
         self._last_needed = 0  # the round of the sweeper in which a run last used much of the arena

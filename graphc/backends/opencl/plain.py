@@ -15,7 +15,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Replay, Step
-from graphc.backends.opencl.shutdown import exit_waits_for
+from graphc.backends.opencl.shutdown import driver_lock
 from graphc.errors import DeviceError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
@@ -27,7 +27,7 @@ _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_uint
 _enqueue.argtypes = [_POINTER, _POINTER, _COUNT, _POINTER, _POINTER, _POINTER, _COUNT, _POINTER, _POINTER]
 
 _keys = count()
-_building = exit_waits_for()
+_building = driver_lock()
 
 
 def built(context: cl.Context, hardware: Hardware, code: str | bytes) -> cl.Program:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 
 from graphc.errors import DeviceError
+from graphc.locks import after_exit_handlers
 
 _PATIENCE = 60  # seconds; a thread that is stuck in the driver does not come back to abort
 
@@ -26,10 +26,10 @@ def claim_process() -> None:
                 'start children with multiprocessing.get_context("spawn")'
             )
         Process.first_user = os.getpid()
-        atexit.register(_keep_other_threads_out)
+        after_exit_handlers(_keep_other_threads_out)
 
 
-def exit_waits_for() -> threading.RLock:
+def driver_lock() -> threading.RLock:
     """A lock to hold while in the driver. An exit takes them all, the oldest first.
 
     Python ends a daemon thread that returns from a library during the exit, and pyopencl then aborts.

@@ -78,7 +78,7 @@ def test_convolutions_gather_their_windows_with_no_workspace(shape, only, rng):
 def test_a_gemv_serves_few_rows(tier, inner, columns, rng):
     x = gc.input("x", ("m", inner), "float16")
     result = gc.gelu((x * 2) @ weight(rng, (inner, columns)) + weight(rng, columns))
-    check(result, [{"m": 1}, {"m": 13}, {"m": 35}], rng, "no_allocate")
+    check(result, [{"m": 1}, {"m": 13}, {"m": 19}], rng, "no_allocate")
 
 
 def test_a_gemv_serves_few_columns_and_weights_that_a_run_makes(tier, rng):

@@ -78,7 +78,7 @@ def test_other_processes_build_and_this_one_does_what_they_leave(trouble, monkey
 
 
 def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr("graphc.backends.opencl.builders.usable_cores", lambda: 4)
     gpu = SimpleNamespace(capability=(9, 0), memory_bytes=80 << 30)
     for path, count in (("/usr/bin/python3", 3), ("/usr/bin/uwsgi", 0), (None, 0)):
         monkeypatch.setattr("sys.executable", path)
