@@ -21,7 +21,6 @@ import numpy as np
 
 from graphc.autodiff import grad
 from graphc.backends import devices, open_device
-from graphc.backends.cgroups import allowed_cores, cpu_quota, usable_cores
 from graphc.data import equally_long
 from graphc.errors import DeviceError, GraphcError, UsageError
 from graphc.ir import dtypes
@@ -30,6 +29,7 @@ from graphc.nn import Module
 from graphc.optim import Optimizer, clip_by_global_norm
 from graphc.optim.gradients import as_weight, trainable
 from graphc.program.program import Program
+from graphc.system.quotas import allowed_cores, cpu_quota, usable_cores
 from graphc.tensors import Tensor, creation
 from graphc.tensors.operands import Operand
 from graphc.tensors.random import branch, keys

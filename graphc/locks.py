@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeVar
+
+from graphc.system import forks
 
 Value = TypeVar("Value")
 
@@ -16,7 +17,7 @@ Value = TypeVar("Value")
 def fork_waits_for() -> threading.RLock:
     """A new lock. A fork takes the newest of these first, so a thread that nests them must too."""
     lock = threading.RLock()
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    forks.hold_during_fork(lock)
     return lock
 
 

@@ -1,6 +1,7 @@
 """Data flows down the packages once: each imports only from its own row and those above."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import graphc
 
 ROWS = [
+    ["system"],
     ["errors", "interrupts", "locks", "weak"],
     ["symbolic"],
     ["ir"],
@@ -57,6 +59,15 @@ def test_only_tensors_that_run_themselves_reach_down_and_they_do_it_late():
                 if top == "graphc" and row_of(package, *rest) > row_of(*module):
                     against_the_order.add((".".join(module), package, statement not in tree.body))
     assert against_the_order == {("tensors.core", "program", True)}
+
+
+def test_only_the_system_package_calls_the_operating_systems_own_functions():
+    special = re.compile(
+        r"\bos\.(register_at_fork|sched_\w+|gete?uid|chown|fsync|name|O_NOFOLLOW)\b"
+        r"|\bsys\.platform|\bmmap\.(MAP|MADV|PROT)_|CDLL\(None\)|\bdir_fd\b|[\"/](proc|sys/fs)/"
+    )
+    users = {path.relative_to(ROOT) for path in ROOT.rglob("*.py") if special.search(path.read_text("utf-8"))}
+    assert {path.parts[0] for path in users} == {"system"}, users
 
 
 def test_heavy_imports_wait_until_they_are_used():

@@ -1,7 +1,6 @@
 """Compiled code on disk, keyed by everything that went into it. Losing an entry only costs a compile.
 
-An entry is run as code, so it and its folder must be this user's alone. Both are checked once they are open,
-and files are reached through the open folder, so nobody can swap one after the check.
+An entry is run as code, so it and its folder must be this user's alone.
 """
 
 from __future__ import annotations
@@ -13,14 +12,14 @@ import secrets
 import stat
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import platformdirs
 
 from graphc.errors import UsageError
+from graphc.system.files import NotPrivateError, PrivateFolder, is_private_file
 
 _FORMAT = "v1"  # an entry is the SHA-256 of its key and payload, then the payload
 _SUFFIX = ".graphc-code"
@@ -28,10 +27,6 @@ _KEY = re.compile("[0-9a-f]{64}")
 # Its length is the number of blocks in use. Writers append to it, which needs neither a lock nor a scan.
 _TALLY = "graphc-tally"
 _BLOCK = 4096
-
-
-class NotPrivateError(PermissionError):
-    pass
 
 
 class Entry(NamedTuple):
@@ -84,35 +79,17 @@ def _seal(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+def _opened_folder() -> closing[PrivateFolder]:
+    complaint = (
+        f"the kernel cache {folder()} is not used, since another user owns it or can write to it; "
+        "remove it, or set GRAPHC_CACHE_DIR"
+    )
+    return closing(PrivateFolder(folder(), complaint))
 
 
-@contextmanager
-def _opened_folder() -> Iterator[int]:
-    descriptor = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        if not _is_private(os.fstat(descriptor)):
-            raise NotPrivateError(
-                f"the kernel cache {folder()} is not used, since another user owns it or can write to it; "
-                "remove it, or set GRAPHC_CACHE_DIR"
-            )
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _open(inside: int, name: str, mode: str) -> BinaryIO:
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=inside)
-
-    return open(name, mode, opener=opener)  # type: ignore[return-value]
-
-
-def _payload(inside: int, name: str, key: str) -> bytes | None:
-    with suppress(OSError), _open(inside, name, "rb") as stream:
-        status = os.fstat(stream.fileno())
-        if _is_private(status) and stat.S_ISREG(status.st_mode):
+def _payload(inside: PrivateFolder, name: str, key: str) -> bytes | None:
+    with suppress(OSError), inside.open(name, "rb") as stream:
+        if is_private_file(stream):
             seal, payload = stream.read(32), stream.read()
             return payload if seal == _seal(key, payload) else None
     return None
@@ -123,7 +100,7 @@ def read(key: str) -> bytes | None:
     payload = None
     with suppress(OSError), _opened_folder() as inside:
         payload = _payload(inside, key + _SUFFIX, key)
-        os.utime(key + _SUFFIX, dir_fd=inside, follow_symlinks=False)
+        inside.touch(key + _SUFFIX)
     return payload
 
 
@@ -131,35 +108,30 @@ def _blocks(nbytes: int) -> int:
     return nbytes // _BLOCK + 1
 
 
-def _entries(inside: int) -> list[Entry]:
+def _entries(inside: PrivateFolder) -> list[Entry]:
     """The cache's own files, with killed writers' drafts. Release 0.1's have no suffix, only their seal."""
     found = []
-    for name in os.listdir(inside):
+    for name in inside.names():
         if name.endswith(_SUFFIX) or (_KEY.fullmatch(name) and _payload(inside, name, name) is not None):
             with suppress(FileNotFoundError):  # another process has removed it
-                status = os.stat(name, dir_fd=inside, follow_symlinks=False)
+                status = inside.status(name)
                 if stat.S_ISREG(status.st_mode):
                     found.append(Entry(status.st_mtime, name, _blocks(status.st_size)))
     return found
 
 
-def _remove(inside: int, name: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=inside)
-
-
-def _trim(inside: int, most: int) -> int:
+def _trim(inside: PrivateFolder, most: int) -> int:
     """Remove what was used longest ago, until at most that many blocks are left. Returns how many are."""
     entries = sorted(_entries(inside), reverse=True)
     left = sum(entry.blocks for entry in entries)
     while left > most:
-        _remove(inside, entries[-1].name)
+        inside.remove(entries[-1].name)
         left -= entries.pop().blocks
     return left
 
 
-def _make_room(inside: int, blocks: int, most: int) -> None:
-    with _open(inside, _TALLY, "ab") as tally:
+def _make_room(inside: PrivateFolder, blocks: int, most: int) -> None:
+    with inside.open(_TALLY, "ab") as tally:
         counted = tally.tell()
         if not counted or counted + blocks > most:
             # A quarter is freed at once, so that scans are rare.
@@ -178,11 +150,11 @@ def write(key: str, payload: bytes) -> None:
         with _opened_folder() as inside:
             _make_room(inside, _blocks(len(entry)), most)
             try:
-                with _open(inside, draft, "xb") as stream:
+                with inside.open(draft, "xb") as stream:
                     stream.write(entry)
-                os.replace(draft, key + _SUFFIX, src_dir_fd=inside, dst_dir_fd=inside)
+                inside.rename(draft, key + _SUFFIX)
             finally:
-                _remove(inside, draft)
+                inside.remove(draft)
     except NotPrivateError as error:
         warnings.warn(str(error), stacklevel=1)
     except OSError:
@@ -200,4 +172,4 @@ def clear() -> None:
     """Remove the cache's own files, and nothing else that its folder may hold."""
     with suppress(FileNotFoundError), _opened_folder() as inside:
         _trim(inside, 0)
-        _remove(inside, _TALLY)
+        inside.remove(_TALLY)

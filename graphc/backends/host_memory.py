@@ -1,38 +1,26 @@
-"""Fresh memory, and how much of it there is. Linux grants more than it has, and kills whoever uses it."""
+"""Fresh memory, and how much there is. A system may grant more than it has, and kill whoever uses it."""
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import numpy as np
 
-from graphc.backends import cgroups
 from graphc.errors import LimitError
 from graphc.ir.dtypes import Array
 from graphc.locks import fork_waits_for
 from graphc.symbolic import round_up
+from graphc.system import pages, quotas
+from graphc.system.addresses import address_of
+from graphc.system.pages import HUGE_PAGE, PAGE
 from graphc.weak import when_freed
 
-HUGE_PAGE = 2 << 20
 _SHARED_BYTES = 32 * HUGE_PAGE
-# For each version of control groups: the files of a group's limit and use, and its statistics' prefix.
-_GROUP_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    2: ("memory.max", "memory.current", ""),
-}
 _UNASKED = 32 << 20  # so many bytes may be taken without asking, and so are kept spare
 _SHARE, _TRUSTED_SECONDS = 16, 1.0
-
-# Unlike `mmap`'s, it does not raise: the system may have no huge pages, or the pages may be locked.
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 # Held from `require` until the pages are touched, where two threads must not both count on the same room.
 lock = fork_waits_for()
@@ -40,26 +28,9 @@ lock = fork_waits_for()
 releasers: list[Callable[[], None]] = []
 
 
-def _field(path: Path, name: str) -> int:
-    return sum(map(int, re.findall(rf"^{name}:? +(\d+)", path.read_text(), re.MULTILINE)))
-
-
-def _room_in_groups() -> Iterator[tuple[int, str]]:
-    for version, group in cgroups.groups("memory"):
-        limit_file, usage_file, prefix = _GROUP_FILES[version]
-        with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
-            limit, used = (int((group / file).read_text()) for file in (limit_file, usage_file))
-            cached = _field(group / "memory.stat", f"{prefix}(?:in)?active_file")
-            yield limit - used + cached, f"under the control group's limit of {limit:,}"
-
-
 def available() -> tuple[int, str]:
-    """Bytes, and where they run out. Swap does not count, and files that are merely cached do."""
-    rooms = [(1 << 62, "in 64-bit addresses")]
-    with suppress(OSError):
-        rooms.append((1024 * _field(cgroups.ROOT / "proc/meminfo", "MemAvailable"), "on this machine"))
-        rooms += _room_in_groups()
-    room, where = min(rooms)
+    """Bytes, and where they run out."""
+    room, where = min([(1 << 62, "in 64-bit addresses"), *quotas.memory_headroom()])
     return max(room - _UNASKED, 0), where
 
 
@@ -99,19 +70,19 @@ class Pages:
     """Fresh memory, on huge pages as far as it fills them. A page takes no room until it is touched."""
 
     def __init__(self, nbytes: int) -> None:
-        self._map = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
-        self._address = np.frombuffer(self._map, np.uint8).ctypes.data
+        self._map = pages.fresh(nbytes + HUGE_PAGE)
+        self._address = address_of(np.frombuffer(self._map, np.uint8))
         self._next, self.left = -self._address % HUGE_PAGE, nbytes
-        _madvise(self._address + self._next, nbytes - nbytes % HUGE_PAGE, mmap.MADV_HUGEPAGE)
+        pages.prefer_huge(self._address + self._next, nbytes - nbytes % HUGE_PAGE)
 
     def take(self, nbytes: int) -> Array:
         """The next bytes. Their pages go back to the system with their last view."""
-        start, length = self._next, round_up(nbytes, mmap.PAGESIZE)
+        start, length = self._next, round_up(nbytes, PAGE)
         # First, or after Ctrl-C two arrays could share pages, which the end of either would clear.
         self.left, self._next = self.left - length, start + length
         memory = np.frombuffer(self._map, np.uint8, nbytes, start)
         # An array calls back before it lets go of its base, so the pages are still mapped then.
-        when_freed(memory, _madvise, self._address + start, length, mmap.MADV_DONTNEED)
+        when_freed(memory, pages.discarder(self._address + start, length))
         return memory
 
 

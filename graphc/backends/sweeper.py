@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable
 
 from graphc.interrupts import uninterrupted
+from graphc.system import forks
 
 TRIFLE = 16 << 20  # so few bytes are not worth a thread to free them
 _SECONDS = 5.0
@@ -19,7 +19,7 @@ class _Sweeper:
     def __init__(self) -> None:
         self.rounds = 0
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        forks.in_child(self._reset)
 
     def _reset(self) -> None:
         self._chores: list[Callable[[], None]] = []

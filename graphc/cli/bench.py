@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from graphc.backends.cgroups import usable_cores
 from graphc.cli.call import call_for
 from graphc.cli.options import add_checks, add_model, add_report, positive
 from graphc.cli.peer import second_opinion
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import Answer, step, table
+from graphc.system.quotas import usable_cores
 
 _TURNS = 5
 _TURN_SECONDS = 0.2

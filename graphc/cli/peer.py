@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.backends.cgroups import usable_cores
 from graphc.cli.call import Call
 from graphc.cli.subject import Subject
 from graphc.cli.terminal import step, table
@@ -22,6 +21,7 @@ from graphc.ir.sources import ARGUMENT
 from graphc.program.experiment import Difference
 from graphc.program.rehearsal import tolerances
 from graphc.report.error import largest_error, nmse
+from graphc.system.quotas import usable_cores
 
 
 @dataclass(frozen=True)

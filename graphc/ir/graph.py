@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from threading import get_ident
 from typing import TypeVar
 
 from graphc.ir.node import Node
+from graphc.system import forks
 
 Item = TypeVar("Item", bound=Hashable)
 _inputs_of = attrgetter("inputs")
@@ -114,4 +114,4 @@ def _resume_collector() -> None:
         _paused_by.clear()
 
 
-os.register_at_fork(after_in_child=_resume_collector)
+forks.in_child(_resume_collector)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Hashable
 from itertools import count
@@ -12,6 +11,7 @@ from weakref import ref
 import numpy as np
 
 from graphc.ir.dtypes import Array, DType, as_dtype
+from graphc.system import forks
 
 
 class Buffer(Protocol):
@@ -144,4 +144,4 @@ def _forget_other_threads() -> None:
             storage.update_lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+forks.in_child(_forget_other_threads)

@@ -11,16 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphc.errors import UsageError
+from graphc.system import files
 from graphc.weights import kinds
 from graphc.weights.kinds import Kind
-
-
-def _flush(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def status_of(path: Path) -> os.stat_result | None:
@@ -40,16 +33,11 @@ def renaming(target: Path, like: os.stat_result | None) -> Iterator[Path]:
     with scratch:
         draft = Path(scratch.name, "draft")
         yield draft
-        _flush(draft, os.O_RDWR)
+        files.flush(draft)
         if like:
-            if os.name == "posix":
-                with suppress(OSError):  # it takes a member of the group, and root to give a file away
-                    os.chown(draft, -1, like.st_gid)
-                    os.chown(draft, like.st_uid, -1)
-            draft.chmod(stat.S_IMODE(like.st_mode))
+            files.copy_access(like, draft)
         draft.replace(target)
-    if os.name == "posix":
-        _flush(target.parent, os.O_RDONLY)
+    files.flush(target.parent)
 
 
 @contextmanager
@@ -60,15 +48,6 @@ def _copying(target: Path | int) -> Iterator[Path]:
         yield draft
         with draft.open("rb") as source, open(target, "wb", closefd=isinstance(target, Path)) as sink:
             shutil.copyfileobj(source, sink)
-
-
-def _descriptor_of(path: Path) -> int | None:
-    """The open file that a path such as /dev/stdout stands for."""
-    while os.path.realpath(path.parent) != os.path.realpath("/dev/fd"):
-        if not path.is_symlink():
-            return None
-        path = path.parent / path.readlink()
-    return int(path.name) if path.name.isdecimal() else None
 
 
 def check_replaceable(target: Path, replaces: Collection[Kind] = ()) -> None:
@@ -89,7 +68,7 @@ def replacing(target: Path, replaces: Collection[Kind] = ()) -> Iterator[Path]:
     check_replaceable(target, replaces)
     old = status_of(target)  # it raises for a circle of links
     place = Path(os.path.realpath(target)) if target.is_symlink() else target
-    if old and (descriptor := _descriptor_of(target)) is not None:
+    if old and (descriptor := files.descriptor_of(target)) is not None:
         # Its file may be a shell's log, which a rename or a new opening would empty.
         writer = _copying(descriptor)
     elif old and not stat.S_ISREG(old.st_mode):

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backends import cgroups, disk_cache, host_memory, open_device
+from graphc.backends import disk_cache, host_memory, open_device
 from graphc.backends.llvm import jit
 from graphc.backends.llvm.blocks import BLOCKS
 from graphc.backends.sweeper import SWEEPER
+from graphc.system import quotas
 
 MIB = 1 << 20
 
@@ -30,7 +31,7 @@ def machine(tmp_path, monkeypatch):
         for name, text in (plenty | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))
-        monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+        monkeypatch.setattr(quotas, "ROOT", tmp_path)
         monkeypatch.setattr(host_memory._Ledger, "room", 0)
         for release in host_memory.releasers:
             release()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from functools import cache
 
 from graphc.codegen.builder import Builder
@@ -11,13 +9,6 @@ from graphc.codegen.loop_ir import Function, Operand, Value
 from graphc.ir import dtypes
 
 SIDE = 16  # a register's rows, and the words in each
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
-
-
-def is_permitted() -> bool:
-    """Linux keeps the registers off until a process asks for them."""
-    request = _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def _run(k: Builder, name: str, *operands: Value) -> None:

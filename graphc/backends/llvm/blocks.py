@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.host_memory import HUGE_PAGE
 from graphc.backends.llvm.template import LINE
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.ir.dtypes import Array, DType
 from graphc.symbolic import round_up
+from graphc.system.addresses import address_of
+from graphc.system.pages import HUGE_PAGE, PAGE
 from graphc.weak import when_freed
 
 SMALL_RESULT = 1 << 20  # bytes; below this, NumPy's own allocation is the quicker
 _WORTH_ALIGNING = 32 << 10
-
-# An array object's first field is its data's address. `array.ctypes.data` costs as much as a small run.
-_WORDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
-
-
-def address_of(array: Array) -> int:
-    return _WORDS[id(array) >> 3]  # type: ignore[no-any-return]
 
 
 def small_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
@@ -48,8 +40,8 @@ class Block:
 
     def __init__(self, nbytes: int) -> None:
         if nbytes < HUGE_PAGE:
-            whole = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
-            self.memory = whole[-address_of(whole) % mmap.PAGESIZE :][:nbytes]
+            whole = np.empty(nbytes + PAGE, np.uint8)
+            self.memory = whole[-address_of(whole) % PAGE :][:nbytes]
         else:
             self.memory = host_memory.Pages(nbytes).take(nbytes)
         self.nbytes, self.address = nbytes, address_of(self.memory)
@@ -71,7 +63,7 @@ class _Loan:
 
 def _rounded(nbytes: int) -> int:
     """Up by at most a sixteenth, so that a size that creeps up from run to run seldom needs a new block."""
-    return round_up(nbytes, max(1 << nbytes.bit_length() >> 5, mmap.PAGESIZE))
+    return round_up(nbytes, max(1 << nbytes.bit_length() >> 5, PAGE))
 
 
 def _remove(idle: list[Block], block: Block) -> bool:
@@ -131,7 +123,7 @@ class Blocks:
                 blocks = [Block(nbytes) for nbytes in sizes]
             if is_large_share:  # pages count once they are touched, and another run may be about to ask
                 for block in blocks:
-                    block.memory[:: mmap.PAGESIZE] = 0
+                    block.memory[::PAGE] = 0
             self._bytes_made += total
             if self._bytes_made > TRIFLE:
                 SWEEPER.add(self._sweep)

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.cgroups import usable_cores
 from graphc.backends.interface import Outcome, Pause, Timing
-from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, address_of, lasting_result, small_result
+from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import MOST_THREADS, the_pool
 from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
@@ -23,6 +22,8 @@ from graphc.ir.graph import NO_FAULT
 from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator
+from graphc.system.addresses import address_of
+from graphc.system.quotas import usable_cores
 from graphc.tensors.storage import HOST
 
 __all__ = ["Executable", "Native"]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,6 +11,7 @@ from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
 from graphc.schedule.dots import Dots
+from graphc.system import processor
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,6 @@ _ARM_DOTS = [
     ("dotprod", Dots(int8, int8, "aarch64.neon.sdot.v4i32.v16i8")),
     ("bf16", Dots(*_HALVES, "aarch64.neon.bfdot.v4f32.v8bf16")),
 ]
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_HWCAPS = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}  # HWCAP_ASIMDDP and HWCAP2_BF16
 
 
 def host_for(triple: str, cpu: str, features: str) -> Host:
@@ -90,19 +87,12 @@ def host_for(triple: str, cpu: str, features: str) -> Host:
     )
 
 
-def _arm_dot_features() -> list[str]:
-    """LLVM does not look for these on Linux, so the kernel is asked."""
-    getauxval = ctypes.CDLL(None).getauxval
-    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
-    return [f"+{name}" for name, (entry, bit) in _ARM_HWCAPS.items() if getauxval(entry) >> bit & 1]
-
-
 @cache
 @enters_llvm
 def this_host() -> Host:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
-    if triple.startswith("aarch64") and sys.platform == "linux":
-        features = ",".join(filter(None, [features, *_arm_dot_features()]))
-    if "+amx-tile" in features and not amx.is_permitted():
+    if triple.startswith("aarch64"):
+        features = ",".join(filter(None, [features, *(f"+{name}" for name in processor.arm_dot_features())]))
+    if "+amx-tile" in features and not processor.enable_amx():
         features = features.replace("+amx", "-amx")
     return host_for(triple, llvm.get_host_cpu_name(), features)

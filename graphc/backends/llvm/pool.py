@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from contextlib import suppress
 from functools import cache
@@ -14,6 +13,7 @@ from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.host import this_host
 from graphc.interrupts import uninterrupted
 from graphc.symbolic import round_up
+from graphc.system import forks
 
 # About half a millisecond: longer than Python takes between two runs in a loop.
 _IDLE_ROUNDS = 20_000
@@ -39,7 +39,7 @@ class Pool:
         self._memory = ctypes.create_string_buffer(_STATE_BYTES + 128)
         self.state = round_up(ctypes.addressof(self._memory), 128)
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        forks.in_child(self._reset)
 
     def _reset(self) -> None:
         """A forked child has none of the parent's threads, nor its run in progress."""

@@ -15,8 +15,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from graphc.backends.cgroups import usable_cores
 from graphc.backends.opencl.hardware import Hardware
+from graphc.system.quotas import usable_cores
 
 _MOST = 12
 _MEMORY_FOR_EACH = 8 << 30  # its contexts take about an eighth of this, while it lasts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import re
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_uint64
@@ -16,6 +15,7 @@ from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Replay, Step
 from graphc.errors import DeviceError
 from graphc.ir.dtypes import Array
+from graphc.system.pages import fresh
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
 _ACCELERATED = 0x10000  # added to a target's number
@@ -104,7 +104,7 @@ class CudaLauncher:
 
     def pinned(self, nbytes: int) -> Array:
         """Ordinary pages that the driver is told of: unlike its own, a forked child can read them."""
-        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        pages = fresh(nbytes)
         array = np.frombuffer(pages, np.uint8)
         self._call("cuMemHostRegister_v2", array.ctypes.data, nbytes, 0)
         self.driver.release_after(array.base, "cuMemHostUnregister", array.ctypes.data, keeping=pages)

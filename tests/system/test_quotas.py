@@ -5,7 +5,7 @@ import os
 import pytest
 
 import graphc as gc
-from graphc.backends import cgroups
+from graphc.system import quotas
 
 
 def version_1(folder, quota):
@@ -25,10 +25,10 @@ def host_of_64(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text)
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
-    cgroups.cpu_quota.cache_clear()
+    monkeypatch.setattr(quotas, "ROOT", tmp_path)
+    quotas.cpu_quota.cache_clear()
     yield lay_out
-    cgroups.cpu_quota.cache_clear()
+    quotas.cpu_quota.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def host_of_64(tmp_path, monkeypatch):
 )
 def test_the_tightest_quota_of_the_processs_groups_counts(host_of_64, membership, files, cores):
     host_of_64(membership, files)
-    assert cgroups.usable_cores() == cores
+    assert quotas.usable_cores() == cores
 
 
 def test_a_program_and_a_world_keep_to_the_quota(host_of_64):

@@ -1,4 +1,4 @@
-"""What Linux's control groups, of version 1 or 2, allow this process. Containers set their limits there."""
+"""The cores and memory that this process may use. Containers limit both by control groups, version 1 or 2."""
 
 from __future__ import annotations
 
@@ -11,9 +11,14 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path("/")
+# For each version of control groups: the files of a group's limit and use, and its statistics' prefix.
+_GROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
 
 
-def groups(controller: str) -> Iterator[tuple[int, Path]]:
+def _groups(controller: str) -> Iterator[tuple[int, Path]]:
     """The version and folder of the process's group, and of each group above it, whose limits hold too.
 
     A container sees its own group as the top one, so the folders below that need not exist.
@@ -34,7 +39,7 @@ def groups(controller: str) -> Iterator[tuple[int, Path]]:
 def cpu_quota() -> int | None:
     """How many cores' worth of time the process may take, rounded up; None for no limit."""
     quotas = []
-    for version, group in groups("cpu"):
+    for version, group in _groups("cpu"):
         with suppress(OSError, ValueError):  # it is not mounted here, or its quota is "max"
             files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
             quota, period = (int(word) for file in files for word in (group / file).read_text().split())
@@ -52,3 +57,22 @@ def usable_cores() -> int:
     """More threads than this would only take time from each other."""
     cores = len(allowed_cores())
     return min(cores, cpu_quota() or cores)
+
+
+def _field(path: Path, name: str) -> int:
+    return sum(map(int, re.findall(rf"^{name}:? +(\d+)", path.read_text(), re.MULTILINE)))
+
+
+def memory_headroom() -> Iterator[tuple[int, str]]:
+    """For each limit, the bytes that are left under it, and a phrase that names it.
+
+    Swap does not count as room, and files that are merely cached do.
+    """
+    with suppress(OSError):
+        yield 1024 * _field(ROOT / "proc/meminfo", "MemAvailable"), "on this machine"
+    for version, group in _groups("memory"):
+        limit_file, usage_file, prefix = _GROUP_FILES[version]
+        with suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+            limit, used = (int((group / file).read_text()) for file in (limit_file, usage_file))
+            cached = _field(group / "memory.stat", f"{prefix}(?:in)?active_file")
+            yield limit - used + cached, f"under the control group's limit of {limit:,}"

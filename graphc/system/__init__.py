@@ -1,0 +1,1 @@
+"""All that graphc asks of the operating system beyond portable Python. These are Linux's answers."""
