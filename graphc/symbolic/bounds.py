@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from graphc.symbolic.polynomial import Atom, Dim, Size, factor_out, memoized
+from graphc.symbolic.polynomial import Atom, Dim, Size, factor_out, memoized, terms_of
 
 Interval = tuple[float, float]
 # A proof tries up to two cases for each atom that it removes, so its depth bounds its cost.
@@ -109,13 +109,25 @@ def _ordered(left: Size, right: Size) -> list[Size]:
     return sorted((left, right), key=lambda size: (isinstance(size, int), str(size)))
 
 
+def _flattened(op: str, left: Size, right: Size) -> Size:
+    """`max(max(n - 1, 0) - 1, 0)` is `max(n - 2, 0)`, so that slices of slices do not nest without end."""
+    formula, limit = _ordered(left, right)
+    shift = dict(terms_of(formula)).get((), 0)
+    inner = formula - shift
+    if isinstance(limit, int) and isinstance(inner, Dim) and inner.atom and inner.atom.op == op:
+        value, bound = inner.atom.args
+        if isinstance(bound, int) and (bound + shift <= limit if op == "max" else bound + shift >= limit):
+            return (largest if op == "max" else smallest)(value + shift, limit)
+    return Atom(op, formula, limit).size
+
+
 def smallest(left: Size, right: Size) -> Size:
     if at_most(left, right):
         return left
-    return right if at_most(right, left) else Atom("min", *_ordered(left, right)).size
+    return right if at_most(right, left) else _flattened("min", left, right)
 
 
 def largest(left: Size, right: Size) -> Size:
     if at_most(left, right):
         return right
-    return left if at_most(right, left) else Atom("max", *_ordered(left, right)).size
+    return left if at_most(right, left) else _flattened("max", left, right)

@@ -139,6 +139,13 @@ def test_a_reshaped_index_names_the_element_that_numpy_does(factors, random):
             assert at.shape(index) == np.unravel_index(offset, sizes.shape(other))
 
 
+def test_clamps_of_clamps_do_not_nest():
+    a = shrunk = grown = VARIABLES["a"]
+    for _ in range(2000):
+        shrunk, grown = largest(shrunk - 1, 0), smallest(grown + 2, 5000)
+    assert (shrunk, grown) == (largest(a - 2000, 0), smallest(a + 4000, 5000))
+
+
 def test_the_facts_that_kernels_rely_on_are_proved():
     a, b, i, j = VARIABLES.values()
     assert (a + b) * (a - b) == a * a - b * b
