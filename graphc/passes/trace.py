@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphc.ir.elementwise import CHECK_INDEX
@@ -48,6 +48,21 @@ def _may_fail(check: Node) -> bool:
     return not (index.op is IOTA and at_most(index["size"], check["size"]))
 
 
+def _implied_updates(effects: Collection[tuple[Node, ...]]) -> dict[Node, Node]:
+    """The new value of each argument that effects write. A layer that runs twice moves its state twice."""
+    implied = {argument: value for _, argument, value in effects}
+    if len(implied) == len(effects):
+        return implied
+    # What no state reaches stands for itself, so that no effect walks the whole graph before it.
+    current: dict[Node, Node] = {}
+    for node in walk(value for _, _, value in effects):
+        if node not in implied and all(source in current for source in node.inputs):
+            current[node] = node
+    for _, argument, value in effects:
+        current[argument] = replace([value], current)[0] if argument in current else value
+    return {argument: current[argument] for argument in implied}
+
+
 @collector_paused()
 def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
     """`updates` maps leaves to their new values. Effects in the graph update the others."""
@@ -69,10 +84,7 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
 
     roots = transform([*outputs, *updates.values(), *updates], stripped)
     results, rest = roots[: len(outputs)], roots[len(outputs) :]
-    implied: dict[Node, Node] = {}
-    for _, argument, value in effects:  # a layer that runs twice moves its state twice
-        implied[argument] = replace([value], implied)[0] if argument in implied else value
-    written = implied | dict(zip(rest[len(updates) :], rest))
+    written = _implied_updates(effects) | dict(zip(rest[len(updates) :], rest))
 
     needed = walk([*results, *written.values()])
     checks = [node for node in needed if node.op is CHECK_INDEX and _may_fail(node)]
