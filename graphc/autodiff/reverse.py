@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import TypeAlias
 
+from graphc.autodiff.accumulation import total_of
 from graphc.errors import UsageError
 from graphc.ir import dtypes
 from graphc.ir.graph import replace, walk
 from graphc.ir.node import Node, Op, on_behalf_of
 from graphc.ir.sources import PARAMETER
 from graphc.ir.structured import Composite
-from graphc.tensors import Tensor, maths
-from graphc.tensors.operands import cast, widen, wrap
+from graphc.tensors import Tensor
+from graphc.tensors.operands import cast, wrap
 
 # One for each input, in its shape and any float dtype. None where nothing flows.
 Gradients: TypeAlias = "Sequence[Tensor | None]"
@@ -37,7 +37,7 @@ def pull_back(
         if node not in arriving:
             continue
         with on_behalf_of(node):
-            total = _total(arriving.pop(node))
+            total = total_of(arriving.pop(node))
             if node in wanted:
                 found[node] = total
             if varying.isdisjoint(node.inputs):
@@ -47,10 +47,6 @@ def pull_back(
                     assert part.shape == source.shape, f"the rule of {node} gave {part!r} for {source}"
                     arriving.setdefault(source, []).append(cast(part, source.dtype))
     return [found.get(source) for source in sources]
-
-
-def _total(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else cast(reduce(maths.add, map(widen, parts)), parts[0].dtype)
 
 
 def _of_inputs(node: Node, gradient: Tensor, rules: Mapping[Op, Rule]) -> Gradients:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
+from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
-from graphc.ir.structured import ARGSORT, GATHER, MATMUL, Reduce
+from graphc.ir.structured import ARGSORT, ASSIGN, GATHER, MATMUL, SCATTER, Reduce
 from graphc.ir.views import (
     BROADCAST,
     CONCAT,
@@ -25,6 +26,7 @@ from graphc.ir.views import (
     only_unit_axes_differ,
 )
 from graphc.schedule.channels import ROW_MAJOR
+from graphc.symbolic import nominal
 from graphc.tensors.attention import TILED, multiplied_inputs
 
 READ_ROW_MAJOR = (ARGSORT, PACKED, ROW_MAJOR)  # their input must be stored, and plainly
@@ -34,6 +36,7 @@ _MOST_INLINE_PARTS = 3  # a padded axis has three
 _PROLOGUE_COST = 6
 _DEQUANTISING_COST = 16  # worth more: storing the value would undo the saving
 _REPEATED_COST = 3  # what is cheaper to repeat than to store and load
+_SMALL_WRITE = 4  # it changes at most one in this many elements
 _RESHAPE_WEIGHT = 12  # each may double the size of the index formulas under it
 
 
@@ -127,6 +130,18 @@ def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusion
     return demand.readers > 1 or (demand.repeated and expression.cost + expression.loads - 1 > _REPEATED_COST)
 
 
+def _keeps_a_write_in_place(node: Node, readers: Sequence[Node], named: Collection[Node]) -> bool:
+    """Whether it is a few new values made from the old. Worked out inside the write, they force a copy."""
+    return any(
+        reader.op in (ASSIGN, SCATTER)
+        and node in reader.inputs[1:]
+        and nominal(node.size) * _SMALL_WRITE <= nominal(reader.size)
+        and (is_buffer(base := reader.inputs[0]) or base in named)
+        and base in walk([node], stop=named)
+        for reader in readers
+    )
+
+
 def name_values(
     order: Sequence[Node],
     readers: Mapping[Node, Sequence[Node]],
@@ -134,7 +149,7 @@ def name_values(
     fusions: Collection[str],
 ) -> dict[Node, Expression]:
     """The values to compute once, in dependency order, each with what it holds inline."""
-    demands = _demands(order, readers, roots)
+    demands, in_place = _demands(order, readers, roots), "update_in_place" in fusions
     named: dict[Node, Expression] = {}
     seen_as: dict[Node, Expression] = {}
     for node in order:
@@ -155,6 +170,7 @@ def name_values(
         if (
             must_be_stored
             or not is_inlinable(node)
+            or (node.inputs and in_place and _keeps_a_write_in_place(node, readers[node], named))
             or (node.inputs and _is_worth_naming(node, expression, demands[node], fusions))
         ):
             named[node] = expression
