@@ -85,14 +85,15 @@ def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
     groups = postorder([*checks, *scalars, *results], producers)
     writers = {number: group_of[root] for number, root in zip(graph.updated, graph.updates)}
     last = {group for group in writers.values() if not group.is_read} - set(checks)
-    waits = {group: [*checks, *producers(group)] for group in last}
+    time = {group: (at, 0) for at, group in enumerate(groups)}
+    last_check = sorted(checks, key=time.__getitem__)[-1:]
+    waits = {group: [*last_check, *producers(group)] for group in last}
     for group in groups:
         for source in group.reads:
             writer = writers.get(source["number"], group) if source.op is ARGUMENT else group
             if writer is not group and writer in last:
                 waits[writer].append(group)
     # Such an update's time is its last wait's, and then how many updates come before it there.
-    time = {group: (at, 0) for at, group in enumerate(groups)}
     for group in postorder(groups, lambda group: waits.get(group, ())):
         if group in last:
             at, behind = max((time[other] for other in waits[group]), default=(-1, 0))
@@ -135,5 +136,5 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
     if "bundle_small_updates" in fusions:
         launches = bundle_small_updates(launches, target.buffers_for_each_kernel)
     if "share_kernels" in fusions:
-        launches = share_kernels(launches)
+        launches = share_kernels(launches, target.integers_for_each_kernel)
     return Table(launches, outputs, updates, results, assign_slots(launches))

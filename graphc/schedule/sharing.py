@@ -23,8 +23,6 @@ from graphc.symbolic import Dim, Size, common_part, dim, invariant_part
 
 # A few kernels compile quickly, and each runs best with its own constants.
 _FEWEST_KERNELS = 4
-# With the most buffers, this fits in the 1,024 bytes of arguments that every OpenCL device takes.
-_MOST_ARGUMENTS = 64
 # A scalar's bits travel in pieces, so that a GPU can keep its indices in 32 bits.
 _PIECE_BITS = 28
 
@@ -107,7 +105,7 @@ def _generalized(kernel: Kernel, columns: Iterator[_Column], arguments: _Argumen
     return kernel.with_roots([current(root) for root in kernel.roots])
 
 
-def share_kernels(launches: Sequence[Launch]) -> list[Launch]:
+def share_kernels(launches: Sequence[Launch], most_integers: int) -> list[Launch]:
     groups: dict[Hashable, dict[Kernel, list[Size]]] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
         outline, numbers = _outline(kernel)
@@ -117,7 +115,7 @@ def share_kernels(launches: Sequence[Launch]) -> list[Launch]:
     for group in (group for group in groups.values() if len(group) >= _FEWEST_KERNELS):
         arguments = _Arguments({size for kernel in group for size in kernel.dims})
         general = _generalized(next(iter(group)), zip(*group.values()), arguments)
-        if len(general.dims) <= _MOST_ARGUMENTS:
+        if len(general.dims) <= most_integers:
             for at, kernel in enumerate(group):
                 shared[kernel] = general, {name: column[at] for column, name in arguments.by_column.items()}
 

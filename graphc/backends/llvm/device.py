@@ -45,7 +45,8 @@ class CpuDevice(Device):
     def __init__(self, tiled_for: Host | None = None) -> None:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
-        self.target = Target(PanelLayouts(self._host.panel_bytes, self._host.dots), widest_attention=1024)
+        layouts = PanelLayouts(self._host.panel_bytes, self._host.dots)
+        self.target = Target(layouts, widest_attention=1024, integers_for_each_kernel=1024)
         self.identity = self._host
 
     def __reduce__(self) -> tuple[object, ...]:
