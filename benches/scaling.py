@@ -1,6 +1,7 @@
-"""How a compile's time and memory grow with the layers of a transformer, for inference and for training.
+"""How a compile's time and memory grow with the graph.
 
-Kernels are compiled beforehand: LLVM's share does not grow, and would flatter the ratio.
+First for unrolled loops, with an empty cache. Then for the layers of a transformer, whose kernels are
+compiled beforehand: LLVM's share does not grow, and would flatter the ratio.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import harness
 import numpy as np
@@ -54,12 +57,58 @@ def _cost(work: str, layers: int, device: str, traced: bool) -> float:
     return tracemalloc.get_traced_memory()[1] / 2**20 if traced else time.process_time() - start
 
 
-def _in_a_new_process(*arguments: object) -> float:
+def _recurrent(x: gc.Tensor, w: gc.Tensor) -> gc.Tensor:
+    h = gc.zeros(x.shape[1:])
+    for row in range(int(x.shape[0])):
+        h = gc.tanh(h @ w + x[row])
+    return h
+
+
+def _written(x: gc.Tensor, _: gc.Tensor) -> gc.Tensor:
+    for row in range(1, int(x.shape[0])):
+        x = x.at[row].set(gc.tanh(x[row - 1]))
+    return x
+
+
+_UNROLLED: dict[str, Callable[[gc.Tensor, gc.Tensor], object]] = {
+    "recurrent steps": _recurrent,
+    "their gradient": lambda x, w: gc.grad(_recurrent(x, w).sum(), [x, w]),
+    "writes to rows": _written,
+    "scaled outputs": lambda x, _: [x[0] * factor for factor in range(int(x.shape[0]))],
+}
+
+
+def _unrolled_cost(work: str, steps: int, device: str) -> tuple[str, float]:
+    """The launches and kernels, and the CPU seconds to the first result with nothing cached."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(GRAPHC_CACHE_DIR=folder, POCL_CACHE_DIR=folder, CUDA_CACHE_PATH=folder)
+        (gc.tensor(1.0) + 1).numpy(device=device)  # opening the device is not counted
+        start, x = sum(os.times()[:4]), gc.input("x", (steps, 8, 64))
+        program = gc.compile(_UNROLLED[work](x, gc.Parameter(np.eye(64, dtype="float32"))), device, threads=1)
+        program(x=np.ones(x.shape))
+        seconds = sum(os.times()[:4]) - start
+        return program.explain().partition(" on ")[0], seconds
+
+
+def _in_a_new_process(measure: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_cost, *arguments).result()
+        return process.submit(measure, *arguments).result()
 
 
-def bench(options: argparse.Namespace) -> None:
+def _unrolled_loops(options: argparse.Namespace) -> list[float]:
+    """Print the table, and give the ratios of the longest loops' costs to the shortest's."""
+    table = harness.table("From an unrolled loop to its first result", "", "steps", "", "CPU seconds")
+    counts, ratios = [options.steps * times for times in (1, _FACTOR // 2, _FACTOR)], []
+    for work in _UNROLLED:
+        costs = [_in_a_new_process(_unrolled_cost, work, steps, options.device) for steps in counts]
+        for steps, (kernels, seconds) in zip(counts, costs):
+            table.add_row(work, f"{steps:,}", kernels, f"{seconds:.2f}")
+        ratios.append(costs[-1][1] / costs[0][1])
+    harness.console.print(table)
+    return ratios
+
+
+def _layers(options: argparse.Namespace) -> list[float]:
     works = {
         "inference": max(4 * options.layers, 8),  # fewer would skip the disk cache, unlike the larger case
         "training": options.layers,
@@ -69,16 +118,20 @@ def bench(options: argparse.Namespace) -> None:
     ratios = []
     for work, fewer in works.items():
         cases = [(work, layers, options.device) for layers in (fewer, _FACTOR * fewer)]
-        peaks = [_in_a_new_process(*case, True) for case in cases]  # first, since it compiles the kernels
-        rounds = [[_in_a_new_process(*case, False) for case in cases] for _ in range(options.runs)]
+        peaks = [_in_a_new_process(_cost, *case, True) for case in cases]  # first, as it compiles the kernels
+        rounds = [[_in_a_new_process(_cost, *case, False) for case in cases] for _ in range(options.runs)]
         costs = np.transpose([np.min(rounds, 0), peaks])
         for (_, layers, _), (seconds, memory) in zip(cases, costs):
             table.add_row(work, f"{layers:,}", f"{seconds:.2f}", f"{memory:.1f}")
         ratios.append(costs[1] / costs[0])
         table.add_row("", f"{_FACTOR} times", *(f"{ratio:.1f} times" for ratio in ratios[-1]))
     harness.console.print(table)
-    if not np.max(ratios) <= _MOST:
-        sys.exit(f"error: {_FACTOR} times the layers cost more than {_MOST} times as much")
+    return list(np.ravel(ratios))
+
+
+def bench(options: argparse.Namespace) -> None:
+    if not np.max(_unrolled_loops(options) + _layers(options)) <= _MOST:
+        sys.exit(f"error: {_FACTOR} times the graph cost more than {_MOST} times as much")
 
 
 def _with_a_cache_of_its_own(options: argparse.Namespace) -> None:
@@ -89,5 +142,6 @@ def _with_a_cache_of_its_own(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--layers", type=harness.positive, default=10, help="of the smaller trained model")
+    parser.add_argument("--steps", type=harness.positive, default=200, help="of the shortest unrolled loop")
     parser.add_argument("--runs", type=harness.positive, default=3, help="interleaved; the quickest counts")
     harness.start(_with_a_cache_of_its_own, parser)
