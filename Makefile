@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx emulate lint bench bench-gpu bench-training opencl chromium
+.PHONY: demo test test-onnx test-gpu emulate lint bench bench-gpu bench-training opencl chromium
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -14,6 +14,13 @@ test: .venv/installed-test opencl chromium
 # Random ONNX nodes against ONNX Runtime. NODES=50:1000 runs 50 seeds of each op and opset, from seed 1000.
 test-onnx: .venv/installed-test opencl
 	GRAPHC_TEST_NODES=$(or $(NODES),400) $(BIN)/python -m pytest -n 2 tests/onnx/test_against_onnxruntime.py
+
+# On an NVIDIA GPU, under each launcher. It needs PyTorch, CuPy and JAX built for CUDA.
+test-gpu: .venv/installed-test
+	for launcher in cuda opencl; do export GRAPHC_OPENCL_LAUNCHER=$$launcher && \
+		$(BIN)/python -m pytest -n 8 -k opencl && \
+		$(BIN)/python -m pytest tests/backends/nvidia/on_a_gpu.py && \
+		$(BIN)/python -m tests.property 2000 --device opencl --processes 8 || exit; done
 
 # Far more of the tensor-core kernels than `test` runs, on an emulated H100.
 emulate: .venv/installed-test

@@ -1,4 +1,4 @@
-"""DLPack and tuning, over the emulated driver. benches/gpu_checks.py shares with real libraries."""
+"""DLPack and tuning, over the emulated driver. on_a_gpu.py shares with real libraries."""
 
 import gc as collector
 

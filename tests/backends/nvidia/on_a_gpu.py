@@ -1,0 +1,121 @@
+"""What only a real NVIDIA GPU can show. `make test-gpu` runs it."""
+
+import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gc
+from graphc.backends import open_device
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+needs_cuda = pytest.mark.skipif(
+    os.environ.get("GRAPHC_OPENCL_LAUNCHER") == "opencl", reason="it shares nothing"
+)
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:graphc")
+_BUSY_CYCLES = 10**8
+
+
+@pytest.fixture(scope="module")
+def doubling():
+    return gc.compile(gc.input("x", ("n",)) * 2, "opencl")
+
+
+def address_of(tensor):
+    return tensor.storage.contents.original[1].data.key
+
+
+@needs_cuda
+def test_pytorchs_tensors_pass_in_the_order_of_its_stream(doubling):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, kept = torch.zeros(1 << 20, device="cuda"), []
+        for step in range(4):
+            torch.cuda._sleep(_BUSY_CYCLES)  # a run that did not wait would read the last value
+            x.fill_(step)
+            y = torch.from_dlpack(result := doubling.realize(x=x))
+            assert y.is_cuda and y.data_ptr() == address_of(result)
+            torch.cuda._sleep(_BUSY_CYCLES)  # memory that was reused too soon would hold the next result
+            kept.append(y.mean())
+            del y, result
+            doubling.realize(x=np.full(1 << 20, -1, "float32"))
+    torch.cuda.synchronize()
+    assert [float(mean) for mean in kept] == [0, 2, 4, 6]
+
+
+@needs_cuda
+def test_pytorchs_bfloat16_views_and_asking_for_the_gpu(doubling):
+    x = torch.arange(9.0, device="cuda")
+    assert doubling(x=x[1:]).tolist() == list(range(2, 18, 2))
+    with pytest.warns(RuntimeWarning, match="not contiguous"):
+        assert doubling(x=x[::4]).tolist() == [0, 8, 16]
+    assert gc.tensor(x).numpy().tolist() == x.tolist()
+    halves = gc.compile(gc.input("x", (9,), "bfloat16") + 1, "opencl").realize(x=x.bfloat16())
+    assert torch.equal(torch.from_dlpack(halves), x.bfloat16() + 1)
+    from_the_host = doubling.realize(x=[1, 2])
+    assert not torch.from_dlpack(from_the_host).is_cuda
+    assert torch.from_dlpack(from_the_host, device="cuda:0").data_ptr() == address_of(from_the_host)
+
+
+@needs_cuda
+def test_cupys_arrays(doubling):
+    import cupy
+
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.sort(cupy.arange(1 << 24, dtype="float32")[::-1])  # slow enough to be still running
+        y = cupy.from_dlpack(result := doubling.realize(x=x))
+        assert y.data.ptr == address_of(result) and bool((y == 2 * x).all())
+
+
+@needs_cuda
+def test_jaxs_arrays(doubling):
+    import jax
+
+    x = jax.numpy.sort(jax.numpy.arange(1 << 24, dtype="float32")[::-1])
+    y = jax.numpy.from_dlpack(result := doubling.realize(x=x))
+    assert y.unsafe_buffer_pointer() == address_of(result) and bool((y == 2 * x).all())
+
+
+def test_a_forked_child_reads_a_result(doubling):
+    result = doubling(x=np.ones(1 << 20, "float32"))
+    if (child := os.fork()) == 0:
+        os._exit(int(result.sum() != 2 << 20))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.fixture(scope="module")
+def model():
+    """With an index check, state, a GEMV, tiles and attention."""
+    rng = np.random.default_rng(0)
+    table, weight = (gc.tensor(rng.standard_normal((128, 128)) / 8, "float16") for _ in range(2))
+    x, calls = table[gc.input("ids", ("n",), "int64")] @ weight, gc.tensor(0)
+    return gc.compile(gc.attention(x, x, x) @ weight, "opencl", updates={calls: calls + 1}), calls
+
+
+def test_nothing_leaks_over_100_000_calls(model):
+    (program, _), device = model, open_device("opencl")
+    inputs = [np.arange(count) % 128 for count in range(1, 400)]
+
+    def use_after(calls):
+        for call in range(calls):
+            (program if call % 3 else program.realize)(ids=inputs[call * 7 % len(inputs)])
+        with device.memory.turn():
+            return device.launcher.usage()[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    (on_device, on_host), (later_on_device, later_on_host) = use_after(5000), use_after(100_000)
+    assert later_on_device - on_device < 1 << 20 and later_on_host - on_host < 8 << 20
+
+
+def test_two_threads_on_one_program_get_the_bits_of_one(model):
+    program, calls = model
+    inputs = [np.arange(count) % 128 for count in (1, 16, 17, 90, 300, 700)]
+    expected, before = [program(ids=ids) for ids in inputs], calls.item()
+
+    def agrees(call):
+        return np.array_equal(program(ids=inputs[call % 6]), expected[call % 6])
+
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(agrees, range(6000)))
+    assert calls.item() == before + 6000
