@@ -42,6 +42,9 @@ def some_axes(rng, rank):
 def _keeps_a_size(x, arguments, rank):
     axes = range(2, x.ndim) if arguments["axes"] is None else arguments["axes"]
     old = np.array([x.shape[axis] for axis in axes])
+    if policy := arguments.get("keep_aspect_ratio_policy"):
+        scale = (min if policy == "not_larger" else max)(arguments["sizes"] / old)
+        return (old == np.floor(old * scale + 0.5)).any()
     if "sizes" in arguments:
         return (old == arguments["sizes"][-rank:]).any()
     return (old == np.floor(old * arguments["scales"][-rank:])).any()

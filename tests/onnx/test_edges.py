@@ -57,6 +57,11 @@ def test_scales_that_change_no_size_change_no_pixel(rng):
     assert_agrees(Case("Resize", 19, inputs, {"mode": "linear", "scales": np.float32([1.1, 1.1])}))
 
 
+def test_an_axis_that_keeps_its_size_is_not_blurred(rng):
+    arguments = {"mode": "linear", "antialias": 1, "sizes": [9, 9], "keep_aspect_ratio_policy": "not_larger"}
+    assert_agrees(Case("Resize", 19, [rng.random((10, 4), "float32")], arguments))
+
+
 def test_a_crop_to_the_same_size_still_crops():
     arguments = {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize", "sizes": [5]}
     case = Case("Resize", 19, [np.arange(5, dtype="float32")], arguments | {"roi": np.float32([0.5, 1])})

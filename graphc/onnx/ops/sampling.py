@@ -186,7 +186,7 @@ def resize(
     result = x if is_nearest else cast(x, dtypes.float32) if blends_integers else widen(x)
     inside = creation.ones((), dtypes.bool_)
     for axis in resized:
-        if axis.new == axis.old and axis.scale in (1, None) and axis.crop == (0, 1):
+        if axis.new == axis.old and (antialias or axis.scale in (1, None)) and axis.crop == (0, 1):
             continue
         # A scale too near 1 to change the size is ignored: by a filter on its axis, else if all are so.
         growth = sum(abs(other.new - other.old) for other in ([axis] if antialias else resized))
