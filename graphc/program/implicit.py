@@ -16,7 +16,7 @@ from graphc.program.changing import lift_changing_numbers
 from graphc.program.structure import flatten
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.runtime.runner import Runner
-from graphc.tensors.core import Tensor
+from graphc.tensors.core import Tensor, TensorRunner, run_tensors_with
 from graphc.tensors.operands import leaf_of
 from graphc.tensors.storage import Contents
 from graphc.weak import WeakKeys
@@ -78,3 +78,6 @@ def realize(tensor: Tensor, device: str | None, optimize: bool, dims: Mapping[st
     compiled = _compiled([tensor.node], device, optimize)
     (buffer,) = compiled.run(dims, fetch=False)
     return leaf_of(Contents(buffer, compiled.runner.device.memory))
+
+
+run_tensors_with(TensorRunner(retrieve, realize))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -36,9 +36,25 @@ from graphc.tensors.storage import Contents, Storage
 if TYPE_CHECKING:
     from graphc.tensors.operands import ShapeLike
 
-__all__ = ["DimScalar", "Parameter", "Tensor", "shapes"]
+__all__ = ["DimScalar", "Parameter", "Tensor", "TensorRunner", "run_tensors_with", "shapes"]
 
 Operator = Callable[["Tensor", Operand], "Tensor"]
+
+
+class TensorRunner(NamedTuple):
+    """How tensors run themselves. Each takes a tensor, and `device`, `optimize` and `dims` by name."""
+
+    retrieve: Callable[..., tuple[Array, ...]]
+    realize: Callable[..., Tensor]
+
+
+_runner: TensorRunner
+
+
+def run_tensors_with(runner: TensorRunner) -> None:
+    """Compiling comes later in the import order, so `program/` hands this over."""
+    global _runner
+    _runner = runner
 
 
 def _operator(function: Callable[[Operand, Operand], Tensor], reflected: bool = False) -> Operator:
@@ -131,17 +147,13 @@ class Tensor:
         self, *, device: str | None = None, optimize: bool = True, dims: Mapping[str, int] | None = None
     ) -> Array:
         """Run the graph on the leaves' values of now. Each graph structure is compiled once."""
-        from graphc.program.implicit import retrieve
-
-        return retrieve(self, device=device, optimize=optimize, dims=dims)[0]
+        return _runner.retrieve(self, device=device, optimize=optimize, dims=dims)[0]
 
     def realize(
         self, *, device: str | None = None, optimize: bool = True, dims: Mapping[str, int] | None = None
     ) -> Tensor:
         """Run now, wait, and return a new leaf of fixed shape on the device. Of a leaf, a snapshot."""
-        from graphc.program.implicit import realize
-
-        return realize(self, device=device, optimize=optimize, dims=dims)
+        return _runner.realize(self, device=device, optimize=optimize, dims=dims)
 
     def item(self) -> Any:
         """The value of a tensor with one element, as a Python number."""
