@@ -1,4 +1,4 @@
-"""Data flows down the packages once: each imports only from its own row and those above."""
+"""Data flows down the packages once: each imports only from the rows above its own."""
 
 import ast
 import re
@@ -10,7 +10,9 @@ import graphc
 
 ROWS = [
     ["system"],
-    ["errors", "interrupts", "locks", "weak"],
+    ["errors", "weak"],
+    ["locks"],
+    ["interrupts"],
     ["symbolic"],
     ["ir"],
     ["tensors"],
@@ -23,17 +25,23 @@ ROWS = [
     ["runtime"],
     ["report"],
     ["program"],
-    ["nn", "optim", "checkpoint", "data", "onnx", "distributed", "testing", "random"],
+    ["nn"],
+    ["optim"],
+    ["training"],
+    ["onnx"],
+    ["testing"],
+    ["checkpoint", "data", "distributed", "random"],
     ["__init__"],
-    ["cli", "__main__"],
+    ["cli"],
+    ["__main__"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
 ROOT = Path(graphc.__file__).parent
 
 
-def row_of(*parts):
+def package_of(name):
     """A name that is no package is one of graphc's own exports."""
-    return ROW_OF.get(parts[0], ROW_OF["__init__"])
+    return name if name in ROW_OF else "__init__"
 
 
 def imported_names(statement):
@@ -49,16 +57,17 @@ def test_every_package_has_a_row():
     assert {path.relative_to(ROOT).with_suffix("").parts[0] for path in ROOT.rglob("*.py")} <= ROW_OF.keys()
 
 
-def test_only_tensors_that_run_themselves_reach_down_and_they_do_it_late():
+def test_no_package_imports_from_its_own_row_or_a_later_one_even_inside_a_function():
     against_the_order = set()
     for path in ROOT.rglob("*.py"):
-        module, tree = path.relative_to(ROOT).with_suffix("").parts, ast.parse(path.read_bytes())
-        for statement in ast.walk(tree):
+        module = path.relative_to(ROOT).with_suffix("").parts
+        for statement in ast.walk(ast.parse(path.read_bytes())):
             for name in imported_names(statement):
-                top, package, *rest = *name.split("."), "__init__"
-                if top == "graphc" and row_of(package, *rest) > row_of(*module):
-                    against_the_order.add((".".join(module), package, statement not in tree.body))
-    assert against_the_order == {("tensors.core", "program", True)}
+                top, second, *_ = *name.split("."), "__init__"
+                package = package_of(second)
+                if top == "graphc" and package != module[0] and ROW_OF[package] >= ROW_OF[module[0]]:
+                    against_the_order.add((".".join(module), name))
+    assert against_the_order == set()
 
 
 def test_only_the_system_package_calls_the_operating_systems_own_functions():

@@ -5,7 +5,8 @@ import sys
 import numpy as np
 
 import graphc as gc
-from graphc import distributed, nn
+from graphc import nn
+from graphc.training import distributed
 
 folder, trouble = sys.argv[1], sys.argv[2:]
 world = gc.distributed.init()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc import distributed
+from graphc.training import distributed
 
 TWO_RANKS = [Path(sys.executable).with_name("mpiexec"), "-n", "2"]
 

@@ -1,3 +1,6 @@
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -45,3 +48,9 @@ def test_the_short_last_batch_compiles_nothing():
 def test_bad_input_is_named(arrays, size, message):
     with pytest.raises(gc.GraphcError, match=message):
         gc.Batches(arrays, size)
+
+
+def test_batches_that_a_release_pickled_in_mid_epoch_go_on():
+    batches = pickle.loads((Path(__file__).parents[1] / "fixtures" / "batches_a342fec.pickle").read_bytes())
+    assert type(batches) is gc.Batches is gc.data.Batches
+    assert epoch_of(batches) == [[1, 5, 6, 3], [8, 2]]

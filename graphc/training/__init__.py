@@ -1,0 +1,1 @@
+"""What a training run needs around its step: batches, checkpoints and several processes."""
