@@ -60,7 +60,7 @@ class Builder:
 
     def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Value:
         if dtype.kind in "iu":
-            low = int(dtypes.limits(dtype)[0])
+            low = -(2 ** (8 * dtype.itemsize - 1)) if dtype.kind == "i" else 0
             number = (int(number) - low) % 2 ** (8 * dtype.itemsize) + low
         else:
             number = dtype.type(number).item()

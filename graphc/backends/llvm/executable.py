@@ -12,10 +12,12 @@ import numpy as np
 
 from graphc.backends import checked
 from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.llvm.abi import ARENA, END_LAUNCH, FIRST_CHECK, KERNEL, NEXT_LAUNCH
 from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
-from graphc.backends.llvm.pool import MOST_THREADS, the_pool
-from graphc.backends.llvm.table import ARENA, END_LAUNCH, FIRST_CHECK, NEXT_LAUNCH, Layout, Native
+from graphc.backends.llvm.pool import the_pool
+from graphc.backends.llvm.stealing import MOST_THREADS
+from graphc.backends.llvm.table import Layout, Native
 from graphc.backends.syncs import SYNCS
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import NO_FAULT
@@ -176,7 +178,7 @@ class SizedTable:
             copies[buffer].bytes[:] = data
         places = [number for buffer in launch.buffers for number in (0, copies[buffer].address)]
         arguments, bases = _integers([*places, *dims, *chosen]), _integers([0])
-        kernel = _Kernel(native.library.address("kernel"))
+        kernel = _Kernel(native.library.address(KERNEL))
         with watching([scratch, *copies.values()]):
             for task in range(tasks):
                 kernel(arguments, bases, task, scratch.address, task - 1)

@@ -6,50 +6,40 @@ import ctypes
 import threading
 from contextlib import suppress
 from functools import cache
-from importlib.resources import files
 
 from graphc.backends.llvm import jit
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.host import this_host
+from graphc.backends.llvm.stealing import CELL_BYTES, STATE_BYTES, worker
+from graphc.backends.llvm.walker import walker
 from graphc.interrupts import uninterrupted
 from graphc.symbolic import round_up
 from graphc.system import forks
 
-# About half a millisecond: longer than Python takes between two runs in a loop.
-_IDLE_ROUNDS = 20_000
-MOST_THREADS = 512
-_STATE_BYTES = 128 * (3 + MOST_THREADS)
-
 
 class Pool:
     def __init__(self) -> None:
-        pause = (
-            ("llvm.x86.sse2.pause", "", "") if this_host().is_x86 else ("llvm.aarch64.hint", "i32", "i32 1")
-        )
-        text = files(__package__).joinpath("walker.ll").read_text("utf-8")
-        text = text.replace("PAUSE_DECLARATION", f"declare void @{pause[0]}({pause[1]})")
-        self._library = jit.load_text(
-            text.replace("PAUSE_CALL", f"call void @{pause[0]}({pause[2]})"), ["walk", "work"]
-        )
-        self._library.keep_forever()
+        self._libraries = walk, work = jit.load(walker(this_host())), jit.load(worker(this_host()))
+        for library in self._libraries:
+            library.keep_forever()
         address, integer = ctypes.c_void_p, ctypes.c_int64
         # ctypes releases the GIL around these.
-        self.walk = ctypes.CFUNCTYPE(integer, address, address)(self._library.address("walk"))
-        self._work = ctypes.CFUNCTYPE(None, address, integer, integer)(self._library.address("work"))
-        self._memory = ctypes.create_string_buffer(_STATE_BYTES + 128)
-        self.state = round_up(ctypes.addressof(self._memory), 128)
+        self.walk = ctypes.CFUNCTYPE(integer, address, address)(walk.address("walk"))
+        self._work = ctypes.CFUNCTYPE(None, address, integer)(work.address("work"))
+        self._memory = ctypes.create_string_buffer(STATE_BYTES + CELL_BYTES)
+        self.state = round_up(ctypes.addressof(self._memory), CELL_BYTES)
         self._reset()
         forks.in_child(self._reset)
 
     def _reset(self) -> None:
         """A forked child has none of the parent's threads, nor its run in progress."""
-        ctypes.memset(self.state, 0, _STATE_BYTES)
+        ctypes.memset(self.state, 0, STATE_BYTES)
         self._alarms: list[threading.Lock] = []
         self._lock = threading.Lock()
 
     def _live(self, alarm: threading.Lock, number: int) -> None:
         while alarm.acquire():
-            self._work(self.state, number, _IDLE_ROUNDS)
+            self._work(self.state, number)
 
     @uninterrupted
     def _hire(self, workers: int) -> None:

@@ -1,4 +1,14 @@
-"""Loop IR to LLVM IR text, in SSA form, so that LLVM needs no pass before it selects instructions."""
+"""Loop IR to LLVM IR text, in SSA form, so that LLVM needs no pass before it selects instructions.
+
+Besides the loop IR's instructions, it has these of its own:
+
+    intrinsic command                     a function of LLVM's or C's, by `name`, with a result and without
+    multiply_add                          a * b + c, fused where the host can
+    address_of opaque                     a pointer as an integer; a value that LLVM may not see through
+    zeros stack                           pointers to constant zeros, and to room in the function's frame
+    atomic_load atomic_store atomic_add compare_exchange    with an `ordering`, by LLVM's name for it
+    invoke_address return                 a call through a pointer; a function's result, as its last statement
+"""
 
 from __future__ import annotations
 
@@ -89,13 +99,17 @@ class Printer:
         self._aliases: dict[int, str] = {}
         self._current: dict[Variable, str] = {}
         self._names = count()
-        self._block = "entry"
+        self._block, self._result_type, self._last_line = "entry", "void", "  ret void"
         self._statements(function.body)
         parameters = ", ".join(map(self._typed, function.parameters))
-        head = [*self._declarations, f"define void @{function.name}({parameters}) #0 {{", "entry:"]
+        head = [
+            *self._declarations,
+            f"define {self._result_type} @{function.name}({parameters}) #0 {{",
+            "entry:",
+        ]
         # Without these, LLVM splits 512-bit vectors in two on processors that it thinks prefer 256.
         attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
-        self.text = "\n".join([*head, *self._lines, "  ret void", "}", attributes, ""])
+        self.text = "\n".join([*head, *self._lines, self._last_line, "}", attributes, ""])
 
     def _name(self, value: Value) -> str:
         return (
@@ -339,3 +353,29 @@ class Printer:
     def _invoke(self, *arguments: Value, function: Function) -> None:
         self.callees[function.name] = function
         self._lines.append("  " + self._call("void", function.name, *map(self._typed, arguments)))
+
+    def _invoke_address(self, function: Value, *arguments: Value) -> None:
+        self._lines.append(f"  call void {self._name(function)}({', '.join(map(self._typed, arguments))})")
+
+    def _return(self, value: Value) -> None:
+        self._result_type, self._last_line = _type(value), f"  ret {self._typed(value)}"
+
+    def _stack(self, result: Value, count: int) -> str:
+        return f"alloca {_element(result.dtype)}, i32 {count}"
+
+    def _atomic_load(self, result: Value, pointer: Value, ordering: str) -> str:
+        return (
+            f"load atomic {_type(result)}, {self._typed(pointer)} {ordering}, align {result.dtype.itemsize}"
+        )
+
+    def _atomic_store(self, pointer: Value, value: Value, ordering: str) -> None:
+        operands = f"{self._typed(value)}, {self._typed(pointer)}"
+        self._lines.append(f"  store atomic {operands} {ordering}, align {value.dtype.itemsize}")
+
+    def _atomic_add(self, pointer: Value, value: Value, ordering: str) -> None:
+        self._emit(f"atomicrmw add {self._typed(pointer)}, {self._typed(value)} {ordering}")
+
+    def _compare_exchange(self, result: Value, pointer: Value, old: Value, new: Value, ordering: str) -> str:
+        """Whether `old` was there, and so has been replaced."""
+        pair = self._emit(f"cmpxchg {', '.join(map(self._typed, (pointer, old, new)))} {ordering} monotonic")
+        return f"extractvalue {{ {_type(old)}, i1 }} {pair}, 1"

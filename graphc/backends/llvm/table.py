@@ -1,4 +1,4 @@
-"""The launch table that `walker.ll` reads, laid out once for all sizes.
+"""The launch table that the walker reads, laid out once for all sizes.
 
 A table is thousands of numbers, but few distinct ones: layers repeat. So each entry names one of a short list
 of numbers, and new sizes only work that list out.
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphc.backends.llvm.abi import ARENA, CHECKS, FIRST_CHECK, KERNEL, Header, Row, row_offset
 from graphc.backends.llvm.jit import Library
 from graphc.backends.llvm.template import LINE, Partition
 from graphc.errors import LimitError
@@ -21,8 +22,6 @@ from graphc.schedule.kernels import Kernel
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Dim, Evaluator, Formulas, Size, round_up, variables
 
-# A run's `bases` start with these. Then come the checks, the results' addresses and the arguments'.
-ARENA, CHECKS, NEXT_LAUNCH, END_LAUNCH, FIRST_CHECK = range(5)
 _PAGE = 4096
 _MOST_TASKS = 2**32 - 1
 _PARTITIONS_KEPT = 512
@@ -38,6 +37,12 @@ class Sized(NamedTuple):
     table: Array
     threads: int  # that it has work for
     arena_bytes: int
+
+
+class _Blank(NamedTuple):
+    """An entry that depends on the sizes."""
+
+    source: int  # its place in the list of numbers
 
 
 class _Dealer:
@@ -114,27 +119,22 @@ class Layout:
         launches, first_offset = self._plan.launches, len(self._formulas)
         threads = first_offset + len(self._slots) + 1
         starts = list(accumulate(lengths, initial=threads + 1))
-        harmless = next((at for at, launch in enumerate(launches) if launch.writes_state), len(launches))
-        table = [self._pool, harmless, len(self._plan.graph.checks), 0, self._scratch]
-        blanks, first_row = {3: threads}, len(table)
-        table += [0] * (3 * len(launches))
-
-        def blank(source: int) -> None:
-            blanks[len(table)] = source
-            table.append(0)
-
+        first_write = next((at for at, launch in enumerate(launches) if launch.writes_state), len(launches))
+        header = Header(self._pool, first_write, len(self._plan.graph.checks), _Blank(threads), self._scratch)
+        rows: list[int | _Blank] = []
+        arguments: list[int | _Blank] = []
         for number, (launch, native, case) in enumerate(zip(launches, self._natives, self._case_of)):
-            row = first_row + 3 * number
-            table[row], table[row + 2] = native.library.address("kernel"), len(table) - row
-            blanks[row + 1] = starts[case]
+            distance = row_offset(len(launches)) + len(arguments) - row_offset(number)
+            rows += Row[int | _Blank](native.library.address(KERNEL), _Blank(starts[case]), distance)
             for buffer in launch.buffers:
-                if buffer.home is Home.ARENA:
-                    table.append(ARENA)
-                    blank(first_offset + buffer.number)
-                else:
-                    table += self._locate(buffer)
-            for source in (*self._dims[number], *range(starts[case] + 1, starts[case + 1])):
-                blank(source)
+                in_arena = buffer.home is Home.ARENA
+                arguments += (
+                    (ARENA, _Blank(first_offset + buffer.number)) if in_arena else self._locate(buffer)
+                )
+            arguments += map(_Blank, (*self._dims[number], *range(starts[case] + 1, starts[case + 1])))
+        entries = [*header, *rows, *arguments]
+        blanks = {at: entry.source for at, entry in enumerate(entries) if isinstance(entry, _Blank)}
+        table = [0 if isinstance(entry, _Blank) else entry for entry in entries]
         return np.array(table, np.int64), np.array(list(blanks)), np.array(list(blanks.values()))
 
     def _locate(self, buffer: Buffer) -> tuple[int, int]:

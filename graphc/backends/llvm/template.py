@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from graphc.backends.llvm.abi import KERNEL
 from graphc.backends.llvm.host import Host
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_memory
@@ -39,7 +40,7 @@ class Lowered:
 class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
-        self.k = k = Builder("kernel", native_half=host.native_half)
+        self.k = k = Builder(KERNEL, native_half=host.native_half)
         k.zero_bytes = 1 << 16
         self._arguments, bases = (
             k.parameter(dtypes.int64, pointer=True),
