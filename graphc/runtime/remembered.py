@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import hashlib
 import io
-import marshal
 import os
 import pickle
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import ml_dtypes
@@ -76,17 +74,8 @@ def _node(earlier: list[Node], *parts: Any) -> Node:
     return restored(*parts)
 
 
-def _closure(
-    module: str, code: bytes, values: list[Any], defaults: Any, keyword_defaults: Any
-) -> FunctionType:
-    cells = tuple(map(CellType, values))
-    function = FunctionType(marshal.loads(code), vars(import_module(module)), None, defaults, cells)
-    function.__kwdefaults__ = keyword_defaults
-    return function
-
-
 class _Pickler(pickle.Pickler):
-    """Nodes come back interned, and ops and dtypes as themselves. It takes closures, such as partitions."""
+    """Nodes come back interned, and ops and dtypes as themselves."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
@@ -107,18 +96,6 @@ class _Pickler(pickle.Pickler):
             raise pickle.PicklingError(f"{item!r} may mean something else in another process")
         if isinstance(item, np.dtype) and item == np.dtype(item.type):
             return np.dtype, (item.type,)
-        if isinstance(item, FunctionType) and "<locals>" in item.__qualname__:
-            code, values = (
-                marshal.dumps(item.__code__),
-                [cell.cell_contents for cell in item.__closure__ or ()],
-            )
-            return _closure, (
-                item.__globals__["__name__"],
-                code,
-                values,
-                item.__defaults__,
-                item.__kwdefaults__,
-            )
         return NotImplemented
 
     def _unlisted_under(self, node: Node) -> list[Node]:

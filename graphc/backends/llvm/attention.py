@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphc.backends.llvm import routines
@@ -236,6 +237,29 @@ class _Attention:
             self._finish(scope, first, panel_at(first))
 
 
+@dataclass(frozen=True)
+class QueryBlocks:
+    """Each task takes a block of one batch's queries, whose length is the kernel's one argument."""
+
+    extents: tuple[Size, Size, Size]  # batches, queries and keys
+    multiple: int
+    longest: int
+    work_per_score: int  # multiply-adds
+
+    def at(self, sizes: Evaluator, threads: int) -> tuple[int, int]:
+        batches, queries, keys = sizes.shape(self.extents)
+        if not batches * queries:
+            return 0, 1
+        worthwhile = queries * keys * self.work_per_score // _TASK_WORK
+        count = max(
+            ceil_div(queries, self.longest),
+            min(ceil_div(4 * threads - 4, batches), worthwhile),
+            min(ceil_div(16 * threads - 16, batches), queries // _FEW_QUERIES),
+        )
+        length = round_up(ceil_div(queries, count), self.multiple)
+        return batches * ceil_div(queries, length), length
+
+
 def lower(template: Template, kernel: Attention) -> Lowered:
     attention, block_queries = _Attention(template, kernel), template.argument()
     kernel = attention.kernel
@@ -245,20 +269,7 @@ def lower(template: Template, kernel: Attention) -> Lowered:
     # Under a causal mask the longest block goes first, so that short tasks even out the end.
     number = template.task % blocks if kernel.turned else blocks - 1 - template.task % blocks
     attention.run(scope, block_of(scope, kernel.query, query_count, number, block_queries))
-    lanes, work_for_each_pair, most = attention.lanes, attention.each_query, attention.most_queries
-    extents = tuple(map(extent, (kernel.batch, kernel.query, kernel.key)))
-
-    def partition(sizes: Evaluator, threads: int) -> tuple[int, int]:
-        batches, queries, keys = sizes.shape(extents)
-        if not batches * queries:
-            return 0, 1
-        worthwhile = queries * keys * work_for_each_pair // _TASK_WORK
-        count = max(
-            ceil_div(queries, most),
-            min(ceil_div(4 * threads - 4, batches), worthwhile),
-            min(ceil_div(16 * threads - 16, batches), queries // _FEW_QUERIES),
-        )
-        length = round_up(ceil_div(queries, count), lanes)
-        return batches * ceil_div(queries, length), length
-
-    return template.finish(partition)
+    extents = extent(kernel.batch), extent(kernel.query), extent(kernel.key)
+    return template.finish(
+        QueryBlocks(extents, attention.lanes, attention.most_queries, attention.each_query)
+    )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from graphc.schedule.panels import DEPTH
-from graphc.symbolic import ceil_div, round_up
+from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
 SLAB = 288  # of the left side: rows times blocks of `DEPTH` words
 MOST_COLUMNS = 1024  # of a block whose sums outlast a slab
@@ -96,3 +97,23 @@ def quickest_blocks(batch: int, rows: int, depth: int, columns: int, threads: in
     )
     count = batch * ceil_div(rows, height) * ceil_div(columns, breadth)
     return blocks_of(batch, rows, columns, height, breadth, piece_of(height, breadth, count))
+
+
+@dataclass(frozen=True)
+class ProductPartition:
+    extents: tuple[Size, ...]  # batches, M, K and N
+    steps_in_a_word: int
+    gemm: Sides
+    gemv: Sides  # where M is 1
+    gemv_reads_rows: bool  # of the right side, where they lie; so it wants one long run for each thread
+
+    def at(self, sizes: Evaluator, threads: int) -> Blocks:
+        batches, m, k, n = sizes.shape(self.extents)
+        if not batches * m * n:
+            return blocks_of(0, 1, 1, 1, 1, 1)
+        if m == 1 and self.gemv_reads_rows:
+            share = round_up(ceil_div(n, ceil_div(threads, batches)), STRIP)
+            breadth = min(share, SLAB * MOST_COLUMNS - STRIP)
+            return blocks_of(batches, m, n, 1, breadth, breadth)
+        words = ceil_div(k, self.steps_in_a_word)
+        return quickest_blocks(batches, m, words, n, threads, self.gemv if m == 1 else self.gemm)

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphc.backends.llvm.template import Partition, Span, Template, block_of, cost_of
 from graphc.schedule.kernels import Axes, Loops, Serial, Sort, at_start, extent
 from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
-_TASKS_FOR_EACH_THREAD = 4
+_TASKS_PER_THREAD = 4
+_SORT_COST = 32  # additions for each element
 SHORT_RUN = 2048  # a last axis that is never shared between tasks
 
 
+@dataclass(frozen=True)
+class EqualParts:
+    """Each task takes the same number of items, which is the kernel's one argument."""
+
+    items: Size
+    multiple: int  # of a task's items
+    work: Size  # of the whole kernel, in additions
+    tasks_per_thread: int
+
+    def at(self, sizes: Evaluator, threads: int) -> tuple[int, int]:
+        items, worthwhile = sizes(self.items), max(sizes(self.work) // _TASK_WORK, 1)
+        tasks = min(worthwhile, threads * self.tasks_per_thread if threads > 1 else 1)
+        if tasks > threads:
+            tasks -= tasks % threads
+        length = round_up(ceil_div(max(items, 1), tasks), self.multiple)
+        return ceil_div(items, length), length
+
+
 def in_equal_parts(
-    kernel: Loops | Serial | Sort,
-    pieces: Size,
-    multiple: int = 1,
-    for_each_thread: int = _TASKS_FOR_EACH_THREAD,
-) -> Partition:
-    """Deals out `pieces` equal parts of the kernel's work, in multiples."""
-    cost = 32 * isinstance(kernel, Sort) + cost_of(kernel.nodes)
-    steps = extent(kernel.outer) * at_start(extent(kernel.inner), kernel.outer)
-
-    def partition(sizes: Evaluator, threads: int) -> tuple[int, int]:
-        count, worthwhile = sizes(pieces), max(sizes(steps) * cost // _TASK_WORK, 1)
-        tasks = min(worthwhile, threads * for_each_thread if threads > 1 else 1)
-        length = round_up(ceil_div(max(count, 1), tasks - tasks % threads or tasks), multiple)
-        return ceil_div(count, length), length
-
-    return partition
+    kernel: Loops | Serial | Sort, items: Size, multiple: int = 1, tasks_per_thread: int = _TASKS_PER_THREAD
+) -> EqualParts:
+    cost = cost_of(kernel.nodes) + (_SORT_COST if isinstance(kernel, Sort) else 0)
+    iterations = extent(kernel.outer) * at_start(extent(kernel.inner), kernel.outer)
+    return EqualParts(items, multiple, iterations * cost, tasks_per_thread)
 
 
 def own_part(template: Template, axes: Axes) -> Span:
@@ -42,10 +50,10 @@ def own_rows(
     template: Template,
     kernel: Loops | Serial | Sort,
     multiple: int,
-    for_each_thread: int = _TASKS_FOR_EACH_THREAD,
+    tasks_per_thread: int = _TASKS_PER_THREAD,
 ) -> tuple[Span, Partition]:
     """The outer indices of the running task, and how they are dealt out."""
     rows, run = own_part(template, kernel.outer), kernel.outer[-1].extent
     if multiple > 1 and len(kernel.outer) > 1 and isinstance(run, int) and 0 < run <= SHORT_RUN:
         rows, multiple = replace(rows, whole_runs=True), run
-    return rows, in_equal_parts(kernel, extent(kernel.outer), multiple, for_each_thread)
+    return rows, in_equal_parts(kernel, extent(kernel.outer), multiple, tasks_per_thread)

@@ -170,7 +170,7 @@ class SizedTable:
     def _trial(self, number: int, contents: Mapping[Buffer, Array], trial: int) -> dict[Buffer, Array]:
         launch, native = self._executable.plan.launches[number], self._executable.natives[number]
         dims = self._sizes.shape(launch.sizes)
-        tasks, *chosen = native.partition(launch.kernel.sizes_at(dims), self._threads_asked)
+        tasks, *chosen = native.partition.at(launch.kernel.sizes_at(dims), self._threads_asked)
         scratch = Guarded("its scratch", native.scratch_bytes, trial == 0)
         copies = {}
         for buffer, data in contents.items():

@@ -81,7 +81,7 @@ def _in_pairs(template: Template, kernel: Loops, lanes: int) -> Lowered:
 def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lanes: int) -> Lowered:
     """A few rows at a time, with the totals in scratch, so that memory is read in long runs."""
     k, scope = template.k, template.scope
-    own, partition = own_rows(template, kernel, template.host.lanes, for_each_thread=1)
+    own, partition = own_rows(template, kernel, template.host.lanes, tasks_per_thread=1)
     depth = scope.size(extent(kernel.inner))
     kinds = [Accumulator.dtype_for(fold, dtypes.float64) for fold in folds]
     kept = [template.scratch(in_memory(dtype), _COLUMNS_AT_ONCE + lanes) for dtype in kinds]

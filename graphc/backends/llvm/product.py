@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphc.backends.llvm import routines
-from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, STRIP, Blocks, Sides, blocks_of, quickest_blocks
+from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocks, ProductPartition, Sides
 from graphc.backends.llvm.left_sides import left_side
 from graphc.backends.llvm.right_sides import MatrixWeight, RowMajor, right_side
 from graphc.backends.llvm.template import Lowered, Span, Template, block_of, cost_of, fetch_ahead, sweep
@@ -20,7 +20,7 @@ from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
 from graphc.schedule.panels import STREAMS, Codes
-from graphc.symbolic import Evaluator, at_most, ceil_div, round_up, variables
+from graphc.symbolic import at_most, variables
 
 _SHALLOW = 64  # steps
 _SHORT_EPILOGUE = 16  # additions; a tile in registers has a copy for each row
@@ -151,26 +151,18 @@ class _Product:
 def lower(template: Template, kernel: Product) -> Lowered:
     product = _Product(template, kernel)
     product.run()
-    left, right, width = product.left, product.right, product.width
+    left, right = product.left, product.right
     rows_at_once = left.rows_at_once or right.tile_rows
     if isinstance(right, MatrixWeight):  # a lower tile would take as long as a full one
         rows_at_once = max(rows_at_once, right.tile_rows)
-    wants_long_runs, may_be_lone = isinstance(right, RowMajor), right.may_be_lone
-    extents = tuple(map(extent, kernel.axis_groups.values()))
-    own_steps, steps_in_a_word = left.own_steps, left.steps_in_a_word
-
-    def partition(sizes: Evaluator, threads: int) -> Blocks:
-        batches, m, steps, n = sizes.shape(extents)
-        if not batches * m * n:
-            return blocks_of(0, 1, 1, 1, 1, 1)
-        is_lone = m == 1 and may_be_lone
-        if is_lone and wants_long_runs:
-            share = round_up(ceil_div(n, ceil_div(threads, batches)), STRIP)
-            breadth = min(share, SLAB * MOST_COLUMNS - STRIP)
-            return blocks_of(batches, m, n, 1, breadth, breadth)
-        tile = (1, STREAMS * width) if is_lone else (rows_at_once, width)
-        is_streamed = kernel.right is None and not (isinstance(kernel.layout, Codes) and m > 1)
-        words = ceil_div(steps, steps_in_a_word)
-        return quickest_blocks(batches, m, words, n, threads, Sides(tile, is_streamed, own_steps))
-
+    is_weight = kernel.right is None
+    is_streamed = is_weight and not isinstance(kernel.layout, Codes)  # codes are widened for several rows
+    one_row = (1, STREAMS * product.width) if right.may_be_lone else (rows_at_once, product.width)
+    partition = ProductPartition(
+        extents=tuple(map(extent, kernel.axis_groups.values())),
+        steps_in_a_word=left.steps_in_a_word,
+        gemm=Sides((rows_at_once, product.width), is_streamed, left.own_steps),
+        gemv=Sides(one_row, is_weight, left.own_steps),
+        gemv_reads_rows=right.may_be_lone and isinstance(right, RowMajor),
+    )
     return template.finish(partition)

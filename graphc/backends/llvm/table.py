@@ -60,7 +60,7 @@ class _Dealer:
         """`key` is the threads, and the values of its `inputs`."""
         chosen = self._known.get(key)
         if chosen is None:
-            chosen = self._partition(sizes, key[0])
+            chosen = self._partition.at(sizes, key[0])
             if chosen[0] > _MOST_TASKS:
                 raise LimitError(
                     f"a kernel has {chosen[0]:,} tasks{sizes.place}; the most is {_MOST_TASKS:,}"

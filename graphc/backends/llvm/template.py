@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from graphc.backends.llvm.abi import KERNEL
 from graphc.backends.llvm.host import Host
@@ -26,8 +27,13 @@ from graphc.symbolic import Dim, Evaluator, linear_in, round_up
 
 LINE = 64
 _STEPS_AHEAD = 8
-# Given the kernel's dims and the threads: the number of tasks, then the template's own arguments.
-Partition = Callable[[Evaluator, int], Sequence[int]]
+
+
+class Partition(Protocol):
+    """How a kernel's work is split into tasks. It is frozen data, since the compilation cache stores it."""
+
+    def at(self, sizes: Evaluator, threads: int) -> Sequence[int]:
+        """Given the kernel's dims: the number of tasks, and then the template's own arguments."""
 
 
 @dataclass(frozen=True)
