@@ -36,6 +36,13 @@ ROWS = [
     ["__main__"],
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
+# What an op's rules are handed. Its record may name these types in annotations, and never loads them.
+HANDED_TO_RULES = {
+    "graphc.tensors.core.Tensor",
+    "graphc.autodiff.reverse.Toolkit",
+    "graphc.codegen.builder.Builder",
+    "graphc.codegen.loop_ir.Value",
+}
 ROOT = Path(graphc.__file__).parent
 
 
@@ -53,6 +60,11 @@ def imported_names(statement):
     return []
 
 
+def is_only_for_annotations(statement, module):
+    branches = (block for block in module.body if isinstance(block, ast.If))
+    return any(ast.unparse(block.test) == "TYPE_CHECKING" and statement in block.body for block in branches)
+
+
 def test_every_package_has_a_row():
     assert {path.relative_to(ROOT).with_suffix("").parts[0] for path in ROOT.rglob("*.py")} <= ROW_OF.keys()
 
@@ -61,8 +73,11 @@ def test_no_package_imports_from_its_own_row_or_a_later_one_even_inside_a_functi
     against_the_order = set()
     for path in ROOT.rglob("*.py"):
         module = path.relative_to(ROOT).with_suffix("").parts
-        for statement in ast.walk(ast.parse(path.read_bytes())):
+        tree = ast.parse(path.read_bytes())
+        for statement in ast.walk(tree):
             for name in imported_names(statement):
+                if name in HANDED_TO_RULES and is_only_for_annotations(statement, tree):
+                    continue
                 top, second, *_ = *name.split("."), "__init__"
                 package = package_of(second)
                 if top == "graphc" and package != module[0] and ROW_OF[package] >= ROW_OF[module[0]]:

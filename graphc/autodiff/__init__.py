@@ -1,4 +1,4 @@
-"""Gradients as more graph: `grad`, the reverse walk, and each op's rule."""
+"""Gradients as more graph: `grad`, and the reverse walk over the ops' own rules."""
 
 from graphc.autodiff.gradient import grad
 

@@ -8,12 +8,12 @@ from typing import overload
 from weakref import ref
 
 from graphc.autodiff.reverse import pull_back, substituted
-from graphc.autodiff.rules import RULES, TARGET
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.elementwise import CHECK_INDEX
+from graphc.ir.gradients import to_first
 from graphc.ir.graph import collector_paused, postorder, walk
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op
 from graphc.ir.sources import CONSTANT, REQUIRE, SHAPED_BY
 from graphc.passes import recognise
 from graphc.passes.engine import rewrite
@@ -22,6 +22,8 @@ from graphc.tensors.creation import ones, zeros
 from graphc.tensors.operands import apply, wrap
 from graphc.weak import WeakKeys
 
+# Its input, whose gradient is asked for. It is only in the copy that `grad` works on.
+TARGET = Op("target", gradient=to_first)
 # For each result of `autocast`, the steps under it that it replaced or went around.
 REPLACED_STEPS: WeakKeys[Node, set[ref[Node]]] = WeakKeys()
 
@@ -50,7 +52,7 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
 def _gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor]:
     root, sources, originals = _recognised(loss.node, [target.node for target in targets])
     # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
-    gradients = substituted(pull_back(root, ones((), loss.dtype), sources, RULES), originals)
+    gradients = substituted(pull_back(root, ones((), loss.dtype), sources), originals)
     witness = _witness_of_indices(loss.node)
     return [_tied(gradient, target, loss, witness) for gradient, target in zip(gradients, targets)]
 

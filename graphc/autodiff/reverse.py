@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from graphc.autodiff.accumulation import total_of
-from graphc.errors import UsageError
+from graphc.autodiff.windows import fold_windows
 from graphc.ir import dtypes
+from graphc.ir.gradients import Gradients
 from graphc.ir.graph import replace, walk
-from graphc.ir.node import Node, Op, on_behalf_of
+from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import PARAMETER
-from graphc.ir.structured import Composite
-from graphc.tensors import Tensor
+from graphc.ir.structured import ASSIGN, Composite
+from graphc.tensors import Tensor, creation, maths, operands, products, reductions, shapes
 from graphc.tensors.operands import cast, wrap
 
-# One for each input, in its shape and any float dtype. None where nothing flows.
-Gradients: TypeAlias = "Sequence[Tensor | None]"
-# Called as `rule(g, y, *inputs, **attributes)`, where `g` is the gradient of the op's result `y`.
-Rule: TypeAlias = "Callable[..., Gradients]"
 
-
-def pull_back(
-    result: Node, gradient: Tensor, sources: Sequence[Node], rules: Mapping[Op, Rule]
-) -> list[Tensor | None]:
+def pull_back(result: Node, gradient: Tensor, sources: Sequence[Node]) -> list[Tensor | None]:
     """The gradient of each of `sources`, given that of `result`. One source may lie under another."""
     order, wanted = walk([result]), set(sources)
     varying = set(sources)
@@ -42,22 +36,15 @@ def pull_back(
                 found[node] = total
             if varying.isdisjoint(node.inputs):
                 continue
-            for source, part in zip(node.inputs, _of_inputs(node, total, rules), strict=True):
+            parts = node.op.gradient(_TOOLKIT, total, wrap(node), *map(wrap, node.inputs), **node.attributes)
+            for source, part in zip(node.inputs, parts, strict=True):
                 if part is not None and source in varying:
                     assert part.shape == source.shape, f"the rule of {node} gave {part!r} for {source}"
                     arriving.setdefault(source, []).append(cast(part, source.dtype))
     return [found.get(source) for source in sources]
 
 
-def _of_inputs(node: Node, gradient: Tensor, rules: Mapping[Op, Rule]) -> Gradients:
-    if node.op in rules:
-        return rules[node.op](gradient, wrap(node), *map(wrap, node.inputs), **node.attributes)
-    if isinstance(node.op, Composite):
-        return through_body(node, gradient, rules)
-    raise UsageError(f"grad: {node.op.name} has no gradient rule{node.place}")
-
-
-def through_body(node: Node, gradient: Tensor, rules: Mapping[Op, Rule]) -> Gradients:
+def through_body(node: Node, gradient: Tensor) -> Gradients:
     """The gradients of a composite's inputs, from the ops that it is made of."""
     assert isinstance(node.op, Composite)
     # Stand-ins keep apart inputs that are one node, and keep the walks out of the graph around the body.
@@ -66,10 +53,28 @@ def through_body(node: Node, gradient: Tensor, rules: Mapping[Op, Rule]) -> Grad
         for number, value in enumerate((gradient.node, *node.inputs))
     }
     seed, *inputs = actual
-    parts = pull_back(node.op.body(node.with_inputs(tuple(inputs))), wrap(seed), inputs, rules)
+    parts = pull_back(node.op.body(node.with_inputs(tuple(inputs))), wrap(seed), inputs)
     return substituted(parts, actual)
 
 
 def substituted(gradients: Gradients, replacements: Mapping[Node, Node]) -> list[Tensor | None]:
     nodes = iter(replace([part.node for part in gradients if part is not None], replacements))
     return [None if part is None else wrap(next(nodes)) for part in gradients]
+
+
+class Toolkit:
+    """What a gradient rule builds with, beside tensors' own methods. Most records come before these."""
+
+    def __init__(self) -> None:
+        self.apply, self.widen, self.where = operands.apply, operands.widen, maths.where
+        self.zeros, self.iota, self.positions = creation.zeros, creation.iota, creation.positions
+        self.region, self.narrow, self.fold_windows = shapes.region, shapes.narrow, fold_windows
+        self.contract = products.contract
+        self.assign = partial(operands.apply, ASSIGN)
+        self.argmax = partial(operands.apply, reductions.ARGMAX)
+        self.product_of_others = partial(operands.apply, reductions.PRODUCT_OF_OTHERS)
+        # For an op that holds a graph, as its body or in an attribute.
+        self.pull_back, self.through_body = pull_back, through_body
+
+
+_TOOLKIT = Toolkit()

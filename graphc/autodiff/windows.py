@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from functools import reduce
 
-from graphc.autodiff.reverse import Gradients
 from graphc.ir.structured import GATHER
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, maths, shapes
@@ -18,16 +17,15 @@ from graphc.tensors.operands import apply, broadcast, widen
 _MOST_SHIFTS = 16
 
 
-def window(
-    g: Tensor, y: Tensor, x: Tensor, axis: int, size: Size, step: int, dilation: int, count: Size
-) -> Gradients:
-    taps = shapes.moveaxis(g, -1, axis + 1)
+def fold_windows(windows: Tensor, length: Size, axis: int, size: Size, step: int, dilation: int) -> Tensor:
+    """The transpose of the window view over an axis of `length`, also known as col2im."""
+    taps = shapes.moveaxis(windows, -1, axis + 1)
     # That many neighbouring taps never meet those of the next window, so they move as one.
     run = step if dilation == 1 else 1
     if isinstance(size, int) and 0 < size <= run * _MOST_SHIFTS:
         covered = _shifted_sum(taps, axis, size, step, dilation, run)
-        return [shapes.pad_along(covered, axis, 0, x.shape[axis] - covered.shape[axis])]
-    return [_gathered_sum(taps, axis, x.shape[axis], step, dilation)]
+        return shapes.pad_along(covered, axis, 0, length - covered.shape[axis])
+    return _gathered_sum(taps, axis, length, step, dilation)
 
 
 def _shifted_sum(taps: Tensor, axis: int, size: int, step: int, dilation: int, run: int) -> Tensor:

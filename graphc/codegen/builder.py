@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from graphc.codegen import maths
 from graphc.codegen.loop_ir import (
     Function,
     Instruction,
@@ -202,6 +203,12 @@ class Builder:
     def library(self, name: str, *operands: Operand) -> Value:
         """The function of C's maths library with this name, in the operands' precision."""
         return self.pure("library", *self.matched(*operands), name=name)
+
+    def maths(self, name: str, *operands: Value) -> Value:
+        """One of the functions of `codegen/maths.py`, or the template's shortcut for it."""
+        if name in self.shortcuts and operands[0].dtype == dtypes.float32:
+            return self.shortcuts[name](*operands)
+        return maths.power(self, *operands) if name == "pow" else maths.function(self, name, *operands)
 
     def advance(self, pointer: Value, offset: Operand) -> Value:
         """The pointer, `offset` elements on."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from graphc.codegen.builder import Builder
 from graphc.codegen.loop_ir import Value
-from graphc.codegen.meaning import MEANINGS
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.ir.structured import SUM
+from graphc.ir.structured import SUM, Reduce
 from graphc.schedule.kernels import FOLD, Kernel
 
 
@@ -43,7 +42,8 @@ class Accumulator:
         return wide if wide is not None and fold["reduce"] is SUM and fold.dtype.kind == "f" else fold.dtype
 
     def combine(self, left: Value, right: Value) -> Value:
-        return MEANINGS[self._fold["reduce"].combine](self._k, left, right)
+        reduce: Reduce = self._fold["reduce"]
+        return reduce.combine.emit(self._k, left, right)
 
     def add(self, term: Value, mask: Value | None = None) -> None:
         before = self.running.get()

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphc.codegen import coefficients
-from graphc.codegen.builder import Builder
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.ir.dtypes import float32, int32, uint32
+
+if TYPE_CHECKING:
+    from graphc.codegen.builder import Builder
 
 
 def _float32_parts(number: float, count: int) -> list[float]:

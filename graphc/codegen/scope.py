@@ -10,6 +10,7 @@ from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_registers
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.ir import dtypes
+from graphc.ir.arithmetic import floor_divmod
 from graphc.ir.elementwise import AND, WHERE, Elementwise
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
@@ -105,7 +106,7 @@ class Scope:
             return self.k.minimum(left, right) if atom.op == "min" else self.k.maximum(left, right)
         if all(map(nonnegative, atom.args)):
             return left // right if atom.op == "//" else left % right
-        return meaning.floor_divmod(self.k, left, right)[atom.op == "%"]
+        return floor_divmod(self.k, left, right)[atom.op == "%"]
 
     def value(self, root: Node) -> Value:
         for node in walk([root], stop=self.known):

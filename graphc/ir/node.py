@@ -5,13 +5,20 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from graphc.errors import UsageError
 from graphc.ir.dtypes import Array, DType
+from graphc.ir.forms import Saved, Signature
+from graphc.ir.gradients import GradientRule, Gradients
 from graphc.locks import fork_waits_for
-from graphc.symbolic import Dim, Evaluator, Shape, Size, product
+from graphc.symbolic import Dim, Evaluator, Fact, Shape, Size, product
 from graphc.weak import WeakValues
+
+if TYPE_CHECKING:
+    from graphc.autodiff.reverse import Toolkit
+    from graphc.tensors.core import Tensor
 
 Type = tuple[Shape, DType]
 Origin = tuple[str, int | str]  # a file, and a line or an imported node's name
@@ -75,30 +82,70 @@ class Node:
         return f"<{self.op.name} {self.dtype}{self.shape}>"
 
 
-class Op:
-    """A primitive: its name, its shape rule and its meaning in NumPy. Calling it makes a node.
+class Fields(TypedDict, total=False):
+    """The parts of a record that may be given as keywords, in place of a subclass's methods."""
 
-    Primitives neither broadcast nor promote. The tensor layer spells those out.
+    check: Callable[..., None]
+    gradient: GradientRule
+    batching: Callable[..., tuple[Tensor, int | None]]
+    saved: Saved | None
+    signature: Signature | None
+
+
+class Op:
+    """The record of a primitive: all that graphc knows about it. Calling it makes a node.
+
+    Primitives neither broadcast nor promote. The tensor layer spells those out. A record imports nothing from
+    later packages: its rules are handed what they build with.
     """
 
-    def __init__(self, name: str) -> None:
+    saved: Saved | None = None  # without one, no file can hold it
+    signature: Signature | None = None  # without one, no user's rule can be for it
+    # `(t, axes, *inputs, **attributes)`, where each input has a further axis at its place in `axes`, or None.
+    # It gives the result for every index of that axis, and where the axis stands in it.
+    batching: Callable[..., tuple[Tensor, int | None]] | None = None
+
+    def __init__(self, name: str, **fields: Unpack[Fields]) -> None:
+        if unknown := fields.keys() - Fields.__optional_keys__:
+            raise TypeError(f"{name}: an op has no field {unknown.pop()!r}")
         self.name = name
+        for field, value in fields.items():
+            setattr(self, field, value)
+        if (self.saved or self.signature) and OPS.setdefault(name, self) is not self:
+            raise ValueError(f"another op is called {name!r}")
 
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
         return _intern(
             self, inputs, dict(sorted(attributes.items())) if len(attributes) > 1 else attributes, None
         )
 
+    def check(self, *inputs: Any, **attributes: Any) -> None:
+        """Raises `Malformed` for what is wrong at every size. The verifier and the reader of files ask."""
+
+    def bounds(self, *inputs: Any, **attributes: Any) -> Iterable[Fact]:
+        """Facts about sizes that keep its kernel inside its inputs. The reader proves or requires them."""
+        return ()
+
     def infer(self, node: Node) -> Type:
         """The shape and dtype of `node`, whose inputs and attributes are set. By default, its input's."""
         return node.inputs[0].shape, node.inputs[0].dtype
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
-        """The value of `node`, given those of its inputs. By default, its input's."""
+        """The value of `node` in NumPy, given those of its inputs. By default, its input's."""
         return values[0]
+
+    def gradient(self, t: Toolkit, g: Tensor, y: Tensor, *inputs: Any, **attributes: Any) -> Gradients:
+        """The gradient of each input, where `g` is that of the result `y`.
+
+        It is ordinary graph, which gives gradients of any order. One that nobody needs is never reached.
+        """
+        raise UsageError(f"grad: {self.name} has no gradient rule{y.node.place}")
 
     def __repr__(self) -> str:
         return self.name
+
+
+OPS: dict[str, Op] = {}  # those that a file or a user's rule can name
 
 
 def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: Node | None) -> Node:

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from graphc.ir import dtypes
+from graphc.ir import checks, dtypes
+from graphc.ir.checks import expect
 from graphc.ir.dtypes import Array, DType
+from graphc.ir.forms import Saved
+from graphc.ir.gradients import to_first
 from graphc.ir.node import Node, Op, Type
-from graphc.symbolic import Evaluator, Shape
+from graphc.symbolic import Evaluator, Shape, Size
 
 
 class Source(Op):
@@ -21,14 +24,49 @@ class Source(Op):
         return node["shape"], node["dtype"]
 
 
+class _Leaf(Source):
+    """Data, in its `storage`. It is only in graphs that users hold."""
+
+    saved = Saved(0, storage="storage", shape="sizes", dtype="dtype")
+
+    def check(self, storage: Any, shape: Shape, dtype: DType) -> None:
+        value = storage.contents
+        if storage.random:
+            expect(
+                (shape, dtype, storage.name, value) == ((), dtypes.uint64, None, None),
+                "it is no stream's key",
+            )
+        elif value is None:
+            expect(storage.name, "its value is missing")
+        else:
+            # A call binds an input's dims to its value's sizes.
+            sizes = (
+                own == wanted or (storage.name and not isinstance(wanted, int))
+                for own, wanted in zip(value.shape, shape)
+            )
+            fits = (len(value.shape), value.dtype) == (len(shape), dtype) and all(sizes)
+            expect(fits, f"it is {dtype}{shape}, but its value is {value.dtype}{value.shape}")
+
+
 class _Constant(Source):
     """One value everywhere. It is kept as `bits`, which tell 0.0 from -0.0 and make NaN equal itself."""
+
+    saved = Saved(0, bits="bits", shape="sizes", dtype="dtype")
+
+    def check(self, bits: int, shape: Shape, dtype: DType) -> None:
+        expect(
+            bits.bit_length() <= (1 if dtype == dtypes.bool_ else 8 * dtype.itemsize), "it has too many bits"
+        )
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         return np.broadcast_to(scalar_of(node), sizes.shape(node.shape))
 
 
 class _Iota(Op):
+    """0, 1, ... below `size`."""
+
+    saved = Saved(0, size="size")
+
     def infer(self, node: Node) -> Type:
         return (node["size"],), dtypes.int64
 
@@ -37,6 +75,13 @@ class _Iota(Op):
 
 
 class _Formula(Op):
+    """A `formula` in the dims, as a scalar."""
+
+    saved = Saved(0, formula="size")
+
+    def check(self, formula: Size) -> None:
+        expect(not isinstance(formula, int), "its formula is a number")
+
     def infer(self, node: Node) -> Type:
         return (), dtypes.int64
 
@@ -44,16 +89,27 @@ class _Formula(Op):
         return np.array(sizes(node["formula"]), dtypes.int64)
 
 
-LEAF = Source("leaf")  # data, in its `storage`; only in graphs that users hold
-ARGUMENT = Source("argument")  # the leaf with this `number`; only in graphs being compiled
-PARAMETER = Source("parameter")  # the argument with this `number` of a scalar function in an attribute
-CONSTANT = _Constant("constant")
-IOTA = _Iota("iota")  # 0, 1, ... below `size`
-FORMULA = _Formula("formula")  # a `formula` in the dims, as a scalar
+def check_update(target: Node, new: Node) -> None:
+    expect(target.op is LEAF and not target["storage"].random, "it overwrites what is no leaf")
+    checks.alike(target, new)
 
-REQUIRE = Op("require")  # its input, in programs whose sizes meet the `requirement`
-SHAPED_BY = Op("shaped_by")  # (value, other): `value`, in programs that take the inputs of `other` too
-EFFECT = Op("effect")  # (value, leaf, new): `value`, in programs that also write `new` to `leaf`
+
+LEAF = _Leaf("leaf")
+CONSTANT = _Constant("constant")
+IOTA = _Iota("iota")
+FORMULA = _Formula("formula")
+ARGUMENT = Source("argument")  # the leaf with this `number`; only in graphs being compiled
+# The argument with this `number` of a function in an attribute.
+PARAMETER = Source("parameter", saved=Saved(0, number="count", shape="sizes", dtype="dtype"))
+
+# Its input, in programs whose sizes meet the `requirement`.
+REQUIRE = Op("require", gradient=to_first, saved=Saved(1, requirement="requirement"))
+# (value, other): `value`, in programs that take the inputs of `other` too.
+SHAPED_BY = Op("shaped_by", gradient=to_first, saved=Saved(2))
+# (value, leaf, new): `value`, in programs that also write `new` to `leaf`.
+EFFECT = Op(
+    "effect", check=lambda value, leaf, new: check_update(leaf, new), gradient=to_first, saved=Saved(3)
+)
 
 
 def constant(value: object, dtype: DType, shape: Shape = ()) -> Node:

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from graphc.ir import dtypes
+from graphc.ir import checks, dtypes
 from graphc.ir import elementwise as ew
+from graphc.ir.checks import expect
 from graphc.ir.dtypes import Array, DType
-from graphc.ir.node import Node, Op, Type, on_behalf_of
-from graphc.ir.views import region
-from graphc.symbolic import Evaluator, Shape
+from graphc.ir.forms import ALONG_AXES, Saved, Signature, at_least
+from graphc.ir.gradients import Gradients, to_first, widened
+from graphc.ir.node import Fields, Node, Op, Type, on_behalf_of
+from graphc.ir.views import SLICE, TRANSPOSE, WINDOW, region
+from graphc.symbolic import Evaluator, Fact, Shape
+
+if TYPE_CHECKING:
+    from graphc.autodiff.reverse import Toolkit
+    from graphc.tensors.core import Tensor
 
 
 def _wide(values: Array) -> Array:
@@ -24,13 +31,22 @@ def _wide(values: Array) -> Array:
 class Reduce(Op):
     """Folds the sorted `axes` away with `combine`. An empty fold gives its identity."""
 
-    def __init__(self, name: str, combine: ew.Elementwise, meaning: np.ufunc) -> None:
-        super().__init__(name)
-        self.combine, self.meaning = combine, meaning
+    saved, signature = Saved(1, axes="counts"), ALONG_AXES
 
-    def identity(self, dtype: DType) -> float:
-        low, high = dtypes.limits(dtype)
-        return {ew.ADD: 0, ew.MULTIPLY: 1, ew.MAXIMUM: low, ew.MINIMUM: high}[self.combine]
+    def __init__(
+        self,
+        name: str,
+        combine: ew.Elementwise,
+        numpy: np.ufunc,
+        identity: Callable[[DType], float],
+        **fields: Unpack[Fields],
+    ) -> None:
+        super().__init__(name, **fields)
+        self.combine, self.numpy, self.identity = combine, numpy, identity
+
+    def check(self, x: Node, axes: Sequence[int]) -> None:
+        expect(x.dtype in self.combine.takes, "it is not defined for its input's dtype")
+        checks.along_axes(x, axes)
 
     def infer(self, node: Node) -> Type:
         (source,) = node.inputs
@@ -38,8 +54,41 @@ class Reduce(Op):
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         terms = _wide(values[0])
-        total = self.meaning.reduce(terms, node["axes"], terms.dtype, initial=self.identity(node.dtype))
+        total = self.numpy.reduce(terms, node["axes"], terms.dtype, initial=self.identity(node.dtype))
         return dtypes.convert(np.asarray(total), node.dtype)
+
+
+def _extreme_gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
+    """Equal extremes share the gradient. In a pool's window the first takes it all, as in PyTorch."""
+    g = g.expand_dims(axes)
+    if x.node.op is WINDOW and y.node.op is MAX:
+        return [t.where(t.positions(x.shape, axes) == t.argmax(x, axes=axes).expand_dims(axes), g, 0)]
+    chosen = (x == y.expand_dims(axes)) | x.isnan()
+    return [t.where(chosen, t.widen(g) / chosen.sum(axes, keepdims=True), 0)]
+
+
+SUM = Reduce(
+    "sum",
+    ew.ADD,
+    np.add,
+    identity=lambda dtype: 0,
+    gradient=lambda t, g, y, x, axes: [g.expand_dims(axes).broadcast_to(x.shape)],
+)
+PROD = Reduce(
+    "prod",
+    ew.MULTIPLY,
+    np.multiply,
+    identity=lambda dtype: 1,
+    gradient=widened(lambda t, g, y, x, axes: [g.expand_dims(axes) * t.product_of_others(x, axes=axes)]),
+)
+MAX = Reduce("max", ew.MAXIMUM, np.maximum, lambda dtype: dtypes.limits(dtype)[0], gradient=_extreme_gradient)
+MIN = Reduce("min", ew.MINIMUM, np.minimum, lambda dtype: dtypes.limits(dtype)[1], gradient=_extreme_gradient)
+
+
+def _matmul_arguments(node: Node) -> dict[str, Any] | None:
+    batch, rows, inner, columns = MATMUL.groups(node)
+    is_plain = len(inner) == 1 and (len(rows) == len(columns) == 1 if batch else len(columns) <= 1)
+    return dict(zip("xy", node.inputs)) if is_plain else None
 
 
 class _Matmul(Op):
@@ -47,6 +96,18 @@ class _Matmul(Op):
 
     `batch` and `inner` count axes. With whole groups of axes, convolution and einsum need no reshape.
     """
+
+    saved = Saved(2, batch="count", inner="count")
+    signature = Signature(("x", "y"), arguments=_matmul_arguments)
+
+    def check(self, left: Node, right: Node, batch: int, inner: int) -> None:
+        expect(
+            dtypes.is_float(left.dtype) or left.dtype.itemsize >= 4, "it is not defined for narrow integers"
+        )
+        for side in (left, right):
+            checks.has_axes(side, batch + inner)
+        shared = left.shape[:batch] + left.shape[len(left.shape) - inner :]
+        expect((shared, left.dtype) == (right.shape[: batch + inner], right.dtype), "its sides do not fit")
 
     def groups(self, node: Node) -> tuple[Shape, Shape, Shape, Shape]:
         """The sizes of the batch, row, inner and column axes."""
@@ -70,17 +131,52 @@ class _Matmul(Op):
         )
         return dtypes.convert(result.reshape(sizes.shape(node.shape)), node.dtype)
 
+    def gradient(
+        self, t: Toolkit, g: Tensor, y: Tensor, left: Tensor, right: Tensor, batch: int, inner: int
+    ) -> Gradients:
+        _, rows, _, columns = map(len, self.groups(y.node))
+        to_left = t.contract(g, _groups_swapped(right, batch, inner), batch=batch, inner=columns)
+        if (batch, inner) == (0, 1) and _is_transposed_matrix(right.node):
+            # Made the way round that the weight is stored, so that an optimizer's update runs along its rows.
+            return to_left, t.contract(_groups_swapped(g, batch, rows), left, batch=batch, inner=rows).T
+        return to_left, t.contract(_groups_swapped(left, batch, rows), g, batch=batch, inner=rows)
+
+
+def _is_transposed_matrix(x: Node) -> bool:
+    source = x.inputs[0] if x.op is ew.CAST else x
+    return source.op is TRANSPOSE and len(x.shape) == 2
+
+
+def _groups_swapped(x: Tensor, batch: int, first: int) -> Tensor:
+    """`x` with the `first` axes after the batch moved to the end."""
+    return x.moveaxis(range(batch, batch + first), range(x.ndim - first, x.ndim))
+
 
 class _Cumsum(Op):
     """Running sums along the last axis."""
+
+    saved = Saved(1)
+
+    def check(self, x: Node) -> None:
+        checks.numbers(x)
+        checks.has_axes(x, 1)
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         terms = _wide(values[0])
         return dtypes.convert(np.cumsum(terms, -1, terms.dtype), node.dtype)
 
+    def gradient(self, t: Toolkit, g: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [g.flip(-1).cumsum(-1).flip(-1)]
+
 
 class _Argsort(Op):
     """The stable order of integer keys along the last axis."""
+
+    saved = Saved(1)
+
+    def check(self, keys: Node) -> None:
+        expect(dtypes.is_integer(keys.dtype), "its keys are no integers")
+        checks.has_axes(keys, 1)
 
     def infer(self, node: Node) -> Type:
         return node.inputs[0].shape, dtypes.int64
@@ -100,6 +196,14 @@ def _selectors(node: Node, indices: Sequence[Array], table: Array) -> tuple[Any,
 class _Gather(Op):
     """`(table, *indices)`: int64 indices of one shape, for the axes from `axis` on. Outside, it reads 0."""
 
+    saved = Saved(at_least(2), axis="count")
+
+    def check(self, table: Node, *indices: Node, axis: int) -> None:
+        """Wherever the indices point: kernels do test those."""
+        checks.has_axes(table, axis + len(indices))
+        checks.alike(*indices)
+        expect(indices[0].dtype == dtypes.int64, "its indices are not int64")
+
     def infer(self, node: Node) -> Type:
         table, *indices = node.inputs
         before, after = table.shape[: node["axis"]], table.shape[node["axis"] + len(indices) :]
@@ -111,9 +215,23 @@ class _Gather(Op):
         result[valid] = values[0][picked]
         return result
 
+    def gradient(
+        self, t: Toolkit, g: Tensor, y: Tensor, table: Tensor, *indices: Tensor, axis: int
+    ) -> Gradients:
+        to_table = t.apply(SCATTER, t.zeros(table.shape, table.dtype), g, *indices, axis=axis, add=True)
+        return [to_table, *[None] * len(indices)]
+
 
 class _Scatter(Op):
     """`(table, values, *indices)`: gather's mirror. It writes, or with `add` adds, in the indices' order."""
+
+    saved = Saved(at_least(3), axis="count", add="flag")
+
+    def check(self, table: Node, values: Node, *indices: Node, axis: int, add: bool) -> None:
+        GATHER.check(table, *indices, axis=axis)
+        checks.alike(values, GATHER(table, *indices, axis=axis))
+        if add:
+            checks.numbers(table)
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         valid, picked = _selectors(node, values[2:], values[0])
@@ -125,24 +243,70 @@ class _Scatter(Op):
             result[picked] = values[1][valid]
         return dtypes.convert(result, node.dtype)
 
+    def gradient(
+        self,
+        t: Toolkit,
+        g: Tensor,
+        y: Tensor,
+        table: Tensor,
+        values: Tensor,
+        *indices: Tensor,
+        axis: int,
+        add: bool,
+    ) -> Gradients:
+        to_table, to_values = g, t.apply(GATHER, g, *indices, axis=axis)
+        if not add:
+            to_table = t.apply(self, g, t.zeros(values.shape, values.dtype), *indices, axis=axis, add=False)
+            end = axis + len(indices)
+            survives = _is_last_write(t, indices, table.shape[axis:end])
+            to_values = t.where(survives.reshape(survives.shape + (1,) * (table.ndim - end)), to_values, 0)
+        return [to_table, to_values, *[None] * len(indices)]
+
+
+def _is_last_write(t: Toolkit, indices: tuple[Tensor, ...], places: Shape) -> Tensor:
+    """Every write leaves its own number; those that read it back were not overwritten."""
+    numbers = t.iota(indices[0].node.size).reshape(indices[0].shape)
+    written = t.apply(SCATTER, t.zeros(places, dtypes.int64), numbers, *indices, axis=0, add=False)
+    return t.apply(GATHER, written, *indices, axis=0) == numbers
+
 
 class _Assign(Op):
     """`(base, values)`: slice's mirror. `base`, with `values` written from `starts`, `steps` apart."""
+
+    saved = Saved(2, starts="sizes", steps="sizes")
+
+    def check(self, base: Node, values: Node, starts: Shape, steps: Shape) -> None:
+        SLICE.check(base, starts, steps, values.shape)
+        expect(base.dtype == values.dtype, "its inputs differ in dtype")
+
+    def bounds(self, base: Node, values: Node, starts: Shape, steps: Shape) -> Iterator[Fact]:
+        return SLICE.bounds(base, starts, steps, values.shape)
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         result = values[0].copy()
         result[region(node, node.inputs[1].shape, sizes)] = values[1]
         return result
 
+    def gradient(
+        self, t: Toolkit, g: Tensor, y: Tensor, base: Tensor, values: Tensor, starts: Shape, steps: Shape
+    ) -> Gradients:
+        return (
+            t.apply(self, g, t.zeros(values.shape, values.dtype), starts=starts, steps=steps),
+            t.region(g, starts, steps, values.shape),
+        )
+
 
 _TYPES_KEPT = 256
 
 
 class Composite(Op):
-    """A name over a body of other ops. Rules and gradients see the name; everything else may use the body."""
+    """A name over a body of other ops. Rules and gradients see the name; everything else may use the body.
 
-    def __init__(self, name: str, build: Callable[..., Node]) -> None:
-        super().__init__(name)
+    Without a saved form or a gradient rule of its own, it is saved or differentiated as its body.
+    """
+
+    def __init__(self, name: str, build: Callable[..., Node], **fields: Unpack[Fields]) -> None:
+        super().__init__(name, **fields)
         self._build = build
         self._types: dict[object, Type] = {}
 
@@ -164,11 +328,10 @@ class Composite(Op):
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Any:
         raise AssertionError(f"{self.name} must be expanded before it is evaluated")
 
+    def gradient(self, t: Toolkit, g: Tensor, y: Tensor, *inputs: Any, **attributes: Any) -> Gradients:
+        return t.through_body(y.node, g)
 
-SUM = Reduce("sum", ew.ADD, np.add)
-PROD = Reduce("prod", ew.MULTIPLY, np.multiply)
-MAX = Reduce("max", ew.MAXIMUM, np.maximum)
-MIN = Reduce("min", ew.MINIMUM, np.minimum)
+
 MATMUL = _Matmul("matmul")
 CUMSUM = _Cumsum("cumsum")
 ARGSORT = _Argsort("argsort")
@@ -176,4 +339,4 @@ GATHER = _Gather("gather")
 SCATTER = _Scatter("scatter")
 ASSIGN = _Assign("assign")
 # Its input, told from equal tensors by a `serial` number, so that each has a gradient of its own.
-DISTINCT = Composite("distinct", lambda value, serial: value)
+DISTINCT = Composite("distinct", lambda value, serial: value, gradient=to_first)

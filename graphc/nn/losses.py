@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from graphc.autodiff.reverse import Gradients
-from graphc.autodiff.rules import RULES
+from graphc.autodiff.reverse import Toolkit
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
+from graphc.ir.gradients import Gradients
 from graphc.ir.structured import GATHER, MAX
 from graphc.symbolic import at_most
 from graphc.tensors import Tensor, maths, shapes
@@ -78,15 +78,7 @@ def _top_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
     return top, maths.exp(logits - top).sum(-1, keepdims=True)
 
 
-@composite
-def SURPRISE(logits: Tensor, labels: Tensor) -> Tensor:
-    """`-log_softmax(logits)` at each row's label."""
-    top, total = _top_and_total(logits)
-    chosen = pick_along(logits, labels[..., None], logits.ndim - 1)
-    return (maths.log(total) + (top - chosen)).squeeze(-1)
-
-
-def _surprise_gradient(g: Tensor, y: Tensor, logits: Tensor, labels: Tensor) -> Gradients:
+def _surprise_gradient(t: Toolkit, g: Tensor, y: Tensor, logits: Tensor, labels: Tensor) -> Gradients:
     """One elementwise formula. Through the body it would be a scatter, and stored exponentials."""
     top, total = _top_and_total(logits)
     classes = logits.shape[-1]
@@ -100,7 +92,12 @@ def _surprise_gradient(g: Tensor, y: Tensor, logits: Tensor, labels: Tensor) -> 
     return [shares - maths.where(is_label, g[..., None], 0), None]
 
 
-RULES[SURPRISE] = _surprise_gradient
+@composite(gradient=_surprise_gradient)
+def SURPRISE(logits: Tensor, labels: Tensor) -> Tensor:
+    """`-log_softmax(logits)` at each row's label."""
+    top, total = _top_and_total(logits)
+    chosen = pick_along(logits, labels[..., None], logits.ndim - 1)
+    return (maths.log(total) + (top - chosen)).squeeze(-1)
 
 
 def cross_entropy(
@@ -173,19 +170,16 @@ def _floored_logs(p: Tensor) -> tuple[Tensor, Tensor]:
     return maths.maximum(maths.log(p), _LOWEST_LOG), maths.maximum(maths.log1p(-p), _LOWEST_LOG)
 
 
-@composite
-def BINARY_SURPRISE(p: Tensor, target: Tensor) -> Tensor:
-    log_yes, log_no = _floored_logs(p)
-    return (target - 1) * log_no - target * log_yes
-
-
-def _binary_surprise_gradient(g: Tensor, y: Tensor, p: Tensor, target: Tensor) -> Gradients:
+def _binary_surprise_gradient(t: Toolkit, g: Tensor, y: Tensor, p: Tensor, target: Tensor) -> Gradients:
     """Through the logs it would be NaN at 0 and 1."""
     log_yes, log_no = _floored_logs(p)
     return [g * (p - target) / maths.maximum(p * (1 - p), _LOWEST_VARIANCE), g * (log_no - log_yes)]
 
 
-RULES[BINARY_SURPRISE] = _binary_surprise_gradient
+@composite(gradient=_binary_surprise_gradient)
+def BINARY_SURPRISE(p: Tensor, target: Tensor) -> Tensor:
+    log_yes, log_no = _floored_logs(p)
+    return (target - 1) * log_no - target * log_yes
 
 
 def binary_cross_entropy(

@@ -12,15 +12,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphc.errors import DTypeError, ShapeError, UsageError
+from graphc.ir.forms import Signature
 from graphc.ir.graph import walk
-from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.node import OPS, Node, Op, on_behalf_of
 from graphc.ir.sources import SHAPED_BY
 from graphc.ir.views import BROADCAST
 from graphc.passes.engine import Firing
 from graphc.program.definition import Definition
-from graphc.program.rule_ops import RULE_OPS
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.core import Tensor
+from graphc.tensors.operands import wrap
 
 Rewrite = Callable[..., "Tensor | None"]
 _Parameter = inspect.Parameter
@@ -31,21 +32,38 @@ def suggestions(name: str, known: Collection[str]) -> str:
     return ", ".join(difflib.get_close_matches(name, known, n=3) or sorted(known))
 
 
+def rule_ops() -> dict[str, tuple[Op, Signature]]:
+    """The ops that a rule can be for, under their functions' names."""
+    return {op.signature.name or name: (op, op.signature) for name, op in OPS.items() if op.signature}
+
+
+def _arguments(node: Node, signature: Signature) -> dict[str, Any] | None:
+    options = {"axis" if name == "axes" else name: value for name, value in node.attributes.items()}
+    given = (
+        signature.arguments(node)
+        if signature.arguments
+        else dict(zip(signature.inputs, node.inputs)) | options
+    )
+    return given and {name: wrap(x) if isinstance(x, Node) else x for name, x in given.items()}
+
+
 class UserRule:
     """What `@gc.rule` makes of a function. Calling it calls the function."""
 
     def __init__(self, function: Rewrite, op: str, name: str) -> None:
         self.name, self.op, self.__doc__ = name, op, function.__doc__
-        self._function, self._entry = function, RULE_OPS[op]
+        self._function, (self._op, self._signature) = function, rule_ops()[op]
         self._parameters = list(inspect.signature(function).parameters.values())
-        entry = self._entry
-        positional, named = self._spread(dict.fromkeys(entry.inputs + entry.optional + entry.options))
+        signature = self._signature
+        positional, named = self._spread(
+            dict.fromkeys(signature.inputs + signature.optional + signature.options)
+        )
         try:
             inspect.signature(function).bind(*positional, **named)
         except TypeError as error:
-            further = ", ".join(entry.optional + entry.options)
+            further = ", ".join(signature.optional + signature.options)
             raise UsageError(
-                f"rule '{name}': {error}; a rule for {op} takes ({', '.join(entry.inputs)})"
+                f"rule '{name}': {error}; a rule for {op} takes ({', '.join(signature.inputs)})"
                 + f", and if it wants them, {further}" * bool(further)
             ) from None
 
@@ -57,23 +75,23 @@ class UserRule:
 
     def _spread(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The inputs by position, and of the other arguments those that the function has room for."""
-        entry, kinds = self._entry, {parameter.kind for parameter in self._parameters}
+        signature, kinds = self._signature, {parameter.kind for parameter in self._parameters}
         asked = [parameter.name for parameter in self._parameters]
-        named = [name for name in entry.optional + entry.options if name in asked]
-        unnamed = [name for name in entry.optional if name not in named]
+        named = [name for name in signature.optional + signature.options if name in asked]
+        unnamed = [name for name in signature.optional if name not in named]
         places = sum(
             parameter.kind <= _Parameter.POSITIONAL_OR_KEYWORD and parameter.name not in named
             for parameter in self._parameters
         )
         if _Parameter.VAR_POSITIONAL in kinds:
-            places = len(entry.inputs) + len(unnamed)
-        positional = [*entry.inputs, *unnamed[: max(places - len(entry.inputs), 0)]]
+            places = len(signature.inputs) + len(unnamed)
+        positional = [*signature.inputs, *unnamed[: max(places - len(signature.inputs), 0)]]
         if _Parameter.VAR_KEYWORD in kinds:
-            named = [name for name in entry.optional + entry.options if name not in positional]
+            named = [name for name in signature.optional + signature.options if name not in positional]
         return [arguments[name] for name in positional], {name: arguments[name] for name in named}
 
     def replacement(self, node: Node) -> Node | None:
-        if node.op is not self._entry.op or (arguments := self._entry.arguments(node)) is None:
+        if node.op is not self._op or (arguments := _arguments(node, self._signature)) is None:
             return None
         positional, named = self._spread(arguments)
         try:
@@ -103,8 +121,8 @@ def rule(op: str, *, name: str | None = None) -> Callable[[Rewrite], UserRule]:
     """
     if not isinstance(op, str):
         raise UsageError('rule: name the op that it is for, as in @gc.rule(op="exp")')
-    if op not in RULE_OPS:
-        raise UsageError(f"rule: there can be no rule for {op!r}; try {suggestions(op, RULE_OPS)}")
+    if op not in rule_ops():
+        raise UsageError(f"rule: there can be no rule for {op!r}; try {suggestions(op, rule_ops())}")
     return lambda function: UserRule(function, op, name or getattr(function, "__name__", f"rule_for_{op}"))
 
 

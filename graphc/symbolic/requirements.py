@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from graphc.errors import GraphcError, ShapeError
 from graphc.symbolic.bounds import at_most, equal
 from graphc.symbolic.evaluation import Evaluator
 from graphc.symbolic.polynomial import Size, variables
+
+Fact: TypeAlias = tuple[Size, Literal["==", "<="], Size]
 
 
 @dataclass(frozen=True)

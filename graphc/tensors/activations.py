@@ -1,14 +1,20 @@
-"""Activations, softmax and the norms. Each is one op, which works in float32 or wider."""
+"""Activations, softmax and the norms. Each is one op, which works in float32 or wider.
+
+Their own gradient rules take fewer passes and stored values than their bodies would give.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphc.errors import ShapeError, UsageError
+from graphc.ir import checks
 from graphc.ir.dtypes import HALVES, working
 from graphc.ir.elementwise import EXP, SOFTMAX_WEIGHT
-from graphc.ir.node import Op
+from graphc.ir.forms import ALONG_AXES, OF_X, Saved, Signature
+from graphc.ir.gradients import Gradients, widened
+from graphc.ir.node import Fields, Node, Op
 from graphc.ir.structured import MAX
 from graphc.tensors import maths
 from graphc.tensors.habits import advises_on_keywords
@@ -19,9 +25,11 @@ from graphc.tensors.operands import (
     as_axes,
     as_float,
     as_tensor,
+    before_broadcast,
     cast,
     composite,
     fit,
+    number_or_node,
     promoted,
     scalar,
     stretch,
@@ -30,6 +38,7 @@ from graphc.tensors.operands import (
 from graphc.tensors.reductions import reduce
 
 if TYPE_CHECKING:
+    from graphc.autodiff.reverse import Toolkit
     from graphc.tensors.core import Tensor
 
 
@@ -37,7 +46,7 @@ if TYPE_CHECKING:
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-@composite
+@composite(gradient=lambda t, g, y, x: [maths.where(y <= 0, 0, g)], saved=Saved(1), signature=OF_X)
 def RELU(x: Tensor) -> Tensor:
     return maths.where(x <= False, False, x)  # False is 0 in every dtype
 
@@ -47,7 +56,27 @@ def relu(x: Operand) -> Tensor:
     return apply(RELU, as_tensor(x, "relu"))
 
 
-@composite
+def _check_gelu(x: Node, approximate: str) -> None:
+    checks.floats(x)
+    checks.expect(approximate in ("none", "tanh"), f"there is no approximation {approximate!r:.60}")
+
+
+def _gelu_gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, approximate: str) -> Gradients:
+    if approximate == "none":
+        density = maths.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+        return [g * (0.5 * (1 + maths.erf(x * math.sqrt(0.5))) + x * density)]
+    linear = 2 * GELU_SLOPE
+    quadratic = x * x * (linear * GELU_CUBIC)
+    gate = maths.sigmoid(x * (linear + quadratic))
+    return [g * (gate + gate * (1 - gate) * x * (linear + 3 * quadratic))]
+
+
+@composite(
+    check=_check_gelu,
+    gradient=widened(_gelu_gradient),
+    saved=Saved(1, approximate="text"),
+    signature=Signature(("x",), options=("approximate",)),
+)
 def GELU(x: Tensor, approximate: str) -> Tensor:
     wide = widen(x)
     if approximate == "none":
@@ -64,7 +93,7 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     return apply(GELU, as_float(x, "gelu"), approximate=approximate)
 
 
-@composite
+@composite(check=checks.floats, saved=Saved(1), signature=OF_X)
 def SILU(x: Tensor) -> Tensor:
     return cast(widen(x) * maths.sigmoid(widen(x)), x.dtype)
 
@@ -78,13 +107,32 @@ def _below_top(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return widen(x) - maths.without_gradient(reduce(MAX, widen(x), axes, True))
 
 
-@composite
+def _softmax_gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
+    return [y * (g - (g * y).sum(axes, keepdims=True))]
+
+
+@composite(
+    check=checks.floats_along_axes,
+    gradient=widened(_softmax_gradient),
+    saved=Saved(1, axes="counts"),
+    signature=ALONG_AXES,
+)
 def SOFTMAX(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     weights = apply(SOFTMAX_WEIGHT if x.dtype in HALVES else EXP, _below_top(x, axes))
     return cast(weights * (1 / weights.sum(axes, keepdims=True)), x.dtype)
 
 
-@composite
+def _log_softmax_gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
+    # Not exp(y): the exponential would magnify the rounding of a 16-bit result.
+    return [g - maths.exp(x.log_softmax(axes)) * g.sum(axes, keepdims=True)]
+
+
+@composite(
+    check=checks.floats_along_axes,
+    gradient=widened(_log_softmax_gradient),
+    saved=Saved(1, axes="counts"),
+    signature=ALONG_AXES,
+)
 def LOG_SOFTMAX(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     shifted = _below_top(x, axes)
     return cast(shifted - maths.log(maths.exp(shifted).sum(axes, keepdims=True)), x.dtype)
@@ -116,12 +164,57 @@ def _normalised(
     return cast(result, x.dtype)
 
 
-@composite
+def _check_norm(x: Node, eps: Node, *affine: Node, has_weight: bool) -> None:
+    checks.floats(x)
+    checks.has_axes(x, 1)
+    checks.alike(x, *affine)
+    checks.expect((eps.shape, eps.dtype) == ((), working(x.dtype)), "its eps is no scalar")
+    checks.expect(len(affine) - has_weight in (0, 1), "its weight and bias are miscounted")
+
+
+def _norm_arguments(node: Node) -> dict[str, Any]:
+    x, eps, *rest = node.inputs
+    affine = map(before_broadcast, rest)
+    weight, bias = next(affine) if node["has_weight"] else None, next(affine, None)
+    return {"x": x, "weight": weight, "bias": bias, "eps": number_or_node(eps)}
+
+
+def _rms_norm_gradient(
+    t: Toolkit, g: Tensor, y: Tensor, x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool
+) -> Gradients:
+    scale = maths.rsqrt((x * x).mean(-1, keepdims=True) + eps)
+    normalised = x * scale
+    weighted = g * affine[0] if has_weight else g
+    to_x = (weighted - normalised * (weighted * normalised).mean(-1, keepdims=True)) * scale
+    return [to_x, None, *(g * normalised if has_weight and at == 0 else g for at in range(len(affine)))]
+
+
+def _layer_norm_gradient(
+    t: Toolkit, g: Tensor, y: Tensor, x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool
+) -> Gradients:
+    """It is the RMS norm of the centred input, and centring is its own transpose."""
+    to_centred, *others = _rms_norm_gradient(t, g, y, _centred(x), eps, *affine, has_weight=has_weight)
+    assert to_centred is not None
+    return [_centred(to_centred), *others]
+
+
+def _centred(x: Tensor) -> Tensor:
+    return x - x.mean(-1, keepdims=True)
+
+
+_NORM = Fields(
+    check=_check_norm,
+    saved=Saved(range(2, 5), has_weight="flag"),
+    signature=Signature(("x",), ("weight", "bias"), ("eps",), _norm_arguments),
+)
+
+
+@composite(**_NORM | Fields(gradient=widened(_layer_norm_gradient)))
 def LAYER_NORM(x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool) -> Tensor:
     return _normalised(x, widen(x) - widen(x).mean(-1, keepdims=True), affine, eps, has_weight)
 
 
-@composite
+@composite(**_NORM | Fields(gradient=widened(_rms_norm_gradient)))
 def RMS_NORM(x: Tensor, eps: Tensor, *affine: Tensor, has_weight: bool) -> Tensor:
     return _normalised(x, widen(x), affine, eps, has_weight)
 

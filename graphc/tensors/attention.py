@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphc.errors import DTypeError, ShapeError
-from graphc.ir import dtypes
+from graphc.ir import checks, dtypes
 from graphc.ir.dtypes import DType
-from graphc.ir.graph import walk
+from graphc.ir.elementwise import CHECK_INDEX, SOFTMAX_WEIGHT, Elementwise
+from graphc.ir.forms import Saved, Signature, at_least
+from graphc.ir.gradients import Gradients
+from graphc.ir.graph import replace, walk
 from graphc.ir.node import Node, Op, Type
 from graphc.ir.sources import CONSTANT, PARAMETER
 from graphc.ir.structured import MAX
@@ -25,6 +29,7 @@ from graphc.tensors.operands import (
     composite,
     fit,
     is_scalar,
+    number_or_node,
     promoted,
     require,
     scalar,
@@ -37,7 +42,10 @@ from graphc.tensors.products import contract
 from graphc.tensors.reductions import reduce
 
 if TYPE_CHECKING:
+    from graphc.autodiff.reverse import Toolkit
     from graphc.tensors.core import Tensor
+
+_MODIFIER_STEPS = 256  # the most that a file may hold
 
 
 def parameter(number: int, dtype: DType) -> Tensor:
@@ -81,14 +89,126 @@ def _softmax_parts(
     return top, weights, maths.where(total == 0, 1, total) if zero_if_masked else total
 
 
-@composite
+def _check_scores(pairs: Sequence[tuple[Node, Node]], extras: Sequence[Node], modifier: Node) -> None:
+    """`modifier` is a scalar function of each pair's product, and of `extras`."""
+    q, k = pairs[0]
+    checks.floats(q)
+    checks.has_axes(q, 2)
+    checks.has_axes(k, 2)
+    batch, queries, keys, working = q.shape[:-2], q.shape[-2], k.shape[-2], dtypes.working(q.dtype)
+    for left, right in pairs:
+        wanted = [((*batch, rows, *left.shape[-1:]), q.dtype) for rows in (queries, keys)]
+        checks.expect(
+            [(side.shape, side.dtype) for side in (left, right)] == wanted, "its queries and keys differ"
+        )
+    checks.expect(
+        all(extra.shape == (*batch, queries, keys) for extra in extras), "a mask does not fit its scores"
+    )
+    arguments = dict(enumerate([working] * len(pairs) + [extra.dtype for extra in extras]))
+    steps = walk([modifier])
+    checks.expect(len(steps) <= _MODIFIER_STEPS and modifier.dtype == working, "its modifier gives no score")
+    for step in steps:
+        if step.op is PARAMETER:
+            checks.expect(
+                arguments.get(step["number"]) == step.dtype, "its modifier takes what it is not given"
+            )
+        else:
+            is_plain = isinstance(step.op, Elementwise) and step.op is not CHECK_INDEX
+            checks.expect(is_plain or step.op is CONSTANT, f"its modifier holds a {step.op.name}")
+        checks.expect(not step.shape, "its modifier is no scalar function")
+
+
+def _check_values(k: Node, v: Node) -> None:
+    checks.expect((v.shape[:-1], v.dtype) == (k.shape[:-1], k.dtype), "its keys and values differ")
+
+
+def _check_attention(q: Node, k: Node, v: Node, *extras: Node, modifier: Node, **options: bool) -> None:
+    _check_scores([(q, k)], extras, modifier)
+    _check_values(k, v)
+
+
+def _tiled_pass(
+    weight: Tensor, arguments: Mapping[Node, Tensor], operands: list[Tensor], causal: bool, turned: bool
+) -> Tensor:
+    """`weight` takes the products of `operands`, whose third is the values, and then `arguments`."""
+    parameters = sorted(
+        (node for node in walk([weight.node]) if node.op is PARAMETER), key=lambda node: node["number"]
+    )
+    products = [node for node in parameters if node not in arguments]
+    used = [node for node in parameters if node in arguments]
+    renumbered = {node: parameter(at, node.dtype).node for at, node in enumerate(products + used)}
+    extras = (arguments[node].mT if turned else arguments[node] for node in used)
+    modifier = replace([weight.node], renumbered)[0]
+    return apply(
+        ATTENTION_GRADIENT,
+        *operands,
+        *extras,
+        modifier=modifier,
+        causal=causal,
+        turned=turned,
+        paired=len(operands) > 3,
+    )
+
+
+def _gradient(
+    t: Toolkit, g: Tensor, y: Tensor, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, **attributes: object
+) -> Gradients:
+    """Each is a tiled pass that works the weights out again from row statistics."""
+    modifier, causal, dtype = y.node["modifier"], y.node["causal"], widen(y).dtype
+    top, normaliser = (
+        apply(ATTENTION_STATISTIC, y, q, k, *extras, name=name, **attributes)
+        for name in ("top", "normaliser")
+    )
+    of_rows = top, normaliser, (widen(g) * widen(y)).sum(-1)
+    spread = (row[..., None].broadcast_to((*q.shape[:-1], k.shape[-2])) for row in of_rows)
+    arguments = {parameter(at, x.dtype).node: x for at, x in enumerate((*extras, *spread), 1)}
+    its_top, its_normaliser, row_mean = map(wrap, list(arguments)[-3:])
+
+    weight = apply(SOFTMAX_WEIGHT, wrap(modifier) - its_top) * its_normaliser
+    g_times_v = parameter(len(arguments) + 1, dtype)
+    (of_product,) = t.pull_back(modifier, weight * (g_times_v - row_mean), [parameter(0, dtype).node])
+    # A mask or scale has the scores' shape, so its gradient holds them. It runs only if it is asked for.
+    of_q, of_k, _, *of_extras = t.through_body(y.node, g)
+    if of_product is not None:
+        of_q = _tiled_pass(of_product, arguments, [q, k, k, g, v], causal, turned=False)
+        of_k = _tiled_pass(of_product, arguments, [k, q, q, v, g], causal, turned=True)
+    return of_q, of_k, _tiled_pass(weight, arguments, [k, q, g], causal, turned=True), *of_extras
+
+
+def _arguments(node: Node) -> dict[str, Any] | None:
+    if not node["zero_if_masked"] or len(node.inputs) not in (4, 5):
+        return None
+    q, k, v, scale = map(wrap, node.inputs[:4])
+    mask = wrap(node.inputs[4]) if node.inputs[4:] else None
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "mask": mask, "causal": node["causal"]}
+    if attention(**arguments, scale=scale).node is not node:
+        return None
+    return arguments | {"scale": number_or_node(node.inputs[3])}
+
+
+@composite(
+    check=_check_attention,
+    gradient=_gradient,
+    saved=Saved(at_least(3), modifier="node", causal="flag", zero_if_masked="flag"),
+    signature=Signature(("q", "k", "v"), ("mask",), ("causal", "scale"), _arguments),
+)
 def ATTENTION(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, **options: Any) -> Tensor:
     """`softmax(modifier(q @ k.mT, *extras)) @ v`. All have one batch shape; extras, the scores' shape."""
     _, weights, total = _softmax_parts(q, k, *extras, **options)
     return cast(_product(weights / total, v), v.dtype)
 
 
-@composite
+def _check_statistic(
+    result: Node, q: Node, k: Node, *extras: Node, modifier: Node, name: str, **options: bool
+) -> None:
+    checks.expect(name in ("top", "normaliser"), f"there is no statistic {name!r:.60}")
+    _check_scores([(q, k)], extras, modifier)
+
+
+@composite(
+    check=_check_statistic,
+    saved=Saved(at_least(3), modifier="node", causal="flag", zero_if_masked="flag", name="text"),
+)
 def ATTENTION_STATISTIC(
     result: Tensor, q: Tensor, k: Tensor, *extras: Tensor, name: str, **options: Any
 ) -> Tensor:
@@ -107,7 +227,18 @@ class _SideResult(Op):
 SIDE_RESULT = _SideResult("attention_side_result")
 
 
-@composite
+def _check_gradient(
+    q: Node, k: Node, v: Node, *rest: Node, modifier: Node, paired: bool, **options: bool
+) -> None:
+    checks.expect(len(rest) >= 2 * paired, "its second product is missing")
+    _check_scores([(q, k), (rest[0], rest[1])] if paired else [(q, k)], rest[2 * paired :], modifier)
+    _check_values(k, v)
+
+
+@composite(
+    check=_check_gradient,
+    saved=Saved(at_least(3), modifier="node", causal="flag", turned="flag", paired="flag"),
+)
 def ATTENTION_GRADIENT(
     q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, modifier: Node, causal: bool, turned: bool, paired: bool
 ) -> Tensor:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import DTypeError
-from graphc.ir import dtypes
+from graphc.ir import checks, dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.ir.forms import OF_X, Saved, Signature
+from graphc.ir.gradients import Gradients, to_none, widened
 from graphc.ir.sources import value_of
 from graphc.symbolic import Dim
 from graphc.tensors import core
@@ -31,6 +33,7 @@ from graphc.tensors.operands import (
 )
 
 if TYPE_CHECKING:
+    from graphc.autodiff.reverse import Toolkit
     from graphc.tensors.core import Tensor
 
 _SCALING = (ew.MULTIPLY, ew.DIVIDE, ew.FLOOR_DIVIDE)
@@ -165,7 +168,12 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     return apply(ew.WHERE, *broadcast("where", chosen, *promoted("where", x, y)))
 
 
-@composite
+@composite(
+    check=checks.floats,
+    gradient=widened(lambda t, g, y, x: [-0.5 * g * (y * y * y)]),
+    saved=Saved(1),
+    signature=OF_X,
+)
 def RSQRT(x: Tensor) -> Tensor:
     return cast(1 / sqrt(widen(x)), x.dtype)
 
@@ -175,7 +183,7 @@ def rsqrt(x: Operand) -> Tensor:
     return derived(apply(RSQRT, as_float(x, "rsqrt")), x)
 
 
-@composite
+@composite(check=checks.numbers, gradient=to_none, saved=Saved(1), signature=OF_X)
 def SIGN(x: Tensor) -> Tensor:
     return where(x == x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype), x)
 
@@ -186,7 +194,14 @@ def sign(x: Operand) -> Tensor:
     return x if x.dtype == dtypes.bool_ else apply(SIGN, x)
 
 
-@composite
+def _clip_gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
+    chosen = (low <= x) & (x <= high), (x < low) & (low <= high), (high < x) | (high < low)
+    return [where(condition, g, 0) for condition in chosen]
+
+
+@composite(
+    check=checks.alike, gradient=_clip_gradient, saved=Saved(3), signature=Signature(("x", "min", "max"))
+)
 def CLIP(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return minimum(maximum(x, low), high)
 
@@ -199,7 +214,7 @@ def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> 
     return apply(CLIP, *broadcast("clip", *promoted("clip", x, *bounds)))
 
 
-@composite
+@composite(saved=Saved(1), signature=OF_X)
 def ISNAN(x: Tensor) -> Tensor:
     return x != x
 
@@ -209,7 +224,7 @@ def isnan(x: Operand) -> Tensor:
     return apply(ISNAN, as_tensor(x, "isnan"))
 
 
-@composite
+@composite(check=checks.floats, saved=Saved(1), signature=OF_X)
 def ISINF(x: Tensor) -> Tensor:
     return abs(x) == math.inf
 

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import walk
-from graphc.ir.node import Node, Op
+from graphc.ir.node import Fields, Node, Op
 from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant, value_of
 from graphc.ir.structured import DISTINCT, Composite
 from graphc.ir.views import BROADCAST, CONCAT, RELABEL
@@ -56,10 +56,22 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
     return wrap(op(*(tensor.node for tensor in inputs), **attributes))
 
 
-def composite(body: Callable[..., Tensor]) -> Composite:
+def composite(**fields: Unpack[Fields]) -> Callable[[Callable[..., Tensor]], Composite]:
     """Make an op of a function on tensors. Its caller has checked the arguments: a body requires nothing."""
-    name = body.__name__.strip("_").lower()
-    return Composite(name, lambda *inputs, **attributes: body(*map(wrap, inputs), **attributes).node)
+    return lambda body: Composite(
+        body.__name__.strip("_").lower(),
+        lambda *inputs, **attributes: body(*map(wrap, inputs), **attributes).node,
+        **fields,
+    )
+
+
+def before_broadcast(node: Node) -> Node:
+    return node.inputs[0] if node.op is BROADCAST else node
+
+
+def number_or_node(node: Node) -> Any:
+    """An operand as it was given."""
+    return value_of(node) if node.op is CONSTANT else before_broadcast(node)
 
 
 def distinct(x: Tensor) -> Tensor:

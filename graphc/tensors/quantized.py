@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from graphc.errors import DTypeError, ShapeError, UsageError
-from graphc.ir import dtypes
+from graphc.ir import checks, dtypes
 from graphc.ir.dtypes import DType, DTypeLike
+from graphc.ir.forms import Saved
+from graphc.ir.node import Node
 from graphc.symbolic import ceil_div
 from graphc.tensors import shapes
 from graphc.tensors.creation import iota
@@ -23,7 +25,19 @@ def unpacked(codes: Tensor, bits: int) -> Tensor:
     return shapes.flatten((codes[..., None] >> cast(iota(2) * 4, dtypes.uint8)) & 15, -2)
 
 
-@composite
+def _check(codes: Node, scales: Node, *zeros: Node, bits: int, group: int, size: int, dtype: DType) -> None:
+    checks.floats(scales)
+    checks.has_axes(scales, 1)
+    checks.expect(codes.dtype == dtypes.uint8 and bits in (4, 8) and group, "its codes are no 4 or 8 bits")
+    groups = ceil_div(size, group)
+    rows, (nbytes, spare) = scales.shape[:-1], divmod(groups * group * bits, 8)
+    fits = all(part.shape == (*rows, groups) for part in (scales, *zeros))
+    checks.expect(
+        fits and groups and not spare and codes.shape == (*rows, nbytes), "its groups do not fit its codes"
+    )
+
+
+@composite(check=_check, saved=Saved(range(2, 4), bits="count", group="count", size="count", dtype="dtype"))
 def DEQUANTIZE(
     codes: Tensor, scales: Tensor, *zeros: Tensor, bits: int, group: int, size: int, dtype: DType
 ) -> Tensor:

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphc.errors import UsageError
-from graphc.ir import dtypes
+from graphc.ir import checks, dtypes
 from graphc.ir.dtypes import DTypeLike, as_dtype
-from graphc.ir.node import Op
+from graphc.ir.forms import ALONG_AXES, Saved, Signature
+from graphc.ir.gradients import Gradients, widened
+from graphc.ir.node import Fields, Op
 from graphc.ir.structured import CUMSUM, MAX, MIN, PROD, SUM
 from graphc.symbolic import Size, product
 from graphc.tensors import maths, shapes
-from graphc.tensors.creation import positions
+from graphc.tensors.creation import iota, positions
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Axes,
@@ -27,10 +29,12 @@ from graphc.tensors.operands import (
     cast,
     composite,
     require,
+    scalar,
     widen,
 )
 
 if TYPE_CHECKING:
+    from graphc.autodiff.reverse import Toolkit
     from graphc.tensors.core import Tensor
 
 
@@ -74,6 +78,24 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeL
     return reduce(MIN if x.dtype == dtypes.bool_ else PROD, x, axis, keepdims)
 
 
+def _others_gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Gradients:
+    """The body is flat at zeros and the product is not, so this leaves out every pair, in quadratic time."""
+    numbers = positions(x.shape, axes)
+    left_out = numbers[..., None] == iota(numbers.node.size)
+    rest = apply(PRODUCT_OF_OTHERS, maths.where(left_out, 1, x[..., None]), axes=axes)
+    weights = maths.where(left_out, g[..., None], 0).sum(axes, keepdims=True)
+    return [maths.where(left_out, 0, weights * rest).sum(-1)]
+
+
+@composite(gradient=_others_gradient)
+def PRODUCT_OF_OTHERS(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """For each element, the product of the rest along `axes`, in linear time and without dividing by 0."""
+    is_zero = x == 0
+    factors = maths.where(is_zero, 1, x)
+    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
+    return maths.where(other_zeros == 0, factors.prod(axes, keepdims=True) / factors, 0)
+
+
 @advises_on_keywords
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest value; NaN if there is one."""
@@ -86,7 +108,7 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(MIN, _not_empty(x, axis, "min"), axis, keepdims)
 
 
-@composite
+@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
 def ANY(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MAX, cast(x, dtypes.bool_), axes, False)
 
@@ -97,7 +119,7 @@ def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(ANY, as_tensor(x, "any"), axis, keepdims)
 
 
-@composite
+@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
 def ALL(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MIN, cast(x, dtypes.bool_), axes, False)
 
@@ -108,7 +130,7 @@ def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(ALL, as_tensor(x, "all"), axis, keepdims)
 
 
-@composite
+@composite(check=checks.floats_along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
 def MEAN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return cast(sum(widen(x), axes) / _count(x, axes), x.dtype)
 
@@ -119,7 +141,14 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(MEAN, as_float(x, "mean"), axis, keepdims)
 
 
-@composite
+_SPREAD = Fields(
+    check=checks.floats_along_axes,
+    saved=Saved(1, axes="counts", correction="real"),
+    signature=Signature(("x",), options=("axis", "correction")),
+)
+
+
+@composite(**_SPREAD)
 def VAR(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
     centred = widen(x) - mean(widen(x), axes, keepdims=True)
     count = cast(as_tensor(_count(x, axes), "var"), centred.dtype)
@@ -132,7 +161,17 @@ def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: fl
     return reduce(VAR, as_float(x, "var"), axis, keepdims, correction=float(correction))
 
 
-@composite
+def _std_gradient(
+    t: Toolkit, g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], correction: float
+) -> Gradients:
+    """Equal values get 0, where the square root's slope is infinite."""
+    spread = x.std(axes, correction=correction)
+    count = scalar(_count(x, axes), x.dtype, "grad") - correction
+    slope = maths.where(spread == 0, 0, g / (maths.where(spread == 0, 1, spread) * count))
+    return [shapes.expand_dims(slope, axes) * (x - x.mean(axes, keepdims=True))]
+
+
+@composite(**_SPREAD | Fields(gradient=widened(_std_gradient)))
 def STD(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
     return cast(maths.sqrt(var(widen(x), axes, correction=correction)), x.dtype)
 
@@ -143,7 +182,7 @@ def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: fl
     return reduce(STD, as_float(x, "std"), axis, keepdims, correction=float(correction))
 
 
-@composite
+@composite(check=checks.floats_along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
 def LOGSUMEXP(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     top = maths.without_gradient(reduce(MAX, widen(x), axes, False))
     shift = maths.where(abs(top) < math.inf, top, 0)
@@ -161,7 +200,7 @@ def _first_extreme(extreme: Op, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MIN, maths.where(is_extreme, positions(x.shape, axes), _count(x, axes)), axes, False)
 
 
-@composite
+@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
 def ARGMAX(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _first_extreme(MAX, x, axes)
 
@@ -172,7 +211,7 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
     return reduce(ARGMAX, _not_empty(x, axis, "argmax"), axis, keepdims)
 
 
-@composite
+@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
 def ARGMIN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _first_extreme(MIN, x, axes)
 

@@ -14,6 +14,9 @@ import numpy as np
 from graphc.autodiff import grad
 from graphc.errors import UsageError
 from graphc.ir.dtypes import FLOATS, HALVES, DTypeLike, bool_, float32, int8, int32, int64, signed, uint8
+from graphc.ir.elementwise import Elementwise
+from graphc.ir.forms import OF_X, OF_X_AND_Y
+from graphc.ir.node import OPS
 from graphc.symbolic import dim
 from graphc.tensors import (
     Tensor,
@@ -93,6 +96,15 @@ def _with_ties(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor,
     return lambda x, y: compare(x, maths.where(y > 1, x, y))
 
 
+def elementwise_case(op: Elementwise, function: Callable[..., Tensor]) -> Case:
+    """The case of the public `function` of `op`, from its record."""
+    dtypes = _NUMBERS if float32 in op.takes else (bool_, *_INTEGERS)
+    taken = [dtype for dtype in dtypes if dtype in op.takes]
+    is_comparison = op.arity == 2 and op.gives == bool_
+    tried = _with_ties(function) if is_comparison else function
+    return Case.checked(tried, [_X] * op.arity, taken, _DIMS, 0, name=op.name)
+
+
 def _converted(x: Tensor) -> list[Tensor]:
     with_zeros = maths.where(x > 1.5, 0, x)
     return [with_zeros.astype(bool_), *(x.astype(to) for to in (uint8, int32, *_MODEL))]
@@ -123,15 +135,11 @@ def _attention_gradient(q: Tensor, k: Tensor, v: Tensor, incoming: Tensor) -> li
     return grad((attention(q, k, v, causal=True) * incoming).sum(), [q, k, v])
 
 
-_each(maths, "sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid floor ceil round", [_X], FLOATS)
-_each(maths, "negative abs sign", [_X], _NUMBERS)
-_each(maths, "add subtract multiply floor_divide remainder pow maximum minimum", [_X, _X], _NUMBERS)
-_each(maths, "divide", [_X, _X], FLOATS)
-for _name in ("equal", "not_equal", "less", "less_equal"):
-    _add(_name, _with_ties(getattr(maths, _name)), [_X, _X], _NUMBERS)
-_each(maths, "invert", [_X], (bool_, *_INTEGERS))
-_each(maths, "bitwise_and bitwise_or bitwise_xor", [_X, _X], (bool_, *_INTEGERS))
-_each(maths, "left_shift right_shift", [_X, _X], _INTEGERS)
+for _name, _op in OPS.items():
+    if isinstance(_op, Elementwise) and _op.signature in (OF_X, OF_X_AND_Y):
+        CASES[_name] = elementwise_case(_op, getattr(maths, _name))
+_each(maths, "rsqrt", [_X], FLOATS)
+_each(maths, "sign", [_X], _NUMBERS)
 _each(maths, "clip", [_X, _X, _X], _NUMBERS)
 _each(activations, "relu gelu silu softmax log_softmax", [_X], FLOATS)
 _add("gelu_tanh", lambda x: activations.gelu(x, "tanh"), [_X], FLOATS)
@@ -149,6 +157,7 @@ for _name in ("sum", "max", "min", "cumsum"):
 for _name in ("mean", "var", "std", "logsumexp", "argmax", "argmin"):
     _add(_name, _folded(_name), [_X], _MODEL)
 _add("prod", lambda x: _folded("prod")(maths.where(x == 0, 1, x)), [_X], (*FLOATS, int32))
+_add("prod_gradient", lambda x: grad(x.prod(0).sum(), x), [_X], [float32])
 _add("any", _folded("any"), [_SPARSE], [bool_])
 _add("all", _folded("all"), [~_SPARSE], [bool_])
 _add("long_sum", reductions.sum, [(70001,)], (float32, int32))

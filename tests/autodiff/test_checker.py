@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.autodiff.rules import RULES
 from graphc.ir.elementwise import TANH
 from graphc.ir.sources import EFFECT
 from graphc.tensors.operands import apply
@@ -17,7 +16,7 @@ def check(function, *inputs, **options):
 def test_it_catches_a_rule_that_is_a_thousandth_off(monkeypatch, rng):
     x = rng.standard_normal(5)
     assert check(gc.tanh, x).ok
-    monkeypatch.setitem(RULES, TANH, lambda g, y, x: [g * (1 - y * y) * 1.001])
+    monkeypatch.setattr(TANH, "gradient", lambda t, g, y, x: [g * (1 - y * y) * 1.001])
     assert not check(gc.tanh, x).ok
 
 

@@ -131,8 +131,8 @@ def test_gradients_of_the_steps_of_a_written_out_attention(names, device, rng):
 
 
 def test_written_out_attention_is_differentiated_as_attention(monkeypatch, rng):
-    met, rule = [], gc.autodiff.rules.RULES[ATTENTION]
-    monkeypatch.setitem(gc.autodiff.rules.RULES, ATTENTION, lambda *x, **k: met.append(x) or rule(*x, **k))
+    met, rule = [], ATTENTION.gradient
+    monkeypatch.setattr(ATTENTION, "gradient", lambda *x, **k: met.append(x) or rule(*x, **k))
     steps = attention_steps(*map(dynamic, "qkv", rng.random((3, 4, 2))), lambda x: x.max(-1, keepdims=True))
     gc.grad(steps["mixed"].sum(), steps["q"])
     assert len(met) == 1

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import graphc as gc
-from graphc.autodiff.rules import RULES
 from graphc.ir import elementwise, sources, structured, views
 from graphc.ir.dtypes import is_float
-from graphc.ir.node import Op
+from graphc.ir.node import OPS, Op
 from graphc.testing import check_grad, nmse
 
 M, IMAGES, HEADS = (3, 4), (2, 4, 7, 6), (2, 2, 3, 4)
@@ -215,10 +214,12 @@ def test_16_bit_gradients_keep_their_dtype_and_digits_on_reference(name, dtype, 
 
 def test_every_primitive_that_passes_floats_on_has_a_rule():
     ops = [x for part in (elementwise, sources, structured, views) for x in vars(part).values()]
+    ops += OPS.values()
     missing = {
         op.name
         for op in ops
-        if isinstance(op, Op) and op not in RULES and not isinstance(op, sources.Source)
+        if isinstance(op, Op) and not isinstance(op, sources.Source)
+        if getattr(op.gradient, "__func__", None) is Op.gradient
         if any(map(is_float, getattr(op, "takes", [gc.float32]))) and getattr(op, "gives", None) is None
     }
     # The first three give integers, and the last is made only after gradients are taken.

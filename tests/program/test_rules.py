@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
-from graphc.program.rule_ops import RULE_OPS
+from graphc.program.rules import rule_ops
 
 DATA = np.float32([0, 1, 2])
 
@@ -80,13 +80,13 @@ def test_a_long_chain_needs_no_recursion():
 
 
 @pytest.mark.parametrize(
-    "op", [name for name, entry in RULE_OPS.items() if hasattr(gc, name) and not entry.optional]
+    "op", [name for name, (_, entry) in rule_ops().items() if hasattr(gc, name) and not entry.optional]
 )
 def test_a_rule_gets_arguments_that_rebuild_its_op(op):
     x, seen = gc.input("x", (3, 3)), []
     options = {"astype": {"dtype": "int32"}, "bitcast": {"dtype": "int32"}, "gelu": {"approximate": "tanh"}}
     options |= {"var": {"axis": 0, "correction": 1}, "argmax": {"axis": 1}, "argmin": {}, "sum": {"axis": 0}}
-    inputs = [x > 0, x, x * 2] if op == "where" else [x, x * 2, x * 3][: len(RULE_OPS[op].inputs)]
+    inputs = [x > 0, x, x * 2] if op == "where" else [x, x * 2, x * 3][: len(rule_ops()[op][1].inputs)]
     y = getattr(gc, op)(*inputs, **options.get(op, {}))
     spy = gc.rule(op)(lambda *inputs, **options: seen.append(getattr(gc, op)(*inputs, **options).node))
     gc.compile(y, "reference", rules=[spy])

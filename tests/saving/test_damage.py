@@ -21,8 +21,8 @@ import graphc as gc
 from graphc.backends import checked
 from graphc.ir import structured, views
 from graphc.ir.graph import walk
+from graphc.ir.node import OPS
 from graphc.program import saving
-from graphc.program.saving.ops import OPS
 from graphc.program.saving.reading import definition_of
 from graphc.program.saving.writing import document_of
 from graphc.symbolic import Evaluator
@@ -67,7 +67,7 @@ def damage(document, choose):
         formula = {"formula": choose.randrange(len(document["formulas"]))}
         holder[key] = choose.choice([old + 1, old - 1, -old, 2 * old, choose.randint(0, abs(old)), formula])
     elif isinstance(old, str):
-        kin = [name for name in OPS if old in OPS and OPS[name].attributes == OPS[old].attributes]
+        kin = [name for name in OPS if old in OPS and OPS[name].saved.attributes == OPS[old].saved.attributes]
         holder[key] = choose.choice(
             kin or ["bool", "uint8", "int64", "float16", "float64", "//", "%", "min", "<="]
         )

@@ -14,9 +14,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
-from graphc.ir.node import Op
+from graphc.ir.node import OPS, Op
 from graphc.program import saving
-from graphc.program.saving.ops import NAMES, OPS
+from graphc.program.rehearsal import Draws
+from graphc.program.saving.reading import definition_of
+from graphc.program.saving.writing import document_of
+from graphc.testing.cases import CASES
+from graphc.testing.trial import Trial
 from tests.property.graphs import RandomGraph
 from tests.saving import samples
 
@@ -60,14 +64,26 @@ def test_every_op_has_an_entry_or_a_reason_to_have_none():
     ops = [
         item for item in collector.get_objects() if issubclass(type(item), Op) and id(item) not in internal
     ]
-    assert {op.name for op in ops if op not in NAMES} == WITHOUT_ENTRY
+    assert {op.name for op in ops if not op.saved} == WITHOUT_ENTRY
 
 
-def test_the_samples_and_the_fixtures_hold_every_op_with_every_attribute(path):
-    samples.compiled(*samples.SAMPLES).save(path)
-    for files in ([path], [folder / "program.graphc" for folder in FIXTURES]):
-        found = {(node[0], *sorted(node[2])) for file in files for node in saving.read(file)[0]["nodes"]}
-        assert found == {(name, *sorted(entry.attributes)) for name, entry in OPS.items()}
+def forms_in(document):
+    return {(node[0], *sorted(node[2])) for node in document["nodes"]}
+
+
+def test_the_fixtures_hold_the_released_ops_in_the_forms_that_they_still_have():
+    released = set().union(*(forms_in(saving.read(folder / "program.graphc")[0]) for folder in FIXTURES))
+    assert len(released) >= 89
+    assert released <= {(name, *sorted(op.saved.attributes)) for name, op in OPS.items() if op.saved}
+
+
+def test_every_op_that_can_be_saved_comes_back_from_a_sample_or_a_case():
+    definitions = [Trial(case, case.dtypes[0], 0, Draws(0)).definition for case in CASES.values()]
+    found = set()
+    for definition in (samples.compiled(*samples.SAMPLES)._definition, *definitions):
+        document, storages = document_of(definition)
+        found |= forms_in(document_of(definition_of(json.loads(json.dumps(document)), storages))[0])
+    assert found == {(name, *sorted(op.saved.attributes)) for name, op in OPS.items() if op.saved}
 
 
 @pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)

@@ -10,7 +10,6 @@ import pytest
 import graphc as gc
 from graphc.backends import open_device
 from graphc.backends.interface import Description
-from graphc.codegen.meaning import MEANINGS
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import is_float
 from graphc.ir.graph import walk
@@ -84,7 +83,7 @@ def test_head_layouts_are_exact_with_three_different_sizes(name):
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
 def test_a_planted_wrong_kernel_is_caught(device, monkeypatch):
     """Its shape is no other test's, so no cache holds this kernel, right or wrong, for another."""
-    monkeypatch.setitem(MEANINGS, ew.CEIL, MEANINGS[ew.FLOOR])
+    monkeypatch.setattr(ew.CEIL, "emit", ew.FLOOR.emit)
     for name in ("floor", "ceil"):
         monkeypatch.setitem(CASES, name, replace(CASES[name], inputs=((3, 1031),)))
     report = gc.testing.diff_cases(["floor", "ceil"], devices=[device], dtypes=["float32"])
@@ -94,7 +93,7 @@ def test_a_planted_wrong_kernel_is_caught(device, monkeypatch):
 
 
 def test_a_kernel_that_fails_to_build_fails_alone(monkeypatch):
-    monkeypatch.setitem(MEANINGS, ew.CEIL, lambda *_: 1 / 0)
+    monkeypatch.setattr(ew.CEIL, "emit", lambda *_: 1 / 0)
     monkeypatch.setitem(CASES, "ceil", replace(CASES["ceil"], inputs=((3, 1033),)))
     report = gc.testing.diff_cases(["floor", "ceil"], devices=["cpu"], dtypes=["float32"])
     assert [(row.ran, row.ok) for row in report.rows] == [(True, True), (True, False)]

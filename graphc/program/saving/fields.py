@@ -5,10 +5,26 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from graphc.errors import FormatError
+from graphc.errors import (
+    DTypeError,
+    FormatError,
+    GraphcError,
+    IndexRangeError,
+    LimitError,
+    ShapeError,
+    UsageError,
+)
 
 Item = TypeVar("Item")
 INT64 = range(-(2**63), 2**63)
+# What a requirement raises, by its name in a file.
+ERRORS: dict[str, type[GraphcError]] = {
+    "shape": ShapeError,
+    "dtype": DTypeError,
+    "index": IndexRangeError,
+    "limit": LimitError,
+    "usage": UsageError,
+}
 
 
 def expect(holds: object, complaint: str) -> None:

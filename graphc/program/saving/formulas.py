@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from graphc.ir.checks import in_int64, not_zero
 from graphc.ir.graph import postorder
 from graphc.program.saving import fields
-from graphc.symbolic import Dim, Requirement, Size, dim, largest, product, smallest
+from graphc.symbolic import Dim, Fact, Requirement, Size, dim, largest, product, smallest
 from graphc.symbolic.polynomial import collect, terms_of
-
-Fact: TypeAlias = tuple[Size, Literal["==", "<="], Size]
 
 _OF_TWO: dict[str, Callable[[Size, Size], Size]] = {
     "//": operator.floordiv,
@@ -112,13 +111,3 @@ class FormulaReader:
         total = collect(item for term in terms for item in terms_of(product(part.size for part in term)))
         depth = max((part.depth for term in terms for part in term), default=0)
         return _Formula(total, bits + len(terms).bit_length(), depth)
-
-
-def in_int64(size: Size) -> Iterator[Fact]:
-    if not (isinstance(size, Dim) and size.atom):  # a dim always is, and other atoms are if their parts are
-        yield fields.INT64.start, "<=", size
-        yield size, "<=", fields.INT64.stop - 1
-
-
-def not_zero(size: Size) -> Fact:
-    return 1, "<=", abs(size)

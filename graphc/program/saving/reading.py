@@ -10,15 +10,14 @@ from typing import Any
 from graphc.errors import FormatError, GraphcError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
+from graphc.ir.forms import Kind
 from graphc.ir.graph import walk
-from graphc.ir.node import Node
-from graphc.ir.sources import LEAF, PARAMETER, REQUIRE
-from graphc.ir.verify import verify
+from graphc.ir.node import OPS, Node
+from graphc.ir.sources import LEAF, PARAMETER, REQUIRE, check_update
 from graphc.program.definition import Definition, define
-from graphc.program.saving import conditions, fields
-from graphc.program.saving.formulas import Fact, FormulaReader, Guard, check_product
-from graphc.program.saving.ops import ERRORS, OPS, Kind
-from graphc.symbolic import Requirement, Shape
+from graphc.program.saving import fields
+from graphc.program.saving.formulas import FormulaReader, Guard, check_product
+from graphc.symbolic import Fact, Requirement, Shape
 from graphc.tensors.operands import wrap
 from graphc.tensors.storage import Contents, Storage
 
@@ -65,13 +64,17 @@ class _Reader:
 
     def _next_node(self, value: object) -> Node:
         name, sources, attributes, place = fields.items(value, 4)
-        op, counts, condition, kinds = fields.named(name, OPS, "op")
+        op = fields.named(name, OPS, "op")
+        if op.saved is None:
+            raise FormatError(f"there is no op {name!r}")
+        counts, kinds = op.saved.inputs, op.saved.attributes
         inputs = list(map(self.node, fields.items(sources)))
         fields.expect(len(inputs) in counts, f"{name} cannot take {len(inputs)} inputs")
         decoded = {
             key: self._decoders[kinds[key]](item) for key, item in fields.record(attributes, kinds).items()
         }
-        facts = list(condition(*inputs, **decoded) or ())
+        op.check(*inputs, **decoded)
+        facts = list(op.bounds(*inputs, **decoded))
         node = op(*inputs, **decoded)
         node.origin = fields.earlier(place, self._places)
         self._check_shape(node.shape)
@@ -113,7 +116,7 @@ class _Reader:
         left, relation, right, complaint, error = fields.items(value, 5)
         fields.expect(relation in ("==", "<="), "a requirement's relation is unknown")
         fact = self._formulas.size(left), relation, self._formulas.size(right)
-        return Requirement(*fact, fields.text(complaint), fields.named(error, ERRORS, "kind of error"))
+        return Requirement(*fact, fields.text(complaint), fields.named(error, fields.ERRORS, "kind of error"))
 
     def structure(self, value: object, depth: int = 0) -> Any:
         """The outputs as tensors, in their tuples, lists and dicts."""
@@ -159,14 +162,10 @@ def _guarded(definition: Definition, guards: Iterable[Guard | None]) -> Definiti
 
 def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array | Storage]) -> Definition:
     """Raises a `GraphcError` for whatever is wrong with it."""
-    try:
-        reader = _Reader(document, arrays)
-        verify(reader.nodes)
-    except AssertionError as error:
-        raise FormatError(str(error)) from None
+    reader = _Reader(document, arrays)
     updates = [tuple(map(reader.node, fields.items(pair, 2))) for pair in fields.items(document["updates"])]
     for leaf, new in updates:
-        conditions.update(leaf, new)
+        check_update(leaf, new)
     definition = define(
         reader.structure(document["outputs"]), {wrap(leaf): wrap(new) for leaf, new in updates}
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc.errors import UsageError
+from graphc.ir.forms import Kind
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
 from graphc.ir.sources import LEAF
 from graphc.ir.structured import Composite
 from graphc.program.definition import Definition
+from graphc.program.saving.fields import ERRORS
 from graphc.program.saving.formulas import FormulaWriter, Guard
-from graphc.program.saving.ops import ERRORS, NAMES, OPS, Kind
 from graphc.symbolic import Requirement
 from graphc.tensors.storage import Storage
 
@@ -48,17 +49,18 @@ class _Writer:
             if node in self._bodies:
                 self.numbers[node] = self.numbers[self._bodies[node]]
                 continue
-            kinds = OPS[NAMES[node.op]].attributes
+            assert node.op.saved
+            kinds = node.op.saved.attributes
             attributes = {name: self._encoders[kinds[name]](value) for name, value in node.attributes.items()}
             inputs = [self.numbers[source] for source in node.inputs]
             self.numbers[node] = len(self.nodes)
             place = self.places.setdefault(node.origin, len(self.places))
-            self.nodes.append([NAMES[node.op], inputs, attributes, place])
+            self.nodes.append([node.op.name, inputs, attributes, place])
 
     def _needs(self, node: Node) -> Sequence[Node]:
         if isinstance(node.attributes.get("requirement"), Guard):
             return [self._bodies.setdefault(node, node.inputs[0])]
-        if node.op in NAMES:
+        if node.op.saved:
             return [*node.inputs, *(value for value in node.attributes.values() if isinstance(value, Node))]
         if not isinstance(node.op, Composite):
             raise UsageError(f"save: the format has no op {node.op.name!r}{node.place}")
