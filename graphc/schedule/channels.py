@@ -1,21 +1,16 @@
-"""Convolutions run along their channels. Their results are stored that way; these rules see to the rest."""
+"""Tools for a back end's `Layouts`: a forced layout, and a convolution's image stored channels last."""
 
 from __future__ import annotations
 
-from graphc.ir.elementwise import MULTIPLY
-from graphc.ir.graph import Graph, replace
+from graphc.ir.graph import replace
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import ARGUMENT, CONSTANT
-from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, CONCAT, TRANSPOSE, WINDOW, Rearrangement
-from graphc.passes.engine import rewrite, rule
-from graphc.symbolic import at_most
+from graphc.ir.views import CONCAT, WINDOW, Rearrangement
 from graphc.tensors.operands import apply, wrap
 from graphc.tensors.shapes import moveaxis
 
 # Its input, which is stored as its axes stand.
 ROW_MAJOR = Op("row_major")
-_FEW_CHANNELS = 8
 
 
 def image_under(patches: Node) -> Node | None:
@@ -38,28 +33,3 @@ def is_argument(image: Node) -> bool:
 def stored_channels_last(patches: Node, image: Node) -> Node:
     stored = moveaxis(apply(ROW_MAJOR, moveaxis(wrap(image), 1, -1)), -1, 1)
     return replace([patches], {image: stored.node})[0]
-
-
-@rule(MATMUL)
-def _pad_image_once(node: Node) -> Node | None:
-    """With its channels last and its padding stored, each row of a window is one run."""
-    patches, weight = node.inputs
-    image = image_under(patches)
-    if image is None or node["inner"] < 2:
-        return None
-    is_done = image.op is TRANSPOSE and image.inputs[0].op is ROW_MAJOR
-    if is_done or not (at_most(image.shape[1], _FEW_CHANNELS) or is_argument(image)):
-        return None
-    return node.with_inputs((stored_channels_last(patches, image), weight))
-
-
-@rule(MULTIPLY)
-def _turn_depthwise_filters(node: Node) -> Node | None:
-    patches, filters = node.inputs
-    if filters.op is BROADCAST and filters.inputs[0].op is TRANSPOSE and image_under(patches):
-        return node.with_inputs((patches, filters.with_inputs((ROW_MAJOR(*filters.inputs),))))
-    return None
-
-
-def with_channels_last(graph: Graph) -> Graph:
-    return graph.with_roots(rewrite(graph.roots, [_pad_image_once, _turn_depthwise_filters], []))

@@ -6,7 +6,7 @@ below. A kernel names no buffer and no node of the graph, so equal work in two p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self, TypeAlias
 
@@ -16,8 +16,6 @@ from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import Source, constant
 from graphc.locks import cached_property
-from graphc.schedule.dots import Dots
-from graphc.schedule.panels import Codes
 from graphc.symbolic import Dim, Evaluator, Size, product, ravel, substitute, variables
 
 # (guard, *lookups): the element at `offset` of the buffer in `slot`; unspecified where the guard is false.
@@ -181,7 +179,7 @@ class Product(Kernel):
     left: Node
     right: Node | None  # None where the right side is the buffer in slot `packed`, in the target's layout
     packed: int | None = None
-    layout: Codes | Dots | None = None  # if it is not that of plain panels
+    layout: Hashable = None  # what that back end's `Layouts` noted about the packed buffer
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from graphc.schedule.panels import DEPTH
+from graphc.backends.llvm.layouts.panels import DEPTH
 from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
 SLAB = 288  # of the left side: rows times blocks of `DEPTH` words

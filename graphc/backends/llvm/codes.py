@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from functools import cache
 
 from graphc.backends.llvm.host import Host
+from graphc.backends.llvm.layouts.quantized import Codes
 from graphc.backends.llvm.routines import add_to, multiply_add, streams
 from graphc.codegen.builder import Builder
 from graphc.codegen.loop_ir import Function, Value
 from graphc.ir import dtypes
-from graphc.schedule.panels import Codes
 
 
 class _Reader:

@@ -9,8 +9,8 @@ import llvmlite.binding as llvm
 
 from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
+from graphc.backends.llvm.layouts.dots import Dots
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
-from graphc.schedule.dots import Dots
 from graphc.system import processor
 
 

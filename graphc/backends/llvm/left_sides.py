@@ -6,6 +6,8 @@ import math
 
 from graphc.backends.llvm.blocking import SLAB
 from graphc.backends.llvm.host import Host
+from graphc.backends.llvm.layouts.dots import Dots
+from graphc.backends.llvm.layouts.panels import DEPTH
 from graphc.backends.llvm.packing import pack, row_major
 from graphc.backends.llvm.routines import Runs, Strides, transpose_block
 from graphc.backends.llvm.template import Span, Template, is_whole_vectors, sweep
@@ -16,10 +18,8 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import BITCAST, CAST
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.dots import Dots
 from graphc.schedule.expressions import converted
 from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent, formula_of, loads_in
-from graphc.schedule.panels import DEPTH
 from graphc.symbolic import at_most, linear_in, variables
 
 _PAGE = 4096

@@ -10,6 +10,8 @@ from dataclasses import replace
 
 from graphc.backends.llvm import routines
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocks, ProductPartition, Sides
+from graphc.backends.llvm.layouts.panels import STREAMS
+from graphc.backends.llvm.layouts.quantized import Codes
 from graphc.backends.llvm.left_sides import left_side
 from graphc.backends.llvm.right_sides import MatrixWeight, RowMajor, right_side
 from graphc.backends.llvm.template import Lowered, Span, Template, block_of, cost_of, fetch_ahead, sweep
@@ -19,7 +21,6 @@ from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
-from graphc.schedule.panels import STREAMS, Codes
 from graphc.symbolic import at_most, variables
 
 _SHALLOW = 64  # steps

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from graphc.backends.llvm import amx, codes, routines
 from graphc.backends.llvm.blocking import STRIP
+from graphc.backends.llvm.layouts.dots import Dots
+from graphc.backends.llvm.layouts.panels import DEPTH, STREAMS, streams_for
+from graphc.backends.llvm.layouts.quantized import Codes
 from graphc.backends.llvm.left_sides import LeftSide
 from graphc.backends.llvm.packing import Block, in_panels, pack
 from graphc.backends.llvm.template import Span, contiguity, steps, sweep
@@ -15,9 +18,7 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.schedule.dots import Dots
 from graphc.schedule.kernels import extent
-from graphc.schedule.panels import DEPTH, STREAMS, Codes, streams_for
 
 _LONE_STRIP, _LONE_STEPS = 2048, 8
 
@@ -187,7 +188,7 @@ class Weight(RightSide):
         """Where a panel starts, and how far the next is, within a lone row's panels."""
         layout, steps, number = self.kernel.layout, extent(self.kernel.inner), column // self.width
         streams, length = streams_for(int(extent(self.kernel.columns)), self.width)
-        size = int(layout.rows(steps) if layout else steps) * self.width
+        size = int(layout.rows(steps) if isinstance(layout, Codes | Dots) else steps) * self.width
         place = (self.batch * streams + number % streams) * length + number // streams
         return place * size, self.k.index(size * length if streams > 1 else size)
 
@@ -277,7 +278,7 @@ def right_side(left: LeftSide, batch: Value) -> RightSide:
     arguments, kernel, layout = (left, batch), left.kernel, left.kernel.layout
     if isinstance(layout, Dots):
         return (MatrixWeight if layout.words_at_once > 1 else NarrowWeight)(layout, *arguments)
-    if layout:
+    if isinstance(layout, Codes):
         return QuantisedWeight(layout, *arguments)
     if kernel.right is None:
         return Weight(*arguments)

@@ -9,14 +9,14 @@ from dataclasses import astuple, dataclass
 from functools import cache
 
 from graphc.backends.llvm.host import Host
+from graphc.backends.llvm.layouts.dots import Dots
+from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.template import LINE
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import decode, in_memory
 from graphc.codegen.loop_ir import Function, Operand, Value, Variable
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.schedule.dots import Dots
-from graphc.schedule.panels import STREAMS
 
 UNROLL = 4
 _LOW = 4  # a last tile with fewer rows takes some from the one before

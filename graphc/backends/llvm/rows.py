@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.template import Span, Template, cost_of, fetch_ahead, steps, vectors
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
@@ -19,7 +20,6 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MAX, MIN
 from graphc.schedule.kernels import Axes, Loops, extent
-from graphc.schedule.panels import STREAMS
 from graphc.symbolic import at_most
 
 _BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64

@@ -10,9 +10,9 @@ import graphc as gc
 from graphc.backends.llvm import amx, jit, routines
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
+from graphc.backends.llvm.layouts.dots import Dots
 from graphc.backends.llvm.printer import Printer
 from graphc.codegen.builder import Builder
-from graphc.schedule.dots import Dots
 
 X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma,+avx512f,+avx512bw"
 HOSTS = {

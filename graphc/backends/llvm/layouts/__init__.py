@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphc.backends.llvm.layouts.channels import with_channels_last
+from graphc.backends.llvm.layouts.dots import Dots, with_dots
+from graphc.backends.llvm.layouts.panels import with_panels
+from graphc.backends.llvm.layouts.quantized import with_codes
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
-from graphc.schedule.channels import with_channels_last
-from graphc.schedule.dots import Dots, with_dots
-from graphc.schedule.panels import with_codes, with_panels
 from graphc.schedule.target import Layouts
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphc.backends.llvm.layouts.panels import dealt, with_packed
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
@@ -13,7 +14,6 @@ from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, constant, value_of
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, CONCAT, View
-from graphc.schedule.panels import dealt, with_packed
 from graphc.symbolic import Size, product, round_up
 from graphc.tensors import shapes
 from graphc.tensors.core import Tensor
