@@ -22,6 +22,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from graphc import backends
+from graphc.backends.interface import Device
 from graphc.backends.llvm import device as cpu
 from graphc.backends.llvm.host import host_for
 from graphc.backends.llvm.printer import Printer
@@ -40,7 +41,7 @@ from tools import offline_ptx
 from tools.sample_programs import SAMPLES
 
 
-class Recorder:
+class Recorder(Device):
     """A device that keeps the source of the kernels that it is asked to build."""
 
     name, memory = "recorder", HOST

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Target
@@ -51,6 +51,9 @@ class Description:
 class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 
+    # Whether `repeat` is worth trying: runs may be so short that the Python around them counts.
+    can_repeat: ClassVar[bool] = False
+
     @property
     def workspace_bytes(self) -> int:
         """The kernels' scratch memory, which a run takes on top of its plan's arena and results."""
@@ -71,12 +74,9 @@ class SizedRun(Protocol):
     def prepare(self, held: Any) -> list[Any]:
         """The outputs of a run without inputs, which later runs read again and again. It need not wait."""
 
-
-class Repeatable(SizedRun, Protocol):
-    """One whose runs may be so short that the Python around them counts."""
-
     def repeat(self, held: Any, fed: Mapping[int, Any]) -> list[Any] | None:
         """The outputs of a run without updates or checks; or None, to ask for an ordinary run."""
+        return None
 
 
 class Executable(Protocol):
@@ -100,14 +100,16 @@ class Device(Protocol):
     target: Target
     memory: Memory
 
+    @property
+    def identity(self) -> object:
+        """All that its executables depend on, besides their plans and graphc's source.
+
+        A device that has one can be pickled with its executables, and so uses the compilation cache.
+        """
+        return None
+
     def build(self, plan: Plan) -> Executable: ...
 
     def tune(self, plan: Plan, sizes: Evaluator, timer: Timer) -> list[Gain]:
         """Find the fastest ways to run the kernels at these sizes, for later builds to use."""
         return []
-
-
-class Rememberable(Device, Protocol):
-    """One that can be pickled with its executables, for the disk cache."""
-
-    identity: object  # all that they depend on, besides their plans and graphc's source

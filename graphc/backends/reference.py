@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Device, Outcome, Pause, Timing
+from graphc.backends.interface import Device, Outcome, Pause, SizedRun, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
@@ -30,7 +30,7 @@ def _steps(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
         yield node, [source for source in set(node.inputs) - roots if last_reader[source] is node]
 
 
-class _Interpretation:
+class _Interpretation(SizedRun):
     def __init__(self, plan: Plan, steps: list[tuple[Node, list[Node]]], sizes: Evaluator) -> None:
         self._plan, self.graph, self.steps, self.sizes = plan, plan.graph, steps, sizes
         self._peak = self._peak_bytes()

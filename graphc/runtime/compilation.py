@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, cast
 from weakref import ref
 
-from graphc.backends.interface import Device, Executable, Rememberable
+from graphc.backends.interface import Device, Executable
 from graphc.ir.graph import Graph, walk
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
@@ -118,9 +118,9 @@ class Compilation:
 
 @lru_cache(maxsize=128)
 def compiled(recipe: Recipe) -> Compilation:
-    if not hasattr(recipe.device, "identity") or len(walk(recipe.graph.roots)) < _WORTH_REMEMBERING:
+    identity = recipe.device.identity
+    if identity is None or len(walk(recipe.graph.roots)) < _WORTH_REMEMBERING:
         return Compilation(recipe)
     # A set's order differs from process to process.
     fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(recipe).values()]
-    question = fields, cast(Rememberable, recipe.device).identity
-    return Compilation(recipe, remembered(question, lambda: _parts_of(recipe)))
+    return Compilation(recipe, remembered((fields, identity), lambda: _parts_of(recipe)))

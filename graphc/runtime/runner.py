@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from itertools import compress
 from operator import attrgetter, is_, is_not
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Device, Executable, Gain, Repeatable, SizedRun, Timing
+from graphc.backends.interface import Device, Executable, Gain, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
 from graphc.interrupts import Deferral
 from graphc.ir.dtypes import Array, DType, uint64
@@ -57,7 +57,7 @@ class _Held:
 
 # A call that only handed arrays to the kernels: the leaves' values, each input's name, number, shape and
 # dtype, and what ran.
-_Repeat = tuple[_Held, list[tuple[str, int, tuple[int, ...], DType]], Repeatable]
+_Repeat = tuple[_Held, list[tuple[str, int, tuple[int, ...], DType]], SizedRun]
 
 
 class Runner:
@@ -180,12 +180,12 @@ class Runner:
     ) -> _Repeat | None:
         if sized is not self._last_sized or self._updated or self._streams or self._no_faults:
             return None
-        if not hasattr(sized, "repeat"):
+        if not sized.can_repeat:
             return None
         if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
             return None
         inputs = [(name, self.inputs[name], value.shape, value.dtype) for name, value in values.items()]
-        return held, inputs, cast(Repeatable, sized)
+        return held, inputs, sized
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)

@@ -47,7 +47,10 @@ class CpuDevice(Device):
         self._host = tiled_for or this_host()
         layouts = PanelLayouts(self._host.panel_bytes, self._host.dots)
         self.target = Target(layouts, widest_attention=1024, integers_for_each_kernel=1024)
-        self.identity = self._host
+
+    @property
+    def identity(self) -> Host:
+        return self._host
 
     def __reduce__(self) -> tuple[object, ...]:
         if self is not open_device(self.name):

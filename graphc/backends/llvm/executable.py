@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.interface import Outcome, Pause, SizedRun, Timing
 from graphc.backends.llvm.abi import ARENA, END_LAUNCH, FIRST_CHECK, KERNEL, NEXT_LAUNCH
 from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
@@ -64,7 +64,9 @@ class Executable:
         return self.natives[launch].library.text
 
 
-class SizedTable:
+class SizedTable(SizedRun):
+    can_repeat = True
+
     def __init__(self, executable: Executable, sizes: Evaluator, threads: int) -> None:
         self._executable, self._sizes, self._threads_asked = executable, sizes, threads
         self._table, self._threads, self._arena_bytes = executable.layout.at(sizes, threads)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Pause, Timing
+from graphc.backends.interface import Outcome, Pause, SizedRun, Timing
 from graphc.backends.opencl.compiler import source_of
 from graphc.backends.opencl.guards import Guarded
 from graphc.backends.opencl.hardware import Hardware
@@ -110,7 +110,7 @@ class Executable:
         return "\n".join(source_of(stage).text for stage in stages)
 
 
-class SizedCalls:
+class SizedCalls(SizedRun):
     def __init__(self, executable: Executable, sizes: Evaluator) -> None:
         self._executable, self._memory, self._sizes = executable, executable.memory, sizes
         table, result_bytes = executable.plan.table, executable.result_bytes(sizes)
