@@ -8,7 +8,7 @@ from graphc.schedule.kernels import Attention, extent
 
 
 def diagonal(scope: Scope, kernel: Attention, query: Value) -> Value:
-    """The key that a causal mask lines up with `query`: the last that it sees, or if `turned` the first."""
+    """The key that a causal mask lines up with `query`: the last that it sees, or the first if transposed."""
     return query + scope.size(extent(kernel.key) - extent(kernel.query))
 
 
@@ -18,4 +18,4 @@ def keys_seen(scope: Scope, kernel: Attention, first_query: Value, count: Value 
     if not kernel.causal:
         return k.index(0), keys
     edge = diagonal(scope, kernel, first_query)
-    return (k.maximum(edge, 0), keys) if kernel.turned else (k.index(0), k.minimum(edge + count, keys))
+    return (k.maximum(edge, 0), keys) if kernel.transposed else (k.index(0), k.minimum(edge + count, keys))

@@ -27,7 +27,7 @@ FOLD = Op("fold")
 # What the kernel itself works out, in working precision: a product, a score, an attention row, a running sum.
 RESULT = Source("result")
 
-# Attention's further results, by `name`: the "second" product, and each query's "top" and "normaliser".
+# Attention's further results, by `name`: the "second" product, and each query's "row_max" and "normaliser".
 SIDE = Source("side")
 
 ALWAYS = constant(True, dtypes.bool_)
@@ -203,7 +203,7 @@ class Attention(Kernel):
     causal: bool
     zero_if_masked: bool = False
     is_gradient: bool = False
-    turned: bool = False  # a causal mask keeps the keys from the diagonal on, not those up to it
+    transposed: bool = False  # queries and keys have swapped roles, so a causal mask keeps the upper triangle
     second_q: Node | None = None
     second_k: Node | None = None
 

@@ -47,6 +47,9 @@ from graphc.symbolic import (
 )
 from graphc.tensors.attention import ATTENTION, ATTENTION_GRADIENT, SIDE_RESULT, multiplied_inputs
 
+# From the graph's names, which the saved format fixes, to the kernels'.
+_ATTENTION_FLAGS = {"causal": "causal", "zero_if_masked": "zero_if_masked", "turned": "transposed"}
+_STATISTICS = {"top": "row_max", "normaliser": "normaliser"}
 # A launch argument, so that the parts of a concatenation can share a kernel.
 _START = axis("start", 2**62)
 
@@ -243,9 +246,7 @@ class Launcher:
             return step.inputs[0] if step.op is ew.STOP_GRADIENT else step
 
         parts["score"] = transform([node["modifier"]], in_kernel)[0]
-        parts |= {
-            name: node[name] for name in ("causal", "zero_if_masked", "turned") if name in node.attributes
-        }
+        parts |= {field: node[name] for name, field in _ATTENTION_FLAGS.items() if name in node.attributes}
         loops = {
             "batch": batch,
             "query": [query],
@@ -256,7 +257,7 @@ class Launcher:
         }
         parts |= {name: _loops(index, name) for name, index in loops.items()}
         for member in (member for member in group.members if member.op is SIDE_RESULT):
-            built.at_hand[member] = SIDE(name=member["name"], shape=(), dtype=working)
+            built.at_hand[member] = SIDE(name=_STATISTICS[member["name"]], shape=(), dtype=working)
         self._launch(
             Attention, built, self._tail(group, built, node), is_gradient=node.op is not ATTENTION, **parts
         )

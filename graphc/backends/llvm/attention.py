@@ -137,7 +137,7 @@ class _Attention:
                 lane = k.convert(query * self.heads - queries.start, dtypes.int32)
                 sees = (
                     k.ramp(lanes, dtypes.int32) <= lane
-                    if kernel.turned
+                    if kernel.transposed
                     else k.ramp(lanes, dtypes.int32) >= lane
                 )
                 score = k.select(sees, score, 0 if kernel.is_gradient else -math.inf)
@@ -188,7 +188,7 @@ class _Attention:
         is_empty = weight.equals(0) if kernel.zero_if_masked else scope.size(extent(kernel.key)).equals(0)
         normaliser = 1 / k.select(is_empty, 1, weight)
         k.store(self.factors, 0, normaliser)
-        statistics = {"top": k.select(top.equals(-math.inf), 0, top), "normaliser": normaliser}
+        statistics = {"row_max": k.select(top.equals(-math.inf), 0, top), "normaliser": normaliser}
         self._in_lanes(scope, queries).with_result(**statistics).store(kernel.row_stores)
 
     def _finish(self, scope: Scope, first: Value, queries: Span) -> None:
@@ -227,7 +227,9 @@ class _Attention:
             pack(template, scope, kernel.v, keys, all_of(scope, kernel.width), self.values)
             with k.loop(0, queries.count, self.lanes) as first:
                 own_start, own_stop = self._keys_seen(scope, panel_at(first))
-                skipped = k.maximum(own_start - first_key, 0) & -self.lanes if kernel.turned else k.index(0)
+                skipped = (
+                    k.maximum(own_start - first_key, 0) & -self.lanes if kernel.transposed else k.index(0)
+                )
                 seen = Span(
                     kernel.key, first_key + skipped, k.minimum(keys.count, own_stop - first_key) - skipped
                 )
@@ -267,7 +269,7 @@ def lower(template: Template, kernel: Attention) -> Lowered:
     blocks = (query_count + block_queries - 1) // block_queries
     scope = template.scope.at_offset(kernel.batch, template.task // blocks)
     # Under a causal mask the longest block goes first, so that short tasks even out the end.
-    number = template.task % blocks if kernel.turned else blocks - 1 - template.task % blocks
+    number = template.task % blocks if kernel.transposed else blocks - 1 - template.task % blocks
     attention.run(scope, block_of(scope, kernel.query, query_count, number, block_queries))
     extents = extent(kernel.batch), extent(kernel.query), extent(kernel.key)
     return template.finish(

@@ -176,7 +176,7 @@ class _Attention:
             first_batch = number // (self.section * blocks) * self.section
             within = number - first_batch * blocks
             members = k.minimum(self.section, batch - first_batch)
-            from_the_end = ((batch - 1 - first_batch) // self.section & 1).equals(int(kernel.turned))
+            from_the_end = ((batch - 1 - first_batch) // self.section & 1).equals(int(kernel.transposed))
             block = within // members
             if kernel.causal:
                 block = k.select(from_the_end, blocks - 1 - block, block)

@@ -174,10 +174,10 @@ class Decoding:
                 own = self._parts.of_part(row, template, part, k.index(0))
                 vectors.at(own, vector).with_result(sums).store([self._parts.sums])
                 with k.when(vector.equals(0)):
-                    own.with_result(top=highest, total=total).store(self._parts.statistics)
+                    own.with_result(row_max=highest, total=total).store(self._parts.statistics)
         with k.when(parts.equals(1)):
             is_empty = total.equals(0) if kernel.zero_if_masked else row.size(extent(kernel.key)).equals(0)
             normaliser = 1 / k.select(is_empty, 1, total)
             vectors.at(row, vector).with_result(sums * normaliser).store(kernel.element_stores)
             with k.when(vector.equals(0)):
-                row.with_result(top=top, normaliser=normaliser).store(kernel.row_stores)
+                row.with_result(row_max=top, normaliser=normaliser).store(kernel.row_stores)

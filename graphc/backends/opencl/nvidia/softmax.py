@@ -102,7 +102,7 @@ class Scores:
             start, stop = (k.joined([bound - own for bound in bounds]) for bounds in zip(*ranges))
             for number, block in enumerate(scores):
                 keys = k.joined([k.index(number * 8 + at % 2) for at in range(4)])
-                is_seen = (keys >= start) & (keys < stop) if self._kernel.turned else keys < stop
+                is_seen = (keys >= start) & (keys < stop) if self._kernel.transposed else keys < stop
                 block.set(k.select(is_seen, block.get(), hidden))
 
     def each_row(self) -> Iterator[tuple[int, Scope]]:
@@ -227,11 +227,11 @@ class Softmax:
         if stores := self._kernel.row_stores:
             top = k.select(tops.equals(-math.inf), 0, tops)
             for row, query in self._scores.each_row():
-                self._scores.store_row(row, query, stores, top=top, normaliser=normaliser)
+                self._scores.store_row(row, query, stores, row_max=top, normaliser=normaliser)
         return [block * self._for_each_element(normaliser) for block in sums]
 
     def leave_part(self, parts: KeyParts, of_part: Callable[[Scope], Scope], sums: Sequence[Value]) -> None:
         tops, totals = self.statistics()
         for row, query in self._scores.each_row():
             self._scores.store_sums(row, of_part(query), parts.sums, sums)
-            self._scores.store_row(row, of_part(query), parts.statistics, top=tops, total=totals)
+            self._scores.store_row(row, of_part(query), parts.statistics, row_max=tops, total=totals)

@@ -105,7 +105,7 @@ class _Attention:
                 is_seen = column.real_lanes
                 if kernel.causal:
                     beyond = k.ramp(keys.run, k.index_dtype) + (key - diagonal(self.scope, kernel, query))
-                    is_seen = is_seen & (beyond >= 0 if kernel.turned else beyond <= 0)
+                    is_seen = is_seen & (beyond >= 0 if kernel.transposed else beyond <= 0)
                 score = place.scope.with_products(own).spread(kernel.score)
                 parts.append(k.select(is_seen, score, 0 if kernel.is_gradient else -math.inf))
         return [k.joined(parts) for parts in rows]
@@ -176,13 +176,15 @@ class _Attention:
             self._add_values(totals, weights, first_key)
         weight = self._share(own_weight.get(), zeros, operator.add)
         if self.parts:
-            self._store_statistics(self.parts.statistics, top=top.get(), total=weight)
+            self._store_statistics(self.parts.statistics, row_max=top.get(), total=weight)
             return
         is_empty = weight.equals(0) if kernel.zero_if_masked else self.key_count.equals(0)
         normaliser = 1 / k.select(is_empty, 1, weight)
         totals.totals.set(totals.totals.get() * totals.by_row(normaliser))
         self._store_statistics(
-            kernel.row_stores, top=k.select(top.get().equals(-math.inf), 0, top.get()), normaliser=normaliser
+            kernel.row_stores,
+            row_max=k.select(top.get().equals(-math.inf), 0, top.get()),
+            normaliser=normaliser,
         )
 
     def run(self) -> None:

@@ -59,7 +59,7 @@ class KeyParts:
         self.sums = self._store(kernel.width[0], RESULT(shape=(), dtype=self._dtype))
         self.statistics = [
             self._store(width + at, SIDE(name=name, shape=(), dtype=self._dtype))
-            for at, name in enumerate(("top", "total"))
+            for at, name in enumerate(("row_max", "total"))
         ]
 
     def _store(self, column: Size, value: Node) -> Store:
@@ -103,7 +103,7 @@ class KeyParts:
             normaliser = 1 / (k.select(weight.equals(0), 1, weight) if kernel.zero_if_masked else weight)
             scope.with_result(sums.get() * normaliser).store(kernel.element_stores)
             with k.when((number % in_a_row).equals(0)):
-                row.with_result(top=top, normaliser=normaliser).store(kernel.row_stores)
+                row.with_result(row_max=top, normaliser=normaliser).store(kernel.row_stores)
 
     def join(self, stage: Stage, sizes: Sizes) -> Call:
         split = self._split_at(sizes)
