@@ -1,4 +1,4 @@
-"""What quantisation costs a language model: its perplexity on a text, in float32, 8 bits and 4 bits.
+"""What quantization costs a language model: its perplexity on a text, in float32, 8 bits and 4 bits.
 
 The text is cut into windows that are scored one by one. It is by default Python's own language reference,
 as `help()` shows it, which differs a little between Python versions.

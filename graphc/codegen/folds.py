@@ -1,4 +1,4 @@
-"""The pieces of a reduction that do not depend on how its terms are dealt out."""
+"""The pieces of a reduction that do not depend on how its terms are partitioned."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def fold_passes(kernel: Kernel) -> list[list[Node]]:
 
 
 def only_folds(kernel: Kernel) -> bool:
-    """Whether one pass over each row is enough, so that its terms may be dealt out in any way."""
+    """Whether one pass over each row is enough, so that its terms may be partitioned in any way."""
     return len(fold_passes(kernel)) == 1 and not kernel.element_stores
 
 

@@ -191,7 +191,8 @@ class Scope:
 
 
 def _conjuncts(condition: Node) -> set[Node]:
-    return {node for node in postorder([condition], lambda x: x.inputs * (x.op is AND)) if node.op is not AND}
+    nodes = postorder([condition], lambda node: node.inputs if node.op is AND else ())
+    return {node for node in nodes if node.op is not AND}
 
 
 def load_under_zero_padding(node: Node) -> Node | None:

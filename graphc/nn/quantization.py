@@ -98,7 +98,7 @@ def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> M
     """Keep the matrices of `model`'s Linear, Embedding and attention layers in 8 or 4 bits, and return it.
 
     `group_size` neighbours in a row share a scale: a multiple of 32, by default the whole row in 8 bits and
-    32 in 4. Graphs built afterwards dequantise inside their products. Weights that are already quantized
+    32 in 4. Graphs built afterwards dequantize inside their products. Weights that are already quantized
     stay as they are, so parts of a model can be given more bits first. After an error nothing has changed.
     """
     if not isinstance(model, Module):

@@ -38,14 +38,14 @@ class QuantizedWeight(Tensor):
         return [(f"{name}.codes{self.bits}", self.codes), (f"{name}.scales", self.scales)]
 
     def giving(self, dtype: DType) -> QuantizedWeight:
-        """The same leaves, dequantised to another float type."""
+        """The same leaves, dequantized to another float type."""
         return QuantizedWeight(self.codes, self.scales, self.bits, int(self.shape[1]), dtype)
 
     def _picked(self, codes: Tensor, scales: Tensor) -> Tensor:
         return dequantize(codes, scales, bits=self.bits, size=int(self.shape[1]), dtype=self.dtype)
 
     def embedded(self, ids: Tensor) -> Tensor:
-        """The rows that `ids` name. Only those are dequantised."""
+        """The rows that `ids` name. Only those are dequantized."""
         return self._picked(embedding(ids, self.codes), embedding(ids, self.scales))
 
     def __getitem__(self, index: object) -> Tensor:

@@ -94,7 +94,7 @@ def _activations(order: list[Node], results: Iterable[Node], weight_bytes: Mappi
 
 
 def _is_compact(node: Node, weight_bytes: Mapping[Node, int]) -> bool:
-    """No larger than the weights that it is made from, so that quantised weights stay small."""
+    """No larger than the weights that it is made from, so that quantized weights stay small."""
     return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
 

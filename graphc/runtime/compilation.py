@@ -14,14 +14,14 @@ from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
-from graphc.runtime.remembered import remembered
+from graphc.runtime.compilation_cache import cached
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Contents
 
 _DERIVED_KEPT = 4  # for each weight
-_WORTH_REMEMBERING = 256  # nodes; a smaller graph keeps only its machine code on disk
+_WORTH_CACHING = 256  # nodes; a smaller graph keeps only its machine code on disk
 # Everything that `disable` can name. With all of it off, a program is unoptimized.
 OPTIMIZATIONS = frozenset({*(rule.name for rule in RULES), *FUSIONS})
 
@@ -119,8 +119,8 @@ class Compilation:
 @lru_cache(maxsize=128)
 def compiled(recipe: Recipe) -> Compilation:
     identity = recipe.device.identity
-    if identity is None or len(walk(recipe.graph.roots)) < _WORTH_REMEMBERING:
+    if identity is None or len(walk(recipe.graph.roots)) < _WORTH_CACHING:
         return Compilation(recipe)
     # A set's order differs from process to process.
     fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(recipe).values()]
-    return Compilation(recipe, remembered((fields, identity), lambda: _parts_of(recipe)))
+    return Compilation(recipe, cached((fields, identity), lambda: _parts_of(recipe)))

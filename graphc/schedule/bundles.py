@@ -60,7 +60,7 @@ def _bundled(launches: Sequence[Launch]) -> list[Launch]:
 
 
 def bundle_small_updates(launches: Sequence[Launch], most_buffers: int) -> list[Launch]:
-    """A small update waits for company until a launch needs what it writes, or overwrites what it reads."""
+    """Small updates are delayed and merged, until a launch touches what they write or writes their inputs."""
     done: list[Launch] = []
     waiting: list[Launch] = []
     for launch in launches:

@@ -170,7 +170,7 @@ class Sort(Kernel):
 
 @dataclass(frozen=True)
 class Product(Kernel):
-    """RESULT is the sum of `left * right` over the inner axes. Both are in working precision."""
+    """RESULT is the sum of `left * right`, in working precision. Rows, inner and columns are M, K and N."""
 
     batch: Axes
     rows: Axes

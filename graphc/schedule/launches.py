@@ -62,7 +62,7 @@ def _result(dtype: DType) -> Node:
     return RESULT(shape=(), dtype=dtypes.working(dtype))
 
 
-class Launcher:
+class LaunchBuilder:
     """Builds groups' launches in run order. `buffers` has those that are settled, and gains the others."""
 
     def __init__(
@@ -235,7 +235,9 @@ class Launcher:
         parts: dict[str, Any] = {
             name: widened(built.read(source, (*batch, *places[name]))) for name, source in zip(places, inputs)
         }
-        products = [_result(working), *[SIDE(name="second", shape=(), dtype=working)] * (len(inputs) > 3)]
+        products = [_result(working)]
+        if len(inputs) > 3:
+            products.append(SIDE(name="second", shape=(), dtype=working))
         arguments = products + [
             built.read(extra, (*batch, query, key)) for extra in node.inputs[len(inputs) :]
         ]

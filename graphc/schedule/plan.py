@@ -13,7 +13,7 @@ from graphc.locks import cached_property
 from graphc.schedule.buffers import Buffer, Home, Launch
 from graphc.schedule.bundles import bundle_small_updates
 from graphc.schedule.fusion import Group, fuse
-from graphc.schedule.launches import Launcher
+from graphc.schedule.launches import LaunchBuilder
 from graphc.schedule.memory import assign_slots, overwritten
 from graphc.schedule.policy import READ_ROW_MAJOR, is_buffer, name_values
 from graphc.schedule.recompute import store_less
@@ -93,7 +93,7 @@ def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
             writer = writers.get(source["number"], group) if source.op is ARGUMENT else group
             if writer is not group and writer in last:
                 waits[writer].append(group)
-    # Such an update's time is its last wait's, and then how many updates come before it there.
+    # An update that nothing reads goes right after the last group that it waits for, in dependency order.
     for group in postorder(groups, lambda group: waits.get(group, ())):
         if group in last:
             at, behind = max((time[other] for other in waits[group]), default=(-1, 0))
@@ -126,13 +126,13 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
         for number, buffer in enumerate(owned):
             buffer.home, buffer.number = home, number
 
-    launcher = Launcher(
+    builder = LaunchBuilder(
         buffers, {*graph.roots, *(source for group in groups for source in group.reads)}, read_by, target
     )
     for group in groups:
-        launcher.add(group)
+        builder.add(group)
     outputs, updates = ([buffers[root] for root in roots] for roots in (graph.outputs, graph.updates))
-    launches = launcher.launches
+    launches = builder.launches
     if "bundle_small_updates" in fusions:
         launches = bundle_small_updates(launches, target.buffers_for_each_kernel)
     if "share_kernels" in fusions:

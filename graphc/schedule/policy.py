@@ -34,7 +34,7 @@ LARGEST_EXPRESSION = 64
 _MOST_LOADS = 12
 _MOST_INLINE_PARTS = 3  # a padded axis has three
 _PROLOGUE_COST = 6
-_DEQUANTISING_COST = 16  # worth more: storing the value would undo the saving
+_DEQUANTIZING_COST = 16  # a prologue may cost more here, since storing the result would expand the weight
 _REPEATED_COST = 3  # what is cheaper to repeat than to store and load
 _SMALL_WRITE = 4  # it changes at most one in this many elements
 _RESHAPE_WEIGHT = 12  # each may double the size of the index formulas under it
@@ -124,7 +124,7 @@ def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusion
     )
     if only_widens or (not expression.loads and expression.cost <= _PROLOGUE_COST):
         return False
-    affordable = _DEQUANTISING_COST if expression.reads_codes else _PROLOGUE_COST
+    affordable = _DEQUANTIZING_COST if expression.reads_codes else _PROLOGUE_COST
     if demand.by_product and (expression.cost > affordable or expression.follows_a_kernel):
         return True
     return demand.readers > 1 or (demand.repeated and expression.cost + expression.loads - 1 > _REPEATED_COST)

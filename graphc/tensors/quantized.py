@@ -60,7 +60,7 @@ def dequantize(
 
     `codes` is uint8 `[..., groups * group * bits / 8]`. `scales` and `zeros` are `[..., groups]`, and a zero
     is by default the middle code. `size` drops the last group's padding. `x @ dequantize(...).T` keeps the
-    weights small: they are dequantised inside the product.
+    weights small: they are dequantized inside the product.
     """
     if bits not in (4, 8):
         raise UsageError(f"dequantize: bits is 4 or 8, not {bits!r}")

@@ -69,9 +69,9 @@ def test_a_write_to_an_input_is_caught():
 def test_a_kernel_that_outgrows_its_scratch_is_caught():
     x = gc.input("x", ("n", 64))
     plan = plan_of(x @ x.T, "cpu")
-    natives = [native._replace(scratch_bytes=64) for native in open_device("cpu").build(plan).natives]
+    kernels = [kernel._replace(scratch_bytes=64) for kernel in open_device("cpu").build(plan).kernels]
     with pytest.raises(gc.DeviceError, match="of its scratch, which has 64 bytes"):
-        run(Executable(plan, natives), "cpu", np.ones((64, 64), "float32"))
+        run(Executable(plan, kernels), "cpu", np.ones((64, 64), "float32"))
 
 
 def test_a_bad_index_still_stops_the_updates():

@@ -12,7 +12,7 @@ import pytest
 import graphc as gc
 from graphc.backends import disk_cache, host_memory, open_device
 from graphc.backends.llvm import jit
-from graphc.backends.llvm.blocks import BLOCKS
+from graphc.backends.llvm.allocator import ALLOCATOR
 from graphc.backends.sweeper import SWEEPER
 from graphc.system import quotas
 
@@ -141,7 +141,7 @@ def test_a_result_keeps_its_block_for_as_long_as_any_view_lives():
 def test_small_runs_do_not_keep_a_large_arena(device):
     def held():
         if device == "cpu":
-            return sum(block.nbytes for block in BLOCKS.idle_arenas + BLOCKS.idle_results)
+            return sum(block.nbytes for block in ALLOCATOR.idle_arenas + ALLOCATOR.idle_results)
         return sum(open_device(device).memory._capacities)
 
     program = gc.compile(gc.arange(gc.dim("n")).cumsum(0)[-1], device)

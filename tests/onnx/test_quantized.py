@@ -20,7 +20,7 @@ def feeds(rng):
     return [{"x": rng.standard_normal((rows, INNER), "float32")} for rows in (1, 9)]
 
 
-def dequantises_in_the_product(model):
+def dequantizes_in_the_product(model):
     return any(node.op is DEQUANTIZE for node in walk([gc.onnx.load(model).outputs["y"].node]))
 
 
@@ -43,7 +43,7 @@ def test_dequantized_weights_under_a_product(dtype, attributes, scales, product,
         z=codes(rng, scales, dtype),
     )
     agrees(model, *feeds(rng))
-    assert dequantises_in_the_product(model)
+    assert dequantizes_in_the_product(model)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -58,7 +58,7 @@ def test_low_bit_products(bits, zeros, parse, agrees, rng):
         z=codes(rng, (COLUMNS, 3 if bits == 8 else 2), np.uint8),
     )
     agrees(model, *feeds(rng))
-    assert dequantises_in_the_product(model)
+    assert dequantizes_in_the_product(model)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4, ml_dtypes.uint4])

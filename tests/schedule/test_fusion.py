@@ -123,8 +123,10 @@ def test_small_parameters_share_a_launch(device, rng):
     shapes = [(3,), (5, 7), (64,), (2, 3, 4), (100, 100), (33,), (129,), (8, 8)]
     starts, gradients = ([rng.standard_normal(shape, "float32") for shape in shapes] for _ in range(2))
     parameters = [gc.Parameter(start) for start in starts]
-    turned = [gc.tensor(gradient.T).T for gradient in gradients]
-    step = gc.compile((), device, updates=gc.optim.SGD(parameters, 0.5, momentum=0.5).updates(grads=turned))
+    transposed = [gc.tensor(gradient.T).T for gradient in gradients]
+    step = gc.compile(
+        (), device, updates=gc.optim.SGD(parameters, 0.5, momentum=0.5).updates(grads=transposed)
+    )
     assert step.stats.kernels <= 3
     step()
     step()
@@ -152,13 +154,13 @@ def test_work_on_weights_is_done_once_and_again_after_a_write(rng):
         )
 
 
-def test_quantised_weights_are_not_expanded_in_memory(rng):
-    quantised, scales = gc.tensor(rng.integers(-99, 99, (64, 32), "int8")), weight(32)
-    program = gc.compile(gc.input("x", ("n", 64)) @ (quantised * scales))
+def test_quantized_weights_are_not_expanded_in_memory(rng):
+    quantized, scales = gc.tensor(rng.integers(-99, 99, (64, 32), "int8")), weight(32)
+    program = gc.compile(gc.input("x", ("n", 64)) @ (quantized * scales))
     data = rng.standard_normal((3, 64), "float32")
-    assert gc.testing.nmse(data @ (quantised.numpy() * scales.numpy()), program(x=data)) < 1e-10
+    assert gc.testing.nmse(data @ (quantized.numpy() * scales.numpy()), program(x=data)) < 1e-10
     assert program.stats.kernels == 1
-    assert not quantised.storage.contents.derived
+    assert not quantized.storage.contents.derived
 
 
 def test_sums_over_merged_dynamic_dims_are_right(rng):

@@ -1,4 +1,4 @@
-"""Intel's matrix unit: a tile of 32 by 32 sums in four of its registers, and two each for the operands."""
+"""Intel's AMX: a tile of 32 by 32 sums in four of its registers, and two each for the operands."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def release(k: Builder) -> None:
 
 @cache
 def multiply_tile(instruction: str, a_row: int, c_row: int) -> Function:
-    """As `routines.multiply_tile`, in words. It always writes 32 rows, and the depth is a multiple of 16."""
+    """As `microkernels.multiply_tile`, in words. It always writes 32 rows, and K is a multiple of 16."""
     k = Builder(f"multiply_tile_{instruction}_{a_row}_{c_row}")
     a, b, c = (k.parameter(dtypes.uint32, pointer=True) for _ in range(3))
-    depth, add, _, fetch, fetch_step = (k.parameter(dtypes.int64) for _ in range(5))
+    k_size, add, _, prefetch, prefetch_stride = (k.parameter(dtypes.int64) for _ in range(5))
     register, width = [k.constant(number, dtypes.uint8) for number in range(8)], 2 * SIDE
     corners = [row * SIDE * c_row + column * SIDE for row in range(2) for column in range(2)]
 
@@ -44,14 +44,14 @@ def multiply_tile(instruction: str, a_row: int, c_row: int) -> Function:
             _run(k, "tilezero", register[number])
         with k.when(add.differs(0)):
             move("tileloadd64", number, c, corner, c_row)
-    with k.loop(0, depth, SIDE) as step:
+    with k.loop(0, k_size, SIDE) as k_step:
         for half in range(2):
-            move("tileloadd64", 4 + half, a, step + half * SIDE * a_row, a_row)
-            move("tileloadd64", 6 + half, b, step * width + half * SIDE, width)
+            move("tileloadd64", 4 + half, a, k_step + half * SIDE * a_row, a_row)
+            move("tileloadd64", 6 + half, b, k_step * width + half * SIDE, width)
         for number in range(4):
             _run(k, instruction, register[number], register[4 + number // 2], register[6 + number % 2])
-        with k.loop(0, fetch_step * (SIDE // 4), SIDE) as line:
-            k.statement("prefetch", b, fetch + step // 4 * fetch_step + line, level=2)
+        with k.loop(0, prefetch_stride * (SIDE // 4), SIDE) as line:
+            k.statement("prefetch", b, prefetch + k_step // 4 * prefetch_stride + line, level=2)
     for number, corner in enumerate(corners):
         move("tilestored64", number, c, corner, c_row)
     return k.function

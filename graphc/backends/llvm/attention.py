@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphc.backends.llvm import routines
-from graphc.backends.llvm.packing import Block, in_panels, pack, row_major
-from graphc.backends.llvm.template import Lowered, Span, Template, all_of, block_of, steps, sweep
+from graphc.backends.llvm import microkernels
+from graphc.backends.llvm.packing import PackBuffer, in_panels, pack, row_major
+from graphc.backends.llvm.template import Lowered, Span, Template, all_of, block_of, scalar_loop, vector_loop
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
@@ -20,15 +20,15 @@ from graphc.schedule.expressions import converted
 from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, extent, formula_of
 from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, round_up, substitute, variables
 
-# Keys that are absorbed at once. It fixes the order of the sums, so it must not depend on sizes or threads.
-_KEYS = 192
+# Keys in one step of the softmax. It fixes the order of the sums, so it must not depend on sizes or threads.
+_KEY_BLOCK = 192
 # Each task packs every key anew, so it should have many queries.
 _FEW_QUERIES, _MOST_QUERIES = 256, 2048
-_ROOM = 1 << 18  # numbers, for a task's queries and their totals
+_ROOM = 1 << 18  # numbers of scratch, for a task's queries and outputs
 _TASK_WORK = 200_000  # multiply-adds below which a task is not worth handing to another thread
 
 
-def _tables(kernel: Attention) -> list[Node]:
+def _masks(kernel: Attention) -> list[Node]:
     """The parts of the score, such as masks, that differ for each query and key: they are packed first."""
     scored: set[Node] = set()
     loaded: set[Node] = set()
@@ -43,7 +43,7 @@ def _tables(kernel: Attention) -> list[Node]:
 
 
 def _with_shared_heads_as_queries(kernel: Attention) -> tuple[Attention, int]:
-    """Query heads that share their keys take turns along the queries, so that one query fills more lanes.
+    """Interleave the heads that share their keys (GQA) with the queries, so that decoding fills more lanes.
 
     It also gives how many heads that is.
     """
@@ -57,12 +57,12 @@ def _with_shared_heads_as_queries(kernel: Attention) -> tuple[Attention, int]:
     return kernel.with_formulas(lambda formula: substitute(formula, apart), groups), head.extent
 
 
-class _Pair(NamedTuple):
+class _ScoreProduct(NamedTuple):
     """Scratch for one of the score's products."""
 
     depth: int
-    queries: Block
-    keys: Block
+    queries: PackBuffer
+    keys: PackBuffer
     products: Value  # of one panel of queries, key by key
 
 
@@ -72,33 +72,35 @@ class _Attention:
         self.kernel, self.heads = kernel, _ = _with_shared_heads_as_queries(kernel)
         self.dtype = dtype = kernel.q.dtype
         self.lanes, self.width = template.host.panel_width(dtype), int(extent(kernel.width))
-        self.each_query = self.width + sum(int(extent(axes)) for _, _, axes in kernel.pairs)
-        self.most_queries = most = min(round_up(_ROOM // self.each_query + 1, _FEW_QUERIES), _MOST_QUERIES)
+        self.numbers_per_query = self.width + sum(int(extent(axes)) for _, _, axes in kernel.pairs)
+        self.most_queries = most = min(
+            round_up(_ROOM // self.numbers_per_query + 1, _FEW_QUERIES), _MOST_QUERIES
+        )
         self.pairs = [
-            _Pair(
+            _ScoreProduct(
                 depth,
                 in_panels(template, dtype, depth, most),
-                row_major(template, dtype, _KEYS, depth),
-                template.scratch(dtype, (_KEYS + 1) * self.lanes),
+                row_major(template, dtype, _KEY_BLOCK, depth),
+                template.scratch(dtype, (_KEY_BLOCK + 1) * self.lanes),
             )
             for depth in (int(extent(axes)) for _, _, axes in kernel.pairs)
         ]
-        self.scores, self.values = self.pairs[0].products, in_panels(template, dtype, _KEYS, self.width)
-        self.totals = row_major(template, dtype, most, self.width)
+        self.scores, self.values = self.pairs[0].products, in_panels(template, dtype, _KEY_BLOCK, self.width)
+        self.output = row_major(template, dtype, most, self.width)
         self.factors = template.scratch(dtype, self.lanes)
-        self.tops, self.weights = (template.scratch(dtype, most) for _ in range(2))
+        self.row_maxima, self.row_sums = (template.scratch(dtype, most) for _ in range(2))
 
     def _filled(self, value: float) -> Value:
         return self.k.constant(value, self.dtype, self.lanes)
 
-    def _panel(self, block: Block, first: Value) -> Value:
-        return self.k.advance(block.data, first // self.lanes * block.panel_stride)
+    def _panel(self, buffer: PackBuffer, first: Value) -> Value:
+        return self.k.advance(buffer.data, first // self.lanes * buffer.panel_stride)
 
-    def _multiply(self, a_row: int, a_step: int, c_row: int) -> Function:
-        return routines.multiply(self.template.host, self.dtype, routines.Strides(a_row, a_step, c_row))
+    def _multiply(self, a_row: int, a_k: int, c_row: int) -> Function:
+        return microkernels.multiply(self.template.host, self.dtype, microkernels.Strides(a_row, a_k, c_row))
 
-    def _totals_of(self, query: Value) -> Value:
-        return self.k.advance(self.totals.data, query * self.totals.stride)
+    def _output_of(self, query: Value) -> Value:
+        return self.k.advance(self.output.data, query * self.output.stride)
 
     def _keys_seen(self, scope: Scope, queries: Span) -> tuple[Value, Value]:
         first, last = (at // self.heads for at in (queries.start, queries.start + queries.count - 1))
@@ -108,29 +110,29 @@ class _Attention:
         k = self.k
         k.store(self.factors, 0, factors)
         with k.loop(0, count) as query:
-            totals, factor = self._totals_of(first + query), k.load(self.factors, query)
+            output, factor = self._output_of(first + query), k.load(self.factors, query)
             with k.loop(0, self.width, self.lanes) as at:
-                k.store(totals, at, k.load(totals, at, self.lanes) * factor)
+                k.store(output, at, k.load(output, at, self.lanes) * factor)
 
     def _in_lanes(self, scope: Scope, queries: Span) -> Scope:
         mask = self.k.ramp(self.lanes, dtypes.int32) < self.k.convert(queries.count, dtypes.int32)
         return scope.along(self.kernel.query[0], queries.start, self.lanes, mask)
 
-    def _modify_scores(self, scope: Scope, queries: Span, keys: Span, top: Value) -> Value:
+    def _modify_scores(self, scope: Scope, queries: Span, keys: Span, row_max: Value) -> Value:
         """Turn the products into scores, and return the largest so far."""
         k, kernel, lanes = self.k, self.kernel, self.lanes
-        tables = {node: in_panels(self.template, self.dtype, _KEYS, lanes) for node in _tables(kernel)}
-        for node, table in tables.items():
-            pack(self.template, scope, converted(node, self.dtype), keys, queries, table)
+        masks = {node: in_panels(self.template, self.dtype, _KEY_BLOCK, lanes) for node in _masks(kernel)}
+        for node, packed in masks.items():
+            pack(self.template, scope, converted(node, self.dtype), keys, queries, packed)
         scope = self._in_lanes(scope, queries)
         scope.hoist([kernel.score])
-        largest = k.variable(top)
-        with steps(scope, keys) as (key_scope, key):
+        largest = k.variable(row_max)
+        with scalar_loop(scope, keys) as (key_scope, key):
             key_scope = key_scope.with_products(
                 [k.load(pair.products, key * lanes, lanes) for pair in self.pairs]
             )
-            for node, table in tables.items():
-                key_scope.known[node] = k.convert(k.load(table.data, key * lanes, lanes), node.dtype)
+            for node, packed in masks.items():
+                key_scope.known[node] = k.convert(k.load(packed.data, key * lanes, lanes), node.dtype)
             score = key_scope.spread(kernel.score)
             if kernel.causal:
                 query = keys.start + key - diagonal(scope, self._written, k.index(0))
@@ -146,11 +148,11 @@ class _Attention:
             largest.set(k.maximum(score, largest.get()))
         return largest.get()
 
-    def _softmax_step(self, first: Value, queries: Span, keys: Span, old_top: Value, top: Value) -> None:
-        """Turn the scores into weights, and shrink what earlier keys added."""
+    def _softmax_step(self, first: Value, queries: Span, keys: Span, old_max: Value, row_max: Value) -> None:
+        """Turn the scores into weights, and rescale what earlier keys added to the new row maximum."""
         k, lanes, scores = self.k, self.lanes, self.scores
-        shift, added = k.select(top.equals(-math.inf), 0, top), k.variable(self._filled(0))
-        # Two keys at once, since an exponential is one long chain. An odd count gets a weightless key.
+        shift, added = k.select(row_max.equals(-math.inf), 0, row_max), k.variable(self._filled(0))
+        # Two keys at once, to hide an exponential's latency. An odd count is padded with a score of -inf.
         k.store(scores, keys.count * lanes, self._filled(-math.inf))
         with k.loop(0, keys.count * lanes, 2 * lanes) as at:
             two = maths.softmax_weight(
@@ -159,9 +161,9 @@ class _Attention:
             k.store(scores, at, two)
             for start in (0, lanes):
                 added.set(added.get() + k.shuffle(two, two, range(start, start + lanes)))
-        rescale = maths.softmax_weight(k, old_top - shift)
-        k.store(self.tops, first, top)
-        k.store(self.weights, first, k.fma(k.load(self.weights, first, lanes), rescale, added.get()))
+        rescale = maths.softmax_weight(k, old_max - shift)
+        k.store(self.row_maxima, first, row_max)
+        k.store(self.row_sums, first, k.fma(k.load(self.row_sums, first, lanes), rescale, added.get()))
         with k.when((keys.start > 0) & k.any(rescale.differs(1))):
             self._rescale(first, queries.count, rescale)
 
@@ -172,37 +174,37 @@ class _Attention:
             rows = k.advance(pair.keys.data, skipped * pair.keys.stride)
             multiply = self._multiply(pair.keys.stride, 1, self.lanes)
             k.call(multiply, rows, self._panel(pair.queries, first), pair.products, pair.depth, 0, keys.count)
-        old_top = k.load(self.tops, first, self.lanes)
-        top = self._modify_scores(scope, queries, keys, old_top)
+        old_max = k.load(self.row_maxima, first, self.lanes)
+        row_max = self._modify_scores(scope, queries, keys, old_max)
         if not self.kernel.is_gradient:
-            self._softmax_step(first, queries, keys, old_top, top)
-        multiply = self._multiply(1, self.lanes, self.totals.stride)
+            self._softmax_step(first, queries, keys, old_max, row_max)
+        multiply = self._multiply(1, self.lanes, self.output.stride)
         with k.loop(0, self.width, self.lanes) as column:
             values = k.advance(self._panel(self.values, column), skipped * self.lanes)
-            totals = k.advance(self._totals_of(first), column)
-            k.call(multiply, self.scores, values, totals, keys.count, 1, queries.count)
+            output = k.advance(self._output_of(first), column)
+            k.call(multiply, self.scores, values, output, keys.count, 1, queries.count)
 
     def _normalise(self, scope: Scope, first: Value, queries: Span) -> None:
         k, kernel = self.k, self.kernel
-        top, weight = (k.load(rows, first, self.lanes) for rows in (self.tops, self.weights))
-        is_empty = weight.equals(0) if kernel.zero_if_masked else scope.size(extent(kernel.key)).equals(0)
-        normaliser = 1 / k.select(is_empty, 1, weight)
+        row_max, row_sum = (k.load(rows, first, self.lanes) for rows in (self.row_maxima, self.row_sums))
+        is_empty = row_sum.equals(0) if kernel.zero_if_masked else scope.size(extent(kernel.key)).equals(0)
+        normaliser = 1 / k.select(is_empty, 1, row_sum)
         k.store(self.factors, 0, normaliser)
-        statistics = {"row_max": k.select(top.equals(-math.inf), 0, top), "normaliser": normaliser}
+        statistics = {"row_max": k.select(row_max.equals(-math.inf), 0, row_max), "normaliser": normaliser}
         self._in_lanes(scope, queries).with_result(**statistics).store(kernel.row_stores)
 
     def _finish(self, scope: Scope, first: Value, queries: Span) -> None:
         k, stores = self.k, self.kernel.element_stores
         if not self.kernel.is_gradient:
             self._normalise(scope, first, queries)
-        with steps(scope, queries) as (row, query):
+        with scalar_loop(scope, queries) as (row, query):
 
             def finish(lanes: Scope, at: Value) -> None:
-                total = k.load(self._totals_of(first + query), at, self.lanes)
+                total = k.load(self._output_of(first + query), at, self.lanes)
                 result = total if self.kernel.is_gradient else total * k.load(self.factors, query)
                 lanes.with_result(result).store(stores)
 
-            sweep(
+            vector_loop(
                 row, all_of(scope, self.kernel.width), self.lanes, finish, [store.value for store in stores]
             )
 
@@ -215,13 +217,13 @@ class _Attention:
         for (q, _, depth), pair in zip(kernel.pairs, self.pairs):
             pack(template, scope, q, all_of(scope, depth), queries, pair.queries)
         with k.loop(0, queries.count, self.lanes) as first:
-            k.store(self.tops, first, self._filled(-math.inf))
-            k.store(self.weights, first, self._filled(0))
-        with k.loop(0, queries.count * self.totals.stride, self.lanes) as at:
-            k.store(self.totals.data, at, self._filled(0))
+            k.store(self.row_maxima, first, self._filled(-math.inf))
+            k.store(self.row_sums, first, self._filled(0))
+        with k.loop(0, queries.count * self.output.stride, self.lanes) as at:
+            k.store(self.output.data, at, self._filled(0))
         start, stop = self._keys_seen(scope, queries)
-        with k.loop(start // _KEYS * _KEYS, stop, _KEYS) as first_key:
-            keys = Span(kernel.key, first_key, k.minimum(_KEYS, stop - first_key))
+        with k.loop(start // _KEY_BLOCK * _KEY_BLOCK, stop, _KEY_BLOCK) as first_key:
+            keys = Span(kernel.key, first_key, k.minimum(_KEY_BLOCK, stop - first_key))
             for (_, key_side, depth), pair in zip(kernel.pairs, self.pairs):
                 pack(template, scope, key_side, keys, all_of(scope, depth), pair.keys)
             pack(template, scope, kernel.v, keys, all_of(scope, kernel.width), self.values)
@@ -273,5 +275,5 @@ def lower(template: Template, kernel: Attention) -> Lowered:
     attention.run(scope, block_of(scope, kernel.query, query_count, number, block_queries))
     extents = extent(kernel.batch), extent(kernel.query), extent(kernel.key)
     return template.finish(
-        QueryBlocks(extents, attention.lanes, attention.most_queries, attention.each_query)
+        QueryBlocks(extents, attention.lanes, attention.most_queries, attention.numbers_per_query)
     )

@@ -10,9 +10,10 @@ from typing import Any
 from graphc.backends import open_device
 from graphc.backends.interface import Device
 from graphc.backends.llvm import attention, jit, loops, product
-from graphc.backends.llvm.executable import Executable, Native
+from graphc.backends.llvm.executable import Executable
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.layouts import PanelLayouts
+from graphc.backends.llvm.table import CompiledKernel
 from graphc.backends.llvm.template import Lowered, Template
 from graphc.schedule.kernels import Attention, Kernel, Loops, Product, Serial, Sort
 from graphc.schedule.plan import Plan
@@ -33,9 +34,9 @@ def lower(kernel: Kernel, host: Host) -> Lowered:
 
 
 @lru_cache(maxsize=256)
-def _native(kernel: Kernel, host: Host) -> Native:
+def _compile(kernel: Kernel, host: Host) -> CompiledKernel:
     lowered = lower(kernel, host)
-    return Native(jit.load(lowered.function), lowered.scratch_bytes, lowered.partition)
+    return CompiledKernel(jit.load(lowered.function), lowered.scratch_bytes, lowered.partition)
 
 
 class CpuDevice(Device):
@@ -58,8 +59,8 @@ class CpuDevice(Device):
         return open_device, (self.name,)
 
     def build(self, plan: Plan) -> Executable:
-        natives = {
-            kernel: _native(kernel, self._host)
+        kernels = {
+            kernel: _compile(kernel, self._host)
             for kernel in dict.fromkeys(launch.kernel for launch in plan.launches)
         }
-        return Executable(plan, [natives[launch.kernel] for launch in plan.launches])
+        return Executable(plan, [kernels[launch.kernel] for launch in plan.launches])

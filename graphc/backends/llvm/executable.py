@@ -13,11 +13,11 @@ import numpy as np
 from graphc.backends import checked
 from graphc.backends.interface import Outcome, Pause, SizedRun, Timing
 from graphc.backends.llvm.abi import ARENA, END_LAUNCH, FIRST_CHECK, KERNEL, NEXT_LAUNCH
-from graphc.backends.llvm.blocks import BLOCKS, SMALL_RESULT, Block, lasting_result, small_result
+from graphc.backends.llvm.allocator import ALLOCATOR, SMALL_RESULT, Allocation, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import the_pool
 from graphc.backends.llvm.stealing import MOST_THREADS
-from graphc.backends.llvm.table import Layout, Native
+from graphc.backends.llvm.table import CompiledKernel, TableLayout
 from graphc.backends.syncs import SYNCS
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import NO_FAULT
@@ -27,8 +27,6 @@ from graphc.symbolic import Evaluator
 from graphc.system.addresses import address_of
 from graphc.system.quotas import usable_cores
 from graphc.tensors.storage import HOST
-
-__all__ = ["Executable", "Native"]
 
 _Kernel = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
@@ -40,28 +38,28 @@ def _integers(values: Sequence[int]) -> Any:
 
 
 class Executable:
-    def __init__(self, plan: Plan, natives: Sequence[Native]) -> None:
-        self.plan, self.natives, self.pool = plan, natives, the_pool()
-        self.compiled = any([native.library.claim() for native in natives])
-        self.layout, table = Layout(plan, natives, self.pool.state), plan.table
+    def __init__(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> None:
+        self.plan, self.kernels, self.pool = plan, kernels, the_pool()
+        self.compiled = any([kernel.library.claim() for kernel in kernels])
+        self.layout, table = TableLayout(plan, kernels, self.pool.state), plan.table
         self.outputs, self.checks = len(table.outputs), slice(FIRST_CHECK, self.layout.first_result)
         self.updates = [(buffer.home is Home.RESULT, buffer.number) for buffer in table.updates]
         self.results = [(result.shape, result.dtype, result.nbytes) for result in table.results]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Executable, (self.plan, self.natives)
+        return Executable, (self.plan, self.kernels)
 
     def hold(self, buffers: Sequence[Array | None]) -> tuple[Any, Sequence[Array | None]]:
         """A run's `bases`, and what they point into."""
         bases = [0] * self.layout.first_argument
-        bases[END_LAUNCH], bases[self.checks] = len(self.natives), [NO_FAULT] * len(self.plan.graph.checks)
+        bases[END_LAUNCH], bases[self.checks] = len(self.kernels), [NO_FAULT] * len(self.plan.graph.checks)
         return _integers(bases + [0 if buffer is None else address_of(buffer) for buffer in buffers]), buffers
 
     def at(self, sizes: Evaluator, threads: int | None) -> SizedTable:
         return SizedTable(self, sizes, min(threads or usable_cores(), MOST_THREADS))
 
     def source(self, launch: int) -> str:
-        return self.natives[launch].library.text
+        return self.kernels[launch].library.text
 
 
 class SizedTable(SizedRun):
@@ -80,18 +78,20 @@ class SizedTable(SizedRun):
     def workspace_bytes(self) -> int:
         return self._arena_bytes - sum(map(self._sizes, self._executable.plan.table.slots))
 
-    def _allocate(self) -> tuple[Block, list[Array]]:
-        if not self._large_results and (arena := BLOCKS.arena(self._arena_bytes)):
+    def _allocate(self) -> tuple[Allocation, list[Array]]:
+        if not self._large_results and (arena := ALLOCATOR.arena(self._arena_bytes)):
             results = []
             for shape, dtype, size in self._results:  # quicker than a comprehension, for so few
                 results.append(small_result(shape, dtype, size))
             return arena, results
-        arena, *blocks = BLOCKS.for_run(self._arena_bytes, self._large_results, f"the run{self._sizes.place}")
-        blocks.reverse()
+        arena, *large = ALLOCATOR.for_run(
+            self._arena_bytes, self._large_results, f"the run{self._sizes.place}"
+        )
+        large.reverse()
         return arena, [
             small_result(shape, dtype, size)
             if size < SMALL_RESULT
-            else BLOCKS.lend(blocks.pop(), shape, dtype, size)
+            else ALLOCATOR.lend(large.pop(), shape, dtype, size)
             for shape, dtype, size in self._results
         ]
 
@@ -104,7 +104,7 @@ class SizedTable(SizedRun):
         pause: Pause | None = None,
     ) -> Outcome:
         executable, (template, kept) = self._executable, held
-        SYNCS.count += 1  # for the worker threads
+        SYNCS.count += 1  # the wait for the worker threads
         if checked.enabled and timings is None:
             return checked.run(executable.plan, self._sizes, HOST, kept, fed, fetch, self._trial, pause)
         arena, results = self._allocate()
@@ -125,7 +125,7 @@ class SizedTable(SizedRun):
         if checked.enabled:
             return self.run(held, {}, fetch=False).outputs
         results = list(starmap(lasting_result, self._results))
-        (arena,) = BLOCKS.for_run(self._arena_bytes, [], "preparing a weight")
+        (arena,) = ALLOCATOR.for_run(self._arena_bytes, [], "preparing a weight")
         self._walk(held[0], {}, results, arena, None, None)
         return results
 
@@ -134,7 +134,7 @@ class SizedTable(SizedRun):
         template: Any,
         fed: Mapping[int, Array],
         results: Sequence[Array],
-        arena: Block,
+        arena: Allocation,
         timings: list[Timing] | None,
         pause: Pause | None,
     ) -> Any:
@@ -149,7 +149,7 @@ class SizedTable(SizedRun):
         bases[ARENA] = arena.address
         try:
             if timings is not None:
-                timings += [self._time(launch, bases) for launch in range(len(executable.natives))]
+                timings += [self._time(launch, bases) for launch in range(len(executable.kernels))]
             else:
                 if self._threads > 1:
                     pool.wake(self._threads)
@@ -159,7 +159,7 @@ class SizedTable(SizedRun):
                         pause()
                     pool.wake(self._threads)
         finally:
-            BLOCKS.idle_arenas.append(arena)
+            ALLOCATOR.idle_arenas.append(arena)
         return bases
 
     def _time(self, launch: int, bases: Any) -> Timing:
@@ -170,18 +170,18 @@ class SizedTable(SizedRun):
         return Timing(launch, time.perf_counter() - start)
 
     def _trial(self, number: int, contents: Mapping[Buffer, Array], trial: int) -> dict[Buffer, Array]:
-        launch, native = self._executable.plan.launches[number], self._executable.natives[number]
+        launch, kernel = self._executable.plan.launches[number], self._executable.kernels[number]
         dims = self._sizes.shape(launch.sizes)
-        tasks, *chosen = native.partition.at(launch.kernel.sizes_at(dims), self._threads_asked)
-        scratch = Guarded("its scratch", native.scratch_bytes, trial == 0)
+        tasks, *chosen = kernel.partition.at(launch.kernel.sizes_at(dims), self._threads_asked)
+        scratch = Guarded("its scratch", kernel.scratch_bytes, trial == 0)
         copies = {}
         for buffer, data in contents.items():
             copies[buffer] = Guarded(checked.name_of(buffer, contents), data.size, trial == 0)
             copies[buffer].bytes[:] = data
         places = [number for buffer in launch.buffers for number in (0, copies[buffer].address)]
         arguments, bases = _integers([*places, *dims, *chosen]), _integers([0])
-        kernel = _Kernel(native.library.address(KERNEL))
+        call = _Kernel(kernel.library.address(KERNEL))
         with watching([scratch, *copies.values()]):
             for task in range(tasks):
-                kernel(arguments, bases, task, scratch.address, task - 1)
+                call(arguments, bases, task, scratch.address, task - 1)
         return {buffer: copy.bytes.copy() for buffer, copy in copies.items()}

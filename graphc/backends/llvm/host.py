@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
-from graphc.backends.llvm.layouts.dots import Dots
+from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
 from graphc.system import processor
 
@@ -24,7 +24,7 @@ class Host:
     tile_rows: int
     tile_vectors: int
     native_half: bool
-    dots: tuple[Dots, ...]
+    dots: tuple[DotProduct, ...]
 
     @property
     def is_x86(self) -> bool:
@@ -52,23 +52,23 @@ _BYTES, _SHORTS, _HALVES = (uint8, int8), (int16, int16), (bfloat16, bfloat16)
 # By the width of a vector: the feature that gives each instruction, the best first.
 _X86_DOTS = {
     64: [
-        ("amx-int8", Dots(*_BYTES, "tdpbusd", amx.SIDE)),
-        ("amx-bf16", Dots(*_HALVES, "tdpbf16ps", amx.SIDE)),
-        ("avx512vnni", Dots(*_BYTES, "x86.avx512.vpdpbusd.512")),
-        ("avx512vnni", Dots(*_SHORTS, "x86.avx512.vpdpwssd.512")),
-        ("avx512bw", Dots(*_SHORTS, "x86.avx512.pmaddw.d.512")),
-        ("avx512bf16", Dots(*_HALVES, "x86.avx512bf16.dpbf16ps.512")),
+        ("amx-int8", DotProduct(*_BYTES, "tdpbusd", amx.SIDE)),
+        ("amx-bf16", DotProduct(*_HALVES, "tdpbf16ps", amx.SIDE)),
+        ("avx512vnni", DotProduct(*_BYTES, "x86.avx512.vpdpbusd.512")),
+        ("avx512vnni", DotProduct(*_SHORTS, "x86.avx512.vpdpwssd.512")),
+        ("avx512bw", DotProduct(*_SHORTS, "x86.avx512.pmaddw.d.512")),
+        ("avx512bf16", DotProduct(*_HALVES, "x86.avx512bf16.dpbf16ps.512")),
     ],
     32: [
-        ("avxvnni", Dots(*_BYTES, "x86.avx512.vpdpbusd.256")),
-        ("avxvnni", Dots(*_SHORTS, "x86.avx512.vpdpwssd.256")),
-        ("avx2", Dots(*_SHORTS, "x86.avx2.pmadd.wd")),
+        ("avxvnni", DotProduct(*_BYTES, "x86.avx512.vpdpbusd.256")),
+        ("avxvnni", DotProduct(*_SHORTS, "x86.avx512.vpdpwssd.256")),
+        ("avx2", DotProduct(*_SHORTS, "x86.avx2.pmadd.wd")),
     ],
     16: [],
 }
 _ARM_DOTS = [
-    ("dotprod", Dots(int8, int8, "aarch64.neon.sdot.v4i32.v16i8")),
-    ("bf16", Dots(*_HALVES, "aarch64.neon.bfdot.v4f32.v8bf16")),
+    ("dotprod", DotProduct(int8, int8, "aarch64.neon.sdot.v4i32.v16i8")),
+    ("bf16", DotProduct(*_HALVES, "aarch64.neon.bfdot.v4f32.v8bf16")),
 ]
 
 

@@ -95,7 +95,7 @@ def parse(text: str, host: Host) -> Any:
 @enters_llvm
 def load_text(text: str, exports: Sequence[str], imports: Mapping[str, Library] | None = None) -> Library:
     key = disk_cache.key_for(llvmlite.__version__, str(llvm.llvm_version_info), repr(this_host()), text)
-    # The same text may call routines of the same names with other bodies.
+    # The same text may call microkernels of the same names with other bodies.
     identity = disk_cache.key_for(key, *(str(id(library)) for library in (imports or {}).values()))
     library = _loaded.get(identity)
     if library is None:
@@ -104,8 +104,8 @@ def load_text(text: str, exports: Sequence[str], imports: Mapping[str, Library] 
 
 
 @cache
-def _load_routine(routine: Function) -> Library:
-    return load(routine)
+def _load_microkernel(microkernel: Function) -> Library:
+    return load(microkernel)
 
 
 def load(function: Function) -> Library:
@@ -113,5 +113,5 @@ def load(function: Function) -> Library:
     return load_text(
         printer.text,
         [function.name],
-        {name: _load_routine(callee) for name, callee in printer.callees.items()},
+        {name: _load_microkernel(callee) for name, callee in printer.callees.items()},
     )

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.backends.llvm import stencils, transposes
-from graphc.backends.llvm.dealing import SHORT_RUN, in_equal_parts, own_part, own_rows
-from graphc.backends.llvm.rows import reduce_rows
+from graphc.backends.llvm.partitions import SHORT_RUN, in_equal_parts, own_part, own_rows
+from graphc.backends.llvm.row_reductions import reduce_rows
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
     Template,
     contiguity,
-    fetch_ahead,
     is_whole_vectors,
     lanes_for,
-    steps,
-    sweep,
+    prefetch_ahead,
+    scalar_loop,
+    vector_loop,
 )
 from graphc.codegen import serial
 from graphc.codegen.conversions import in_memory
@@ -45,7 +45,7 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
             for fold, total in zip(folds, totals):
                 total.add(scope.spread(fold.inputs[0]))
             if rolled == len(axes):
-                fetch_ahead(scope, folds, axes[-1])
+                prefetch_ahead(scope, folds, axes[-1])
     return totals
 
 
@@ -65,7 +65,7 @@ def _in_pairs(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
     pairs = (*leading, axis("pair", ceil_div(across.extent, 2)))
     own = own_part(template, pairs)
-    with steps(scope, own) as (outside, _):
+    with scalar_loop(scope, own) as (outside, _):
         first, width = 2 * outside.bound[pairs[-1]], scope.size(across.extent)
         whole = scope.size(last.extent // lanes * lanes)
         paired = whole if across.extent % 2 == 0 else k.select(first + 1 < width, whole, 0)
@@ -74,7 +74,7 @@ def _in_pairs(template: Template, kernel: Loops, lanes: int) -> Lowered:
         if across.extent % 2 != 0 or not is_whole_vectors(last, lanes):
             rest = Span((last,), paired, scope.size(last.extent) - paired)
             with k.loop(first, k.minimum(first + 2, width)) as alone:
-                sweep(outside.at({across: alone}), rest, lanes, lambda row, _: _reduce_row(row, kernel))
+                vector_loop(outside.at({across: alone}), rest, lanes, lambda row, _: _reduce_row(row, kernel))
     return template.finish(in_equal_parts(kernel, extent(pairs)))
 
 
@@ -82,33 +82,33 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
     """A few rows at a time, with the totals in scratch, so that memory is read in long runs."""
     k, scope = template.k, template.scope
     own, partition = own_rows(template, kernel, template.host.lanes, tasks_per_thread=1)
-    depth = scope.size(extent(kernel.inner))
+    length = scope.size(extent(kernel.inner))
     kinds = [Accumulator.dtype_for(fold, dtypes.float64) for fold in folds]
     kept = [template.scratch(in_memory(dtype), _COLUMNS_AT_ONCE + lanes) for dtype in kinds]
     with (
         k.loop(0, own.count, _COLUMNS_AT_ONCE) as done,
-        k.loop(0, k.maximum(depth, 1), _ROWS_AT_ONCE) as first,
+        k.loop(0, k.maximum(length, 1), _ROWS_AT_ONCE) as first,
     ):
         columns = Span(own.axes, own.start + done, k.minimum(_COLUMNS_AT_ONCE, own.count - done))
-        rows = Span(kernel.inner, first, k.minimum(_ROWS_AT_ONCE, depth - first))
+        rows = Span(kernel.inner, first, k.minimum(_ROWS_AT_ONCE, length - first))
 
-        def absorb(column: Scope, at: Value) -> None:
+        def accumulate(column: Scope, at: Value) -> None:
             totals = [Accumulator(k, fold, column.lanes, dtypes.float64) for fold in folds]
             with k.when(first > 0):
                 for total, memory, dtype in zip(totals, kept, kinds):
                     total.running.set(k.convert(k.load(memory, at, column.lanes), dtype))
             column.hoist(folds)
-            with steps(column, rows) as (row, _):
+            with scalar_loop(column, rows) as (row, _):
                 for fold, total in zip(folds, totals):
                     total.add(row.spread(fold.inputs[0]))
             for total, memory in zip(totals, kept):
                 k.store(memory, at, k.convert(total.running.get(), memory.dtype), column.mask)
-            with k.when(first + _ROWS_AT_ONCE >= depth):
+            with k.when(first + _ROWS_AT_ONCE >= length):
                 last = column.at()
                 last.known.update((fold, total.result()) for fold, total in zip(folds, totals))
                 last.store(kernel.stores)
 
-        sweep(scope, columns, lanes, absorb)
+        vector_loop(scope, columns, lanes, accumulate)
     return template.finish(partition)
 
 
@@ -128,7 +128,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         return _in_pairs(template, kernel, most)
     rows, partition = own_rows(template, kernel, most)
     needs = [store.value for store in kernel.stores]
-    sweep(template.scope, rows, lanes_for(outer, most), lambda row, _: _reduce_row(row, kernel), needs)
+    vector_loop(template.scope, rows, lanes_for(outer, most), lambda row, _: _reduce_row(row, kernel), needs)
     return template.finish(partition)
 
 
@@ -139,7 +139,7 @@ def lower_serial(template: Template, kernel: Serial) -> Lowered:
         else 1
     )
     rows, partition = own_rows(template, kernel, lanes)
-    sweep(template.scope, rows, lanes, lambda row, _: serial.run_in_order(row, kernel, dtypes.float64))
+    vector_loop(template.scope, rows, lanes, lambda row, _: serial.run_in_order(row, kernel, dtypes.float64))
     return template.finish(partition)
 
 

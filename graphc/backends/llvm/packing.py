@@ -1,21 +1,21 @@
-"""Working a block of an operand out into scratch, in the order that the multiply routine reads.
+"""Packing: computing a block of an operand into scratch, in the order that a microkernel reads.
 
-Views, padding, casts and a convolution's windows all happen here, so the routine sees plain dense tiles.
+Views, padding, casts and im2col all happen here, so the microkernel sees plain dense tiles.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphc.backends.llvm import routines
+from graphc.backends.llvm import microkernels
 from graphc.backends.llvm.template import (
     Span,
     Template,
     contiguity,
-    fetch_ahead,
     is_whole_vectors,
-    steps,
-    sweep,
+    prefetch_ahead,
+    scalar_loop,
+    vector_loop,
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -27,7 +27,7 @@ from graphc.symbolic import nominal, round_up
 _SMALL_EXPRESSION = 4  # nodes, of which a square has a copy for each row
 
 
-class Block(NamedTuple):
+class PackBuffer(NamedTuple):
     """Scratch for up to `majors` rows, `stride` apart, whose panels are `panel_stride` apart."""
 
     data: Value
@@ -36,93 +36,93 @@ class Block(NamedTuple):
     panel_stride: int
 
 
-def row_major(template: Template, dtype: DType, majors: int, minors: int) -> Block:
+def row_major(template: Template, dtype: DType, majors: int, minors: int) -> PackBuffer:
     # Rows are an odd number of panels apart, so that they spread over the cache's sets. The spare panel also
     # takes what a last, partial vector writes beyond its row.
     width = template.host.panel_width(dtype)
     stride = (round_up(minors, width) // width + 1 | 1) * width
-    return Block(template.scratch(dtype, round_up(majors, width) * stride), majors, stride, width)
+    return PackBuffer(template.scratch(dtype, round_up(majors, width) * stride), majors, stride, width)
 
 
-def in_panels(template: Template, dtype: DType, majors: int, minors: int) -> Block:
+def in_panels(template: Template, dtype: DType, majors: int, minors: int) -> PackBuffer:
     width = template.host.panel_width(dtype)
     panel_stride = (
         round_up(majors, width) + 1
     ) * width  # one more row, so that panels start in different sets
-    return Block(
+    return PackBuffer(
         template.scratch(dtype, round_up(minors, width) // width * panel_stride), majors, width, panel_stride
     )
 
 
-def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block) -> None:
-    """Fill `block` with `value`, running along whichever side is contiguous where it comes from."""
+def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer) -> None:
+    """Fill `buffer` with `value`, running along whichever side is contiguous where it comes from."""
     width = template.host.panel_width(value.dtype)
     merit = [
         (contiguity([value], span.axes[-1]), min(nominal(span.axes[-1].extent), width))
         for span in (major, minor)
     ]
     straddles_panels = (
-        block.panel_stride != width and len(minor.axes) > 1 and not is_whole_vectors(minor.axes[-1], width)
+        buffer.panel_stride != width and len(minor.axes) > 1 and not is_whole_vectors(minor.axes[-1], width)
     )
     if not straddles_panels and merit[0] <= merit[1]:
-        _pack_along(template, scope, value, major, minor, block)
+        _pack_along(template, scope, value, major, minor, buffer)
     elif len(major.axes) == 1 and merit[0][0] > 0 and len(walk([value])) <= _SMALL_EXPRESSION:
-        _pack_turning(template, scope, value, major, minor, block)
+        _pack_transposing(template, scope, value, major, minor, buffer)
     else:
-        _pack_across(template, scope, value, major, minor, block)
+        _pack_then_transpose(template, scope, value, major, minor, buffer)
 
 
 def _pack_along(
-    template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block
+    template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer
 ) -> None:
     k, width = template.k, template.host.panel_width(value.dtype)
-    with steps(scope, major) as (row_scope, row):
+    with scalar_loop(scope, major) as (row_scope, row):
 
         def store(lanes: Scope, at: Value) -> None:
-            offset = at if block.panel_stride == width else at // width * block.panel_stride
-            k.store(k.advance(block.data, row * block.stride), offset, lanes.spread(value))
-            fetch_ahead(lanes, [value], major.axes[-1])
+            offset = at if buffer.panel_stride == width else at // width * buffer.panel_stride
+            k.store(k.advance(buffer.data, row * buffer.stride), offset, lanes.spread(value))
+            prefetch_ahead(lanes, [value], major.axes[-1])
 
-        sweep(row_scope, minor, width, store, [value])
+        vector_loop(row_scope, minor, width, store, [value])
 
 
-def _pack_turning(
-    template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block
+def _pack_transposing(
+    template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer
 ) -> None:
-    """Square by square, turned in registers."""
-    k, width = template.k, template.host.panel_width(block.data.dtype)
-    side = routines.transpose_block(template.host, value.dtype)
+    """Square by square, transposed in registers."""
+    k, width = template.k, template.host.panel_width(buffer.data.dtype)
+    side = microkernels.transpose_block(template.host, value.dtype)
     with k.loop(0, minor.count, side) as first:
         rows = [
             scope.at_offset(minor.axes, minor.start + k.minimum(first + at, minor.count - 1))
             for at in range(side)
         ]
-        target = k.advance(block.data, first // width * block.panel_stride + first % width)
+        target = k.advance(buffer.data, first // width * buffer.panel_stride + first % width)
 
-        def turn(lanes: Scope, at: Value) -> None:
+        def transpose(lanes: Scope, at: Value) -> None:
             start = lanes.bound[major.axes[0]]
             square = [row.along(major.axes[0], start, side, lanes.mask).spread(value) for row in rows]
-            for row, vector in enumerate(routines.transposed(k, square)):
-                k.store(k.advance(target, at * block.stride), row * block.stride, vector)
+            for row, vector in enumerate(microkernels.transposed(k, square)):
+                k.store(k.advance(target, at * buffer.stride), row * buffer.stride, vector)
 
-        sweep(scope, major, side, turn)
+        vector_loop(scope, major, side, transpose)
 
 
-def _pack_across(
-    template: Template, scope: Scope, value: Node, major: Span, minor: Span, block: Block
+def _pack_then_transpose(
+    template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer
 ) -> None:
     k, width = template.k, template.host.panel_width(value.dtype)
-    turned = row_major(template, value.dtype, width, block.majors)
+    staging = row_major(template, value.dtype, width, buffer.majors)
     with k.loop(0, minor.count, width) as first:
         strip = Span(minor.axes, minor.start + first, k.minimum(width, minor.count - first))
-        _pack_along(template, scope, value, strip, major, turned)
-        target = k.advance(block.data, first // width * block.panel_stride)
+        _pack_along(template, scope, value, strip, major, staging)
+        target = k.advance(buffer.data, first // width * buffer.panel_stride)
         k.call(
-            routines.transpose(template.host, value.dtype),
-            turned.data,
-            turned.stride,
+            microkernels.transpose(template.host, value.dtype),
+            staging.data,
+            staging.stride,
             target,
-            block.stride,
+            buffer.stride,
             width,
             major.count,
         )

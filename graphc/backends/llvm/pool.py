@@ -34,31 +34,34 @@ class Pool:
     def _reset(self) -> None:
         """A forked child has none of the parent's threads, nor its run in progress."""
         ctypes.memset(self.state, 0, STATE_BYTES)
-        self._alarms: list[threading.Lock] = []
+        self._wakeups: list[threading.Lock] = []
         self._lock = threading.Lock()
 
-    def _live(self, alarm: threading.Lock, number: int) -> None:
-        while alarm.acquire():
+    def _worker_loop(self, wakeup: threading.Lock, number: int) -> None:
+        while wakeup.acquire():
             self._work(self.state, number)
 
     @uninterrupted
-    def _hire(self, workers: int) -> None:
+    def _start_workers(self, workers: int) -> None:
         with self._lock:
-            while len(self._alarms) < workers:
-                self._alarms.append(threading.Lock())
-                number = len(self._alarms)
+            while len(self._wakeups) < workers:
+                self._wakeups.append(threading.Lock())
+                number = len(self._wakeups)
                 threading.Thread(
-                    target=self._live, args=(self._alarms[-1], number), name=f"graphc-{number}", daemon=True
+                    target=self._worker_loop,
+                    args=(self._wakeups[-1], number),
+                    name=f"graphc-{number}",
+                    daemon=True,
                 ).start()
 
     def wake(self, threads: int) -> None:
         """Have `threads - 1` workers look for tasks. One that is about to sleep goes round once more."""
-        if len(self._alarms) < threads - 1:
-            self._hire(threads - 1)
-        for alarm in self._alarms[: threads - 1]:
-            if alarm.locked():
+        if len(self._wakeups) < threads - 1:
+            self._start_workers(threads - 1)
+        for wakeup in self._wakeups[: threads - 1]:
+            if wakeup.locked():
                 with suppress(RuntimeError):  # another run got there first
-                    alarm.release()
+                    wakeup.release()
 
 
 @enters_llvm

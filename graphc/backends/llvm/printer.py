@@ -281,7 +281,7 @@ class Printer:
 
     def _library(self, result: Value, *operands: Value, name: str) -> str:
         element, vector = _element(result.dtype), "poison"
-        name += "f" * (result.dtype == dtypes.float32)
+        name += "f" if result.dtype == dtypes.float32 else ""
         if result.lanes == 1:
             return self._call(element, name, *map(self._typed, operands))
         for lane in range(result.lanes):
@@ -323,7 +323,8 @@ class Printer:
         `verbs` are for neighbouring elements and for a vector of offsets.
         """
         scattered = offset.lanes > 1
-        name = f"llvm.masked.{verbs[scattered]}.{_suffix(data)}.{f'v{data.lanes}' * scattered}p0"
+        verb, pointers = (verbs[1], f"v{data.lanes}p0") if scattered else (verbs[0], "p0")
+        name = f"llvm.masked.{verb}.{_suffix(data)}.{pointers}"
         address = f"{_vector('ptr', offset.lanes)} {self._emit(self._advance(None, pointer, offset))}"
         lanes = f"<{data.lanes} x i1> splat (i1 true)" if mask is None else self._typed(mask)
         return name, [address, f"i32 {data.dtype.itemsize}", lanes]

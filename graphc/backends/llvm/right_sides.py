@@ -1,4 +1,4 @@
-"""The kinds of right side that a product can have, and how each is multiplied with a tile of rows."""
+"""How a product reads its right side, and which microkernel multiplies a tile of rows by it."""
 
 from __future__ import annotations
 
@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from graphc.backends.llvm import amx, codes, routines
+from graphc.backends.llvm import amx, microkernels, quantized_microkernels
 from graphc.backends.llvm.blocking import STRIP
-from graphc.backends.llvm.layouts.dots import Dots
-from graphc.backends.llvm.layouts.panels import DEPTH, STREAMS, streams_for
-from graphc.backends.llvm.layouts.quantized import Codes
+from graphc.backends.llvm.layouts.dots import DotProduct
+from graphc.backends.llvm.layouts.panels import BLOCK_K, STREAMS, streams_for
+from graphc.backends.llvm.layouts.quantized import QuantizedLayout
 from graphc.backends.llvm.left_sides import LeftSide
-from graphc.backends.llvm.packing import Block, in_panels, pack
-from graphc.backends.llvm.template import Span, contiguity, steps, sweep
+from graphc.backends.llvm.packing import PackBuffer, in_panels, pack
+from graphc.backends.llvm.template import Span, contiguity, scalar_loop, vector_loop
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import extent
 
-_LONE_STRIP, _LONE_STEPS = 2048, 8
+_GEMV_STRIP, _GEMV_K = 2048, 8
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
 Multiply = Callable[[Value, Value, Value], None]
@@ -28,33 +28,33 @@ Multiply = Callable[[Value, Value, Value], None]
 
 class Panel(NamedTuple):
     multiply: Multiply
-    numbers: Value | None = None  # where they lie, if they are in working precision
+    numbers: Value | None = None  # their address, if they are in working precision
 
 
 # Given a panel's columns, and how far along their strip they start.
 Panels = Callable[[Span, Value], Panel]
-# What every routine takes first: a, b, c, the depth, and whether to add.
+# What every microkernel takes first: a, b, c, K, and whether to add.
 _Call = tuple[Value, Value, Value, Value, Value]
 
 
 class RightSide:
-    """One that is worked out and packed as the product goes. A `panel` has more columns for a lone row."""
+    """The general case: computed and packed strip by strip. A GEMV takes several panels as one."""
 
-    has_lone_routine = True
+    has_gemv = True
 
     def __init__(self, left: LeftSide, batch: Value) -> None:
         self.template, self.kernel, self.k, self.host = left.template, left.kernel, left.k, left.template.host
         self.scope, self.batch, self.rows = left.scope, batch, left.rows
         self.width = self.host.panel_width(self.kernel.left.dtype)
         self.a_row, self.tile_rows = left.stride_in_words, self.host.tile_rows
-        self.strides, self._for_left = left.layout(self.width)
-        self.may_be_lone = self.has_lone_routine and isinstance(self.strides, routines.Strides)
+        self.strides, self._left_arguments = left.layout(self.width)
+        self.may_be_gemv = self.has_gemv and isinstance(self.strides, microkernels.Strides)
         rows = self.scope.size(extent(self.kernel.rows))
-        self.is_lone = rows.equals(1) if self.may_be_lone else self.k.constant(False, dtypes.bool_)
+        self.is_gemv = rows.equals(1) if self.may_be_gemv else self.k.constant(False, dtypes.bool_)
 
     @property
     def panel_columns(self) -> Value:
-        return self.k.select(self.is_lone, STREAMS * self.width, self.k.index(self.width))
+        return self.k.select(self.is_gemv, STREAMS * self.width, self.k.index(self.width))
 
     @property
     def strip_columns(self) -> Value:
@@ -69,109 +69,119 @@ class RightSide:
         yield
 
     def tiles(self, start: Value) -> AbstractContextManager[tuple[Value, Value]]:
-        return routines.tiles(self.k, self.host, self.rows.count, start)
+        return microkernels.tiles(self.k, self.host, self.rows.count, start)
 
-    def panels(self, inner: Span, strip: Span, slab: Span) -> Panels:
-        """Get a strip ready, for one block of the slab's steps."""
+    def panels(self, k_block: Span, strip: Span, slab: Span) -> Panels:
+        """Prepare one K block of a strip."""
         k, value = self.k, self.kernel.right
         assert value
-        right = in_panels(self.template, value.dtype, DEPTH, STRIP)
-        self._pack(value, inner, strip, right)
+        right = in_panels(self.template, value.dtype, BLOCK_K, STRIP)
+        self._pack(value, k_block, strip, right)
 
         def panel(columns: Span, along: Value) -> Panel:
             b = k.advance(right.data, along // self.width * right.panel_stride)
-            return self._by(value.dtype, b, k.index(right.panel_stride), inner, columns, None)
+            return self._panel_at(value.dtype, b, k.index(right.panel_stride), k_block, columns, None)
 
         return panel
 
-    def _by(
-        self, kind: routines.Kind, b: Value, stride: Value, inner: Span, columns: Span, ahead: Value | None
+    def _panel_at(
+        self,
+        right_format: microkernels.RightFormat,
+        b: Value,
+        stride: Value,
+        k_block: Span,
+        columns: Span,
+        ahead: Value | None,
     ) -> Panel:
-        """What is `ahead` of `b` is fetched a little in every round, spread evenly over the tiles."""
-        k, words = self.k, self._words(inner)
-        step = k.index(0) if ahead is None else k.index(routines.UNROLL * self.width) // self.tile_count + 1
-        fetched = k.variable(k.index(0) if ahead is None else ahead)
+        """The panel at `b`. The block at offset `ahead` is prefetched, evenly over all its tiles' loops."""
+        k, words = self.k, self._words(k_block)
+        prefetch_stride = (
+            k.index(0) if ahead is None else k.index(microkernels.UNROLL * self.width) // self.tile_count + 1
+        )
+        prefetch_at = k.variable(k.index(0) if ahead is None else ahead)
 
         def multiply(a: Value, c: Value, height: Value) -> None:
-            shared = a, b, c, words, inner.start
-            if isinstance(kind, Dots) and kind.words_at_once > 1:
+            shared = a, b, c, words, k_block.start
+            if isinstance(right_format, DotProduct) and right_format.words_at_once > 1:
                 k.call(
-                    amx.multiply_tile(kind.instruction, self.a_row, self.width),
+                    amx.multiply_tile(right_format.instruction, self.a_row, self.width),
                     *shared,
                     height,
-                    fetched.get(),
-                    step,
+                    prefetch_at.get(),
+                    prefetch_stride,
                 )
             else:
-                if self.may_be_lone:
-                    with k.when(self.is_lone):
-                        self._multiply_row(kind, shared, inner, columns, stride)
-                with k.when(~self.is_lone):
-                    tile = routines.multiply_tile(self.host, kind, self.strides)
-                    k.call(tile, *shared, *self._for_left, height, fetched.get(), step)
-            fetched.set(fetched.get() + step * (words // routines.UNROLL))
+                if self.may_be_gemv:
+                    with k.when(self.is_gemv):
+                        self._gemv(right_format, shared, k_block, columns, stride)
+                with k.when(~self.is_gemv):
+                    tile = microkernels.multiply_tile(self.host, right_format, self.strides)
+                    k.call(tile, *shared, *self._left_arguments, height, prefetch_at.get(), prefetch_stride)
+            prefetch_at.set(prefetch_at.get() + prefetch_stride * (words // microkernels.UNROLL))
 
-        return Panel(multiply, b if kind == self.kernel.left.dtype else None)
+        return Panel(multiply, b if right_format == self.kernel.left.dtype else None)
 
-    def _pack(self, value: Node, inner: Span, strip: Span, right: Block) -> None:
-        pack(self.template, self.scope, value, inner, strip, right)
+    def _pack(self, value: Node, k_block: Span, strip: Span, right: PackBuffer) -> None:
+        pack(self.template, self.scope, value, k_block, strip, right)
 
-    def _multiply_row(
-        self, kind: routines.Kind, call: _Call, inner: Span, columns: Span, stride: Value
+    def _gemv(
+        self, right_format: microkernels.RightFormat, call: _Call, k_block: Span, columns: Span, stride: Value
     ) -> None:
-        self.k.call(routines.multiply_row(self.host, kind), *call, self._panels_in(columns), stride)
+        self.k.call(microkernels.gemv(self.host, right_format), *call, self._panels_in(columns), stride)
 
-    def _words(self, inner: Span) -> Value:
-        return inner.count
+    def _words(self, k_block: Span) -> Value:
+        return k_block.count
 
     def _panels_in(self, columns: Span) -> Value:
         return (columns.count + self.width - 1) // self.width
 
 
 class RowMajor(RightSide):
-    """One that runs along its columns. A lone row multiplies it where it lies, a few long rows at a time."""
+    """A right side that is contiguous along N. A GEMV reads it in place, a few long rows at a time."""
 
     @property
     def strip_columns(self) -> Value:
-        return self.k.select(self.is_lone, _LONE_STRIP, self.k.index(STRIP))
+        return self.k.select(self.is_gemv, _GEMV_STRIP, self.k.index(STRIP))
 
     @property
     def panel_columns(self) -> Value:
-        return self.k.select(self.is_lone, _LONE_STRIP, self.k.index(self.width))
+        return self.k.select(self.is_gemv, _GEMV_STRIP, self.k.index(self.width))
 
-    def _pack(self, value: Node, inner: Span, strip: Span, right: Block) -> None:
-        with self.k.when(~self.is_lone):
-            super()._pack(value, inner, strip, right)
+    def _pack(self, value: Node, k_block: Span, strip: Span, right: PackBuffer) -> None:
+        with self.k.when(~self.is_gemv):
+            super()._pack(value, k_block, strip, right)
 
-    def _multiply_row(
-        self, kind: routines.Kind, call: _Call, inner: Span, columns: Span, stride: Value
+    def _gemv(
+        self, right_format: microkernels.RightFormat, call: _Call, k_block: Span, columns: Span, stride: Value
     ) -> None:
         k, value, (a, _, c, _, add) = self.k, self.kernel.right, call
         assert value
         partial, zero = (
-            self.template.scratch(value.dtype, _LONE_STRIP + self.width),
+            self.template.scratch(value.dtype, _GEMV_STRIP + self.width),
             k.constant(0, value.dtype),
         )
-        with k.loop(0, k.maximum(inner.count, 1), _LONE_STEPS) as first:
-            few = Span(inner.axes, inner.start + first, k.minimum(_LONE_STEPS, inner.count - first))
+        with k.loop(0, k.maximum(k_block.count, 1), _GEMV_K) as first:
+            few = Span(k_block.axes, k_block.start + first, k.minimum(_GEMV_K, k_block.count - first))
 
-            def absorb(lanes: Scope, at: Value) -> None:
+            def accumulate(lanes: Scope, at: Value) -> None:
                 total = k.variable(k.select(first > 0, k.load(partial, at, self.width), zero))
-                with steps(lanes, few) as (step, later):
+                with scalar_loop(lanes, few) as (at_k, later):
                     total.set(
-                        routines.multiply_add(k, k.load(a, first + later), step.spread(value), total.get())
+                        microkernels.multiply_add(
+                            k, k.load(a, first + later), at_k.spread(value), total.get()
+                        )
                     )
                 k.store(partial, at, total.get(), lanes.mask)
 
-            sweep(self.scope, columns, self.width, absorb)
+            vector_loop(self.scope, columns, self.width, accumulate)
         with k.loop(0, columns.count, self.width) as at:
-            routines.add_to(k, k.advance(c, at), {0: k.variable(k.load(partial, at, self.width))}, add)
+            microkernels.add_to(k, k.advance(c, at), {0: k.variable(k.load(partial, at, self.width))}, add)
 
 
 class Weight(RightSide):
-    """One that was packed beforehand, and streams in from memory."""
+    """A prepacked weight, which streams in from memory."""
 
-    steps_in_a_word = 1
+    k_per_word = 1
 
     @property
     def strip_columns(self) -> Value:
@@ -182,48 +192,53 @@ class Weight(RightSide):
         assert self.kernel.packed is not None
         buffer = self.scope.buffers[self.kernel.packed]
         words = self.k.as_pointer(buffer, dtypes.uint32)
-        return words if isinstance(self.kernel.layout, Dots) else buffer
+        return words if isinstance(self.kernel.layout, DotProduct) else buffer
 
     def _place(self, column: Value) -> tuple[Value, Value]:
-        """Where a panel starts, and how far the next is, within a lone row's panels."""
-        layout, steps, number = self.kernel.layout, extent(self.kernel.inner), column // self.width
+        """The offset of the panel at `column`, and the stride between the panels that a GEMV takes."""
+        layout, k_size, number = self.kernel.layout, extent(self.kernel.inner), column // self.width
         streams, length = streams_for(int(extent(self.kernel.columns)), self.width)
-        size = int(layout.rows(steps) if isinstance(layout, Codes | Dots) else steps) * self.width
+        size = (
+            int(layout.rows(k_size) if isinstance(layout, QuantizedLayout | DotProduct) else k_size)
+            * self.width
+        )
         place = (self.batch * streams + number % streams) * length + number // streams
         return place * size, self.k.index(size * length if streams > 1 else size)
 
-    def panels(self, inner: Span, strip: Span, slab: Span) -> Panels:
-        return lambda columns, _: self._panel(inner, columns, slab)
+    def panels(self, k_block: Span, strip: Span, slab: Span) -> Panels:
+        return lambda columns, _: self._panel(k_block, columns, slab)
 
-    def _panel(self, inner: Span, columns: Span, slab: Span) -> Panel:
+    def _panel(self, k_block: Span, columns: Span, slab: Span) -> Panel:
         k, kernel, (start, stride) = self.k, self.kernel, self._place(columns.start)
         assert kernel.packed is not None
-        here = start + inner.start // self.steps_in_a_word * self.width
-        # A block fetches the next of its own length, which for a short one is in the next panel.
-        whole = DEPTH * self.steps_in_a_word
-        later = k.select(inner.count < whole, inner.start, slab.start) // self.steps_in_a_word * self.width
+        here = start + k_block.start // self.k_per_word * self.width
+        # A K block prefetches the next of the same length. For the slab's last, that is in the next panel.
+        whole = BLOCK_K * self.k_per_word
+        later = k.select(k_block.count < whole, k_block.start, slab.start) // self.k_per_word * self.width
         in_next_panel = self._place(columns.start + self.width)[0] + later - here
-        ahead = k.select(inner.start + 2 * whole > slab.start + slab.count, in_next_panel, DEPTH * self.width)
-        kind = kernel.layout if isinstance(kernel.layout, Dots) else kernel.slots[kernel.packed]
-        return self._by(kind, k.advance(self._weight, here), stride, inner, columns, ahead)
+        ahead = k.select(
+            k_block.start + 2 * whole > slab.start + slab.count, in_next_panel, BLOCK_K * self.width
+        )
+        right_format = kernel.layout if isinstance(kernel.layout, DotProduct) else kernel.slots[kernel.packed]
+        return self._panel_at(right_format, k.advance(self._weight, here), stride, k_block, columns, ahead)
 
 
-class NarrowWeight(Weight):
-    """For dot products, which take several steps from each word."""
+class DotProductWeight(Weight):
+    """For dot-product instructions, which take several values along K from each word."""
 
-    def __init__(self, dots: Dots, *arguments: Any) -> None:
+    def __init__(self, dots: DotProduct, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._dots, self.steps_in_a_word = dots, dots.steps_in_a_word
+        self._dots, self.k_per_word = dots, dots.k_per_word
 
-    def _words(self, inner: Span) -> Value:
+    def _words(self, k_block: Span) -> Value:
         at_once = self._dots.words_at_once
-        return (inner.count + (self.steps_in_a_word * at_once - 1)) // self.steps_in_a_word & -at_once
+        return (k_block.count + (self.k_per_word * at_once - 1)) // self.k_per_word & -at_once
 
 
-class MatrixWeight(NarrowWeight):
-    """For the matrix unit, whose tiles are always whole."""
+class MatrixWeight(DotProductWeight):
+    """For AMX, whose tiles always have their full height."""
 
-    has_lone_routine = False
+    has_gemv = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -241,32 +256,35 @@ class MatrixWeight(NarrowWeight):
             yield row, self.k.minimum(self.tile_rows, self.rows.count - row)
 
 
-class QuantisedWeight(Weight):
-    def __init__(self, layout: Codes, *arguments: Any) -> None:
+class QuantizedWeight(Weight):
+    def __init__(self, layout: QuantizedLayout, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._codes = layout
+        self._layout = layout
 
-    def _panel(self, inner: Span, columns: Span, slab: Span) -> Panel:
-        k, host, width, layout = self.k, self.host, self.width, self._codes
+    def _panel(self, k_block: Span, columns: Span, slab: Span) -> Panel:
+        k, host, width, layout = self.k, self.host, self.width, self._layout
         start, stride = self._place(columns.start)
-        panel, widened = k.advance(self._weight, start), self.template.scratch(dtypes.float32, DEPTH * width)
-        with k.when(~self.is_lone):
-            k.call(codes.widen(host, layout), panel, inner.start, inner.count, widened)
+        panel, widened = (
+            k.advance(self._weight, start),
+            self.template.scratch(dtypes.float32, BLOCK_K * width),
+        )
+        with k.when(~self.is_gemv):
+            k.call(quantized_microkernels.widen(host, layout), panel, k_block.start, k_block.count, widened)
 
         def multiply(a: Value, c: Value, height: Value) -> None:
-            with k.when(self.is_lone):
-                row = codes.multiply_row(host, layout)
-                k.call(row, panel, inner.start, inner.count, a, c, self._panels_in(columns), stride)
-            with k.when(~self.is_lone), k.loop(0, inner.count, layout.run) as start:
-                step, count = inner.start + start, k.minimum(layout.run, inner.count - start)
+            with k.when(self.is_gemv):
+                gemv = quantized_microkernels.gemv(host, layout)
+                k.call(gemv, panel, k_block.start, k_block.count, a, c, self._panels_in(columns), stride)
+            with k.when(~self.is_gemv), k.loop(0, k_block.count, layout.run) as start:
+                first_k, count = k_block.start + start, k.minimum(layout.run, k_block.count - start)
                 operands = k.advance(a, start), k.advance(widened, start * width), c
-                scales = k.advance(panel, codes.header_of(layout, step, width))
+                scales = k.advance(panel, quantized_microkernels.header_of(layout, first_k, width))
                 k.call(
-                    routines.multiply_scaled_tile(host, self.strides),
+                    microkernels.multiply_scaled_tile(host, self.strides),
                     *operands,
                     count,
-                    step,
-                    *self._for_left,
+                    first_k,
+                    *self._left_arguments,
                     height,
                     scales,
                 )
@@ -276,10 +294,10 @@ class QuantisedWeight(Weight):
 
 def right_side(left: LeftSide, batch: Value) -> RightSide:
     arguments, kernel, layout = (left, batch), left.kernel, left.kernel.layout
-    if isinstance(layout, Dots):
-        return (MatrixWeight if layout.words_at_once > 1 else NarrowWeight)(layout, *arguments)
-    if isinstance(layout, Codes):
-        return QuantisedWeight(layout, *arguments)
+    if isinstance(layout, DotProduct):
+        return (MatrixWeight if layout.words_at_once > 1 else DotProductWeight)(layout, *arguments)
+    if isinstance(layout, QuantizedLayout):
+        return QuantizedWeight(layout, *arguments)
     if kernel.right is None:
         return Weight(*arguments)
     return (RowMajor if contiguity([kernel.right], kernel.columns[-1]) > 0 else RightSide)(*arguments)

@@ -1,7 +1,7 @@
 """The launch table that the walker reads, laid out once for all sizes.
 
-A table is thousands of numbers, but few distinct ones: layers repeat. So each entry names one of a short list
-of numbers, and new sizes only work that list out.
+A table has thousands of entries, but few distinct values, since layers repeat. So new sizes work out only a
+short list of numbers, and one gather copies those into the blanks of a skeleton table.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ _MOST_TASKS = 2**32 - 1
 _PARTITIONS_KEPT = 512
 
 
-class Native(NamedTuple):
+class CompiledKernel(NamedTuple):
     library: Library
     scratch_bytes: int
     partition: Partition
 
 
-class Sized(NamedTuple):
+class FilledTable(NamedTuple):
     table: Array
     threads: int  # that it has work for
     arena_bytes: int
@@ -45,18 +45,18 @@ class _Blank(NamedTuple):
     source: int  # its place in the list of numbers
 
 
-class _Dealer:
-    """One kernel's partitions. They depend only on its loops' lengths, so most outlast a new size."""
+class _PartitionCache:
+    """One kernel's partitions, by its loops' lengths. A new size changes few kernels' lengths."""
 
     def __init__(self, kernel: Kernel, partition: Partition) -> None:
         self._partition, self._known = partition, dict[tuple[int, ...], Sequence[int]]()
         lengths = {axis.extent: None for axes in kernel.axis_groups.values() for axis in axes}
         named = [dim for dim in kernel.dims if dim in variables(*lengths)]
-        # A ragged row's length is no number, so its dims stand in for it.
+        # Where a length depends on a loop variable it has no one value, so the key is the dims instead.
         is_ragged = len(named) < len(variables(*lengths))
         self.inputs = named if is_ragged else [length for length in lengths if isinstance(length, Dim)]
 
-    def deal(self, sizes: Evaluator, key: tuple[int, ...]) -> Sequence[int]:
+    def partition_at(self, sizes: Evaluator, key: tuple[int, ...]) -> Sequence[int]:
         """`key` is the threads, and the values of its `inputs`."""
         chosen = self._known.get(key)
         if chosen is None:
@@ -71,16 +71,18 @@ class _Dealer:
         return chosen
 
 
-class Layout:
-    """The numbers are: formulas' values, slots' offsets, the threads, and each partition."""
+class TableLayout:
+    """The list of numbers is: the formulas' values, the slots' offsets, the threads, and the partitions."""
 
-    def __init__(self, plan: Plan, natives: Sequence[Native], pool: int) -> None:
-        self._plan, self._natives, self._pool = plan, natives, pool
+    def __init__(self, plan: Plan, kernels: Sequence[CompiledKernel], pool: int) -> None:
+        self._plan, self._kernels, self._pool = plan, kernels, pool
         self.first_result = FIRST_CHECK + len(plan.graph.checks)
         self.first_argument = self.first_result + len(plan.table.results)
-        self._scratch = round_up(max((native.scratch_bytes for native in natives), default=0), _PAGE)
-        kernels = {launch.kernel: native for launch, native in zip(plan.launches, natives)}
-        dealers = {kernel: _Dealer(kernel, native.partition) for kernel, native in kernels.items()}
+        self._scratch = round_up(max((compiled.scratch_bytes for compiled in kernels), default=0), _PAGE)
+        distinct = {launch.kernel: compiled for launch, compiled in zip(plan.launches, kernels)}
+        caches = {
+            kernel: _PartitionCache(kernel, compiled.partition) for kernel, compiled in distinct.items()
+        }
         formulas: dict[Size, int] = {}
 
         def place(size: Size) -> int:
@@ -88,16 +90,20 @@ class Layout:
 
         self._slots = [place(size) for size in plan.table.slots]
         self._dims = [tuple(map(place, launch.sizes)) for launch in plan.launches]
-        numbers = {kernel: number for number, kernel in enumerate(dealers)}
-        self._case_of = [numbers[launch.kernel] for launch in plan.launches]
-        self._cases = [(dealer.deal, list(map(place, dealer.inputs))) for dealer in dealers.values()]
+        numbers = {kernel: number for number, kernel in enumerate(caches)}
+        self._kernel_of = [numbers[launch.kernel] for launch in plan.launches]
+        self._partitioners = [
+            (cache.partition_at, list(map(place, cache.inputs))) for cache in caches.values()
+        ]
         self._formulas = Formulas(list(formulas))
-        self._forms: dict[Hashable, tuple[Array, Array, Array]] = {}
+        self._skeletons: dict[Hashable, tuple[Array, Array, Array]] = {}
 
-    def at(self, sizes: Evaluator, threads: int) -> Sized:
+    def at(self, sizes: Evaluator, threads: int) -> FilledTable:
         numbers = self._formulas(sizes)
         value = numbers.__getitem__
-        partitions = [deal(sizes, (threads, *map(value, inputs))) for deal, inputs in self._cases]
+        partitions = [
+            partition_at(sizes, (threads, *map(value, inputs))) for partition_at, inputs in self._partitioners
+        ]
         slots = [-(-numbers[at] // LINE) * LINE for at in self._slots]
         numbers += accumulate(slots, initial=self._scratch * threads)
         arena_bytes, busy = numbers[-1], min(threads, max([tasks for tasks, *_ in partitions], default=1))
@@ -107,14 +113,14 @@ class Layout:
         for partition in partitions:
             numbers += partition
         lengths = tuple(map(len, partitions))
-        fixed, blanks, sources = self._forms.get(lengths) or self._forms.setdefault(
-            lengths, self._form(lengths)
+        fixed, blanks, sources = self._skeletons.get(lengths) or self._skeletons.setdefault(
+            lengths, self._skeleton(lengths)
         )
         table = fixed.copy()
         table[blanks] = np.array(numbers, np.int64)[sources]
-        return Sized(table, busy, arena_bytes)
+        return FilledTable(table, busy, arena_bytes)
 
-    def _form(self, lengths: Sequence[int]) -> tuple[Array, Array, Array]:
+    def _skeleton(self, lengths: Sequence[int]) -> tuple[Array, Array, Array]:
         """The table with its constants filled in; its blanks; and which of the numbers goes in each."""
         launches, first_offset = self._plan.launches, len(self._formulas)
         threads = first_offset + len(self._slots) + 1
@@ -123,15 +129,15 @@ class Layout:
         header = Header(self._pool, first_write, len(self._plan.graph.checks), _Blank(threads), self._scratch)
         rows: list[int | _Blank] = []
         arguments: list[int | _Blank] = []
-        for number, (launch, native, case) in enumerate(zip(launches, self._natives, self._case_of)):
+        for number, (launch, compiled, kernel) in enumerate(zip(launches, self._kernels, self._kernel_of)):
             distance = row_offset(len(launches)) + len(arguments) - row_offset(number)
-            rows += Row[int | _Blank](native.library.address(KERNEL), _Blank(starts[case]), distance)
+            rows += Row[int | _Blank](compiled.library.address(KERNEL), _Blank(starts[kernel]), distance)
             for buffer in launch.buffers:
                 in_arena = buffer.home is Home.ARENA
                 arguments += (
                     (ARENA, _Blank(first_offset + buffer.number)) if in_arena else self._locate(buffer)
                 )
-            arguments += map(_Blank, (*self._dims[number], *range(starts[case] + 1, starts[case + 1])))
+            arguments += map(_Blank, (*self._dims[number], *range(starts[kernel] + 1, starts[kernel + 1])))
         entries = [*header, *rows, *arguments]
         blanks = {at: entry.source for at, entry in enumerate(entries) if isinstance(entry, _Blank)}
         table = [0 if isinstance(entry, _Blank) else entry for entry in entries]

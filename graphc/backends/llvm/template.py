@@ -95,7 +95,7 @@ def all_of(scope: Scope, axes: Axes) -> Span:
 
 
 @contextmanager
-def steps(scope: Scope, span: Span) -> Iterator[tuple[Scope, Value]]:
+def scalar_loop(scope: Scope, span: Span) -> Iterator[tuple[Scope, Value]]:
     """A scalar loop over the span. It gives the scope, and how far along the span that is."""
     with scope.k.loop(0, span.count) as done:
         yield scope.at_offset(span.axes, span.start + done), done
@@ -121,10 +121,10 @@ def vectors(
         body(scope.along(axis, first + whole, lanes, mask), whole)
 
 
-def sweep(
+def vector_loop(
     scope: Scope, span: Span, lanes: int, body: Callable[[Scope, Value], None], needs: Iterable[Node] = ()
 ) -> None:
-    """A vector loop over the span, in runs along its last axis. What `body` `needs` is lifted out."""
+    """A vector loop over the span, in runs along its last axis. `needs` are hoisted where they can be."""
     k, (*leading, last) = scope.k, span.axes
     if not leading:
         with k.when(span.count > 0):
@@ -145,8 +145,8 @@ def sweep(
         vectors(inside, last, first, count, lanes, lambda lane_scope, done: body(lane_scope, before + done))
 
 
-def fetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim, ahead: int = _STEPS_AHEAD) -> None:
-    """Ask for the vectors that `roots` load a few steps of `across` later: short runs defeat the hardware."""
+def prefetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim, ahead: int = _STEPS_AHEAD) -> None:
+    """Prefetch what `roots` load a few steps of `across` later. The hardware does not, for short runs."""
     for load in loads_in(roots):
         offset, step = load["offset"], linear_in(load["offset"], across)
         is_plain = len(load.inputs) == 1 and scope.vector is not None and linear_in(offset, scope.vector) == 1

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphc.backends.llvm.dealing import in_equal_parts, own_part
 from graphc.backends.llvm.packing import pack, row_major
-from graphc.backends.llvm.template import Lowered, Template, block_of, contiguity, cost_of, steps, sweep
+from graphc.backends.llvm.partitions import in_equal_parts, own_part
+from graphc.backends.llvm.template import (
+    Lowered,
+    Template,
+    block_of,
+    contiguity,
+    cost_of,
+    scalar_loop,
+    vector_loop,
+)
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import fold_passes
 from graphc.codegen.loop_ir import Value
@@ -16,11 +24,11 @@ from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, Loops, extent, loads_in
 from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal
 
-_TURNED_TILE = 64
+_TILE = 64
 _SMALL_EXPRESSION = 64  # additions, of which there is a copy for each channel
 
 
-def _turned_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
+def _transposed_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
     """Loads that jump along the last axis and run along another, as a transpose's do; and that axis."""
     last = kernel.outer[-1]
     loads = [
@@ -31,42 +39,40 @@ def _turned_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
         and linear_in(load["offset"], last) not in (0, 1)
     ]
     for across in kernel.outer[:-1]:
-        turned = [load for load in loads if linear_in(load["offset"], across) == 1]
+        transposed = [load for load in loads if linear_in(load["offset"], across) == 1]
         is_large = min(nominal(across.extent), nominal(last.extent)) >= 8
         if (
-            turned
+            transposed
             and is_large
             and all(linear_in(store.place["offset"], last) == 1 for store in kernel.stores)
         ):
-            return across, turned
+            return across, transposed
     return None
 
 
-def _in_turned_tiles(
+def _in_tiles(
     template: Template, outside: Scope, kernel: Loops, across: Dim, loads: Sequence[Node]
 ) -> Lowered:
     k, (*others, last) = template.k, [variable for variable in kernel.outer if variable != across]
-    down, along = (
-        axis(f"tile_{variable}", ceil_div(variable.extent, _TURNED_TILE)) for variable in (across, last)
-    )
+    down, along = (axis(f"tile_{variable}", ceil_div(variable.extent, _TILE)) for variable in (across, last))
     tiles, lanes = (*others, down, along), template.host.lanes
     own = own_part(template, tiles)
-    blocks = [row_major(template, in_memory(load.dtype), _TURNED_TILE, _TURNED_TILE) for load in loads]
-    with steps(outside, own) as (scope, _):
+    buffers = [row_major(template, in_memory(load.dtype), _TILE, _TILE) for load in loads]
+    with scalar_loop(outside, own) as (scope, _):
         rows, columns = (
-            block_of(scope, (variable,), scope.size(variable.extent), scope.bound[tile], _TURNED_TILE)
+            block_of(scope, (variable,), scope.size(variable.extent), scope.bound[tile], _TILE)
             for variable, tile in ((across, down), (last, along))
         )
-        for load, block in zip(loads, blocks):
-            pack(template, scope, load, rows, columns, block)
-        with steps(scope, rows) as (row_scope, row):
+        for load, buffer in zip(loads, buffers):
+            pack(template, scope, load, rows, columns, buffer)
+        with scalar_loop(scope, rows) as (row_scope, row):
 
             def finish(element: Scope, at: Value) -> None:
-                for load, block in zip(loads, blocks):
-                    element.known[load] = k.load(k.advance(block.data, row * block.stride), at, lanes)
+                for load, buffer in zip(loads, buffers):
+                    element.known[load] = k.load(k.advance(buffer.data, row * buffer.stride), at, lanes)
                 element.store(kernel.stores)
 
-            sweep(row_scope, columns, lanes, finish)
+            vector_loop(row_scope, columns, lanes, finish)
     return template.finish(in_equal_parts(kernel, extent(tiles)))
 
 
@@ -92,7 +98,7 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
     own = own_part(template, tuple(pixels))
     order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
 
-    def woven(planes: Sequence[Value]) -> Value:
+    def interleave(planes: Sequence[Value]) -> Value:
         a, b, c, d = (planes[at % channels] for at in range(4))
         return k.shuffle(k.shuffle(a, b, range(2 * lanes)), k.shuffle(c, d, range(2 * lanes)), order)
 
@@ -102,14 +108,14 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
             for plane in planes:
                 plane.store(kernel.stores)
             return
-        values = [woven([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
+        values = [interleave([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
         for store, value in zip(kernel.stores, values):
             target = pixel.buffers[store.place["slot"]]
             k.store(
                 target, planes[0].size(store.place["offset"], first_lane=True), k.convert(value, target.dtype)
             )
 
-    sweep(scope, own, lanes, write)
+    vector_loop(scope, own, lanes, write)
     return template.finish(in_equal_parts(kernel, count, lanes))
 
 
@@ -118,6 +124,6 @@ def lower(template: Template, kernel: Loops) -> Lowered | None:
     if extent(kernel.inner) != 1 or fold_passes(kernel):
         return None
     scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
-    if turned := _turned_loads(kernel):
-        return _in_turned_tiles(template, scope, kernel, *turned)
+    if transposed := _transposed_loads(kernel):
+        return _in_tiles(template, scope, kernel, *transposed)
     return _interleaved(template, scope, kernel) if _interleaves(kernel) else None

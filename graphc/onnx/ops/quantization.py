@@ -49,7 +49,7 @@ def _inner_axis(scale: Tensor, axis: int, block_size: int, call: Call) -> int | 
 def _as_product_weight(
     x: Tensor, scale: Tensor, zero: Tensor | None, inner: int, block_size: int, dtype: DType
 ) -> Tensor | None:
-    """A constant matrix in the form that products dequantise as they go: rows of unsigned, packed codes."""
+    """A constant matrix in the form that products dequantize as they go: rows of unsigned, packed codes."""
     bits, codes, scales = bits_of(element_type_of(x)), folding.fixed(x), folding.fixed(scale)
     zeros = np.zeros(()) if zero is None else folding.fixed(zero)
     if (

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backends.llvm import amx, jit, routines
+from graphc.backends.llvm import amx, jit, microkernels
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
-from graphc.backends.llvm.layouts.dots import Dots
+from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.backends.llvm.printer import Printer
 from graphc.codegen.builder import Builder
 
@@ -23,8 +23,11 @@ HOSTS = {
     "neon": host_for("aarch64-unknown-linux-gnu", "neoverse-v1", "+neon,+dotprod,+bf16"),
 }
 SPELT_OUT = [
-    (Dots(gc.uint8, gc.int8, "spelt_out_bytes"), Dots(gc.bfloat16, gc.bfloat16, "spelt_out_halves")),
-    (Dots(gc.int8, gc.int8, "spelt_out_signed"),),
+    (
+        DotProduct(gc.uint8, gc.int8, "spelt_out_bytes"),
+        DotProduct(gc.bfloat16, gc.bfloat16, "spelt_out_halves"),
+    ),
+    (DotProduct(gc.int8, gc.int8, "spelt_out_signed"),),
 ]
 MATRIX_UNIT = tuple(dataclasses.replace(dots, words_at_once=amx.SIDE) for dots in SPELT_OUT[0])
 # Each instruction that this processor has, with those that it would fall back to.
@@ -51,13 +54,13 @@ def spelt_out_tile(instruction, a_row, c_row):
     k, side = Builder(f"{instruction}_tile_{a_row}_{c_row}"), 2 * amx.SIDE
     total_dtype = gc.float32 if dots.left == gc.bfloat16 else gc.int32
     a, b, c = (k.parameter(dtype, pointer=True) for dtype in (gc.uint32, gc.uint32, total_dtype))
-    depth, add, *_ = [k.parameter(gc.int64) for _ in range(5)]
+    k_size, add, *_ = [k.parameter(gc.int64) for _ in range(5)]
     with k.loop(0, side) as row:
         total = k.variable(k.constant(0, total_dtype, side))
-        with k.loop(0, depth, amx.SIDE) as first, k.loop(first, first + amx.SIDE) as step:
+        with k.loop(0, k_size, amx.SIDE) as first, k.loop(first, first + amx.SIDE) as step:
             words = k.load(a, row * a_row + step), k.load(b, step * side, side)
             total.set(spelt_out(k, dots, *words, total.get()))
-        routines.add_to(k, k.advance(c, row * c_row), {0: total}, add)
+        microkernels.add_to(k, k.advance(c, row * c_row), {0: total}, add)
     return k.function
 
 
@@ -75,7 +78,7 @@ def choices(request, monkeypatch):
     monkeypatch.setattr("graphc.program.program.open_device", lambda name: device)
     monkeypatch.setattr("graphc.backends.checked.enabled", True)
     if request.param in SPELT_OUT:
-        monkeypatch.setattr(routines, "dot", spelt_out)
+        monkeypatch.setattr(microkernels, "dot", spelt_out)
     return request.param
 
 
@@ -111,7 +114,7 @@ def test_batched_products_with_a_zero_point_for_each_row_are_exact(choices, rng)
     np.testing.assert_array_equal(program(a=a, zeros=zeros), (a.astype("int32") - zeros) @ weight)
 
 
-def test_a_turned_weight_without_zero_points_takes_the_best_instruction(choices, rng):
+def test_a_transposed_weight_without_zero_points_takes_the_best_instruction(choices, rng):
     weight, a = rng.integers(-128, 128, (20, 70), "int8"), rng.integers(0, 256, (5, 70), "uint8")
     left = gc.input("a", ("m", 70), "uint8").astype("int32") - 200
     program = gc.compile(left @ gc.tensor(weight).astype("int32").T)
@@ -164,13 +167,13 @@ def test_a_narrow_convolution_is_right(choices, rng):
 )
 def test_the_inner_loop_is_dot_products_without_spills(name, dots):
     host, uses_tiles = HOSTS[name], dots.words_at_once > 1
-    strides = routines.Strides(None if host.has_row_pointers else 304, 1, host.panel_bytes // 4)
-    routine = (
+    strides = microkernels.Strides(None if host.has_row_pointers else 304, 1, host.panel_bytes // 4)
+    microkernel = (
         amx.multiply_tile(dots.instruction, 304, 32)
         if uses_tiles
-        else routines.multiply_tile(host, dots, strides)
+        else microkernels.multiply_tile(host, dots, strides)
     )
-    assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(routine).text, host))
+    assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(microkernel).text, host))
     product = re.compile(r"\t(tdpb|vpdp|vdpbf|vpmaddwd|sdot|bfdot)")
     hottest = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(product.findall(block)))
     assert len(product.findall(hottest)) >= (4 if uses_tiles else host.tile_rows * host.tile_vectors)

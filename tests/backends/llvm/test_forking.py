@@ -14,7 +14,7 @@ def test_llvm_is_entered_only_under_the_lock_that_a_fork_waits_for():
     def compile_and_drop(size):
         assert gc.compile(gc.arange(size).sum())() == size * (size - 1) // 2
         compiled.cache_clear()
-        device._native.cache_clear()
+        device._compile.cache_clear()
         collector.collect()
 
     def entered():

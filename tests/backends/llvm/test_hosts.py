@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import graphc as gc
-from graphc.backends.llvm import jit, routines
+from graphc.backends.llvm import jit, microkernels
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
 from graphc.backends.llvm.printer import Printer
@@ -114,13 +114,13 @@ def test_float16_converts_exactly_both_ways(tiles, rng):
     ("name", "multiply_add"),
     [("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm"), ("neon", r"fmla.*\.4s")],
 )
-@pytest.mark.parametrize("left", [routines.Strides(None, 1, 32), routines.Runs(296, 32)])
+@pytest.mark.parametrize("left", [microkernels.Strides(None, 1, 32), microkernels.Indirection(296, 32)])
 def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_add, left):
     host = HOSTS[name]
-    routine = routines.multiply_tile(
-        host, gc.float32, left if host.has_row_pointers else routines.Strides(304, 1, 32)
+    microkernel = microkernels.multiply_tile(
+        host, gc.float32, left if host.has_row_pointers else microkernels.Strides(304, 1, 32)
     )
-    assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(routine).text, host))
+    assembly = jit.target_machine(host).emit_assembly(jit.parse(Printer(microkernel).text, host))
     hottest = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(re.findall(multiply_add, block)))
     lines = hottest.splitlines()
     products = [at for at, line in enumerate(lines) if re.search(multiply_add, line)]
@@ -135,7 +135,7 @@ def test_the_inner_loop_is_vector_multiply_adds_without_spills(name, multiply_ad
 @pytest.mark.parametrize(
     ("bits", "group", "groups", "has_zeros"), [(8, 304, 1, False), (4, 32, 9, False), (4, 512, 2, True)]
 )
-def test_quantised_products_are_right_and_a_row_does_not_depend_on_the_others(
+def test_quantized_products_are_right_and_a_row_does_not_depend_on_the_others(
     tiles, rng, bits, group, groups, has_zeros
 ):
     size, codes = group * groups - 8, rng.integers(0, 2**bits, (531, groups, group), "uint8")
@@ -179,9 +179,9 @@ def test_transposes_and_column_sums_are_right_across_every_block_edge(tiles, gua
     program = gc.compile((x.mT + y, y.mT, x.sum(1), (x[0] > 2).any(0)), threads=2)
     for m, n in [(0, 3), (1, 1), (9, 2100), (130, 67)]:
         x, y = rng.standard_normal((2, m, n), "float32"), rng.standard_normal((2, n, m)).astype("float16")
-        added, turned, sums, found = program(x=x, y=y)
+        added, transposed, sums, found = program(x=x, y=y)
         np.testing.assert_array_equal(added, x.mT + y)
-        np.testing.assert_array_equal(turned, y.mT)
+        np.testing.assert_array_equal(transposed, y.mT)
         np.testing.assert_array_equal(sums, x.sum(1, "float64").astype("float32"))
         np.testing.assert_array_equal(found, (x[0] > 2).any(0))
 
@@ -218,16 +218,16 @@ def test_windows_are_right_at_their_borders_whether_packed_or_not(
         np.testing.assert_array_equal(program(x=x), expected)
 
 
-@pytest.mark.parametrize(("depth", "dtype"), [(24, "float32"), (7, "float64"), (6, "int32")])
+@pytest.mark.parametrize(("k_size", "dtype"), [(24, "float32"), (7, "float64"), (6, "int32")])
 def test_shallow_products_are_right_and_a_row_does_not_depend_on_the_others(
-    tiles, guarded, rng, depth, dtype
+    tiles, guarded, rng, k_size, dtype
 ):
     x, weight, z = (
-        (rng.standard_normal(shape) * 9).astype(dtype) for shape in [(301, depth), (depth, 72), (301, 72)]
+        (rng.standard_normal(shape) * 9).astype(dtype) for shape in [(301, k_size), (k_size, 72), (301, 72)]
     )
-    left, added = gc.input("x", ("m", depth), dtype), gc.input("z", ("m", 72), dtype)
+    left, added = gc.input("x", ("m", k_size), dtype), gc.input("z", ("m", 72), dtype)
     program = gc.compile(
-        (gc.relu(left @ weight + added), left @ gc.input("w", (depth, "n"), dtype)), threads=2
+        (gc.relu(left @ weight + added), left @ gc.input("w", (k_size, "n"), dtype)), threads=2
     )
     whole, plain = program(x=x, z=z, w=weight)
     assert close(np.maximum(x.astype("float64") @ weight + z, 0), whole)
@@ -308,7 +308,7 @@ def test_rows_that_are_summed_side_by_side_update_their_totals_once(guarded, rng
     np.testing.assert_array_equal(totals.numpy(), 1 + x.sum(1))
 
 
-def test_a_lone_row_keeps_the_sums_of_neighbouring_runs_of_columns_apart(tiles, guarded, rng):
+def test_a_gemv_keeps_the_sums_of_neighbouring_runs_of_columns_apart(tiles, guarded, rng):
     columns = gc.input("b", (3, 20, "n")).transpose(1, 0, 2).reshape(20, -1) + 1
     program = gc.compile(gc.input("a", ("m", 20)) @ columns)
     for n in (1, 21, 700):

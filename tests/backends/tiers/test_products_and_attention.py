@@ -150,7 +150,7 @@ def test_attention_whose_largest_score_keeps_moving(tier, rng):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_few_rows_by_quantised_weights_which_stay_small(tier, bits, rng):
+def test_a_few_rows_by_quantized_weights_which_stay_small(tier, bits, rng):
     codes = gc.tensor(rng.integers(0, 256, (72, 160 * bits // 8), dtype="uint8"))
     weights = dequantize(codes, gc.tensor(rng.random((72, 5), "float32")), bits=bits)
     program = check({"y": gc.input("x", (2, 160)) @ weights.T}, [{}], rng)

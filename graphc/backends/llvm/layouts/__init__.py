@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphc.backends.llvm.layouts.channels import with_channels_last
-from graphc.backends.llvm.layouts.dots import Dots, with_dots
+from graphc.backends.llvm.layouts.dots import DotProduct, with_dots
 from graphc.backends.llvm.layouts.panels import with_panels
-from graphc.backends.llvm.layouts.quantized import with_codes
+from graphc.backends.llvm.layouts.quantized import with_quantized_panels
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
@@ -17,7 +17,7 @@ from graphc.schedule.target import Layouts
 @dataclass(frozen=True)
 class PanelLayouts(Layouts):
     panel_bytes: int  # the width of a packed weight's panels, in working precision
-    dots: tuple[Dots, ...]  # the best first
+    dots: tuple[DotProduct, ...]  # the best first
     packs_updated_weights = True
 
     def pack(self, matmul: Node) -> Node | None:
@@ -25,7 +25,7 @@ class PanelLayouts(Layouts):
 
     def pack_narrow(self, matmul: Node) -> Node | None:
         width = self.panel_bytes // 4
-        return with_codes(matmul, width) or with_dots(matmul, self.dots, width)
+        return with_quantized_panels(matmul, width) or with_dots(matmul, self.dots, width)
 
     def for_convolutions(self, graph: Graph) -> Graph:
         return with_channels_last(graph)

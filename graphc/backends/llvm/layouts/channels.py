@@ -28,7 +28,7 @@ def _pad_image_once(node: Node) -> Node | None:
 
 
 @rule(MULTIPLY)
-def _turn_depthwise_filters(node: Node) -> Node | None:
+def _transpose_depthwise_filters(node: Node) -> Node | None:
     patches, filters = node.inputs
     if filters.op is BROADCAST and filters.inputs[0].op is TRANSPOSE and image_under(patches):
         return node.with_inputs((patches, filters.with_inputs((ROW_MAJOR(*filters.inputs),))))
@@ -36,4 +36,4 @@ def _turn_depthwise_filters(node: Node) -> Node | None:
 
 
 def with_channels_last(graph: Graph) -> Graph:
-    return graph.with_roots(rewrite(graph.roots, [_pad_image_once, _turn_depthwise_filters], []))
+    return graph.with_roots(rewrite(graph.roots, [_pad_image_once, _transpose_depthwise_filters], []))

@@ -1,11 +1,11 @@
-"""Products of narrow numbers, for processors that multiply and add several in each 32-bit word."""
+"""Weights packed for dot-product instructions, which multiply and add 2 or 4 narrow numbers in each word."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphc.backends.llvm.layouts.panels import dealt, with_packed
+from graphc.backends.llvm.layouts.panels import interleaved_panels, with_packed
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
@@ -21,20 +21,20 @@ from graphc.tensors.operands import apply, cast, wrap
 
 
 @dataclass(frozen=True)
-class Dots:
-    """An instruction, and its layout: panels of words, each with one column's next few steps."""
+class DotProduct:
+    """An instruction, and its layout: panels of 32-bit words, each with one column's next values along K."""
 
     left: DType
     right: DType
-    instruction: str  # the back end's name for it
+    instruction: str  # LLVM's name for it
     words_at_once: int = 1
 
     @property
-    def steps_in_a_word(self) -> int:
+    def k_per_word(self) -> int:
         return 4 // self.left.itemsize
 
-    def rows(self, steps: Size) -> Size:
-        return round_up(steps, self.steps_in_a_word * self.words_at_once) // self.steps_in_a_word
+    def rows(self, k_size: Size) -> Size:
+        return round_up(k_size, self.k_per_word * self.words_at_once) // self.k_per_word
 
 
 def _range(root: Node) -> tuple[float, float]:
@@ -44,7 +44,7 @@ def _range(root: Node) -> tuple[float, float]:
         return node.op in (ew.ADD, ew.SUBTRACT, CONCAT) or isinstance(node.op, View)
 
     found: dict[Node, tuple[float, float]] = {}
-    for node in postorder([root], lambda node: node.inputs * is_followed(node)):
+    for node in postorder([root], lambda node: node.inputs if is_followed(node) else ()):
         if node.op is CONSTANT:
             found[node] = value_of(node), value_of(node)
         elif not is_followed(node):
@@ -67,19 +67,21 @@ def _fits(operand: Node, dtype: DType) -> bool:
     return lowest <= low and high <= highest
 
 
-def _packed(matmul: Node, dots: Dots, width: int) -> Node:
-    batch, _, inner, columns = map(product, MATMUL.groups(matmul))
-    words, steps = dots.rows(inner), dots.steps_in_a_word
-    matrix = cast(wrap(matmul.inputs[1]), dots.right).reshape(batch, inner, columns)
-    padded = shapes.pad(matrix, [(0, 0), (0, words * steps - inner), (0, 0)])
-    panels = dealt(shapes.flatten(padded.reshape(batch, words, steps, columns).mT, 2), width * steps)
+def _packed(matmul: Node, dots: DotProduct, width: int) -> Node:
+    batch, _, k_size, columns = map(product, MATMUL.groups(matmul))
+    words, per_word = dots.rows(k_size), dots.k_per_word
+    matrix = cast(wrap(matmul.inputs[1]), dots.right).reshape(batch, k_size, columns)
+    padded = shapes.pad(matrix, [(0, 0), (0, words * per_word - k_size), (0, 0)])
+    panels = interleaved_panels(
+        shapes.flatten(padded.reshape(batch, words, per_word, columns).mT, 2), width * per_word
+    )
     return with_packed(matmul, panels, dots)
 
 
-def _as_bytes(operand: Node, inner: range, dtype: DType) -> tuple[Tensor, Tensor] | None:
-    """`operand` as `bytes - zero`, with bytes that fit `dtype`, and one zero along the `inner` axes."""
+def _as_bytes(operand: Node, k_axes: range, dtype: DType) -> tuple[Tensor, Tensor] | None:
+    """`operand` as `bytes - zero`, with bytes that fit `dtype`, and one zero along the `k_axes`."""
     if _fits(operand, dtype):
-        outer = tuple(size for at, size in enumerate(operand.shape) if at not in inner)
+        outer = tuple(size for at, size in enumerate(operand.shape) if at not in k_axes)
         return wrap(operand), wrap(constant(0, operand.dtype, outer))
     codes, zero = (
         operand.inputs if operand.op is ew.SUBTRACT else (operand, constant(0, operand.dtype, operand.shape))
@@ -87,21 +89,21 @@ def _as_bytes(operand: Node, inner: range, dtype: DType) -> tuple[Tensor, Tensor
     if codes.op is not ew.CAST or codes.inputs[0].dtype not in (dtypes.int8, dtypes.uint8):
         return None
     own = zero.inputs[0].shape if zero.op is BROADCAST else ()
-    varies = any(size != 1 and at in inner for at, size in enumerate(own, len(operand.shape) - len(own)))
+    varies = any(size != 1 and at in k_axes for at, size in enumerate(own, len(operand.shape) - len(own)))
     if zero.op not in (CONSTANT, BROADCAST) or varies:
         return None
     shift = int(dtypes.limits(dtype)[0] - dtypes.limits(codes.inputs[0].dtype)[0])
-    counts = tuple(1 if at in inner else size for at, size in enumerate(zero.shape))
-    first = shapes.squeeze(shapes.region(wrap(zero), (0,) * len(counts), (1,) * len(counts), counts), inner)
+    counts = tuple(1 if at in k_axes else size for at, size in enumerate(zero.shape))
+    first = shapes.squeeze(shapes.region(wrap(zero), (0,) * len(counts), (1,) * len(counts), counts), k_axes)
     return wrap(codes) + shift, first + shift
 
 
-def _without_zero_points(matmul: Node, dots: Dots, width: int) -> Node | None:
+def _without_zero_points(matmul: Node, dots: DotProduct, width: int) -> Node | None:
     """`(a - z) @ (b - w)` is `a @ b - z * sum(b) - w * sum(a - z)`, exactly, since integers wrap."""
-    batch, rows, inner, columns = map(len, MATMUL.groups(matmul))
-    left_inner, right_inner = range(batch + rows, batch + rows + inner), range(batch, batch + inner)
+    batch, rows, summed, columns = map(len, MATMUL.groups(matmul))
+    left_k, right_k = range(batch + rows, batch + rows + summed), range(batch, batch + summed)
     left, right = matmul.inputs
-    sides = _as_bytes(left, left_inner, dots.left), _as_bytes(right, right_inner, dots.right)
+    sides = _as_bytes(left, left_k, dots.left), _as_bytes(right, right_k, dots.right)
     if not (sides[0] and sides[1]):
         return None
     (a, z), (b, w) = sides[0], sides[1]
@@ -114,16 +116,16 @@ def _without_zero_points(matmul: Node, dots: Dots, width: int) -> Node | None:
 
     result = wrap(_packed(apply(MATMUL, a, b, **matmul.attributes).node, dots, width))
     if value_of(z.node) != 0:
-        result -= for_rows(z) * for_columns(b.sum(right_inner, dtype=b.dtype))
+        result -= for_rows(z) * for_columns(b.sum(right_k, dtype=b.dtype))
     if value_of(w.node) != 0:
-        result -= for_columns(w) * for_rows(wrap(left).sum(left_inner, dtype=a.dtype))
+        result -= for_columns(w) * for_rows(wrap(left).sum(left_k, dtype=a.dtype))
     return result.node
 
 
-def with_dots(matmul: Node, choices: Sequence[Dots], width: int) -> Node | None:
+def with_dots(matmul: Node, choices: Sequence[DotProduct], width: int) -> Node | None:
     """The matmul by a weight that is packed for the first of `choices` which its operands fit."""
-    _, _, inner, columns = map(product, MATMUL.groups(matmul))
-    for dots in choices if inner != 0 and columns != 1 else ():
+    _, _, k_size, columns = map(product, MATMUL.groups(matmul))
+    for dots in choices if k_size != 0 and columns != 1 else ():
         if _fits(matmul.inputs[0], dots.left) and _fits(matmul.inputs[1], dots.right):
             return _packed(matmul, dots, width)
         takes_bytes = dots.left.itemsize == 1 and matmul.dtype == dtypes.int32

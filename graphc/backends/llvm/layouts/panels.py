@@ -1,4 +1,4 @@
-"""A weight in the order that the CPU's products stream it: panel by panel, each a few columns wide."""
+"""Prepacked weights. A panel is all K rows of as many columns as a register tile has, row after row."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from graphc.tensors import shapes
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import wrap
 
-# Terms that a product sums before it adds them to its total. It fixes the order of the sum, so it must not
-# depend on sizes or threads. A panel this deep stays in the L1 cache.
-DEPTH = 256
-# The panels that a lone row takes at once. One has too few sums to keep the multipliers busy, and memory
-# gives a third more to several long streams than to one.
+# A product sums this much of K in registers, and then adds that to its total. It fixes the order of the sum,
+# so it must not depend on sizes or threads. One K block of a panel fits in the L1 cache.
+BLOCK_K = 256
+# The panels that a GEMV reads at once. One alone has too few accumulators to keep the multipliers busy, and
+# several sequential streams get a third more bandwidth from memory than one does.
 STREAMS = 4
 
 
 def streams_for(columns: int, width: int) -> tuple[int, int]:
-    """Into how many streams a weight's panels are dealt, and how many panels each stream has."""
+    """The number of streams, and the panels in each. Panel `p` lies in stream `p % streams`."""
     panels = ceil_div(columns, width)
     return (STREAMS, ceil_div(panels, STREAMS)) if panels >= STREAMS**2 else (1, panels)
 
 
-def dealt(matrix: Tensor, width: int) -> Tensor:
+def interleaved_panels(matrix: Tensor, width: int) -> Tensor:
     """`[batch, rows, columns]` as `[batch, stream, panel, row, column in the panel]`, padded with zeros."""
     batch, rows, columns = map(int, matrix.shape)
     streams, length = streams_for(columns, width)
@@ -40,6 +40,6 @@ def with_packed(matmul: Node, panels: Tensor, layout: object) -> Node:
 
 
 def with_panels(matmul: Node, width: int) -> Node:
-    batch, _, inner, columns = map(product, MATMUL.groups(matmul))
-    panels = dealt(wrap(matmul.inputs[1]).reshape(batch, inner, columns), width)
+    batch, _, k_size, columns = map(product, MATMUL.groups(matmul))
+    panels = interleaved_panels(wrap(matmul.inputs[1]).reshape(batch, k_size, columns), width)
     return with_packed(matmul, panels, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphc.backends.llvm.layouts.panels import DEPTH, dealt, with_packed
+from graphc.backends.llvm.layouts.panels import BLOCK_K, interleaved_panels, with_packed
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.ir.views import TRANSPOSE
@@ -15,10 +15,11 @@ from graphc.tensors.quantized import DEQUANTIZE
 
 
 @dataclass(frozen=True)
-class Codes:
-    """Quantised weights in panels of 32-bit words. A word holds one column's signed codes for several steps.
+class QuantizedLayout:
+    """Panels of 32-bit words. A word holds one column's next signed codes along K.
 
-    Each group starts with a row of scales, and perhaps one of zeros: floats, for a code at the top of a word.
+    Each group starts with a header: a row of scales, and perhaps one of zero points. Both are floats,
+    adjusted for a code that has been shifted into a word's high bits.
     """
 
     bits: int
@@ -26,7 +27,7 @@ class Codes:
     has_zeros: bool
 
     @property
-    def steps_in_a_word(self) -> int:
+    def k_per_word(self) -> int:
         return 32 // self.bits
 
     @property
@@ -35,19 +36,21 @@ class Codes:
 
     @property
     def group_rows(self) -> int:
-        return self.header_rows + self.group // self.steps_in_a_word
+        return self.header_rows + self.group // self.k_per_word
 
     @property
     def run(self) -> int:
-        """The steps of a block that share their scales."""
-        return self.group if DEPTH % self.group == 0 else DEPTH
+        """How much of a K block shares one scale."""
+        return self.group if BLOCK_K % self.group == 0 else BLOCK_K
 
-    def rows(self, steps: Size) -> Size:
-        return round_up(steps, self.group) // self.group * self.group_rows + 1  # loads reach into it
+    def rows(self, k_size: Size) -> Size:
+        return (
+            round_up(k_size, self.group) // self.group * self.group_rows + 1
+        )  # a spare, for unaligned loads
 
 
-def with_codes(matmul: Node, width: int) -> Node | None:
-    """The matmul by `Codes`, if its right side is dequantised weights that the CPU has a kernel for."""
+def with_quantized_panels(matmul: Node, width: int) -> Node | None:
+    """The matmul by packed codes, if its right side dequantizes weights that the CPU has a kernel for."""
     right = matmul.inputs[1]
     is_plain = (
         (matmul["batch"], matmul["inner"]) == (0, 1) and right.op is TRANSPOSE and right["axes"] == (1, 0)
@@ -57,9 +60,9 @@ def with_codes(matmul: Node, width: int) -> Node | None:
     (weight,) = right.inputs
     codes, scales, *zeros = map(wrap, weight.inputs)
     (columns, groups), group = scales.shape, weight["group"]
-    layout = Codes(weight["bits"], group, bool(zeros))
-    fits_blocks = groups == 1 or DEPTH % group == 0 or group % DEPTH == 0
-    fits_words = group % layout.steps_in_a_word == weight["size"] % layout.steps_in_a_word == 0
+    layout = QuantizedLayout(weight["bits"], group, bool(zeros))
+    fits_blocks = groups == 1 or BLOCK_K % group == 0 or group % BLOCK_K == 0
+    fits_words = group % layout.k_per_word == weight["size"] % layout.k_per_word == 0
     has_whole_zeros = all(zero.dtype == dtypes.uint8 for zero in zeros)
     if weight.dtype != dtypes.float32 or columns == 1 or not (fits_blocks and fits_words and has_whole_zeros):
         return None
@@ -69,5 +72,7 @@ def with_codes(matmul: Node, width: int) -> Node | None:
     words = signed[..., 0] | signed[..., 1] << 8 | signed[..., 2] << 16 | signed[..., 3] << 24
     rows = shapes.concat([*(part[..., None] for part in header), words.bitcast(weight.dtype)], -1)
     return with_packed(
-        matmul, dealt(shapes.pad(shapes.flatten(rows, 1), [(0, 0), (0, 1)]).T[None], width), layout
+        matmul,
+        interleaved_panels(shapes.pad(shapes.flatten(rows, 1), [(0, 0), (0, 1)]).T[None], width),
+        layout,
     )

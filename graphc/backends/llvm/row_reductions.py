@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphc.backends.llvm.layouts.panels import STREAMS
-from graphc.backends.llvm.template import Span, Template, cost_of, fetch_ahead, steps, vectors
+from graphc.backends.llvm.template import Span, Template, cost_of, prefetch_ahead, scalar_loop, vectors
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
@@ -78,7 +78,7 @@ def _fold_along(
 
 
 def _side_by_side(template: Template, kernel: Loops, rows: Span, folds: Sequence[Node], lanes: int) -> None:
-    """Cheap folds wait for memory, which gives more to several long streams than to one."""
+    """Cheap folds are bound by memory, which has more bandwidth for several streams than for one."""
     k, apart = template.k, (rows.count + STREAMS - 1) // STREAMS
     with k.loop(0, apart) as first:
         numbers = [first + apart * stream for stream in range(STREAMS)]
@@ -95,7 +95,7 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     k, last, passes = template.k, kernel.inner[-1], fold_passes(kernel)
     whole = kernel.element_stores
     values = [store.value for store in whole]
-    # A softmax's exponentials, say.
+    # Terms that the stores need again, such as a softmax's exponentials.
     terms = (
         [term for fold in passes[-1] for term in fold.inputs if term in walk(values, stop=passes[-1])]
         if passes
@@ -115,9 +115,9 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
 
     def meanwhile(number: int, scope: Scope) -> None:
         if number and number == last_fold:
-            fetch_ahead(scope, [store.place for store in whole], last, 0)
+            prefetch_ahead(scope, [store.place for store in whole], last, 0)
         if number == busiest:
-            fetch_ahead(scope, first_terms, kernel.outer[-1], 1)
+            prefetch_ahead(scope, first_terms, kernel.outer[-1], 1)
         for term, memory in kept.items() if number == last_fold else ():
             k.store(memory, k.select(fits, scope.bound[last], 0), scope.spread(term))
 
@@ -148,5 +148,5 @@ def reduce_rows(template: Template, kernel: Loops, rows: Span, lanes: int) -> No
     if only_folds(kernel) and not kernel.is_ragged and not is_small and cost_of(walk(passes[0])) <= _CHEAP:
         _side_by_side(template, kernel, rows, passes[0], lanes)
     else:
-        with steps(template.scope, rows) as (row, _):
+        with scalar_loop(template.scope, rows) as (row, _):
             _in_passes(template, kernel, row, lanes)

@@ -1,4 +1,4 @@
-"""The inner routines that kernels call. They hold no fused work, so each is compiled once for all kernels."""
+"""The microkernels of products. They hold no fused work, so each is compiled once for all kernels."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from functools import cache
 
 from graphc.backends.llvm.host import Host
-from graphc.backends.llvm.layouts.dots import Dots
+from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.template import LINE
 from graphc.codegen.builder import Builder
@@ -19,26 +19,26 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 
 UNROLL = 4
-_LOW = 4  # a last tile with fewer rows takes some from the one before
+_FEWEST_ROWS = 4  # a last tile with fewer rows takes some from the one before
 
 # How a right side is stored: in a dtype, or in words for a dot product, as its left side then is.
-Kind = DType | Dots
+RightFormat = DType | DotProduct
 
 
 @dataclass(frozen=True)
 class Strides:
-    """In elements: `a[row * a_row + step * a_step]` and `c[row * c_row + column]`."""
+    """In elements: `a[row * a_row + k * a_k]` and `c[row * c_row + column]`."""
 
-    a_row: int | None  # None where the routine takes it as a parameter, after `add`
-    a_step: int
+    a_row: int | None  # None where the microkernel takes it as a parameter, after `add`
+    a_k: int
     c_row: int
 
 
 @dataclass(frozen=True)
-class Runs:
-    """`a[run * apart + row]` is the address of a run of steps. Their length is a parameter, after `add`."""
+class Indirection:
+    """`a[run * run_stride + row]` is the address of a run along K. Its length is a parameter, after `add`."""
 
-    apart: int
+    run_stride: int
     c_row: int
 
 
@@ -47,9 +47,9 @@ def multiply_add(k: Builder, *operands: Value) -> Value:
     return k.pure("multiply_add", a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
-def dot(k: Builder, dots: Dots, a: Value, b: Value, total: Value) -> Value:
+def dot(k: Builder, dots: DotProduct, a: Value, b: Value, total: Value) -> Value:
     """`total`, plus the products of the numbers in one word of `a` with those in each word of `b`."""
-    lanes, name = b.lanes * dots.steps_in_a_word, "llvm." + dots.instruction
+    lanes, name = b.lanes * dots.k_per_word, "llvm." + dots.instruction
     left = k.pure("bitcast", k.splat(a, b.lanes), dtype=dots.left, lanes=lanes)
     right = k.pure("bitcast", b, dtype=dots.right, lanes=lanes)
     if "pmadd" in name:  # these leave the addition to us
@@ -57,8 +57,8 @@ def dot(k: Builder, dots: Dots, a: Value, b: Value, total: Value) -> Value:
     return k.pure("intrinsic", total, left, right, dtype=total.dtype, lanes=total.lanes, name=name)
 
 
-def _unrolled(host: Host, dots: Dots | None) -> int:
-    """Steps written out. Where LLVM would regroup additions or, on Arm, load early, more than one spill."""
+def _unroll_factor(host: Host, dots: DotProduct | None) -> int:
+    """Of the K loop. Unrolling spills registers where LLVM regroups additions or, on Arm, hoists loads."""
     return UNROLL if host.is_x86 and not (dots and "pmadd" in dots.instruction) else 1
 
 
@@ -68,14 +68,14 @@ def _heights(host: Host) -> list[int]:
 
 @contextmanager
 def tiles(k: Builder, host: Host, rows: Value, start: Operand = 0) -> Iterator[tuple[Value, Value]]:
-    """A loop over tiles' first rows and heights. A low tile is slow, so the last two share their rows."""
+    """A loop over tiles' first rows and heights. A tile of few rows is slow, so the last two share."""
     done, full = k.variable(k.index(start)), host.tile_rows
     with k.repeat(rows > start) as going:
         first = done.get()
         left, height = rows - first, k.index(1)
         for choice in _heights(host)[1:]:
             height = k.select(left >= choice, choice, height)
-        height = k.select((left > full) & (left < full + _LOW), full * 2 // 3, height)
+        height = k.select((left > full) & (left < full + _FEWEST_ROWS), full * 2 // 3, height)
         yield first, height
         done.set(first + height)
         going.set(first + height < rows)
@@ -84,113 +84,121 @@ def tiles(k: Builder, host: Host, rows: Value, start: Operand = 0) -> Iterator[t
 def rows_in_whole_tiles(k: Builder, host: Host, rows: Value) -> Value:
     """How many of `tiles`' first rows are in tiles of the full height."""
     rest = rows % host.tile_rows
-    return k.maximum(rows - rest - k.select((rest > 0) & (rest < _LOW), k.index(host.tile_rows), 0), 0)
+    return k.maximum(
+        rows - rest - k.select((rest > 0) & (rest < _FEWEST_ROWS), k.index(host.tile_rows), 0), 0
+    )
 
 
-def whole_tile(k: Builder, host: Host, a: Value, a_row: int, b: Value, depth: int) -> list[Value]:
+def whole_tile(k: Builder, host: Host, a: Value, a_row: int, b: Value, k_size: int) -> list[Value]:
     """The rows of a tile, left in registers, with the bits that `multiply_tile` would give them."""
-    width, together = host.panel_width(b.dtype), math.gcd(depth, _unrolled(host, None))
+    width, unroll = host.panel_width(b.dtype), math.gcd(k_size, _unroll_factor(host, None))
     sums = [k.variable(k.constant(0, b.dtype, width)) for _ in range(host.tile_rows)]
-    with k.loop(0, depth, together) as first:
-        for step in range(together):
-            right = k.load(k.advance(b, first * width), step * width, width)
+    with k.loop(0, k_size, unroll) as first:
+        for k_step in range(unroll):
+            right = k.load(k.advance(b, first * width), k_step * width, width)
             for row, total in enumerate(sums):
                 total.set(
-                    multiply_add(k, k.load(k.advance(a, first), row * a_row + step), right, total.get())
+                    multiply_add(k, k.load(k.advance(a, first), row * a_row + k_step), right, total.get())
                 )
     return [total.get() for total in sums]
 
 
-class _Tile:
-    """`c = a @ b`, or `c += a @ b`, with `b` in panels. Each sum starts at 0 and goes step by step, in every
-    shape of tile, so a row's bits do not depend on the rows around it."""
+class _Microkernel:
+    """`c = a @ b`, or `c += a @ b`, with `b` in panels. Each sum starts at 0 and goes along K in order, in
+    every shape of tile, so a row's bits do not depend on the rows around it."""
 
-    def __init__(self, name: str, host: Host, kind: Kind, strides: Strides | Runs) -> None:
-        self._dots = dots = kind if isinstance(kind, Dots) else None
-        name = "_".join(map(str, (name, dots.instruction if dots else kind, *astuple(strides))))
+    def __init__(
+        self, name: str, host: Host, right_format: RightFormat, strides: Strides | Indirection
+    ) -> None:
+        self._dots = dots = right_format if isinstance(right_format, DotProduct) else None
+        name = "_".join(map(str, (name, dots.instruction if dots else right_format, *astuple(strides))))
         self.k = k = Builder(name, native_half=host.native_half)
-        if isinstance(kind, Dots):
-            self.dtype = dtypes.float32 if dtypes.is_float(kind.left) else dtypes.int32
+        if isinstance(right_format, DotProduct):
+            self.dtype = dtypes.float32 if dtypes.is_float(right_format.left) else dtypes.int32
             left = self._stored = dtypes.uint32
         else:
-            self._stored, self.dtype, left = kind, dtypes.working(kind), dtypes.working(kind)
+            self._stored, self.dtype, left = (
+                right_format,
+                dtypes.working(right_format),
+                dtypes.working(right_format),
+            )
         self._host, self._strides = host, strides
         self._width, self._lanes = host.panel_width(self.dtype), host.vector_bytes // self.dtype.itemsize
-        if isinstance(strides, Runs):
+        if isinstance(strides, Indirection):
             left = dtypes.int64
         self.a, self.b, self.c = (
             k.parameter(dtype, pointer=True) for dtype in (left, in_memory(self._stored), self.dtype)
         )
-        self._depth, self._add = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
+        self._k_size, self._add = k.parameter(dtypes.int64), k.parameter(dtypes.int64)
         a_row = strides.a_row if isinstance(strides, Strides) else None
         self.a_row = self._run = k.parameter(dtypes.int64) if a_row is None else k.index(a_row)
         self.scales: Value | None = None  # for the columns' sums, before they are added
 
     @contextmanager
     def _runs(self, a: Value, height: int) -> Iterator[tuple[list[Value], Value, Value]]:
-        """Each row's first number, how many steps went before, and how many follow."""
+        """A loop over the runs along K: each row's address, the run's first K index, and its length."""
         k, strides = self.k, self._strides
         if isinstance(strides, Strides):
             lefts = [k.advance(a, self.a_row * row) for row in range(height)]
             if strides.a_row is None:  # or LLVM works each out from the last, in every round
                 lefts = [k.pure("opaque", left, pointer=True) for left in lefts]
-            yield lefts, k.index(0), self._depth
+            yield lefts, k.index(0), self._k_size
             return
         at = k.variable(k.index(0))
-        with k.loop(0, self._depth, self._run) as done:
+        with k.loop(0, self._k_size, self._run) as done:
             lefts = [k.as_pointer(k.load(a, at.get() + row), self.dtype) for row in range(height)]
             yield lefts, done, self._run
-            at.set(at.get() + strides.apart)
+            at.set(at.get() + strides.run_stride)
 
     def any_height(
-        self, a: Value, b: Value, c: Value, height: Value, fetch: tuple[Value, Value] | None
+        self, a: Value, b: Value, c: Value, height: Value, prefetch: tuple[Value, Value] | None
     ) -> None:
         for choice in reversed(_heights(self._host)):
             with self.k.when(height.equals(choice)):
-                self.multiply(a, [b], c, choice, fetch)
+                self.multiply(a, [b], c, choice, prefetch)
 
     def multiply(
-        self, a: Value, panels: Sequence[Value], c: Value, height: int, fetch: tuple[Value, Value] | None
+        self, a: Value, panels: Sequence[Value], c: Value, height: int, prefetch: tuple[Value, Value] | None
     ) -> None:
-        """`fetch` is what to bring closer meanwhile: an offset from `b`, and its step in each round."""
+        """`prefetch` is an offset from `b` to prefetch from, and its stride in each iteration."""
         k, strides = self.k, self._strides
         columns = range(0, len(panels) * self._width, self._lanes)
         sums = [[k.variable(k.constant(0, self.dtype, self._lanes)) for _ in columns] for _ in range(height)]
-        line, a_step = LINE // self._stored.itemsize, strides.a_step if isinstance(strides, Strides) else 1
+        line, a_k = LINE // self._stored.itemsize, strides.a_k if isinstance(strides, Strides) else 1
 
-        def absorb(first: Value, count: int) -> None:
+        def accumulate(first: Value, count: int) -> None:
             rights = [
                 k.advance(k.advance(panel, done * self._width), first * self._width) for panel in panels
             ]
-            for step in range(count):
+            for k_step in range(count):
                 loaded = (
-                    k.load(rights[at // self._width], step * self._width + at % self._width, self._lanes)
+                    k.load(rights[at // self._width], k_step * self._width + at % self._width, self._lanes)
                     for at in columns
                 )
                 vectors = [decode(k, vector, self._stored) for vector in loaded]
                 for row, row_sums in enumerate(sums):
-                    factor = k.load(k.advance(lefts[row], first * a_step), step * a_step)
+                    factor = k.load(k.advance(lefts[row], first * a_k), k_step * a_k)
                     for total, vector in zip(row_sums, vectors):
                         operands = factor, vector, total.get()
                         total.set(dot(k, self._dots, *operands) if self._dots else multiply_add(k, *operands))
 
-        for row in range(height) if fetch else ():
+        for row in range(height) if prefetch else ():
             for at in range(0, self._width, LINE // self.dtype.itemsize):
                 k.statement("prefetch", c, k.index(row * strides.c_row + at), level=1)
-        together = _unrolled(self._host, self._dots)
-        cursor = k.variable(k.address_of(k.advance(panels[0], fetch[0]))) if fetch else None
-        with self._runs(a, height) as (lefts, done, depth):
-            with k.loop(0, depth & -UNROLL, UNROLL) as first:
-                if fetch and cursor:
+        unroll = _unroll_factor(self._host, self._dots)
+        cursor = k.variable(k.address_of(k.advance(panels[0], prefetch[0]))) if prefetch else None
+        with self._runs(a, height) as (lefts, done, k_size):
+            with k.loop(0, k_size & -UNROLL, UNROLL) as first:
+                if prefetch and cursor:
                     parts = max(1, 2 * self._width // line)
                     ahead = k.as_pointer(cursor.get(), panels[0].dtype)
                     for part in range(parts):
-                        k.statement("prefetch", ahead, fetch[1] * part // parts, level=2)
-                    cursor.set(k.address_of(k.advance(ahead, fetch[1])))
-                with k.loop(0, UNROLL, together) as step:
-                    absorb(first + step, together)
-            with k.loop(depth & -UNROLL, depth) as first:
-                absorb(first, 1)
+                        k.statement("prefetch", ahead, prefetch[1] * part // parts, level=2)
+                    cursor.set(k.address_of(k.advance(ahead, prefetch[1])))
+                with k.loop(0, UNROLL, unroll) as k_step:
+                    accumulate(first + k_step, unroll)
+            with k.loop(k_size & -UNROLL, k_size) as first:
+                accumulate(first, 1)
         if self.scales is not None:
             for at, total in (place for row_sums in sums for place in zip(columns, row_sums)):
                 total.set(total.get() * k.load(self.scales, at, self._lanes))
@@ -217,8 +225,8 @@ def streams(k: Builder, first: Value) -> list[Value]:
 
 @cache
 def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
-    """`(a, b, c, depth, add, rows)`, for one panel that is near at hand."""
-    tile = _Tile("multiply", host, dtype, strides)
+    """`(a, b, c, k_size, add, rows)`, for one panel that is in the cache."""
+    tile = _Microkernel("multiply", host, dtype, strides)
     k = tile.k
     with tiles(k, host, k.parameter(dtypes.int64)) as (row, height):
         a, c = k.advance(tile.a, row * tile.a_row), k.advance(tile.c, row * strides.c_row)
@@ -227,27 +235,27 @@ def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
 
 
 @cache
-def multiply_tile(host: Host, kind: Kind, strides: Strides | Runs) -> Function:
-    """`(a, b, c, depth, add, height, fetch, its step)`, for one of `tiles`."""
-    tile = _Tile("multiply_tile", host, kind, strides)
-    height, fetch, step = (tile.k.parameter(dtypes.int64) for _ in range(3))
-    tile.any_height(tile.a, tile.b, tile.c, height, (fetch, step))
+def multiply_tile(host: Host, right_format: RightFormat, strides: Strides | Indirection) -> Function:
+    """`(a, b, c, k_size, add, height, prefetch, its stride)`, for one of `tiles`."""
+    tile = _Microkernel("multiply_tile", host, right_format, strides)
+    height, prefetch, stride = (tile.k.parameter(dtypes.int64) for _ in range(3))
+    tile.any_height(tile.a, tile.b, tile.c, height, (prefetch, stride))
     return tile.k.function
 
 
 @cache
-def multiply_scaled_tile(host: Host, strides: Strides | Runs) -> Function:
-    """`(a, b, c, depth, add, height, the columns' scales)`, for one of `tiles`."""
-    tile = _Tile("multiply_scaled_tile", host, dtypes.float32, strides)
+def multiply_scaled_tile(host: Host, strides: Strides | Indirection) -> Function:
+    """`(a, b, c, k_size, add, height, the columns' scales)`, for one of `tiles`."""
+    tile = _Microkernel("multiply_scaled_tile", host, dtypes.float32, strides)
     height, tile.scales = tile.k.parameter(dtypes.int64), tile.k.parameter(dtypes.float32, pointer=True)
     tile.any_height(tile.a, tile.b, tile.c, height, None)
     return tile.k.function
 
 
 @cache
-def multiply_row(host: Host, kind: Kind) -> Function:
-    """`(a, b, c, depth, add, panels, panel stride)`: one row by up to `STREAMS` panels."""
-    tile = _Tile("multiply_row", host, kind, Strides(0, 1, 0))
+def gemv(host: Host, right_format: RightFormat) -> Function:
+    """`(a, b, c, k_size, add, panels, panel stride)`: one row by up to `STREAMS` panels."""
+    tile = _Microkernel("gemv", host, right_format, Strides(0, 1, 0))
     tile.multiply(tile.a, streams(tile.k, tile.b), tile.c, 1, None)
     return tile.k.function
 
@@ -257,7 +265,7 @@ def transpose_block(host: Host, dtype: DType) -> int:
 
 
 def transposed(k: Builder, block: Sequence[Value]) -> list[Value]:
-    """A square of vectors, turned."""
+    """A square of vectors, transposed in registers."""
     side, block = len(block), list(block)
     for gap in (1 << bit for bit in range(side.bit_length() - 1)):
         # Exchange the off-diagonal quarters of every square of side 2 * gap.

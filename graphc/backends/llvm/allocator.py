@@ -1,4 +1,4 @@
-"""Memory for arenas and results. Fresh pages are slow, so blocks are used again; idle ones are freed."""
+"""Memory for arenas and results. Fresh pages are slow, so allocations are reused for a while."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def lasting_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
     return host_memory.lasting(nbytes, "a prepared weight").view(dtype).reshape(shape)
 
 
-class Block:
+class Allocation:
     __slots__ = ("address", "last_needed", "memory", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
@@ -53,37 +53,37 @@ class Block:
 
 
 class _Loan:
-    """The base of a result. When the last view of it goes, its block is idle again."""
+    """The base of a result. When the last view of it goes, its memory is idle again."""
 
-    def __init__(self, home: list[Block], block: Block, nbytes: int) -> None:
-        self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (block.address, False)}
-        block.last_needed = None
-        when_freed(self, home.append, block)
+    def __init__(self, home: list[Allocation], allocation: Allocation, nbytes: int) -> None:
+        self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (allocation.address, False)}
+        allocation.last_needed = None
+        when_freed(self, home.append, allocation)
 
 
 def _rounded(nbytes: int) -> int:
-    """Up by at most a sixteenth, so that a size that creeps up from run to run seldom needs a new block."""
+    """Up by at most a sixteenth, so that a size that creeps up from run to run seldom needs new memory."""
     return round_up(nbytes, max(1 << nbytes.bit_length() >> 5, PAGE))
 
 
-def _remove(idle: list[Block], block: Block) -> bool:
+def _remove(idle: list[Allocation], allocation: Allocation) -> bool:
     """False if another thread has taken it."""
     with suppress(ValueError):
-        idle.remove(block)
+        idle.remove(allocation)
         return True
     return False
 
 
-class Blocks:
+class Allocator:
     """Programs share arenas, since one lives only during a run. Concurrent runs each take their own."""
 
     def __init__(self) -> None:
-        self.idle_arenas: list[Block] = []
-        self.idle_results: list[Block] = []
+        self.idle_arenas: list[Allocation] = []
+        self.idle_results: list[Allocation] = []
         self._bytes_made = 0
         host_memory.releasers += self.idle_arenas.clear, self.idle_results.clear
 
-    def arena(self, nbytes: int) -> Block | None:
+    def arena(self, nbytes: int) -> Allocation | None:
         """An idle one that fits, if there is one. The caller puts it back in `idle_arenas`."""
         try:
             arena = self.idle_arenas.pop()
@@ -95,47 +95,47 @@ class Blocks:
             return None
         return arena if arena.nbytes >= nbytes else None
 
-    def for_run(self, arena_bytes: int, result_bytes: Sequence[int], what: str) -> list[Block]:
-        """An arena, and a block for each result. Raises `LimitError` unless there is room for all."""
+    def for_run(self, arena_bytes: int, result_bytes: Sequence[int], what: str) -> list[Allocation]:
+        """An arena, and memory for each result. Raises `LimitError` unless there is room for all."""
         sizes = [_rounded(nbytes) for nbytes in (arena_bytes, *result_bytes)]
         found = [self.arena(arena_bytes), *map(self._idle_result, sizes[1:])]
-        if missing := [at for at, block in enumerate(found) if block is None]:
-            for at, block in zip(missing, self._new([sizes[at] for at in missing], what)):
-                found[at] = block
+        if missing := [at for at, allocation in enumerate(found) if allocation is None]:
+            for at, allocation in zip(missing, self._new([sizes[at] for at in missing], what)):
+                found[at] = allocation
         return found  # type: ignore[return-value]
 
-    def lend(self, block: Block, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-        return np.asarray(_Loan(self.idle_results, block, nbytes)).view(dtype).reshape(shape)
+    def lend(self, allocation: Allocation, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
+        return np.asarray(_Loan(self.idle_results, allocation, nbytes)).view(dtype).reshape(shape)
 
-    def _idle_result(self, nbytes: int) -> Block | None:
-        fitting = (block for block in self.idle_results[::-1] if block.nbytes == nbytes)
-        return next((block for block in fitting if _remove(self.idle_results, block)), None)
+    def _idle_result(self, nbytes: int) -> Allocation | None:
+        fitting = (allocation for allocation in self.idle_results[::-1] if allocation.nbytes == nbytes)
+        return next((allocation for allocation in fitting if _remove(self.idle_results, allocation)), None)
 
-    def _new(self, sizes: Sequence[int], what: str) -> list[Block]:
+    def _new(self, sizes: Sequence[int], what: str) -> list[Allocation]:
         total = owed = sum(sizes)
-        # The oldest idle blocks make way, so that the process holds no more than it has ever used at once.
+        # The oldest idle results are freed, so that the process holds no more than it has ever used at once.
         with suppress(IndexError):
             while owed > 0:
                 owed -= self.idle_results.pop(0).nbytes
         with host_memory.lock:
             is_large_share = host_memory.require(total, what)
             with host_memory.refusal_explained(total, what):
-                blocks = [Block(nbytes) for nbytes in sizes]
+                allocations = [Allocation(nbytes) for nbytes in sizes]
             if is_large_share:  # pages count once they are touched, and another run may be about to ask
-                for block in blocks:
-                    block.memory[::PAGE] = 0
+                for allocation in allocations:
+                    allocation.memory[::PAGE] = 0
             self._bytes_made += total
             if self._bytes_made > TRIFLE:
                 SWEEPER.add(self._sweep)
-        return blocks
+        return allocations
 
     def _sweep(self) -> None:
         for idle in (self.idle_arenas, self.idle_results):
-            for block in idle.copy():
-                if block.last_needed is None:
-                    block.last_needed = SWEEPER.rounds - 1
-                if block.is_stale:
-                    _remove(idle, block)
+            for allocation in idle.copy():
+                if allocation.last_needed is None:
+                    allocation.last_needed = SWEEPER.rounds - 1
+                if allocation.is_stale:
+                    _remove(idle, allocation)
 
 
-BLOCKS = Blocks()
+ALLOCATOR = Allocator()

@@ -1,4 +1,4 @@
-"""A whole compilation comes back from the disk cache, and only for the very question that it answered."""
+"""A whole compilation comes back from the disk cache, and only for exactly the same inputs."""
 
 import os
 import pickle
@@ -16,7 +16,7 @@ from graphc.backends import disk_cache
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.program.definition import define
-from graphc.runtime import compilation, remembered
+from graphc.runtime import compilation, compilation_cache
 
 SCRIPT = """
 import hashlib
@@ -64,9 +64,11 @@ def afresh(tmp_path, monkeypatch):
     """Compiles with nothing in the process's memory, and says whether the passes ran."""
     passes, simplify = [], compilation.simplify
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compilation, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(compilation, "_WORTH_CACHING", 0)
     monkeypatch.setattr(compilation, "simplify", lambda *given: passes.append(1) or simplify(*given))
-    monkeypatch.setattr(remembered, "_source_digest", lambda: "one that edits during the tests do not change")
+    monkeypatch.setattr(
+        compilation_cache, "_source_digest", lambda: "one that edits during the tests do not change"
+    )
 
     def compiled(outputs, **options):
         compilation.compiled.cache_clear()
@@ -138,7 +140,7 @@ def test_an_entry_that_is_damaged_or_does_not_load_is_replaced(checked, tmp_path
     assert is_worked_out_and_then_found(checked)
 
 
-def test_a_users_rule_changes_the_question(afresh):
+def test_a_users_rule_changes_the_key(afresh):
     def answer(factor):
         @gc.rule("tanh")
         def scaled(x):
@@ -161,7 +163,11 @@ def test_a_model_that_has_moved_is_reported_at_its_new_line(afresh):
 def test_a_key_does_not_depend_on_which_equal_values_are_one_object(afresh):
     shape = tuple(range(3))
     questions = [shape, shape], [shape, tuple(range(3))], [shape, tuple(range(4))]
-    assert [remembered.remembered(asked, lambda at=at: at) for at, asked in enumerate(questions)] == [0, 0, 2]
+    assert [compilation_cache.cached(asked, lambda at=at: at) for at, asked in enumerate(questions)] == [
+        0,
+        0,
+        2,
+    ]
 
 
 def test_a_deep_graph_comes_back_as_the_same_nodes():
@@ -170,15 +176,15 @@ def test_a_deep_graph_comes_back_as_the_same_nodes():
         y = gc.tanh(y) + x
     graph = define(y, None).traced().graph
     origins = [node.origin for node in walk(graph.roots)]
-    assert pickle.loads(remembered._pickled(graph)) == graph
+    assert pickle.loads(compilation_cache._pickled(graph)) == graph
     assert [node.origin for node in walk(graph.roots)] == origins
 
 
 @pytest.mark.parametrize("make", [lambda: model, lambda: lambda: 1, lambda: Op("tanh"), object, Path])
 def test_what_may_mean_something_else_in_another_process_is_never_stored(afresh, tmp_path, make):
     stranger = make()  # only now, since another test counts the ops that exist
-    assert [remembered.remembered(stranger, lambda answer=answer: answer) for answer in (1, 2)] == [1, 2]
-    assert remembered.remembered("a question", lambda: stranger) is stranger
+    assert [compilation_cache.cached(stranger, lambda answer=answer: answer) for answer in (1, 2)] == [1, 2]
+    assert compilation_cache.cached("some inputs", lambda: stranger) is stranger
     assert not list(tmp_path.iterdir())
 
 
@@ -186,7 +192,7 @@ def test_an_answer_that_pickle_cannot_name_is_still_given(afresh):
     class Local:
         __module__ = "graphc"
 
-    assert remembered.remembered("a question", lambda: Local) is Local
+    assert compilation_cache.cached("some inputs", lambda: Local) is Local
 
 
 @pytest.fixture
@@ -198,18 +204,18 @@ def package(tmp_path, monkeypatch):
             (tmp_path / release / name).write_text(f"FACTOR = {release}")
         time.sleep(0.02)  # files' clocks are coarse
     (link := tmp_path / "current").symlink_to("1")
-    monkeypatch.setattr(remembered, "_PACKAGE", link)
+    monkeypatch.setattr(compilation_cache, "_PACKAGE", link)
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
     return link
 
 
 def answers(*fresh):
-    return [remembered.remembered("a question", lambda answer=answer: answer) for answer in fresh]
+    return [compilation_cache.cached("some inputs", lambda answer=answer: answer) for answer in fresh]
 
 
 def import_again(monkeypatch, seconds_ago=0):
-    monkeypatch.setattr(remembered, "_BEFORE_IMPORT", time.time() - seconds_ago)
-    monkeypatch.setattr(remembered, "_AT_IMPORT", remembered._change_times())
+    monkeypatch.setattr(compilation_cache, "_BEFORE_IMPORT", time.time() - seconds_ago)
+    monkeypatch.setattr(compilation_cache, "_AT_IMPORT", compilation_cache._change_times())
 
 
 @pytest.mark.parametrize(

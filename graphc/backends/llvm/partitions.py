@@ -1,4 +1,4 @@
-"""How the rows of a plain loop nest are dealt out as tasks."""
+"""Partitioning the outer indices of a plain loop nest into tasks."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def in_equal_parts(
 
 
 def own_part(template: Template, axes: Axes) -> Span:
-    """The running task's steps through `axes`, which `in_equal_parts` deals out."""
+    """The running task's range of `axes`, for a kernel whose partition is `EqualParts`."""
     scope = template.scope
     return block_of(scope, axes, scope.size(extent(axes)), template.task, template.argument())
 
@@ -52,7 +52,7 @@ def own_rows(
     multiple: int,
     tasks_per_thread: int = _TASKS_PER_THREAD,
 ) -> tuple[Span, Partition]:
-    """The outer indices of the running task, and how they are dealt out."""
+    """The outer indices of the running task, and the partition that gives them."""
     rows, run = own_part(template, kernel.outer), kernel.outer[-1].extent
     if multiple > 1 and len(kernel.outer) > 1 and isinstance(run, int) and 0 < run <= SHORT_RUN:
         rows, multiple = replace(rows, whole_runs=True), run

@@ -1,8 +1,8 @@
-"""Whole compilations in the disk cache, so that a later process skips the passes, the schedule and lowering.
+"""The compilation cache: whole compilations on disk, so that a later process skips passes and lowering.
 
-A stale one would give wrong results, so no field is picked to stand for a question: the key hashes its whole
-pickle, and graphc's source. What those cannot vouch for is worked out afresh. An entry is a pickle too, which
-asks for no more trust than the machine code beside it.
+A stale entry would give wrong results, so the key is no chosen set of fields. It hashes the pickle of all the
+compilation's inputs, and graphc's source. Where either cannot be trusted, the cache is not used. An entry is
+a pickle too, which is as safe to load as the machine code beside it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from graphc.ir.graph import postorder
 from graphc.ir.node import Node, Op, restored
 from graphc.symbolic import Atom, Dim
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 _PACKAGE = Path(__file__).parents[1]
 _BEFORE_IMPORT = time.time() - time.thread_time()
 _VERSIONS = sys.version, np.__version__, ml_dtypes.__version__
@@ -131,16 +131,16 @@ def _pickled(item: object, pickler: type[_Pickler] = _Pickler) -> bytes | None:
     return stream.getvalue()
 
 
-def remembered(question: object, work: Callable[[], Answer]) -> Answer:
-    """What `work` gives, or once gave. That must depend on `question` and graphc's source alone."""
-    source, asked = _source_digest(), _pickled(question, _KeyPickler)
-    if source is None or asked is None:
-        return work()
-    key = disk_cache.key_for("compilation", *_VERSIONS, source, hashlib.sha256(asked).hexdigest())
+def cached(inputs: object, compute: Callable[[], Result]) -> Result:
+    """What `compute` gives, or once gave. That must depend on `inputs` and graphc's source alone."""
+    source, pickled_inputs = _source_digest(), _pickled(inputs, _KeyPickler)
+    if source is None or pickled_inputs is None:
+        return compute()
+    key = disk_cache.key_for("compilation", *_VERSIONS, source, hashlib.sha256(pickled_inputs).hexdigest())
     if entry := disk_cache.read(key):
         with suppress(Exception):  # one that does not load is replaced
-            return cast(Answer, pickle.loads(entry))
-    answer = work()
-    if entry := _pickled(answer):
+            return cast(Result, pickle.loads(entry))
+    result = compute()
+    if entry := _pickled(result):
         disk_cache.write(key, entry)
-    return answer
+    return result
