@@ -19,7 +19,7 @@ from graphc.passes import recognise
 from graphc.passes.engine import rewrite
 from graphc.tensors import Tensor, maths
 from graphc.tensors.creation import ones, zeros
-from graphc.tensors.operands import apply, wrap
+from graphc.tensors.operands import apply, rebuilt, wrap
 from graphc.weak import WeakKeys
 
 # Its input, whose gradient is asked for. It is only in the copy that `grad` works on.
@@ -45,16 +45,16 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
     for target in targets:
         _check_target(target)
     _check_not_replaced(loss, [target for target in targets if not target.is_leaf])
-    return _gradients(loss, targets)
+    with collector_paused():
+        return rebuilt([loss, *targets], lambda: _gradients(loss, targets))
 
 
-@collector_paused()
-def _gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor]:
+def _gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Node]:
     root, sources, originals = _recognised(loss.node, [target.node for target in targets])
     # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
     gradients = substituted(pull_back(root, ones((), loss.dtype), sources), originals)
     witness = _witness_of_indices(loss.node)
-    return [_tied(gradient, target, loss, witness) for gradient, target in zip(gradients, targets)]
+    return [_tied(gradient, target, loss, witness).node for gradient, target in zip(gradients, targets)]
 
 
 def _check_loss(loss: object) -> None:

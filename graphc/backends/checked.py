@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.backends.interface import Outcome, Pause
-from graphc.errors import DeviceError
+from graphc.backends.interface import LaunchError, Outcome, Pause
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import NO_FAULT
 from graphc.schedule.buffers import Buffer, Home
@@ -80,8 +79,7 @@ def run(
         try:
             after = _launch(plan, number, {buffer: bytes_of(buffer) for buffer in launch.buffers}, trial)
         except Stray as stray:
-            place = launch.computes[-1].place if launch.computes else ""
-            raise DeviceError(f"checked mode: kernel {number}{sizes.place} {stray}{place}") from None
+            raise LaunchError(f"checked mode: kernel {number}{sizes.place} {stray}", launch) from None
         for buffer in launch.written:
             values[buffer] = after[buffer]
             if buffer.home is Home.CHECK:

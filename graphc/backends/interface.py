@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from graphc.errors import DeviceError
+from graphc.ir.node import UNKNOWN
+from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Target
 from graphc.symbolic import Evaluator
@@ -13,6 +16,15 @@ from graphc.tensors.storage import Memory
 
 # A long run calls this now and then between kernels, until it first writes an argument. It may raise.
 Pause = Callable[[], None]
+
+
+class LaunchError(DeviceError):
+    """About one launch. Programs of one structure share that, so the runtime adds the line."""
+
+    def __init__(self, message: str, launch: Launch) -> None:
+        super().__init__(message)
+        self.node = launch.computes[-1] if launch.computes else None
+        self.origin = UNKNOWN  # in the traced graph, once the compilation has said
 
 
 class Outcome(NamedTuple):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from graphc.errors import UsageError
@@ -18,34 +16,31 @@ from graphc.weak import WeakValues
 
 if TYPE_CHECKING:
     from graphc.autodiff.reverse import Toolkit
+    from graphc.ir.origins import Origins
     from graphc.tensors.core import Tensor
 
 Type = tuple[Shape, DType]
 Origin = tuple[str, int | str]  # a file, and a line or an imported node's name
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+UNKNOWN: Origin = ("<unknown>", 0)
+
 _interned: WeakValues[object, Node] = WeakValues()
 _interning = fork_waits_for()
-
-
-class _Building(threading.local):
-    origin: Origin | None = None
-
-
-_building = _Building()
+# See `origins.py`: the table that learns of the nodes that are made, and the origin that they get.
+FOLLOWED: ContextVar[Origins | None] = ContextVar("followed", default=None)
+BUILT_AT: ContextVar[Origin | None] = ContextVar("built_at", default=None)
 
 
 class Node:
     """One value of a graph: `op` applied to `inputs`. `node["axes"]` reads an attribute."""
 
-    __slots__ = ("__weakref__", "attributes", "dtype", "inputs", "op", "origin", "shape")
+    __slots__ = ("__weakref__", "attributes", "dtype", "inputs", "op", "shape")
 
     op: Op
     inputs: tuple[Node, ...]
     attributes: dict[str, Any]
     shape: Shape
     dtype: DType
-    origin: Origin  # the user's line that built it; no part of its identity
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -67,9 +62,14 @@ class Node:
         return [item for item in items if type(item) is Dim]
 
     @property
+    def origin(self) -> Origin:
+        """For work that follows a table of origins. Any other asks the table of the program at hand."""
+        origins = FOLLOWED.get()
+        return UNKNOWN if origins is None else origins.of(self)
+
+    @property
     def place(self) -> str:
-        """The end of a message that points to the user's line."""
-        return f" (built at {self.origin[0]}:{self.origin[1]})"
+        return place_of(self.origin)
 
     def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         """The same op on other inputs of the same shapes and dtypes."""
@@ -155,43 +155,42 @@ def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: 
         if node is None:
             node = Node()
             node.op, node.inputs, node.attributes = op, inputs, attributes
-            node.origin = like.origin if like else _building.origin or _user_line()
             node.shape, node.dtype = (like.shape, like.dtype) if like else op.infer(node)
             _interned[key] = node
-        elif like:
-            node.origin = like.origin  # the graph being compiled now is the one to point to
+    origins = FOLLOWED.get()
+    if origins is not None and (origin := (like and origins.get(like)) or BUILT_AT.get()):
+        origins.setdefault(node, origin)
     return node
 
 
 def restored(
-    op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], shape: Shape, dtype: DType, origin: Origin
+    op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], shape: Shape, dtype: DType
 ) -> Node:
     """A node that another process made, and checked."""
     like = Node()
-    like.shape, like.dtype, like.origin = shape, dtype, origin
+    like.shape, like.dtype = shape, dtype
     return _intern(op, inputs, attributes, like)
 
 
-def _user_line() -> Origin:
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+def place_of(origin: Origin) -> str:
+    """The end of a message that points to the user's line."""
+    return "" if origin == UNKNOWN else f" (built at {origin[0]}:{origin[1]})"
 
 
 class built_at:
     """Nodes made inside point to `origin`."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin | None) -> None:
         self._origin = origin
 
     def __enter__(self) -> None:
-        self._outer, _building.origin = _building.origin, self._origin
+        self._outer = BUILT_AT.set(self._origin)
 
     def __exit__(self, *error: object) -> None:
-        _building.origin = self._outer
+        BUILT_AT.reset(self._outer)
 
 
 def on_behalf_of(node: Node) -> built_at:
-    """Nodes made inside point to the line that built `node`."""
-    return built_at(node.origin)
+    """Nodes made inside point to the line that built `node`, in the table that is being followed."""
+    origins = FOLLOWED.get()
+    return built_at(BUILT_AT.get() if origins is None else origins.get(node) or origins.of(node))

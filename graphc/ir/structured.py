@@ -15,6 +15,7 @@ from graphc.ir.dtypes import Array, DType
 from graphc.ir.forms import ALONG_AXES, Saved, Signature, at_least
 from graphc.ir.gradients import Gradients, to_first, widened
 from graphc.ir.node import Fields, Node, Op, Type, on_behalf_of
+from graphc.ir.origins import Origins
 from graphc.ir.views import SLICE, TRANSPOSE, WINDOW, region
 from graphc.symbolic import Evaluator, Fact, Shape
 
@@ -312,7 +313,10 @@ class Composite(Op):
 
     def body(self, node: Node) -> Node:
         with on_behalf_of(node):
-            return self._build(*node.inputs, **node.attributes)
+            return self._build_body(node)
+
+    def _build_body(self, node: Node) -> Node:
+        return self._build(*node.inputs, **node.attributes)
 
     def infer(self, node: Node) -> Type:
         """Layers repeat, so the body is built once for each kind of input."""
@@ -321,7 +325,7 @@ class Composite(Op):
         if found is None:
             if len(self._types) >= _TYPES_KEPT:
                 self._types.clear()
-            body = self.body(node)
+            body = Origins().following(self._build_body, node)  # no part of any program
             found = self._types[key] = body.shape, body.dtype
         return found
 

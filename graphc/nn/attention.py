@@ -16,7 +16,7 @@ from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.attention import attention
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import Operand, as_tensor, cast, fit, widen, wrap
+from graphc.tensors.operands import Operand, as_tensor, cast, fit, widen
 
 _LAYER = "MultiheadAttention"
 
@@ -170,11 +170,11 @@ class MultiheadAttention(Module):
             biases = [None] * 3 if self.in_proj_bias is None else shapes.split(self.in_proj_bias, 3)
             return list(map(linear, inputs, weights, biases))
         projections: list[Tensor] = []
-        for node, run in groupby(inputs, key=lambda x: x.node):
+        for _, run in groupby(inputs, key=lambda x: x.node):
             first, count = len(projections), len(list(run))
             rows = slice(first * self.embed_dim, (first + count) * self.embed_dim)
             bias = None if self.in_proj_bias is None else self.in_proj_bias[rows]
-            projections += shapes.split(linear(wrap(node), self.in_proj_weight[rows], bias), count, -1)
+            projections += shapes.split(linear(inputs[first], self.in_proj_weight[rows], bias), count, -1)
         return projections
 
     def _masks(

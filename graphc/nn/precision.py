@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import ref
 
 import numpy as np
@@ -19,7 +19,7 @@ from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, View
 from graphc.program.structure import flatten
 from graphc.tensors.attention import ATTENTION
-from graphc.tensors.operands import wrap
+from graphc.tensors.operands import rebuilt
 
 Outputs = TypeVar("Outputs")
 
@@ -79,9 +79,9 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
 
     named, assemble = flatten(outputs)
     originals = [tensor.node for _, tensor in named]
-    roots = transform(originals, lowered)
+    results = rebuilt([tensor for _, tensor in named], lambda: transform(originals, lowered))
+    roots = [tensor.node for tensor in results]
     replaced.update(map(ref, set(walk(originals)).difference(walk(roots))))
     for root in set(roots).difference(originals):
         REPLACED_STEPS[root] = replaced
-    results: Any = map(wrap, roots)
-    return assemble(results)  # type: ignore[no-any-return]
+    return assemble(iter(results))  # type: ignore[no-any-return]

@@ -20,7 +20,8 @@ class QuantizedWeight(Tensor):
 
     def __init__(self, codes: Tensor, scales: Tensor, bits: int, width: int, dtype: DType) -> None:
         self.codes, self.scales, self.bits = codes, scales, bits
-        self.node = dequantize(codes, scales, bits=bits, size=width, dtype=dtype).node
+        matrix = dequantize(codes, scales, bits=bits, size=width, dtype=dtype)
+        self.node, self.history = matrix.node, matrix.history
 
     @property
     def storage(self) -> Storage:

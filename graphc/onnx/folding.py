@@ -27,7 +27,7 @@ from graphc.ir.views import CONCAT, View
 from graphc.onnx.model import DataDependentError, UnsupportedError
 from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest, variables
 from graphc.tensors import Tensor, creation, shapes
-from graphc.tensors.operands import leaf_of, scalar, wrap
+from graphc.tensors.operands import built, leaf_of, scalar
 from graphc.tensors.storage import HOST, Contents, Storage
 from graphc.weak import WeakKeys
 
@@ -225,7 +225,7 @@ def literal(array: Array, copy: bool = True) -> Tensor:
     """A leaf; but one number, a long run of one integer or a long range is a formula that rules can read."""
     is_long = array.size > _LARGEST_FOLDED and array.dtype in (dtypes.bool_, dtypes.int64)
     if array.size == 1 or (is_long and array.min() == array.max()):
-        return wrap(constant(array.flat[0], dtypes.as_dtype(array.dtype), array.shape))
+        return built(constant(array.flat[0], dtypes.as_dtype(array.dtype), array.shape))
     if is_long and array.flat[-1] == array.size - 1 and np.array_equal(array.ravel(), np.arange(array.size)):
         return creation.iota(array.size).reshape(array.shape)
     return creation.tensor(array) if copy else leaf_of(Contents(array))

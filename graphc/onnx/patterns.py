@@ -18,7 +18,7 @@ from graphc.ir.views import BROADCAST, CONCAT, View
 from graphc.onnx.folding import fixed, folded
 from graphc.symbolic import Dim, Index, Size, at_most, axes_of, nonnegative, variables
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.operands import apply, common_shape, require, wrap
+from graphc.tensors.operands import apply, built, common_shape, require, wrap
 
 _ARITHMETIC: dict[Op, Callable[[Size, Size], Size]] = {ew.ADD: operator.add, ew.MULTIPLY: operator.mul}
 
@@ -87,22 +87,24 @@ def _always_holds(node: Node) -> bool:
     return left is not None and right is not None and at_most(left, right)
 
 
-def _unbroadcast(node: Node) -> Tensor:
+def _unbroadcast(node: Node, whole: Tensor) -> Tensor:
     while node.op is BROADCAST:
         (node,) = node.inputs
-    return wrap(CONSTANT(bits=node["bits"], shape=(), dtype=node.dtype) if node.op is CONSTANT else node)
+    if node.op is CONSTANT:
+        return built(CONSTANT(bits=node["bits"], shape=(), dtype=node.dtype))
+    return wrap(node, whole.history)
 
 
 def thinned(x: Tensor) -> Tensor:
     """An elementwise op, done before the broadcasts that all its inputs share."""
     node = x.node
     if isinstance(node.op, View) and node.inputs[0].op is CONSTANT:
-        return wrap(CONSTANT(bits=node.inputs[0]["bits"], shape=x.shape, dtype=x.dtype))
+        return built(CONSTANT(bits=node.inputs[0]["bits"], shape=x.shape, dtype=x.dtype))
     if not isinstance(node.op, ew.Elementwise):
         return x
     if _always_holds(node):
-        return wrap(constant(True, x.dtype, x.shape))
-    parts = list(map(_unbroadcast, node.inputs))
+        return built(constant(True, x.dtype, x.shape))
+    parts = [_unbroadcast(source, x) for source in node.inputs]
     shape = common_shape([part.shape for part in parts])
     if shape == x.shape:
         return x

@@ -35,7 +35,7 @@ class Narrow(Tensor):
 
 def narrowed(x: Tensor, element_type: int) -> Narrow:
     result = object.__new__(Narrow)
-    result.node, result.element_type = x.node, element_type
+    result.node, result.history, result.element_type = x.node, x.history, element_type
     return result
 
 

@@ -70,9 +70,6 @@ def rewrite(roots: Sequence[Node], rules: Sequence[Rule], log: list[Firing]) -> 
         elif node not in final:
             waiting = [(source, None, firings) for source in node.inputs if source not in final]
             if waiting:
-                if firings:  # a rule made them, perhaps first for another graph, whose line they have
-                    for source, _, _ in waiting:
-                        source.origin = node.origin
                 pending += [(node, None, firings), *reversed(waiting)]
                 continue
             rebuilt = node.with_inputs(tuple(final[source] for source in node.inputs))
@@ -81,7 +78,5 @@ def rewrite(roots: Sequence[Node], rules: Sequence[Rule], log: list[Firing]) -> 
             if replacement is None:
                 final[node] = final.setdefault(rebuilt, rebuilt)
             else:
-                if replacement not in final:
-                    replacement.origin = rebuilt.origin
                 pending += [(node, replacement, firings), (replacement, None, firings + 1)]
     return [final[root] for root in roots]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from graphc.ir.graph import Graph, postorder, readers, replace, walk
-from graphc.ir.node import Node
+from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT, CONSTANT
 from graphc.ir.structured import ASSIGN, MATMUL
 from graphc.ir.views import CONCAT, PACKED, SLICE, View
@@ -111,7 +111,8 @@ def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow
             stays_small = (
                 int(right.size) <= 2 * weight_bytes[right] if narrow else _is_compact(right, weight_bytes)
             )
-            new = (stays_small and pack(new)) or new
+            with on_behalf_of(node):
+                new = (stays_small and pack(new)) or new
         rebuilt[node] = new
     return graph.with_roots([rebuilt[root] for root in graph.roots])
 
@@ -144,8 +145,8 @@ def split_preparations(
         if node in live or node in feeds_live_work:
             feeds_live_work.update(node.inputs)
     groups = _related(kept)
-    prepared = {
-        node: ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
-        for number, node in enumerate(chain.from_iterable(groups), first_number)
-    }
+    prepared: dict[Node, Node] = {}
+    for number, node in enumerate(chain.from_iterable(groups), first_number):
+        with on_behalf_of(node):
+            prepared[node] = ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
     return graph.with_roots(replace(graph.roots, prepared)), list(map(_standalone, groups))

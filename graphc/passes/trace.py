@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.graph import NO_FAULT, Graph, collector_paused, replace, transform, walk
-from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.node import Node, Origin, on_behalf_of
+from graphc.ir.origins import Origins
 from graphc.ir.sources import ARGUMENT, EFFECT, IOTA, LEAF, REQUIRE, SHAPED_BY
 from graphc.ir.structured import DISTINCT, MAX
 from graphc.symbolic import Dim, Requirement, Size, at_most, nonnegative, variables
@@ -33,6 +34,8 @@ class Trace:
     dims: frozenset[str]
     requirements: Mapping[Requirement, str]  # each with the place that made it
     checks: tuple[IndexCheck, ...]
+    origins: Origins  # of the graph's nodes
+    leaf_origins: tuple[Origin, ...]
 
 
 def _fault(check: Node) -> Node:
@@ -64,8 +67,13 @@ def _implied_updates(effects: Collection[tuple[Node, ...]]) -> dict[Node, Node]:
 
 
 @collector_paused()
-def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
+def trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origins) -> Trace:
     """`updates` maps leaves to their new values. Effects in the graph update the others."""
+    own = Origins(origins)
+    return own.following(_trace, outputs, updates, own)
+
+
+def _trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origins) -> Trace:
     numbers: dict[Node, int] = {}
     requirements: dict[Requirement, str] = {}
     sizes: dict[Dim, Node] = {}
@@ -75,7 +83,11 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
         for size in node.formulas:
             sizes.setdefault(size, node)
         if node.op is LEAF:
-            return ARGUMENT(number=numbers.setdefault(node, len(numbers)), shape=node.shape, dtype=node.dtype)
+            argument = ARGUMENT(
+                number=numbers.setdefault(node, len(numbers)), shape=node.shape, dtype=node.dtype
+            )
+            origins[argument] = origins.of(node)
+            return argument
         if node.op is REQUIRE:
             requirements.setdefault(node["requirement"], node.place)
         elif node.op is EFFECT:
@@ -94,11 +106,14 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node]) -> Trace:
             requirements.setdefault(Requirement(0, "<=", size, complaint), node.place)
     updated = tuple(argument["number"] for argument in written)
     mentioned = variables(*sizes, *(side for fact in requirements for side in (fact.left, fact.right)))
+    faults = tuple(map(_fault, checks))
     return Trace(
-        Graph(tuple(results), tuple(written.values()), updated, tuple(map(_fault, checks))),
+        Graph(tuple(results), tuple(written.values()), updated, faults),
         tuple(numbers),
         frozenset(node["number"] for node in needed if node.op is ARGUMENT),
         frozenset(map(str, mentioned)),
         requirements,
         tuple(IndexCheck(node["caller"], node["size"], node["wrap"], node.place) for node in checks),
+        origins.only([*needed, *walk(faults, stop={check.inputs[0] for check in checks})]),
+        tuple(map(origins.of, numbers)),
     )

@@ -20,7 +20,6 @@ from graphc.program.experiment import Experiment
 from graphc.program.options import Optimizations
 from graphc.program.rehearsal import results_of
 from graphc.program.rules import apply_rules
-from graphc.runtime.compilation import Compilation
 from graphc.tensors.operands import wrap
 
 Breaks = Callable[[Sequence[str]], bool]
@@ -82,8 +81,8 @@ def _computed(node: Node) -> Node:
 
 def _harmed_op(experiment: Experiment, choice: Optimizations, culprit: str) -> Origin:
     """Cut the graph short, and compare the values that cross the cut."""
-    roots = experiment.definition.roots
-    order = walk(roots)
+    roots, origins = experiment.definition.roots, experiment.definition.origins
+    order, history = walk(roots), origins.as_history()
     # A part of the graph may lack the inputs whose shapes gave its dims.
     dims = experiment.unoptimized.runner.sizes(experiment.unoptimized.own(experiment.values)).values
 
@@ -91,18 +90,20 @@ def _harmed_op(experiment: Experiment, choice: Optimizations, culprit: str) -> O
         inside = set(order[:count])
         read = [*roots, *(source for node in order[count:] for source in node.inputs)]
         crossing = dict.fromkeys(_computed(node) for node in read if node in inside)
-        outputs = [wrap(node) for node in crossing if node.inputs]
+        outputs = [wrap(node, history) for node in crossing if node.inputs]
         return replace(experiment, definition=define(outputs, None), values={**dims, **experiment.values})
 
     if not part(len(order)).breaks(choice):  # the values are right, and go wrong in being written
         differences = experiment.differences(experiment.rehearsal(choice))
-        results = list(results_of(experiment.definition.traced()).values())
-        return next((node for node, found in zip(results, differences) if not found.ok), results[0]).origin
+        results = list(results_of(experiment.trace).values())
+        harmed = next((node for node, found in zip(results, differences) if not found.ok), results[0])
+        return experiment.trace.origins.of(harmed)
     at = _first_broken(len(order), lambda count: part(count).breaks(choice))
-    # A rule's small error may show only in a later op. A cached log has the lines of its first program.
-    log = Compilation(part(at + 1).rehearsal(choice).runner.compilation.recipe).firings
+    # A rule's small error may show only in a later op.
+    runner, origin = part(at + 1).rehearsal(choice).runner, origins.of(order[at])
+    log = runner.compilation.firings(runner.trace)
     fired = [firing.origin for firing in log if firing.rule == culprit]
-    return fired[-1] if fired and order[at].origin not in fired else order[at].origin
+    return fired[-1] if fired and origin not in fired else origin
 
 
 def blame(experiment: Experiment, choice: Optimizations) -> Blame | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -10,6 +10,7 @@ from graphc.backends import open_device
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
 from graphc.ir.node import Node
+from graphc.ir.origins import serial_of
 from graphc.ir.sources import LEAF
 from graphc.passes.trace import trace
 from graphc.program.changing import lift_changing_numbers
@@ -17,13 +18,13 @@ from graphc.program.structure import flatten
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.runtime.runner import Runner
 from graphc.tensors.core import Tensor, TensorRunner, run_tensors_with
-from graphc.tensors.operands import leaf_of
+from graphc.tensors.operands import leaf_of, origins_of
 from graphc.tensors.storage import Contents
 from graphc.weak import WeakKeys
 
 
 class _Compiled(NamedTuple):
-    key: Hashable
+    key: tuple[object, ...]
     runner: Runner
     starts: dict[str, int]  # the dims that stand for changing indices
 
@@ -36,13 +37,23 @@ class _Compiled(NamedTuple):
 _kept: WeakKeys[Node, _Compiled] = WeakKeys()
 
 
-def _compiled(roots: Sequence[Node], device: str | None, optimize: bool) -> _Compiled:
-    key = (open_device(device), optimize, *map(ref, roots))
+def _compiled(tensors: Sequence[Tensor], device: str | None, optimize: bool) -> _Compiled:
+    roots = [tensor.node for tensor in tensors]
+    # Equal tensors from other lines share the compilation, but not the trace, which has the lines.
+    key = (
+        open_device(device),
+        optimize,
+        *map(ref, roots),
+        *[serial_of(tensor.history) for tensor in tensors],
+    )
     found = _kept.get(roots[0])
     if found is None or found.key != key:
-        lifted, starts = lift_changing_numbers(roots, optimize)
+        origins = origins_of(tensors)
+        lifted, starts = origins.following(lift_changing_numbers, roots, optimize)
         disabled = frozenset() if optimize else OPTIMIZATIONS
-        found = _Compiled(key, Runner(trace(lifted, {}), open_device(device), disabled, None), starts)
+        found = _Compiled(
+            key, Runner(trace(lifted, {}, origins), open_device(device), disabled, None), starts
+        )
         found.runner.compilation.claim()  # so that no later program counts this compile as its own
         if roots[0].op is not LEAF:  # a runner holds its leaves, so that entry would never go
             _kept[roots[0]] = found
@@ -68,14 +79,14 @@ def retrieve(
     if all(_has_value(tensor) for _, tensor in named) and not (device and named):
         results = [tensor.storage.snapshot() for _, tensor in named]
     else:
-        results = _compiled([tensor.node for _, tensor in named], device, optimize).run(dims, fetch=True)
+        results = _compiled([tensor for _, tensor in named], device, optimize).run(dims, fetch=True)
     return assemble(iter(results))  # type: ignore[no-any-return]
 
 
 def realize(tensor: Tensor, device: str | None, optimize: bool, dims: Mapping[str, int] | None) -> Tensor:
     if tensor.is_leaf and not device and (value := tensor.storage.snapshot()) is not None:
         return leaf_of(Contents(value))
-    compiled = _compiled([tensor.node], device, optimize)
+    compiled = _compiled([tensor], device, optimize)
     (buffer,) = compiled.run(dims, fetch=False)
     return leaf_of(Contents(buffer, compiled.runner.device.memory))
 

@@ -33,6 +33,6 @@ class Overrides:
                 for name, leaf in self._weights
                 if name in names
             }
-            trace = self._definition.with_roots(replace(self._definition.roots, inputs)).traced()
+            trace = self._definition.rewritten(lambda roots: replace(roots, inputs)).traced()
             self._runners[names] = Runner(trace, self._runner.device, self._disabled, self._threads)
         return self._runners[names]

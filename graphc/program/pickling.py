@@ -12,7 +12,6 @@ from graphc.program.program import Program
 from graphc.program.saving.reading import definition_of
 from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
-from graphc.tensors.operands import wrap
 from graphc.tensors.storage import Storage
 
 
@@ -29,9 +28,7 @@ def _restored(
     threads: int | None,
     disabled: frozenset[str],
 ) -> Program:
-    definition = definition_of(document, storages)
-    outputs = definition.assemble(map(wrap, definition.outputs))
-    updates = {wrap(leaf): wrap(new) for leaf, new in definition.updates.items()}
+    outputs, updates = definition_of(document, storages).tensors()
     return Program(
         outputs, device, optimize, updates=updates, threads=threads, disable=disabled & OPTIMIZATIONS
     )

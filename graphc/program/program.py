@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from graphc.backends import open_device
@@ -18,7 +18,6 @@ from graphc.program.overrides import Overrides
 from graphc.program.rules import UserRule, apply_rules
 from graphc.report import explain, page, profile
 from graphc.runtime.binding import dim_value
-from graphc.runtime.compilation import Compilation
 from graphc.runtime.runner import Runner
 from graphc.symbolic import Size, dim, substitute
 from graphc.tensors.core import Tensor
@@ -147,17 +146,13 @@ class Program:
         """
         if not isinstance(html, str | os.PathLike | None):
             raise UsageError(f"explain: html is the path of the page to write, not {html!r}")
-        if source is not None and html is None:
-            return explain.source(self._runner.compilation, source)
-        compilation = self._relined()
+        trace, compilation = self._runner.trace, self._runner.compilation
         if html is not None:
-            traces, names = (self._written.traced(), self._runner.trace), self._definition.names
-            write_text(html, page.as_html(*traces, compilation, names, self._firings))
-        return explain.as_text(compilation, self._firings) if source is None else self.explain(source=source)
-
-    def _relined(self) -> Compilation:
-        """Programs of one structure share their nodes, which point to the lines of the last to be built."""
-        return Compilation(replace(self._runner.compilation.recipe, graph=self._definition.traced().graph))
+            written, names = self._written.traced(), self._definition.names
+            write_text(html, page.as_html(written, trace, compilation, names, self._firings))
+        if source is not None:
+            return explain.source(compilation, source)
+        return explain.as_text(trace, compilation, self._firings)
 
     def profile(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> profile.Profile:
         """Time each kernel of one run, after another that warms up. No leaf is written."""
@@ -178,7 +173,8 @@ class Program:
 
     def to_networkx(self) -> networkx.DiGraph[int]:
         """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""
-        return explain.as_networkx(self._relined().plan)
+        compilation = self._runner.compilation
+        return explain.as_networkx(compilation.plan, compilation.origins(self._runner.trace))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and its weights to one file, which `gc.load` runs on any device."""

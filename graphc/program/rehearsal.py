@@ -13,7 +13,7 @@ from graphc.backends.interface import Device
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import walk
-from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.node import Node
 from graphc.ir.sources import LEAF
 from graphc.passes.trace import Trace
 from graphc.report.error import tolerance
@@ -71,8 +71,7 @@ class Rehearsal:
                 self._stand_ins[real] = Storage(name=real.name), real.snapshot()
             if number in updated or real.random:
                 storage = draws.key(real) if real.random else self._stand_ins[real][0]
-                with on_behalf_of(leaf):
-                    leaves[number] = LEAF(storage=storage, shape=leaf.shape, dtype=leaf.dtype)
+                leaves[number] = LEAF(storage=storage, shape=leaf.shape, dtype=leaf.dtype)
         self.runner = Runner(replace(trace, leaves=tuple(leaves)), device, disabled, threads)
         self.seconds: list[float] = []
 

@@ -169,4 +169,4 @@ def apply_rules(
                     return SHAPED_BY(result, node)
         return node
 
-    return (definition.with_roots(rewritten(definition.roots, rules, ())) if rules else definition), log
+    return (definition.rewritten(lambda roots: rewritten(roots, rules, ())) if rules else definition), log

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import UsageError
+from graphc.ir.origins import Origins
 from graphc.ir.views import View
 from graphc.passes.engine import Firing
+from graphc.passes.trace import Trace
 from graphc.report.lines import short_place
 from graphc.runtime.compilation import Compilation
 from graphc.schedule.buffers import Buffer, Launch
@@ -32,24 +34,24 @@ def fused_ops(launch: Launch) -> str:
     return _counted(Counter(node.op.name for node in working))
 
 
-def line_of(launch: Launch) -> str:
-    return short_place(launch.computes[-1].origin)
+def line_of(launch: Launch, origins: Origins) -> str:
+    return short_place(origins.of(launch.computes[-1]))
 
 
 def rules_fired(firings: Sequence[Firing]) -> str:
     return _counted(Counter(firing.rule for firing in firings)) or "none"
 
 
-def as_text(compilation: Compilation, users_firings: Sequence[Firing]) -> str:
-    plan = compilation.plan
+def as_text(trace: Trace, compilation: Compilation, users_firings: Sequence[Firing]) -> str:
+    plan, origins = compilation.plan, compilation.origins(trace)
     distinct = len({launch.kernel for launch in plan.launches})
     lines = [f"{len(plan.launches)} launches of {distinct} kernels on {compilation.recipe.device.name}"]
     for number, launch in enumerate(plan.launches):
         written = ", ".join(f"{buffer.dtype}{buffer.shape}" for buffer in launch.written)
         in_place = " in place" * launch.writes_state
-        lines.append(f"{number:>4}  {family(launch):<9} -> {written}{in_place}  [{line_of(launch)}]")
+        lines.append(f"{number:>4}  {family(launch):<9} -> {written}{in_place}  [{line_of(launch, origins)}]")
         lines.append(f"{'':6}{fused_ops(launch)}")
-    lines.append(f"rules fired: {rules_fired([*users_firings, *compilation.firings])}")
+    lines.append(f"rules fired: {rules_fired([*users_firings, *compilation.firings(trace)])}")
     lines.append(f"peak memory: {plan.peak_memory} bytes")
     return "\n".join(lines)
 
@@ -62,7 +64,7 @@ def source(compilation: Compilation, launch: int) -> str:
     return compilation.executable.source(int(launch))
 
 
-def as_networkx(plan: Plan) -> networkx.DiGraph[int]:
+def as_networkx(plan: Plan, origins: Origins) -> networkx.DiGraph[int]:
     import networkx
 
     graph: networkx.DiGraph[int] = networkx.DiGraph()
@@ -70,7 +72,7 @@ def as_networkx(plan: Plan) -> networkx.DiGraph[int]:
     for number, launch in enumerate(plan.launches):
         shapes = [buffer.shape for buffer in launch.written]
         graph.add_node(
-            number, family=family(launch), ops=fused_ops(launch), line=line_of(launch), shapes=shapes
+            number, family=family(launch), ops=fused_ops(launch), line=line_of(launch, origins), shapes=shapes
         )
         for buffer in launch.buffers:
             # The writers of one buffer's parts follow each other, and its readers follow them all.

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.graph import postorder, walk
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Origin
+from graphc.ir.origins import Origins
 from graphc.ir.sources import ARGUMENT, CONSTANT, FORMULA, value_of
 from graphc.ir.structured import MATMUL, Reduce
 from graphc.ir.views import BROADCAST, CONCAT, PACKED, RELABEL, RESHAPE, View, only_unit_axes_differ
@@ -81,7 +82,7 @@ def _operand(trace: Trace, node: Node) -> str:
     return f"{_argument(trace, node['number']) if node.op is ARGUMENT else node.op.name}: {_type(node)}"
 
 
-def _op_row(trace: Trace, node: Node) -> Row:
+def _op_row(trace: Trace, node: Node, origin: Origin) -> Row:
     options = {
         name: value
         for name, value in node.attributes.items()
@@ -93,14 +94,14 @@ def _op_row(trace: Trace, node: Node) -> Row:
         _type(node),
         operands=[_operand(trace, source) for source in node.inputs],
         options=", ".join(f"{name}={value}" for name, value in options.items()),
-        place=full_place(node.origin),
-        code=code_at(node.origin),
+        place=full_place(origin),
+        code=code_at(origin),
     )
 
 
-def _input_row(leaf: Node) -> Row:
-    place, code = full_place(leaf.origin), code_at(leaf.origin)
-    return Row("input", leaf["storage"].name, _type(leaf), place=place, code=code)
+def _input_row(trace: Trace, number: int) -> Row:
+    leaf, origin = trace.leaves[number], trace.leaf_origins[number]
+    return Row("input", leaf["storage"].name, _type(leaf), place=full_place(origin), code=code_at(origin))
 
 
 def _is_input(trace: Trace, number: int) -> bool:
@@ -143,11 +144,11 @@ def written_rows(trace: Trace, output_names: Sequence[str]) -> list[Row]:
     for node in _in_reading_order(graph.outputs + graph.updates):
         reads = _distinct(row_of[source] for source in node.inputs if source in row_of)
         if node.op is ARGUMENT and _is_input(trace, node["number"]):
-            row = _input_row(trace.leaves[node["number"]])
+            row = _input_row(trace, node["number"])
         elif node in updates or (
             node.inputs and not (_is_plumbing(node) if reads else isinstance(node.op, View))
         ):
-            row = _op_row(trace, node)
+            row = _op_row(trace, node, trace.origins.of(node))
             row.reads = reads
             written = [f"updates {_argument(trace, updates[node])}"] if node in updates else []
             row.note = ", ".join([*(notes[source] for source in node.inputs if source in notes), *written])
@@ -168,7 +169,7 @@ def written_rows(trace: Trace, output_names: Sequence[str]) -> list[Row]:
     return _with_shared_work_first(rows)
 
 
-def kernel_rows(plan: Plan, trace: Trace, output_names: Sequence[str]) -> list[Row]:
+def kernel_rows(plan: Plan, origins: Origins, trace: Trace, output_names: Sequence[str]) -> list[Row]:
     rows: list[Row] = []
     writers: dict[Buffer, int] = {}
     checks = set(plan.graph.checks)
@@ -182,9 +183,9 @@ def kernel_rows(plan: Plan, trace: Trace, output_names: Sequence[str]) -> list[R
         for buffer in launch.buffers:
             if buffer.home is Home.ARGUMENT and buffer not in writers and _is_input(trace, buffer.number):
                 writers[buffer] = len(rows)
-                rows.append(_input_row(trace.leaves[buffer.number]))
+                rows.append(_input_row(trace, buffer.number))
         nodes = [node for node in launch.computes if not _is_plumbing(node)] or launch.computes
-        ops = [_op_row(trace, node) for node in nodes]
+        ops = [_op_row(trace, node, origins.of(node)) for node in nodes]
         kinds = {op.kind for op in ops}
         rows.append(
             Row(

@@ -41,9 +41,9 @@ def as_html(
     data = {
         "device": compilation.recipe.device.name,
         "memory": str(plan.peak_memory),
-        "rules": _rules([*users_firings, *compilation.firings]),
+        "rules": _rules([*users_firings, *compilation.firings(trace)]),
         "written": _column(written_rows(written, names)),
-        "compiled": _column(kernel_rows(plan, trace, names)),
+        "compiled": _column(kernel_rows(plan, compilation.origins(trace), trace, names)),
         "kernels": len({launch.kernel for launch in plan.launches}),
         "sourceOfLaunch": [
             sources.setdefault(compilation.executable.source(at), len(sources))

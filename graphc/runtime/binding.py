@@ -127,4 +127,4 @@ class Binder:
     def _refuse_overflow(self, nodes: Sequence[Node], sizes: Evaluator) -> None:
         for node in nodes:
             if culprit := _overflow(node, sizes):
-                raise LimitError(f"{culprit} overflows 64 bits{sizes.place}{node.place}")
+                raise LimitError(f"{culprit} overflows 64 bits{sizes.place}{self._trace.origins.place(node)}")

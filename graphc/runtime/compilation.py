@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 from weakref import ref
 
-from graphc.backends.interface import Device, Executable
+from graphc.backends.interface import Device, Executable, LaunchError
+from graphc.errors import DeviceError
 from graphc.ir.graph import Graph, walk
+from graphc.ir.node import UNKNOWN, Origin, place_of
+from graphc.ir.origins import Origins
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
+from graphc.passes.trace import Trace
 from graphc.runtime.compilation_cache import cached
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Contents
 
+# Programs of one structure share a compilation, so its origins are positions in a walk of the traced graph.
+_TRACED = "<traced node>"
 _DERIVED_KEPT = 4  # for each weight
 _WORTH_CACHING = 256  # nodes; a smaller graph keeps only its machine code on disk
 # Everything that `disable` can name. With all of it off, a program is unoptimized.
@@ -39,13 +45,14 @@ class Recipe:
 
 class _Parts(NamedTuple):
     firings: list[Firing]
+    origins: Origins
     plan: Plan
     executable: Executable
     preparations: list[tuple[Compilation, tuple[int, ...]]]  # each with the arguments that it reads
 
 
-def _parts_of(recipe: Recipe) -> _Parts:
-    device, disabled, firings = recipe.device, recipe.disabled, list[Firing]()
+def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparation]]:
+    device, disabled = recipe.device, recipe.disabled
     tiled = "tile_attention" not in disabled
     layouts = device.target.layouts
     weights = {*recipe.frozen, *(recipe.graph.updated if layouts.packs_updated_weights else ())}
@@ -66,25 +73,63 @@ def _parts_of(recipe: Recipe) -> _Parts:
         graph = pack_weights(graph, weights, layouts.pack)
         graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
     verify(graph.roots)
+    return graph, preparations
+
+
+def _parts_of(recipe: Recipe) -> _Parts:
+    device, disabled, firings = recipe.device, recipe.disabled, list[Firing]()
+    origins = Origins({node: (_TRACED, at) for at, node in enumerate(walk(recipe.graph.roots))})
+    graph, preparations = origins.following(_passes, recipe, firings)
+    origins = origins.only(
+        walk([*graph.roots, *(root for step in preparations for root in step.graph.roots)])
+    )
     plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)
-    steps = [
-        (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)
-        for step in preparations
-    ]
-    return _Parts(firings, plan, device.build(plan), steps)
+    try:
+        steps = [
+            (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)
+            for step in preparations
+        ]
+        return _Parts(firings, origins, plan, device.build(plan), steps)
+    except LaunchError as error:
+        error.origin = origins.of(error.node) if error.node else UNKNOWN
+        raise
+
+
+def _lines(trace: Trace) -> Callable[[Origin], Origin]:
+    """From a compilation's origins to one program's."""
+    order = walk(trace.graph.roots)
+    return lambda origin: trace.origins.of(order[int(origin[1])]) if origin[0] == _TRACED else origin
+
+
+def located(error: LaunchError, trace: Trace, compilation: Compilation | None = None) -> DeviceError:
+    """`error`, with its line in the program that `trace` is of. Without a `compilation`, none came about."""
+    origin = compilation.origins(trace).of(error.node) if compilation and error.node else error.origin
+    return DeviceError(f"{error}{place_of(_lines(trace)(origin))}")
 
 
 class Compilation:
     def __init__(self, recipe: Recipe, parts: _Parts | None = None) -> None:
         self.recipe = recipe
-        self.firings, self.plan, self.executable, self._preparations = parts or _parts_of(recipe)
+        self._firings, self._origins, self.plan, self.executable, self._preparations = parts or _parts_of(
+            recipe
+        )
         self._unreported = self.executable.compiled | any([step.claim() for step, _ in self._preparations])
 
     def __reduce__(self) -> tuple[object, ...]:
         return Compilation, (
             self.recipe,
-            _Parts(self.firings, self.plan, self.executable, self._preparations),
+            _Parts(self._firings, self._origins, self.plan, self.executable, self._preparations),
         )
+
+    def origins(self, trace: Trace) -> Origins:
+        """The lines of the compiled graph's nodes, in the program that `trace` is of."""
+        line = _lines(trace)
+        return Origins({node: line(origin) for node, origin in self._origins.items()})
+
+    def firings(self, trace: Trace) -> list[Firing]:
+        """The rules that fired, at the lines of the program that `trace` is of."""
+        line = _lines(trace)
+        return [Firing(firing.rule, line(firing.origin)) for firing in self._firings]
 
     def claim(self) -> bool:
         """True, for the first to ask, if building this ran a native compiler."""

@@ -83,7 +83,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is Node:
-            parts = item.op, item.inputs, item.attributes, item.shape, item.dtype, item.origin
+            parts = item.op, item.inputs, item.attributes, item.shape, item.dtype
             return _node, (self._unlisted_under(item), *parts)
         if isinstance(item, Op):
             if item not in self._op_names:

@@ -13,14 +13,15 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from graphc.backends import host_memory
-from graphc.backends.interface import Device, Executable, Gain, SizedRun, Timing
+from graphc.backends.interface import Device, Executable, Gain, LaunchError, SizedRun, Timing
 from graphc.errors import IndexRangeError, UsageError
 from graphc.interrupts import Deferral
 from graphc.ir.dtypes import Array, DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
+from graphc.ir.node import place_of
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
-from graphc.runtime.compilation import Recipe, compiled
+from graphc.runtime.compilation import Recipe, compiled, located
 from graphc.symbolic import Evaluator
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
@@ -68,7 +69,9 @@ class Runner:
         self.inputs: dict[str, int] = {}  # in the order in which they were made
         for number, storage in sorted(enumerate(self._storages), key=lambda pair: pair[1].serial):
             if storage.name and self.inputs.setdefault(storage.name, number) != number:
-                first, second = (trace.leaves[at].place for at in (self.inputs[storage.name], number))
+                first, second = (
+                    place_of(trace.leaf_origins[at]) for at in (self.inputs[storage.name], number)
+                )
                 raise UsageError(f"two different inputs are called '{storage.name}':{first} and{second}")
         self._streams = [number for number, storage in enumerate(self._storages) if storage.random]
         self._updated = [self._storages[number] for number in trace.graph.updated]
@@ -78,7 +81,12 @@ class Runner:
         self._frozen -= self._written
         self._dtypes, self._binder = [leaf.dtype for leaf in trace.leaves], Binder(trace)
         self._no_faults = [NO_FAULT] * len(trace.checks)
-        self.compilation = compiled(Recipe(trace.graph, device, len(trace.leaves), self._frozen, disabled))
+        try:
+            self.compilation = compiled(
+                Recipe(trace.graph, device, len(trace.leaves), self._frozen, disabled)
+            )
+        except LaunchError as error:
+            raise located(error, trace) from None
         self._held = _Held(None, [None] * len(trace.leaves))
         self._sized: OrderedDict[object, tuple[Evaluator, SizedRun]] = OrderedDict()
         self._last_sized: SizedRun | None = None
@@ -148,7 +156,10 @@ class Runner:
         # Sizes come first: preparing weights runs kernels, which trust that every requirement holds.
         sizes, sized = self._size(fed, dims, held)
         if held.arguments is None:
-            self._hold(held)
+            try:
+                self._hold(held)
+            except LaunchError as error:
+                raise located(error, self.trace, self.compilation) from None
         if self._updated and not deferral:
             for number in self._written:
                 if number not in fed and (contents := held.contents[number]):
@@ -168,6 +179,8 @@ class Runner:
             if deferral:
                 self._commit(updates, held)
             counts = timings is None
+        except LaunchError as error:
+            raise located(error, self.trace, self.compilation) from None
         finally:
             if keys and not counts:  # a profile or a failed run leaves later draws as they were
                 keys.give_back()

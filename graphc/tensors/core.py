@@ -14,6 +14,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType, DTypeLike
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.ir.origins import History, history_of
 from graphc.ir.sources import LEAF
 from graphc.symbolic import Dim, Shape, Size
 from graphc.tensors import (
@@ -77,10 +78,11 @@ class Tensor:
     Make one with `gc.input`, `gc.tensor` or any array function. Tensors hash by identity.
     """
 
-    __slots__ = ("__weakref__", "node")
+    __slots__ = ("__weakref__", "history", "node")
     __array_ufunc__ = None  # so that an array on the left leaves the operator to us
 
     node: Node
+    history: History  # the lines that built it
 
     def __init__(self) -> None:
         raise UsageError("make a Tensor with gc.tensor(data) or gc.input(name, shape)")
@@ -348,6 +350,7 @@ class Tensor:
 def _leaf_on(kind: type[Tensor], shape: Shape, dtype: DType, storage: Storage) -> Tensor:
     leaf = object.__new__(kind)
     leaf.node = LEAF(storage=storage, shape=shape, dtype=dtypes.as_dtype(dtype))
+    leaf.history = history_of(leaf.node, ())
     return leaf
 
 
@@ -376,7 +379,8 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: object, requires_grad: bool = True, *, dtype: DTypeLike | None = None) -> None:
-        self.node = creation.tensor(data, dtype).node
+        leaf = creation.tensor(data, dtype)
+        self.node, self.history = leaf.node, leaf.history
         self.requires_grad = requires_grad and dtypes.is_float(self.dtype)
 
 

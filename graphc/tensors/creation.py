@@ -23,6 +23,7 @@ from graphc.tensors.operands import (
     as_shape,
     as_size,
     as_tensor,
+    built,
     cast,
     converted,
     distinct,
@@ -32,7 +33,6 @@ from graphc.tensors.operands import (
     scalar_dtype,
     size_if_formula,
     stretch,
-    wrap,
 )
 from graphc.tensors.storage import Contents, Storage
 
@@ -44,7 +44,7 @@ def input(name: str, shape: ShapeLike, dtype: DTypeLike = dtypes.float32) -> Ten
     """A leaf whose value comes with the call, or from `set`. A str in `shape` is a dynamic dim."""
     if not isinstance(name, str) or not name:
         raise UsageError(f"input: the first argument is the input's name, not {name!r}")
-    return wrap(LEAF(storage=Storage(name=name), shape=as_shape(shape, "input"), dtype=as_dtype(dtype)))
+    return built(LEAF(storage=Storage(name=name), shape=as_shape(shape, "input"), dtype=as_dtype(dtype)))
 
 
 @advises_on_keywords
@@ -98,7 +98,7 @@ def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
 
 
 def iota(size: Size) -> Tensor:
-    return wrap(IOTA(size=size))
+    return built(IOTA(size=size))
 
 
 def positions(shape: Shape, axes: Container[int]) -> Tensor:

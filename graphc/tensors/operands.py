@@ -15,7 +15,8 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import walk
-from graphc.ir.node import Fields, Node, Op
+from graphc.ir.node import FOLLOWED, Fields, Node, Op
+from graphc.ir.origins import History, Origins, callers_origin, history_of, origins_in
 from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant, value_of
 from graphc.ir.structured import DISTINCT, Composite
 from graphc.ir.views import BROADCAST, CONCAT, RELABEL
@@ -46,14 +47,36 @@ _ON_SIZES: dict[Op, Callable[..., Size]] = {
 _serials = itertools.count()
 
 
-def wrap(node: Node) -> Tensor:
+def wrap(node: Node, history: History = None) -> Tensor:
+    """A node that exists already. The `history` of a tensor that it is part of tells its lines."""
     tensor = object.__new__(core.Tensor)
-    tensor.node = node
+    tensor.node, tensor.history = node, history
     return tensor
 
 
+def built(source: Node) -> Tensor:
+    """A node without inputs that the user's line is building."""
+    return wrap(source, history_of(source, ()))
+
+
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
-    return wrap(op(*(tensor.node for tensor in inputs), **attributes))
+    node = op(*[tensor.node for tensor in inputs], **attributes)
+    return wrap(node, history_of(node, [tensor.history for tensor in inputs]))
+
+
+def origins_of(tensors: Iterable[Tensor]) -> Origins:
+    return origins_in(tensor.history for tensor in tensors)
+
+
+def rebuilt(sources: Sequence[Tensor], work: Callable[[], Sequence[Node]]) -> list[Tensor]:
+    """The nodes that `work` makes of those under `sources`, as tensors that keep the sources' lines."""
+    if FOLLOWED.get() is not None:
+        return list(map(wrap, work()))
+    origins = Origins(known := origins_of(sources))
+    roots = origins.following(work, otherwise=callers_origin())
+    added = origins.only(node for node in walk(roots, stop=known) if node not in known)
+    history = added.as_history(tensor.history for tensor in sources)
+    return [wrap(root, history) for root in roots]
 
 
 def composite(**fields: Unpack[Fields]) -> Callable[[Callable[..., Tensor]], Composite]:
@@ -80,7 +103,7 @@ def distinct(x: Tensor) -> Tensor:
 
 
 def leaf_of(contents: Contents) -> Tensor:
-    return wrap(LEAF(storage=Storage(contents), shape=contents.shape, dtype=contents.dtype))
+    return built(LEAF(storage=Storage(contents), shape=contents.shape, dtype=contents.dtype))
 
 
 def is_scalar(value: object) -> bool:
@@ -94,7 +117,7 @@ def derived(result: Tensor, *operands: object) -> Tensor:
     if not from_dims or not all(is_scalar(value) or isinstance(value, core.DimScalar) for value in operands):
         return result
     weak = object.__new__(core.DimScalar)
-    weak.node = result.node
+    weak.node, weak.history = result.node, result.history
     return weak
 
 
@@ -108,19 +131,22 @@ def scalar_dtype(value: object) -> DType:
 def scalar(value: Any, dtype: DType, op: str) -> Tensor:
     """A number or a `Dim` as a tensor of `dtype`, which must be able to hold it."""
     low, high = dtypes.limits(dtype)
-    complaint = f"{op}: {value} does not fit in {dtype}"
+
+    def complaint() -> str:  # NumPy is slow to spell a dtype
+        return f"{op}: {value} does not fit in {dtype}"
+
     if isinstance(value, Dim):
-        result = cast(wrap(FORMULA(formula=value)), dtype)
+        result = cast(built(FORMULA(formula=value)), dtype)
         if dtypes.is_integer(dtype) and dtype != dtypes.int64:
-            result = require(result, int(low), "<=", value, complaint, DTypeError)
-            result = require(result, value, "<=", int(high), complaint, DTypeError)
+            result = require(result, int(low), "<=", value, complaint(), DTypeError)
+            result = require(result, value, "<=", int(high), complaint(), DTypeError)
         return result
     number = value.item() if isinstance(value, np.generic) else value
     if not isinstance(number, int | float):
         raise DTypeError(f"{op}: expected a real number, but got {value!r}")
     if dtypes.is_integer(dtype) and not low <= number <= high:
-        raise DTypeError(complaint)
-    return wrap(constant(as_double(number, op) if dtypes.is_float(dtype) else number, dtype))
+        raise DTypeError(complaint())
+    return built(constant(as_double(number, op) if dtypes.is_float(dtype) else number, dtype))
 
 
 def holds_formulas(value: object) -> bool:
@@ -251,6 +277,8 @@ def _stretched_size(sizes: Iterable[Size]) -> Size:
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
     """The shape that `shapes` broadcast to. A dim that may be more than 1 never stretches."""
+    if len(with_axes := set(shapes) - {()}) == 1:
+        return with_axes.pop()
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
     return tuple(map(_stretched_size, columns))
@@ -258,6 +286,8 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 def stretch(x: Tensor, shape: Shape, complaint: str) -> Tensor:
     """`x` broadcast to `shape`."""
+    if x.shape == shape:
+        return x
     if x.ndim > len(shape):
         raise ShapeError(complaint)
     wanted = shape[len(shape) - x.ndim :]
@@ -265,12 +295,12 @@ def stretch(x: Tensor, shape: Shape, complaint: str) -> Tensor:
         if _is_single(own) and not at_most(size, 1):
             # The filler makes the size the number 1. It exists only where the result is empty.
             filler = constant(0, x.dtype, (*x.shape[:axis], 1 - own, *x.shape[axis + 1 :]))
-            x = apply(CONCAT, require(x, smallest(size, 1), "<=", own, complaint), wrap(filler), axis=axis)
+            x = apply(CONCAT, require(x, smallest(size, 1), "<=", own, complaint), built(filler), axis=axis)
     x = fit(x, tuple(1 if own == 1 else size for own, size in zip(x.shape, wanted)), complaint)
     if x.shape == shape:
         return x
     if x.node.op is CONSTANT:
-        return wrap(CONSTANT(bits=x.node["bits"], shape=shape, dtype=x.dtype))
+        return built(CONSTANT(bits=x.node["bits"], shape=shape, dtype=x.dtype))
     return apply(BROADCAST, x, shape=shape)
 
 

@@ -27,10 +27,10 @@ from graphc.tensors.operands import (
     as_float,
     as_int,
     as_shape,
+    built,
     cast,
     promoted,
     widen,
-    wrap,
 )
 from graphc.tensors.storage import Storage
 
@@ -127,7 +127,7 @@ def _float_dtype(dtype: DTypeLike, op: str) -> DType:
 def _fractions(shape: ShapeLike, dtype: DType, op: str) -> Tensor:
     """Uniform in [0, 1), with as many bits as `dtype` holds exactly."""
     sizes = as_shape(shape, op)
-    key = wrap(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
+    key = built(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
     bits = _mix(key + cast(iota(product(sizes)).reshape(sizes), dtypes.uint64) * _GOLDEN)
     digits = dtypes.digits(dtype)
     wide = dtypes.working(dtype)

@@ -18,7 +18,7 @@ from graphc.ir.sources import EFFECT, LEAF
 from graphc.program.program import Program
 from graphc.tensors import Tensor, creation
 from graphc.tensors.data import read_array
-from graphc.tensors.operands import as_int, wrap
+from graphc.tensors.operands import as_int, rebuilt
 
 _DIRECTIONS = 4
 
@@ -115,4 +115,4 @@ def _repeatable(result: Tensor, rng: np.random.Generator) -> Tensor:
             return creation.tensor(rng.integers(2**64, size=(), dtype=np.uint64)).node
         return node.inputs[0] if node.op is EFFECT else node
 
-    return wrap(transform([result.node], pinned)[0])
+    return rebuilt([result], lambda: transform([result.node], pinned))[0]

@@ -17,6 +17,7 @@ from graphc.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from graphc.ir.elementwise import CAST, WHERE
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
+from graphc.ir.origins import origins_in
 from graphc.ir.structured import ASSIGN, CUMSUM, GATHER, MATMUL, SCATTER, SUM
 from graphc.ir.views import CONCAT, View
 from graphc.passes.trace import trace
@@ -137,7 +138,12 @@ class Trial:
         return creation.input(name, spec if is_shape else data.shape, data.dtype).set(data)
 
     def _on_reference(self, outputs: Sequence[Node], updates: Mapping[Node, Node]) -> dict[Result, Array]:
-        reference = Rehearsal(trace(outputs, updates), open_device("reference"), OPTIMIZATIONS, self.draws)
+        reference = Rehearsal(
+            trace(outputs, updates, self.definition.origins),
+            open_device("reference"),
+            OPTIMIZATIONS,
+            self.draws,
+        )
         return reference.results(reference.own(self.case.dims))
 
     def _cancellation(self, at: int, result: Node) -> float:
@@ -169,7 +175,8 @@ def measure(trials: Sequence[Trial], device: Device) -> list[tuple[float, float]
         return []
     outputs = [node for trial in trials for node in trial.definition.outputs]
     updates = {leaf: value for trial in trials for leaf, value in trial.definition.updates.items()}
-    program = Rehearsal(trace(outputs, updates), device, frozenset(), trials[0].draws)
+    origins = origins_in(trial.definition.origins.as_history() for trial in trials)
+    program = Rehearsal(trace(outputs, updates, origins), device, frozenset(), trials[0].draws)
     found = program.results(program.own(trials[0].case.dims))
     in_order = iter([found.pop(at) for at in range(len(outputs))])
     return [

@@ -54,7 +54,7 @@ def doubled_with(device, read_shift=0, write_shift=0, write_to_input=False):
 def test_a_stray_read_or_write_is_caught(device, shift):
     np.testing.assert_array_equal(doubled_with(device), DATA * 2)
     byte = 148 if shift > 0 else -4
-    with pytest.raises(gc.DeviceError, match=rf"kernel 0 at n = 37 (touched|wrote) byte {byte} .*{__file__}"):
+    with pytest.raises(gc.DeviceError, match=rf"kernel 0 at n = 37 (touched|wrote) byte {byte} "):
         doubled_with(device, write_shift=shift)
     with pytest.raises(gc.DeviceError, match=f"touched byte {byte} |read outside"):
         doubled_with(device, read_shift=shift)

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 import graphc as gc
 from graphc.backends import disk_cache
-from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.program.definition import define
 from graphc.runtime import compilation, compilation_cache
@@ -156,8 +155,7 @@ def test_a_model_that_has_moved_is_reported_at_its_new_line(afresh):
         source = "\n" * (line - 1) + "y = gc.tanh(gc.input('x', (37,)))"
         exec(compile(source, "model.py", "exec"), scope := {"gc": gc})
         program, _ = afresh(scope["y"])
-        (launch,) = program._runner.compilation.plan.launches
-        assert launch.computes[-1].origin == ("model.py", line)
+        assert f"[model.py:{line}]" in program.explain()
 
 
 def test_a_key_does_not_depend_on_which_equal_values_are_one_object(afresh):
@@ -175,9 +173,7 @@ def test_a_deep_graph_comes_back_as_the_same_nodes():
     for _ in range(2000):
         y = gc.tanh(y) + x
     graph = define(y, None).traced().graph
-    origins = [node.origin for node in walk(graph.roots)]
     assert pickle.loads(compilation_cache._pickled(graph)) == graph
-    assert [node.origin for node in walk(graph.roots)] == origins
 
 
 @pytest.mark.parametrize("make", [lambda: model, lambda: lambda: 1, lambda: Op("tanh"), object, Path])

@@ -24,7 +24,16 @@ OTHER_NAMES = [
     "llama.Decoder", "llama.DEFAULT_MODEL", "llama.FILES", "model_files.model_folder",
 ]  # fmt: skip
 SCRIPTS = ["embed", "generate", "train_digits", "train_gpt"]
-_PLUMBING = {"node", "storage", "__init__", "__post_init__", "__replace__", "__setattr__", "__delattr__"}
+_PLUMBING = {
+    "node",
+    "history",
+    "storage",
+    "__init__",
+    "__post_init__",
+    "__replace__",
+    "__setattr__",
+    "__delattr__",
+}
 
 
 def find(name):

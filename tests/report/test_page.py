@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import graphc as gc
+from graphc.ir.node import built_at
 
 HOSTILE = "</script><img src=x onerror=document.title='hit'><!-- $data & \u2028é"
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -114,8 +115,8 @@ def test_a_mask_that_all_layers_read_does_not_keep_the_first_from_folding(tmp_pa
 
 def test_a_file_that_is_no_script_is_not_quoted(tmp_path):
     (tmp_path / "secret.txt").write_text("hush-hush")
-    y = gc.exp(gc.input("x", (2,)))
-    y.node.origin = (str(tmp_path / "secret.txt"), 1)  # as a loaded program's may be
+    with built_at((str(tmp_path / "secret.txt"), 1)):  # as a loaded program's may be
+        y = gc.exp(gc.input("x", (2,)))
     gc.compile(y, "reference").explain(html=tmp_path / "page.html")
     text = (tmp_path / "page.html").read_text("utf-8")
     assert "secret.txt:1" in text and "hush-hush" not in text

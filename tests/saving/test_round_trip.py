@@ -82,7 +82,9 @@ def test_every_op_that_can_be_saved_comes_back_from_a_sample_or_a_case():
     found = set()
     for definition in (samples.compiled(*samples.SAMPLES)._definition, *definitions):
         document, storages = document_of(definition)
-        found |= forms_in(document_of(definition_of(json.loads(json.dumps(document)), storages))[0])
+        document = json.loads(json.dumps(document))
+        assert document_of(definition_of(document, storages))[0] == document
+        found |= forms_in(document)
     assert found == {(name, *sorted(op.saved.attributes)) for name, op in OPS.items() if op.saved}
 
 

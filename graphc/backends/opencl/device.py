@@ -10,7 +10,7 @@ from pickle import PicklingError
 import pyopencl as cl
 
 from graphc.backends import open_device
-from graphc.backends.interface import Gain, Timer
+from graphc.backends.interface import Gain, LaunchError, Timer
 from graphc.backends.opencl import tuner
 from graphc.backends.opencl.builders import Builders, builders_for
 from graphc.backends.opencl.compiler import Compiler, Source
@@ -132,5 +132,6 @@ class OpenCLDevice:
     def _refuse_float64(self, plan: Plan) -> None:
         for launch in plan.launches:
             if dtypes.float64 in (*launch.kernel.slots, *(node.dtype for node in launch.kernel.nodes)):
-                place = launch.computes[-1].place if launch.computes else ""
-                raise DeviceError(f"{self.hardware.name} has no float64; use float32, or device='cpu'{place}")
+                raise LaunchError(
+                    f"{self.hardware.name} has no float64; use float32, or device='cpu'", launch
+                )

@@ -51,7 +51,7 @@ def log(x: Tensor) -> Tensor:
     return (
         maths.log(x)
         if found is None
-        else cast(_log_of_total(widen(wrap(found[0])), found[1]), x.dtype).reshape(x.shape)
+        else cast(_log_of_total(widen(wrap(found[0], x.history)), found[1]), x.dtype).reshape(x.shape)
     )
 
 

@@ -97,7 +97,7 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     if x.node.op is TRANSPOSE and x.node["axes"] == (0, 2, 1) and (merged := x.node.inputs[0]).op is RESHAPE:
         (keys,) = merged.inputs
         if keys.shape[-2:] == merged.shape[-2:] and wrap(keys).mT.shape == result.shape:
-            return wrap(keys).mT
+            return wrap(keys, x.history).mT
     return result
 
 

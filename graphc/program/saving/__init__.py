@@ -20,7 +20,6 @@ from graphc.program.saving import fields
 from graphc.program.saving.reading import definition_of
 from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
-from graphc.tensors.operands import wrap
 from graphc.tensors.storage import HOST
 from graphc.weights import container, file, foreign
 from graphc.weights.atomic import replacing
@@ -119,7 +118,5 @@ def load(
     definition, options = read_definition(Path(path))
     given = {"optimize": optimize, "threads": threads, "disable": disable}
     options |= {name: value for name, value in given.items() if value is not None}
-    updates = {wrap(leaf): wrap(new) for leaf, new in definition.updates.items()}
-    return Program(
-        definition.assemble(map(wrap, definition.outputs)), device, updates=updates, rules=rules, **options
-    )
+    outputs, updates = definition.tensors()
+    return Program(outputs, device, updates=updates, rules=rules, **options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from graphc.errors import FormatError, GraphcError
@@ -13,6 +14,7 @@ from graphc.ir.dtypes import Array
 from graphc.ir.forms import Kind
 from graphc.ir.graph import walk
 from graphc.ir.node import OPS, Node
+from graphc.ir.origins import Origins
 from graphc.ir.sources import LEAF, PARAMETER, REQUIRE, check_update
 from graphc.program.definition import Definition, define
 from graphc.program.saving import fields
@@ -51,6 +53,7 @@ class _Reader:
             "requirement": self._requirement,
         }
         self.nodes: list[Node] = []
+        self.origins = Origins()
         self.guards: dict[Fact, Guard | None] = {}  # None for what holds at every size
         self._guard(self._formulas.facts, "a size's formula divides by 0 or overflows")
         for entry in fields.items(document["nodes"]):
@@ -76,7 +79,7 @@ class _Reader:
         op.check(*inputs, **decoded)
         facts = list(op.bounds(*inputs, **decoded))
         node = op(*inputs, **decoded)
-        node.origin = fields.earlier(place, self._places)
+        self.origins[node] = fields.earlier(place, self._places)
         self._check_shape(node.shape)
         self._guard(
             ((0, "<=", size) for size in node.shape), f"{name}: the shape {node.shape} has a negative size"
@@ -155,8 +158,7 @@ def _guarded(definition: Definition, guards: Iterable[Guard | None]) -> Definiti
     """On the last root, so that the author's own requirements, which say more, are checked first."""
     roots = list(definition.roots)
     for guard in filter(None, guards) if roots else ():
-        origin, roots[-1] = roots[-1].origin, REQUIRE(roots[-1], requirement=guard)
-        roots[-1].origin = origin
+        roots[-1] = REQUIRE(roots[-1], requirement=guard)
     return definition.with_roots(roots)
 
 
@@ -173,4 +175,4 @@ def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array | Stor
     fields.expect(all(node.op is not PARAMETER for node in order), "a parameter stands outside its modifier")
     names = [node["storage"].name for node in order if node.op is LEAF and node["storage"].name]
     fields.expect(len(set(names)) == len(names), "two inputs have one name")
-    return _guarded(definition, reader.guards.values())
+    return _guarded(replace(definition, origins=reader.origins), reader.guards.values())

@@ -10,6 +10,7 @@ from graphc.errors import UsageError
 from graphc.ir.forms import Kind
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
+from graphc.ir.origins import Origins
 from graphc.ir.sources import LEAF
 from graphc.ir.structured import Composite
 from graphc.program.definition import Definition
@@ -19,6 +20,19 @@ from graphc.symbolic import Requirement
 from graphc.tensors.storage import Storage
 
 _ERROR_NAMES = {error: name for name, error in ERRORS.items()}
+
+
+def _held_by(node: Node) -> list[Node]:
+    return [value for value in node.attributes.values() if isinstance(value, Node)]
+
+
+def _with_held_graphs(known: Origins, roots: Sequence[Node]) -> Origins:
+    """A graph in an attribute has the line of the first node that holds it."""
+    origins = Origins(known)
+    for node in walk(roots):
+        for step in walk(_held_by(node)):
+            origins.setdefault(step, origins.of(node))
+    return origins
 
 
 class _Writer:
@@ -61,7 +75,7 @@ class _Writer:
         if isinstance(node.attributes.get("requirement"), Guard):
             return [self._bodies.setdefault(node, node.inputs[0])]
         if node.op.saved:
-            return [*node.inputs, *(value for value in node.attributes.values() if isinstance(value, Node))]
+            return [*node.inputs, *_held_by(node)]
         if not isinstance(node.op, Composite):
             raise UsageError(f"save: the format has no op {node.op.name!r}{node.place}")
         return [self._bodies.setdefault(node, node.op.body(node))]
@@ -94,7 +108,8 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
     roots = [*definition.roots, *definition.updates]
     # Inputs come first, so that the reader makes them in their order.
     inputs = (node for node in walk(roots) if node.op is LEAF and node["storage"].name)
-    writer.add([*sorted(inputs, key=lambda leaf: leaf["storage"].serial), *roots])
+    in_order = [*sorted(inputs, key=lambda leaf: leaf["storage"].serial), *roots]
+    _with_held_graphs(definition.origins, roots).following(writer.add, in_order)
     number = writer.numbers.__getitem__
     document = {
         "formulas": writer.formulas.table,
