@@ -56,10 +56,10 @@ class Node:
     @property
     def formulas(self) -> list[Dim]:
         """The dynamic sizes in its shape and attributes."""
-        items = list(self.shape)
+        items: tuple[Any, ...] = self.shape
         for value in self.attributes.values():
             items += value if isinstance(value, tuple) else (value,)
-        return [item for item in items if type(item) is Dim]
+        return [item for item in items if type(item) is Dim] if Dim in map(type, items) else []
 
     @property
     def origin(self) -> Origin:

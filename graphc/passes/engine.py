@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from graphc.ir.node import Node, Op, Origin, on_behalf_of
 
@@ -68,11 +69,13 @@ def rewrite(roots: Sequence[Node], rules: Sequence[Rule], log: list[Firing]) -> 
         if replacement is not None:
             final[node] = final[replacement]
         elif node not in final:
-            waiting = [(source, None, firings) for source in node.inputs if source not in final]
-            if waiting:
-                pending += [(node, None, firings), *reversed(waiting)]
+            if None in (inputs := tuple(map(final.get, node.inputs))):
+                pending.append((node, None, firings))
+                pending += [
+                    (source, None, firings) for source in reversed(node.inputs) if source not in final
+                ]
                 continue
-            rebuilt = node.with_inputs(tuple(final[source] for source in node.inputs))
+            rebuilt = node.with_inputs(cast("tuple[Node, ...]", inputs))
             in_budget = rebuilt not in final and firings < _FIRINGS_FOR_EACH_NODE
             replacement = rewriter.replacement(rebuilt) if in_budget else None
             if replacement is None:

@@ -205,6 +205,10 @@ def _widest_float(values: Iterable[Operand]) -> DType | None:
 
 def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
     """`values` as tensors of their common dtype, which with `floating` is a float."""
+    plain = [value for value in values if type(value) is core.Tensor]
+    kinds = {tensor.node.dtype for tensor in plain}
+    if len(plain) == len(values) and len(kinds) == 1 and (not floating or dtypes.is_float(*kinds)):
+        return plain
     beside = _widest_float(values) if any(isinstance(value, list | tuple) for value in values) else None
     tensors = [None if is_scalar(value) else as_tensor(value, op, beside) for value in values]
     common = dtypes.bool_
