@@ -47,7 +47,7 @@ class Roll(View):
 def new():
     with mock.patch.dict(OPS):
         tan = Elementwise(
-            "tan",
+            "new_tan",
             1,
             FLOATS,
             numpy=in_float64(np.tan),
@@ -56,7 +56,7 @@ def new():
             cost=32,
         )
         leaky = Elementwise(
-            "leaky",
+            "new_leaky",
             1,
             FLOATS,
             numpy=lambda x, slope: np.where(x < 0, x * slope, x),
@@ -64,8 +64,8 @@ def new():
             gradient=lambda t, g, y, x, slope: [t.where(x < 0, g * slope, g)],
             saved=Saved(1, slope="real"),
         )
-        parity = Reduce("parity", OPS["bitwise_xor"], np.bitwise_xor, identity=lambda dtype: 0)
-        yield SimpleNamespace(tan=tan, leaky=leaky, parity=parity, roll=Roll("roll"))
+        parity = Reduce("new_parity", OPS["bitwise_xor"], np.bitwise_xor, identity=lambda dtype: 0)
+        yield SimpleNamespace(tan=tan, leaky=leaky, parity=parity, roll=Roll("new_roll"))
 
 
 def model(new, x):
@@ -100,15 +100,15 @@ def test_they_fuse_with_their_neighbours(new):
 
 
 def test_an_elementwise_record_brings_its_own_case(new, device, monkeypatch):
-    monkeypatch.setitem(CASES, "tan", elementwise_case(new.tan, lambda x: apply(new.tan, x)))
-    assert set(CASES["tan"].dtypes) == set(FLOATS)
-    report = gc.testing.diff_cases(["tan"], devices=[device], dtypes=["float16", "float32"])
+    monkeypatch.setitem(CASES, "new_tan", elementwise_case(new.tan, lambda x: apply(new.tan, x)))
+    assert set(CASES["new_tan"].dtypes) == set(FLOATS)
+    report = gc.testing.diff_cases(["new_tan"], devices=[device], dtypes=["float16", "float32"])
     assert report.ok and len(report.rows) == 2, str(report)
 
 
 def test_a_users_rule_reaches_them(new):
     y = apply(new.tan, gc.input("x", ()))
-    assert gc.compile(y, "reference", rules=[gc.rule("tan")(lambda x: x + 1)])(x=2) == 3
+    assert gc.compile(y, "reference", rules=[gc.rule("new_tan")(lambda x: x + 1)])(x=2) == 3
 
 
 def test_the_reader_of_files_makes_their_check(new, tmp_path):
