@@ -31,7 +31,7 @@ class MemoryUse:
 
 def memory_use(runner: Runner, dims: Mapping[str, int], threads: int | None) -> MemoryUse:
     trace, compilation = runner.trace, runner.compilation
-    sizes, updated = Binder(trace).bind([], dims), set(trace.graph.updated)
+    sizes, updated = Binder(trace).bind([], [], dims), set(trace.graph.updated)
     weights, state, inputs = compilation.prepared_bytes, 0, 0
     for number, leaf in enumerate(trace.leaves):
         storage, nbytes = leaf["storage"], sizes(leaf.nbytes)

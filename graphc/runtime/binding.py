@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import compress
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, compress
 
 from graphc.errors import LimitError, ShapeError, UsageError
 from graphc.ir.graph import walk
@@ -91,6 +91,28 @@ def _overflow(node: Node, sizes: Evaluator) -> str | None:
     return next((f"{node.op.name}: {formula} = {sizes(formula):,}" for formula in too_large), None)
 
 
+class _Reading:
+    """For calls that pass these inputs and dims: where each dim stands, and what the shapes then must be."""
+
+    def __init__(self, trace: Trace, leaves: Sequence[Node], given: Collection[str]) -> None:
+        sizes = [size for leaf in leaves for size in leaf.shape]
+        named = ((at, size) for at, size in enumerate(sizes) if isinstance(size, Dim) and size.atom)
+        places = {str(size): at for at, size in named if size.atom and size.atom.is_variable}
+        self._places = [(name, at) for name, at in places.items() if name not in given]
+        self._is_enough = trace.dims <= {*places, *given} and variables(*sizes) <= set(map(dim, trace.dims))
+        self._ranks, self._expected = [len(leaf.shape) for leaf in leaves], Formulas(sizes)
+
+    def sizes(self, shapes: Sequence[tuple[int, ...]], given: Mapping[str, int]) -> Evaluator | None:
+        """None if anything is amiss, or a dim must be solved for."""
+        if not self._is_enough or list(map(len, shapes)) != self._ranks:
+            return None
+        actual, values = list(chain.from_iterable(shapes)), dict(given)
+        for name, at in self._places:
+            values[name] = actual[at]
+        sizes = Evaluator(values)
+        return sizes if self._expected(sizes) == actual else None
+
+
 class Binder:
     """Decoding brings a new size with every call, so what can be worked out once is."""
 
@@ -100,11 +122,21 @@ class Binder:
         self._must_be_zero = [fact.relation == "==" for fact in facts]
         kinds = {(node.shape, node.dtype, *node.formulas): node for node in walk(trace.graph.roots)[::-1]}
         self._nodes = list(kinds.values())[::-1]
+        self._readings: dict[tuple[object, ...], _Reading | None] = {}
         self._safe = -1  # nothing overflows while no dim passes this
         self._refuse_overflow([node for node in self._nodes if not node.formulas], Evaluator({}))
 
-    def bind(self, shapes: Sequence[tuple[Node, tuple[int, ...]]], given: Mapping[str, int]) -> Evaluator:
-        sizes = _bind_dims(self._trace, shapes, given)
+    def bind(
+        self, leaves: Sequence[Node], shapes: Sequence[tuple[int, ...]], given: Mapping[str, int]
+    ) -> Evaluator:
+        """`shapes` are those of the inputs in `leaves`."""
+        key = (*leaves, *given)
+        reading = self._readings.get(key)
+        sizes = reading.sizes(shapes, given) if reading else None
+        if sizes is None:
+            sizes = _bind_dims(self._trace, list(zip(leaves, shapes)), given)
+            if reading is None:  # from the second time on, since many programs run only once
+                self._readings[key] = _Reading(self._trace, leaves, given) if key in self._readings else None
         if not self._all_hold(sizes):
             for requirement, place in self._trace.requirements.items():
                 requirement.check(sizes, place)

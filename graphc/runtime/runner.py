@@ -73,6 +73,7 @@ class Runner:
                     place_of(trace.leaf_origins[at]) for at in (self.inputs[storage.name], number)
                 )
                 raise UsageError(f"two different inputs are called '{storage.name}':{first} and{second}")
+        self._input_leaves = [trace.leaves[number] for number in self.inputs.values()]
         self._streams = [number for number, storage in enumerate(self._storages) if storage.random]
         self._updated = [self._storages[number] for number in trace.graph.updated]
         self._locking_order = sorted(self._updated, key=id)
@@ -281,20 +282,26 @@ class Runner:
     def _size(
         self, fed: Mapping[int, Any], dims: Mapping[str, int], held: _Held
     ) -> tuple[Evaluator, SizedRun]:
-        shapes = []
+        shapes: list[Any] = []
         for at in self.inputs.values():
             value = fed.get(at, held.contents[at])
             shapes.append(None if value is None else value.shape)
         key = (*shapes, *dims.items())
         found = self._sized.get(key)
         if found is None:
-            named = list(zip(self.inputs.items(), shapes))
-            if missing := [name for (name, at), shape in named if shape is None and at in self.trace.read]:
-                raise UsageError(
-                    f"no value for the input {', '.join(map(repr, missing))}; pass it in the call, or use set"
-                )
-            known = [(self.trace.leaves[at], shape) for (_, at), shape in named if shape is not None]
-            sizes = self._binder.bind(known, dims)
+            leaves = self._input_leaves
+            if None in shapes:
+                named = zip(self.inputs.items(), shapes)
+                if missing := [
+                    name for (name, at), shape in named if shape is None and at in self.trace.read
+                ]:
+                    raise UsageError(
+                        f"no value for the input {', '.join(map(repr, missing))}; "
+                        "pass it in the call, or use set"
+                    )
+                leaves = [leaf for leaf, shape in zip(leaves, shapes) if shape is not None]
+                shapes = [shape for shape in shapes if shape is not None]
+            sizes = self._binder.bind(leaves, shapes, dims)
             if len(self._sized) >= _SIZES_KEPT:
                 self._sized.popitem(last=False)
             found = self._sized[key] = sizes, self.compilation.executable.at(sizes, self._threads)

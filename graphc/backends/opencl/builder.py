@@ -74,6 +74,10 @@ class GroupBuilder(Builder):
         rough = a * reciprocal
         return self.fma(self.fma(-rough, b, a), reciprocal, rough)
 
+    def from_neighbour(self, value: Value, distance: int) -> Value:
+        """On NVIDIA's GPUs, the 32-bit `value` of the warp's thread whose number differs in this bit."""
+        return self.asm(f"shfl.sync.bfly.b32 $0,$1,{distance},31,-1;", value, results=[(value.dtype, 1)])[0]
+
     def ceil_div(self, number: Value, divisor: Operand) -> Value:
         return (number + divisor - 1) // divisor
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,9 +71,14 @@ class Executable:
             substitute(cost_of(launch.kernel), dict(zip(launch.kernel.dims, launch.sizes)))
             for launch in plan.launches
         ]
-        self.total_cost = Formulas([sum(self.costs)])
-        self.result_bytes = Formulas([result.nbytes for result in table.results])
-        self.argument_bytes = Formulas([buffer.nbytes for buffer in self.places.read.values()])
+        results = [result.nbytes for result in table.results]
+        arguments = [buffer.nbytes for buffer in self.places.read.values()]
+        self.totals = Formulas(
+            [sum(self.costs), sum(arguments), sum(results[: len(table.outputs)]), *results]
+        )
+        self.result_shapes = Formulas([size for result in table.results for size in result.shape])
+        ends = pairwise(accumulate((len(result.shape) for result in table.results), initial=0))
+        self.result_types = [(slice(*pair), result.dtype) for pair, result in zip(ends, table.results)]
         self._shapes = {buffer.shape for launch in plan.launches for buffer in launch.buffers}
         self._cases: dict[object, Launch] = {(x.kernel, x.sizes): x for x in plan.launches}
         self._is_narrow_below = lru_cache(maxsize=256)(
@@ -113,21 +118,26 @@ class Executable:
 class SizedCalls(SizedRun):
     def __init__(self, executable: Executable, sizes: Evaluator) -> None:
         self._executable, self._memory, self._sizes = executable, executable.memory, sizes
-        table, result_bytes = executable.plan.table, executable.result_bytes(sizes)
+        cost, argument_bytes, self._output_bytes, *result_bytes = executable.totals(sizes)
+        shapes, self._result_bytes = tuple(executable.result_shapes(sizes)), sum(result_bytes)
         self._results = [
-            (sizes.shape(x.shape), x.dtype, size) for x, size in zip(table.results, result_bytes)
+            (shapes[part], dtype, nbytes)
+            for (part, dtype), nbytes in zip(executable.result_types, result_bytes)
         ]
-        self._result_bytes, self._output_bytes = sum(result_bytes), sum(result_bytes[: len(table.outputs)])
-        self._what, others = f"the run{sizes.place}", executable.argument_bytes(sizes) + result_bytes
         if is_narrow := executable.is_narrow(sizes):
             self._choose(executable.narrow)
         if not is_narrow or (max(self._arena, default=0) >= NARROW_LIMIT and self._has_wide_workspace()):
-            self._memory.check_fit(
-                [*map(sizes, table.slots), *others], self._what
-            )  # before anything is built
+            self._check_fit(list(map(sizes, executable.plan.table.slots)))  # before anything is built
             self._choose(executable.wide)
-        self._memory.check_fit(self._arena + others, self._what)
-        self._stops = self._find_stops() if executable.total_cost(sizes)[0] > executable.stretch else ()
+        if not self._memory.fits([*self._arena, argument_bytes, self._result_bytes]):
+            self._check_fit(self._arena)
+        self._stops = self._find_stops() if cost > executable.stretch else ()
+
+    def _check_fit(self, arena: list[int]) -> None:
+        others = [*self._executable.places.read.values(), *self._executable.plan.table.results]
+        self._memory.check_fit(
+            [*arena, *(self._sizes(x.nbytes) for x in others)], f"the run{self._sizes.place}"
+        )
 
     def _choose(self, variants: Variants) -> None:
         self._variant = variant = variants.at(self._sizes)
@@ -175,7 +185,7 @@ class SizedCalls(SizedRun):
         with memory.turn(for_a_run=True):
             if not memory.is_idle:  # the last run was interrupted
                 memory.wait()
-            arena = memory.arena(self._arena, self._result_bytes, self._output_bytes * fetch, self._what)
+            arena = memory.arena(self._arena, self._result_bytes, self._output_bytes * fetch, self._sizes)
             blocks = self._send(held, fed)
             outbox.start(checks * stride)
             blocks += [outbox.whole, *[outbox.take(8) for _ in range(checks)]]
@@ -210,7 +220,7 @@ class SizedCalls(SizedRun):
         if checked.enabled or self._executable.plan.graph.checks:
             return self.run(held, {}, fetch=False).outputs
         with memory.turn(for_a_run=True):
-            arena = memory.arena(self._arena, self._result_bytes, 0, self._what)
+            arena = memory.arena(self._arena, self._result_bytes, 0, self._sizes)
             table = memory.upload(np.frombuffer(self._variant.packed(*self._table), np.uint8))
             results = [memory.allocate(*result) for result in self._results]
             for replay in self._bound(

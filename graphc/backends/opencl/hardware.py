@@ -9,6 +9,7 @@ import pyopencl as cl
 
 # What every current GPU offers. Other devices are held to the same, so that they run what GPUs run.
 GROUP = 256
+WARP = 32  # NVIDIA's
 LOCAL_BYTES = 32 << 10
 ARGUMENT_BYTES = 1024
 VECTOR_BYTES = 16  # the widest access that one work-item makes

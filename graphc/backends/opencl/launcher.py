@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import ne
+from operator import attrgetter, ne
 from typing import Any, NamedTuple, Protocol
 
 from graphc.ir.dtypes import Array
+
+_key_of = attrgetter("key")
 
 
 class Block:
@@ -45,7 +47,7 @@ class Replay:
         self._keys: list[int] = []
 
     def bind(self, blocks: Sequence[Block]) -> None:
-        if (keys := [block.key for block in blocks]) == self._keys:
+        if (keys := list(map(_key_of, blocks))) == self._keys:
             return
         before, self._keys = self._keys, []  # unknown for now, so that Ctrl-C may come at any line
         for place in compress(range(len(keys)), map(ne, keys, before)) if before else self._readers:

@@ -25,10 +25,12 @@ from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
 from graphc.ir.dtypes import Array, DType
+from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Memory
 
 _PINNED_BYTES = 128 << 20
 _PINNED_ALIGNMENT = 256
+_LEAST_SLOT = 256 << 10
 _IDLE_SHARE = 8  # the pool keeps no more than an eighth of the memory for reuse
 
 
@@ -42,9 +44,9 @@ class DeviceArray:
         self.is_shared = False  # it is, or was made from, another library's GPU array
 
 
-def _with_room_to_grow(nbytes: int) -> int:
+def _with_room_to_grow(nbytes: int, least: int) -> int:
     """Moving a slot of the arena costs every step that uses it, which counts where runs are short."""
-    whole = 1 << (nbytes - 1).bit_length()
+    whole = 1 << (max(nbytes, least) - 1).bit_length()
     return whole if whole <= 4 << 20 else nbytes + -nbytes % (whole // 16) if whole <= 1 << 28 else nbytes
 
 
@@ -54,6 +56,7 @@ class DeviceMemory(Memory):
     def __init__(self, launcher: Launcher, hardware: Hardware) -> None:
         self.launcher, self._hardware = launcher, hardware
         self.inbox, self.outbox = (Mailbox(launcher, hardware.buffer_alignment) for _ in range(2))
+        self._surely_fits = min(hardware.memory_bytes, hardware.buffer_bytes)
         self.is_idle = True  # nothing that has been enqueued still needs the mailboxes
         self._loans, self._copiers = Loans(launcher), Copiers()
         self._lock = driver_lock()
@@ -93,6 +96,10 @@ class DeviceMemory(Memory):
                 self._is_running = was_running
                 self.launcher.leave()
 
+    def fits(self, buffers: Sequence[int]) -> bool:
+        """A quick test, which may say no where `check_fit` finds no fault."""
+        return sum(buffers) <= self._surely_fits
+
     def check_fit(self, buffers: Sequence[int], what: str) -> None:
         """Refuse buffers of these sizes, if no amount of freeing could make room for them."""
         hardware, largest = self._hardware, max(buffers, default=0)
@@ -113,17 +120,23 @@ class DeviceMemory(Memory):
     def allocate(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> DeviceArray:
         return DeviceArray(self._block(nbytes), shape, dtype, nbytes)
 
-    def arena(self, slots: Sequence[int], result_bytes: int, fetched_bytes: int, what: str) -> list[Block]:
+    def arena(
+        self, slots: Sequence[int], result_bytes: int, fetched_bytes: int, sizes: Evaluator
+    ) -> list[Block]:
         """A buffer for each slot. Raises unless the host has room for its part of the whole run."""
         arena, capacities, short = self._arena, self._capacities, {}
         if len(slots) > len(capacities) or not all(map(le, slots, capacities)):
             short = {
-                at: min(_with_room_to_grow(nbytes), self._hardware.buffer_bytes)
+                at: min(
+                    _with_room_to_grow(nbytes, _LEAST_SLOT * self._hardware.is_gpu),
+                    self._hardware.buffer_bytes,
+                )
                 for at, nbytes in enumerate(slots)
                 if at >= len(capacities) or capacities[at] < nbytes
             }
         new_bytes = 0 if self._hardware.is_gpu else result_bytes + sum(short.values())
-        host_memory.require(fetched_bytes + new_bytes, what)
+        if fetched_bytes + new_bytes > SMALL:
+            host_memory.require(fetched_bytes + new_bytes, f"the run{sizes.place}")
         for at, nbytes in short.items():
             arena[at : at + 1] = [self._block(nbytes)]
             capacities[at : at + 1] = [nbytes]

@@ -142,6 +142,7 @@ class Template:
         table = k.parameter(k.index_dtype, pointer=True)
         self._record = k.advance(table, k.convert(k.parameter(dtypes.int32), k.index_dtype))
         self._taken, self._has_waited = 0, False
+        self._has_private = any(space.is_private for space in stage.workspaces)
         self.groups = self.argument()
         check_count = self.argument() if setting.is_guarded else None
         self.scope = Scope(k, buffers, {dim: self.argument() for dim in kernel.dims})
@@ -170,12 +171,14 @@ class Template:
             k.statement("leave")
 
     def await_inputs(self) -> None:
-        """Wait for the call before this one, and let the next one start.
+        """Wait for the calls before this one, and let the next one start.
 
-        Until then a work-item may only read settled buffers, and write private workspaces.
+        Until then a work-item may only read settled buffers, and write private workspaces. A call that has
+        one waits first, so that no third such call starts while the first still runs.
         """
         if self.setting.overlaps and not self._has_waited:
-            self.k.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;", touches_memory=True)
+            steps = ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"]
+            self.k.asm(" ".join(steps if self._has_private else steps[::-1]), touches_memory=True)
 
     def argument(self) -> Value:
         """The next of the integers that `Stage.over` passes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from operator import call
 from typing import NamedTuple, TypeAlias
 
@@ -59,13 +60,14 @@ class Variant:
         self.calls = [calls[case] for case in variants.case_of_launch]
         run = [(number, sized) for number, own in enumerate(self.calls) for sized in own]
         self.launch_of_step = [number for number, _ in run]
-        # A private workspace is in use while the next call starts, so neighbours take turns at two.
+        # A private workspace is in use while the next call that has one starts, so they take turns at two.
+        turns = cycle((0, 1))
         spaces = [
             [
-                ("private", step % 2) if x.is_private else ("shared", at)
+                ("private", next(turns)) if x.is_private else ("shared", at)
                 for at, x in enumerate(sized.stage.workspaces)
             ]
-            for step, (_, sized) in enumerate(run)
+            for _, sized in run
         ]
         needs: dict[object, Size] = dict(enumerate(plan.table.slots))
         for name, nbytes in dict.fromkeys(

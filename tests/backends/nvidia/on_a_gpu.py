@@ -56,7 +56,9 @@ def test_pytorchs_bfloat16_views_and_asking_for_the_gpu(doubling):
     assert torch.equal(torch.from_dlpack(halves), x.bfloat16() + 1)
     from_the_host = doubling.realize(x=[1, 2])
     assert not torch.from_dlpack(from_the_host).is_cuda
-    assert torch.from_dlpack(from_the_host, device="cuda:0").data_ptr() == address_of(from_the_host)
+    assert torch.from_dlpack(from_the_host.__dlpack__(dl_device=(2, 0))).data_ptr() == address_of(
+        from_the_host
+    )
 
 
 @needs_cuda

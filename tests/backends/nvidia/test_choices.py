@@ -87,7 +87,8 @@ def test_a_gemv_serves_few_columns_and_weights_that_a_run_makes(tier, rng):
 
 
 @pytest.mark.parametrize(
-    ("bits", "scales", "has_zeros"), [(4, "bfloat16", False), (4, "float32", True), (8, "float16", False)]
+    ("bits", "scales", "has_zeros"),
+    [(4, "bfloat16", False), (4, "float16", False), (4, "float32", True), (8, "float16", False)],
 )
 def test_a_gemv_decodes_quantized_weights(tier, bits, scales, has_zeros, rng):
     codes = gc.tensor(rng.integers(0, 256, (72, 2304 * bits // 8), "uint8"))

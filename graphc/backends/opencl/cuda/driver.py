@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from graphc.errors import DeviceError
@@ -38,10 +38,6 @@ _SIGNATURES = {
     "cuMemcpyHtoDAsync_v2": "pppp",
     "cuMemcpyDtoHAsync_v2": "pppp",
     "cuMemcpyDtoDAsync_v2": "pppp",
-    "cuLinkCreate_v2": "ippp",
-    "cuLinkAddData_v2": "pipppipp",
-    "cuLinkComplete": "ppp",
-    "cuLinkDestroy": "p",
     "cuModuleLoadData": "pp",
     "cuModuleGetFunction": "ppp",
     "cuModuleUnload": "p",
@@ -132,14 +128,3 @@ class Driver:
     def release_dropped(self) -> None:
         while self._dropped:
             self.call(*self._releases.pop(id(self._dropped.pop()))[1:])
-
-    def assembled(self, ptx: bytes, target: int) -> bytes:
-        """The machine code of a program. `target` is a CUjit_target."""
-        option, value = c_int(9), c_uint64(target)  # CU_JIT_TARGET
-        self.call("cuLinkCreate_v2", 1, byref(option), byref(value), byref(state := c_uint64()))
-        try:
-            self.call("cuLinkAddData_v2", state.value, 1, ptx, len(ptx) + 1, b"kernels", 0, None, None)
-            self.call("cuLinkComplete", state.value, byref(code := c_void_p()), byref(nbytes := c_size_t()))
-            return ctypes.string_at(code, nbytes.value)
-        finally:
-            self.call("cuLinkDestroy", state.value)

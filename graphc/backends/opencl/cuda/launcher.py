@@ -13,12 +13,11 @@ from graphc.backends.opencl.cuda.driver import Driver, OutOfMemory
 from graphc.backends.opencl.cuda.replay import GraphReplay
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Replay, Step
-from graphc.errors import DeviceError
 from graphc.ir.dtypes import Array
+from graphc.system.addresses import address_of
 from graphc.system.pages import fresh
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
-_ACCELERATED = 0x10000  # added to a target's number
 _RELEASE_THRESHOLD, _RESERVED_BYTES, _USED_BYTES = 4, 5, 7  # attributes of a pool
 
 
@@ -56,17 +55,8 @@ class CudaLauncher:
             driver.leave()
 
     def finished(self, binary: bytes) -> bytes:
-        ptx = without_opencl_registers(binary)
-        target = re.search(rb"\.target sm_(\d+)(a?)", ptx)
-        self.driver.enter()
-        try:
-            return (
-                self.driver.assembled(ptx, int(target[1]) + _ACCELERATED * bool(target[2])) if target else ptx
-            )
-        except DeviceError:  # loading it assembles it too, and the driver has a cache of its own for that
-            return ptx
-        finally:
-            self.driver.leave()
+        """PTX, which the driver assembles and caches. Its linker would not do: it ignores `setmaxnreg`."""
+        return without_opencl_registers(binary)
 
     def load(self, binary: bytes | str) -> Callable[[str], _Function]:
         assert isinstance(binary, bytes)
@@ -111,10 +101,10 @@ class CudaLauncher:
         return array
 
     def write(self, block: Block, data: Array, offset: int = 0) -> None:
-        self._call("cuMemcpyHtoDAsync_v2", block.key + offset, data.ctypes.data, data.nbytes, self.stream)
+        self._call("cuMemcpyHtoDAsync_v2", block.key + offset, address_of(data), data.nbytes, self.stream)
 
     def read(self, data: Array, block: Block) -> None:
-        self._call("cuMemcpyDtoHAsync_v2", data.ctypes.data, block.key, data.nbytes, self.stream)
+        self._call("cuMemcpyDtoHAsync_v2", address_of(data), block.key, data.nbytes, self.stream)
 
     def copy(self, target: Block, source: Block, nbytes: int) -> None:
         self._call("cuMemcpyDtoDAsync_v2", target.key, source.key, nbytes, self.stream)

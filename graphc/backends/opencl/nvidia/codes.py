@@ -8,6 +8,7 @@ from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.runs import depends_on, has_aligned_runs
 from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
@@ -32,9 +33,15 @@ class Codes(NamedTuple):
     def run(self) -> int:
         return 128 // self.bits
 
-    def decoded(self, k: GroupBuilder, words: Value, zero: Value, scale: Value) -> list[Value]:
-        """Pairs of weights, in order."""
-        codes = []
+    def decoded(self, place: Scope, words: Value, is_inside: Value) -> list[Value]:
+        """Pairs of weights, or zeros unless `is_inside`."""
+        k = place.k
+        assert isinstance(k, GroupBuilder)
+        if self._goes_in_pairs:
+            return self._decoded_in_pairs(
+                k, words, k.select(is_inside, ptx.word(k, place.value(self.scale.inputs[0])), 0)
+            )
+        codes, zero, scale = [], place.value(self.zero), k.select(is_inside, place.value(self.scale), 0)
         for word in ptx.lanes_of(k, words):
             sources = [word] if self.bits == 8 else [word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F]
             codes += [
@@ -47,6 +54,33 @@ class Codes(NamedTuple):
         return [
             ptx.pack_pair(k, weights[at], weights[at + 1], self.dtype) for at in range(0, len(weights), 2)
         ]
+
+    def _decoded_in_pairs(self, k: GroupBuilder, words: Value, scale: Value) -> list[Value]:
+        """A word's codes i and i + 4 go in the last bits of two floats whose last bit is worth 1."""
+
+        def twice(number: float) -> Value:
+            return ptx.word(k, constant(number, self.dtype)["bits"] * 0x10001)
+
+        bias, scales = 2 ** (dtypes.digits(self.dtype) - 1), scale * 0x10001
+        biased = (
+            ptx.masked_into(k, word >> shift, 0x000F000F, twice(bias))
+            for word in ptx.lanes_of(k, words)
+            for shift in range(0, 16, 4)
+        )
+        centred = (ptx.fma_of_pairs(k, self.dtype, pair, twice(1), twice(-bias - 8)) for pair in biased)
+        return [ptx.fma_of_pairs(k, self.dtype, pair, scales, twice(-0.0)) for pair in centred]
+
+    def in_order(self, k: GroupBuilder, words: Value) -> list[Value]:
+        """Eight elements of the other side, paired as `decoded` pairs the weights."""
+        pairs = ptx.lanes_of(k, words)
+        if not self._goes_in_pairs:
+            return pairs
+        return [ptx.halves_from(k, pairs[at // 2], pairs[at // 2 + 2], at % 2) for at in range(4)]
+
+    @property
+    def _goes_in_pairs(self) -> bool:
+        """The product of a small integer and a scale of the weights' own type is rounded once either way."""
+        return self.bits == 4 and self._has_exact_offset and self.scale.inputs[0].dtype == self.dtype
 
     @property
     def _has_exact_offset(self) -> bool:

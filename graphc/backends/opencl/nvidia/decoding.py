@@ -13,7 +13,7 @@ from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import Sums, new_sums
-from graphc.backends.opencl.nvidia.runs import CHUNK, words_of
+from graphc.backends.opencl.nvidia.runs import CHUNK, address_of, load_of_runs, words_of
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
 from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
 from graphc.backends.opencl.portable.vectors import Vectors
@@ -24,12 +24,13 @@ from graphc.codegen.scope import Scope
 from graphc.codegen.visibility import keys_seen
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Attention, Axes, extent
+from graphc.schedule.kernels import ALWAYS, Attention, Axes, extent
 from graphc.symbolic import ceil_div
 
 QUERIES = 16
 _WARPS = GROUP // ptx.WARP
 _STEP = 4 * CHUNK  # elements of a row that the four threads of a quad load at once
+_LINE, _PREFETCHED_ROUNDS = 64, 4  # elements in a cache line
 _WIDEST = 128
 _SHORTEST_PART, _MOST_PARTS = 1024, 32  # keys; shorter parts gain less than joining them costs
 
@@ -51,7 +52,7 @@ class Decoding:
         self.tasks = extent(kernel.batch) * self._blocks
         self._parts = KeyParts(kernel, self._split_at) if may_split(kernel, _SHORTEST_PART) else None
         spaces = [self._parts.workspace] if self._parts else []
-        self.stages = [Stage(kernel, setting, self._write, workspaces=spaces)]
+        self.stages = [Stage(kernel, setting, self._write, workspaces=spaces, starts_early=True)]
         if self._parts:
             self.stages.append(self._parts.joining(setting, spaces))
 
@@ -73,11 +74,14 @@ class Decoding:
         scope, first_query = template.scope.at_offset(kernel.batch, task // blocks), task % blocks * QUERIES
         end_query = k.minimum(first_query + QUERIES, scope.size(extent(kernel.query)))
         lane, warp = k.item % ptx.WARP, ptx.uniform(k, k.item // ptx.WARP)
+        stop = keys_seen(scope, kernel, first_query, end_query - first_query)[1]
+        stride = parts * (_WARPS * self._keys)
+        if template.setting.overlaps:
+            self._prefetch(k, scope, part * _WARPS * self._keys, stop, stride)
+        template.await_inputs()
         scores = Scores(k, kernel, scope, first_query, first_query + lane // 4, end_query)
         softmax, sums = Softmax(k, kernel, scores, exact=False), new_sums(k, self._width)
         queries = [self._runs(query, kernel.q, kernel.depth, lane) for query in scores.queries]
-        stop = keys_seen(scope, kernel, first_query, end_query - first_query)[1]
-        stride = parts * (_WARPS * self._keys)
         with k.unrolled((part * _WARPS + warp) * self._keys, stop, stride, times=1) as first_key:
             self._absorb(scope, lane, first_key, queries, scores, softmax, sums)
 
@@ -100,6 +104,28 @@ class Decoding:
             own_records = [k.advance(records, (at * QUERIES + query) * record) for at in range(_WARPS)]
             row = scope.at({kernel.query[0]: first_query + query})
             self._join_warps(template, row, vectors, vector, own_records, part, parts)
+
+    def _prefetch(self, k: GroupBuilder, scope: Scope, start: Value, stop: Value, stride: Value) -> None:
+        """Keys and values have left the L2 cache since the last token. They start on their way back."""
+        kernel, length = self._kernel, _WARPS * self._keys
+        sides = [
+            (load_of_runs(x.inputs[0], axes), axes)
+            for x, axes in ((kernel.k, kernel.depth), (kernel.v, kernel.width))
+        ]
+        with k.unrolled(
+            start, k.minimum(stop, start + _PREFETCHED_ROUNDS * stride), stride, times=1
+        ) as first:
+            for key in (first + at + k.item for at in range(0, length, GROUP)):
+                with k.when(key < stop):
+                    for load, (axis,) in sides:
+                        for element in (
+                            range(0, int(axis.extent), _LINE) if load and load.inputs == (ALWAYS,) else ()
+                        ):
+                            assert load is not None
+                            address = address_of(
+                                scope.at({kernel.key[0]: key, axis: element}), load, key < stop
+                            )[0]
+                            k.asm("prefetch.global.L2 [$0];", address)
 
     def _runs(
         self, line: Scope, value: Node, axes: Axes, lane: Value, wanted: Value | None = None

@@ -53,7 +53,8 @@ def _work_on_results(kernel: Product) -> float:
     nodes = walk([store.value for store in kernel.stores])
     loads = [load for load in loads_in(nodes) if not variables(load["offset"]).isdisjoint(kernel.rows)]
     arithmetic = sum(node.op.cost for node in nodes if isinstance(node.op, Elementwise))
-    return len(kernel.stores) + len(loads) / 2 + arithmetic / 12
+    stored = sum(store.value.dtype.itemsize for store in kernel.stores)
+    return (stored + sum(load.dtype.itemsize for load in loads)) / 2 + arithmetic / 12
 
 
 def _fixed_factor(size: Size) -> int:

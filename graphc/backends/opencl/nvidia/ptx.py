@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from graphc.backends.opencl import hardware
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.codegen.loop_ir import Operand, Value, Variable
 from graphc.ir.dtypes import DType, bfloat16, float16, float32, uint16, uint32
 
-WARP = 32
+WARP = hardware.WARP
 WARP_GROUP = 128
 LOG2_E = 1 / math.log(2)
 TYPE_NAMES = {float16: "f16", bfloat16: "bf16"}
@@ -79,6 +80,20 @@ def byte_in_float(k: GroupBuilder, source: Value, byte: int, bits: int) -> Value
     return k.bitcast(_one(k, f"prmt.b32 $0,$1,{bits},{0x7604 | byte << 4};", uint32, source), float32)
 
 
+def halves_from(k: GroupBuilder, low: Value, high: Value, half: int) -> Value:
+    """A word of the same half of two words."""
+    return _one(k, f"prmt.b32 $0,$1,$2,{0x7632 if half else 0x5410};", uint32, low, high)
+
+
+def masked_into(k: GroupBuilder, source: Value, mask: int, rest: Value) -> Value:
+    """`source & mask | rest`, in one instruction."""
+    return _one(k, f"lop3.b32 $0,$1,{mask},$2,0xEA;", uint32, source, rest)
+
+
+def fma_of_pairs(k: GroupBuilder, dtype: DType, a: Value, b: Value, c: Value) -> Value:
+    return _one(k, f"fma.rn.{TYPE_NAMES[dtype]}x2 $0,$1,$2,$3;", uint32, a, b, c)
+
+
 def multiply_fragments(k: GroupBuilder, dtype: DType, sums: Variable, left: Value, right: Value) -> None:
     """Add the product of 16 x 16 and 16 x 8 elements, which a warp holds in four words and in two."""
     name = TYPE_NAMES[dtype]
@@ -104,7 +119,7 @@ def uniform(k: GroupBuilder, value: Value) -> Value:
 def across_quad(k: GroupBuilder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Fold over the four neighbouring threads that share a row of a tile of sums."""
     for distance in (1, 2):
-        value = combine(value, _one(k, f"shfl.sync.bfly.b32 $0,$1,{distance},31,-1;", value.dtype, value))
+        value = combine(value, k.from_neighbour(value, distance))
     return value
 
 

@@ -8,12 +8,12 @@ from functools import partial
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
-from graphc.codegen import serial
 from graphc.codegen.loop_ir import Value
 from graphc.schedule.kernels import Serial, Sort, extent
 from graphc.symbolic import Size, at_most, ceil_div
 
 _SHORTEST_SEGMENT = 64
+_INDICES_AHEAD = 8
 _RANKED = 32  # a sort starts from runs this long
 
 
@@ -66,21 +66,35 @@ def _scatter(kernel: Serial, setting: Setting) -> Lowering:
     """Several work-items go through a row's indices in order, each writing only the places that it owns."""
     rows, (store,) = extent(kernel.outer), kernel.stores
     lookups = store.place.inputs[1:]
+    ahead = (
+        _INDICES_AHEAD
+        if setting.hardware.is_gpu and not at_most(extent(kernel.inner), _SHORTEST_SEGMENT)
+        else 1
+    )
 
     def write(template: Template) -> None:
         k, owners, row_count = template.k, template.argument(), template.scope.size(rows)
         with template.each_item(row_count * owners) as number:
             row = template.scope.at_offset(kernel.outer, number % row_count)
-            with serial.every_index(row, kernel.inner) as step:
-                target = sum((k.convert(step.value(lookup), k.index_dtype) for lookup in lookups), k.index(0))
-                with k.when((target & owners - 1).equals(number // row_count)):
-                    step.at().store(kernel.stores)
+            length = row.size(extent(kernel.inner))
+            with k.unrolled(0, length, ahead, times=1) as first:
+                # A compiler would not load an index before the store ahead of it, which might change it.
+                steps = [
+                    row.at_offset(kernel.inner, k.minimum(first + at, length - 1)) for at in range(ahead)
+                ]
+                targets = [
+                    sum((k.convert(step.value(lookup), k.index_dtype) for lookup in lookups), k.index(0))
+                    for step in steps
+                ]
+                for at, (step, target) in enumerate(zip(steps, targets)):
+                    with k.when((target & owners - 1).equals(number // row_count) & (first + at < length)):
+                        step.at().store(kernel.stores)
 
     stage = Stage(kernel, setting, write)
 
     def calls(sizes: Sizes) -> list[Call]:
         worthwhile = min(
-            setting.hardware.busy_items // 8 // max(sizes.about(rows), 1),
+            setting.hardware.busy_items // 4 // max(sizes.about(rows), 1),
             sizes.about(extent(kernel.inner)) // 4,
         )
         count = 1 << worthwhile.bit_length() - 1 if worthwhile and lookups else 1

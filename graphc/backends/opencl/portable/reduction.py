@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
 
-from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.hardware import GROUP, WARP
 from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along, power_of_two
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import (
@@ -35,6 +35,7 @@ from graphc.symbolic import Size, at_most, ceil_div
 _STEPS = 4  # vectors for each work-item that keep memory busy
 _MOST_STEPS = 16
 _MOST_HELD = 64  # elements of a row in one work-item's registers
+_MOST_EARLY_LOADS = 12
 _BLOCK = 64  # steps that are summed apart before they join the total, which keeps long sums accurate
 _DELEGATES = 8  # the members of a team that fold the others' totals
 _NEIGHBOURS = 8  # work-items that must read side by side to use whole cache lines
@@ -68,7 +69,7 @@ class _Team:
             self._number, self.member = k.item & self._teams - 1, k.item >> GROUP.bit_length() - 1 - shift
         else:
             self._number, self.member = k.item >> shift, k.item & self.size - 1
-        self._scope = template.scope
+        self._scope, self._has_warps = template.scope, template.hardware.capability is not None
         self._exchange: Callable[[DType, bool], Value] = cache(
             lambda dtype, _: k.local(in_memory(dtype), GROUP * layout.rows.lanes)
         )
@@ -93,6 +94,8 @@ class _Team:
         total = own.result() if self.layout.is_across else own.across_lanes()
         if self.size.constant == 1:
             return total
+        if self._has_warps and self.size.constant and not self.layout.is_across and total.dtype.itemsize == 4:
+            return self._share_in_warps(own, total, self.size.constant)
         members, delegates = self._exchange(fold.dtype, False), self._exchange(fold.dtype, True)
 
         def folded(totals: Value, first: Value, stop: Value, step: int) -> Value:
@@ -108,6 +111,22 @@ class _Team:
             k.store(delegates, self._seat(self.member), k.convert(part, delegates.dtype))
         k.barrier()
         return folded(delegates, k.index(0), k.minimum(self.size, _DELEGATES), 1)
+
+    def _share_in_warps(self, own: Accumulator, total: Value, size: int) -> Value:
+        """Both neighbours combine in one order, which decides between equal values such as 0 and -0."""
+        k = self.k
+        for bit in range(min(size, WARP).bit_length() - 1):
+            is_low, other = (k.item & 1 << bit).equals(0), k.from_neighbour(total, 1 << bit)
+            total = own.combine(k.select(is_low, total, other), k.select(is_low, other, total))
+        if size <= WARP:
+            return total
+        totals = k.local(total.dtype, GROUP // WARP)
+        with k.when((k.item % WARP).equals(0)):
+            k.store(totals, k.item // WARP, total)
+        k.barrier()
+        return reduce(
+            own.combine, (k.load(totals, self._number * (size // WARP) + at) for at in range(size // WARP))
+        )
 
     def stream(self, folds: Sequence[Node], first: Value, stop: Value) -> list[Accumulator]:
         k, lanes = self.k, self.layout.lanes
@@ -144,6 +163,10 @@ class _Team:
         """Each step keeps its scope, and with it every value that an earlier pass worked out."""
         k, tile = self.k, self.size.constant and self.size.constant * steps
         places = [terms.near(self.row, self.member + step * self.size, tile) for step in range(steps)]
+        loads = loads_in([store.value for store in self.kernel.element_stores])
+        # A row that has the device to itself waits for each load's whole latency, so all start at once.
+        for place in places if len(loads) * steps <= _MOST_EARLY_LOADS else ():
+            place.scope.hoist(loads)
         for fold in (fold for folds in fold_passes(self.kernel) for fold in folds):
             for place in places:  # all loads first, so that they are under way together
                 place.scope.hoist(loads_in([fold]))

@@ -212,20 +212,6 @@ class Driver:
 
     # Kernels.
 
-    def cuLinkCreate_v2(self, count, options, values, out):
-        self._new(out, "link")
-
-    def cuLinkAddData_v2(self, link, kind, data, nbytes, name, count, options, values):
-        self._get(link, "link").code = ctypes.create_string_buffer(ctypes.string_at(data, nbytes))
-
-    def cuLinkComplete(self, link, code, nbytes):
-        linked = self._get(link, "link").code
-        _put(code, ctypes.addressof(linked))
-        _put(nbytes, len(linked))
-
-    def cuLinkDestroy(self, link):
-        self._destroy("link", link)
-
     def cuModuleLoadData(self, out, image):
         self._new(out, "module", names=re.findall(rb"\.entry (\w+)", ctypes.string_at(image)))
 
