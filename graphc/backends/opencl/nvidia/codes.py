@@ -118,6 +118,6 @@ def codes_in(value: Node, inner: Axes) -> Codes | None:
         or (load.dtype, product.dtype) != (dtypes.uint8, dtypes.float32)
     ):
         return None
-    if not has_aligned_runs(load, within[0]) or depends_on(zero, *within) or depends_on(scale, *within):
+    if not has_aligned_runs(load, within[:1]) or depends_on(zero, *within) or depends_on(scale, *within):
         return None
     return Codes(load, bits, zero, scale, value.dtype)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.nvidia.runs import CHUNK, depends_on, load_of_runs, worked_out
+from graphc.backends.opencl.nvidia.runs import CHUNK, depends_on, load_of_runs, stride_along, worked_out
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
@@ -23,8 +23,8 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CAST
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent, flat_index
-from graphc.symbolic import Size, ceil_div, linear_in, nonnegative, product, round_up, variables
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent
+from graphc.symbolic import Size, ceil_div, nonnegative, product, round_up, variables
 
 MOST_BATCH_AXES = 3  # a tensor map has five
 
@@ -68,12 +68,6 @@ def _split(k: GroupBuilder, x: Value) -> list[Value]:
         k.convert(k.bitcast(part, dtypes.uint32) >> 16, dtypes.uint16)
         for part in (high, middle, x - high - middle)
     ]
-
-
-def _stride(offset: Size, axes: Axes) -> Size | None:
-    """Of one step through all the axes together, if they lie as one."""
-    step = linear_in(offset, axes[-1])
-    return step if step is not None and offset - at_start(offset, axes) == step * flat_index(axes) else None
 
 
 class Matrix(NamedTuple):
@@ -123,12 +117,14 @@ class Operand:
         if self.parts > 1 or load.op is not LOAD or load.inputs != (ALWAYS,):
             return None
         own = {*self.lines, *self.batch, *self.elements}
-        strides = [_stride(load["offset"], axes) for axes in (self.lines, *((axis,) for axis in self.batch))]
+        strides = [
+            stride_along(load["offset"], axes) for axes in (self.lines, *((axis,) for axis in self.batch))
+        ]
         found = [stride for stride in strides if stride is not None and stride != 0 and nonnegative(stride)]
         if (
             len(found) < len(strides)
             or variables(*found) & own
-            or _stride(load["offset"], self.elements) != 1
+            or stride_along(load["offset"], self.elements) != 1
         ):
             return None
         found.insert(0, at_start(load["offset"], own))

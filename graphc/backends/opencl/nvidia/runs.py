@@ -9,8 +9,8 @@ from graphc.codegen.scope import Scope, load_under_zero_padding
 from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, at_start, extent, formula_of
-from graphc.symbolic import Dim, linear_in, variables
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, at_start, extent, flat_index, formula_of
+from graphc.symbolic import Dim, Size, linear_in, variables
 
 CHUNK = 8  # 16-bit elements in 16 bytes
 
@@ -19,21 +19,27 @@ def depends_on(node: Node, *axes: Dim) -> bool:
     return not variables(*map(formula_of, walk([node]))).isdisjoint(axes)
 
 
-def has_aligned_runs(load: Node, axis: Dim) -> bool:
-    """Whether every 16 bytes along the axis are one access, at any size."""
+def stride_along(offset: Size, axes: Axes) -> Size | None:
+    """Of one step through all the axes together, if they lie as one."""
+    step = linear_in(offset, axes[-1])
+    return step if step is not None and offset - at_start(offset, axes) == step * flat_index(axes) else None
+
+
+def has_aligned_runs(load: Node, axes: Axes) -> bool:
+    """Whether every 16 bytes along the axes are one access, at any size."""
     length, offset = 16 // load.dtype.itemsize, load["offset"]
     return (
-        linear_in(offset, axis) == 1
-        and axis.extent % length == 0
-        and at_start(offset, [axis]) % length == 0
-        and not any(depends_on(source, axis) for source in load.inputs)
+        stride_along(offset, axes) == 1
+        and extent(axes) % length == 0
+        and at_start(offset, axes) % length == 0
+        and not any(depends_on(source, *axes) for source in load.inputs)
     )
 
 
 def load_of_runs(value: Node, axes: Axes) -> Node | None:
     """The load, if `value` is one with aligned runs along `axes`. Zeros may pad it, as they do an image."""
     load = value if value.op is LOAD else load_under_zero_padding(value)
-    return load if load is not None and has_aligned_runs(load, axes[-1]) else None
+    return load if load and any(has_aligned_runs(load, axes[at:]) for at in range(len(axes))) else None
 
 
 def address_of(scope: Scope, load: Node, wanted: Value) -> tuple[Value, Value]:
@@ -81,6 +87,10 @@ def words_of(
     assert isinstance(k, GroupBuilder)
     wanted = first < length if wanted is None else wanted & (first < length)
     if (load := load_of_runs(value, axes)) and len(load.inputs) == 1:
+        if has_aligned_runs(load, axes):  # which spares taking `first` apart into the axes
+            return load_words(
+                line.at(dict.fromkeys(axes[:-1], 0) | {axes[-1]: first}), load, wanted, is_streamed
+            )
         return load_words(line.at_offset(axes, first), load, wanted, is_streamed)
     words = k.variable(k.constant(0, dtypes.uint32, 4))
     with k.when(wanted):
