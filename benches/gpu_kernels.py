@@ -77,9 +77,9 @@ def _product(m: int, n: int, k: int, name: str = "") -> Case:
 
 
 def matmul(options: argparse.Namespace) -> list[Case]:
-    """The chain's four products, and a large square."""
+    """The chain's four products, a large square, and one whose rows straddle cache lines."""
     sizes = [(7200, 2304, 768), (7200, 768, 768), (7200, 3072, 768), (7200, 768, 3072), (4096, 4096, 4096)]
-    return [_product(*size) for size in sizes]
+    return [_product(*size) for size in (*sizes, (5001, 1000, 3000))]
 
 
 def few_rows(options: argparse.Namespace) -> list[Case]:
@@ -92,7 +92,7 @@ def few_rows(options: argparse.Namespace) -> list[Case]:
 
 
 def odd_matmul(options: argparse.Namespace) -> list[Case]:
-    return [_product(4099, 2051, 1027), _product(5001, 1000, 3000)]
+    return [_product(4099, 2051, 1027)]
 
 
 def bandwidth(options: argparse.Namespace) -> list[Case]:

@@ -10,9 +10,11 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from functools import partial
+from queue import Empty, PriorityQueue
 from typing import Any
 
 from graphc.backends.opencl.hardware import Hardware
@@ -21,7 +23,7 @@ from graphc.system.quotas import usable_cores
 _MOST = 12
 _MEMORY_FOR_EACH = 8 << 30  # its contexts take about an eighth of this, while it lasts
 _JOBS_FOR_EACH = 2  # starting one takes about as long as building these
-_IDLE_SECONDS = 1.0
+_START_SECONDS, _IDLE_SECONDS = 0.2, 1.0
 _SCRIPT = """
 import os, pickle, sys
 sys.path[:] = sys.argv[2:]
@@ -47,23 +49,28 @@ def builders_for(hardware: Hardware) -> int:
 class Builders:
     def __init__(self, device_name: str, most: int) -> None:
         self._device_name, self._most = device_name, most
-        self._jobs: SimpleQueue[tuple[Any, Future[bytes | None]]] = SimpleQueue()
+        self._jobs: PriorityQueue[tuple[int, int, Any, Future[bytes | None]]] = PriorityQueue()
         self._threads: list[threading.Thread] = []
 
     def expect(self, jobs: int) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        for _ in range(min((jobs - 1) // _JOBS_FOR_EACH, self._most) - len(self._threads)):
-            self._threads.append(threading.Thread(target=self._serve, name="graphc-builder", daemon=True))
+        for number in range(min((jobs - 1) // _JOBS_FOR_EACH, self._most) - len(self._threads)):
+            serve = partial(self._serve, number * _START_SECONDS)
+            self._threads.append(threading.Thread(target=serve, name="graphc-builder", daemon=True))
             self._threads[-1].start()
 
-    def offer(self, *arguments: object) -> Future[bytes | None]:
+    def offer(self, text: str, *arguments: object) -> Future[bytes | None]:
         """The binary that `Compiler.compile` gives, or None. Cancelling it takes the job back."""
         future: Future[bytes | None] = Future()
         if self._threads:
-            self._jobs.put((arguments, future))
+            self._jobs.put((-len(text), id(future), (text, *arguments), future))  # the longest first
         return future
 
-    def _serve(self) -> None:
+    def _serve(self, delay: float) -> None:
+        # The driver makes contexts one at a time, but shares its time among all who ask.
+        time.sleep(delay)
+        if delay and all(job[-1].cancelled() for job in list(self._jobs.queue)):
+            return
         future = None
         try:
             with subprocess.Popen(
@@ -77,7 +84,7 @@ class Builders:
                 pickle.load(process.stdout)  # once it is ready
                 with suppress(Empty):
                     while True:
-                        arguments, future = self._jobs.get(timeout=_IDLE_SECONDS)
+                        _, _, arguments, future = self._jobs.get(timeout=_IDLE_SECONDS)
                         if future.set_running_or_notify_cancel():
                             pickle.dump(arguments, process.stdin)
                             process.stdin.flush()

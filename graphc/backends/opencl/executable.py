@@ -73,11 +73,16 @@ class Executable:
         ]
         results = [result.nbytes for result in table.results]
         arguments = [buffer.nbytes for buffer in self.places.read.values()]
+        totals = [
+            sum(self.costs),
+            sum(arguments) + sum(results),
+            sum(results),
+            sum(results[: len(table.outputs)]),
+        ]
         self.totals = Formulas(
-            [sum(self.costs), sum(arguments), sum(results[: len(table.outputs)]), *results]
+            [*totals, *results, *(size for result in table.results for size in result.shape)]
         )
-        self.result_shapes = Formulas([size for result in table.results for size in result.shape])
-        ends = pairwise(accumulate((len(result.shape) for result in table.results), initial=0))
+        ends = pairwise(accumulate((len(result.shape) for result in table.results), initial=len(results)))
         self.result_types = [(slice(*pair), result.dtype) for pair, result in zip(ends, table.results)]
         self._shapes = {buffer.shape for launch in plan.launches for buffer in launch.buffers}
         self._cases: dict[object, Launch] = {(x.kernel, x.sizes): x for x in plan.launches}
@@ -118,18 +123,17 @@ class Executable:
 class SizedCalls(SizedRun):
     def __init__(self, executable: Executable, sizes: Evaluator) -> None:
         self._executable, self._memory, self._sizes = executable, executable.memory, sizes
-        cost, argument_bytes, self._output_bytes, *result_bytes = executable.totals(sizes)
-        shapes, self._result_bytes = tuple(executable.result_shapes(sizes)), sum(result_bytes)
+        cost, other_bytes, self._result_bytes, self._output_bytes, *numbers = executable.totals(sizes)
         self._results = [
-            (shapes[part], dtype, nbytes)
-            for (part, dtype), nbytes in zip(executable.result_types, result_bytes)
+            (tuple(numbers[part]), dtype, nbytes)
+            for (part, dtype), nbytes in zip(executable.result_types, numbers)
         ]
         if is_narrow := executable.is_narrow(sizes):
             self._choose(executable.narrow)
         if not is_narrow or (max(self._arena, default=0) >= NARROW_LIMIT and self._has_wide_workspace()):
             self._check_fit(list(map(sizes, executable.plan.table.slots)))  # before anything is built
             self._choose(executable.wide)
-        if not self._memory.fits([*self._arena, argument_bytes, self._result_bytes]):
+        if sum(self._arena) + other_bytes > self._memory.surely_fits:
             self._check_fit(self._arena)
         self._stops = self._find_stops() if cost > executable.stretch else ()
 
@@ -141,7 +145,8 @@ class SizedCalls(SizedRun):
 
     def _choose(self, variants: Variants) -> None:
         self._variant = variant = variants.at(self._sizes)
-        self._table, self._arena = variant.table(self._sizes), variant.arena(self._sizes)
+        numbers = variant.numbers(self._sizes)
+        self._table, self._arena = numbers[: variant.table_length], numbers[variant.table_length :]
 
     def _has_wide_workspace(self) -> bool:
         needs = (nbytes for calls in self._variant.calls for call in calls for nbytes in call.workspaces)

@@ -56,7 +56,7 @@ class DeviceMemory(Memory):
     def __init__(self, launcher: Launcher, hardware: Hardware) -> None:
         self.launcher, self._hardware = launcher, hardware
         self.inbox, self.outbox = (Mailbox(launcher, hardware.buffer_alignment) for _ in range(2))
-        self._surely_fits = min(hardware.memory_bytes, hardware.buffer_bytes)
+        self.surely_fits = min(hardware.memory_bytes, hardware.buffer_bytes)  # bytes, in any buffers
         self.is_idle = True  # nothing that has been enqueued still needs the mailboxes
         self._loans, self._copiers = Loans(launcher), Copiers()
         self._lock = driver_lock()
@@ -95,10 +95,6 @@ class DeviceMemory(Memory):
             finally:
                 self._is_running = was_running
                 self.launcher.leave()
-
-    def fits(self, buffers: Sequence[int]) -> bool:
-        """A quick test, which may say no where `check_fit` finds no fault."""
-        return sum(buffers) <= self._surely_fits
 
     def check_fit(self, buffers: Sequence[int], what: str) -> None:
         """Refuse buffers of these sizes, if no amount of freeing could make room for them."""

@@ -63,6 +63,15 @@ def _cases(plan: Plan, setting: Setting, tuned: Tuned) -> list[_Case]:
     return [case(x.kernel, x.writes_state and bool(plan.graph.checks)) for x in plan.launches]
 
 
+def _batches(lowerings: Sequence[Lowering], is_portable: bool, hardware: Hardware) -> list[Sequence[Stage]]:
+    """The stages that share a program. Each program costs a fixed time, which on a CPU is long."""
+    if not hardware.is_gpu:
+        return [[stage for lowering in lowerings for stage in lowering.stages]]
+    if is_portable:
+        return [lowering.stages for lowering in lowerings]
+    return [[stage] for lowering in lowerings for stage in lowering.stages]
+
+
 class RoutineBuilder:
     def __init__(self, compiler: Compiler, tiers: Sequence[Tier]) -> None:
         self._compiler, self.tiers = compiler, tiers
@@ -90,12 +99,13 @@ class RoutineBuilder:
             case: next((tier, lowering) for tier in tiers if (lowering := _lowered(tier, *case)))
             for case in cases
         }
-        # The longest builds go first. A CPU's driver takes long over each program, so there one holds all.
         batches = [
             (tier, batch)
             for tier in tiers
-            if (stages := [x for own, lowering in taken.values() if own is tier for x in lowering.stages])
-            for batch in ([[stage] for stage in stages] if hardware.is_gpu else [stages])
+            for batch in _batches(
+                [x for own, x in taken.values() if own is tier], tier is tiers[-1], hardware
+            )
+            if batch
         ]
         programs: dict[tuple[Source, ...], tuple[Tier, Program]] = {}
         program_of: dict[Stage, Program] = {}
@@ -109,10 +119,13 @@ class RoutineBuilder:
                             self._compiler.start(sources, tier.rewrite_binary, following),
                         )
                     program_of |= dict.fromkeys(batch, programs[sources][1])
-            # Other processes work from the front.
-            for tier, program in reversed(programs.values()):
-                with _blaming(tier):
-                    self._compiler.finish(program)
+            # This process takes the longest that no other has begun, and waits for those last.
+            longest_first = sorted(programs.values(), key=lambda pair: -len(pair[1].text))
+            for waits in (False, True):
+                for tier, program in longest_first:
+                    if waits or not (program.elsewhere and program.elsewhere.running()):
+                        with _blaming(tier):
+                            self._compiler.finish(program)
         finally:
             for _, program in programs.values():
                 if program.elsewhere:

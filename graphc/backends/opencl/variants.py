@@ -98,7 +98,8 @@ class Variant:
             self.steps.append(
                 Step(function, stage.group_size, own, starts[record], isinstance(record[0], int))
             )
-        self.table, self.arena = Formulas(numbers), Formulas([needs[name] for name in order])
+        self.numbers = Formulas([*numbers, *(needs[name] for name in order)])  # the table, and then the arena
+        self.table_length = len(numbers)
         self.packed = struct.Struct(f"{len(numbers)}{variants.routines.index_dtype.char}").pack
         self.replays: dict[tuple[int, ...], list[Replay]] = {}  # by where a long run stops for the device
 

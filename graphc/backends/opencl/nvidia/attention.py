@@ -145,7 +145,7 @@ class _Attention:
             with self.k.when(task.part < 0):
                 results = softmax.finish(sums) if softmax else sums
                 lines = finisher.lines(task.scope, first_query, self.k.index(0), len(results), task.end_query)
-                finisher.finish(results, lines)
+                finisher.finish([results], lines)
 
     @contextmanager
     def _tasks(self) -> Iterator[tuple[_Task, Value, Value]]:

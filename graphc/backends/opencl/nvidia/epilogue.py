@@ -108,7 +108,10 @@ class Epilogue:
         engine = self._engine
         for start in range(0, blocks, self._lanes):
             column = first_column + start * 8 + engine.lane % 8 * self._lanes
-            yield self._line(scope, first_row + engine.warp % 4 * 16, end_row, column)
+            line = self._line(scope, first_row + engine.warp % 4 * 16, end_row, column)
+            if start + self._lanes > blocks:  # the rest of the line is another tile's
+                line = [(inner, inside & (column < first_column + blocks * 8)) for inner, inside in line]
+            yield line
 
     def lines_in(self, registers: int) -> int:
         """How many lines' loads fit."""
@@ -142,14 +145,16 @@ class Epilogue:
         k = self._engine.k
         return ptx.pack_pair(k, k.lane(pair, 0), k.lane(pair, 1), dtype)
 
-    def finish(self, blocks: Sequence[Value], lines: Iterator[Line], started: Sequence[Line] = ()) -> None:
-        """`blocks` are the sums for the `started` lines and then the others."""
+    def finish(
+        self, bands: Sequence[Sequence[Value]], lines: Iterator[Line], started: Sequence[Line] = ()
+    ) -> None:
+        """`bands` hold the sums for the `started` lines and then the others."""
         ahead = deque(started or islice(lines, 1))
-        for start in range(0, len(blocks), self._lanes):
+        for blocks in (
+            band[at : at + self._lanes] for band in bands for at in range(0, len(band), self._lanes)
+        ):
             ahead.extend(islice(lines, 1))  # its loads fly while earlier lines are worked out
-            for (inner, inside), vector in zip(
-                ahead.popleft(), self._exchanged(blocks[start : start + self._lanes])
-            ):
+            for (inner, inside), vector in zip(ahead.popleft(), self._exchanged(blocks)):
                 inner.known[self._result] = vector
                 self._work_out(inner)
                 with self._engine.k.when(inside):

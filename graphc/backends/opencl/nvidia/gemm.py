@@ -23,7 +23,7 @@ from graphc.schedule.kernels import Product, extent
 
 _TILES_DOWN = 8  # tiles go down this far before they move across, so that those in flight share operands
 _SPARE_REGISTERS = {1: 20, 2: 40}  # beside the sums, by the number of warp groups that multiply
-_MOST_SLOTS = 8
+_MOST_SLOTS = 12
 _PREFETCHED_STEPS = 16
 
 
@@ -124,7 +124,7 @@ class Gemm:
 
     def _prefetch(self) -> None:
         """The right side is most often weights, which can be on their way to the L2 cache already."""
-        if not self.template.setting.overlaps or self.sides[1][0].gathered:
+        if not self.template.setting.overlaps or self.sides[1][0].gathered or not _PREFETCHED_STEPS:
             return
         k, task = self.k, self._task(self.k.index(0))
         steps = k.select(self._task_count > 0, k.minimum(self.steps, _PREFETCHED_STEPS), 0)
@@ -212,4 +212,4 @@ class Gemm:
                 with k.when(self.parts > 1):
                     self._leave_part(self.split, task, first_row, bands)
             with k.when(self.parts.equals(1)):
-                finisher.finish([total.get() for sums in bands for total in sums], lines, started)
+                finisher.finish([[total.get() for total in sums] for sums in bands], lines, started)

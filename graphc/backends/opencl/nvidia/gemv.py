@@ -14,7 +14,7 @@ from typing import NamedTuple
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.codes import Codes, codes_in
-from graphc.backends.opencl.nvidia.runs import CHUNK, load_of_runs, load_words, words_of
+from graphc.backends.opencl.nvidia.runs import CHUNK, Stream, load_of_runs, load_words, words_of
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template
 from graphc.codegen.loop_ir import Value, Variable
@@ -27,7 +27,9 @@ from graphc.symbolic import ceil_div, nominal
 SIDE = 16  # a task's rows, and its columns
 _QUAD = 4  # threads that share a row or column
 _LOADS = 4  # of each of a thread's two columns, in flight
-_WARPS, _RESIDENT_WARPS = 8, 16  # in a work-group, unless there are few tasks; and on a compute unit
+_WARPS = 8  # in a work-group, unless there are few tasks
+_RESIDENTS, _DECODING_RESIDENTS = 3, 2  # work-groups whose registers fit a compute unit
+_MANY_WEIGHTS = 1 << 22
 _STRIDE = SIDE + 4  # of a row of sums in local memory, so that a warp's stores meet no bank twice
 
 
@@ -43,11 +45,11 @@ class _Weights:
         length = column.size(extent(self._inner))
         return column.at_offset(self._inner, column.k.minimum(first, length - self.run)), first < length
 
-    def fetch(self, column: Scope, first: Value, wanted: Value) -> list[Value]:
+    def fetch(self, column: Scope, first: Value, wanted: Value, stream: Stream) -> list[Value]:
         if self.codes is None:
-            return [words_of(column, self._value, self._inner, first, wanted, is_streamed=True)]
+            return [words_of(column, self._value, self._inner, first, wanted, stream)]
         place, is_inside = self._place(column, first)
-        words = load_words(place, self.codes.load, is_inside & wanted, is_streamed=True)
+        words = load_words(place, self.codes.load, is_inside & wanted, stream)
         return [words, *map(place.value, self._group_loads)]
 
     def pairs(self, k: GroupBuilder, column: Scope, first: Value, fetched: Sequence[Value]) -> list[Value]:
@@ -74,6 +76,8 @@ class _Gemv:
         self.rows, self.columns = (self.scope.size(extent(axes)) for axes in (kernel.rows, kernel.columns))
         self.down, self.across = k.ceil_div(self.rows, SIDE), k.ceil_div(self.columns, SIDE)
         self.count = self.scope.size(extent(kernel.batch)) * self.down * self.across
+        weight_count = nominal(extent(kernel.batch + kernel.inner + kernel.columns))
+        self.stream = Stream(k, is_large=weight_count >= _MANY_WEIGHTS)
         # Two, so that one barrier for each task is enough.
         self.exchange = k.local(dtypes.float32, 2 * self.warps * SIDE * _STRIDE)
         with k.when(template.argument().equals(0)):
@@ -102,7 +106,7 @@ class _Gemv:
         columns = self._own(task.scope, self.kernel.columns, task.first_column)
         for load in range(self.loads):
             first = base + self.start + load * self.step
-            yield [self.weights.fetch(column, first, number < self.count) for column in columns]
+            yield [self.weights.fetch(column, first, number < self.count, self.stream) for column in columns]
 
     def _do(self, number: Value, following: Value, side: Value) -> None:
         k, kernel, task = self.k, self.kernel, self._task(number)
@@ -188,7 +192,7 @@ class Gemv:
         loads = max(min(ceil_div(steps, warps), loads), 1) if isinstance(length, int) else loads
         self._tasks, self._most = (
             extent(kernel.batch) * across * down,
-            setting.hardware.units * _RESIDENT_WARPS // _WARPS,
+            setting.hardware.units * (_DECODING_RESIDENTS if weights.codes else _RESIDENTS),
         )
         write = partial(_Gemv, kernel, weights, loads)
         self.stages = [Stage(kernel, setting, write, warps * ptx.WARP, starts_early=True)]

@@ -76,7 +76,10 @@ class _Tiled:
             ]
         else:
             can_pair = setting.is_replayed and not self.operands[1].gathered and self._units > 1
-            self._candidates = [x for x in tiling.HOPPER_TILINGS if x.cluster == 1 or can_pair]
+            step = PANEL if self.operands[1].lines == kernel.inner else 1  # its columns then come in panels
+            self._candidates = [
+                x for x in tiling.HOPPER_TILINGS if (x.cluster == 1 or can_pair) and x.columns % step == 0
+            ]
         self._tuned = {
             Problem(*problem): Choice(Tiling(*shape), parts) for problem, (shape, parts) in setting.tuned
         }

@@ -15,6 +15,17 @@ from graphc.symbolic import Dim, Size, linear_in, variables
 CHUNK = 8  # 16-bit elements in 16 bytes
 
 
+class Stream:
+    """For loads of what is read once, which stays out of the L1 cache.
+
+    If it `is_large`, it is also the first to leave the L2 cache, which then keeps code and activations.
+    """
+
+    def __init__(self, k: GroupBuilder, is_large: bool) -> None:
+        text = f"createpolicy.fractional.L2::evict_{'first' if is_large else 'unchanged'}.b64 $0,1.0;"
+        (self.policy,) = k.asm(text, results=[(dtypes.uint64, 1)])
+
+
 def depends_on(node: Node, *axes: Dim) -> bool:
     return not variables(*map(formula_of, walk([node]))).isdisjoint(axes)
 
@@ -52,16 +63,19 @@ def address_of(scope: Scope, load: Node, wanted: Value) -> tuple[Value, Value]:
     return address, wanted if guard is ALWAYS else wanted & scope.value(guard)
 
 
-def load_words(scope: Scope, load: Node, wanted: Value, is_streamed: bool = False) -> Value:
-    """Four words, or zeros. What `is_streamed` is read once, and so is kept out of the L1 cache."""
+def load_words(scope: Scope, load: Node, wanted: Value, stream: Stream | None = None) -> Value:
+    """Four words, or zeros."""
     k, (address, is_read) = scope.k, address_of(scope, load, wanted)
     assert isinstance(k, GroupBuilder)
-    text = f"ld.global{'.L1::no_allocate.L2::128B' * is_streamed}.v4.b32 {{$0}},[$1];"
+    text, inputs = "ld.global.v4.b32 {$0},[$1];", [address]
+    if stream:
+        text = "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {$0},[$1],$2;"
+        inputs.append(stream.policy)
     if is_read.constant:
-        return k.asm(text, address, results=[(dtypes.uint32, 4)], touches_memory=True)[0]
+        return k.asm(text, *inputs, results=[(dtypes.uint32, 4)], touches_memory=True)[0]
     words = k.variable(k.constant(0, dtypes.uint32, 4))
-    guarded = f"{{ .reg .pred p; setp.ne.u32 p,$2,0; @p {text} }}"
-    k.asm(guarded, address, ptx.word(k, is_read), updates=[words], touches_memory=True)
+    guarded = f"{{ .reg .pred p; setp.ne.u32 p,${len(inputs) + 1},0; @p {text} }}"
+    k.asm(guarded, *inputs, ptx.word(k, is_read), updates=[words], touches_memory=True)
     return words.get()
 
 
@@ -80,7 +94,12 @@ def worked_out(line: Scope, value: Node, axes: Axes, first: Value) -> Value:
 
 
 def words_of(
-    line: Scope, value: Node, axes: Axes, first: Value, wanted: Value | None = None, is_streamed: bool = False
+    line: Scope,
+    value: Node,
+    axes: Axes,
+    first: Value,
+    wanted: Value | None = None,
+    stream: Stream | None = None,
 ) -> Value:
     """Eight 16-bit elements from `first` on, as four words. They are 0 beyond the end, or unless `wanted`."""
     k, length = line.k, line.size(extent(axes))
@@ -88,10 +107,8 @@ def words_of(
     wanted = first < length if wanted is None else wanted & (first < length)
     if (load := load_of_runs(value, axes)) and len(load.inputs) == 1:
         if has_aligned_runs(load, axes):  # which spares taking `first` apart into the axes
-            return load_words(
-                line.at(dict.fromkeys(axes[:-1], 0) | {axes[-1]: first}), load, wanted, is_streamed
-            )
-        return load_words(line.at_offset(axes, first), load, wanted, is_streamed)
+            return load_words(line.at(dict.fromkeys(axes[:-1], 0) | {axes[-1]: first}), load, wanted, stream)
+        return load_words(line.at_offset(axes, first), load, wanted, stream)
     words = k.variable(k.constant(0, dtypes.uint32, 4))
     with k.when(wanted):
         halves = worked_out(line, value, axes, k.multiple_of(first, CHUNK))

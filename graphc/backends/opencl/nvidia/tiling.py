@@ -57,17 +57,12 @@ class Problem(NamedTuple):
 
 
 HOPPER_TILINGS = [
-    Tiling(64, 64, groups=1),
-    Tiling(64, 128, groups=1),
-    Tiling(128, 64, take_turns=True),
-    Tiling(128, 128),
-    Tiling(128, 128, take_turns=True),
-    Tiling(128, 192),
-    Tiling(128, 256),
-    Tiling(128, 128, cluster=2),
-    Tiling(128, 128, take_turns=True, cluster=2),
-    Tiling(128, 192, cluster=2),
-    Tiling(128, 256, cluster=2),
+    *(Tiling(64, columns, groups=1) for columns in (32, 64, 128)),
+    *(Tiling(64, columns, take_turns=True) for columns in (32, 64)),
+    *(Tiling(64, columns, take_turns=True, cluster=2) for columns in (64, 96, 128, 256)),
+    *(Tiling(128, columns, take_turns=True, cluster=x) for columns in (64, 96, 128) for x in (1, 2)),
+    *(Tiling(128, columns, cluster=x) for columns in (128, 192, 256) for x in (1, 2)),
+    *(Tiling(128, columns, cluster=2) for columns in (96, 160)),
 ]
 
 
