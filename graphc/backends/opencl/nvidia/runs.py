@@ -22,7 +22,7 @@ class Stream:
     """
 
     def __init__(self, k: GroupBuilder, is_large: bool) -> None:
-        text = f"createpolicy.fractional.L2::evict_{'first' if is_large else 'unchanged'}.b64 $0,1.0;"
+        text = f"createpolicy.fractional.L2::evict_{'first' if is_large else 'normal'}.b64 $0,1.0;"
         (self.policy,) = k.asm(text, results=[(dtypes.uint64, 1)])
 
 
