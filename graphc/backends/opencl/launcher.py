@@ -92,7 +92,7 @@ class Launcher(Protocol):
     def pinned(self, nbytes: int) -> Array:
         """Bytes of host memory that the device copies to and from directly."""
 
-    def write(self, block: Block, data: Array, offset: int = 0) -> None:
+    def write(self, block: Block, data: Array) -> None:
         """Enqueue a copy of contiguous bytes, which must stay as they are until `finish`."""
 
     def read(self, data: Array, block: Block) -> None:

@@ -20,7 +20,7 @@ from graphc.backends.opencl.cuda.driver import OutOfMemory
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Launcher
 from graphc.backends.opencl.shutdown import Process, claim_process, driver_lock
-from graphc.backends.opencl.transfers import SMALL, Copiers, Loans, Mailbox, bytes_of
+from graphc.backends.opencl.transfers import SMALL, Loans, Mailbox, bytes_of
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
@@ -30,6 +30,7 @@ from graphc.tensors.storage import Memory
 
 _PINNED_BYTES = 128 << 20
 _PINNED_ALIGNMENT = 256
+_LARGE = 1 << 20
 _LEAST_SLOT = 256 << 10
 _IDLE_SHARE = 8  # the pool keeps no more than an eighth of the memory for reuse
 
@@ -58,7 +59,8 @@ class DeviceMemory(Memory):
         self.inbox, self.outbox = (Mailbox(launcher, hardware.buffer_alignment) for _ in range(2))
         self.surely_fits = min(hardware.memory_bytes, hardware.buffer_bytes)  # bytes, in any buffers
         self.is_idle = True  # nothing that has been enqueued still needs the mailboxes
-        self._loans, self._copiers = Loans(launcher), Copiers()
+        self._loans = Loans(launcher)
+        self._sources: list[Array] = []  # of copies that may be under way
         self._lock = driver_lock()
         self._arena: list[Block] = []
         self._capacities: list[int] = []
@@ -175,13 +177,17 @@ class DeviceMemory(Memory):
             buffer = self.allocate(array.shape, array.dtype, array.nbytes)
             if not array.nbytes:
                 return buffer
+            if self.launcher.replays and array.nbytes > _LARGE:  # the driver's own staging is quicker
+                self._sources.append(array)
+                self.launcher.write(buffer.data, bytes_of(array))
+                return buffer
             staged = self._stage(array.nbytes)
             if staged is None:
                 self.launcher.write(buffer.data, bytes_of(array))
                 self.wait()
                 return buffer
-            for piece in self._copiers.copy(staged, bytes_of(array)):
-                self.launcher.write(buffer.data, staged[piece], piece.start)
+            staged[:] = bytes_of(array)
+            self.launcher.write(buffer.data, staged)
             return buffer
 
     def fetch(self, buffer: DeviceArray, is_result: bool = False) -> Array:
@@ -203,8 +209,8 @@ class DeviceMemory(Memory):
         self.launcher.finish()
         while self._arrivals:
             array, staged = self._arrivals.pop()
-            for _ in self._copiers.copy(bytes_of(array), staged):
-                pass
+            bytes_of(array)[:] = staged
+        self._sources.clear()
         self._pinned_used, self.is_idle = 0, True
         if self._allocated > TRIFLE or self._last_checked != SWEEPER.rounds:
             self._allocated, self._last_checked = 0, SWEEPER.rounds

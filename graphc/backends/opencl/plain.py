@@ -153,10 +153,8 @@ class PlainLauncher:
         mapped: Array = cl.enqueue_map_buffer(self.queue, buffer, access, 0, (nbytes,), dtypes.uint8)[0]
         return mapped
 
-    def write(self, block: Block, data: Array, offset: int = 0) -> None:
-        self._transfers.append(
-            cl.enqueue_copy(self.queue, block.owner, data, dst_offset=offset, is_blocking=False)
-        )
+    def write(self, block: Block, data: Array) -> None:
+        self._transfers.append(cl.enqueue_copy(self.queue, block.owner, data, is_blocking=False))
 
     def read(self, data: Array, block: Block) -> None:
         self._transfers.append(cl.enqueue_copy(self.queue, data, block.owner, is_blocking=False))

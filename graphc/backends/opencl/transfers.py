@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections.abc import Iterator
-from queue import SimpleQueue
 
 import numpy as np
 
@@ -15,7 +12,6 @@ from graphc.ir.dtypes import Array
 SMALL = 64 << 10  # bytes; such arrays travel together
 _MAILBOX_BYTES = 1 << 20
 _LENT_BYTES, _LOANS_OF_A_SIZE = 256 << 20, 4
-_PIECE_BYTES, _COPIERS = 1 << 20, 4
 
 
 def bytes_of(array: Array) -> Array:
@@ -75,37 +71,3 @@ class Loans:
     def free_idle(self) -> None:
         for loans in self._by_size.values():
             loans[:] = [loan for loan in loans if loan[1]() is not None]
-
-
-class Copiers:
-    """Threads that copy a large array: one alone gives a fifth of what the bus takes."""
-
-    def __init__(self) -> None:
-        self._pieces: SimpleQueue[tuple[Array, Array, slice, SimpleQueue[slice]]] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-
-    def _work(self) -> None:
-        while True:
-            self._copy(*self._pieces.get())
-
-    @staticmethod
-    def _copy(target: Array, source: Array, piece: slice, done: SimpleQueue[slice]) -> None:
-        target[piece] = source[piece]
-        done.put(piece)
-
-    def copy(self, target: Array, source: Array) -> Iterator[slice]:
-        """Gives each piece of the bytes once it has arrived."""
-        count = min(len(source) // _PIECE_BYTES, 2 * _COPIERS)
-        if count < 2:
-            target[:] = source
-            yield slice(0, len(source))
-            return
-        while len(self._threads) < _COPIERS:
-            self._threads.append(threading.Thread(target=self._work, name="graphc-copier", daemon=True))
-            self._threads[-1].start()
-        done, length = SimpleQueue[slice](), -(-len(source) // count // 4096) * 4096
-        starts = range(0, len(source), length)
-        for start in starts:
-            self._pieces.put((target, source, slice(start, start + length), done))
-        for _ in starts:
-            yield done.get()

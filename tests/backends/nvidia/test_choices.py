@@ -54,7 +54,7 @@ def test_each_tiling_with_ragged_edges_and_a_tail(shape, only, rng):
         check(result, [{"m": 2 * shape.rows + 5}], rng, "wgmma")
 
 
-@pytest.mark.parametrize("shape", [tiling.HOPPER_TILINGS[0], tiling.Tiling(128, 128, 2, True, 2)], ids=str)
+@pytest.mark.parametrize("shape", [tiling.Tiling(64, 64, 1), tiling.Tiling(128, 128, 2, True, 2)], ids=str)
 def test_a_long_sum_is_split_among_idle_units(shape, only, rng):
     only(shape)
     with emulated(units=8):
@@ -63,7 +63,7 @@ def test_a_long_sum_is_split_among_idle_units(shape, only, rng):
         assert program.memory(m=21).workspaces > 2 * 21 * 56 * 4
 
 
-@pytest.mark.parametrize("shape", [tiling.HOPPER_TILINGS[0], tiling.Tiling(128, 128, 2, True, 2)], ids=str)
+@pytest.mark.parametrize("shape", [tiling.Tiling(64, 64, 1), tiling.Tiling(128, 128, 2, True, 2)], ids=str)
 def test_convolutions_gather_their_windows_with_no_workspace(shape, only, rng):
     only(shape)
     with emulated(units=2):

@@ -132,7 +132,7 @@ def test_tuning_keeps_the_fastest_choice_for_later_compiles(device, monkeypatch,
     program.save(path := tmp_path / "model.graphc")
     main(["tune", str(path), "--device", "opencl", "--dim", "m=100"])
     assert "128 x 192" in capsys.readouterr().out
-    assert (before.columns, chosen()[1].columns) == (64, 192)
+    assert (before.columns, chosen()[1].columns) == (32, 192)
     assert Tunings(device.hardware.name, "4", "cuda", "wgmma").table == device.tunings.table != {}
 
 

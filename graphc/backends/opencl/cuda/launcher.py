@@ -100,8 +100,8 @@ class CudaLauncher:
         self.driver.release_after(array.base, "cuMemHostUnregister", array.ctypes.data, keeping=pages)
         return array
 
-    def write(self, block: Block, data: Array, offset: int = 0) -> None:
-        self._call("cuMemcpyHtoDAsync_v2", block.key + offset, address_of(data), data.nbytes, self.stream)
+    def write(self, block: Block, data: Array) -> None:
+        self._call("cuMemcpyHtoDAsync_v2", block.key, address_of(data), data.nbytes, self.stream)
 
     def read(self, data: Array, block: Block) -> None:
         self._call("cuMemcpyDtoHAsync_v2", address_of(data), block.key, data.nbytes, self.stream)

@@ -107,9 +107,6 @@ class Engine:
     def arrive_after_own_copies(self, barrier: Value) -> None:
         ptx.order(self.k, "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
 
-    def prefetch(self, panels: Sequence[PanelCopy]) -> None:
-        """Start these on their way to the L2 cache."""
-
     @contextmanager
     def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
         """The code inside is the copiers', who then leave. The code after it is the others'."""

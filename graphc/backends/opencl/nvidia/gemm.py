@@ -23,8 +23,8 @@ from graphc.schedule.kernels import Product, extent
 
 _TILES_DOWN = 8  # tiles go down this far before they move across, so that those in flight share operands
 _SPARE_REGISTERS = {1: 20, 2: 40}  # beside the sums, by the number of warp groups that multiply
+_MOST_WITH_SPARE = 256  # columns of sums, in all of a warp group's bands
 _MOST_SLOTS = 12
-_PREFETCHED_STEPS = 16
 
 
 class _Task(NamedTuple):
@@ -78,7 +78,6 @@ class Gemm:
             for (operand, box), space in zip(self.sides, template.workspaces)
         ]
         with engine.copying(matrices, template.workspaces[len(matrices)]):
-            self._prefetch()
             template.await_inputs()
             self._copy()
         template.await_inputs()
@@ -121,15 +120,6 @@ class Gemm:
             Fetch(number, operand, box, *((term, first) if box.terms_are_lines else (first, term)))
             for number, ((operand, box), first) in enumerate(zip(self.sides, (task.row, task.column)))
         ]
-
-    def _prefetch(self) -> None:
-        """The right side is most often weights, which can be on their way to the L2 cache already."""
-        if not self.template.setting.overlaps or self.sides[1][0].gathered or not _PREFETCHED_STEPS:
-            return
-        k, task = self.k, self._task(self.k.index(0))
-        steps = k.select(self._task_count > 0, k.minimum(self.steps, _PREFETCHED_STEPS), 0)
-        with k.unrolled(0, steps, times=1) as step:
-            self.ring.prefetch(task.scope, self._fetches(task, step)[1])
 
     def _copy(self) -> None:
         with self._tasks(0, 1) as task, self.k.unrolled(0, self.steps, times=1) as step:
@@ -201,7 +191,8 @@ class Gemm:
                 for band in range(own_bands)
             )
             # What the fused work loads is on its way while the tile is summed.
-            has_spare = engine.is_asynchronous and self.precision.parts == 1
+            is_full = own_bands * tiling.columns > _MOST_WITH_SPARE
+            has_spare = engine.is_asynchronous and self.precision.parts == 1 and not is_full
             started = list(islice(lines, finisher.lines_in(_SPARE_REGISTERS[tiling.groups] * has_spare)))
             bands = [new_sums(k, tiling.columns) for _ in range(own_bands)]
             if self.precision.parts == 1:

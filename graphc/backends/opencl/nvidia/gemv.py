@@ -187,7 +187,7 @@ class Gemv:
             ceil_div(nominal(length), _QUAD * weights.run),
             _LOADS // 2 if weights.codes else _LOADS,
         )
-        has_few_tasks = 2 * nominal(across) <= 3 * setting.hardware.units
+        has_few_tasks = nominal(across) <= setting.hardware.units
         warps = 2 * _WARPS if has_few_tasks and steps > _WARPS * loads else _WARPS
         loads = max(min(ceil_div(steps, warps), loads), 1) if isinstance(length, int) else loads
         self._tasks, self._most = (

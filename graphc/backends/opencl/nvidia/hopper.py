@@ -146,12 +146,6 @@ class Hopper(Engine):
     def _place(self, panel: PanelCopy) -> Value:
         return self.k.joined([ptx.word(self.k, coordinate) for coordinate in panel.coordinates])
 
-    def prefetch(self, panels: Sequence[PanelCopy]) -> None:
-        with self._alone():
-            for panel in panels:
-                text = f"cp.async.bulk.prefetch.tensor.{len(panel.coordinates)}d.L2.global [$0,{{$1}}];"
-                self.k.asm(text, self._maps[panel.matrix], self._place(panel), touches_memory=True)
-
     def copy(self, panels: Sequence[PanelCopy], nbytes: int, barrier: Value) -> None:
         k = self.k
         if self.gathers:

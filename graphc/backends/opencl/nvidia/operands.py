@@ -24,8 +24,9 @@ from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CAST
 from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent
-from graphc.symbolic import Size, ceil_div, nonnegative, product, round_up, variables
+from graphc.symbolic import Size, at_most, ceil_div, nonnegative, product, round_up, variables
 
+HALF_LINE = 32  # elements; lines that do not start on this load at under half the rate
 MOST_BATCH_AXES = 3  # a tensor map has five
 
 
@@ -130,6 +131,14 @@ class Operand:
         found.insert(0, at_start(load["offset"], own))
         misses = [size % self.alignment for size in found]
         return None if any(isinstance(miss, int) and miss != 0 for miss in misses) else found
+
+    @property
+    def straddles(self) -> bool:
+        """Whether it is read where it lies, though its lines are known to start inside cache lines."""
+        misses = [size % HALF_LINE for size in (self._placement or [])[1:2]]
+        return any(isinstance(miss, int) and miss != 0 for miss in misses) and not at_most(
+            extent(self.elements), HALF_LINE
+        )
 
     @property
     def may_be_staged(self) -> bool:

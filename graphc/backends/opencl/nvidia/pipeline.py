@@ -99,9 +99,6 @@ class Ring:
         ptx.order(self._k, f"{{ .reg .pred p; again: {test}; @!p bra again; }}", barriers + 8 * slot, parity)
         return slot * self._slot_bytes
 
-    def prefetch(self, scope: Scope, fetch: Fetch) -> None:
-        self._engine.prefetch(list(_panels(self._engine, scope, fetch, self._data)))
-
     def fill(self, position: Value, scope: Scope, fetches: Sequence[Fetch]) -> None:
         """Copy tiles, end to end, into a slot once it has been drained."""
         address, panels, nbytes = self._data + self._await(self._empty, position, lag=1), list[PanelCopy](), 0

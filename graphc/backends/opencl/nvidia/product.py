@@ -11,7 +11,14 @@ from graphc.backends.opencl.nvidia import epilogue, gemv, ptx, tiling
 from graphc.backends.opencl.nvidia.engine import PANEL, Engine
 from graphc.backends.opencl.nvidia.gemm import Gemm
 from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
-from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging, precision_of
+from graphc.backends.opencl.nvidia.operands import (
+    HALF_LINE,
+    MOST_BATCH_AXES,
+    Operand,
+    Precision,
+    Staging,
+    precision_of,
+)
 from graphc.backends.opencl.nvidia.runs import CHUNK
 from graphc.backends.opencl.nvidia.tiling import Choice, Problem, Tiling
 from graphc.backends.opencl.portable import PORTABLE
@@ -26,7 +33,7 @@ from graphc.schedule.kernels import Axes, Product, extent, loads_in
 from graphc.symbolic import Size, at_most, ceil_div, linear_in, product, variables
 
 # Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
-_HALF_LINE, _FEW_READS = 32, 3 * 128
+_FEW_READS = 3072
 # Below these the portable kernels win: a tile would be mostly padding, or splitting float32 operands would
 # take longer than multiplying them.
 FEWEST_ROWS, FEWEST_SPLIT_ROWS, FEWEST_SPLIT_PRODUCTS = 9, 64, 1 << 29
@@ -44,7 +51,7 @@ def _operand(kernel: Product, value: Node, own: Axes, precision: Precision) -> O
     lines, elements = (kernel.inner, own) if is_across else (own, kernel.inner)
     other = kernel.columns if own is kernel.rows else kernel.rows
     is_reread = not at_most(extent(other), _FEW_READS) and not at_most(extent(elements), PANEL)
-    alignment = _HALF_LINE if is_reread else CHUNK
+    alignment = HALF_LINE if is_reread else CHUNK
     return Operand.of(value, precision, kernel.batch, lines, elements, alignment, may_gather=True)
 
 
@@ -64,12 +71,14 @@ def _fixed_factor(size: Size) -> int:
 class _Tiled:
     def __init__(self, kernel: Product, setting: Setting, engine: type[Engine], precision: Precision) -> None:
         assert kernel.right is not None
-        self._units, self._work = setting.hardware.units, _work_on_results(kernel)
+        self._units = setting.hardware.units
         self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
         self.operands = [
             _operand(kernel, kernel.left, kernel.rows, precision),
             _operand(kernel, kernel.right, kernel.columns, precision),
         ]
+        left, right = (operand.straddles for operand in self.operands)
+        self._costs = tiling.Costs(self._units, _work_on_results(kernel), (left, right))
         if precision.parts > 1 or not engine.is_asynchronous:
             self._candidates = [
                 Tiling(128, 64 if precision.parts > 1 and not engine.is_asynchronous else 128)
@@ -85,8 +94,8 @@ class _Tiled:
         }
         fixed = [size if isinstance(size, int) else None for size in self._extents]
         problems = tiling.samples(fixed, list(map(_fixed_factor, self._extents)))
-        self._tilings = tiling.worth_building(self._candidates, problems, self._units, self._work)
-        expected = [tiling.best(self._tilings, problem, self._units, self._work) for problem in problems]
+        self._tilings = tiling.worth_building(self._candidates, problems, self._costs)
+        expected = [tiling.best(self._tilings, problem, self._costs) for problem in problems]
         expected += self._tuned.values()
         self._splitting = {shape for shape, parts in expected if parts > 1}
         self._choose = lru_cache(maxsize=256)(self._best)
@@ -125,7 +134,7 @@ class _Tiled:
     def options(self, sizes: Sizes) -> list[tuple[Problem, Choice]]:
         """What `graphc tune` may try, the likeliest first."""
         problem = self.problem(sizes)
-        cost = partial(tiling.cycles, problem=problem, units=self._units, work=self._work)
+        cost = partial(tiling.cycles, problem=problem, costs=self._costs)
         return [
             (problem, choice)
             for choice in sorted(tiling.choices(self._candidates, problem, self._units), key=cost)
@@ -139,9 +148,7 @@ class _Tiled:
             for x in tiling.choices(self._tilings, problem, self._units)
             if x.parts == 1 or x.tiling in self._splitting
         )
-        return self._tuned.get(problem) or min(
-            built, key=lambda x: tiling.cycles(x, problem, self._units, self._work)
-        )
+        return self._tuned.get(problem) or min(built, key=lambda x: tiling.cycles(x, problem, self._costs))
 
     def calls(self, sizes: Sizes) -> list[Call]:
         if sizes.is_zero(self._extents[2]):

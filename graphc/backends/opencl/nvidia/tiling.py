@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from graphc.backends.opencl.nvidia.engine import PANEL
+from graphc.backends.opencl.nvidia.engine import LINE_BYTES, PANEL
 from graphc.symbolic import ceil_div
 
-_MULTIPLY_ADDS = 2048  # that a compute unit's tensor cores do in a cycle
-# Bytes in a cycle: what one compute unit can take from the L2 cache, and its share when all do.
-_ALONE, _SHARED = 56, 44
-_MEMORY_BYTES = 2400  # for the whole device
-# Cycles: for a warp group to finish one result, to fill the pipeline, and to join a split's parts.
-_RESULT_CYCLES, _START_CYCLES, _JOIN_CYCLES = 0.14, 1500, 3000
+# The figures are fitted to an H100's times for 35 shapes, in cycles and in bytes for each cycle.
+_MULTIPLY_ADDS = 2048  # that a compute unit's tensor cores do
+_ALONE, _SHARED = 70, 54  # what one compute unit can take from the L2 cache, and its share when all do
+_RECEIVED = 90  # what its local memory takes, a cluster's copies included
+_MEMORY, _STREAMED = 1900, 28  # from memory: for the whole device, and for one work-group
+_STRADDLING = 2.4  # how much longer a line takes that starts inside a cache line
+_RESULT_CYCLES, _PART_CYCLES = (
+    0.11,
+    0.45,
+)  # for a warp group to store a result, and a compute unit to join one
+_START_CYCLES, _CLUSTER_CYCLES, _JOIN_CYCLES = 3000, 500, 4000
+_CROWDING, _LONG = 1.1, 24  # with two residents, one compute unit may get both while another has none
 _MOST_PARTS, _FEWEST_STEPS = 16, 3
-_SAMPLES = [64 << shift for shift in range(13)]  # of a size that is not fixed
-_MOST_TILINGS, _LEAST_GAIN = 3, 1.03  # each one more is a kernel to compile
+_SAMPLES = [32, 64, 128, 256, 512, 1024, 1536, 3072, 5120, 8192, 20480, 131072]  # of a size that is not fixed
+# Each tiling is a kernel to compile. Large weights get more, since every few rows more call for another.
+_LARGE = 1 << 22
+_MOST_AND_LEAST_GAIN = {False: (3, 1.015), True: (6, 1.002)}
 
 
 class Tiling(NamedTuple):
@@ -56,34 +65,47 @@ class Problem(NamedTuple):
         return self.batch * down * ceil_div(self.columns, tiling.columns)
 
 
+class Costs(NamedTuple):
+    """What sets one kernel apart from another of the same sizes."""
+
+    units: int
+    work: float  # on a result, relative to only storing it in 16 bits
+    straddles: tuple[bool, bool]  # whether each side's lines start inside cache lines
+
+
 HOPPER_TILINGS = [
-    *(Tiling(64, columns, groups=1) for columns in (32, 64, 128)),
+    *(Tiling(64, columns, groups=1) for columns in (32, 64)),
     *(Tiling(64, columns, take_turns=True) for columns in (32, 64)),
-    *(Tiling(64, columns, take_turns=True, cluster=2) for columns in (64, 96, 128, 256)),
-    *(Tiling(128, columns, take_turns=True, cluster=x) for columns in (64, 96, 128) for x in (1, 2)),
+    Tiling(64, 64, take_turns=True, cluster=2),
+    *(Tiling(128, columns, take_turns=True, cluster=x) for columns in (64, 128) for x in (1, 2)),
     *(Tiling(128, columns, cluster=x) for columns in (128, 192, 256) for x in (1, 2)),
-    *(Tiling(128, columns, cluster=2) for columns in (96, 160)),
+    Tiling(256, 192, cluster=2),
 ]
 
 
-def cycles(choice: Choice, problem: Problem, units: int, work: float) -> float:
-    """`work` is what finishing a result costs, relative to only storing it."""
-    tiling, parts = choice
+def cycles(choice: Choice, problem: Problem, costs: Costs) -> float:
+    (tiling, parts), units = choice, costs.units
     tasks, steps = problem.tiles(tiling) * parts, ceil_div(ceil_div(problem.inner, PANEL), parts)
-    rate = min(_ALONE, _SHARED * units / min(tasks, units))
-    lines = min(tiling.rows, problem.rows) + min(tiling.columns, problem.columns) / tiling.cluster
-    summing = steps * max(tiling.rows * tiling.columns * PANEL / _MULTIPLY_ADDS, lines * PANEL * 2 / rate)
-    finishing = tiling.rows * tiling.columns * _RESULT_CYCLES * (work if parts == 1 else 1)
+    left, right = (_STRADDLING if straddles else 1 for straddles in costs.straddles)
+    lines = tiling.rows * left + tiling.columns * right / tiling.cluster
+    copying = lines * LINE_BYTES / min(_ALONE, _SHARED * units / min(tasks, units))
+    receiving = (tiling.rows + tiling.columns) * LINE_BYTES / _RECEIVED
+    # Copies cost power even where they hide behind the products, and a GPU under load is short of that.
+    summing = steps * (
+        max(tiling.rows * tiling.columns * PANEL / _MULTIPLY_ADDS, copying, receiving) + copying / 16
+    )
+    finishing = tiling.rows * tiling.columns * _RESULT_CYCLES * (costs.work if parts == 1 else 4)
     rounds = ceil_div(tasks, units)
     if tiling.take_turns or tiling.residents > 1:
         total = summing + finishing + (rounds - 1) * max(summing, (summing + finishing) / 2)
     else:
         total = rounds * (summing + finishing / tiling.groups)
-    results = problem.batch * problem.rows * problem.columns
-    nbytes = 2 * (problem.batch * problem.inner * problem.columns + results)
-    joining = (parts > 1) * (_JOIN_CYCLES + results * parts * 8 / (_SHARED * units))
-    # Memory is a floor for every tiling, but among those that reach it the quicker is still the safer.
-    return _START_CYCLES + max(total, nbytes / _MEMORY_BYTES + total / 8) + joining
+    batch, rows, inner, columns = problem
+    nbytes = 2 * batch * ((rows + columns) * inner + rows * columns)
+    total = math.hypot(total, nbytes / min(_MEMORY, _STREAMED * tasks))
+    total *= _CROWDING if tiling.residents > 1 and steps > _LONG else 1
+    joining = _JOIN_CYCLES + batch * rows * columns * parts * _PART_CYCLES / units
+    return _START_CYCLES + _CLUSTER_CYCLES * (tiling.cluster > 1) + total + joining * (parts > 1)
 
 
 def choices(tilings: Sequence[Tiling], problem: Problem, units: int) -> Iterator[Choice]:
@@ -97,8 +119,8 @@ def choices(tilings: Sequence[Tiling], problem: Problem, units: int) -> Iterator
                 yield Choice(tiling, parts)
 
 
-def best(tilings: Sequence[Tiling], problem: Problem, units: int, work: float) -> Choice:
-    return min(choices(tilings, problem, units), key=lambda choice: cycles(choice, problem, units, work))
+def best(tilings: Sequence[Tiling], problem: Problem, costs: Costs) -> Choice:
+    return min(choices(tilings, problem, costs.units), key=lambda choice: cycles(choice, problem, costs))
 
 
 def samples(fixed: Sequence[int | None], factors: Sequence[int]) -> list[Problem]:
@@ -116,22 +138,24 @@ def samples(fixed: Sequence[int | None], factors: Sequence[int]) -> list[Problem
     return list(dict.fromkeys(grown))
 
 
-def worth_building(
-    tilings: Sequence[Tiling], problems: Sequence[Problem], units: int, work: float
-) -> list[Tiling]:
+def worth_building(tilings: Sequence[Tiling], problems: Sequence[Problem], costs: Costs) -> list[Tiling]:
     """The few tilings that together come closest to the best on all the problems."""
-    times = {
-        tiling: [cycles(best([tiling], problem, units, work), problem, units, work) for problem in problems]
-        for tiling in tilings
-    }
+    times = {x: [cycles(best([x], problem, costs), problem, costs) for problem in problems] for x in tilings}
     least = list(map(min, zip(*times.values())))
 
     def slowdown(some: Sequence[Tiling]) -> float:
-        return sum(min(times[x][at] for x in some) / time for at, time in enumerate(least)) / len(least)
+        """A mean in which the worst count the most."""
+        ratios = [min(times[x][at] for x in some) / time for at, time in enumerate(least)]
+        return math.pow(sum(ratio**8 for ratio in ratios) / len(ratios), 1 / 8)
 
-    found: list[Tiling] = []
-    for count in range(1, _MOST_TILINGS + 1):
-        better = list(min(combinations(tilings, count), key=slowdown, default=found))
-        if not found or slowdown(better) * _LEAST_GAIN < slowdown(found):
-            found = better
+    found = list(min(combinations(tilings, min(len(tilings), 2)), key=slowdown))
+    most, gain = _MOST_AND_LEAST_GAIN[problems[0].inner * problems[0].columns >= _LARGE]
+    while len(found) < most:
+        more = min(([*found, tiling] for tiling in tilings), key=slowdown)
+        if slowdown(more) * gain >= slowdown(found):
+            break
+        found = more
+    for tiling in found.copy():
+        if (fewer := [x for x in found if x != tiling]) and slowdown(fewer) <= slowdown(found) * gain:
+            found = fewer
     return found
