@@ -15,12 +15,12 @@ _MULTIPLY_ADDS = 2048  # that a compute unit's tensor cores do
 _ALONE, _SHARED = 70, 54  # what one compute unit can take from the L2 cache, and its share when all do
 _RECEIVED = 90  # what its local memory takes, a cluster's copies included
 _MEMORY, _STREAMED = 1900, 28  # from memory: for the whole device, and for one work-group
-_STRADDLING = 2.4  # how much longer a line takes that starts inside a cache line
+_STRADDLING, _FILLING = 2.4, 2  # how much longer lines take that start inside a cache line, or are half zeros
 _RESULT_CYCLES, _PART_CYCLES = (
     0.11,
     0.45,
 )  # for a warp group to store a result, and a compute unit to join one
-_START_CYCLES, _CLUSTER_CYCLES, _JOIN_CYCLES = 3000, 500, 4000
+_START_CYCLES, _CLUSTER_CYCLES, _TASK_CYCLES, _JOIN_CYCLES = 2500, 500, 500, 4000
 _CROWDING, _LONG = 1.1, 24  # with two residents, one compute unit may get both while another has none
 _MOST_PARTS, _FEWEST_STEPS = 16, 3
 _SAMPLES = [32, 64, 128, 256, 512, 1024, 1536, 3072, 5120, 8192, 20480, 131072]  # of a size that is not fixed
@@ -87,14 +87,17 @@ def cycles(choice: Choice, problem: Problem, costs: Costs) -> float:
     (tiling, parts), units = choice, costs.units
     tasks, steps = problem.tiles(tiling) * parts, ceil_div(ceil_div(problem.inner, PANEL), parts)
     left, right = (_STRADDLING if straddles else 1 for straddles in costs.straddles)
+    left *= _FILLING if problem.rows <= tiling.rows * tiling.cluster // 2 else 1
     lines = tiling.rows * left + tiling.columns * right / tiling.cluster
     copying = lines * LINE_BYTES / min(_ALONE, _SHARED * units / min(tasks, units))
     receiving = (tiling.rows + tiling.columns) * LINE_BYTES / _RECEIVED
     # Copies cost power even where they hide behind the products, and a GPU under load is short of that.
     summing = steps * (
-        max(tiling.rows * tiling.columns * PANEL / _MULTIPLY_ADDS, copying, receiving) + copying / 16
+        max(tiling.rows * tiling.columns * PANEL / _MULTIPLY_ADDS, copying, receiving) + copying / 8
     )
-    finishing = tiling.rows * tiling.columns * _RESULT_CYCLES * (costs.work if parts == 1 else 4)
+    finishing = _TASK_CYCLES + tiling.rows * tiling.columns * _RESULT_CYCLES * (
+        costs.work if parts == 1 else 4
+    )
     rounds = ceil_div(tasks, units)
     if tiling.take_turns or tiling.residents > 1:
         total = summing + finishing + (rounds - 1) * max(summing, (summing + finishing) / 2)
