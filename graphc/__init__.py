@@ -6,6 +6,7 @@ from graphc import distributed, nn, onnx, optim, random, testing
 from graphc.autodiff import grad
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
+from graphc.control import cond, scan, while_loop
 from graphc.data import Batches
 from graphc.errors import (
     DeviceError,
@@ -132,17 +133,18 @@ __all__ = [
     "Batches", "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError",
     "LimitError", "Parameter", "Program", "ShapeError", "Tensor", "UsageError", "abs", "all", "any", "arange",
     "argmax", "argmin", "argsort", "astype", "attention", "autocast", "avg_pool2d", "bfloat16", "bitcast",
-    "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat", "conv1d", "conv2d",
+    "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat", "cond", "conv1d", "conv2d",
     "conv_transpose2d", "cos", "cumsum", "devices", "dim", "distributed", "einsum", "erf", "exp",
     "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch",
     "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf",
     "isnan", "layer_norm", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
     "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
     "moveaxis", "nn", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "random", "relu", "repeat",
-    "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule", "save_checkpoint", "save_weights", "sigmoid",
-    "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient",
-    "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose",
-    "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "zeros", "zeros_like",
+    "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule", "save_checkpoint", "save_weights", "scan",
+    "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std",
+    "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile",
+    "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "while_loop",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass

@@ -17,6 +17,7 @@ ROWS = [
     ["ir"],
     ["tensors"],
     ["passes"],
+    ["control"],
     ["autodiff"],
     ["schedule"],
     ["codegen"],

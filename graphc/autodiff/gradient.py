@@ -8,6 +8,7 @@ from typing import overload
 from weakref import ref
 
 from graphc.autodiff.reverse import pull_back, substituted
+from graphc.control.regions import ABSORBED
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.elementwise import CHECK_INDEX
@@ -92,6 +93,11 @@ def _check_not_replaced(loss: Tensor, steps: Sequence[Tensor]) -> None:
             raise UsageError(
                 "grad: autocast has replaced this intermediate tensor; "
                 "add a leaf of zeros to it before the loss is built, and ask for that leaf's gradient"
+            )
+        if node in ABSORBED and any(ref(step.node) in ABSORBED[node] for step in steps):
+            raise UsageError(
+                "grad: the body of a loop or a branch writes the formula of this intermediate tensor again, "
+                "and the two cannot be told apart; let the body use the tensor itself"
             )
 
 

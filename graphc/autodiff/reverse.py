@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from graphc.autodiff.accumulation import total_of
+from graphc.autodiff.control import gradients_of
 from graphc.autodiff.windows import fold_windows
 from graphc.ir import dtypes
+from graphc.ir.control import RESULT_OF, Control
 from graphc.ir.gradients import Gradients
 from graphc.ir.graph import replace, walk
 from graphc.ir.node import Node, on_behalf_of
@@ -19,24 +21,42 @@ from graphc.tensors.operands import cast, wrap
 
 def pull_back(result: Node, gradient: Tensor, sources: Sequence[Node]) -> list[Tensor | None]:
     """The gradient of each of `sources`, given that of `result`. One source may lie under another."""
-    order, wanted = walk([result]), set(sources)
+    return _pull_back_all([(result, gradient)], sources)
+
+
+def _pull_back_all(seeds: Sequence[tuple[Node, Tensor]], sources: Sequence[Node]) -> list[Tensor | None]:
+    order, wanted = walk(result for result, _ in seeds), set(sources)
     varying = set(sources)
     for node in order:
-        if dtypes.is_float(node.dtype) and not varying.isdisjoint(node.inputs):
+        if (dtypes.is_float(node.dtype) or isinstance(node.op, Control)) and not varying.isdisjoint(
+            node.inputs
+        ):
             varying.add(node)
 
-    arriving: dict[Node, list[Tensor]] = {result: [gradient]}
+    arriving: dict[Node, list[Tensor]] = {}
+    for result, gradient in seeds:
+        arriving.setdefault(result, []).append(gradient)
+    of_results: dict[Node, dict[tuple[str, int], Tensor]] = {}  # by loop or branch
     found: dict[Node, Tensor] = {}
+    parts: Gradients
     for node in reversed(order):
-        if node not in arriving:
+        if node not in arriving and node not in of_results:
             continue
         with on_behalf_of(node):
-            total = total_of(arriving.pop(node))
-            if node in wanted:
-                found[node] = total
-            if varying.isdisjoint(node.inputs):
-                continue
-            parts = node.op.gradient(_TOOLKIT, total, wrap(node), *map(wrap, node.inputs), **node.attributes)
+            if node in of_results:
+                parts = gradients_of(node, of_results.pop(node), varying, _pull_back_all)
+            else:
+                total = total_of(arriving.pop(node))
+                if node in wanted:
+                    found[node] = total
+                if varying.isdisjoint(node.inputs):
+                    continue
+                if node.op is RESULT_OF:
+                    of_results.setdefault(node.inputs[0], {})[node["kind"], node["number"]] = total
+                    continue
+                parts = node.op.gradient(
+                    _TOOLKIT, total, wrap(node), *map(wrap, node.inputs), **node.attributes
+                )
             for source, part in zip(node.inputs, parts, strict=True):
                 if part is not None and source in varying:
                     assert part.shape == source.shape, f"the rule of {node} gave {part!r} for {source}"

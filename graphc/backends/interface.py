@@ -33,10 +33,22 @@ class Outcome(NamedTuple):
     faults: list[int]  # one for each check. After a fault no argument has been written
 
 
+class Rounds(NamedTuple):
+    """A loop over one executable, whose last arguments are the carries and then a row of each sequence."""
+
+    first_carry: int  # its number as an argument
+    carries: Sequence[Any]  # before the first round; they are only read
+    sequences: Sequence[Any]
+    stacks: Sequence[Any]  # each round sets a row, from the outputs that follow the new carries
+    length: int | None  # at least 1; or None, to go on while the first carry is true
+    reverse: bool
+
+
 @dataclass(frozen=True)
 class Timing:
     launch: int  # its place in the plan
     seconds: float
+    sizes: Evaluator | None = None  # with those from data, in a run that has steps
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,15 @@ class SizedRun(Protocol):
 
         One in `fed` that the run does not write may be a row-major NumPy array.
         """
+
+    def call(self, held: Any, fed: Mapping[int, Any], pause: Pause | None) -> list[Any]:
+        """The outputs of one step of a longer run, which has no updates or checks. It need not wait."""
+
+    def loop(
+        self, held: Any, fed: Mapping[int, Any], rounds: Rounds, pause: Pause | None
+    ) -> list[Any] | None:
+        """The last carries; or None, to ask for one `call` in each round."""
+        return None
 
     def prepare(self, held: Any) -> list[Any]:
         """The outputs of a run without inputs, which later runs read again and again. It need not wait."""

@@ -68,6 +68,9 @@ class _Interpretation(SizedRun):
         SYNCS.count += 1
         return self._interpret(held, fed, pause)
 
+    def call(self, held: Sequence[Array], fed: Mapping[int, Array], pause: Pause | None) -> list[Array]:
+        return self._interpret(held, fed, pause).outputs
+
     def prepare(self, held: Sequence[Array]) -> list[Array]:
         return self._interpret(held, {}, None).outputs
 

@@ -6,11 +6,13 @@ import gc
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
 from threading import get_ident
 from typing import TypeVar
 
 from graphc.ir.node import Node
+from graphc.symbolic import Requirement
 from graphc.system import forks
 
 Item = TypeVar("Item", bound=Hashable)
@@ -29,14 +31,21 @@ class Graph:
     updates: tuple[Node, ...] = ()  # new values for the arguments in `updated`
     updated: tuple[int, ...] = ()
     checks: tuple[Node, ...] = ()  # int64 scalars: an index that is out of range, or NO_FAULT
+    sizes: tuple[Node, ...] = ()  # the `SIZE` nodes that define its dims from data
+    # Those that a call cannot check before it starts, each with the place that made it.
+    requirements: tuple[tuple[Requirement, str], ...] = ()
 
     @property
     def roots(self) -> tuple[Node, ...]:
-        return self.outputs + self.updates + self.checks
+        return self.outputs + self.updates + self.checks + self.sizes
 
     def with_roots(self, roots: Sequence[Node]) -> Graph:
         first, second = len(self.outputs), len(self.outputs) + len(self.updates)
-        return Graph(tuple(roots[:first]), tuple(roots[first:second]), self.updated, tuple(roots[second:]))
+        third = second + len(self.checks)
+        outputs, updates, checks, sizes = (
+            tuple(roots[a:b]) for a, b in pairwise((0, first, second, third, None))
+        )
+        return Graph(outputs, updates, self.updated, checks, sizes, self.requirements)
 
 
 def postorder(roots: Iterable[Item], needs: Callable[[Item], Iterable[Item]]) -> list[Item]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array, DType
@@ -29,6 +29,7 @@ _interning = fork_waits_for()
 # See `origins.py`: the table that learns of the nodes that are made, and the origin that they get.
 FOLLOWED: ContextVar[Origins | None] = ContextVar("followed", default=None)
 BUILT_AT: ContextVar[Origin | None] = ContextVar("built_at", default=None)
+_RECORDER: ContextVar[recording | None] = ContextVar("recorder", default=None)
 
 
 class Node:
@@ -150,6 +151,7 @@ OPS: dict[str, Op] = {}  # those that a file or a user's rule can name
 
 def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: Node | None) -> Node:
     key = (op, inputs, *attributes.items())
+    recorder = _RECORDER.get()
     with _interning:
         node = _interned.get(key)
         if node is None:
@@ -157,6 +159,10 @@ def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: 
             node.op, node.inputs, node.attributes = op, inputs, attributes
             node.shape, node.dtype = (like.shape, like.dtype) if like else op.infer(node)
             _interned[key] = node
+            if recorder:
+                recorder.new.add(node)
+    if recorder:
+        recorder.made.add(node)
     origins = FOLLOWED.get()
     if origins is not None and (origin := (like and origins.get(like)) or BUILT_AT.get()):
         origins.setdefault(node, origin)
@@ -188,6 +194,24 @@ class built_at:
 
     def __exit__(self, *error: object) -> None:
         BUILT_AT.reset(self._outer)
+
+
+class recording:
+    """Notes the nodes that are `made` inside, and those of them that are `new`. It may be entered again."""
+
+    def __init__(self) -> None:
+        self.made: set[Node] = set()
+        self.new: set[Node] = set()
+
+    def __enter__(self) -> Self:
+        self._outer = _RECORDER.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _RECORDER.reset(self._outer)
+        if outer := _RECORDER.get():
+            outer.made |= self.made
+            outer.new |= self.new
 
 
 def on_behalf_of(node: Node) -> built_at:

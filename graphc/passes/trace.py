@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as changed
 
-from graphc.ir.elementwise import CHECK_INDEX
-from graphc.ir.graph import NO_FAULT, Graph, collector_paused, replace, transform, walk
+from graphc.errors import UsageError
+from graphc.ir.control import (
+    DEFINITIONS,
+    LOOP,
+    PLACEHOLDER,
+    SIZE,
+    Control,
+    Region,
+    deep_walk,
+    walk_with_sizes,
+)
+from graphc.ir.graph import Graph, collector_paused, replace, transform, walk
 from graphc.ir.node import Node, Origin, on_behalf_of
 from graphc.ir.origins import Origins
-from graphc.ir.sources import ARGUMENT, EFFECT, IOTA, LEAF, REQUIRE, SHAPED_BY
-from graphc.ir.structured import DISTINCT, MAX
-from graphc.symbolic import Dim, Requirement, Size, at_most, nonnegative, variables
-from graphc.tensors import maths
-from graphc.tensors.operands import wrap
-
-
-@dataclass(frozen=True)
-class IndexCheck:
-    """What to say when one of a graph's checks finds an index."""
-
-    caller: str
-    size: Size
-    wrap: bool
-    place: str
+from graphc.ir.sources import ARGUMENT, EFFECT, LEAF, REQUIRE, SHAPED_BY
+from graphc.ir.structured import DISTINCT
+from graphc.passes.faults import IndexCheck, with_checks
+from graphc.passes.loops import pruned
+from graphc.passes.renaming import with_plain_names
+from graphc.symbolic import Dim, Requirement, nonnegative, variables
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,7 @@ class Trace:
     leaf_origins: tuple[Origin, ...]
 
 
-def _fault(check: Node) -> Node:
-    with on_behalf_of(check):
-        index, size = wrap(check.inputs[0]), check["size"]
-        outside = (index < (-size if check["wrap"] else 0)) | (index >= size)
-        found = maths.where(outside, maths.maximum(index, NO_FAULT + 1), NO_FAULT)
-        return MAX(found.node, axes=tuple(range(index.ndim)))
-
-
-def _may_fail(check: Node) -> bool:
-    (index,) = check.inputs
-    return not (index.op is IOTA and at_most(index["size"], check["size"]))
-
-
-def _implied_updates(effects: Collection[tuple[Node, ...]]) -> dict[Node, Node]:
+def implied_updates(effects: Collection[tuple[Node, ...]]) -> dict[Node, Node]:
     """The new value of each argument that effects write. A layer that runs twice moves its state twice."""
     implied = {argument: value for _, argument, value in effects}
     if len(implied) == len(effects):
@@ -73,47 +62,97 @@ def trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origin
     return own.following(_trace, outputs, updates, own)
 
 
-def _trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origins) -> Trace:
-    numbers: dict[Node, int] = {}
-    requirements: dict[Requirement, str] = {}
-    sizes: dict[Dim, Node] = {}
-    effects: dict[tuple[Node, ...], None] = {}
+class _Scope:
+    """Takes the markers out of a graph or a region, and keeps what they said."""
 
-    def stripped(node: Node) -> Node:
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._requirements: dict[Requirement, str] = {}
+        self._formulas: dict[Dim, Node] = {}
+        self.numbers: dict[Node, int] = {}
+        self.effects: dict[tuple[Node, ...], None] = {}
+        self.dims: set[Dim] = set()  # that its regions mention
+        self.has_control = False
+
+    def stripped(self, node: Node) -> Node:
         for size in node.formulas:
-            sizes.setdefault(size, node)
+            self._formulas.setdefault(size, node)
         if node.op is LEAF:
-            argument = ARGUMENT(
-                number=numbers.setdefault(node, len(numbers)), shape=node.shape, dtype=node.dtype
-            )
-            origins[argument] = origins.of(node)
+            number = self.numbers.setdefault(node, len(self.numbers))
+            argument = ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
+            self._origins[argument] = self._origins.of(node)
             return argument
         if node.op is REQUIRE:
-            requirements.setdefault(node["requirement"], node.place)
+            self._requirements.setdefault(node["requirement"], node.place)
         elif node.op is EFFECT:
-            effects[node.inputs] = None
+            self.effects[node.inputs] = None
+        elif node.op is PLACEHOLDER:
+            raise UsageError(
+                "a tensor from inside a loop's body has no value outside it, nor while the body is built; "
+                f"return it from the body, and branch on it with gc.cond or gc.where{node.place}"
+            )
+        elif isinstance(node.op, Control):
+            self.has_control = True
+            regions = tuple(self._region(region, node.op is LOOP) for region in node["regions"])
+            with on_behalf_of(node):
+                return node.op(*node.inputs, **node.attributes | {"regions": regions})
         return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY, DISTINCT) else node
 
-    roots = transform([*outputs, *updates.values(), *updates], stripped)
-    results, rest = roots[: len(outputs)], roots[len(outputs) :]
-    written = _implied_updates(effects) | dict(zip(rest[len(updates) :], rest))
+    def _region(self, region: Region, is_loop: bool) -> Region:
+        """A branch keeps its requirements, so that it can fail only when it is taken."""
+        inner = _Scope(self._origins)
+        graph = region.graph.with_roots(transform(region.graph.roots, inner.stripped))
+        graph = changed(graph, requirements=tuple(inner.requirements().items()))
+        self.dims |= inner.mentioned() - {size["dim"] for size in graph.sizes}
+        if is_loop:
+            graph, known_before = _without_early_requirements(graph)
+            self._requirements |= known_before
+        return Region(region.arguments, graph)
 
-    needed = walk([*results, *written.values()])
-    checks = [node for node in needed if node.op is CHECK_INDEX and _may_fail(node)]
-    for size, node in sizes.items():
-        if size in node.shape and not nonnegative(size):
-            complaint = f"{node.op.name}: the shape {node.shape} has a negative size"
-            requirements.setdefault(Requirement(0, "<=", size, complaint), node.place)
-    updated = tuple(argument["number"] for argument in written)
-    mentioned = variables(*sizes, *(side for fact in requirements for side in (fact.left, fact.right)))
-    faults = tuple(map(_fault, checks))
+    def requirements(self) -> dict[Requirement, str]:
+        for size, node in self._formulas.items():
+            if size in node.shape and not nonnegative(size):
+                complaint = f"{node.op.name}: the shape {node.shape} has a negative size"
+                self._requirements.setdefault(Requirement(0, "<=", size, complaint), node.place)
+        return self._requirements
+
+    def mentioned(self) -> set[Dim]:
+        sides = (side for fact in self._requirements for side in (fact.left, fact.right))
+        return self.dims | variables(*self._formulas, *sides)
+
+
+def _without_early_requirements(graph: Graph) -> tuple[Graph, dict[Requirement, str]]:
+    """Those that need none of the graph's sizes from data."""
+    later = {size["dim"] for size in graph.sizes}
+    early = {x: place for x, place in graph.requirements if later.isdisjoint(variables(x.left, x.right))}
+    return changed(graph, requirements=tuple(x for x in graph.requirements if x[0] not in early)), early
+
+
+def _trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origins) -> Trace:
+    scope, given = _Scope(origins), [*outputs, *updates.values(), *updates]
+    reached = walk_with_sizes(given, DEFINITIONS.size_of) if DEFINITIONS.exist else []
+    sizes = [node for node in reached if node.op is SIZE]
+    roots = transform([*given, *sizes], scope.stripped)
+    results, rest = roots[: len(outputs)], roots[len(outputs) : len(given)]
+    written = implied_updates(scope.effects) | dict(zip(rest[len(updates) :], rest))
+    graph = Graph(
+        tuple(results),
+        tuple(written.values()),
+        tuple(argument["number"] for argument in written),
+        sizes=tuple(roots[len(given) :]),
+        requirements=tuple(scope.requirements().items()),
+    )
+    graph, requirements = _without_early_requirements(graph)
+    if sizes or scope.has_control:
+        graph = with_plain_names(pruned(graph))
+    graph, checks = with_checks(graph)
     return Trace(
-        Graph(tuple(results), tuple(written.values()), updated, faults),
-        tuple(numbers),
-        frozenset(node["number"] for node in needed if node.op is ARGUMENT),
-        frozenset(map(str, mentioned)),
+        graph,
+        tuple(scope.numbers),
+        frozenset(node["number"] for node in walk(graph.roots) if node.op is ARGUMENT),
+        frozenset(map(str, scope.mentioned() - {size["dim"] for size in sizes})),
         requirements,
-        tuple(IndexCheck(node["caller"], node["size"], node["wrap"], node.place) for node in checks),
-        origins.only([*needed, *walk(faults, stop={check.inputs[0] for check in checks})]),
-        tuple(map(origins.of, numbers)),
+        tuple(checks),
+        origins.only(deep_walk(graph.roots)),
+        tuple(map(origins.of, scope.numbers)),
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import UsageError
+from graphc.ir.control import BRANCH, SIZE
 from graphc.ir.origins import Origins
 from graphc.ir.views import View
 from graphc.passes.engine import Firing
@@ -15,6 +16,8 @@ from graphc.report.lines import short_place
 from graphc.runtime.compilation import Compilation
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.plan import Plan
+from graphc.schedule.stepped_plan import Heading, SteppedPlan
+from graphc.tensors.storage import HOST
 
 if TYPE_CHECKING:
     import networkx
@@ -42,11 +45,29 @@ def rules_fired(firings: Sequence[Firing]) -> str:
     return _counted(Counter(firing.rule for firing in firings)) or "none"
 
 
+def _heading(heading: Heading, origins: Origins, on_cpu: bool) -> str:
+    node, waits = heading.node, "" if on_cpu else ", which adds a sync"
+    if node.op is SIZE:
+        text = f"read the size {node['dim']}, which adds a sync"
+    elif node.op is BRANCH:
+        text = "else" if heading.side else f"if a condition holds{waits}"
+    elif node["length"] is None:
+        text = f"while a condition holds{waits}{waits and ' in each round'}"
+    else:
+        text = f"for each of {node['length']} rows{', last to first' * node['reverse']}"
+    own = heading.launches
+    text += f": launches {own[0]} to {own[-1]}" if own else ""
+    return f"{'':6}{'  ' * heading.depth}* {text}  [{short_place(origins.of(node))}]"
+
+
 def as_text(trace: Trace, compilation: Compilation, users_firings: Sequence[Firing]) -> str:
     plan, origins = compilation.plan, compilation.origins(trace)
     distinct = len({launch.kernel for launch in plan.launches})
     lines = [f"{len(plan.launches)} launches of {distinct} kernels on {compilation.recipe.device.name}"]
+    headings = plan.headings if isinstance(plan, SteppedPlan) else []
+    on_cpu = compilation.recipe.device.memory is HOST
     for number, launch in enumerate(plan.launches):
+        lines += [_heading(x, origins, on_cpu) for x in headings if x.launches.start == number]
         written = ", ".join(f"{buffer.dtype}{buffer.shape}" for buffer in launch.written)
         in_place = " in place" * launch.writes_state
         lines.append(f"{number:>4}  {family(launch):<9} -> {written}{in_place}  [{line_of(launch, origins)}]")

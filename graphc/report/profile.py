@@ -7,7 +7,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import attrgetter
 
 from graphc.backends.interface import Timing
 from graphc.ir.elementwise import Elementwise
@@ -101,9 +102,16 @@ def _bytes(launch: Launch, sizes: Evaluator) -> int:
 
 
 def measured(plan: Plan, sizes: Evaluator, timings: Sequence[Timing]) -> Profile:
-    def row(timing: Timing) -> KernelTime:
-        launch = plan.launches[timing.launch]
-        work = _flops(launch, sizes), _bytes(launch, sizes)
-        return KernelTime(timing.launch, family(launch), fused_ops(launch), timing.seconds, *work)
+    """A launch in a loop has the sum of its rounds."""
 
-    return Profile([row(timing) for timing in timings])
+    def row(number: int, own: list[Timing]) -> KernelTime:
+        launch, counts = plan.launches[number], Counter(timing.sizes or sizes for timing in own).items()
+        flops, nbytes = (sum(count * work(launch, at) for at, count in counts) for work in (_flops, _bytes))
+        return KernelTime(
+            number, family(launch), fused_ops(launch), sum(x.seconds for x in own), flops, nbytes
+        )
+
+    launch_of = attrgetter("launch")
+    return Profile(
+        [row(number, list(own)) for number, own in groupby(sorted(timings, key=launch_of), launch_of)]
+    )

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, compress
 
 from graphc.errors import LimitError, ShapeError, UsageError
-from graphc.ir.graph import walk
+from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node
+from graphc.ir.origins import Origins
 from graphc.passes.trace import Trace
 from graphc.symbolic import Dim, Evaluator, Formulas, ceiling, dim, linear_in, substitute, variables
 from graphc.tensors.operands import as_int
@@ -91,6 +92,34 @@ def _overflow(node: Node, sizes: Evaluator) -> str | None:
     return next((f"{node.op.name}: {formula} = {sizes(formula):,}" for formula in too_large), None)
 
 
+class OverflowGuard:
+    """For a graph's nodes whose sizes are known when it starts."""
+
+    def __init__(self, graph: Graph, origins: Origins | None = None) -> None:
+        kinds = {(node.shape, node.dtype, *node.formulas): node for node in walk(graph.roots)[::-1]}
+        later = {size["dim"] for size in graph.sizes}
+        self._nodes = [
+            x for x in reversed(kinds.values()) if not later or later.isdisjoint(variables(*x.formulas))
+        ]
+        self._origins = origins or Origins()
+        self._safe = -1  # nothing overflows while no dim passes this
+        self._refuse([node for node in self._nodes if not node.formulas], Evaluator({}))
+
+    def check(self, sizes: Evaluator) -> None:
+        largest = max(sizes.values.values(), default=0)
+        if largest > self._safe:
+            at_worst = ceiling(2 * largest + 1)
+            if any(_overflow(node, at_worst) for node in self._nodes):
+                self._refuse(self._nodes, sizes)
+            else:
+                self._safe = 2 * largest + 1
+
+    def _refuse(self, nodes: Sequence[Node], sizes: Evaluator) -> None:
+        for node in nodes:
+            if culprit := _overflow(node, sizes):
+                raise LimitError(f"{culprit} overflows 64 bits{sizes.place}{self._origins.place(node)}")
+
+
 class _Reading:
     """For calls that pass these inputs and dims: where each dim stands, and what the shapes then must be."""
 
@@ -120,11 +149,8 @@ class Binder:
         self._trace, facts = trace, trace.requirements
         self._margins = Formulas([fact.right - fact.left for fact in facts])
         self._must_be_zero = [fact.relation == "==" for fact in facts]
-        kinds = {(node.shape, node.dtype, *node.formulas): node for node in walk(trace.graph.roots)[::-1]}
-        self._nodes = list(kinds.values())[::-1]
         self._readings: dict[tuple[object, ...], _Reading | None] = {}
-        self._safe = -1  # nothing overflows while no dim passes this
-        self._refuse_overflow([node for node in self._nodes if not node.formulas], Evaluator({}))
+        self._guard = OverflowGuard(trace.graph, trace.origins)
 
     def bind(
         self, leaves: Sequence[Node], shapes: Sequence[tuple[int, ...]], given: Mapping[str, int]
@@ -140,13 +166,7 @@ class Binder:
         if not self._all_hold(sizes):
             for requirement, place in self._trace.requirements.items():
                 requirement.check(sizes, place)
-        largest = max(sizes.values.values(), default=0)
-        if largest > self._safe:
-            at_worst = ceiling(2 * largest + 1)
-            if any(_overflow(node, at_worst) for node in self._nodes):
-                self._refuse_overflow(self._nodes, sizes)
-            else:
-                self._safe = 2 * largest + 1
+        self._guard.check(sizes)
         return sizes
 
     def _all_hold(self, sizes: Evaluator) -> bool:
@@ -155,8 +175,3 @@ class Binder:
         except ShapeError:  # a division by 0, which an earlier requirement may explain better
             return False
         return min(margins, default=0) >= 0 and not any(compress(margins, self._must_be_zero))
-
-    def _refuse_overflow(self, nodes: Sequence[Node], sizes: Evaluator) -> None:
-        for node in nodes:
-            if culprit := _overflow(node, sizes):
-                raise LimitError(f"{culprit} overflows 64 bits{sizes.place}{self._trace.origins.place(node)}")

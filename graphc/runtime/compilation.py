@@ -10,16 +10,22 @@ from weakref import ref
 
 from graphc.backends.interface import Device, Executable, LaunchError
 from graphc.errors import DeviceError
+from graphc.ir.control import Region, deep_walk
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import UNKNOWN, Origin, place_of
 from graphc.ir.origins import Origins
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
+from graphc.passes.loops import with_better_edges
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.passes.trace import Trace
+from graphc.runtime.binding import OverflowGuard
 from graphc.runtime.compilation_cache import cached
+from graphc.runtime.stepping import Callee, SteppedExecutable
 from graphc.schedule.plan import Plan
+from graphc.schedule.stepped_plan import SteppedPlan
+from graphc.schedule.steps import Step, Stretch, has_steps, steps_of
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Contents
@@ -76,9 +82,74 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     return graph, preparations
 
 
+def _positions(graph: Graph) -> Origins:
+    return Origins({node: (_TRACED, at) for at, node in enumerate(deep_walk(graph.roots))})
+
+
+def _through(graph: Graph, origins: Origins) -> Callable[[Origin], Origin]:
+    """From the origins of a compilation of `graph` to those that its nodes have."""
+    order = deep_walk(graph.roots)
+    return lambda origin: origins.of(order[int(origin[1])]) if origin[0] == _TRACED else origin
+
+
+def _steps_of(recipe: Recipe) -> list[Step]:
+    prepared = frozenset() if "prepare_weights" in recipe.disabled else recipe.frozen
+    graph = with_better_edges(recipe.graph, prepared, "hoist_invariants" not in recipe.disabled)
+    return steps_of(graph, recipe.arguments, prepared)
+
+
+class _SteppedParts:
+    """Each region is compiled as a graph of its own. Their weights and reports are gathered here."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._positions = recipe, _positions(recipe.graph)
+        self._firings, self._origins = list[Firing](), Origins()
+        self._preparations: list[tuple[Compilation, tuple[int, ...]]] = []
+        self._arguments, self._compiled = recipe.arguments, False
+
+    def _add(self, region: Region, steady: Sequence[int]) -> tuple[Plan, Callee]:
+        """`steady` are the registers of its first arguments."""
+        recipe, line = self._recipe, _through(region.graph, self._positions)
+        sources = {at: register for at, register in enumerate(steady) if register in recipe.frozen}
+        count = len(region.arguments)
+        try:
+            own = compiled(Recipe(region.graph, recipe.device, count, frozenset(sources), recipe.disabled))
+        except LaunchError as error:
+            error.origin = line(error.origin)
+            raise
+        self._compiled |= own.claim()
+        self._firings += [Firing(firing.rule, line(firing.origin)) for firing in own._firings]
+        self._origins.update((node, line(origin)) for node, origin in own._origins.items())
+        self._preparations += [
+            (step, tuple(map(sources.__getitem__, read))) for step, read in own._preparations
+        ]
+        prepared = sum(len(step.recipe.graph.outputs) for step, _ in own._preparations)
+        callee = Callee(
+            own.executable,
+            OverflowGuard(region.graph),
+            tuple(map(sources.get, range(count))),
+            range(self._arguments, self._arguments + prepared),
+        )
+        self._arguments += prepared
+        return own.plan, callee
+
+    def parts(self) -> _Parts:
+        recipe = self._recipe
+        steps = self._positions.following(_steps_of, recipe)
+        added = [[self._add(region, step.steady) for region in step.regions] for step in steps]
+        self._origins.update(
+            (x.node, self._positions.of(x.node)) for x in steps if not isinstance(x, Stretch)
+        )
+        plans = [(step, [plan for plan, _ in own]) for step, own in zip(steps, added)]
+        plan = SteppedPlan(recipe.graph, recipe.device.target, frozenset(FUSIONS) - recipe.disabled, plans)
+        callees = [[callee for _, callee in own] for own in added]
+        executable = SteppedExecutable(plan, callees, recipe.device.memory, self._compiled)
+        return _Parts(self._firings, self._origins, plan, executable, self._preparations)
+
+
 def _parts_of(recipe: Recipe) -> _Parts:
     device, disabled, firings = recipe.device, recipe.disabled, list[Firing]()
-    origins = Origins({node: (_TRACED, at) for at, node in enumerate(walk(recipe.graph.roots))})
+    origins = _positions(recipe.graph)
     graph, preparations = origins.following(_passes, recipe, firings)
     origins = origins.only(
         walk([*graph.roots, *(root for step in preparations for root in step.graph.roots)])
@@ -97,8 +168,7 @@ def _parts_of(recipe: Recipe) -> _Parts:
 
 def _lines(trace: Trace) -> Callable[[Origin], Origin]:
     """From a compilation's origins to one program's."""
-    order = walk(trace.graph.roots)
-    return lambda origin: trace.origins.of(order[int(origin[1])]) if origin[0] == _TRACED else origin
+    return _through(trace.graph, trace.origins)
 
 
 def located(error: LaunchError, trace: Trace, compilation: Compilation | None = None) -> DeviceError:
@@ -163,6 +233,8 @@ class Compilation:
 
 @lru_cache(maxsize=128)
 def compiled(recipe: Recipe) -> Compilation:
+    if has_steps(recipe.graph):
+        return Compilation(recipe, _SteppedParts(recipe).parts())
     identity = recipe.device.identity
     if identity is None or len(walk(recipe.graph.roots)) < _WORTH_CACHING:
         return Compilation(recipe)

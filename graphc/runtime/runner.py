@@ -22,7 +22,8 @@ from graphc.ir.node import place_of
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
 from graphc.runtime.compilation import Recipe, compiled, located
-from graphc.symbolic import Evaluator
+from graphc.schedule.stepped_plan import SteppedPlan
+from graphc.symbolic import Evaluator, dim, substitute
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.data import array_for
@@ -139,6 +140,8 @@ class Runner:
             trial.run(values, fetch=False, commit=False, timings=timings)
             return timings
 
+        if isinstance(self.compilation.plan, SteppedPlan):
+            raise UsageError("tune: it cannot time the kernels of loops, branches or sizes from data")
         gains = self.device.tune(self.compilation.plan, self.sizes(values), timed)
         if any(gain.choice for gain in gains):
             compiled.cache_clear()
@@ -203,8 +206,8 @@ class Runner:
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)
-        size = sizes(check.size)
-        valid = f"valid ones go from {-size * check.wrap} to {size - 1}" if size else "the axis is empty"
+        size = substitute(check.size, {dim(name): value for name, value in sizes.values.items()})
+        valid = f"valid ones go from {-size * check.wrap} to {size - 1}" if size != 0 else "the axis is empty"
         return IndexRangeError(f"{check.caller}: index {index} is out of range; {valid}{check.place}")
 
     def _commit(self, updates: Sequence[Any], held: _Held) -> None:

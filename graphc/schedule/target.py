@@ -11,6 +11,7 @@ from graphc.tensors.attention import TILED, multiplied_inputs
 
 # Each has a stable name, so that it can be blamed and disabled.
 FUSIONS = {
+    "hoist_invariants": "costly work that is the same in every round is done before its loop",
     "fold_views": "views become index arithmetic in their readers and writers",
     "fuse_elementwise": "chains of elementwise ops share a loop",
     "fuse_reductions": "row reductions share a kernel with the work before and after them",

@@ -226,7 +226,7 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise UsageError(
             "a Tensor has no truth value, since it is computed later; "
-            "choose with gc.where(condition, a, b), or run it now with .item()"
+            "choose with gc.where(condition, a, b) or gc.cond, or run it now with .item()"
         )
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
+from graphc.ir.control import DEFINITIONS, deep_walk
 from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import walk
 from graphc.ir.node import FOLLOWED, Fields, Node, Op
@@ -74,7 +75,7 @@ def rebuilt(sources: Sequence[Tensor], work: Callable[[], Sequence[Node]]) -> li
         return list(map(wrap, work()))
     origins = Origins(known := origins_of(sources))
     roots = origins.following(work, otherwise=callers_origin())
-    added = origins.only(node for node in walk(roots, stop=known) if node not in known)
+    added = origins.only(node for node in deep_walk(roots, stop=known) if node not in known)
     history = added.as_history(tensor.history for tensor in sources)
     return [wrap(root, history) for root in roots]
 
@@ -337,6 +338,11 @@ def size_if_formula(value: object) -> Any:
         else:
             sizes[node] = node["formula"] if node.op is FORMULA else value_of(node)
     return sizes[value.node]
+
+
+def size_from_data(count: Tensor, op: str, most: Size | None = None) -> Dim:
+    """The dim whose value a run reads from the integer scalar `count`, which is at most `most`."""
+    return DEFINITIONS.dim_for(cast(count, dtypes.int64).node, op, most)
 
 
 def as_size(value: object, op: str) -> Size:

@@ -117,6 +117,11 @@ def manual_seed(seed: int) -> None:
     keys.state = (as_int(seed, "manual_seed", "the seed") % 2**64, 0)
 
 
+def folded(key: Tensor, number: Tensor) -> Tensor:
+    """A stream's key for one round of a loop."""
+    return _mix(_mix(key) + (cast(number, dtypes.uint64) + 1) * _GOLDEN)
+
+
 def _float_dtype(dtype: DTypeLike, op: str) -> DType:
     found = as_dtype(dtype)
     if not dtypes.is_float(found):

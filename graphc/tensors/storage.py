@@ -31,6 +31,16 @@ class Memory(Protocol):
 
     def download(self, buffer: Any) -> Array: ...
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A buffer whose rows are yet to be set."""
+
+    def copy(self, buffer: Any) -> Any: ...
+
+    def row(self, buffer: Any, number: int) -> Any:
+        """One index of the first axis, to read."""
+
+    def set_row(self, buffer: Any, number: int, row: Any) -> None: ...
+
     def borrow(self, value: Any, dtype: DType, what: str, *, copy: bool = False) -> Any:
         """Another library's GPU array as a buffer, if it lies in this memory already. Otherwise None."""
         return None
@@ -50,6 +60,18 @@ class _HostMemory(Memory):
 
     def download(self, buffer: Array) -> Array:
         return buffer
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def copy(self, buffer: Array) -> Array:
+        return buffer.copy()
+
+    def row(self, buffer: Array, number: int) -> Array:
+        return buffer[number, ...]
+
+    def set_row(self, buffer: Array, number: int, row: Array) -> None:
+        buffer[number] = row
 
 
 HOST: Memory = _HostMemory()

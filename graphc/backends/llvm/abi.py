@@ -22,8 +22,9 @@ KERNEL = "kernel"  # the symbol of every kernel
     CHECKS,  # the address of the checks' results, which the walker fills in
     NEXT_LAUNCH,  # where the walker starts, and where it has got to when it returns
     END_LAUNCH,  # the launch that it stops before
+    LOOP,  # the address of a `Loop`, or 0 to run the launches once
     FIRST_CHECK,
-) = range(5)
+) = range(6)
 
 
 class Header(NamedTuple, Generic[Word]):
@@ -38,6 +39,23 @@ class Row(NamedTuple, Generic[Word]):
     kernel: Word  # its address
     tasks: Word  # how many times it is called
     arguments: Word  # how many words after the row's start they begin
+
+
+class Loop(NamedTuple, Generic[Word]):
+    """Its `Move`s follow it."""
+
+    rounds: Word  # that are left
+    condition: Word  # the base that points to a bool which must stay true, or 0
+    moves: Word
+
+
+class Move(NamedTuple, Generic[Word]):
+    """After each round, `bases[target] = (bases[source] + step) ^ toggle`."""
+
+    target: Word
+    source: Word
+    step: Word  # to the next row
+    toggle: Word  # between a carry's two buffers
 
 
 def row_offset(launch: Index) -> Index:

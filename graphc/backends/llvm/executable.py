@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Mapping, Sequence
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Pause, SizedRun, Timing
-from graphc.backends.llvm.abi import ARENA, END_LAUNCH, FIRST_CHECK, KERNEL, NEXT_LAUNCH
+from graphc.backends.interface import Outcome, Pause, Rounds, SizedRun, Timing
+from graphc.backends.llvm.abi import ARENA, END_LAUNCH, FIRST_CHECK, KERNEL, LOOP, NEXT_LAUNCH, Loop, Move
 from graphc.backends.llvm.allocator import ALLOCATOR, SMALL_RESULT, Allocation, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
 from graphc.backends.llvm.pool import the_pool
@@ -120,6 +120,44 @@ class SizedTable(SizedRun):
         arena, results = self._allocate()
         self._walk(held[0], fed, results, arena, None, None)
         return results
+
+    def call(
+        self, held: tuple[Any, Sequence[Array]], fed: Mapping[int, Array], pause: Pause | None
+    ) -> list[Array]:
+        if checked.enabled:
+            return self.run(held, fed, False, None, pause).outputs
+        arena, results = self._allocate()
+        self._walk(held[0], fed, results, arena, None, pause)
+        return results
+
+    def loop(
+        self, held: tuple[Any, Sequence[Array]], fed: Mapping[int, Array], rounds: Rounds, pause: Pause | None
+    ) -> list[Array] | None:
+        """All rounds in one walk. Each carry has two buffers, and rows are used where they lie."""
+        if checked.enabled:
+            return None
+        layout, count, start = self._executable.layout, len(rounds.carries), -1 if rounds.reverse else 0
+        argument, result = layout.first_argument + rounds.first_carry, layout.first_result
+        arena, evens = self._allocate()
+        odds, moves = [np.empty_like(array) for array in evens[:count]], list[Move[int]]()
+        for at, (even, odd) in enumerate(zip(evens, odds)):
+            toggle = address_of(even) ^ address_of(odd)
+            moves += Move(argument + at, result + at, 0, 0), Move(result + at, result + at, 0, toggle)
+        for first, arrays in ((argument + count, rounds.sequences), (result + count, rounds.stacks)):
+            steps = (array.nbytes // len(array) * (-1 if rounds.reverse else 1) for array in arrays)
+            moves += (Move(at, at, step, 0) for at, step in enumerate(steps, first))
+        loop = Loop(rounds.length or 2**63 - 1, 0 if rounds.length else argument, len(moves))
+        record, template = (
+            _integers([*loop, *chain.from_iterable(moves)]),
+            type(held[0]).from_buffer_copy(held[0]),
+        )
+        template[LOOP] = ctypes.addressof(record)
+        rows, results = (
+            [array[start, ...] for array in arrays] for arrays in (rounds.sequences, rounds.stacks)
+        )
+        fed = {**fed, **dict(enumerate([*rounds.carries, *rows], rounds.first_carry))}
+        self._walk(template, fed, evens[:count] + results, arena, None, pause)
+        return evens[:count] if (loop.rounds - record[0]) % 2 else odds
 
     def prepare(self, held: tuple[Any, Sequence[Array]]) -> list[Array]:
         if checked.enabled:

@@ -7,11 +7,15 @@ from graphc.backends.llvm.abi import (
     CHECKS,
     END_LAUNCH,
     FIRST_CHECK,
+    LOOP,
     NEXT_LAUNCH,
     Header,
+    Loop,
+    Move,
     Row,
     load_record,
     row_offset,
+    store_record,
 )
 from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.stealing import Job, SharedState, run_task
@@ -64,6 +68,20 @@ class _Walker:
             run_task(row, self.job, 0, task, task - 1)
         return launch + 1
 
+    def _end_round(self) -> Value:
+        """Point the bases at the next round's buffers. It gives whether there is such a round."""
+        k, bases = self.k, self.bases
+        record = k.as_pointer(k.load(bases, LOOP), int64)
+        loop = load_record(Loop, record)
+        with k.loop(0, loop.moves) as number:
+            move = load_record(Move, k.advance(record, number * len(Move._fields) + len(Loop._fields)))
+            k.store(bases, move.target, (k.load(bases, move.source) + move.step) ^ move.toggle)
+        store_record(record, loop._replace(rounds=loop.rounds - 1))
+        goes_on = k.variable(loop.rounds > 1)
+        with k.when(goes_on.get() & (loop.condition > 0)):
+            goes_on.set(~k.load(k.as_pointer(k.load(bases, loop.condition), dtypes.uint8), 0).equals(0))
+        return goes_on.get()
+
     def walk(self) -> Function:
         k, deadline, end = self.k, self._now() + _TIME_SLICE, self.k.load(self.bases, END_LAUNCH)
         launch = k.variable(k.load(self.bases, NEXT_LAUNCH))
@@ -72,6 +90,8 @@ class _Walker:
             going.set(False)
             with k.when(self._may_run(launch.get())):
                 launch.set(self._step(launch.get()))
+                with k.when(launch.get().equals(end) & ~k.load(self.bases, LOOP).equals(0)):
+                    launch.set(k.select(self._end_round(), k.index(0), end))
                 with k.when((launch.get() < end) & (launch.get() <= self.header.first_write)):
                     is_paused.set(self._now() > deadline)
                 going.set((launch.get() < end) & ~is_paused.get())

@@ -219,20 +219,28 @@ class SizedCalls(SizedRun):
         ]
         return Outcome(found, updates, faults)
 
-    def prepare(self, held: Held) -> list[DeviceArray]:
+    @cached_property
+    def _table_on_device(self) -> DeviceArray:
+        return self._memory.upload(np.frombuffer(self._variant.packed(*self._table), np.uint8))
+
+    def call(self, held: Held, fed: Mapping[int, Any], pause: Pause | None) -> list[DeviceArray]:
         """The device runs all in order, so nothing need wait for these."""
-        memory = self._memory
+        memory, blocks = self._memory, held.blocks.copy()
         if checked.enabled or self._executable.plan.graph.checks:
-            return self.run(held, {}, fetch=False).outputs
+            return self.run(held, fed, False, None, pause).outputs
+        for number in self._executable.places.read.keys() & fed.keys():
+            blocks[number] = fed[number].data
+        end_daemon_at_exit()
         with memory.turn(for_a_run=True):
             arena = memory.arena(self._arena, self._result_bytes, 0, self._sizes)
-            table = memory.upload(np.frombuffer(self._variant.packed(*self._table), np.uint8))
             results = [memory.allocate(*result) for result in self._results]
-            for replay in self._bound(
-                [*held.blocks, table.data, _NOTHING, *(x.data for x in results), *arena]
-            ):
+            blocks += [self._table_on_device.data, _NOTHING, *(x.data for x in results), *arena]
+            for replay in self._bound(blocks):
                 replay.enqueue(self._table)
         return results
+
+    def prepare(self, held: Held) -> list[DeviceArray]:
+        return self.call(held, {}, None)
 
     def _send(self, held: Held, fed: Mapping[int, Any]) -> list[Block]:
         """The arguments and the table of sizes, on their way to the device."""

@@ -98,7 +98,7 @@ class Launcher(Protocol):
     def read(self, data: Array, block: Block) -> None:
         """Enqueue a copy into contiguous bytes."""
 
-    def copy(self, target: Block, source: Block, nbytes: int) -> None: ...
+    def copy(self, target: Block, source: Block, nbytes: int, offsets: tuple[int, int] = (0, 0)) -> None: ...
 
     def marker(self) -> Callable[[], None]:
         """A function that waits for all that has been enqueued so far."""

@@ -6,6 +6,7 @@ and all programs can share one arena.
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,7 +53,7 @@ def _with_room_to_grow(nbytes: int, least: int) -> int:
 
 
 class DeviceMemory(Memory):
-    """Apart from `upload` and `download`, its methods are for whoever has the `turn`."""
+    """Apart from those of every `Memory`, its methods are for whoever has the `turn`."""
 
     def __init__(self, launcher: Launcher, hardware: Hardware) -> None:
         self.launcher, self._hardware = launcher, hardware
@@ -189,6 +190,32 @@ class DeviceMemory(Memory):
             staged[:] = bytes_of(array)
             self.launcher.write(buffer.data, staged)
             return buffer
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        self.check_fit([nbytes := math.prod(shape) * dtype.itemsize], f"an array of shape {shape}")
+        with self.turn():
+            return self.allocate(shape, dtype, nbytes)
+
+    def _copy(
+        self, target: DeviceArray, source: DeviceArray, target_row: int, source_row: int
+    ) -> DeviceArray:
+        """The smaller is one row of the other."""
+        if nbytes := min(target.nbytes, source.nbytes):
+            with self.turn():
+                self.launcher.copy(
+                    target.data, source.data, nbytes, (target_row * nbytes, source_row * nbytes)
+                )
+        return target
+
+    def copy(self, buffer: DeviceArray) -> DeviceArray:
+        return self._copy(self.empty(buffer.shape, buffer.dtype), buffer, 0, 0)
+
+    def row(self, buffer: DeviceArray, number: int) -> DeviceArray:
+        """A copy, since kernels take their buffers to be aligned."""
+        return self._copy(self.empty(buffer.shape[1:], buffer.dtype), buffer, 0, number)
+
+    def set_row(self, buffer: DeviceArray, number: int, row: DeviceArray) -> None:
+        self._copy(buffer, row, number, 0)
 
     def fetch(self, buffer: DeviceArray, is_result: bool = False) -> Array:
         """An array that holds the buffer's value after the next `wait`."""

@@ -159,8 +159,15 @@ class PlainLauncher:
     def read(self, data: Array, block: Block) -> None:
         self._transfers.append(cl.enqueue_copy(self.queue, data, block.owner, is_blocking=False))
 
-    def copy(self, target: Block, source: Block, nbytes: int) -> None:
-        cl.enqueue_copy(self.queue, target.owner, source.owner, byte_count=nbytes)
+    def copy(self, target: Block, source: Block, nbytes: int, offsets: tuple[int, int] = (0, 0)) -> None:
+        cl.enqueue_copy(
+            self.queue,
+            target.owner,
+            source.owner,
+            byte_count=nbytes,
+            dst_offset=offsets[0],
+            src_offset=offsets[1],
+        )
 
     def marker(self) -> Callable[[], None]:
         event = cl.enqueue_marker(self.queue)

@@ -106,8 +106,10 @@ class CudaLauncher:
     def read(self, data: Array, block: Block) -> None:
         self._call("cuMemcpyDtoHAsync_v2", address_of(data), block.key, data.nbytes, self.stream)
 
-    def copy(self, target: Block, source: Block, nbytes: int) -> None:
-        self._call("cuMemcpyDtoDAsync_v2", target.key, source.key, nbytes, self.stream)
+    def copy(self, target: Block, source: Block, nbytes: int, offsets: tuple[int, int] = (0, 0)) -> None:
+        self._call(
+            "cuMemcpyDtoDAsync_v2", target.key + offsets[0], source.key + offsets[1], nbytes, self.stream
+        )
 
     def marker(self) -> Callable[[], None]:
         def wait() -> None:

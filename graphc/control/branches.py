@@ -1,0 +1,93 @@
+"""`cond`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphc.control.regions import Body, note_absorbed, with_effects
+from graphc.control.trees import Tree
+from graphc.errors import DTypeError, ShapeError, UsageError
+from graphc.ir.control import BRANCH, result_of
+from graphc.ir.node import Node
+from graphc.tensors.core import Tensor
+from graphc.tensors.operands import as_tensor, converted, fit, is_scalar, promoted, rebuilt, simplest
+
+
+def as_condition(value: Any, op: str, what: str) -> Tensor:
+    if not isinstance(value, Tensor) and Tree.of(value).kind:
+        raise UsageError(f"{op}: {what} must be one value, not {Tree.of(value)}")
+    condition = as_tensor(value, op)
+    if condition.node.size != 1:
+        raise ShapeError(
+            f"{op}: {what} must be one value, but its shape is {condition.shape}; "
+            "reduce it with any() or all(), or choose element by element with gc.where"
+        )
+    return condition.reshape(()).astype(bool)
+
+
+def branch(condition: Tensor, bodies: Sequence[Body], results: Sequence[Tensor] = ()) -> list[Tensor]:
+    """The primitive, over two bodies whose `results` have been checked. Those tensors tell their lines."""
+    return rebuilt([condition, *results], lambda: _closed(condition, bodies))
+
+
+def _closed(condition: Tensor, bodies: Sequence[Body]) -> list[Node]:
+    effects = []
+    for body in bodies:
+        with body:
+            effects.append(body.take_effects())
+    written, count = list(dict.fromkeys(leaf for own in effects for leaf in own)), len(bodies[0].results)
+    for body, own in zip(bodies, effects):
+        body.results += [own.get(leaf, leaf) for leaf in written]
+    captures = list(dict.fromkeys(node for body in bodies for node in body.captures()))
+    token = BRANCH(condition.node, *captures, regions=tuple(body.region(captures) for body in bodies))
+    note_absorbed(token, bodies)
+    results = [result_of(token, "final", at) for at in range(count + len(written))]
+    return with_effects(results[:count], dict(zip(written, results[count:])))
+
+
+def _agreed(name: str, values: Sequence[Any], bodies: Sequence[Body]) -> list[Tensor]:
+    """Add one result to each body. A Python number takes the other's dtype."""
+    dtype = promoted("cond", *values)[0].dtype if any(map(is_scalar, values)) else None
+    tensors = []
+    for value, body in zip(values, bodies):
+        with body:
+            tensors.append(
+                converted(value, dtype, "cond") if dtype and is_scalar(value) else as_tensor(value, "cond")
+            )
+    true, false = tensors
+    complaint = (
+        f"cond: {name} is {true.dtype}{true.shape} from true_fun, "
+        f"but {false.dtype}{false.shape} from false_fun"
+    )
+    if true.dtype != false.dtype or true.ndim != false.ndim:
+        raise (ShapeError if true.dtype == false.dtype else DTypeError)(complaint)
+    shape = tuple(map(simplest, zip(true.shape, false.shape)))
+    for at, body in enumerate(bodies):
+        with body:
+            tensors[at] = fit(tensors[at], shape, complaint)
+        body.results.append(tensors[at].node)
+    return tensors
+
+
+def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fun(*operands)` if the one value in `pred` is true, and else `false_fun(*operands)`.
+
+    Both are called once, to build the branches, and must give the same structure, shapes and dtypes. A run
+    works out only the branch that it takes, so the other costs nothing and cannot fail.
+    """
+    condition, bodies, results = as_condition(pred, "cond", "pred"), (Body(), Body()), []
+    given = Tree.of(operands)
+    operands = given.holding([as_tensor(value, "cond") for _, value in given.leaves(operands, "operands")])
+    for body, function in zip(bodies, (true_fun, false_fun)):
+        with body:
+            results.append(function(*operands))
+    tree = Tree.of(results[0])
+    try:
+        true, false = (tree.leaves(result, "the result") for result in results)
+    except ValueError as error:
+        raise UsageError(f"cond: from false_fun {error} from true_fun") from None
+    agreed = [
+        x for (name, first), (_, second) in zip(true, false) for x in _agreed(name, (first, second), bodies)
+    ]
+    return tree.holding(branch(condition, bodies, agreed))

@@ -1,0 +1,151 @@
+"""Loops, branches, and sizes that data decides.
+
+A loop or a branch has several results, so its node is only a token, and `RESULT_OF` picks each one. Its body
+is a `Region`: a closed graph, which takes all that it uses from outside as arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Literal
+from weakref import ref
+
+from graphc.ir import dtypes
+from graphc.ir.graph import Graph, postorder, replace, walk
+from graphc.ir.node import Node, Op, Type, on_behalf_of
+from graphc.ir.sources import ARGUMENT, REQUIRE, Source
+from graphc.locks import cached_property, fork_waits_for
+from graphc.symbolic import Dim, Size, dim, variables
+from graphc.weak import WeakKeys
+
+# A carry after the last round, or a branch's result; a further result of each round; each round's carry.
+Kind = Literal["final", "stack", "history"]
+
+
+@dataclass(frozen=True)
+class Region:
+    arguments: tuple[Node, ...]  # ARGUMENT nodes, by number
+    graph: Graph
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Region, (self.arguments, self.graph)
+
+    @cached_property
+    def dims(self) -> frozenset[Dim]:
+        """Those that it uses, and does not define itself."""
+        facts = (side for fact, _ in self.graph.requirements for side in (fact.left, fact.right))
+        used = variables(*facts).union(*map(dims_of, walk(self.graph.roots)))
+        return used - {size["dim"] for size in self.graph.sizes}
+
+    def inlined(self, values: Sequence[Node]) -> Graph:
+        """Its graph, over these values in place of its arguments."""
+        return self.graph.with_roots(
+            replace(self.graph.roots, dict(zip(self.arguments, values, strict=True)))
+        )
+
+    @staticmethod
+    def over(values: Sequence[Node], graph: Graph) -> Region:
+        """The graph, with arguments in place of these values."""
+        arguments = tuple(ARGUMENT(number=at, shape=x.shape, dtype=x.dtype) for at, x in enumerate(values))
+        return Region(arguments, graph.with_roots(replace(graph.roots, dict(zip(values, arguments)))))
+
+
+class Control(Op):
+    """Its `regions` attribute holds its bodies. They take the same arguments."""
+
+    def infer(self, node: Node) -> Type:
+        return (), dtypes.uint8
+
+
+# (*constants, *carries, *sequences), with the counts of the first two as attributes. In each round the body
+# takes the constants, the carries and one row of each sequence. It gives the new carries, and then values to
+# stack. There are `length` rounds, last row first if `reverse`. With no `length`, rounds go on while the
+# first carry is true, and there is no sequence or stack; a gradient then needs the bound `most`.
+LOOP = Control("loop")
+# (condition, *arguments): the results of the first region if the condition is true, and else of the second.
+BRANCH = Control("branch")
+RESULT_OF = Source("result_of")  # (token): its result of this `kind` and `number`
+# (scalar): gives its `dim` that value, which is at most `most` where that is known. `name` is for messages.
+SIZE = Op("size")
+PLACEHOLDER = Source("placeholder")  # a body's argument, with a `serial`, while the user's function runs
+
+
+def loop_parts(loop: Node, values: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """Its inputs or its body's arguments, as constants, carries and sequences."""
+    first, second = loop["constants"], loop["constants"] + loop["carries"]
+    return list(values[:first]), list(values[first:second]), list(values[second:])
+
+
+def result_of(token: Node, kind: Kind, number: int) -> Node:
+    outputs = token["regions"][0].graph.outputs
+    like = outputs[number + (token["carries"] if kind == "stack" else 0)]
+    shape = like.shape if kind == "final" else (token["length"], *like.shape)
+    return RESULT_OF(token, kind=kind, number=number, shape=shape, dtype=like.dtype)
+
+
+def dims_of(node: Node) -> frozenset[Dim]:
+    """The dims that must have values before it is worked out."""
+    if node.op is SIZE:
+        return variables(node["most"] or 0)
+    if node.op is REQUIRE:
+        return variables(*node.shape, node["requirement"].left, node["requirement"].right)
+    own = variables(*node.formulas)
+    return own.union(*(region.dims for region in node["regions"])) if isinstance(node.op, Control) else own
+
+
+def deep_walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """`walk`, and then the nodes of all bodies."""
+    order = walk(roots, stop)
+    inner = [
+        x.graph.roots
+        for node in order
+        if isinstance(node.op, Control) and node not in stop
+        for x in node["regions"]
+    ]
+    return order + deep_walk(chain.from_iterable(inner)) if inner else order
+
+
+def walk_with_sizes(
+    roots: Iterable[Node],
+    size_of: Callable[[Dim], Node | None],
+    is_leaf: Callable[[Node], bool] | None = None,
+) -> list[Node]:
+    """`walk`, where a node also needs the `SIZE` nodes of its dims."""
+
+    def needs(node: Node) -> Iterable[Node]:
+        if is_leaf and is_leaf(node):
+            return ()
+        return *node.inputs, *filter(None, map(size_of, sorted(dims_of(node), key=str)))
+
+    return postorder(roots, needs)
+
+
+class _Definitions:
+    """A dim is a plain value in shapes, so in a graph that users hold no edge leads to what defines it."""
+
+    def __init__(self) -> None:
+        self._lock, self._serials = fork_waits_for(), count()
+        self._of_dim: WeakKeys[Dim, tuple[Node, str, Size | None]] = WeakKeys()
+        self._of_scalar: WeakKeys[Node, ref[Dim]] = WeakKeys()
+        self.exist = False
+
+    def dim_for(self, scalar: Node, name: str, most: Size | None) -> Dim:
+        """Equal scalars give one dim, so `x[mask]` and `y[mask]` have one length."""
+        with self._lock:
+            known = self._of_scalar.get(scalar)
+            if (found := known() if known else None) is None:
+                found, self.exist = dim(f"{name}@{next(self._serials)}"), True
+                self._of_dim[found], self._of_scalar[scalar] = (scalar, name, most), ref(found)
+            return found
+
+    def size_of(self, variable: Dim) -> Node | None:
+        if (found := self._of_dim.get(variable)) is None:
+            return None
+        scalar, name, most = found
+        with on_behalf_of(scalar):
+            return SIZE(scalar, dim=variable, name=name, most=most)
+
+
+DEFINITIONS = _Definitions()

@@ -1,0 +1,217 @@
+"""Running steps. Each stretch and each body is an executable of its own, so every device has loops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphc.backends import host_memory
+from graphc.backends.interface import Executable, Outcome, Pause, Rounds, SizedRun, Timing
+from graphc.backends.syncs import SYNCS
+from graphc.errors import LimitError, ShapeError
+from graphc.runtime.binding import OverflowGuard
+from graphc.schedule.stepped_plan import SteppedPlan
+from graphc.schedule.steps import Branch, Loop, ReadSize, Step, Stretch
+from graphc.symbolic import Evaluator, variables
+from graphc.tensors.storage import HOST, Memory
+
+_SIZES_KEPT = 64  # for each size from data
+
+
+class Callee(NamedTuple):
+    """One region of a step, compiled."""
+
+    executable: Executable
+    guard: OverflowGuard
+    frozen: tuple[int | None, ...]  # for each of its arguments, the caller's frozen one that it is
+    prepared: range  # where its prepared weights stand among the caller's arguments
+
+
+class _Held(NamedTuple):
+    buffers: Sequence[Any]
+    of_callees: list[list[Any]]  # by step
+
+
+class SteppedExecutable:
+    def __init__(
+        self, plan: SteppedPlan, callees: Sequence[Sequence[Callee]], memory: Memory, compiled: bool
+    ) -> None:
+        self.plan, self.callees, self.memory, self.compiled = plan, callees, memory, compiled
+        self.steps = steps = [step for step, _ in plan.steps]
+        self.dead: list[list[int]] = [[] for _ in steps]  # the registers that nothing reads after each step
+        for register, at in {x: at for at, step in enumerate(steps) for x in step.reads}.items():
+            self.dead[at].append(register)
+
+    def hold(self, buffers: Sequence[Any | None]) -> _Held:
+        def held(callee: Callee) -> Any:
+            own = [None if at is None else buffers[at] for at in (*callee.frozen, *callee.prepared)]
+            return callee.executable.hold(own)
+
+        return _Held(buffers, [list(map(held, own)) for own in self.callees])
+
+    def at(self, sizes: Evaluator, threads: int | None) -> _SizedSteps:
+        return _SizedSteps(self, sizes, threads)
+
+    def source(self, launch: int) -> str:
+        (at, number), own = next(pair for pair in self.plan.ranges.items() if launch in pair[1])
+        return self.callees[at][number].executable.source(launch - own.start)
+
+
+class _SizedSteps(SizedRun):
+    """At the sizes that are known so far. A callee is sized when it is reached, so only then can it fail."""
+
+    def __init__(self, executable: SteppedExecutable, sizes: Evaluator, threads: int | None) -> None:
+        self.executable, self.sizes, self._threads = executable, sizes, threads
+        for requirement, place in executable.plan.graph.requirements:
+            if all(str(x) in sizes.values for x in variables(requirement.left, requirement.right)):
+                requirement.check(sizes, place)
+        self._callees: dict[tuple[int, int], SizedRun] = {}
+        self._continuations: dict[int, _SizedSteps] = {}
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Of the stretches that come before the first size from data."""
+        steps, known = self.executable.steps, list[int]()
+        for at, step in enumerate(steps):
+            if isinstance(step, ReadSize):
+                break
+            if not isinstance(step, Branch):
+                known.append(self.callee(at, 0).workspace_bytes)
+        return max(known, default=0)
+
+    def callee(self, step: int, number: int) -> SizedRun:
+        if (sized := self._callees.get((step, number))) is None:
+            callee = self.executable.callees[step][number]
+            callee.guard.check(self.sizes)
+            sized = self._callees[step, number] = callee.executable.at(self.sizes, self._threads)
+        return sized
+
+    def after(self, step: ReadSize, size: int) -> _SizedSteps:
+        if (found := self._continuations.get(size)) is None:
+            if not 0 <= size < 2**62:
+                kind = ShapeError if size < 0 else LimitError
+                raise kind(f"{step.node['name']}: the data gives {size:,} as a size")
+            if len(self._continuations) >= _SIZES_KEPT:
+                self._continuations.clear()
+            sizes = Evaluator({**self.sizes.values, str(step.node["dim"]): size})
+            found = self._continuations[size] = _SizedSteps(self.executable, sizes, self._threads)
+        return found
+
+    def run(
+        self,
+        held: _Held,
+        fed: Mapping[int, Any],
+        fetch: bool,
+        timings: list[Timing] | None = None,
+        pause: Pause | None = None,
+    ) -> Outcome:
+        return _Run(self, held, fed, timings, pause).outcome(fetch)
+
+    def call(self, held: _Held, fed: Mapping[int, Any], pause: Pause | None) -> list[Any]:
+        return _Run(self, held, fed, None, pause).outputs()
+
+    def prepare(self, held: _Held) -> list[Any]:
+        return self.call(held, {}, None)
+
+
+class _Run:
+    def __init__(
+        self,
+        sized: _SizedSteps,
+        held: _Held,
+        fed: Mapping[int, Any],
+        timings: list[Timing] | None,
+        pause: Pause | None,
+    ) -> None:
+        self._sized, self._held, self._timings, self._pause = sized, held, timings, pause
+        self._executable, self._memory = sized.executable, sized.executable.memory
+        self._registers = {
+            at: self._memory.upload(x) if type(x) is np.ndarray else x for at, x in fed.items()
+        }
+
+    def _read(self, step: Step) -> list[Any]:
+        return [self._registers[at] if at in self._registers else self._held.buffers[at] for at in step.reads]
+
+    def _fed(self, at: int, number: int, values: Sequence[Any]) -> dict[int, Any]:
+        frozen = self._executable.callees[at][number].frozen
+        return {place: value for place, value in enumerate(values) if frozen[place] is None}
+
+    def _run(self, at: int, number: int, values: Sequence[Any], fetch: bool) -> Outcome:
+        own = None if self._timings is None else list[Timing]()
+        held, fed = self._held.of_callees[at][number], self._fed(at, number, values)
+        outcome = self._sized.callee(at, number).run(held, fed, fetch, own, self._pause)
+        if own and self._timings is not None:
+            first, sizes = self._executable.plan.ranges[at, number].start, self._sized.sizes
+            self._timings += [replace(x, launch=first + x.launch, sizes=x.sizes or sizes) for x in own]
+        return outcome
+
+    def _call(self, at: int, number: int, values: Sequence[Any]) -> list[Any]:
+        if self._pause:
+            self._pause()
+        if self._timings is not None:
+            return self._run(at, number, values, fetch=False).outputs
+        held, fed = self._held.of_callees[at][number], self._fed(at, number, values)
+        return self._sized.callee(at, number).call(held, fed, self._pause)
+
+    def _loop(self, at: int, step: Loop, values: list[Any]) -> list[Any]:
+        node, memory, sizes = step.node, self._memory, self._sized.sizes
+        first, second = node["constants"], node["constants"] + node["carries"]
+        constants, carries, sequences = values[:first], values[first:second], values[second:]
+        length = None if node["length"] is None else sizes(node["length"])
+        stacked = node["regions"][0].graph.outputs[len(carries) :]
+        if memory is HOST:
+            host_memory.require(
+                (length or 0) * sum(sizes(x.nbytes) for x in stacked), f"the loop{sizes.place}"
+            )
+        stacks = [memory.empty((length or 0, *sizes.shape(x.shape)), x.dtype) for x in stacked]
+        if length == 0 or (length is None and not memory.download(carries[0])):
+            # Copies, since the last stretch may overwrite an argument while it reads these.
+            return [*map(memory.copy, carries), *stacks]
+        if self._timings is None:
+            rounds = Rounds(first, carries, sequences, stacks, length, node["reverse"])
+            held, fed = self._held.of_callees[at][0], self._fed(at, 0, constants)
+            if (finals := self._sized.callee(at, 0).loop(held, fed, rounds, self._pause)) is not None:
+                return finals + stacks
+        for row in count() if length is None else range(length)[:: -1 if node["reverse"] else 1]:
+            results = self._call(at, 0, [*constants, *carries, *(memory.row(x, row) for x in sequences)])
+            carries = results[: len(carries)]
+            for stack, value in zip(stacks, results[len(carries) :]):
+                memory.set_row(stack, row, value)
+            if length is None and not memory.download(carries[0]):
+                break
+        return carries + stacks
+
+    def _results(self, at: int, step: Step) -> list[Any]:
+        values = self._read(step)
+        if isinstance(step, Stretch):
+            return self._call(at, 0, values)
+        if isinstance(step, Loop):
+            return self._loop(at, step, values)
+        before = SYNCS.count
+        value = self._memory.download(values[0]).item()
+        if isinstance(step, Branch):
+            return self._call(at, 0 if value else 1, values[1:])
+        SYNCS.count = before + 1  # on every device, what follows can be sized only now
+        self._sized = self._sized.after(step, value)
+        return []
+
+    def _until_last(self) -> tuple[int, list[Any]]:
+        """It gives the last stretch's number and arguments."""
+        *steps, last = self._executable.steps
+        for at, step in enumerate(steps):
+            self._registers |= {x: y for x, y in zip(step.writes, self._results(at, step)) if x is not None}
+            for register in self._executable.dead[at]:
+                self._registers.pop(register, None)
+        return len(steps), self._read(last)
+
+    def outcome(self, fetch: bool) -> Outcome:
+        at, values = self._until_last()
+        return self._run(at, 0, values, fetch)
+
+    def outputs(self) -> list[Any]:
+        at, values = self._until_last()
+        return self._call(at, 0, values)

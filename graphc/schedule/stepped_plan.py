@@ -1,0 +1,75 @@
+"""The plans of a graph's steps as one, for reports. Nothing is built from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphc.ir.node import Node
+from graphc.locks import cached_property
+from graphc.schedule.plan import Plan, Table
+from graphc.schedule.steps import Loop, ReadSize, Step, Stretch
+from graphc.symbolic import Size, substitute
+
+
+class Heading(NamedTuple):
+    """A loop, one side of a branch, or a size from data."""
+
+    launches: range  # those under it; for a size, none, at the place where it is read
+    depth: int
+    node: Node
+    side: int
+
+
+@dataclass(frozen=True)
+class SteppedPlan(Plan):
+    steps: Sequence[tuple[Step, Sequence[Plan]]]
+
+    @cached_property
+    def table(self) -> Table:
+        """Its slots are a bound: as if no step reused another's memory."""
+        slots: list[Size] = []
+        last = self.steps[-1][1][0].table
+        for step, plans in self.steps[:-1]:
+            slots += [plan.peak_memory for plan in plans]
+            if isinstance(step, Loop):
+                outputs, count = plans[0].graph.outputs, step.node["carries"]
+                slots += [
+                    x.nbytes * (1 if at < count else step.node["length"]) for at, x in enumerate(outputs)
+                ]
+        launches = [launch for _, plans in self.steps for plan in plans for launch in plan.launches]
+        results = [replace(x, shape=tuple(map(self._at_most, x.shape))) for x in last.results]
+        return Table(
+            launches, last.outputs, last.updates, results, list(map(self._at_most, slots + last.slots))
+        )
+
+    def _at_most(self, size: Size) -> Size:
+        for step, _ in reversed(self.steps):
+            if isinstance(step, ReadSize) and step.node["most"] is not None:
+                size = substitute(size, {step.node["dim"]: step.node["most"]})
+        return size
+
+    @cached_property
+    def ranges(self) -> dict[tuple[int, int], range]:
+        """The launches of each step's each region."""
+        found, start = {}, 0
+        for at, (_, plans) in enumerate(self.steps):
+            for number, plan in enumerate(plans):
+                found[at, number] = range(start, start := start + len(plan.launches))
+        return found
+
+    @property
+    def headings(self) -> list[Heading]:
+        found, launches = list[Heading](), range(0)
+        for at, (step, plans) in enumerate(self.steps):
+            if isinstance(step, ReadSize):
+                found.append(Heading(range(launches.stop, launches.stop), 0, step.node, 0))
+            for side, plan in enumerate(plans):
+                launches = self.ranges[at, side]
+                if not isinstance(step, Stretch):
+                    found.append(Heading(launches, 0, step.node, side))
+                for inner in plan.headings if isinstance(plan, SteppedPlan) else ():
+                    own = launches[inner.launches.start : inner.launches.stop]
+                    found.append(inner._replace(launches=own, depth=inner.depth + 1))
+        return found

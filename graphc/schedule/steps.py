@@ -1,0 +1,140 @@
+"""A graph with loops, branches or sizes from data, as steps. Between those lie stretches of launches.
+
+Values pass from step to step in numbered registers, of which the graph's arguments are the first. Only the
+last stretch writes an argument, so a run that ends before it has changed no state.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphc.ir.control import LOOP, RESULT_OF, SIZE, Control, Region, walk_with_sizes
+from graphc.ir.graph import Graph, readers, walk
+from graphc.ir.node import Node
+from graphc.ir.sources import ARGUMENT
+from graphc.ir.views import View
+from graphc.passes.loops import work_on_weights
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Launches, with nothing to decide between them."""
+
+    region: Region
+    reads: tuple[int, ...]  # a register for each of its arguments
+    writes: tuple[int | None, ...]  # and for each result that is needed
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return (self.region,)
+
+    @property
+    def steady(self) -> tuple[int, ...]:
+        """The registers that its regions take as they are, as their first arguments."""
+        return self.reads
+
+
+@dataclass(frozen=True)
+class _Controlled:
+    node: Node
+    reads: tuple[int, ...]
+    writes: tuple[int | None, ...]
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return self.node.attributes.get("regions", ())  # type: ignore[no-any-return]
+
+    @property
+    def steady(self) -> tuple[int, ...]:
+        return self.reads[: self.node["constants"]] if self.node.op is LOOP else self.reads[1:]
+
+
+class Loop(_Controlled):
+    """It writes its last carries, and then its stacks."""
+
+
+class Branch(_Controlled):
+    """It reads its condition first."""
+
+
+class ReadSize(_Controlled):
+    """The host waits for one integer, and only then sizes the steps after it."""
+
+
+Step: TypeAlias = Stretch | Loop | Branch | ReadSize
+
+
+def has_steps(graph: Graph) -> bool:
+    return bool(graph.sizes or graph.requirements) or any(
+        isinstance(node.op, Control) for node in walk(graph.roots)
+    )
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, arguments: int, frozen: Collection[int]) -> None:
+        self._graph, self._count = graph, arguments
+        self._order = walk_with_sizes(graph.roots, {size["dim"]: size for size in graph.sizes}.get)
+        self._read_by, self._fixed = readers(self._order), work_on_weights(self._order, frozen)
+        self._registers = {node: node["number"] for node in self._order if node.op is ARGUMENT}
+
+    def _kept(self, node: Node) -> int:
+        self._registers[node], self._count = self._count, self._count + 1
+        return self._count - 1
+
+    def _stored_under(self, roots: Sequence[Node]) -> list[Node]:
+        return [node for node in walk(roots, stop=self._registers) if node in self._registers]
+
+    def _stretch_for(self, targets: Sequence[Node]) -> Iterator[Stretch]:
+        """It also keeps what later steps need of its work, but for what they make again at no cost."""
+        outputs = dict.fromkeys(node for node in targets if node not in self._registers)
+        if not outputs:
+            return
+        inside = dict.fromkeys(x for x in walk(outputs, stop=self._registers) if x not in self._registers)
+        roots = set(self._graph.roots)
+        for node in inside:
+            if node in roots or any(reader not in inside for reader in self._read_by[node]):
+                while isinstance(node.op, View) and node in inside and node not in outputs:
+                    node = node.inputs[0]
+                if node in inside and node.inputs and node not in self._fixed:
+                    outputs[node] = None
+        sources = self._stored_under(list(outputs))
+        reads = tuple(self._registers[source] for source in sources)
+        yield Stretch(Region.over(sources, Graph(tuple(outputs))), reads, tuple(map(self._kept, outputs)))
+
+    def _writes_of(self, token: Node) -> tuple[int | None, ...]:
+        firsts = defaultdict(int, stack=token["carries"] if token.op is LOOP else 0)
+        results = {firsts[x["kind"]] + x["number"]: x for x in self._read_by[token] if x.op is RESULT_OF}
+        count = len(token["regions"][0].graph.outputs)
+        return tuple(self._kept(results[at]) if at in results else None for at in range(count))
+
+    def _last(self) -> Stretch:
+        graph = self._graph
+        written = [
+            ARGUMENT(number=number, shape=value.shape, dtype=value.dtype)
+            for number, value in zip(graph.updated, graph.updates)
+        ]
+        self._registers |= {argument: argument["number"] for argument in written}
+        sources = list(
+            dict.fromkeys([*written, *self._stored_under(graph.outputs + graph.updates + graph.checks)])
+        )
+        straight = Graph(graph.outputs, graph.updates, tuple(range(len(written))), graph.checks)
+        return Stretch(Region.over(sources, straight), tuple(map(self._registers.__getitem__, sources)), ())
+
+    def steps(self) -> Iterator[Step]:
+        for node in self._order:
+            if node.op is SIZE or isinstance(node.op, Control):
+                yield from self._stretch_for(node.inputs)
+                reads = tuple(map(self._registers.__getitem__, node.inputs))
+                if node.op is SIZE:
+                    yield ReadSize(node, reads, ())
+                else:
+                    yield (Loop if node.op is LOOP else Branch)(node, reads, self._writes_of(node))
+        yield self._last()
+
+
+def steps_of(graph: Graph, arguments: int, frozen: Collection[int]) -> list[Step]:
+    """The last is a stretch, which gives the graph's own results. Its loops have been pruned."""
+    return list(_Cutter(graph, arguments, frozen).steps())
