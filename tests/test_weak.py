@@ -14,7 +14,8 @@ from graphc.weak import WeakKeys, WeakValues, when_freed
 
 
 def python_run_by_dropping(things):
-    calls = []
+    calls, callbacks = [], collector.callbacks.copy()
+    collector.callbacks.clear()  # Hypothesis leaves one
     sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
     try:
         things.clear()
@@ -22,6 +23,7 @@ def python_run_by_dropping(things):
             pass
     finally:
         sys.setprofile(None)
+        collector.callbacks.extend(callbacks)
     return calls
 
 

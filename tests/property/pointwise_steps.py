@@ -1,5 +1,6 @@
 """Elementwise steps. Each takes the builder and a value, and gives a new value or raises `Unfit`."""
 
+import copy
 import math
 import operator
 
@@ -73,6 +74,11 @@ class Scalar:
         self.runs = [exact(np.array(number).astype(dtype)) for number in g.at_each_size(self.name)]
         self.is_exact = True
 
+    def unrounded(self, g):
+        twin = copy.copy(self)
+        twin.runs = [exact(np.float32(number)) for number in g.at_each_size(self.name)]
+        return twin
+
     def __str__(self):
         return f"({self.name})" if self.name[0] == "-" else self.name
 
@@ -85,10 +91,19 @@ def pair(g, x):
     return g.sample([x, partner(g, x)], 2)
 
 
+def binary(g, left, sign, right, meaning):
+    """A number that scales a 16-bit float stays float32, and the result is rounded once."""
+    source, (x, *others) = f"{left} {sign} {right}", [y for y in (left, right) if not isinstance(y, Scalar)]
+    if others or sign not in ("*", "/", "//") or bounded.working(x.dtype) == x.dtype:
+        return g.step(source, meaning, left, right)
+    operands = [y.unrounded(g) if isinstance(y, Scalar) else y for y in (left, right)]
+    return g.step(source, lambda *ys: bounded.cast(meaning(*map(bounded.widened, ys)), x.dtype), *operands)
+
+
 def arithmetic(g, x):
     x = numeric(g, x)
     (left, right), sign = pair(g, x), g.choice("++-**")
-    return g.step(f"{left} {sign} {right}", continuous(OPERATORS[sign], x.dtype), left, right)
+    return binary(g, left, sign, right, continuous(OPERATORS[sign], x.dtype))
 
 
 def outer(g, x):
@@ -109,7 +124,7 @@ def mixed_dtypes(g, x):
 
 def divide(g, x):
     left, right = pair(g, floating(g, x))
-    return g.step(f"{left} / {right}", bounded.divide, left, right)
+    return binary(g, left, "/", right, bounded.divide)
 
 
 def floor_divide(g, x):
@@ -121,7 +136,7 @@ def floor_divide(g, x):
         return bounded.unjudged_where(bounded.near_zero(y), pointwise(OPERATORS[sign], x, y, ulps=2))
 
     meaning = of_floats if is_float(x.dtype) else exactly(OPERATORS[sign])
-    return g.step(f"{left} {sign} {right}", meaning, left, right)
+    return binary(g, left, sign, right, meaning)
 
 
 def power(g, x):

@@ -80,7 +80,7 @@ def test_a_device_that_builds_nothing_is_shown_with_the_reason_and_never_chosen(
         except gc.DeviceError as error:
             print(error)
     """
-    listed, problem, error, *_ = python(script, TMPDIR=str(tmp_path)).splitlines()
+    listed, problem, error, *_ = python(script, TMPDIR=str(tmp_path), GRAPHC_OPENCL_LAUNCHER="").splitlines()
     assert listed == "['cpu', 'reference']"
     assert "unknown target" in problem
     assert "opencl:0 does not work" in error

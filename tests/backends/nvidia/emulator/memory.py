@@ -58,6 +58,7 @@ class GlobalMemory(Space):
 
     def __init__(self, capacity=4 << 30):
         self._pages = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._pages.madvise(mmap.MADV_DONTFORK)  # or so many of these would make later forks fail
         data = np.frombuffer(self._pages, np.uint8)
         limits = np.zeros(capacity >> _PAGE_BITS, np.uint64)
         super().__init__("global", data, data.ctypes.data, limits, _PAGE_BITS)
