@@ -27,6 +27,7 @@ from graphc.nn.module import Module
 from graphc.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from graphc.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from graphc.nn.quantization import quantize
+from graphc.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from graphc.nn.transformer import (
     Transformer,
     TransformerDecoder,
@@ -38,13 +39,13 @@ from graphc.tensors import Parameter
 from graphc.tensors.habits import module_getattr
 
 __all__ = [
-    "ELU", "GELU", "AdaptiveAvgPool2d", "AvgPool2d", "BatchNorm1d", "BatchNorm2d", "Conv1d", "Conv2d",
-    "ConvTranspose2d", "Dropout", "Embedding", "Flatten", "Hardsigmoid", "Hardswish", "Identity",
-    "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool2d", "Mish", "Module", "ModuleList",
-    "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
-    "Softmax", "Softplus", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
-    "TransformerEncoder", "TransformerEncoderLayer", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "cross_entropy", "mse_loss", "quantize",
+    "ELU", "GELU", "GRU", "LSTM", "RNN", "AdaptiveAvgPool2d", "AvgPool2d", "BatchNorm1d", "BatchNorm2d",
+    "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Embedding", "Flatten", "GRUCell", "Hardsigmoid",
+    "Hardswish", "Identity", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool2d",
+    "Mish", "Module", "ModuleList", "MultiheadAttention", "Parameter", "RMSNorm", "RNNCell", "ReLU",
+    "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "Transformer",
+    "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "mse_loss", "quantize",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass
