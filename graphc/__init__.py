@@ -44,6 +44,7 @@ from graphc.symbolic import Dim, dim
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
 from graphc.tensors.attention import attention
+from graphc.tensors.compaction import nonzero
 from graphc.tensors.convolution import avg_pool2d, conv1d, conv2d, conv_transpose2d, max_pool2d
 from graphc.tensors.creation import (
     arange,
@@ -124,7 +125,7 @@ from graphc.tensors.shapes import (
     tril,
     triu,
 )
-from graphc.tensors.sorting import argsort, sort, topk
+from graphc.tensors.sorting import argsort, sort, topk, unique
 from graphc.weights import load_weights, save_weights
 
 __version__ = "0.2.0"
@@ -139,12 +140,12 @@ __all__ = [
     "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf",
     "isnan", "layer_norm", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
     "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
-    "moveaxis", "nn", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "random", "relu", "repeat",
-    "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule", "save_checkpoint", "save_weights", "scan",
-    "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std",
+    "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "random", "relu",
+    "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule", "save_checkpoint", "save_weights",
+    "scan", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std",
     "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile",
-    "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "var", "where", "while_loop",
-    "zeros", "zeros_like",
+    "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "unique", "var", "where",
+    "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass

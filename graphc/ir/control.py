@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import ref
 
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph, postorder, replace, walk
-from graphc.ir.node import Node, Op, Type, on_behalf_of
+from graphc.ir.node import UNKNOWN, Node, Op, Origin, Type, on_behalf_of
+from graphc.ir.origins import History, Origins, origins_in
 from graphc.ir.sources import ARGUMENT, REQUIRE, Source
 from graphc.locks import cached_property, fork_waits_for
 from graphc.symbolic import Dim, Size, dim, variables
@@ -88,7 +89,7 @@ def result_of(token: Node, kind: Kind, number: int) -> Node:
 def dims_of(node: Node) -> frozenset[Dim]:
     """The dims that must have values before it is worked out."""
     if node.op is SIZE:
-        return variables(node["most"] or 0)
+        return frozenset() if node["most"] is None else variables(node["most"])
     if node.op is REQUIRE:
         return variables(*node.shape, node["requirement"].left, node["requirement"].right)
     own = variables(*node.formulas)
@@ -122,30 +123,56 @@ def walk_with_sizes(
     return postorder(roots, needs)
 
 
+class _Definition(NamedTuple):
+    scalar: Node
+    name: str
+    most: Size | None
+    history: History  # of the scalar
+    origin: Origin  # the line that made a size of it
+
+
 class _Definitions:
     """A dim is a plain value in shapes, so in a graph that users hold no edge leads to what defines it."""
 
     def __init__(self) -> None:
         self._lock, self._serials = fork_waits_for(), count()
-        self._of_dim: WeakKeys[Dim, tuple[Node, str, Size | None]] = WeakKeys()
+        self._of_dim: WeakKeys[Dim, _Definition] = WeakKeys()
         self._of_scalar: WeakKeys[Node, ref[Dim]] = WeakKeys()
         self.exist = False
 
-    def dim_for(self, scalar: Node, name: str, most: Size | None) -> Dim:
+    def dim_for(
+        self, scalar: Node, name: str, most: Size | None, history: History = None, origin: Origin = UNKNOWN
+    ) -> Dim:
         """Equal scalars give one dim, so `x[mask]` and `y[mask]` have one length."""
         with self._lock:
             known = self._of_scalar.get(scalar)
             if (found := known() if known else None) is None:
                 found, self.exist = dim(f"{name}@{next(self._serials)}"), True
-                self._of_dim[found], self._of_scalar[scalar] = (scalar, name, most), ref(found)
+                self._of_dim[found] = _Definition(scalar, name, most, history, origin)
+                self._of_scalar[scalar] = ref(found)
             return found
+
+    def defines(self, variable: Dim) -> bool:
+        return variable in self._of_dim
 
     def size_of(self, variable: Dim) -> Node | None:
         if (found := self._of_dim.get(variable)) is None:
             return None
-        scalar, name, most = found
-        with on_behalf_of(scalar):
-            return SIZE(scalar, dim=variable, name=name, most=most)
+        with on_behalf_of(found.scalar):
+            return SIZE(found.scalar, dim=variable, name=found.name, most=found.most)
+
+    def with_lines(self, origins: Origins) -> Origins:
+        """The table, which learns the lines that built its nodes' sizes."""
+        pending, seen = list(origins) if self.exist else [], set[Dim]()
+        while pending:
+            for variable in dims_of(pending.pop()) - seen:
+                seen.add(variable)
+                if size := self.size_of(variable):
+                    found = self._of_dim[variable]
+                    lines = {**origins_in([found.history]), size: found.origin}
+                    pending += (new := [node for node in lines if node not in origins])
+                    origins.update({node: lines[node] for node in new})
+        return origins
 
 
 DEFINITIONS = _Definitions()

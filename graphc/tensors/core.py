@@ -19,6 +19,7 @@ from graphc.ir.sources import LEAF
 from graphc.symbolic import Dim, Shape, Size
 from graphc.tensors import (
     activations,
+    compaction,
     creation,
     dlpack,
     habits,
@@ -37,7 +38,16 @@ from graphc.tensors.storage import Contents, Storage
 if TYPE_CHECKING:
     from graphc.tensors.operands import ShapeLike
 
-__all__ = ["DimScalar", "Parameter", "Tensor", "TensorRunner", "run_tensors_with", "shapes"]
+__all__ = [
+    "DimScalar",
+    "Parameter",
+    "Tensor",
+    "TensorRunner",
+    "compaction",
+    "maths",
+    "run_tensors_with",
+    "shapes",
+]
 
 Operator = Callable[["Tensor", Operand], "Tensor"]
 
@@ -342,6 +352,7 @@ class Tensor:
     tile, tril, triu, pad, chunk = shapes.tile, shapes.tril, shapes.triu, shapes.pad, shapes.chunk
     moveaxis = shapes.moveaxis
     take, take_along_axis, matmul = indexing.take, indexing.take_along_axis, products.matmul
+    nonzero = compaction.nonzero
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
     relu, gelu, silu = activations.relu, activations.gelu, activations.silu
     softmax, log_softmax = activations.softmax, activations.log_softmax

@@ -20,6 +20,8 @@ from graphc.tensors.operands import (
     Operand,
     ShapeLike,
     apply,
+    as_int64,
+    as_offset,
     as_shape,
     as_size,
     as_tensor,
@@ -27,12 +29,18 @@ from graphc.tensors.operands import (
     cast,
     converted,
     distinct,
+    is_computed,
+    is_from_data,
     is_scalar,
     leaf_of,
+    promoted,
+    require,
     require_step,
     scalar_dtype,
+    size_from_data,
     size_if_formula,
     stretch,
+    widen,
 )
 from graphc.tensors.storage import Contents, Storage
 
@@ -44,7 +52,9 @@ def input(name: str, shape: ShapeLike, dtype: DTypeLike = dtypes.float32) -> Ten
     """A leaf whose value comes with the call, or from `set`. A str in `shape` is a dynamic dim."""
     if not isinstance(name, str) or not name:
         raise UsageError(f"input: the first argument is the input's name, not {name!r}")
-    return built(LEAF(storage=Storage(name=name), shape=as_shape(shape, "input"), dtype=as_dtype(dtype)))
+    if is_from_data(*(sizes := as_shape(shape, "input"))):
+        raise ShapeError(f"input: the shape {sizes} has a size from data; give that axis a name of its own")
+    return built(LEAF(storage=Storage(name=name), shape=sizes, dtype=as_dtype(dtype)))
 
 
 @advises_on_keywords
@@ -107,14 +117,38 @@ def positions(shape: Shape, axes: Container[int]) -> Tensor:
     return iota(product(counted)).reshape(counted)
 
 
+def count_of_steps(distance: Tensor, step: Tensor) -> Tensor:
+    """How many of 0, step, 2 * step, ... come before `distance`."""
+    count = core.maths.ceil(distance / step) if dtypes.is_float(step.dtype) else -(-distance // step)
+    return core.maths.maximum(cast(count, dtypes.int64), 0)
+
+
+def _computed_arange(*bounds: Any) -> Tensor:
+    tensors = [as_tensor(as_size(x, "arange") if isinstance(x, str) else x, "arange") for x in bounds]
+    if shaped := [x.shape for x in tensors if x.ndim]:
+        raise ShapeError(f"arange: a bound must be one number, but its shape is {shaped[0]}")
+    if any(dtypes.is_float(x.dtype) for x in tensors):
+        start, stop, step = map(widen, promoted("arange", *bounds, floating=True))
+    else:
+        start, stop, step = map(as_int64, tensors)
+    values = iota(size_from_data(count_of_steps(stop - start, step), "arange"))
+    if is_computed(bounds[2]) or isinstance(bounds[2], Dim):
+        moves = size_from_data(cast(step != 0, dtypes.int64), "step", most=1)
+        values = require(values, 1, "<=", moves, "arange: the step is 0")
+    return start + cast(values, step.dtype) * step
+
+
 @advises_on_keywords
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Tensor:
-    """As NumPy's. The bounds may be dims; int64 for integers, float32 for floats."""
+    """As NumPy's. The bounds may be dims or tensors; int64 for integers, float32 for floats."""
     if stop is None:
         start, stop = 0, start
     start, stop, step = map(size_if_formula, (start, stop, step))
     if is_scalar(step) and step == 0:
         raise ShapeError("arange: the step is 0")
+    if any(isinstance(x, core.Tensor) and not isinstance(x, core.DimScalar) for x in (start, stop, step)):
+        values = _computed_arange(start, stop, step)
+        return values if dtype is None else cast(values, as_dtype(dtype))
     if all(scalar_dtype(bound) == dtypes.int64 or isinstance(bound, str) for bound in (start, stop, step)):
         start, stop, step = (as_size(bound, "arange") for bound in (start, stop, step))
         backwards = at_most(step, 0)
@@ -124,9 +158,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
         values = values if start == 0 else values + start
         return values if dtype is None else distinct(cast(values, as_dtype(dtype)))
     if any(isinstance(bound, Dim | core.Tensor) for bound in (start, stop, step)):
-        raise UsageError(
-            "arange: its length cannot depend on a tensor, or on a dim and a float; scale arange(n)"
-        )
+        raise UsageError("arange: its length cannot depend on a dim and a float; scale arange(n)")
     # In float64, as NumPy counts, and on the host, since not every device has that type.
     exact = start + step * np.arange(max(math.ceil((stop - start) / step), 0), dtype=dtypes.float64)
     return tensor(exact, dtypes.float32 if dtype is None else dtype)
@@ -136,5 +168,5 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
 def eye(n: Size | str, m: Size | str | None = None, k: Size = 0, dtype: DTypeLike | None = None) -> Tensor:
     """Ones on the `k`th diagonal of an `n` by `m` matrix."""
     rows, columns = as_shape((n, n if m is None else m), "eye")
-    diagonal = iota(rows)[:, None] + as_size(k, "eye") == iota(columns)
+    diagonal = iota(rows)[:, None] + as_offset(k, "eye") == iota(columns)
     return distinct(cast(diagonal, dtypes.float32 if dtype is None else as_dtype(dtype)))

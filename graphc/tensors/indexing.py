@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,15 @@ from graphc.ir.structured import ASSIGN, GATHER, SCATTER
 from graphc.ir.views import inverse_permutation
 from graphc.symbolic import Dim, Shape, Size, at_most, ceil_div, largest, smallest
 from graphc.tensors import core, maths, shapes
-from graphc.tensors.creation import positions
+from graphc.tensors.compaction import true_indices
+from graphc.tensors.creation import count_of_steps, positions
 from graphc.tensors.data import is_python_data, read_array
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Operand,
     apply,
     as_axis,
+    as_int64,
     as_size,
     as_tensor,
     broadcast,
@@ -28,18 +30,25 @@ from graphc.tensors.operands import (
     converted,
     fit,
     holds_formulas,
+    integer_scalar,
+    is_computed,
+    is_from_data,
     is_scalar,
     promoted,
     require,
     require_step,
-    size_if_formula,
+    size_from_data,
     stretch,
 )
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
-_SHAPE_FROM_DATA = "a mask would give a shape that depends on the data; use gc.where(mask, x, other)"
+
+class _InRange(NamedTuple):
+    """Indices that need no check."""
+
+    indices: Tensor
 
 
 def checked(indices: Operand, size: Size, caller: str, *, wrap: bool = True) -> Tensor:
@@ -47,12 +56,10 @@ def checked(indices: Operand, size: Size, caller: str, *, wrap: bool = True) -> 
     empty_list = isinstance(indices, list | tuple) and not len(indices)
     index = as_tensor(np.zeros(0, dtypes.int64) if empty_list else indices, caller)
     if index.dtype == dtypes.bool_:
-        raise UsageError(f"{caller}: {_SHAPE_FROM_DATA}")
+        raise UsageError(f"{caller}: it takes indices, not a mask; use x[mask] or gc.nonzero(mask)")
     if not dtypes.is_integer(index.dtype):
         raise DTypeError(f"{caller}: indices must be integers, not {index.dtype}")
-    if index.dtype == dtypes.uint64:
-        index = maths.minimum(index, 2**63 - 1)  # or the largest would pass for small negative ones
-    return apply(CHECK_INDEX, cast(index, dtypes.int64), size=size, wrap=wrap, caller=caller)
+    return apply(CHECK_INDEX, as_int64(index), size=size, wrap=wrap, caller=caller)
 
 
 def _from_start(position: Size, size: Size) -> Size:
@@ -60,16 +67,37 @@ def _from_start(position: Size, size: Size) -> Size:
     return position + size * smallest(largest(-position, 0), 1)
 
 
+def _resolve_computed(item: slice, step: Size, size: Size) -> tuple[Size, Size, Size]:
+    """The clamping is done on tensors, since no size is negative. A start is read only if it must be."""
+    backwards = at_most(step, 0)
+    low, high = (-1, size - 1) if backwards else (0, size)
+
+    def clamped(bound: Any, default: Size) -> Any:
+        if bound is None:
+            return default
+        if not is_computed(bound):
+            return smallest(largest(_from_start(as_size(bound, "index"), size), low), high)
+        at = integer_scalar(bound, "index", "a slice's bound")
+        return maths.clip(maths.where(at < 0, at + size, at), low, high)
+
+    start, stop = (
+        clamped(item.start, high if backwards else low),
+        clamped(item.stop, low if backwards else high),
+    )
+    count = size_from_data(count_of_steps(stop - start, as_tensor(step, "index")), "slice", most=size)
+    if is_computed(start):
+        is_implied = step in (1, -1) and not is_computed(stop)
+        start = stop - count * step if is_implied else size_from_data(maths.maximum(start, 0), "start", size)
+    return start, step, count
+
+
 def _resolve(item: slice, size: Size) -> tuple[Size, Size, Size]:
     """The start, step and count of a slice, clamped as NumPy clamps."""
-    if any(isinstance(size_if_formula(bound), core.Tensor) for bound in (item.start, item.stop, item.step)):
-        raise UsageError(
-            "index: a slice's bounds are ints or dims, since they decide a shape; "
-            "use gc.dim(name), or index with start + gc.arange(count)"
-        )
     step = 1 if item.step is None else as_size(item.step, "index")
     if step == 0:
         raise ShapeError("index: a slice's step cannot be 0")
+    if is_computed(item.start) or is_computed(item.stop):
+        return _resolve_computed(item, step, size)
     if item.start is item.stop is None and step in (1, -1):
         # A size needs no clamp, though no proof may show it.
         return 0 if step == 1 else size - 1, step, size
@@ -137,17 +165,20 @@ def _mask_complaint(mask: Any, x: Tensor, axis: int) -> str:
     return f"index: a mask of shape {mask.shape} does not fit {x.shape} from axis {axis} on"
 
 
-def _with_constant_masks_as_indices(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
+def _with_masks_as_indices(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
     """`x`, which must have the masks' sizes, and one item for each of its axes."""
     expanded: list[Any] = []
     for item in items:
-        if isinstance(item, np.ndarray) and _is_mask(item) and item.ndim:
-            first = sum(map(_axes_taken, expanded))
-            for size, own in zip(item.shape, x.shape[first:]):
-                x = require(x, own, "==", size, _mask_complaint(item, x, first))
-            expanded += item.nonzero()
-        else:
+        if not _is_mask(item):
             expanded.append(item)
+            continue
+        first = sum(map(_axes_taken, expanded))
+        if not item.ndim:  # it selects from a new axis
+            x, item = shapes.expand_dims(x, first), item.reshape(1)
+        for size, own in zip(item.shape, x.shape[first:]):
+            x = require(x, own, "==", size, _mask_complaint(item, x, first))
+        is_known = isinstance(item, np.ndarray)
+        expanded += item.nonzero() if is_known else map(_InRange, true_indices(item, "mask"))
     return x, expanded
 
 
@@ -166,9 +197,7 @@ class Selection:
     """The part of a tensor that an index names: a box cut by slices, then what index tensors pick from it."""
 
     def __init__(self, x: Tensor, index: Any) -> None:
-        x, items = _with_constant_masks_as_indices(x, _completed(index, x.ndim))
-        if any(map(_is_mask, items)):
-            raise UsageError(f"index: {_SHAPE_FROM_DATA}")
+        x, items = _with_masks_as_indices(x, _completed(index, x.ndim))
         is_basic = list(map(_is_basic, items))
         picking = not all(basic or _is_position(item) for basic, item in zip(is_basic, items))
         cuts: list[tuple[Size, Size, Size]] = []
@@ -193,7 +222,9 @@ class Selection:
                     picks[len(box_shape)] = as_tensor(0, "index")
                     box_shape.append(1)
             else:
-                picks[len(box_shape)] = checked(item, size, "index")
+                picks[len(box_shape)] = (
+                    item.indices if isinstance(item, _InRange) else checked(item, size, "index")
+                )
                 cuts.append((0, 1, size))
                 box_shape.append(size)
         self._whole = x
@@ -237,15 +268,10 @@ class Selection:
 
 
 class MaskedSelection:
-    """What a mask computed at run time selects. It can only be written, with one value for all places."""
+    """What one mask computed at run time selects. To write one value in all its places needs no sync."""
 
-    def __init__(self, x: Tensor, items: list[Any]) -> None:
-        (at, *others) = (at for at, item in enumerate(items) if not (_is_basic(item) or _is_position(item)))
-        if others:
-            raise UsageError(
-                "index: a tensor mask can stand beside ints and slices only; "
-                "join the conditions with &, or use gc.where(mask, values, x)"
-            )
+    def __init__(self, x: Tensor, items: list[Any], at: int) -> None:
+        self._whole, self._items = x, tuple(items)
         mask, first = as_tensor(items[at], "index"), sum(map(_axes_taken, items[:at]))
         mask = fit(mask, x.shape[first : first + mask.ndim], _mask_complaint(mask, x, first))
         self._region = Selection(x, (*items[:at], *[slice(None)] * mask.ndim, *items[at + 1 :]))
@@ -257,16 +283,26 @@ class MaskedSelection:
         self._places_axis = self._axis if places[-1] - places[0] < len(places) else 0
 
     def get(self) -> Tensor:
-        raise UsageError(f"index: {_SHAPE_FROM_DATA}")
+        return Selection(self._whole, self._items).get()
 
     def set(self, values: Operand) -> Tensor:
         """A tensor with `values` in the selected places."""
+        if self._has_one_for_each(values):
+            return Selection(self._whole, self._items).set(values)
         return self._region.set(maths.where(self._mask, self._spread(values, "at.set"), self._region.get()))
 
     def add(self, values: Operand) -> Tensor:
         """A tensor with `values` added in the selected places."""
+        if self._has_one_for_each(values):
+            return Selection(self._whole, self._items).add(values)
         old = self._region.get()
         return self._region.set(maths.where(self._mask, old + self._spread(values, "at.add"), old))
+
+    def _has_one_for_each(self, values: Operand) -> bool:
+        shape = () if is_scalar(values) else as_tensor(values, "at", self._whole.dtype).shape
+        from_end = self._region.get().ndim - self._mask_rank + 1 - self._places_axis
+        size = shape[-from_end] if self._mask_rank and from_end <= len(shape) else 1
+        return size != 1 if isinstance(size, int) else is_from_data(size)
 
     def _spread(self, values: Operand, op: str) -> Tensor:
         old = self._region.get()
@@ -291,8 +327,12 @@ class At:
 
     def __getitem__(self, index: Any) -> Selection | MaskedSelection:
         items = _completed(index, self._x.ndim)
-        if any(_is_mask(item) and (isinstance(item, core.Tensor) or not item.ndim) for item in items):
-            return MaskedSelection(self._x, items)
+        picks = [at for at, item in enumerate(items) if not (_is_basic(item) or _is_position(item))]
+        masks = [x for x in items if _is_mask(x) and (isinstance(x, core.Tensor) or not x.ndim)]
+        if masks and len(picks) == 1:
+            return MaskedSelection(self._x, items, picks[0])
+        if not all(mask.ndim for mask in masks):
+            raise UsageError("index: a mask without axes can stand beside ints and slices only")
         return Selection(self._x, tuple(items))
 
 

@@ -21,7 +21,7 @@ from graphc.ir.origins import History, Origins, callers_origin, history_of, orig
 from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant, value_of
 from graphc.ir.structured import DISTINCT, Composite
 from graphc.ir.views import BROADCAST, CONCAT, RELABEL
-from graphc.symbolic import Dim, Requirement, Shape, Size, at_most, dim, largest, smallest
+from graphc.symbolic import Dim, Requirement, Shape, Size, at_most, dim, largest, smallest, variables
 from graphc.tensors import core
 from graphc.tensors.data import as_double, converted_array, is_python_data, natural_array
 from graphc.tensors.storage import Contents, Storage
@@ -66,7 +66,7 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
 
 
 def origins_of(tensors: Iterable[Tensor]) -> Origins:
-    return origins_in(tensor.history for tensor in tensors)
+    return DEFINITIONS.with_lines(origins_in(tensor.history for tensor in tensors))
 
 
 def rebuilt(sources: Sequence[Tensor], work: Callable[[], Sequence[Node]]) -> list[Tensor]:
@@ -340,20 +340,51 @@ def size_if_formula(value: object) -> Any:
     return sizes[value.node]
 
 
+def is_computed(value: object) -> bool:
+    """Whether it is a tensor, and more than a formula in the dims."""
+    return isinstance(size_if_formula(value), core.Tensor)
+
+
+def as_int64(x: Tensor) -> Tensor:
+    """The largest unsigned values stay large, and do not pass for small negative ones."""
+    return cast(core.maths.minimum(x, 2**63 - 1) if x.dtype == dtypes.uint64 else x, dtypes.int64)
+
+
+def integer_scalar(value: Any, op: str, what: str) -> Tensor:
+    x = value if isinstance(value, core.Tensor) else as_tensor(as_size(value, op), op)
+    if not dtypes.is_integer(x.dtype):
+        raise DTypeError(f"{op}: {what} must be an integer, not {value!r}")
+    if x.ndim:
+        raise ShapeError(f"{op}: {what} must be one integer, but its shape is {x.shape}")
+    return as_int64(x)
+
+
 def size_from_data(count: Tensor, op: str, most: Size | None = None) -> Dim:
     """The dim whose value a run reads from the integer scalar `count`, which is at most `most`."""
-    return DEFINITIONS.dim_for(cast(count, dtypes.int64).node, op, most)
+    count = integer_scalar(count, op, "a size")
+    return DEFINITIONS.dim_for(count.node, op, most, count.history, callers_origin())
+
+
+def is_from_data(*sizes: Size) -> bool:
+    return any(map(DEFINITIONS.defines, variables(*sizes)))
 
 
 def as_size(value: object, op: str) -> Size:
     if isinstance(value, str):
         return dim(value)
     value = size_if_formula(value)
+    if isinstance(value, core.Tensor):
+        return size_from_data(value, op)
     return value if isinstance(value, Dim) else as_int(value, op, "a size")
 
 
+def as_offset(value: object, op: str) -> Size | Tensor:
+    """An integer that decides no shape, so that no run waits for it."""
+    return integer_scalar(value, op, "an offset") if is_computed(value) else as_size(value, op)
+
+
 def as_sizes(sizes: object, op: str) -> Shape:
-    many = isinstance(sizes, list | tuple) or (isinstance(sizes, np.ndarray) and sizes.ndim > 0)
+    many = isinstance(sizes, list | tuple) or (isinstance(sizes, np.ndarray | core.Tensor) and sizes.ndim > 0)
     return tuple(as_size(size, op) for size in (sizes if many else [sizes]))  # type: ignore[attr-defined]
 
 

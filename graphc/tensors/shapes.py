@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from graphc.errors import ShapeError, UsageError
 from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, RESHAPE, SLICE, TRANSPOSE
 from graphc.symbolic import Shape, Size, ceil_div, product
-from graphc.tensors import maths
+from graphc.tensors import core, maths
 from graphc.tensors.creation import full, iota
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
@@ -21,11 +23,12 @@ from graphc.tensors.operands import (
     as_axes,
     as_axis,
     as_int,
+    as_offset,
     as_shape,
-    as_size,
     as_sizes,
     as_tensor,
     fit,
+    holds_formulas,
     promoted,
     require,
     simplest,
@@ -191,7 +194,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[Size], axis: int = 0) 
     x = as_tensor(x, "split")
     axis = as_axis(axis, x.ndim, "split")
     if isinstance(indices_or_sections, Iterable):
-        bounds = [None, *as_sizes(list(indices_or_sections), "split"), None]
+        bounds = [None, *(as_offset(at, "split") for at in indices_or_sections), None]
         return [x[(slice(None),) * axis + (slice(a, b),)] for a, b in pairwise(bounds)]
     count = as_int(indices_or_sections, "split", "the number of parts")
     complaint = f"split: axis {axis} of {x.shape} does not divide into {count} equal parts"
@@ -222,11 +225,26 @@ def tile(x: Operand, reps: ShapeLike) -> Tensor:
     return reshape(broadcast_to(x, [size for pair in pairs for size in pair]), [n * own for n, own in pairs])
 
 
+def _repeat_sources(repeats: Any, size: Size) -> Tensor:
+    counts = as_tensor(repeats, "repeat")
+    complaint = f"repeat: counts of shape {counts.shape} do not fit an axis of {size}"
+    counts = stretch(counts, (size,), complaint)
+    if isinstance(repeats, core.Tensor) or holds_formulas(repeats) or not isinstance(size, int):
+        return core.compaction.repeated_positions(counts)
+    known = [as_int(count, "repeat", "a count") for count in np.broadcast_to(repeats, size).tolist()]
+    if min(known, default=0) < 0:
+        raise ShapeError(f"repeat: the count {min(known)} is negative")
+    return as_tensor(np.repeat(np.arange(size), known), "repeat")
+
+
 @advises_on_keywords
-def repeat(x: Operand, repeats: Size, axis: int | None = None) -> Tensor:
-    """Each element `repeats` times in a row, along `axis` or in the flattened tensor."""
+def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Tensor:
+    """Each element `repeats` times in a row, along `axis` or flattened. There may be a count for each."""
     x = flatten(x) if axis is None else as_tensor(x, "repeat")
-    axis, (count,) = as_axis(axis or 0, x.ndim, "repeat"), as_shape([repeats], "repeat")
+    axis = as_axis(axis or 0, x.ndim, "repeat")
+    if _is_sequence(repeats):
+        return apply(GATHER, x, _repeat_sources(repeats, x.shape[axis]), axis=axis)
+    (count,) = as_shape([repeats], "repeat")
     stretched = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, x.shape[axis], count))
     return reshape(stretched, replaced(x.shape, axis, x.shape[axis] * count))
 
@@ -294,7 +312,7 @@ def _triangle(value: Operand, k: Size, op: str) -> Tensor:
     x = as_tensor(value, op)
     if x.ndim < 2:
         raise ShapeError(f"{op}: it needs at least two axes, but the shape is {x.shape}")
-    diagonal, columns = iota(x.shape[-2])[:, None] + as_size(k, op), iota(x.shape[-1])
+    diagonal, columns = iota(x.shape[-2])[:, None] + as_offset(k, op), iota(x.shape[-1])
     return maths.where(columns <= diagonal if op == "tril" else columns >= diagonal, x, False)
 
 

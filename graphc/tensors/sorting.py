@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from graphc.errors import ShapeError
 from graphc.ir import dtypes
-from graphc.ir.structured import ARGSORT
-from graphc.symbolic import Size
-from graphc.tensors import maths, shapes
+from graphc.ir.structured import ARGSORT, GATHER, SCATTER
+from graphc.symbolic import Size, product
+from graphc.tensors import maths, reductions, shapes
+from graphc.tensors.compaction import true_positions
+from graphc.tensors.creation import iota, zeros
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.indexing import pick_along
 from graphc.tensors.operands import Operand, apply, as_axis, as_shape, as_tensor, cast, require, widen
@@ -57,3 +60,43 @@ def topk(x: Operand, k: Size, axis: int = -1) -> TopK:
     )
     indices = shapes.narrow(argsort(x, axis, descending=True), axis, 0, count)
     return TopK(pick_along(x, indices, axis), indices)
+
+
+def _rows(x: Tensor, indices: Tensor) -> Tensor:
+    return apply(GATHER, x, indices, axis=0)
+
+
+@advises_on_keywords
+def unique(
+    x: Operand,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+) -> Any:
+    """As NumPy's: the distinct elements, or slices along `axis`, sorted. All NaNs count as one value.
+
+    Asked for, there follow: where each comes first, which of them each element is, and how often each comes.
+    """
+    whole = as_tensor(x, "unique")
+    at = 0 if axis is None else as_axis(axis, whole.ndim, "unique")
+    x = shapes.flatten(whole) if axis is None else shapes.moveaxis(whole, at, 0)
+    size, width = x.shape[0], product(x.shape[1:])
+    if not isinstance(width, int):
+        raise ShapeError(f"unique: the axes of {whole.shape} other than {axis} must have fixed sizes")
+    keys, order = shapes.reshape(_keys(x), (size, width)), iota(size)
+    for column in reversed(range(width)):
+        order = _rows(order, apply(ARGSORT, _rows(keys[:, column], order)))
+    before = _rows(order, maths.maximum(iota(size) - 1, 0))
+    is_first = reductions.any(_rows(keys, order) != _rows(keys, before), axis=1) | (iota(size) == 0)
+    starts = true_positions(is_first, "unique")
+    index = _rows(order, starts)
+    results = [shapes.moveaxis(_rows(x, index), 0, at), *([index] if return_index else [])]
+    if return_inverse:
+        groups = reductions.cumsum(cast(is_first, dtypes.int64)) - 1
+        inverse = apply(SCATTER, zeros(size, dtypes.int64), groups, order, axis=0, add=False)
+        results.append(shapes.reshape(inverse, whole.shape) if axis is None else inverse)
+    if return_counts:
+        ends = shapes.pad(starts, (0, 1), constant_values=size)
+        results.append(shapes.narrow(ends, 0, 1, starts.shape[0]) - starts)
+    return tuple(results) if len(results) > 1 else results[0]
