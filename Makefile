@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-gpu emulate lint bench bench-gpu bench-training opencl chromium
+.PHONY: demo test test-onnx test-gpu emulate lint bench bench-gpu bench-training bench-loops opencl chromium
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -44,6 +44,9 @@ bench-gpu: .venv/installed-bench
 bench-training: .venv/installed-bench
 	$(BIN)/python benches/train_gpt.py
 	$(BIN)/python benches/adam.py
+
+bench-loops: .venv/installed-bench
+	$(BIN)/python benches/loops.py
 
 # The tests run on every device. Where no driver works, PoCL runs OpenCL on the CPU.
 opencl: .venv/installed
