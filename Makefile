@@ -16,11 +16,12 @@ test-onnx: .venv/installed-test opencl
 	GRAPHC_TEST_NODES=$(or $(NODES),400) $(BIN)/python -m pytest -n 2 tests/onnx/test_against_onnxruntime.py
 
 # On an NVIDIA GPU, under each launcher. It needs PyTorch, CuPy and JAX built for CUDA.
+# The driver opens processes' contexts one at a time, and runs out at about 20 processes.
 test-gpu: .venv/installed-test
 	for launcher in cuda opencl; do export GRAPHC_OPENCL_LAUNCHER=$$launcher && \
-		$(BIN)/python -m pytest -n 8 -k opencl && \
+		$(BIN)/python -m pytest -n 4 -k opencl && \
 		$(BIN)/python -m pytest tests/backends/nvidia/on_a_gpu.py && \
-		$(BIN)/python -m tests.property 2000 --device opencl --processes 8 || exit; done
+		$(BIN)/python -m tests.property 2000 --device opencl --processes 5 || exit; done
 
 # Far more of the tensor-core kernels than `test` runs, on an emulated H100.
 emulate: .venv/installed-test

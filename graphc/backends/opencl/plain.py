@@ -100,6 +100,9 @@ class PlainLauncher:
         self.queue = cl.CommandQueue(context)
         self._pool = MemoryPool(ImmediateAllocator(self.queue))
         self._transfers: list[cl.Event] = []  # pyopencl waits for a transfer when its event is dropped
+        # NVIDIA's driver can crash as a sub-buffer is released. So these stay, even through Python's exit.
+        self._parts: list[tuple[Block, cl.Buffer]] = []
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     @cached_property
     def timed_queue(self) -> cl.CommandQueue:
@@ -145,7 +148,8 @@ class PlainLauncher:
 
     def part(self, block: Block, offset: int, nbytes: int) -> Block:
         whole: Any = cl.Buffer.from_int_ptr(block.owner.int_ptr)  # the pool's buffers cannot be divided
-        return _Part(block, whole.get_sub_region(offset, nbytes))
+        self._parts.append((block, part := whole.get_sub_region(offset, nbytes)))
+        return Block(next(_keys), part)
 
     def pinned(self, nbytes: int) -> Array:
         buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
@@ -183,13 +187,3 @@ class PlainLauncher:
 
     def free_idle(self) -> None:
         self._pool.free_held()
-
-
-class _Part(Block):
-    """It keeps the whole from going back to the pool."""
-
-    __slots__ = ("_whole",)
-
-    def __init__(self, whole: Block, buffer: cl.Buffer) -> None:
-        super().__init__(next(_keys), buffer)
-        self._whole = whole

@@ -2,6 +2,8 @@
 
 import os
 import resource
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -78,6 +80,11 @@ def test_jaxs_arrays(doubling):
     x = jax.numpy.sort(jax.numpy.arange(1 << 24, dtype="float32")[::-1])
     y = jax.numpy.from_dlpack(result := doubling.realize(x=x))
     assert y.unsafe_buffer_pointer() == address_of(result) and bool((y == 2 * x).all())
+
+
+def test_a_process_that_has_run_many_programs_exits_cleanly():
+    script = "from tests.property.graphs import *\nfor seed in range(14): problem_with(seed, 'opencl', 99)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_a_forked_child_reads_a_result(doubling):
