@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,11 +75,16 @@ def written(shape):
     return "(" + ", ".join(map(str, shape)) + "," * (len(shape) == 1) + ")"
 
 
+def sizes_from_data(values):
+    return set(re.findall(r"@\d+", str([value.tensor.shape for value in values])))
+
+
 class Builder(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.data = np.random.default_rng(seed)
         self.values, self.most_elements = [], MOST_ELEMENTS
+        self.named = self.depth = 0  # values so far, and the bodies that are open
         self.sizes = [
             {name: self.choice(choices) for name in DIMS}
             for choices in ([2, 3, 4, 5, 7, 8], [1, 1, 2, 13, 16, 17], [3, 5, 17, 33, 70])
@@ -121,10 +127,14 @@ class Builder(random.Random):
             error.add_note(f"{self.recipe()}\n{source}")
             raise
 
+    def next_name(self):
+        return f"v{self.named}"
+
     def add(self, source, runs, operands=()):
         need(all(run.value.size <= self.most_elements and run.value.ndim <= 5 for run in runs))
         tensor = self.in_graphc(source, runs[0].value)
-        self.values.append(Value(f"v{len(self.values)}", source, tensor, runs, tuple(operands)))
+        self.values.append(Value(self.next_name(), source, tensor, runs, tuple(operands)))
+        self.named += 1
         return self.values[-1]
 
     def step(self, source, meaning, *operands):
@@ -160,6 +170,7 @@ class Builder(random.Random):
         """A new input, or by the chance `weight` a weight, if its shape is fixed."""
         shapes = self.at_each_size(written(shape))
         need(max(map(math.prod, shapes)) <= self.most_elements)
+        need("@" not in str(self.in_graphc(written(shape))))  # no call can pass a size from data
         special = self.has_special_values and not finite
         arrays = [
             draw(run, sizes) if draw else self.draw(sizes, dtype, special) for run, sizes in enumerate(shapes)
@@ -167,7 +178,7 @@ class Builder(random.Random):
         if all(isinstance(size, int) for size in shape) and self.chance(weight):
             source = f"gc.tensor(data.reshape({written(shape)}), '{dtype}')"
             return self.add(source, [bounded.exact(arrays[0])] * len(arrays))
-        source = f"gc.input('v{len(self.values)}', {written(shape)}, '{dtype}')"
+        source = f"gc.input('{self.next_name()}', {written(shape)}, '{dtype}')"
         return self.add(source, list(map(bounded.exact, arrays)))
 
     def indices(self, shape, size):

@@ -4,6 +4,8 @@ Its slack is measured: the graph is interpreted again with every rounding made m
 the gradient must also agree with a finite difference of the loss, which judges the gradient rules themselves.
 """
 
+import functools
+import itertools
 import re
 
 import ml_dtypes
@@ -12,8 +14,12 @@ import numpy as np
 import graphc as gc
 from graphc.ir import elementwise as ew
 from graphc.ir import structured
-from graphc.ir.graph import postorder, walk
+from graphc.ir.control import BRANCH, LOOP, RESULT_OF, SIZE, loop_parts, walk_with_sizes
+from graphc.ir.graph import postorder
 from graphc.ir.sources import ARGUMENT
+from graphc.passes.pipeline import to_primitives
+from graphc.program.definition import define
+from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.symbolic import Evaluator
 from tests.property import bounded
 from tests.property.bounded import Bounded, is_float
@@ -45,27 +51,62 @@ def has_near_ties(node, terms, extremes):
     return ((gaps > 0) & (gaps < 8 * np.finfo(node.dtype).eps)).any()
 
 
+@functools.lru_cache(maxsize=64)
+def primitives(graph):
+    """Its nodes in order, and its outputs."""
+    graph = to_primitives(graph, OPTIMIZATIONS, lambda node: False, True, [])
+    return walk_with_sizes(graph.outputs, {x["dim"]: x for x in graph.sizes}.get), graph.outputs
+
+
 class Interpreter:
     def __init__(self, g, tensor):
-        runner = gc.compile(tensor, "reference", optimize=False)._runner
-        self.root = runner.compilation.plan.graph.outputs[0]
+        trace = define(tensor, None).traced()
         leaves = {value.tensor.node: value for value in g.values if not value.operands}
-        self.g, self.order, self.leaves = g, walk([self.root]), [leaves[node] for node in runner.trace.leaves]
+        self.g, self.graph, self.leaves = g, trace.graph, [leaves[node] for node in trace.leaves]
 
     def __call__(self, run, disturb=same, moved=None):
-        sizes, values = Evaluator(self.g.sizes[run]), {}
-        for node in self.order:
-            if node.op is ARGUMENT:
-                leaf = self.leaves[node["number"]]
-                values[node] = (moved or {}).get(leaf, leaf.runs[run].value)
-                continue
-            need(sizes(node.size) <= 10 * self.g.most_elements)
+        arguments = [(moved or {}).get(leaf, leaf.runs[run].value) for leaf in self.leaves]
+        return np.array(self._outputs(self.graph, arguments, Evaluator(self.g.sizes[run]), disturb)[0])
+
+    def _outputs(self, graph, arguments, sizes, disturb):
+        (order, outputs), values = primitives(graph), {}
+        for node in order:
             inputs = [values[source] for source in node.inputs]
-            result = node.op.evaluate(node, list(map(disturb, inputs)) if node.op in SUMS else inputs, sizes)
-            need(node.op not in EXTREMES or disturb is not same or not has_near_ties(node, inputs[0], result))
-            rounds = isinstance(node.op, ew.Elementwise) and node.op not in EXACT
-            values[node] = disturb(result) if rounds or node.op in (*SUMS, structured.PROD) else result
-        return np.array(values[self.root])
+            if node.op is ARGUMENT:
+                values[node] = arguments[node["number"]]
+            elif node.op is SIZE:
+                sizes = Evaluator({**sizes.values, str(node["dim"]): int(inputs[0])})
+            elif node.op is BRANCH:
+                taken = node["regions"][0 if inputs[0] else 1]
+                values[node] = {"final": self._outputs(taken.graph, inputs[1:], sizes, disturb)}
+            elif node.op is LOOP:
+                values[node] = self._loop(node, inputs, sizes, disturb)
+            elif node.op is RESULT_OF:
+                values[node] = inputs[0][node["kind"]][node["number"]]
+            else:
+                values[node] = self._primitive(node, inputs, sizes, disturb)
+        return [values[node] for node in outputs]
+
+    def _primitive(self, node, inputs, sizes, disturb):
+        need(sizes(node.size) <= 10 * self.g.most_elements)
+        result = node.op.evaluate(node, list(map(disturb, inputs)) if node.op in SUMS else inputs, sizes)
+        need(node.op not in EXTREMES or disturb is not same or not has_near_ties(node, inputs[0], result))
+        rounds = isinstance(node.op, ew.Elementwise) and node.op not in EXACT
+        return disturb(result) if rounds or node.op in (*SUMS, structured.PROD) else result
+
+    def _loop(self, node, inputs, sizes, disturb):
+        (constants, carries, sequences), body = loop_parts(node, inputs), node["regions"][0].graph
+        count, length = len(carries), None if node["length"] is None else sizes(node["length"])
+        stacks = [np.zeros((length, *sizes.shape(x.shape)), x.dtype) for x in body.outputs[count:]]
+        for row in itertools.count() if length is None else range(length)[:: -1 if node["reverse"] else 1]:
+            if length is None and not carries[0]:
+                break
+            rows = [np.asarray(x[row]) for x in sequences]
+            results = self._outputs(body, [*constants, *carries, *rows], sizes, disturb)
+            carries = results[:count]
+            for stack, value in zip(stacks, results[count:]):
+                stack[row] = value
+        return {"final": carries, "stack": stacks}
 
 
 def noise(seed, sign):
@@ -118,6 +159,7 @@ def gradient(g, x):
     need(is_float(x.dtype))
     under = ancestors(x)
     need(len(under) > 1 and all(value.is_moderate for value in under))
+    need(all(value.source.count("while_loop") == value.source.count("max_steps") for value in under))
     floats = [value for value in under[:-1] if is_float(value.dtype)]
     leaves = [value for value in floats if not value.operands]
     need(leaves)

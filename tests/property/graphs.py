@@ -9,7 +9,7 @@ import numpy as np
 
 import graphc as gc
 from graphc.backends import checked
-from tests.property import folding_steps, moving_steps, pointwise_steps
+from tests.property import control_steps, folding_steps, moving_steps, pointwise_steps
 from tests.property.bounded import mismatch
 from tests.property.builder import MOST_IN_A_LAYER, Builder, Unfit, need
 from tests.property.gradients import gradient
@@ -19,10 +19,14 @@ STEPS = pointwise_steps.STEPS | moving_steps.STEPS | folding_steps.STEPS | {grad
 
 
 class RandomGraph(Builder):
-    """The graph of one seed. It has `outputs`, and `updates` from leaves to their new values."""
+    """The graph of one seed. It has `outputs`, and `updates` from leaves to their new values.
+
+    Every fourth seed may have loops, branches and sizes from data.
+    """
 
     def __init__(self, seed, has_tensor_cores=False, dtype=None):
         super().__init__(seed)
+        self.steps = STEPS | control_steps.STEPS if seed % 4 == 3 else STEPS
         self.usual_dtype, self.slopes_checked = self.usual_dtype if dtype is None else np.dtype(dtype), 0
         self.has_tensor_cores = has_tensor_cores
         self.number, self.steps_taken, self.updates = seed, [], {}
@@ -36,7 +40,7 @@ class RandomGraph(Builder):
                 self._attempt(self.leaf, shape, self.usual_dtype)
             length = self.randint(1, 3) if self.steps_taken else self.randint(2, 10)
             while len(self.steps_taken) < length:
-                (step,) = self.choices(list(STEPS), STEPS.values())
+                step = self._any_step()
                 if self._attempt(
                     step, self, self.values[-1] if self.chance(0.7) else self.choice(self.values)
                 ):
@@ -48,6 +52,14 @@ class RandomGraph(Builder):
         read = {operand for value in self.values for operand in value.operands} | set(self.updates.values())
         kept = self.choice([0.05, 0.05, 0.4])  # a value that is also an output is fused in other ways
         self.outputs = [value for value in self.values if value not in read or self.chance(kept)]
+
+    def _any_step(self):
+        return self.choices(list(self.steps), self.steps.values())[0]
+
+    def take_step(self, x):
+        """For a body. A gradient there has no expected value, since the interpreter starts from leaves."""
+        step = self._any_step()
+        return None if step is gradient else self._attempt(step, self, x)
 
     def _attempt(self, function, *arguments):
         before, updates = len(self.values), dict(self.updates)

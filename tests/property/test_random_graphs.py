@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from tests.property import bounded
+from tests.property import bounded, control_steps
 from tests.property.bounded import is_float, mismatch
 from tests.property.gradients import gradient
 from tests.property.graphs import STEPS, RandomGraph
@@ -42,7 +42,7 @@ def test_a_random_graph_equals_numpy(seed, device, optimize):
 
 def test_the_quick_graphs_take_every_kind_of_step():
     graphs = [graph_of(seed) for seed in range(100)]
-    assert {step for graph in graphs for step in graph.steps_taken} == {*STEPS, *LAYERS}
+    assert {step for graph in graphs for step in graph.steps_taken} == {*STEPS, *control_steps.STEPS, *LAYERS}
     assert sum(bool(graph.updates) for graph in graphs) > 10
     assert {0, 1, 17, 33, 70} <= {
         size for graph in graphs for sizes in graph.sizes for size in sizes.values()
