@@ -90,7 +90,7 @@ def _of_scan(
     return [found[at] for at in wanted]
 
 
-def _as_scan(token: Node) -> Node:
+def as_scan(token: Node) -> Node:
     """A bounded while loop, as a scan over all its possible rounds, of which the last do nothing."""
     (region,), (constants, carries, _) = token["regions"], loop_parts(token, token.inputs)
     if token["most"] is None:
@@ -121,6 +121,6 @@ def gradients_of(
         parts = _of_branch(token, arriving, wanted, differentiate)
     else:
         parts = _of_scan(
-            _as_scan(token) if token["length"] is None else token, arriving, wanted, differentiate
+            as_scan(token) if token["length"] is None else token, arriving, wanted, differentiate
         )
     return list(map(dict(zip(wanted, parts)).get, range(len(token.inputs))))

@@ -8,11 +8,13 @@ from weakref import ref
 import numpy as np
 
 from graphc.autodiff.gradient import REPLACED_STEPS
+from graphc.control.regions import ABSORBED
+from graphc.control.rewriting import deep_transform
 from graphc.errors import DTypeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, DTypeLike, as_dtype
 from graphc.ir.elementwise import ADD, CAST
-from graphc.ir.graph import transform, walk
+from graphc.ir.graph import walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import REQUIRE
 from graphc.ir.structured import MATMUL
@@ -79,9 +81,10 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
 
     named, assemble = flatten(outputs)
     originals = [tensor.node for _, tensor in named]
-    results = rebuilt([tensor for _, tensor in named], lambda: transform(originals, lowered))
+    results = rebuilt([tensor for _, tensor in named], lambda: deep_transform(originals, lowered))
     roots = [tensor.node for tensor in results]
-    replaced.update(map(ref, set(walk(originals)).difference(walk(roots))))
+    for node in set(walk(originals)).difference(walk(roots)):
+        replaced.update([ref(node)], ABSORBED.get(node) or ())
     for root in set(roots).difference(originals):
         REPLACED_STEPS[root] = replaced
     return assemble(iter(results))  # type: ignore[no-any-return]

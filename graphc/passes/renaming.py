@@ -13,7 +13,7 @@ from graphc.ir.node import Node, on_behalf_of
 from graphc.symbolic import Dim, Requirement, Size, dim, substitute
 
 
-class _Renamer:
+class Renamer:
     def __init__(self, names: Mapping[Dim, Size]) -> None:
         self._names, self._nodes = names, dict[Node, Node]()
         self._texts = {str(old): str(new) for old, new in names.items()}
@@ -41,4 +41,4 @@ class _Renamer:
 def with_plain_names(graph: Graph) -> Graph:
     sizes = {node["dim"]: node["name"] for node in deep_walk(graph.roots) if node.op is SIZE}
     names: dict[Dim, Size] = {old: dim(f"{name}#{at}") for at, (old, name) in enumerate(sizes.items())}
-    return _Renamer(names).renamed(graph) if names else graph
+    return Renamer(names).renamed(graph) if names else graph

@@ -7,12 +7,24 @@ even where there are several, as when one optimization hides another's fault.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from graphc.ir.graph import walk
+from graphc.autodiff.control import as_scan
+from graphc.control.rewriting import opened
+from graphc.ir.control import (
+    BRANCH,
+    DEFINITIONS,
+    RESULT_OF,
+    SIZE,
+    Control,
+    loop_parts,
+    result_of,
+    walk_with_sizes,
+)
 from graphc.ir.node import Node, Origin
+from graphc.ir.origins import Origins
 from graphc.ir.sources import EFFECT, REQUIRE, SHAPED_BY
 from graphc.ir.views import BROADCAST
 from graphc.program.definition import define
@@ -20,9 +32,12 @@ from graphc.program.experiment import Experiment
 from graphc.program.options import Optimizations
 from graphc.program.rehearsal import results_of
 from graphc.program.rules import apply_rules
+from graphc.tensors.core import Tensor
+from graphc.tensors.creation import iota
 from graphc.tensors.operands import wrap
 
 Breaks = Callable[[Sequence[str]], bool]
+_ROUNDS_SEARCHED = 256  # of a while loop, whose carries are kept for each
 
 
 @dataclass(frozen=True)
@@ -79,28 +94,87 @@ def _computed(node: Node) -> Node:
     return node
 
 
+class _Search:
+    """For the op that a choice of optimizations harms, by experiments on parts of the graph."""
+
+    def __init__(self, experiment: Experiment, choice: Optimizations) -> None:
+        self._choice, self.origins = choice, Origins(experiment.definition.origins)
+        # A part of the graph may lack the inputs whose shapes gave its dims.
+        dims = experiment.unoptimized.runner.sizes(experiment.unoptimized.own(experiment.values)).values
+        self._whole = replace(experiment, values={**dims, **experiment.values})
+
+    def on(self, nodes: Iterable[Node]) -> Experiment:
+        history = self.origins.as_history()
+        return replace(self._whole, definition=define([wrap(node, history) for node in nodes], None))
+
+    def _breaks(self, nodes: Iterable[Node]) -> bool:
+        return self.on(node for node in dict.fromkeys(map(_computed, nodes)) if node.inputs).breaks(
+            self._choice
+        )
+
+    def harmed(self, roots: Sequence[Node], sound: Collection[Node] = ()) -> Node | None:
+        """Cut the graph short, and compare the values that cross the cut. None if the `roots` are right."""
+        if not self._breaks(roots):
+            return None
+        # A loop or a branch has no value, and each of its results reads its inputs.
+        nodes = [x for x in walk_with_sizes(roots, DEFINITIONS.size_of, sound.__contains__) if x not in sound]
+        order = [x for x in nodes if not isinstance(x.op, Control) and x.op is not SIZE]
+        kept = [*roots, *(x.inputs[0] for x in nodes if x.op is SIZE)]
+
+        def breaks(count: int) -> bool:
+            inside = set(order[:count])
+            readers = (node.inputs[0] if node.op is RESULT_OF else node for node in order[count:])
+            read = [*kept, *(source for node in readers for source in node.inputs)]
+            return self._breaks(node for node in read if node in inside)
+
+        node = order[_first_broken(len(order), breaks)] if order else None
+        if node is None or node.op is not RESULT_OF:
+            return node
+        token = node.inputs[0]
+        if token.op is BRANCH:
+            region = token["regions"][0 if self.on(token.inputs[:1]).expected[0] else 1]
+            values = list(token.inputs[1:])
+        else:
+            region, values = token["regions"][0], self._first_harmed_round(token)
+        inner = self.harmed(self.origins.following(opened, region, values), set(values)) if values else None
+        return inner or node
+
+    def _first_harmed_round(self, loop: Node) -> list[Node]:
+        """What the body takes in that round. Nothing if there is none."""
+        if loop["length"] is None:
+            bounded = loop.op(*loop.inputs, **loop.attributes | {"most": _ROUNDS_SEARCHED})
+            loop = self.origins.following(as_scan, bounded)
+        constants, _, sequences = loop_parts(loop, loop.inputs)
+        length, count = len(self.on([iota(loop["length"]).node]).expected[0]), loop["carries"]
+
+        def in_order(nodes: Iterable[Node]) -> list[Tensor]:
+            return [wrap(node)[:: -1 if loop["reverse"] else 1] for node in nodes]
+
+        before = in_order(result_of(loop, "history", at) for at in range(count))
+        outputs = loop["regions"][0].graph.outputs
+        stacks = in_order(result_of(loop, "stack", at) for at in range(len(outputs) - count))
+
+        def breaks(rounds: int) -> bool:
+            finals = (result_of(loop, "final", at) for at in range(count))
+            after = finals if rounds == length else (x[rounds].node for x in before)
+            return self._breaks([*after, *(x[:rounds].node for x in stacks)])
+
+        if not length or not breaks(length):
+            return []
+        at = _first_broken(length, breaks)
+        return [*constants, *(x[at].node for x in before + in_order(sequences))]
+
+
 def _harmed_op(experiment: Experiment, choice: Optimizations, culprit: str) -> Origin:
-    """Cut the graph short, and compare the values that cross the cut."""
-    roots, origins = experiment.definition.roots, experiment.definition.origins
-    order, history = walk(roots), origins.as_history()
-    # A part of the graph may lack the inputs whose shapes gave its dims.
-    dims = experiment.unoptimized.runner.sizes(experiment.unoptimized.own(experiment.values)).values
-
-    def part(count: int) -> Experiment:
-        inside = set(order[:count])
-        read = [*roots, *(source for node in order[count:] for source in node.inputs)]
-        crossing = dict.fromkeys(_computed(node) for node in read if node in inside)
-        outputs = [wrap(node, history) for node in crossing if node.inputs]
-        return replace(experiment, definition=define(outputs, None), values={**dims, **experiment.values})
-
-    if not part(len(order)).breaks(choice):  # the values are right, and go wrong in being written
+    search = _Search(experiment, choice)
+    node = search.harmed(experiment.definition.roots)
+    if node is None:  # the values are right, and go wrong in being written
         differences = experiment.differences(experiment.rehearsal(choice))
         results = list(results_of(experiment.trace).values())
         harmed = next((node for node, found in zip(results, differences) if not found.ok), results[0])
         return experiment.trace.origins.of(harmed)
-    at = _first_broken(len(order), lambda count: part(count).breaks(choice))
     # A rule's small error may show only in a later op.
-    runner, origin = part(at + 1).rehearsal(choice).runner, origins.of(order[at])
+    runner, origin = search.on([node]).rehearsal(choice).runner, search.origins.of(node)
     log = runner.compilation.firings(runner.trace)
     fired = [firing.origin for firing in log if firing.rule == culprit]
     return fired[-1] if fired and origin not in fired else origin

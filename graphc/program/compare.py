@@ -9,15 +9,16 @@ from numbers import Real
 from typing import Any
 
 from graphc.backends import open_device
-from graphc.errors import IndexRangeError, UsageError
+from graphc.errors import UsageError
 from graphc.program.blame import blame
 from graphc.program.definition import define
-from graphc.program.experiment import Difference, Experiment
+from graphc.program.experiment import WRONG_DATA, Difference, Experiment
 from graphc.program.options import check_threads, chosen
 from graphc.program.program import Program
 from graphc.program.rehearsal import Draws, Rehearsal
 from graphc.program.rules import UserRule, checked_rules
 from graphc.report.lines import code_at, full_place
+from graphc.symbolic import Size, dim, substitute
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import Operand
@@ -30,7 +31,7 @@ _ENOUGH_SECONDS = 0.3
 class Cost:
     kernels: int
     seconds: float  # of the quickest run
-    peak_memory: int  # bytes
+    peak_memory: Size  # bytes; a formula if a size from data has no bound
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Report:
             lines.append(row(output.name, *figures) + "  differs" * (not output.ok))
         lines.append(row("", "kernels", "ms", "peak bytes"))
         for name, cost in (("optimized", self.optimized), ("unoptimized", self.unoptimized)):
-            lines.append(row(name, cost.kernels, f"{cost.seconds * 1e3:.3f}", f"{cost.peak_memory:,}"))
+            peak = f"{cost.peak_memory:,}" if isinstance(cost.peak_memory, int) else "from data"
+            lines.append(row(name, cost.kernels, f"{cost.seconds * 1e3:.3f}", peak))
         return "\n".join(lines + self._findings())
 
     def _findings(self) -> list[str]:
@@ -92,14 +94,15 @@ def _costs(sides: list[Rehearsal], values: Mapping[str, Any]) -> list[Cost]:
     """The sides take turns, so that a change in the machine's load falls on both."""
     for _ in range(_MOST_ROUNDS):
         for side in sides:
-            with suppress(IndexRangeError):
+            with suppress(*WRONG_DATA):
                 side.run(side.own(values))
         if sum(sum(side.seconds[1:]) for side in sides) > _ENOUGH_SECONDS:
             break
     costs = []
     for side in sides:
         plan, sizes = side.runner.compilation.plan, side.runner.sizes(side.own(values))
-        costs.append(Cost(len(plan.launches), min(side.seconds), sizes(plan.peak_memory)))
+        known: dict[Any, Size] = {dim(name): size for name, size in sizes.values.items()}
+        costs.append(Cost(len(plan.launches), min(side.seconds), substitute(plan.peak_memory, known)))
     return costs
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphc.backends.interface import Device
-from graphc.errors import IndexRangeError
+from graphc.errors import IndexRangeError, LimitError, ShapeError
 from graphc.ir.dtypes import Array
 from graphc.locks import cached_property
 from graphc.passes.trace import Trace
@@ -18,6 +18,8 @@ from graphc.program.rehearsal import Draws, Rehearsal, Result, results_of, toler
 from graphc.program.rules import apply_rules
 from graphc.report.error import largest_error, nmse
 from graphc.runtime.compilation import OPTIMIZATIONS
+
+WRONG_DATA = (IndexRangeError, LimitError, ShapeError)
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,9 @@ class Experiment:
         expected = self.expected
         try:
             found = rehearsal.results(rehearsal.own(self.values))
-        except IndexRangeError:  # the unoptimized run's indices were in range, so this is a wrong result
+        except WRONG_DATA:  # the unoptimized run's indices and sizes were sound, so this is a wrong result
             found = {}
+        found = {key: value for key, value in found.items() if value.shape == expected[key].shape}
         names, allowed = self.definition.names, tolerances(self.trace, whole_model=True)
         return [
             Difference(

@@ -172,9 +172,12 @@ class Program:
         return self._overrides.runner_for(given).tune(given)
 
     def to_networkx(self) -> networkx.DiGraph[int]:
-        """The launches as numbered nodes, with an edge from each writer of a buffer to its readers."""
-        compilation = self._runner.compilation
-        return explain.as_networkx(compilation.plan, compilation.origins(self._runner.trace))
+        """The launches as numbered nodes, with an edge from each writer of a buffer to its readers.
+
+        A node's `within` lists the loops and branches around it. An edge also leads from a condition or a
+        size to the first launch that waits for it, and none from one round to the next.
+        """
+        return explain.as_networkx(self._runner.trace, self._runner.compilation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and its weights to one file, which `gc.load` runs on any device."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from graphc.backends.interface import Device
 from graphc.ir import dtypes
+from graphc.ir.control import Control, deep_walk
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
@@ -49,8 +50,9 @@ def tolerances(trace: Trace, *, whole_model: bool) -> dict[Result, float]:
     """A float result is as rough as the narrowest float that it is made from. Others are exact."""
     roughest: dict[Node, float] = {}
     for node in walk(trace.graph.roots):
-        own = tolerance(node.dtype, whole_model=whole_model)
-        roughest[node] = max([own, *map(roughest.__getitem__, node.inputs)])
+        inside = deep_walk([node], stop=node.inputs) if isinstance(node.op, Control) else [node]
+        own = (tolerance(dtype, whole_model=whole_model) for dtype in {x.dtype for x in inside})
+        roughest[node] = max([*own, *map(roughest.__getitem__, node.inputs)])
     return {
         result: roughest[node] if dtypes.is_float(node.dtype) else 0.0
         for result, node in results_of(trace).items()

@@ -11,9 +11,9 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from graphc.control.rewriting import deep_transform
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir.forms import Signature
-from graphc.ir.graph import walk
 from graphc.ir.node import OPS, Node, Op, on_behalf_of
 from graphc.ir.sources import SHAPED_BY
 from graphc.ir.views import BROADCAST
@@ -149,11 +149,7 @@ def apply_rules(
     left = dict(limits or {})
 
     def rewritten(roots: Sequence[Node], rules: Sequence[UserRule], final: Collection[Node]) -> list[Node]:
-        changed = {node: node for node in final}
-        for node in walk(roots, stop=final):
-            if node not in changed:
-                changed[node] = replaced(node.with_inputs(tuple(changed[x] for x in node.inputs)), rules)
-        return [changed[root] for root in roots]
+        return deep_transform(roots, lambda node: replaced(node, rules), final)
 
     def replaced(node: Node, rules: Sequence[UserRule]) -> Node:
         for candidate in rules:

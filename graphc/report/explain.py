@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import UsageError
-from graphc.ir.control import BRANCH, SIZE
+from graphc.ir.control import BRANCH, LOOP, SIZE
+from graphc.ir.node import Node
 from graphc.ir.origins import Origins
 from graphc.ir.views import View
 from graphc.passes.engine import Firing
 from graphc.passes.trace import Trace
+from graphc.report.flow import Flow
 from graphc.report.lines import short_place
 from graphc.runtime.compilation import Compilation
-from graphc.schedule.buffers import Buffer, Launch
+from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import Heading, SteppedPlan
 from graphc.tensors.storage import HOST
@@ -45,17 +47,27 @@ def rules_fired(firings: Sequence[Firing]) -> str:
     return _counted(Counter(firing.rule for firing in firings)) or "none"
 
 
-def _heading(heading: Heading, origins: Origins, on_cpu: bool) -> str:
-    node, waits = heading.node, "" if on_cpu else ", which adds a sync"
+def step_title(node: Node, side: int = 0) -> str:
+    """Of a size from data, a loop, or one side of a branch."""
     if node.op is SIZE:
-        text = f"read the size {node['dim']}, which adds a sync"
-    elif node.op is BRANCH:
-        text = "else" if heading.side else f"if a condition holds{waits}"
-    elif node["length"] is None:
-        text = f"while a condition holds{waits}{waits and ' in each round'}"
-    else:
-        text = f"for each of {node['length']} rows{', last to first' * node['reverse']}"
-    own = heading.launches
+        return f"read the size {node['dim']}"
+    if node.op is BRANCH:
+        return "else" if side else "if a condition holds"
+    if node["length"] is None:
+        return "while a condition holds"
+    return f"for each of {node['length']} rows{', last to first' * node['reverse']}"
+
+
+def headings_of(plan: Plan) -> list[Heading]:
+    return plan.headings if isinstance(plan, SteppedPlan) else []
+
+
+def _heading(heading: Heading, origins: Origins, on_cpu: bool) -> str:
+    node, own, text = heading.node, heading.launches, step_title(heading.node, heading.side)
+    if node.op is SIZE or (node.op is BRANCH and not on_cpu and not heading.side):
+        text += ", which adds a sync"
+    elif node.op is LOOP and not on_cpu and node["length"] is None:
+        text += ", which adds a sync in each round"
     text += f": launches {own[0]} to {own[-1]}" if own else ""
     return f"{'':6}{'  ' * heading.depth}* {text}  [{short_place(origins.of(node))}]"
 
@@ -64,7 +76,7 @@ def as_text(trace: Trace, compilation: Compilation, users_firings: Sequence[Firi
     plan, origins = compilation.plan, compilation.origins(trace)
     distinct = len({launch.kernel for launch in plan.launches})
     lines = [f"{len(plan.launches)} launches of {distinct} kernels on {compilation.recipe.device.name}"]
-    headings = plan.headings if isinstance(plan, SteppedPlan) else []
+    headings = headings_of(plan)
     on_cpu = compilation.recipe.device.memory is HOST
     for number, launch in enumerate(plan.launches):
         lines += [_heading(x, origins, on_cpu) for x in headings if x.launches.start == number]
@@ -85,20 +97,23 @@ def source(compilation: Compilation, launch: int) -> str:
     return compilation.executable.source(int(launch))
 
 
-def as_networkx(plan: Plan, origins: Origins) -> networkx.DiGraph[int]:
+def as_networkx(trace: Trace, compilation: Compilation) -> networkx.DiGraph[int]:
     import networkx
 
     graph: networkx.DiGraph[int] = networkx.DiGraph()
-    writers: dict[Buffer, list[int]] = {}
+    plan, origins = compilation.plan, compilation.origins(trace)
+    flow, headings = Flow(plan, len(trace.leaves)), headings_of(plan)
     for number, launch in enumerate(plan.launches):
-        shapes = [buffer.shape for buffer in launch.written]
         graph.add_node(
-            number, family=family(launch), ops=fused_ops(launch), line=line_of(launch, origins), shapes=shapes
+            number,
+            family=family(launch),
+            ops=fused_ops(launch),
+            line=line_of(launch, origins),
+            shapes=[buffer.shape for buffer in launch.written],
+            within=[step_title(x.node, x.side) for x in headings if number in x.launches],
         )
-        for buffer in launch.buffers:
-            # The writers of one buffer's parts follow each other, and its readers follow them all.
-            earlier = writers.get(buffer, [])[-1:] if buffer in launch.written else writers.get(buffer, [])
-            graph.add_edges_from((writer, number) for writer in earlier)
-        for buffer in launch.written:
-            writers.setdefault(buffer, []).append(number)
+        graph.add_edges_from((writer, number) for x in flow.reads[number].values() for writer in x.writers)
+    for heading, decider in zip(headings, flow.deciders):
+        if heading.launches.start in graph:
+            graph.add_edges_from((writer, heading.launches.start) for writer in decider.writers)
     return graph

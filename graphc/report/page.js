@@ -89,9 +89,12 @@ class Column {
     const name = element("span", "name", isKernel(row) ? `${row.launch} ${row.name}` : row.name);
     const head = element("button", "head", name, element("span", "note", row.note), element("span", "type", row.type));
     this.heads.set(at, selectable(head, row, () => this.rail.querySelectorAll(`.from${at}, .to${at}`)));
-    if (!isKernel(row)) return element("div", `row ${row.kind}`, head);
     const chips = row.ops.map((op) => selectable(element("button", `chip ${op.kind}`, op.name), op));
-    return element("div", `kernel ${row.kind}`, head, element("div", "chips", ...chips));
+    let made = isKernel(row)
+      ? element("div", `kernel ${row.kind}`, head, element("div", "chips", ...chips))
+      : element("div", `row ${row.kind}`, head);
+    for (let level = 0; level < row.depth; level++) made = element("div", "inside", made);
+    return made;
   }
 
   repeatElement(repeat) {
@@ -156,7 +159,7 @@ class Column {
   }
 }
 
-const ops = data.written.rows.filter((row) => row.kind !== "input" && row.kind !== "output").length;
+const ops = data.written.rows.filter((row) => !["input", "output", "argument"].includes(row.kind)).length;
 const launches = counted(data.sourceOfLaunch.length, "launch", "launches");
 document.getElementById("summary").textContent =
   `${counted(ops, "op")} became ${launches} of ${counted(data.kernels, "kernel")} on ${data.device}`;

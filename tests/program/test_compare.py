@@ -12,6 +12,7 @@ from graphc.passes import pipeline
 from graphc.passes.engine import Rule
 from graphc.runtime.compilation import compiled
 from graphc.schedule import plan
+from graphc.schedule.target import FUSIONS
 from graphc.tensors.operands import wrap
 
 
@@ -258,3 +259,74 @@ def test_a_fault_in_writing_an_update_is_blamed_at_that_update(monkeypatch):
     updates[second], line = second * 3, here()
     report = gc.compare((), updates=updates)
     assert (report.culprit, report.line) == ("update_in_place", line)
+
+
+def with_a_late_fault(kind, wrong, lines):
+    """Only the fourth row reaches `wrong` with a value that it harms."""
+
+    def body(x):
+        x = gc.tanh(x) * 2
+        x, lines[:] = wrong(x), [here()]
+        return gc.tanh(x) * 3
+
+    xs = gc.input("xs", ("n", 2))
+    if kind == "while":
+        return gc.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, c[1] + body(xs[c[0]])), (0, xs[0]))[1]
+    if kind == "stack":
+        return gc.scan(lambda c, x: (c, body(x)), 0, xs, reverse=True)[1] + 1
+    if kind == "nested":
+        return gc.scan(lambda c, x: (gc.cond(x[0] > 0, lambda: c + body(x), lambda: c), None), xs[0], xs)[0]
+    return gc.scan(lambda c, x: (c + body(x), None), xs[0], xs)[0] * 2
+
+
+LATE = {"xs": [[0, 0], [0, 0], [0, 0], [1, 1], [0, 0]]}
+KINDS = ["scan", "stack", "while", "nested"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rule_is_blamed_on_its_line_inside_a_body(wrong_exp, kind):
+    report = gc.compare(with_a_late_fault(kind, gc.exp, lines := []), LATE)
+    assert (report.culprit, report.line) == (wrong_exp, *lines)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fusion_is_blamed_on_its_line_inside_a_body(wrong_fusion, kind):
+    wrong_fusion(name := min(FUSIONS))
+    report = gc.compare(with_a_late_fault(kind, gc.sin, lines := []), LATE)
+    assert (report.culprit, report.line) == (name, *lines)
+
+
+def test_a_users_rule_is_blamed_on_its_line_inside_a_body():
+    report = gc.compare(with_a_late_fault("nested", gc.exp, lines := []), LATE, rules=[by_sigmoid, cheap_exp])
+    assert (report.culprit, report.line) == ("cheap_exp", *lines)
+
+
+def test_a_narrow_float_inside_a_body_sets_the_tolerance(device):
+    report = gc.compare(
+        with_a_late_fault("nested", lambda x: x.astype("float16").astype(x.dtype), []), LATE, device
+    )
+    assert report.ok and report.outputs[0].tolerance == 1e-4
+
+
+def test_a_result_of_another_length_differs_and_is_blamed(wrong_exp):
+    x = gc.input("x", ("n",))
+    y, line = gc.exp(x), here()
+    report = gc.compare(x[y > 2.5], {"x": [0, 1, 2]})
+    assert (report.nmse, report.culprit, report.line) == (np.inf, wrong_exp, line)
+
+
+def test_a_fault_is_found_among_sizes_from_data_inside_a_body(wrong_exp):
+    report = gc.compare(with_a_late_fault("scan", lambda x: gc.exp(x[x > 0]).sum() / 9, []), LATE)
+    assert report.culprit == wrong_exp and "gc.exp(x[x > 0])" in report.code
+
+
+def test_a_size_with_no_bound_leaves_a_formula_for_the_memory(device):
+    report = gc.compare(gc.arange(gc.input("count", (), "int64")) * 2, {"count": 5}, device)
+    assert report.ok and "from data" in str(report)
+
+
+def test_an_op_that_only_decides_a_size_is_blamed(wrong_fusion):
+    wrong_fusion(min(FUSIONS))
+    angle, line = gc.sin(gc.input("x", ())), here()
+    report = gc.compare(gc.arange((angle * 9).astype("int64")) * 2, {"x": 0.2})
+    assert (report.culprit, report.line) == (min(FUSIONS), line)

@@ -211,4 +211,4 @@ def unique(g, x):
     return g.step(f"gc.unique({x})", lambda x: exact(np.unique(bounded.widened(x).value).astype(x.dtype)), x)
 
 
-STEPS = {scan: 16, while_loop: 7, cond: 9}
+STEPS = {scan: 16, while_loop: 7, cond: 9, select: 9, nonzero: 3, unique: 3}

@@ -11,7 +11,6 @@ import re
 import ml_dtypes
 import numpy as np
 
-import graphc as gc
 from graphc.ir import elementwise as ew
 from graphc.ir import structured
 from graphc.ir.control import BRANCH, LOOP, RESULT_OF, SIZE, loop_parts, walk_with_sizes
@@ -23,7 +22,7 @@ from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.symbolic import Evaluator
 from tests.property import bounded
 from tests.property.bounded import Bounded, is_float
-from tests.property.builder import Value, need
+from tests.property.builder import Value, need, sizes_from_data
 
 SUMS = {structured.SUM, structured.MATMUL, structured.CUMSUM, structured.SCATTER}
 EXTREMES = {structured.MAX, structured.MIN}
@@ -163,7 +162,7 @@ def gradient(g, x):
     floats = [value for value in under[:-1] if is_float(value.dtype)]
     leaves = [value for value in floats if not value.operands]
     need(leaves)
-    weights = g.leaf(x.shape, x.dtype, finite=True)
+    weights = g.leaf([] if sizes_from_data([x]) else x.shape, x.dtype, finite=True)
     loss = f"({x} * {weights}).sum()"
     has_kinks = any(KINKS.search(value.source) for value in under)
     is_smooth = not has_kinks and all(value.dtype == np.float64 for value in [*floats, x])

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 import graphc as gc
@@ -125,3 +126,46 @@ def test_a_file_that_is_no_script_is_not_quoted(tmp_path):
 def test_html_is_a_path():
     with pytest.raises(gc.UsageError, match="path of the page"):
         gc.compile((), "reference").explain(html=True)
+
+
+@pytest.fixture(scope="module")
+def looping():
+    def step(state, x):
+        state = gc.tanh(state @ weight + x)
+        return gc.cond(state.sum() > 0, lambda: gc.sin(state), lambda: gc.cos(state)), None
+
+    weight, xs = gc.Parameter(gc.random.normal((4, 4)).numpy()), gc.input("xs", ("time", 4))
+    return gc.compile(gc.sqrt(gc.scan(step, gc.exp(gc.input("start", (4,))), xs)[0]))
+
+
+def test_both_columns_show_each_body_under_its_step(looping, tmp_path):
+    data = data_of(looping, tmp_path)
+    for rows in (data["written"]["rows"], data["compiled"]["rows"]):
+        steps = [(row["name"], row["depth"]) for row in rows if row["kind"] == "step"]
+        assert steps == [("for each of time rows", 0), ("if a condition holds", 1), ("else", 1)]
+        at = {op["name"]: number for number, row in enumerate(rows) for op in [row, *row["ops"]]}
+        assert [rows[at[name]]["depth"] for name in ("exp", "tanh", "sin", "cos", "sqrt")] == [0, 1, 2, 2, 0]
+        assert "gc.tanh(state" in rows[at["tanh"]]["code"]
+        edges = nx.DiGraph([(source, number) for number, row in enumerate(rows) for source in row["reads"]])
+        assert all(source < reader for source, reader in edges.edges)
+        assert {at[name] for name in ("start", "exp", "xs", "tanh")} <= nx.ancestors(edges, at["cos"])
+        assert {at["sin"], at["cos"]} <= nx.ancestors(edges, at["sqrt"])
+        assert not nx.has_path(edges, at["sin"], at["cos"])
+
+
+def test_the_graph_of_launches_has_edges_between_steps(looping):
+    graph = looping.to_networkx()
+    at = {op: number for number, ops in graph.nodes(data="ops") for op in ops.split(", ")}
+    assert nx.is_directed_acyclic_graph(graph) and nx.ancestors(graph, at["sqrt"]) == set(graph) - {
+        at["sqrt"]
+    }
+    assert nx.has_path(graph, at["exp"], at["tanh"]) and not nx.has_path(graph, at["sin"], at["cos"])
+    assert graph.nodes[at["cos"]]["within"] == ["for each of time rows", "else"]
+
+
+def test_a_size_from_data_is_a_step_that_reads_its_count(tmp_path):
+    x = gc.input("x", ("n",))
+    data = data_of(gc.compile(gc.exp(x[x > 0])), tmp_path)
+    for rows in (data["written"]["rows"], data["compiled"]["rows"]):
+        (step,) = (row for row in rows if row["kind"] == "step")
+        assert step["name"].startswith("read the size") and rows[step["reads"][0]]["kind"] == "reduction"
