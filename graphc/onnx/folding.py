@@ -18,6 +18,7 @@ import numpy as np
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
+from graphc.ir.control import DEFINITIONS, PLACEHOLDER, Control, walk_with_sizes
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Op
@@ -171,7 +172,7 @@ def _evaluated(node: Node) -> Array | None:
         return None if storage.name or storage.random else storage.contents.on(HOST)
     if node.op is FORMULA:
         return _formulas([node["formula"]], node)
-    if not _is_within_reach(node):
+    if not _is_within_reach(node) or node.op is PLACEHOLDER or isinstance(node.op, Control):
         return None
     values = [value for source in node.inputs if (value := _values[source]) is not None]
     if len(values) < len(node.inputs):
@@ -248,15 +249,15 @@ def folded(x: Tensor) -> Tensor:
 
 def dependence_on(x: Tensor, what: str) -> UnsupportedError:
     """The refusal for a `what` that must be known at import, and is not."""
-    nodes = walk([x.node])
+    nodes = walk_with_sizes([x.node], DEFINITIONS.size_of)
     leaves = [node["storage"] for node in nodes if node.op is LEAF]
     if inputs := [storage.name for storage in leaves if storage.name]:
         names = ", ".join(map(repr, inputs[:4])) + ", ..." * (len(inputs) > 4)
-        return DataDependentError(
-            f"the {what} depends on data ({names}), which no shape or branch may", inputs
-        )
+        return DataDependentError(f"the {what} must be known at load, but depends on data ({names})", inputs)
     if any(storage.random for storage in leaves):
-        return DataDependentError(f"the {what} depends on random data, which no shape or branch may")
+        return DataDependentError(f"the {what} must be known at load, but depends on random data")
+    if any(node.op is PLACEHOLDER or isinstance(node.op, Control) for node in nodes):
+        return DataDependentError(f"the {what} must be known at load, but depends on a loop or a branch")
     if dims := variables(*(formula for node in nodes for formula in node.formulas)):
         names = ", ".join(sorted(repr(str(name)) for name in dims))
         return UnsupportedError(

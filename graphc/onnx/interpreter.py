@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.shape_inference import InferenceError
 
-from graphc.errors import FormatError, GraphcError, LimitError
+from graphc.errors import DTypeError, FormatError, GraphcError, LimitError, ShapeError
 from graphc.ir.node import built_at
 from graphc.onnx import ops  # noqa: F401  (fills the table)
 from graphc.onnx.folding import folded
@@ -214,10 +214,31 @@ class Interpreter:
             if key in lowering.attributes
         }
         if "call" in lowering.attributes:
-            values["call"] = Call(schema.since_version if schema else 1, node.output, readers, expanded)
+            version = schema.since_version if schema else 1
+            values["call"] = Call(version, node.output, readers, expanded, self._attempt)
         bound = lowering.signature.bind(*inputs, **values)
         results = lowering.function(*bound.args, **bound.kwargs)
         return list(results) if isinstance(results, tuple) else [results]
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        before = len(self.refusals)
+        try:
+            yield
+        except _Interrupted:
+            own = self.refusals[before:]
+            if not own:
+                raise
+            del self.refusals[before:]
+            reasons = dict.fromkeys(f"{op} {name!r}: {error}" for op, name, error in own)
+            cures = [error.cure for _, _, error in own if error.cure is not None]
+            cure = frozenset().union(*cures) if len(cures) == len(own) else None
+            raise UnsupportedError("; ".join(reasons), cure) from None
+        except (_Located, GraphcError) as error:
+            cause = error.args[0] if isinstance(error, _Located) else error
+            if isinstance(cause, UnsupportedError) or not isinstance(cause, ShapeError | DTypeError):
+                raise
+            raise UnsupportedError(str(cause), ()) from None
 
     def _given(self, node: NodeProto, frame: _Frame) -> Iterator[tuple[str, AttributeProto]]:
         for item in node.attribute:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,6 +32,8 @@ class Call:
     outputs: Sequence[str]
     readers: Mapping[str, Sequence[NodeProto]]  # of each value in the graph
     expanded: Callable[[], list[Any]]  # the results by way of the schema's own body
+    # Whatever goes wrong inside, in subgraphs too, is one `UnsupportedError`, so another way can be tried.
+    attempt: Callable[[], AbstractContextManager[None]]
 
     def uses(self, *outputs: int) -> bool:
         return any(at < len(self.outputs) and self.outputs[at] for at in outputs)

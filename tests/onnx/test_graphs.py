@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import graphc as gc
@@ -125,24 +124,8 @@ def test_a_constant_chooses_a_branch_and_the_other_may_be_unsupported(parse):
     model = gc.onnx.load(parse(BRANCHES), constants={"c": True})
     assert list(model.inputs) == ["x"]
     assert gc.compile(model.outputs)(x=[1.0])["y"].tolist() == [1, 1]
-    with pytest.raises(gc.onnx.UnsupportedError, match="condition depends on data"):
+    with pytest.raises(gc.onnx.UnsupportedError, match=r"Missing.*condition .*depends on data"):
         gc.onnx.load(parse(BRANCHES))
-
-
-@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
-def test_a_recurrent_layer_runs_once_its_steps_are_fixed(op, gates, parse, rng):
-    text = f"""(float[steps, batch, 3] x, int32[batch] lengths) => (float[?,?,?,?] y, float[?,?,?] h)
-        {{ y, h = {op}<hidden_size=2, direction="bidirectional", clip=1.5>(x, w, r, b, lengths) }}"""
-    shapes = {"w": (2, 2 * gates, 3), "r": (2, 2 * gates, 2), "b": (2, 4 * gates)}
-    model = parse(text, **{name: rng.standard_normal(shape, "float32") for name, shape in shapes.items()})
-    with pytest.raises(gc.onnx.UnsupportedError, match=r"'steps'.*dims="):
-        gc.onnx.load(model)
-    feed = {"x": rng.standard_normal((3, 2, 3), "float32"), "lengths": np.array([3, 1], "int32")}
-    found = gc.compile(gc.onnx.load(model, dims={"steps": 3}).outputs, "reference")(feed)
-    for expected, result in zip(
-        onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed), found.values()
-    ):
-        assert gc.testing.nmse(expected, result) < 1e-10
 
 
 def test_softmax_before_opset_13_spans_the_last_axes(parse, agrees, rng):

@@ -1,46 +1,127 @@
-"""Branches and loops, which are written out at import; and sequences, which are lists of tensors."""
+"""Branches and loops.
+
+Each becomes one node with a body. A loop that one body cannot stand for, as when a carry grows, is written
+out, which takes a number of rounds that is known at import.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from graphc import control
+from graphc.control import branches, regions
 from graphc.errors import ShapeError
-from graphc.onnx import folding
+from graphc.ir import dtypes
+from graphc.onnx import data_sizes, folding
 from graphc.onnx.model import UnsupportedError
-from graphc.onnx.ops.shapes import pieces
-from graphc.onnx.registry import Body, Call, op, ops
-from graphc.symbolic import ceil_div
-from graphc.tensors import Tensor, shapes
-from graphc.tensors.operands import as_axis
+from graphc.onnx.registry import Body, Call, op
+from graphc.symbolic import Size, largest
+from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors.operands import fit
+
+Results = tuple[Any, ...]
 
 _MOST_ROUNDS = 4096
 
 
 def rounds(count: int) -> range:
     if not 0 < count <= _MOST_ROUNDS:
-        raise UnsupportedError(
-            f"a loop is written out, so it needs from 1 to {_MOST_ROUNDS} rounds, not {count}"
-        )
+        raise UnsupportedError(f"it is written out, so it needs from 1 to {_MOST_ROUNDS} rounds, not {count}")
     return range(count)
 
 
-def steps_along(x: Tensor, axis: int) -> range:
-    return rounds(folding.fixed_size(x.shape[axis], "number of steps"))
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    if not all(isinstance(value, Tensor) for value in values):
+        raise UnsupportedError("it passes on a sequence or an optional value")
+    return list(values)
+
+
+def _is_true(condition: Tensor) -> bool:
+    value = folding.fixed(condition)
+    return value is not None and bool(value.all())
+
+
+def _either(call: Call, usual: Callable[[], Results], at_import: Callable[[], Results]) -> Results:
+    try:
+        with call.attempt():
+            return usual()
+    except UnsupportedError as first:
+        try:
+            return at_import()
+        except UnsupportedError as second:
+            raise type(second)(f"{first}; so {second}", second.cure) from None
+
+
+def _both_sides(condition: Tensor, sides: Sequence[Body]) -> Results:
+    bodies, results = (regions.Body(), regions.Body()), []
+    for body, side in zip(bodies, sides):
+        with body:
+            results.append(_tensors(side()))
+    for true, false in zip(*results, strict=True):
+        complaint = f"its branches give {true.dtype}{true.shape} and {false.dtype}{false.shape}"
+        if (true.dtype, true.ndim) != (false.dtype, false.ndim):
+            raise ShapeError(complaint)
+        shape = tuple(
+            a if a == b else data_sizes.size(maths.where(condition, *folding.from_sizes([a, b])), "If")
+            for a, b in zip(true.shape, false.shape)
+        )
+        for body, x in zip(bodies, (true, false)):
+            with body:
+                body.results.append(fit(x, shape, complaint).node)
+    return tuple(branches.branch(condition, bodies, [*results[0], *results[1]]))
 
 
 @op("If")
-def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple((then_branch if folding.number(condition, "condition") else else_branch)())
+def branch(condition: Tensor, *, then_branch: Body, else_branch: Body, call: Call) -> Results:
+    def one_side() -> Results:
+        return tuple((then_branch if folding.number(condition, "condition") else else_branch)())
+
+    if (value := folding.pinned(condition)) is not None and value.dtype != object:
+        return one_side()
+    chosen = branches.as_condition(condition, "If", "the condition")
+    return _either(call, partial(_both_sides, chosen, (then_branch, else_branch)), one_side)
 
 
-@op("Loop")
-def loop(
-    trips: Tensor | None = None, condition: Tensor | None = None, *carried: Any, body: Body
-) -> tuple[Any, ...]:
+def _looped(
+    call: Call, carried: Sequence[Any], build: Callable[[bool], Results], written_out: Callable[[], Results]
+) -> Results:
+    """`build(True)` refuses a carry whose shape may change, and `build(False)` checks it in each run."""
+    if carried and all(_is_shape_arithmetic(x) for x in carried):
+        with suppress(UnsupportedError), call.attempt():
+            return written_out()
+    try:
+        return _either(call, partial(build, True), written_out)
+    except UnsupportedError as error:
+        with suppress(UnsupportedError), call.attempt():
+            return build(False)
+        raise error
+
+
+def _is_shape_arithmetic(x: Any) -> bool:
+    """Later ops may need its value at import, as a list of axes, say."""
+    return isinstance(x, Tensor) and x.dtype == dtypes.int64 and x.ndim < 2 and folding.known(x) is not None
+
+
+def _split(
+    before: Sequence[Tensor], results: Sequence[Any], strict: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A round's new carries, and its values to stack."""
+    results = _tensors(results)
+    for old, new in zip(before, results):
+        if strict and old.shape != new.shape:
+            raise ShapeError(f"a round takes a carry from the shape {old.shape} to {new.shape}")
+    return results[: len(before)], results[len(before) :]
+
+
+def _loop_written_out(
+    trips: Tensor | None, condition: Tensor | None, carried: Results, body: Body
+) -> Results:
     limit = None if trips is None else folding.number(trips, "number of rounds")
     going, state, scanned = folding.literal(np.array(True)) if condition is None else condition, carried, []
     for at in itertools.count():
@@ -55,6 +136,62 @@ def loop(
     return *state, *map(shapes.stack, zip(*scanned))
 
 
+def _loop_rolled(
+    trips: Tensor | None, condition: Tensor | None, carried: Results, body: Body, strict: bool
+) -> Results:
+    starts, yes = _tensors(carried), folding.literal(np.array(True))
+    limit = None if trips is None else trips.reshape(())
+
+    def step(state: list[Tensor], at: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        going, *results = body(at, yes, *state)
+        return going.reshape(()), *_split(state, results, strict)
+
+    def counted(length: Size) -> Results:
+        finals, stacks = control.scan(lambda *own: step(*own)[1:], starts, creation.iota(length))
+        return *finals, *stacks
+
+    if condition is None:
+        if limit is None:
+            raise UnsupportedError("it has neither a number of rounds nor a condition")
+        return counted(data_sizes.size(maths.maximum(limit, 0), "Loop"))
+    with regions.Body() as trial:
+        state = [regions.placeholder(x.shape, x.dtype) for x in starts]
+        going, after, stacked = step(state, regions.placeholder((), dtypes.int64))
+    if limit is not None and _is_true(going):
+        return counted(
+            data_sizes.size(maths.where(condition.reshape(()), maths.maximum(limit, 0), 0), "Loop")
+        )
+
+    def advanced(carry: tuple[Tensor, Tensor, list[Tensor]]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        _, at, state = carry
+        going, state, _ = step(state, at)
+        return going, at + 1, state
+
+    bound = None if limit is None else folding.known(limit)
+    is_kept = bound is not None and (bound.dtype == object or bound <= _MOST_ROUNDS)  # for a gradient
+    _, count, finals = control.while_loop(
+        lambda carry: carry[0] if limit is None else carry[0] & (carry[1] < limit),
+        advanced,
+        (condition.reshape(()), creation.zeros((), dtypes.int64), starts),
+        max_steps=largest(folding.size(limit, "number of rounds"), 0) if is_kept else None,
+    )
+    if not stacked:
+        return tuple(finals)
+    # The stacks need their length first. That pass keeps only the work that the condition depends on.
+    trial.results = [x.node for x in (going, *after)]
+    if trial.random_keys():
+        raise UnsupportedError("it draws random values, and has both a condition and scan outputs")
+    return counted(data_sizes.size(count, "Loop"))
+
+
+@op("Loop")
+def loop(
+    trips: Tensor | None = None, condition: Tensor | None = None, *carried: Any, body: Body, call: Call
+) -> Results:
+    parts = trips, condition, carried, body
+    return _looped(call, carried, partial(_loop_rolled, *parts), partial(_loop_written_out, *parts))
+
+
 @op("Scan")
 def scan(
     *inputs: Tensor,
@@ -65,66 +202,28 @@ def scan(
     scan_output_axes: Sequence[int] | None = None,
     scan_output_directions: Sequence[int] | None = None,
     call: Call,
-) -> tuple[Tensor, ...]:
+) -> Results:
     if call.version < 9:
         raise UnsupportedError("opset 8 is too old; convert the model to 11")
     zeros, kept = itertools.repeat(0), len(inputs) - num_scan_inputs
+    starts, given = list(inputs[:kept]), inputs[kept:]
     sources = [
         (x.flip(axis) if backwards else x).moveaxis(axis, 0)
-        for x, axis, backwards in zip(inputs[kept:], scan_input_axes or zeros, scan_input_directions or zeros)
+        for x, axis, backwards in zip(given, scan_input_axes or zeros, scan_input_directions or zeros)
     ]
-    state, scanned = list(inputs[:kept]), []
-    for at in steps_along(sources[0], 0):
-        results = body(*state, *(x[at] for x in sources))
-        state = results[:kept]
-        scanned.append(results[kept:])
-    outputs = zip(zip(*scanned), scan_output_axes or zeros, scan_output_directions or zeros)
-    return *state, *(
-        shapes.stack(parts[:: -1 if backwards else 1], axis) for parts, axis, backwards in outputs
-    )
 
+    def rolled(strict: bool) -> Results:
+        finals, stacks = control.scan(lambda old, row: _split(old, body(*old, *row), strict), starts, sources)
+        return *finals, *stacks
 
-def _position(position: Tensor | None, count: int, default: int) -> int:
-    at = default if position is None else int(folding.number(position, "position"))
-    if not -count <= at <= default:
-        raise ShapeError(f"position {at} is outside a sequence of {count}")
-    return at + count * (at < 0)
+    def written_out() -> Results:
+        state, scanned = starts, []
+        for at in rounds(folding.fixed_size(sources[0].shape[0], "number of steps")):
+            results = body(*state, *(x[at] for x in sources))
+            state = results[:kept]
+            scanned.append(results[kept:])
+        return *state, *map(shapes.stack, zip(*scanned))
 
-
-@op("SequenceInsert")
-def insert(sequence: list[Tensor], x: Tensor, position: Tensor | None = None) -> list[Tensor]:
-    at = _position(position, len(sequence), len(sequence))
-    return [*sequence[:at], x, *sequence[at:]]
-
-
-@op("SequenceErase")
-def erase(sequence: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
-    at = _position(position, len(sequence), len(sequence) - 1)
-    return sequence[:at] + sequence[at + 1 :]
-
-
-@op("SplitToSequence")
-def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> list[Tensor]:
-    axis = as_axis(axis, x.ndim, "SplitToSequence")
-    if split is not None and split.ndim:
-        return pieces(x, axis, folding.sizes(split, "size of the parts"))
-    width, whole = 1 if split is None else folding.size(split, "size of the parts"), x.shape[axis]
-    count = len(rounds(folding.fixed_size(ceil_div(whole, width), "number of parts")))
-    parts = pieces(x, axis, [*[width] * (count - 1), whole - width * (count - 1)])
-    return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
-
-
-ops(
-    {
-        "SequenceEmpty": lambda *, dtype: [],
-        "SequenceConstruct": lambda *parts: list(parts),
-        "SequenceLength": lambda sequence: folding.literal(np.array(len(sequence), np.int64)),
-        "SequenceAt": lambda sequence, at: sequence[_position(at, len(sequence), len(sequence) - 1)],
-        "ConcatFromSequence": lambda parts, *, axis, new_axis: (shapes.stack if new_axis else shapes.concat)(
-            parts, axis
-        ),
-        "Optional": lambda value=None, *, type: value,
-        "OptionalGetElement": lambda value: value,
-        "OptionalHasElement": lambda value=None: folding.literal(np.array(value is not None)),
-    }
-)
+    results = _looped(call, starts, rolled, written_out)
+    stacks = zip(results[kept:], scan_output_axes or zeros, scan_output_directions or zeros)
+    return *results[:kept], *((x.flip(0) if back else x).moveaxis(0, axis) for x, axis, back in stacks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
-from graphc.onnx import folding
+from graphc.onnx import data_sizes, folding
 from graphc.onnx.model import DataDependentError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.patterns import gathered_as_view, is_in_range
@@ -136,7 +136,7 @@ def write_to_cache(
 
 @op("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
-    classes, hot = folding.size(depth, "depth"), cast(indices, dtypes.int64).expand_dims(axis)
+    classes, hot = data_sizes.size(depth, "OneHot"), cast(indices, dtypes.int64).expand_dims(axis)
     is_hot = maths.where(hot < 0, hot + classes, hot) == along(creation.iota(classes), axis, hot.ndim)
     return maths.where(is_hot, values[1], values[0])
 

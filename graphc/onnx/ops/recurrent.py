@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, written out step by step. The number of steps must be fixed."""
+"""RNN, GRU and LSTM, each direction as one scan."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from graphc.control import scan
 from graphc.onnx.ops.activations import ACTIVATIONS
-from graphc.onnx.ops.control import steps_along
 from graphc.onnx.registry import chosen, op
 from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import cast, widen
@@ -86,22 +86,23 @@ def _activations(names: Sequence[str], **lists: Sequence[float] | None) -> Itera
         )
 
 
-def _unrolled(
+def _scanned(
     step: Callable[..., State], given: Tensor, state: State, lengths: Tensor | None, backwards: bool
 ) -> State:
     """Every step's output, and then the last state."""
-    times, outputs = steps_along(given, 0), {}
-    for time in reversed(times) if backwards else times:
-        new = step(given[time], *state)
-        outputs[time] = new[0]
-        if lengths is not None:
-            is_live = (lengths > time)[:, None]
-            new = [maths.where(is_live, after, before) for after, before in zip(new, state)]
-            outputs[time] = maths.where(is_live, new[0], 0)
-        state = new
+
+    def advance(before: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        after, is_live = step(row[0], *before), row[1]
+        if is_live is None:
+            return after, after[0]
+        kept = [maths.where(is_live, new, old) for new, old in zip(after, before)]
+        return kept, maths.where(is_live, after[0], 0)
+
+    live = None if lengths is None else (creation.iota(given.shape[0])[:, None] < lengths)[..., None]
+    state, outputs = scan(advance, state, (given, live), reverse=backwards)
     if lengths is not None:  # an empty sequence ends in zeros, not in its first state
         state = [maths.where((lengths > 0)[:, None], part, 0) for part in state]
-    return [shapes.stack(outputs[time] for time in times), *state]
+    return [outputs, *state]
 
 
 def _register(name: str, step: Callable[..., State], defaults: list[str]) -> None:
@@ -149,7 +150,7 @@ def _register(name: str, step: Callable[..., State], defaults: list[str]) -> Non
             )
             state = [widen(part[way]) for part in first[: 1 + (name == "LSTM")]]
             given = _product(x, input_weight[way]) + input_bias
-            results.append(_unrolled(partial(step, own), given, state, lengths, backwards))
+            results.append(_scanned(partial(step, own), given, state, lengths, backwards))
         outputs, *last = (cast(shapes.stack(parts, -3), x.dtype) for parts in zip(*results))
         return tuple(part.moveaxis(-2, 0) if layout else part for part in (outputs, *last))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX, MIN
-from graphc.onnx import folding
+from graphc.onnx import data_sizes, folding
 from graphc.onnx.folding import Given
 from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import op
@@ -89,7 +89,7 @@ _register_running("CumProd", _running_product, 1)
 
 @op("TopK")
 def top(x: Tensor, k: Given, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    axis, count = as_axis(axis, x.ndim, "TopK"), folding.size(k, "count")
+    axis, count = as_axis(axis, x.ndim, "TopK"), data_sizes.size(k, "TopK")
     x = require(x, count, "<=", x.shape[axis], f"TopK: k = {count} is more than axis {axis} of {x.shape}")
     indices = shapes.narrow(x.argsort(axis, descending=bool(largest)), axis, 0, count)
     return x.take_along_axis(indices, axis), indices

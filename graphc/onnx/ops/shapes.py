@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -9,14 +10,26 @@ import numpy as np
 
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
+from graphc.ir.structured import GATHER
 from graphc.ir.views import RESHAPE, TRANSPOSE
-from graphc.onnx import folding
+from graphc.onnx import data_sizes, folding
 from graphc.onnx.folding import Given
 from graphc.onnx.reading import dtype_or
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Size, at_most, ceil_div, largest, product, smallest
-from graphc.tensors import Tensor, creation, shapes
-from graphc.tensors.operands import as_axes, as_axis, cast, common_shape, fit, require, widen, wrap
+from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors.operands import (
+    apply,
+    as_axes,
+    as_axis,
+    as_tensor,
+    cast,
+    common_shape,
+    fit,
+    require,
+    widen,
+    wrap,
+)
 
 # Exporters write "to the end" as the largest int32 or int64.
 _FAR = 2**31 - 1
@@ -29,7 +42,7 @@ ops(
         "Transpose": lambda x, *, perm: shapes.transpose(x, perm),
         "Concat": lambda *parts, axis: shapes.concat(parts, axis),
         "Unsqueeze": lambda x, axes: shapes.expand_dims(x, folding.numbers(axes, "list of axes")),
-        "Tile": lambda x, repeats: shapes.tile(x, folding.sizes(repeats, "number of repeats")),
+        "Tile": lambda x, repeats: shapes.tile(x, data_sizes.sizes(repeats, "Tile")),
     }
 )
 
@@ -68,16 +81,27 @@ def constant(
 @op("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor | None) -> Tensor:
     fill = 0.0 if value is None else folding.folded(value.reshape(()))
-    return creation.full(folding.sizes(shape, "shape"), fill)
+    return creation.full(data_sizes.sizes(shape, "ConstantOfShape"), fill)
+
+
+def _counted(first: Any, stop: Any, step: Any, caller: str) -> Tensor:
+    """A range of integers, of whose bounds some are tensors."""
+    count = maths.maximum(-((first - stop) // step), 0)
+    return first + creation.iota(data_sizes.size(count, caller)) * step
 
 
 @op("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     if not dtypes.is_float(start.dtype):
-        first, stop, step = (folding.size(bound, "range") for bound in (start, limit, delta))
-        return creation.arange(first, stop, step, start.dtype)
+        bounds = [x for bound in (start, limit, delta) for x in data_sizes.elements(bound, "Range")]
+        first, stop, step = bounds
+        if not any(isinstance(bound, Tensor) for bound in bounds):
+            return creation.arange(first, stop, step, start.dtype)
+        return cast(_counted(first, stop, step, "Range"), start.dtype)
     start, limit, step_size = (widen(bound.reshape(())) for bound in (start, limit, delta))
-    count = folding.size(cast(((limit - start) / step_size).ceil(), dtypes.int64), "range")
+    steps = cast(((limit - start) / step_size).ceil(), dtypes.int64)
+    (count,) = data_sizes.elements(steps, "Range")
+    count = data_sizes.as_size(count.clip(0), "Range") if isinstance(count, Tensor) else count
     return cast(start + cast(creation.iota(largest(count, 0)), start.dtype) * step_size, delta.dtype)
 
 
@@ -89,10 +113,16 @@ def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
 
 @op("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    wanted = folding.sizes(shape, "shape")
-    result = x.reshape(
-        [x.shape[at] if size == 0 and not allowzero else size for at, size in enumerate(wanted)]
-    )
+    wanted: list[Any] = data_sizes.elements(shape, "Reshape")
+    for at, size in enumerate(wanted):
+        if isinstance(size, Tensor):
+            wanted[at] = size if allowzero or at >= x.ndim else maths.where(size == 0, x.shape[at], size)
+        elif size == 0 and not allowzero:
+            wanted[at] = x.shape[at]
+    if not any(isinstance(size, int) and size == -1 for size in wanted):  # then data may hold the -1
+        whole = math.prod(wanted)
+        wanted = [maths.where(n == -1, x.size // -whole, n) if isinstance(n, Tensor) else n for n in wanted]
+    result = x.reshape([data_sizes.as_size(size, "Reshape") for size in wanted])
     # PyTorch's exports transpose attention's keys by merging their batch axes, and splitting them again.
     if x.node.op is TRANSPOSE and x.node["axes"] == (0, 2, 1) and (merged := x.node.inputs[0]).op is RESHAPE:
         (keys,) = merged.inputs
@@ -118,7 +148,11 @@ def as_matrix(x: Tensor, *, axis: int) -> Tensor:
 
 @op("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return x.broadcast_to(common_shape([x.shape, tuple(folding.sizes(shape, "shape"))]))
+    wanted = data_sizes.elements(shape, "Expand")
+    for axis in range(-min(x.ndim, len(wanted)), 0):
+        if isinstance(size := wanted[axis], Tensor) and x.shape[axis] != 1:
+            wanted[axis] = maths.where(size == 1, x.shape[axis], size)
+    return x.broadcast_to(common_shape([x.shape, tuple(data_sizes.as_size(n, "Expand") for n in wanted)]))
 
 
 def _bound(position: Size, step: Size, is_start: bool) -> Size | None:
@@ -128,13 +162,27 @@ def _bound(position: Size, step: Size, is_start: bool) -> Size | None:
     return position
 
 
+def _sliced_by_data(x: Tensor, axis: int, first: Any, last: Any, step: Any) -> Tensor:
+    first, last, step = (as_tensor(bound, "Slice") for bound in (first, last, step))
+    size, back = x.shape[axis], cast(step < 0, dtypes.int64)
+    last = maths.where((step < 0) & ((last == _FAR) | (last == 2**63 - 1)), -last, last)
+    first, last = (bound + maths.where(bound < 0, size, 0) for bound in (first, last))
+    first, last = (
+        maths.minimum(maths.maximum(n, low), size - back) for n, low in ((first, 0), (last, -back))
+    )
+    return apply(GATHER, x, _counted(first, last, step, "Slice"), axis=axis)
+
+
 @op("Slice")
 def sliced(x: Tensor, starts: Given, ends: Given, axes: Given = None, steps: Given = None) -> Tensor:
-    firsts, lasts = folding.sizes(starts, "start of the slice"), folding.sizes(ends, "end of the slice")
+    firsts, lasts = data_sizes.elements(starts, "Slice"), data_sizes.elements(ends, "Slice")
     chosen_axes = as_axes(folding.numbers(axes, "list of axes") or range(len(firsts)), x.ndim, "Slice")
-    strides = folding.sizes(steps, "step of the slice") or [1] * len(firsts)
+    strides = data_sizes.elements(steps, "Slice") or [1] * len(firsts)
     index = [slice(None)] * x.ndim
     for axis, first, last, step in zip(chosen_axes, firsts, lasts, strides, strict=True):
+        if isinstance(first, Tensor) or isinstance(last, Tensor) or isinstance(step, Tensor):
+            x = _sliced_by_data(x, axis, first, last, step)
+            continue
         if at_most(step, 0) and at_most(first, -1):  # unlike NumPy, ONNX keeps such a start inside
             first = largest(first + x.shape[axis], 0)
         if at_most(step, 0) and last in (_FAR, 2**63 - 1):  # ONNX Runtime takes these as "to the end" too
@@ -159,7 +207,7 @@ def split(
     axis, count = as_axis(axis, x.ndim, "Split"), len(call.outputs)
     width = ceil_div(x.shape[axis], count)
     ends = [smallest(width * at, x.shape[axis]) for at in range(count)] + [x.shape[axis]]
-    lengths = folding.sizes(split, "size of the parts") or [b - a for a, b in pairwise(ends)]
+    lengths = data_sizes.sizes(split, "Split") or [b - a for a, b in pairwise(ends)]
     return tuple(pieces(x, axis, lengths))
 
 
@@ -169,9 +217,17 @@ def _cropped(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
     return shapes.narrow(x, axis, largest(-before, 0), kept)
 
 
+def _signed(width: Size | Tensor) -> Size:
+    """A dim is never negative, so a width from data is the difference of two."""
+    if not isinstance(width, Tensor):
+        return width
+    added, taken = (data_sizes.as_size(maths.maximum(side, 0), "Pad") for side in (width, -width))
+    return added - taken
+
+
 @op("Pad")
 def pad(x: Tensor, pads: Given, value: Any = None, axes: Given = None, *, mode: str) -> Tensor:
-    widths = folding.sizes(pads, "padding")
+    widths = list(map(_signed, data_sizes.elements(pads, "Pad")))
     padded = as_axes(folding.numbers(axes, "list of axes") or None, x.ndim, "Pad")
     fill = value.reshape(()) if isinstance(value, Tensor) and value.size == 1 else value
     fill = 0 if fill is None or getattr(fill, "size", 1) == 0 else fill
