@@ -18,7 +18,6 @@ from graphc.ir.node import built_at
 from graphc.onnx import ops  # noqa: F401  (fills the table)
 from graphc.onnx.folding import folded
 from graphc.onnx.model import UnsupportedError
-from graphc.onnx.ops.indexing import SHAPED_BY_DATA, data_dependent
 from graphc.onnx.ordering import in_order
 from graphc.onnx.patterns import thinned
 from graphc.onnx.reading import Source, element_type_of, opsets_of
@@ -191,12 +190,6 @@ class Interpreter:
             for graph in (item.g for item in given.values() if item.type == AttributeProto.GRAPH):
                 with suppress(_Interrupted):
                     self._body(graph, frame)(*[REFUSED] * len(graph.input))
-            if (
-                not domain
-                and node.op_type in SHAPED_BY_DATA
-                and inputs[SHAPED_BY_DATA[node.op_type]] is REFUSED
-            ):
-                raise data_dependent(cure=())  # it may be a constant once the earlier refusal is cured
             raise _Interrupted
         attributes = _defaults(schema) | given if schema else given
         expanded = partial(self._expanded, node, schema, inputs, given, frame)

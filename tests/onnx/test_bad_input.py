@@ -32,10 +32,8 @@ def test_every_unsupported_node_is_listed_at_once(parse):
     ]
 
 
-@pytest.mark.parametrize(
-    "body", ["y = NonZero(x)", "y = Unique(x)", "s = ArgMax(x) y = ConstantOfShape(s)", "y = Reshape(x, x)"]
-)
-def test_a_shape_that_depends_on_data_is_refused_as_such(body, parse):
+@pytest.mark.parametrize("body", ["y = Unsqueeze(x, x)", "s = ArgMax(x) y = ReduceSum(x, s)"])
+def test_axes_that_depend_on_data_are_refused_as_such(body, parse):
     with pytest.raises(gc.ShapeError, match=r"'y': .*depends on data"):
         gc.onnx.load(parse(f"(int64[2] x) => (int64 y) {{ {body} }}"))
 
@@ -210,9 +208,9 @@ except gc.GraphcError as error:
     assert "pip install onnx" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
-def test_shapes_from_data_are_listed_behind_another_refusal(parse):
-    text = "(float[n, 3, 3] x) => (int64[?] y) { a = Det(x) b = NonZero(a) y = Unique(b) }"
-    with pytest.raises(gc.onnx.UnsupportedError, match=r"(?s)Det 'a'.*NonZero 'b'.*Unique 'y'"):
+def test_a_refusal_is_listed_behind_another(parse):
+    text = "(float[n, 3, 3] x) => (float[?] y) { a = Det(x) b = NonZero(a) y = own.Missing(b) }"
+    with pytest.raises(gc.onnx.UnsupportedError, match=r"(?s)Det 'a'.*Missing 'y'"):
         gc.onnx.load(parse(text))
 
 

@@ -62,14 +62,16 @@ def test_control_flow_follows_sizes_and_data(name, device, parse, agrees, rng):
 
 def test_a_loop_of_many_rounds_is_one_body_with_a_gradient(parse):
     text = """(float[2] x) => (float[2] y) { y = Loop(many, yes, x)
-        <body = g (int64 i, bool c, float[2] a) => (bool d, float[2] b) { d = Identity(c) b = Add(a, x) }> }"""
+        <body = g (int64 i, bool c, float[2] a) => (bool d, float[2] b)
+        { d = Identity(c) b = Add(a, x) }> }"""
     model = gc.onnx.load(parse(text, many=np.int64(9999), yes=np.True_))
     program = gc.compile(gc.grad(model.outputs["y"].sum(), model.inputs["x"]))
     assert program(x=[1, 2]).tolist() == [10000, 10000]
 
 
 def test_a_carry_that_grows_needs_a_known_number_of_rounds(parse):
-    text = """(float[2] x, int64 k) => (float[?] y) { y = Loop(k, "", x) <body = g (int64 i, bool c, float[?] a)
+    text = """(float[2] x, int64 k) => (float[?] y) { y = Loop(k, "", x)
+        <body = g (int64 i, bool c, float[?] a)
         => (bool d, float[?] b) { d = Identity(c) b = Concat<axis=0>(a, x) }> }"""
     with pytest.raises(
         gc.onnx.UnsupportedError, match=r"Loop 'y': .*\(2,\) to \(4,\).*depends on data \('k'\)"
@@ -93,7 +95,8 @@ def test_a_recurrent_layer_runs_at_every_length(op, gates, more, device, parse, 
     rest = ", first, first, peepholes" if op == "LSTM" else ", first"
     text = f"""(float[steps, batch, 3] x, int32[batch] lengths, float[2, batch, 2] first)
         => (float[?,?,?,?] y, float[?,?,?] h)
-        {{ y, h = {op}<hidden_size=2, direction="bidirectional", clip=1.5, {more}>(x, w, r, b, lengths{rest}) }}"""
+        {{ y, h = {op}<hidden_size=2, direction="bidirectional", clip=1.5, {more}>
+            (x, w, r, b, lengths{rest}) }}"""
     shapes = {"w": (2, 2 * gates, 3), "r": (2, 2 * gates, 2), "b": (2, 4 * gates), "peepholes": (2, 6)}
     model = parse(text, **{name: rng.standard_normal(shape, "float32") for name, shape in shapes.items()})
     feeds = (

@@ -16,7 +16,6 @@ from graphc.onnx import backend
 SHARDS = 8
 KNOWN_CAUSES = re.compile(
     r"graphc has no (string|float[468]\w+|u?int[24]) type|has the type (sequence|optional)|it is a sequence"
-    r"|(NonMaxSuppression|Unique|Compress|NonZero) .*depends on data"
     r"|(ImageDecoder|TfIdfVectorizer|DequantizePacked|DeformConv|RoiAlign|Det|MelWeightMatrix|ai\.onnx\.\S+) "
     r".*does not have this op|AveragePool .*runtimes disagree|Scan .*opset 8|DFT .*inverse"
 )

@@ -14,6 +14,7 @@ from graphc.onnx.ops import (  # noqa: F401
     recurrent,
     reductions,
     sampling,
+    selection,
     sequences,
     shapes,
     signal,

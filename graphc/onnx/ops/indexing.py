@@ -6,7 +6,6 @@ from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.onnx import data_sizes, folding
-from graphc.onnx.model import DataDependentError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.patterns import gathered_as_view, is_in_range
 from graphc.onnx.registry import chosen, op
@@ -151,33 +150,3 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
         maths.where(times < ends, ends - 1 - times, times), x.shape, "there is a length for each batch"
     )
     return gather_elements(x, sources, axis=time_axis)
-
-
-# For each op, the input whose values decide the shape of its result.
-SHAPED_BY_DATA = {"NonZero": 0, "Compress": 1, "Unique": 0, "NonMaxSuppression": 0}
-
-
-def data_dependent(cure: tuple[str, ...] | None = None) -> DataDependentError:
-    return DataDependentError("the shape of its result depends on data", cure)
-
-
-def _constant(x: Tensor) -> dtypes.Array:
-    value = folding.pinned(x)
-    if value is None or value.dtype == object:
-        raise data_dependent()
-    return value
-
-
-@op("NonZero")
-def nonzero(x: Tensor) -> Tensor:
-    return shapes.stack([folding.literal(places) for places in _constant(x).nonzero()])
-
-
-@op("Compress")
-def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
-    return indexing.take(x, _constant(condition).nonzero()[0], axis)
-
-
-@op("Unique", "NonMaxSuppression")
-def selection(*inputs: Tensor, axis: int = 0, sorted: int = 1, center_point_box: int = 0) -> Tensor:
-    raise data_dependent()

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from graphc.control import scan
+from graphc.nn.recurrent import State, product, run_direction
 from graphc.onnx.ops.activations import ACTIVATIONS
 from graphc.onnx.registry import chosen, op
 from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import cast, widen
 
 Activation = Callable[[Tensor], Tensor]
-State = list[Tensor]
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **ACTIVATIONS,
@@ -32,11 +31,6 @@ _PARAMETERS: dict[str, dict[str, float]] = {
 }
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """Products keep their weights' dtype, but the gates and the state are float32 or wider."""
-    return widen(cast(x, weight.dtype) @ weight.T)
-
-
 @dataclass(frozen=True)
 class _Cell:
     """One direction's weights. Each step gets the input's share of the gates, and the state."""
@@ -52,20 +46,20 @@ class _Cell:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
 
     def rnn(self, given: Tensor, hidden: Tensor) -> State:
-        return [self.activate(0, given + _product(hidden, self.weight) + self.bias)]
+        return [self.activate(0, given + product(hidden, self.weight) + self.bias)]
 
     def gru(self, given: Tensor, hidden: Tensor) -> State:
         cut = 2 * hidden.shape[1]
-        gates = self.activate(0, given[:, :cut] + _product(hidden, self.weight[:cut]) + self.bias[:cut])
+        gates = self.activate(0, given[:, :cut] + product(hidden, self.weight[:cut]) + self.bias[:cut])
         (update, reset), weight, bias = shapes.split(gates, 2, 1), self.weight[cut:], self.bias[cut:]
         if self.is_variant:
-            recalled = reset * (_product(hidden, weight) + bias)
+            recalled = reset * (product(hidden, weight) + bias)
         else:
-            recalled = _product(reset * hidden, weight) + bias
+            recalled = product(reset * hidden, weight) + bias
         return [(1 - update) * self.activate(1, given[:, cut:] + recalled) + update * hidden]
 
     def lstm(self, given: Tensor, hidden: Tensor, cell: Tensor) -> State:
-        gates = shapes.split(given + _product(hidden, self.weight) + self.bias, 4, 1)
+        gates = shapes.split(given + product(hidden, self.weight) + self.bias, 4, 1)
 
         def gate(at: int, seen: Tensor) -> Tensor:
             peephole = None if self.peepholes is None else shapes.split(self.peepholes, 3)[at]
@@ -89,17 +83,7 @@ def _activations(names: Sequence[str], **lists: Sequence[float] | None) -> Itera
 def _scanned(
     step: Callable[..., State], given: Tensor, state: State, lengths: Tensor | None, backwards: bool
 ) -> State:
-    """Every step's output, and then the last state."""
-
-    def advance(before: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
-        after, is_live = step(row[0], *before), row[1]
-        if is_live is None:
-            return after, after[0]
-        kept = [maths.where(is_live, new, old) for new, old in zip(after, before)]
-        return kept, maths.where(is_live, after[0], 0)
-
-    live = None if lengths is None else (creation.iota(given.shape[0])[:, None] < lengths)[..., None]
-    state, outputs = scan(advance, state, (given, live), reverse=backwards)
+    outputs, *state = run_direction(step, given, state, lengths, backwards)
     if lengths is not None:  # an empty sequence ends in zeros, not in its first state
         state = [maths.where((lengths > 0)[:, None], part, 0) for part in state]
     return [outputs, *state]
@@ -149,7 +133,7 @@ def _register(name: str, step: Callable[..., State], defaults: list[str]) -> Non
                 bool(linear_before_reset or input_forget),
             )
             state = [widen(part[way]) for part in first[: 1 + (name == "LSTM")]]
-            given = _product(x, input_weight[way]) + input_bias
+            given = product(x, input_weight[way]) + input_bias
             results.append(_scanned(partial(step, own), given, state, lengths, backwards))
         outputs, *last = (cast(shapes.stack(parts, -3), x.dtype) for parts in zip(*results))
         return tuple(part.moveaxis(-2, 0) if layout else part for part in (outputs, *last))

@@ -16,7 +16,7 @@ from graphc.onnx import data_sizes, folding
 from graphc.onnx.folding import Given
 from graphc.onnx.reading import dtype_or
 from graphc.onnx.registry import Call, chosen, op, ops
-from graphc.symbolic import Size, at_most, ceil_div, largest, product, smallest
+from graphc.symbolic import Dim, Size, at_most, ceil_div, largest, product, smallest
 from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import (
     apply,
@@ -87,7 +87,7 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None) -> Tensor:
 def _counted(first: Any, stop: Any, step: Any, caller: str) -> Tensor:
     """A range of integers, of whose bounds some are tensors."""
     count = maths.maximum(-((first - stop) // step), 0)
-    return first + creation.iota(data_sizes.size(count, caller)) * step
+    return maths.add(first, creation.iota(data_sizes.size(count, caller)) * step)
 
 
 @op("Range")
@@ -150,8 +150,14 @@ def as_matrix(x: Tensor, *, axis: int) -> Tensor:
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     wanted = data_sizes.elements(shape, "Expand")
     for axis in range(-min(x.ndim, len(wanted)), 0):
-        if isinstance(size := wanted[axis], Tensor) and x.shape[axis] != 1:
-            wanted[axis] = maths.where(size == 1, x.shape[axis], size)
+        own, size = x.shape[axis], wanted[axis]
+        complaint = f"Expand: axis {x.ndim + axis} of {x.shape} does not broadcast with the size asked for"
+        if own != 1 and isinstance(size, Tensor):
+            wanted[axis] = size = data_sizes.size(maths.where(size == 1, own, size), "Expand")
+            x = require(x, (own - 1) * (own - size), "==", 0, complaint)
+            x = apply(GATHER, x, maths.minimum(creation.iota(size), own - 1), axis=x.ndim + axis)
+        elif isinstance(own, Dim) and isinstance(size, Dim) and not at_most(own, 1):
+            x = require(x, (size - 1) * (size - own), "==", 0, complaint)
     return x.broadcast_to(common_shape([x.shape, tuple(data_sizes.as_size(n, "Expand") for n in wanted)]))
 
 
