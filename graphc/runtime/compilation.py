@@ -16,16 +16,17 @@ from graphc.ir.node import UNKNOWN, Origin, place_of
 from graphc.ir.origins import Origins
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
+from graphc.passes.loop_products import with_batched_products
 from graphc.passes.loops import with_better_edges
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import OverflowGuard
 from graphc.runtime.compilation_cache import cached
-from graphc.runtime.stepping import Callee, SteppedExecutable
+from graphc.runtime.stepping import Callee, OnEntry, SteppedExecutable
 from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import SteppedPlan
-from graphc.schedule.steps import Step, Stretch, has_steps, steps_of
+from graphc.schedule.steps import Loop, Step, Stretch, has_steps, steps_of
 from graphc.schedule.target import FUSIONS
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Contents
@@ -94,7 +95,8 @@ def _through(graph: Graph, origins: Origins) -> Callable[[Origin], Origin]:
 
 def _steps_of(recipe: Recipe) -> list[Step]:
     prepared = frozenset() if "prepare_weights" in recipe.disabled else recipe.frozen
-    graph = with_better_edges(recipe.graph, prepared, "hoist_invariants" not in recipe.disabled)
+    graph = recipe.graph if "batch_products" in recipe.disabled else with_batched_products(recipe.graph)
+    graph = with_better_edges(graph, prepared, "hoist_invariants" not in recipe.disabled)
     return steps_of(graph, recipe.arguments, prepared)
 
 
@@ -107,36 +109,45 @@ class _SteppedParts:
         self._preparations: list[tuple[Compilation, tuple[int, ...]]] = []
         self._arguments, self._compiled = recipe.arguments, False
 
-    def _add(self, region: Region, steady: Sequence[int]) -> tuple[Plan, Callee]:
-        """`steady` are the registers of its first arguments."""
+    def _matrices_to_pack(self, region: Region, step: Step) -> set[int]:
+        """No round changes a loop's constants, so its body may take them for weights, as when it trains."""
+        if not isinstance(step, Loop) or not self._recipe.device.target.layouts.packs_updated_weights:
+            return set()
+        return {
+            at for at, x in enumerate(region.arguments[: len(step.steady)]) if x.shape[1:] and not x.formulas
+        }
+
+    def _add(self, region: Region, step: Step) -> tuple[Plan, Callee]:
         recipe, line = self._recipe, _through(region.graph, self._positions)
-        sources = {at: register for at, register in enumerate(steady) if register in recipe.frozen}
-        count = len(region.arguments)
+        sources = {at: register for at, register in enumerate(step.steady) if register in recipe.frozen}
+        count, matrices = len(region.arguments), self._matrices_to_pack(region, step) - sources.keys()
         try:
-            own = compiled(Recipe(region.graph, recipe.device, count, frozenset(sources), recipe.disabled))
+            own = compiled(
+                Recipe(region.graph, recipe.device, count, frozenset({*sources, *matrices}), recipe.disabled)
+            )
         except LaunchError as error:
             error.origin = line(error.origin)
             raise
         self._compiled |= own.claim()
         self._firings += [Firing(firing.rule, line(firing.origin)) for firing in own._firings]
         self._origins.update((node, line(origin)) for node, origin in own._origins.items())
-        self._preparations += [
-            (step, tuple(map(sources.__getitem__, read))) for step, read in own._preparations
-        ]
-        prepared = sum(len(step.recipe.graph.outputs) for step, _ in own._preparations)
-        callee = Callee(
-            own.executable,
-            OverflowGuard(region.graph),
-            tuple(map(sources.get, range(count))),
-            range(self._arguments, self._arguments + prepared),
-        )
-        self._arguments += prepared
+        places, on_entry = list(map(sources.get, range(count))), []
+        for preparation, read in own._preparations:
+            outputs = len(preparation.recipe.graph.outputs)
+            if matrices.isdisjoint(read):
+                self._preparations.append((preparation, tuple(map(sources.__getitem__, read))))
+                places += range(self._arguments, self._arguments + outputs)
+                self._arguments += outputs
+            else:
+                on_entry.append(OnEntry(preparation.executable, read, len(places)))
+                places += [None] * outputs
+        callee = Callee(own.executable, OverflowGuard(region.graph), places, on_entry if matrices else None)
         return own.plan, callee
 
     def parts(self) -> _Parts:
         recipe = self._recipe
         steps = self._positions.following(_steps_of, recipe)
-        added = [[self._add(region, step.steady) for region in step.regions] for step in steps]
+        added = [[self._add(region, step) for region in step.regions] for step in steps]
         self._origins.update(
             (x.node, self._positions.of(x.node)) for x in steps if not isinstance(x, Stretch)
         )

@@ -22,13 +22,24 @@ from graphc.tensors.storage import HOST, Memory
 _SIZES_KEPT = 64  # for each size from data
 
 
+class OnEntry(NamedTuple):
+    """Work on a loop's constants, done each time that the loop starts."""
+
+    executable: Executable
+    sources: tuple[int, ...]  # the body's arguments that it reads
+    first: int  # the first of those that it gives
+
+
 class Callee(NamedTuple):
     """One region of a step, compiled."""
 
     executable: Executable
     guard: OverflowGuard
-    frozen: tuple[int | None, ...]  # for each of its arguments, the caller's frozen one that it is
-    prepared: range  # where its prepared weights stand among the caller's arguments
+    frozen: Sequence[int | None]  # for each argument, the caller's frozen or prepared one that it is
+    on_entry: Sequence[OnEntry] | None  # None unless it takes a loop's other constants for frozen too
+
+    def held_from(self, buffers: Sequence[Any | None]) -> list[Any | None]:
+        return [None if at is None else buffers[at] for at in self.frozen]
 
 
 class _Held(NamedTuple):
@@ -47,11 +58,9 @@ class SteppedExecutable:
             self.dead[at].append(register)
 
     def hold(self, buffers: Sequence[Any | None]) -> _Held:
-        def held(callee: Callee) -> Any:
-            own = [None if at is None else buffers[at] for at in (*callee.frozen, *callee.prepared)]
-            return callee.executable.hold(own)
-
-        return _Held(buffers, [list(map(held, own)) for own in self.callees])
+        return _Held(
+            buffers, [[x.executable.hold(x.held_from(buffers)) for x in own] for own in self.callees]
+        )
 
     def at(self, sizes: Evaluator, threads: int | None) -> _SizedSteps:
         return _SizedSteps(self, sizes, threads)
@@ -65,7 +74,7 @@ class _SizedSteps(SizedRun):
     """At the sizes that are known so far. A callee is sized when it is reached, so only then can it fail."""
 
     def __init__(self, executable: SteppedExecutable, sizes: Evaluator, threads: int | None) -> None:
-        self.executable, self.sizes, self._threads = executable, sizes, threads
+        self.executable, self.sizes, self.threads = executable, sizes, threads
         for requirement, place in executable.plan.graph.requirements:
             if all(str(x) in sizes.values for x in variables(requirement.left, requirement.right)):
                 requirement.check(sizes, place)
@@ -87,7 +96,7 @@ class _SizedSteps(SizedRun):
         if (sized := self._callees.get((step, number))) is None:
             callee = self.executable.callees[step][number]
             callee.guard.check(self.sizes)
-            sized = self._callees[step, number] = callee.executable.at(self.sizes, self._threads)
+            sized = self._callees[step, number] = callee.executable.at(self.sizes, self.threads)
         return sized
 
     def after(self, step: ReadSize, size: int) -> _SizedSteps:
@@ -98,7 +107,7 @@ class _SizedSteps(SizedRun):
             if len(self._continuations) >= _SIZES_KEPT:
                 self._continuations.clear()
             sizes = Evaluator({**self.sizes.values, str(step.node["dim"]): size})
-            found = self._continuations[size] = _SizedSteps(self.executable, sizes, self._threads)
+            found = self._continuations[size] = _SizedSteps(self.executable, sizes, self.threads)
         return found
 
     def run(
@@ -128,6 +137,7 @@ class _Run:
         pause: Pause | None,
     ) -> None:
         self._sized, self._held, self._timings, self._pause = sized, held, timings, pause
+        self._of_callees = held.of_callees.copy()
         self._executable, self._memory = sized.executable, sized.executable.memory
         self._registers = {
             at: self._memory.upload(x) if type(x) is np.ndarray else x for at, x in fed.items()
@@ -142,7 +152,7 @@ class _Run:
 
     def _run(self, at: int, number: int, values: Sequence[Any], fetch: bool) -> Outcome:
         own = None if self._timings is None else list[Timing]()
-        held, fed = self._held.of_callees[at][number], self._fed(at, number, values)
+        held, fed = self._of_callees[at][number], self._fed(at, number, values)
         outcome = self._sized.callee(at, number).run(held, fed, fetch, own, self._pause)
         if own and self._timings is not None:
             first, sizes = self._executable.plan.ranges[at, number].start, self._sized.sizes
@@ -154,8 +164,19 @@ class _Run:
             self._pause()
         if self._timings is not None:
             return self._run(at, number, values, fetch=False).outputs
-        held, fed = self._held.of_callees[at][number], self._fed(at, number, values)
+        held, fed = self._of_callees[at][number], self._fed(at, number, values)
         return self._sized.callee(at, number).call(held, fed, self._pause)
+
+    def _enter(self, at: int, constants: Sequence[Any]) -> None:
+        (callee,) = self._executable.callees[at]
+        if callee.on_entry is None:
+            return
+        buffers = [*constants, *callee.held_from(self._held.buffers)[len(constants) :]]
+        for executable, sources, first in callee.on_entry:
+            held = executable.hold([buffers[source] for source in sources])
+            prepared = executable.at(Evaluator({}), self._sized.threads).call(held, {}, self._pause)
+            buffers[first : first + len(prepared)] = prepared
+        self._of_callees[at] = [callee.executable.hold(buffers)]
 
     def _loop(self, at: int, step: Loop, values: list[Any]) -> list[Any]:
         node, memory, sizes = step.node, self._memory, self._sized.sizes
@@ -171,9 +192,10 @@ class _Run:
         if length == 0 or (length is None and not memory.download(carries[0])):
             # Copies, since the last stretch may overwrite an argument while it reads these.
             return [*map(memory.copy, carries), *stacks]
+        self._enter(at, constants)
         if self._timings is None:
             rounds = Rounds(first, carries, sequences, stacks, length, node["reverse"])
-            held, fed = self._held.of_callees[at][0], self._fed(at, 0, constants)
+            held, fed = self._of_callees[at][0], self._fed(at, 0, constants)
             if (finals := self._sized.callee(at, 0).loop(held, fed, rounds, self._pause)) is not None:
                 return finals + stacks
         for row in count() if length is None else range(length)[:: -1 if node["reverse"] else 1]:

@@ -11,6 +11,7 @@ from graphc.tensors.attention import TILED, multiplied_inputs
 
 # Each has a stable name, so that it can be blamed and disabled.
 FUSIONS = {
+    "batch_products": "a scan's products of its rows, or that it only adds up, are one product outside it",
     "hoist_invariants": "costly work that is the same in every round is done before its loop",
     "fold_views": "views become index arithmetic in their readers and writers",
     "fuse_elementwise": "chains of elementwise ops share a loop",

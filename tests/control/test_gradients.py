@@ -109,3 +109,28 @@ def test_an_intermediate_that_a_body_writes_again_is_refused():
     assert gc.grad(gc.cond(x > 0, lambda: square * 3, lambda: x), square).item() == 3
     with pytest.raises(gc.UsageError, match="writes the formula"):
         gc.grad(gc.cond(x > 0, lambda: x * x + square, lambda: x), square)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_products_of_rows_and_weights_gradients_leave_the_loop(device, reverse, rng):
+    across, inward = (
+        gc.Parameter(rng.standard_normal(shape, "float32") / 8) for shape in ((32, 32), (32, 5))
+    )
+    xs = gc.input("xs", ("t", "b", 5))
+    _, ys = gc.scan(
+        lambda h, x: (gc.tanh(h @ across.T + x @ inward.T),) * 2,
+        gc.zeros((xs.shape[1], 32)),
+        xs,
+        reverse=reverse,
+    )
+    gradients = gc.grad((ys * ys).sum(), [across, inward, xs])
+    batched = gc.compile(gradients, device, updates={across: across * 0.5})
+    plain = gc.compile(gradients, "reference", optimize=False)
+    for length in (0, 1, 6, 6):
+        values = {"xs": rng.standard_normal((length, 3, 5), "float32")}
+        for expected, found in zip(plain(values), batched(values), strict=True):
+            assert_allclose(found, expected, atol=1e-4)
+    plan = batched._runner.compilation.plan
+    in_loops = [plan.launches[at] for heading in plan.headings for at in heading.launches]
+    # One forwards; and backwards that one again, the state's gradient and the row's.
+    assert sum(node.op.name == "matmul" for launch in in_loops for node in launch.computes) == 4
