@@ -100,9 +100,7 @@ class _Scan:
         base, first = self._untransposed(value), len(self._graph.outputs) - len(self._carries)
         whole = self._sequence_of.get(base) or result_of(token, "stack", first + self._stacked.index(base))
         return (
-            whole
-            if base is value
-            else wrap(whole).transpose((0, *(axis + 1 for axis in value["axes"]))).node
+            whole if base is value else wrap(whole).transpose((0, *(axis + 1 for axis in value["axes"]))).node
         )
 
     def final(self, token: Node, carry: int, chain: Sequence[Node]) -> Node:

@@ -132,5 +132,5 @@ def test_products_of_rows_and_weights_gradients_leave_the_loop(device, reverse, 
             assert_allclose(found, expected, atol=1e-4)
     plan = batched._runner.compilation.plan
     in_loops = [plan.launches[at] for heading in plan.headings for at in heading.launches]
-    # One forwards; and backwards that one again, the state's gradient and the row's.
-    assert sum(node.op.name == "matmul" for launch in in_loops for node in launch.computes) == 4
+    # One forwards; and backwards the state's gradient and the row's.
+    assert sum(node.op.name == "matmul" for launch in in_loops for node in launch.computes) == 3
