@@ -129,7 +129,7 @@ class Runner:
             taken.extend(map(_RLock.acquire, locks))
             return self._run(values, fetch, deferral if commit else None, timings)
         finally:
-            any(releases)
+            list(releases)
             deferral.end()
 
     def tune(self, values: Mapping[str, Any]) -> list[Gain]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from graphc.backends import disk_cache
-from graphc.backends.opencl.builders import Builders
+from graphc.backends.opencl.build_processes import BuildProcesses
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Launcher
 from graphc.backends.opencl.plain import PlainLauncher, built
@@ -30,13 +30,13 @@ _PATIENCE = 180  # seconds, for another process
 _UNFINISHED = "exit; //unfinished"
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     name: str
     text: str
 
 
 @lru_cache(maxsize=1024)
-def source_of(stage: Stage) -> Source:
+def source_of(stage: Stage) -> KernelSource:
     hardware, template = stage.setting.hardware, stage.written
     # NVIDIA's driver gives more local memory than it reports.
     lacks_memory = template.k.local_bytes > hardware.local_bytes and hardware.capability is None
@@ -55,7 +55,7 @@ def source_of(stage: Stage) -> Source:
     text = "\n".join([f"({', '.join(printer.parameters)}) {{", *printer.body, "}", ""])
     head = f"kernel __attribute__((reqd_work_group_size({stage.group_size}, 1, 1)))\nvoid "
     name = "k" + hashlib.sha256((head + text).encode()).hexdigest()[:16]
-    return Source(name, head + name + text)
+    return KernelSource(name, head + name + text)
 
 
 class Program:
@@ -69,11 +69,18 @@ class Program:
 
 class Compiler:
     def __init__(
-        self, context: cl.Context, hardware: Hardware, launcher: Launcher, builders: Builders
+        self, context: cl.Context, hardware: Hardware, launcher: Launcher, processes: BuildProcesses
     ) -> None:
-        self._context, self._hardware, self._launcher, self._builders = context, hardware, launcher, builders
+        self._context, self._hardware, self._launcher, self._processes = (
+            context,
+            hardware,
+            launcher,
+            processes,
+        )
 
-    def start(self, sources: Iterable[Source], rewrite: Rewrite | None = None, following: int = 0) -> Program:
+    def start(
+        self, sources: Iterable[KernelSource], rewrite: Rewrite | None = None, following: int = 0
+    ) -> Program:
         """`following` more programs are to come."""
         hardware, text = self._hardware, "\n".join([PREAMBLE, *(x.text for x in sorted(set(sources)))])
         rewriter = "" if rewrite is None else rewrite.__qualname__
@@ -83,8 +90,8 @@ class Compiler:
         program = Program(key, text, rewrite)
         program.functions = self.cached(key)
         if program.functions is None:
-            self._builders.expect(1 + following)
-            program.elsewhere = self._builders.offer(text, rewrite)
+            self._processes.expect(1 + following)
+            program.elsewhere = self._processes.offer(text, rewrite)
         return program
 
     def cached(self, key: str) -> Functions | None:

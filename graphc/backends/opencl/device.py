@@ -12,8 +12,8 @@ import pyopencl as cl
 from graphc.backends import open_device
 from graphc.backends.interface import Gain, LaunchError, Timer
 from graphc.backends.opencl import tuner
-from graphc.backends.opencl.builders import Builders, builders_for
-from graphc.backends.opencl.compiler import Compiler, Source
+from graphc.backends.opencl.build_processes import BuildProcesses, build_processes_for
+from graphc.backends.opencl.compiler import Compiler, KernelSource
 from graphc.backends.opencl.cuda.launcher import CudaLauncher
 from graphc.backends.opencl.cuda.sharing import SharedMemory
 from graphc.backends.opencl.executable import Executable
@@ -38,7 +38,7 @@ from graphc.schedule.target import Layouts, Target
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Memory
 
-_PROBE = Source("probe", "kernel void probe(global int *out) { *out = 1; }\n")
+_PROBE = KernelSource("probe", "kernel void probe(global int *out) { *out = 1; }\n")
 
 
 def _launcher_for(context: cl.Context, hardware: Hardware) -> Launcher:
@@ -76,7 +76,9 @@ class OpenCLDevice:
         self.target = target_for(hardware)
         context = cl.Context([handle])
         self.context, self.launcher = context, _launcher_for(context, hardware)
-        self.compiler = Compiler(context, hardware, self.launcher, Builders(name, builders_for(hardware)))
+        self.compiler = Compiler(
+            context, hardware, self.launcher, BuildProcesses(name, build_processes_for(hardware))
+        )
         self.forced_tier = os.environ.get("GRAPHC_OPENCL_TIER")
         self.routines = RoutineBuilder(self.compiler, tiers_for(hardware, self.forced_tier))
         self.tunings = Tunings(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from graphc.backends.opencl.compiler import Compiler, Program, Source, source_of
+from graphc.backends.opencl.compiler import Compiler, KernelSource, Program, source_of
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.template import Lowering, Setting, Stage, Tier, Tuning
 from graphc.errors import DeviceError
@@ -107,7 +107,7 @@ class RoutineBuilder:
             )
             if batch
         ]
-        programs: dict[tuple[Source, ...], tuple[Tier, Program]] = {}
+        programs: dict[tuple[KernelSource, ...], tuple[Tier, Program]] = {}
         program_of: dict[Stage, Program] = {}
         try:
             for number, (tier, batch) in enumerate(batches):

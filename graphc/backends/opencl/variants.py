@@ -76,11 +76,11 @@ class Variant:
             needs[name] = largest(needs.get(name, 0), nbytes)
         # With the largest first, programs' needs overlap the most.
         order = sorted(needs, key=lambda name: -sizes(needs[name]))
-        seats = {name: places.arena + at for at, name in enumerate(order)}
+        place_of = {name: places.arena + at for at, name in enumerate(order)}
 
         def place(buffer: Buffer) -> int:
             return (
-                seats[buffer.number]
+                place_of[buffer.number]
                 if buffer.home is Home.ARENA
                 else places.first[buffer.home] + buffer.number
             )
@@ -92,7 +92,7 @@ class Variant:
             if record not in starts:
                 starts[record] = len(numbers)
                 numbers += record
-            own = *map(place, plan.launches[number].buffers), *map(seats.__getitem__, names)
+            own = *map(place, plan.launches[number].buffers), *map(place_of.__getitem__, names)
             own += (*[places.all_checks] * stage.setting.is_guarded, places.table)
             function = variants.routines.of_launch[number].functions[stage]
             self.steps.append(

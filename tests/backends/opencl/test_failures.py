@@ -7,11 +7,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import graphc as gc
 from graphc import backends
 from graphc.backends.opencl import tiers
+from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.portable import PORTABLE
 from graphc.backends.opencl.template import Lowering, Stage, Tier
 
@@ -144,6 +146,16 @@ def test_the_arena_may_be_larger_than_any_buffer(altered):
 def test_a_device_with_small_work_groups_is_refused(altered):
     with pytest.raises(gc.DeviceError, match="work-groups of 64"):
         altered(group_size=64)
+
+
+def test_a_kernel_that_is_allowed_smaller_work_groups_than_it_needs_is_refused(monkeypatch):
+    most, real = cl.kernel_work_group_info.WORK_GROUP_SIZE, cl.Kernel.get_work_group_info
+    device = gc.backends.open_device("opencl")
+    launcher = PlainLauncher(device.context, dataclasses.replace(device.hardware, capability=None))
+    source = "kernel __attribute__((reqd_work_group_size(256, 1, 1))) void wide() {}"
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda k, x, y: 128 if x == most else real(k, x, y))
+    with pytest.raises(gc.DeviceError, match=r"work-groups of 256, but .* only 128"):
+        launcher.load(source)
 
 
 def test_a_failed_build_keeps_its_source_and_log(altered, monkeypatch):

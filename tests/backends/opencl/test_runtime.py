@@ -10,8 +10,8 @@ import pytest
 import graphc as gc
 from graphc import backends
 from graphc.backends.opencl import executable, index_width, memory
-from graphc.backends.opencl.builders import Builders, builders_for
-from graphc.backends.opencl.compiler import Compiler, Source
+from graphc.backends.opencl.build_processes import BuildProcesses, build_processes_for
+from graphc.backends.opencl.compiler import Compiler, KernelSource
 from graphc.backends.opencl.launcher import Step
 from graphc.backends.opencl.variants import Variants
 
@@ -65,30 +65,30 @@ def test_other_processes_build_and_this_one_does_what_they_leave(trouble, monkey
     ready = "import pickle, sys, time; pickle.dump(None, sys.stdout.buffer); sys.stdout.flush(); "
     scripts = {"dies": ready + "pickle.load(sys.stdin.buffer)", "hangs": ready + "time.sleep(5)"}
     if trouble:
-        monkeypatch.setattr("graphc.backends.opencl.builders._SCRIPT", scripts.get(trouble, trouble))
+        monkeypatch.setattr("graphc.backends.opencl.build_processes._SCRIPT", scripts.get(trouble, trouble))
         monkeypatch.setattr("graphc.backends.opencl.compiler._PATIENCE", 0.2)
     device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "compile")
-    builders = Builders(device.name, 1)
-    compiler = Compiler(device.context, device.hardware, device.launcher, builders)
-    program = compiler.start([Source("nothing", "kernel void nothing() {}")], following=2)
-    while builders._threads[0].is_alive() and not (program.elsewhere.running() or program.elsewhere.done()):
+    processes = BuildProcesses(device.name, 1)
+    compiler = Compiler(device.context, device.hardware, device.launcher, processes)
+    program = compiler.start([KernelSource("nothing", "kernel void nothing() {}")], following=2)
+    while processes._threads[0].is_alive() and not (program.elsewhere.running() or program.elsewhere.done()):
         time.sleep(0.01)
     assert compiler.finish(program)("nothing") and compiler.cached(program.key)
     assert len(compiles) == bool(trouble)
 
 
 def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypatch):
-    monkeypatch.setattr("graphc.backends.opencl.builders.usable_cores", lambda: 4)
+    monkeypatch.setattr("graphc.backends.opencl.build_processes.usable_cores", lambda: 4)
     gpu = SimpleNamespace(capability=(9, 0), memory_bytes=80 << 30)
     for path, count in (("/usr/bin/python3", 3), ("/usr/bin/uwsgi", 0), (None, 0)):
         monkeypatch.setattr("sys.executable", path)
-        assert builders_for(gpu) == count
+        assert build_processes_for(gpu) == count
 
 
 def test_a_launch_that_the_driver_refuses_is_an_error():
     device = backends.open_device("opencl")
     function = device.compiler.finish(
-        device.compiler.start([Source("huge", "kernel void huge(int record) {}")])
+        device.compiler.start([KernelSource("huge", "kernel void huge(int record) {}")])
     )
     with pytest.raises(gc.DeviceError, match=r"INVALID_WORK|cuLaunchKernel"), device.memory.turn():
         device.launcher.replay([Step(function("huge"), 1 << 20, (), 0, True)]).enqueue([1])

@@ -14,7 +14,7 @@ from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
 from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
-from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
+from graphc.backends.opencl.portable.split_kv import Split, SplitKV, may_split, parts_at_most
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value, Variable
@@ -102,7 +102,7 @@ class _Task(NamedTuple):
 
 class _Attention:
     def __init__(
-        self, template: Template, kernel: Attention, engine: Engine, layout: _Layout, parts: KeyParts | None
+        self, template: Template, kernel: Attention, engine: Engine, layout: _Layout, parts: SplitKV | None
     ) -> None:
         self.k, self.scope, self.kernel = template.k, template.scope, kernel
         self.engine, self.layout, self.precision, self.keys = (
@@ -345,7 +345,7 @@ def in_tiles(
     if layout.slots < 2 + engine.is_asynchronous:  # groups that take turns are a tile apart
         return None
     split_at = partial(_split_of, kernel, layout, units)
-    parts, can_split = KeyParts(kernel, lambda sizes: split_at(sizes)[1]), may_split(kernel, _SHORTEST_PART)
+    parts, can_split = SplitKV(kernel, lambda sizes: split_at(sizes)[1]), may_split(kernel, _SHORTEST_PART)
     maps = Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES, is_private=True)
     staging = Staging(kernel, setting, layout.operands, maps, parts.workspace)
 

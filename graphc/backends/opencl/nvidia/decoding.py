@@ -15,7 +15,7 @@ from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import Sums, new_sums
 from graphc.backends.opencl.nvidia.runs import CHUNK, address_of, load_of_runs, words_of
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
-from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
+from graphc.backends.opencl.portable.split_kv import Split, SplitKV, may_split, parts_at_most
 from graphc.backends.opencl.portable.vectors import Vectors
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template
@@ -50,7 +50,7 @@ class Decoding:
         )  # that a warp takes at once
         self._blocks = ceil_div(extent(kernel.query), QUERIES)
         self.tasks = extent(kernel.batch) * self._blocks
-        self._parts = KeyParts(kernel, self._split_at) if may_split(kernel, _SHORTEST_PART) else None
+        self._parts = SplitKV(kernel, self._split_at) if may_split(kernel, _SHORTEST_PART) else None
         spaces = [self._parts.workspace] if self._parts else []
         self.stages = [Stage(kernel, setting, self._write, workspaces=spaces, starts_early=True)]
         if self._parts:
@@ -189,11 +189,11 @@ class Decoding:
     ) -> None:
         k, kernel = template.k, self._kernel
         statistics = [ptx.lanes_of(k, k.load(record, self._width, 2)) for record in records]
-        highest = reduce(k.maximum, (top for top, _ in statistics))
-        top = k.select(highest.equals(-math.inf), 0, highest)
+        highest = reduce(k.maximum, (row_max for row_max, _ in statistics))
+        row_max = k.select(highest.equals(-math.inf), 0, highest)
         sums, total = k.constant(0, dtypes.float32, 4), k.constant(0, dtypes.float32)
-        for record, (own_top, own_total) in zip(records, statistics):
-            weight = ptx.exp(k, own_top - top)
+        for record, (own_max, own_total) in zip(records, statistics):
+            weight = ptx.exp(k, own_max - row_max)
             sums, total = k.fma(k.load(record, vector * 4, 4), weight, sums), k.fma(own_total, weight, total)
         if self._parts:
             with k.when(parts > 1):
@@ -206,4 +206,4 @@ class Decoding:
             normaliser = 1 / k.select(is_empty, 1, total)
             vectors.at(row, vector).with_result(sums * normaliser).store(kernel.element_stores)
             with k.when(vector.equals(0)):
-                row.with_result(row_max=top, normaliser=normaliser).store(kernel.row_stores)
+                row.with_result(row_max=row_max, normaliser=normaliser).store(kernel.row_stores)

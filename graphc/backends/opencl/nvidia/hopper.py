@@ -66,7 +66,7 @@ class Hopper(Engine):
         return ptx.order(self.k, f"fence.mbarrier_init.release.cluster; {meeting}")
 
     def _describe(self, matrix: Matrix, box: Box, draft: Value) -> None:
-        """Fill in a tensor map. Its layout is private, but each field has an instruction that sets it."""
+        """Fill in a TMA descriptor. Its layout is private, but each field has an instruction that sets it."""
         k = self.k
 
         def replace(field: str, value: Value | int, axis: int | None = None) -> None:

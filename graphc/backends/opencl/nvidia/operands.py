@@ -27,7 +27,7 @@ from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Kernel, at_start, extent
 from graphc.symbolic import Size, at_most, ceil_div, nonnegative, product, round_up, variables
 
 HALF_LINE = 32  # elements; lines that do not start on this load at under half the rate
-MOST_BATCH_AXES = 3  # a tensor map has five
+MOST_BATCH_AXES = 3  # a TMA descriptor has five
 
 
 class Precision(NamedTuple):

@@ -19,7 +19,7 @@ from graphc.symbolic import at_most
 
 _SWIZZLE_BYTES = 1024
 _OWN_ADDRESS = 0x3FFFF
-# Local memory that is not for tiles: barriers, tensor maps, and the padding that aligns the tiles.
+# Local memory that is not for tiles: barriers, TMA descriptors, and the padding that aligns the tiles.
 BOOKKEEPING_BYTES = 2 * _SWIZZLE_BYTES
 
 

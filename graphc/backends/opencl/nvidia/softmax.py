@@ -12,7 +12,7 @@ from functools import partial
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import BAND, Sums
-from graphc.backends.opencl.portable.key_parts import KeyParts
+from graphc.backends.opencl.portable.split_kv import SplitKV
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.codegen.visibility import keys_seen
@@ -23,7 +23,7 @@ from graphc.schedule.kernels import RESULT, Attention, Store, extent
 
 # Beyond this, rounding a row's largest scaled score moves it by enough to matter to its exponential.
 _LARGE = 2.0**20
-# A row's top stays where it is until a weight would pass 2 to this power, which is seldom.
+# A row's maximum stays where it is until a weight would pass 2 to this power, which is seldom.
 _SLACK = 8
 
 
@@ -124,17 +124,17 @@ class Scores:
 
 
 class Softmax:
-    """A weight is the exponential of its score less the row's top, which is near the largest score so far."""
+    """A weight is the exponential of its score less the row's maximum so far, or a value near that."""
 
     def __init__(self, k: GroupBuilder, kernel: Attention, scores: Scores, exact: bool) -> None:
         self._k, self._kernel, self._scores = k, kernel, scores
-        # A plain scale rides in the exponential's multiply-add; the tops are then kept scaled too.
+        # A plain scale rides in the exponential's multiply-add; the maxima are then kept scaled too.
         self._scale = None if exact else _plain_scale(kernel)
-        self._tops, self._totals, self._shifts, self._shrinks = (
+        self._maxima, self._totals, self._shifts, self._shrinks = (
             k.variable(k.constant(start, dtypes.float32, 2)) for start in (-math.inf, 0, 0, 1)
         )
         self._factor = k.variable(k.constant(1, dtypes.float32))
-        # Most tiles leave the tops alone, and need no rescaling. Gradients need the true ones.
+        # Most tiles leave the maxima alone, and need no rescaling. Gradients need the true ones.
         self._is_lazy = self._scale is not None and not kernel.row_stores
         self._limits = k.variable(k.constant(-1, dtypes.int32, 2))  # bits; a negative one is always passed
         self._has_moved = k.constant(True, dtypes.bool_)
@@ -161,25 +161,25 @@ class Softmax:
             highest.append(k.maximum(*chains))
         return ptx.any_in_warp(k, k.any(k.joined(highest) > self._limits.get()))
 
-    def _move_tops(self, scores: Sums) -> None:
+    def _move_maxima(self, scores: Sums) -> None:
         k, factor = self._k, ptx.LOG2_E * (self._scale or 1)
         found = k.joined(
             [ptx.across_quad(k, _folded(row, self._largest), self._largest) for row in self._rows(scores)]
         )
-        before = self._tops.get()
-        top = self._largest(before, found if self._scale is None else found * factor)
-        shift = k.select(top.equals(-math.inf), 0, top)
+        before = self._maxima.get()
+        row_max = self._largest(before, found if self._scale is None else found * factor)
+        shift = k.select(row_max.equals(-math.inf), 0, row_max)
         shrink = ptx.lanewise(
             k, lambda x: ptx.exp2(k, x), (before - shift) * (ptx.LOG2_E if self._scale is None else 1)
         )
-        self._tops.set(top)
+        self._maxima.set(row_max)
         self._shifts.set(shift)
         self._shrinks.set(shrink)
         self._totals.set(self._totals.get() * shrink)
         if self._scale is None:
             return
         self._factor.set(factor)
-        self._limits.set(k.bitcast((top + _SLACK) * (1 / factor), dtypes.int32))
+        self._limits.set(k.bitcast((row_max + _SLACK) * (1 / factor), dtypes.int32))
         with k.when(ptx.any_in_warp(k, k.any(k.pure("abs", shift) > _LARGE))):
             for block in scores:
                 block.set(block.get() * factor)
@@ -195,7 +195,7 @@ class Softmax:
         if self._is_lazy:
             self._has_moved = self._passes_limit(scores)
         with k.when(self._has_moved):
-            self._move_tops(scores)
+            self._move_maxima(scores)
         shift = self._for_each_element(self._shifts.get())
         for block in scores:
             exponents = (
@@ -215,23 +215,23 @@ class Softmax:
                 block.set(block.get() * self._for_each_element(self._shrinks.get()))
 
     def statistics(self) -> tuple[Value, Value]:
-        """The rows' tops and total weights."""
-        k, tops = self._k, self._tops.get()
+        """The rows' maxima and total weights."""
+        k, maxima = self._k, self._maxima.get()
         totals = ptx.lanewise(k, lambda total: ptx.across_quad(k, total, operator.add), self._totals.get())
-        return tops if self._scale is None else tops * math.log(2), totals
+        return maxima if self._scale is None else maxima * math.log(2), totals
 
     def finish(self, sums: Sequence[Value]) -> list[Value]:
         """Store the rows' statistics, and normalise their sums."""
-        k, (tops, totals) = self._k, self.statistics()
+        k, (maxima, totals) = self._k, self.statistics()
         normaliser = 1 / (k.select(totals.equals(0), 1, totals) if self._kernel.zero_if_masked else totals)
         if stores := self._kernel.row_stores:
-            top = k.select(tops.equals(-math.inf), 0, tops)
+            row_max = k.select(maxima.equals(-math.inf), 0, maxima)
             for row, query in self._scores.each_row():
-                self._scores.store_row(row, query, stores, row_max=top, normaliser=normaliser)
+                self._scores.store_row(row, query, stores, row_max=row_max, normaliser=normaliser)
         return [block * self._for_each_element(normaliser) for block in sums]
 
-    def leave_part(self, parts: KeyParts, of_part: Callable[[Scope], Scope], sums: Sequence[Value]) -> None:
-        tops, totals = self.statistics()
+    def leave_part(self, parts: SplitKV, of_part: Callable[[Scope], Scope], sums: Sequence[Value]) -> None:
+        maxima, totals = self.statistics()
         for row, query in self._scores.each_row():
             self._scores.store_sums(row, of_part(query), parts.sums, sums)
-            self._scores.store_row(row, of_part(query), parts.statistics, row_max=tops, total=totals)
+            self._scores.store_row(row, of_part(query), parts.statistics, row_max=maxima, total=totals)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
-from graphc.backends.opencl.portable.key_parts import KeyParts, Split, may_split, parts_at_most
-from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
+from graphc.backends.opencl.portable.split_kv import Split, SplitKV, may_split, parts_at_most
+from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, coordinates_in
 from graphc.backends.opencl.portable.vectors import Vectors, power_of_two
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, lowering_of
@@ -50,13 +50,13 @@ def _tile_for(kernel: Attention, has_many_queries: bool) -> _Tile:
 
 
 class _Attention:
-    def __init__(self, template: Template, kernel: Attention, tile: _Tile, parts: KeyParts | None) -> None:
+    def __init__(self, template: Template, kernel: Attention, tile: _Tile, parts: SplitKV | None) -> None:
         self.k = k = template.k
         self.parts, self.part_count = parts, template.argument() if parts else k.index(1)
         self.part, group = k.group % self.part_count, k.group // self.part_count
         self.kernel, self.tile, self.dtype = kernel, tile, kernel.q.dtype
         self.depth = tile.keys.items * tile.keys.run
-        self.seats = seats_in(k, tile.keys)
+        self.coordinates = coordinates_in(k, tile.keys)
         self.left = k.local(self.dtype, self.depth * tile.queries.stride)
         self.right = k.local(self.dtype, self.depth * max(tile.keys.stride, tile.width.stride))
         self.exchange = k.local(self.dtype, tile.keys.items * tile.queries.stride)
@@ -78,7 +78,7 @@ class _Attention:
         depth = min(self.depth, power_of_two(size))
         queries = Panel(k, q, kernel.query, along, tile.queries, depth)
         keys = Panel(k, key_side, kernel.key, along, tile.keys, depth)
-        products = Sums(k, self.dtype, tile.queries, tile.keys, self.seats)
+        products = Sums(k, self.dtype, tile.queries, tile.keys, self.coordinates)
         with k.unrolled(0, size, depth, times=1) as step:
             at_queries, at_keys = (self.scope, self.first_query, step), (self.scope, first_key, step)
             fetched = queries.fetch(*at_queries), keys.fetch(*at_keys)
@@ -95,11 +95,11 @@ class _Attention:
         products = [self._products(first_key, *pair) for pair in kernel.pairs]
         rows: list[list[Value]] = [[] for _ in range(queries.each)]
         for element in range(0, keys.each, keys.run):
-            key = first_key + keys.position(self.seats.column, element)
+            key = first_key + keys.position(self.coordinates.column, element)
             column = Vectors(kernel.key, keys.run).near(self.scope, key // keys.run, keys.length // keys.run)
             column.scope.hoist([kernel.score])
             for row, parts in enumerate(rows):
-                query = self.first_query + queries.position(self.seats.row, row)
+                query = self.first_query + queries.position(self.coordinates.row, row)
                 place = Vectors(kernel.query).near(column.scope, query, queries.length)
                 own = [k.part(product, row * keys.each + element, keys.run) for product in products]
                 is_seen = column.real_lanes
@@ -113,7 +113,7 @@ class _Attention:
     def _write_line(self, line: Value, values: Value) -> None:
         """One value for each of the work-item's queries."""
         k, queries = self.k, self.tile.queries
-        own = k.advance(line, self.seats.row * queries.run)
+        own = k.advance(line, self.coordinates.row * queries.run)
         for at in range(0, queries.each, queries.run):
             k.store(own, at * queries.items, k.part(values, at, queries.run))
 
@@ -124,11 +124,11 @@ class _Attention:
     def _share(self, own: Value, start: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold `own` over the work-items that have the same queries."""
         k, queries = self.k, self.tile.queries
-        self._write_line(k.advance(self.exchange, self.seats.column * queries.stride), own)
+        self._write_line(k.advance(self.exchange, self.coordinates.column * queries.stride), own)
         k.barrier()
         total = k.variable(start)
         with k.unrolled(0, self.tile.keys.items) as column:
-            line = queries.read(k, k.advance(self.exchange, column * queries.stride), self.seats.row)
+            line = queries.read(k, k.advance(self.exchange, column * queries.stride), self.coordinates.row)
             total.set(combine(line, total.get()))
         return total.get()
 
@@ -142,7 +142,7 @@ class _Attention:
             fetched = values.fetch(*at_values)
             k.barrier()
             for at in range(keys.run):
-                line = k.advance(self.left, (self.seats.column * keys.run + at) * stride)
+                line = k.advance(self.left, (self.coordinates.column * keys.run + at) * stride)
                 self._write_line(line, k.joined([k.lane(row, element + at) for row in weights]))
             values.put(self.right, fetched, *at_values)
             k.barrier()
@@ -152,9 +152,9 @@ class _Attention:
         k, queries = self.k, self.tile.queries
         for row in range(queries.each * bool(stores)):
             place = Vectors(self.kernel.query).near(
-                self.scope, self.first_query + queries.position(self.seats.row, row)
+                self.scope, self.first_query + queries.position(self.coordinates.row, row)
             )
-            with k.when(place.is_real & (self.seats.column + self.first_column).equals(0)):
+            with k.when(place.is_real & (self.coordinates.column + self.first_column).equals(0)):
                 place.scope.with_result(**{name: k.lane(side, row) for name, side in sides.items()}).store(
                     stores
                 )
@@ -162,34 +162,34 @@ class _Attention:
     def _add_softmax(self, totals: Sums, start: Value, stop: Value) -> None:
         k, kernel, tile = self.k, self.kernel, self.tile
         zeros = k.constant(0, self.dtype, tile.queries.each)
-        top, own_weight = k.variable(k.constant(-math.inf, self.dtype, zeros.lanes)), k.variable(zeros)
+        row_max, own_weight = k.variable(k.constant(-math.inf, self.dtype, zeros.lanes)), k.variable(zeros)
         with k.loop(start, stop, tile.keys.length) as first_key:
-            scores, old_top = self._scores(first_key), top.get()
+            scores, old_max = self._scores(first_key), row_max.get()
             # A NaN may be passed over here: it spreads through its weight.
-            new_top = self._share(self._fold_rows(scores, k.maximum), old_top, k.maximum)
-            shift = k.select(new_top.equals(-math.inf), 0, new_top)
+            new_max = self._share(self._fold_rows(scores, k.maximum), old_max, k.maximum)
+            shift = k.select(new_max.equals(-math.inf), 0, new_max)
             weights = [maths.softmax_weight(k, row - k.lane(shift, at)) for at, row in enumerate(scores)]
-            rescale = maths.softmax_weight(k, old_top - shift)
-            top.set(new_top)
+            rescale = maths.softmax_weight(k, old_max - shift)
+            row_max.set(new_max)
             own_weight.set(k.fma(own_weight.get(), rescale, self._fold_rows(weights, operator.add)))
             totals.totals.set(totals.totals.get() * totals.by_row(rescale))
             self._add_values(totals, weights, first_key)
         weight = self._share(own_weight.get(), zeros, operator.add)
         if self.parts:
-            self._store_statistics(self.parts.statistics, row_max=top.get(), total=weight)
+            self._store_statistics(self.parts.statistics, row_max=row_max.get(), total=weight)
             return
         is_empty = weight.equals(0) if kernel.zero_if_masked else self.key_count.equals(0)
         normaliser = 1 / k.select(is_empty, 1, weight)
         totals.totals.set(totals.totals.get() * totals.by_row(normaliser))
         self._store_statistics(
             kernel.row_stores,
-            row_max=k.select(top.get().equals(-math.inf), 0, top.get()),
+            row_max=k.select(row_max.get().equals(-math.inf), 0, row_max.get()),
             normaliser=normaliser,
         )
 
     def run(self) -> None:
         kernel, tile = self.kernel, self.tile
-        totals = Sums(self.k, self.dtype, tile.queries, tile.width, self.seats)
+        totals = Sums(self.k, self.dtype, tile.queries, tile.width, self.coordinates)
         start, stop = keys_seen(self.scope, kernel, self.first_query, tile.queries.length)
         start = start // tile.keys.length * tile.keys.length
         if self.parts:
@@ -223,7 +223,7 @@ def lower(kernel: Attention, setting: Setting) -> Lowering:
         most = min(parts_at_most(kernel, _SHORTEST_PART, sizes), _MOST_PARTS) if can_split else 1
         return Split(max(min(2 * units // max(sizes.about(groups(few)), 1), most), 1))
 
-    parts = KeyParts(kernel, split_at)
+    parts = SplitKV(kernel, split_at)
 
     @cache
     def stage(tile: _Tile, is_split: bool) -> Stage:

@@ -41,9 +41,9 @@ def _turn(kernel: Loops) -> tuple[Dim, int] | None:
     return None
 
 
-def _in_patches(kernel: Loops, setting: Setting, lanes: int, turned: Dim, near: int) -> Lowering:
+def _in_patches(kernel: Loops, setting: Setting, lanes: int, transposed: Dim, near: int) -> Lowering:
     """For transposes: a work-group takes a patch, so that accesses along either side use whole sectors."""
-    vectors = Vectors(tuple(axis for axis in kernel.outer if axis != turned), lanes)
+    vectors = Vectors(tuple(axis for axis in kernel.outer if axis != transposed), lanes)
     height = near * _SECTORS
     width = GROUP // height
     patches = ceil_div(vectors.count, width)
@@ -52,7 +52,7 @@ def _in_patches(kernel: Loops, setting: Setting, lanes: int, turned: Dim, near: 
         k, scope = template.k, template.scope.at_offset(kernel.inner, 0)
         step = k.group // scope.size(patches) * height + k.item // (near * width) * near + k.item % near
         number = k.group % scope.size(patches) * width + k.item // near % width
-        with k.when((step < scope.size(turned.extent)) & (number < scope.size(vectors.count))):
-            vectors.at(scope.at({turned: step}), number).store(kernel.stores)
+        with k.when((step < scope.size(transposed.extent)) & (number < scope.size(vectors.count))):
+            vectors.at(scope.at({transposed: step}), number).store(kernel.stores)
 
-    return Lowering.of_call(Stage(kernel, setting, write).over(patches * ceil_div(turned.extent, height)))
+    return Lowering.of_call(Stage(kernel, setting, write).over(patches * ceil_div(transposed.extent, height)))

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from graphc.backends.opencl.portable import reduction
 from graphc.backends.opencl.portable.split_sums import SplitSums
-from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, seats_in
+from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, coordinates_in
 from graphc.backends.opencl.portable.vectors import contiguity
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import (
@@ -102,7 +102,7 @@ class _Product:
         ]
         arrays = [k.local(self._dtype, 2 * depth * side.stride) for side in sides]
 
-        sums = Sums(k, self._dtype, *sides, seats_in(k, tile.columns))
+        sums = Sums(k, self._dtype, *sides, coordinates_in(k, tile.columns))
         with k.when(start < stop):
             fetched = [[*map(k.variable, panel.fetch(scope, at, start))] for panel, at in zip(panels, corner)]
             with k.loop(start, stop, depth) as step:

@@ -80,13 +80,13 @@ class _Team:
         self.row.hoist(self.kernel.roots)  # so that nothing is loaded after another member may have stored it
         return number
 
-    def _seat(self, member: Value) -> Value:
-        seat = (
+    def _slot_of(self, member: Value) -> Value:
+        slot = (
             member * self._teams + self._number
             if self.layout.is_across
             else self._number * self.size + member
         )
-        return seat * self.layout.rows.lanes
+        return slot * self.layout.rows.lanes
 
     def share(self, fold: Node, own: Accumulator) -> Value:
         """The fold of all members' totals."""
@@ -101,14 +101,14 @@ class _Team:
         def folded(totals: Value, first: Value, stop: Value, step: int) -> Value:
             accumulator = Accumulator(k, fold, lanes)
             with k.loop(first, stop, step) as member:
-                accumulator.add(k.load(totals, self._seat(member), lanes))
+                accumulator.add(k.load(totals, self._slot_of(member), lanes))
             return accumulator.result()
 
-        k.store(members, self._seat(self.member), k.convert(total, members.dtype))
+        k.store(members, self._slot_of(self.member), k.convert(total, members.dtype))
         k.barrier()
         with k.when(self.member < _DELEGATES):
             part = folded(members, self.member, self.size, _DELEGATES)
-            k.store(delegates, self._seat(self.member), k.convert(part, delegates.dtype))
+            k.store(delegates, self._slot_of(self.member), k.convert(part, delegates.dtype))
         k.barrier()
         return folded(delegates, k.index(0), k.minimum(self.size, _DELEGATES), 1)
 

@@ -41,26 +41,26 @@ class Side:
         """Of a panel's lines. The padding spreads a column over the banks."""
         return self.length + RUN
 
-    def position(self, seat: Value, element: Operand) -> Value:
-        """Where in the tile the work-item in `seat` has its `element`."""
-        at = seat.builder.index(element)
-        return seat * self.run + (at // self.run * (self.items * self.run) + at % self.run)
+    def position(self, coordinate: Value, element: Operand) -> Value:
+        """Where in the tile the work-item at `coordinate` has its `element`."""
+        at = coordinate.builder.index(element)
+        return coordinate * self.run + (at // self.run * (self.items * self.run) + at % self.run)
 
-    def read(self, k: GroupBuilder, line: Value, seat: Value) -> Value:
+    def read(self, k: GroupBuilder, line: Value, coordinate: Value) -> Value:
         """A work-item's elements of one line."""
-        own = k.advance(line, seat * self.run)
+        own = k.advance(line, coordinate * self.run)
         return k.joined([k.load(own, at * self.items, self.run) for at in range(0, self.each, self.run)])
 
 
-class Seats(NamedTuple):
+class Coordinates(NamedTuple):
     row: Value
     column: Value
 
 
-def seats_in(k: GroupBuilder, columns: Side) -> Seats:
+def coordinates_in(k: GroupBuilder, columns: Side) -> Coordinates:
     """Every four neighbours form a square, so that each load from a panel serves two of them."""
     square, across = k.item // 4, columns.items // 2
-    return Seats(square // across * 2 + k.item // 2 % 2, square % across * 2 + k.item % 2)
+    return Coordinates(square // across * 2 + k.item // 2 % 2, square % across * 2 + k.item % 2)
 
 
 class Panel:
@@ -74,11 +74,11 @@ class Panel:
     ) -> None:
         self._k, self._value, self._side, self._depth = k, value, side, depth
         merit = [(contiguity([value], last), min(nominal(last.extent), 32)) for last in (axes[-1], inner[-1])]
-        self._is_turned = merit[1] > merit[0]  # memory runs along the inner axes
+        self._is_transposed = merit[1] > merit[0]  # memory runs along the inner axes
         share = max(side.length * depth // k.group_size, 1)
         lanes = math.gcd(RUN, share, depth) if max(merit)[0] > 0 else 1
-        self._across = unpadded(axes, 1 if self._is_turned else lanes)
-        self._down = unpadded(inner, lanes if self._is_turned else 1)
+        self._across = unpadded(axes, 1 if self._is_transposed else lanes)
+        self._down = unpadded(inner, lanes if self._is_transposed else 1)
         self._counts = side.length // self._across.lanes, depth // self._down.lanes
         self._reach = in_a_row * self._counts[1]
 
@@ -86,11 +86,11 @@ class Panel:
         """The work-item's vectors, by their numbers across and down the panel."""
         k, (across, down) = self._k, self._counts
         # More neighbours along the inner axes would read longer runs, but write to fewer banks.
-        deep = min(down, 16 // self._down.lanes) if self._is_turned else max(k.group_size // across, 1)
+        deep = min(down, 16 // self._down.lanes) if self._is_transposed else max(k.group_size // across, 1)
         deep = min(1 << deep.bit_length() - 1, down)
         wide = min(k.group_size // deep, across)
         item = k.item if wide * deep == k.group_size else k.item % (wide * deep)  # spare items repeat work
-        first = (item // deep, item % deep) if self._is_turned else (item % wide, item // wide)
+        first = (item // deep, item % deep) if self._is_transposed else (item % wide, item // wide)
         return [(first[0] + x, first[1] + y) for y in range(0, down, deep) for x in range(0, across, wide)]
 
     def _places(self, scope: Scope, first: Value, first_step: Value) -> Iterator[Place]:
@@ -111,7 +111,7 @@ class Panel:
         k, stride, loaded = self._k, self._side.stride, iter(fetched)
         for (x, y), place in zip(self._own(), self._places(scope, first, first_step)):
             place.scope.known.update((load, next(loaded)) for load in loads_in([self._value]))
-            is_real = place.real_lanes if self._is_turned else place.is_real
+            is_real = place.real_lanes if self._is_transposed else place.is_real
             values = k.select(is_real, place.scope.spread(self._value), 0)
             corner = k.advance(panel, y * (self._down.lanes * stride) + x * self._across.lanes)
             for line in range(self._down.lanes):
@@ -121,8 +121,10 @@ class Panel:
 class Sums:
     """A work-item's part of a tile, row by row in one long vector."""
 
-    def __init__(self, k: GroupBuilder, dtype: DType, rows: Side, columns: Side, seats: Seats) -> None:
-        self._k, self.rows, self.columns, self._seats = k, rows, columns, seats
+    def __init__(
+        self, k: GroupBuilder, dtype: DType, rows: Side, columns: Side, coordinates: Coordinates
+    ) -> None:
+        self._k, self.rows, self.columns, self._coordinates = k, rows, columns, coordinates
         self.totals = k.variable(k.constant(0, dtype, rows.each * columns.each))
 
     def by_row(self, values: Value) -> Value:
@@ -133,8 +135,8 @@ class Sums:
     def add_product(self, left: Value, right: Value, depth: int, unroll: int = 0) -> None:
         k, rows, columns = self._k, self.rows, self.columns
         with k.unrolled(0, depth, times=unroll) as step:
-            a = rows.read(k, k.advance(left, step * rows.stride), self._seats.row)
-            b = columns.read(k, k.advance(right, step * columns.stride), self._seats.column)
+            a = rows.read(k, k.advance(left, step * rows.stride), self._coordinates.row)
+            b = columns.read(k, k.advance(right, step * columns.stride), self._coordinates.column)
             self.totals.set(k.fma(self.by_row(a), k.joined([b] * rows.each), self.totals.get()))
 
     def store(
@@ -146,12 +148,12 @@ class Sums:
         results = k.private(totals.dtype, totals.lanes)
         k.store(results, 0, totals)
         with k.loop(0, each, across.lanes) as element:
-            position = columns[1] + self.columns.position(self._seats.column, element)
+            position = columns[1] + self.columns.position(self._coordinates.column, element)
             column = across.near(scope, position // across.lanes, self.columns.length // across.lanes)
             column.scope.hoist(store.value for store in stores)
             with k.unrolled(0, self.rows.each, times=_ROWS_AT_ONCE) as row:
                 place = down.near(
-                    column.scope, rows[1] + self.rows.position(self._seats.row, row), self.rows.length
+                    column.scope, rows[1] + self.rows.position(self._coordinates.row, row), self.rows.length
                 )
                 inside = place.scope.with_result(k.load(results, row * each + element, across.lanes))
                 inside.hoist(store.value for store in stores)

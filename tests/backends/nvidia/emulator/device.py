@@ -38,7 +38,7 @@ def h100(units):
 def _opened(hardware, driver, tier):
     with (
         mock.patch.object(opencl, "cl"),
-        mock.patch.object(opencl, "builders_for", lambda hardware: 0),
+        mock.patch.object(opencl, "build_processes_for", lambda hardware: 0),
         mock.patch.object(opencl, "uuid_of", lambda handle: bytes(16)),
         mock.patch.object(cuda, "open_library", lambda: Library(driver)),
         mock.patch.dict(os.environ, GRAPHC_OPENCL_TIER=tier, GRAPHC_OPENCL_LAUNCHER="cuda"),

@@ -1,6 +1,6 @@
-"""Attention whose keys are split among work-groups, which would otherwise have nothing to do.
+"""Split-KV: attention whose keys are split among work-groups, which would otherwise be idle.
 
-Each part leaves a record for each query: its sums before they are normalised, its top, and its total weight.
+Each part leaves a record for each query: its unnormalised sums, its maximum and total weight.
 A second stage joins the records and does the kernel's own stores.
 """
 
@@ -46,7 +46,7 @@ def parts_at_most(kernel: Attention, shortest_part: int, sizes: Sizes) -> int:
     return sizes.about(count + 1) // 2
 
 
-class KeyParts:
+class SplitKV:
     """A split stage takes a `Split`'s two numbers among its arguments, and `workspace` as its last."""
 
     def __init__(self, kernel: Attention, split_at: Callable[[Sizes], Split]) -> None:
@@ -91,19 +91,19 @@ class KeyParts:
             with k.unrolled(0, parts, times=4) as part:
                 own = self.of_part(scope, template, part, first_row).value(self.statistics[0].place)
                 highest.set(k.maximum(own, highest.get()))
-            top = k.select(highest.get().equals(-math.inf), 0, highest.get())
+            row_max = k.select(highest.get().equals(-math.inf), 0, highest.get())
             sums, total = (k.variable(k.constant(0, self._dtype, lanes)) for lanes in (vectors.lanes, 1))
             with k.unrolled(0, parts, times=4) as part:
                 record = self.of_part(scope, template, part, first_row)
-                own_top, own_total = (record.value(store.place) for store in self.statistics)
-                weight = maths.softmax_weight(k, own_top - top)
+                own_max, own_total = (record.value(store.place) for store in self.statistics)
+                weight = maths.softmax_weight(k, own_max - row_max)
                 sums.set(k.fma(record.spread(self.sums.place), weight, sums.get()))
                 total.set(k.fma(own_total, weight, total.get()))
             weight = total.get()
             normaliser = 1 / (k.select(weight.equals(0), 1, weight) if kernel.zero_if_masked else weight)
             scope.with_result(sums.get() * normaliser).store(kernel.element_stores)
             with k.when((number % in_a_row).equals(0)):
-                row.with_result(row_max=top, normaliser=normaliser).store(kernel.row_stores)
+                row.with_result(row_max=row_max, normaliser=normaliser).store(kernel.row_stores)
 
     def join(self, stage: Stage, sizes: Sizes) -> Call:
         split = self._split_at(sizes)

@@ -38,7 +38,7 @@ while True:
 """
 
 
-def builders_for(hardware: Hardware) -> int:
+def build_processes_for(hardware: Hardware) -> int:
     """How many are worth starting. Where Python is embedded or frozen, its executable is the application."""
     is_python = os.path.basename(sys.executable or "").startswith("python") and not hasattr(sys, "frozen")
     if hardware.capability is None or not is_python:
@@ -46,7 +46,7 @@ def builders_for(hardware: Hardware) -> int:
     return min(usable_cores() - 1, hardware.memory_bytes // _MEMORY_FOR_EACH, _MOST)
 
 
-class Builders:
+class BuildProcesses:
     def __init__(self, device_name: str, most: int) -> None:
         self._device_name, self._most = device_name, most
         self._jobs: PriorityQueue[tuple[int, int, Any, Future[bytes | None]]] = PriorityQueue()
