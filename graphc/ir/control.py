@@ -16,6 +16,7 @@ from graphc.ir import dtypes
 from graphc.ir.graph import Graph, postorder, replace, walk
 from graphc.ir.node import UNKNOWN, Node, Op, Origin, Type, on_behalf_of
 from graphc.ir.origins import History, Origins, origins_in
+from graphc.ir.retention import Retention
 from graphc.ir.sources import ARGUMENT, REQUIRE, Source
 from graphc.locks import cached_property, fork_waits_for
 from graphc.symbolic import Dim, Size, dim, variables
@@ -138,12 +139,14 @@ class _Definitions:
         self._lock, self._serials = fork_waits_for(), count()
         self._of_dim: WeakKeys[Dim, _Definition] = WeakKeys()
         self._of_scalar: WeakKeys[Node, ref[Dim]] = WeakKeys()
+        self._retention = Retention()
         self.exist = False
 
     def dim_for(
         self, scalar: Node, name: str, most: Size | None, history: History = None, origin: Origin = UNKNOWN
     ) -> Dim:
         """Equal scalars give one dim, so `x[mask]` and `y[mask]` have one length."""
+        self._retention.count(scalar)
         with self._lock:
             known = self._of_scalar.get(scalar)
             if (found := known() if known else None) is None:
@@ -165,9 +168,10 @@ class _Definitions:
         """The table, which learns the lines that built its nodes' sizes."""
         pending, seen = list(origins) if self.exist else [], set[Dim]()
         while pending:
-            for variable in dims_of(pending.pop()) - seen:
+            for variable in dims_of(user := pending.pop()) - seen:
                 seen.add(variable)
                 if size := self.size_of(variable):
+                    self._retention.watch(user)
                     found = self._of_dim[variable]
                     lines = {**origins_in([found.history]), size: found.origin}
                     pending += (new := [node for node in lines if node not in origins])

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+from graphc.errors import UsageError
 from graphc.runtime.binding import Binder
 from graphc.runtime.runner import Runner
+from graphc.symbolic import dim, variables
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +44,10 @@ def memory_use(runner: Runner, dims: Mapping[str, int], threads: int | None) -> 
         else:
             weights += nbytes
     table = compilation.plan.table
+    if unbounded := sorted(map(str, variables(compilation.plan.peak_memory) - set(map(dim, dims)))):
+        raise UsageError(
+            f"memory: the size {unbounded[0]} comes from data, and has no bound; see peak_memory()"
+        )
     return MemoryUse(
         weights,
         state,

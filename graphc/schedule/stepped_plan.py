@@ -10,7 +10,8 @@ from graphc.ir.node import Node
 from graphc.locks import cached_property
 from graphc.schedule.plan import Plan, Table
 from graphc.schedule.steps import Loop, ReadSize, Step, Stretch
-from graphc.symbolic import Size, substitute
+from graphc.symbolic import Size
+from graphc.symbolic.extremes import upper_bound
 
 
 class Heading(NamedTuple):
@@ -45,10 +46,8 @@ class SteppedPlan(Plan):
         )
 
     def _at_most(self, size: Size) -> Size:
-        for step, _ in reversed(self.steps):
-            if isinstance(step, ReadSize) and step.node["most"] is not None:
-                size = substitute(size, {step.node["dim"]: step.node["most"]})
-        return size
+        sizes = (step.node for step, _ in self.steps if isinstance(step, ReadSize))
+        return upper_bound(size, {x["dim"]: x["most"] for x in sizes if x["most"] is not None})
 
     @cached_property
     def ranges(self) -> dict[tuple[int, int], range]:

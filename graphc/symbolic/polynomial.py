@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from graphc.errors import ShapeError
 from graphc.locks import fork_waits_for
@@ -15,13 +16,25 @@ from graphc.weak import WeakValues
 
 _LONGEST_TEXT = 200
 _interning = fork_waits_for()
-# A compile asks the same few questions again and again. A larger memo would only fill, program by program,
-# with the formulas of those that are gone.
-memoized = lru_cache(maxsize=256)
+_memos: list[Callable[[], None]] = []  # what clears each
+_Result = TypeVar("_Result")
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = tuple[Size, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+
+def memoized(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A compile asks the same few questions again and again. A larger memo would only fill, program by
+    program, with the formulas of those that are gone."""
+    memo = lru_cache(maxsize=256)(function)
+    _memos.append(memo.cache_clear)
+    return memo
+
+
+def memo_clearer() -> Callable[[], object]:
+    """A built-in function, for one call, that empties all memos."""
+    return partial(list, map(operator.call, _memos))
 
 
 def _short(text: str) -> str:
