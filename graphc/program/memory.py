@@ -45,9 +45,7 @@ def memory_use(runner: Runner, dims: Mapping[str, int], threads: int | None) -> 
             weights += nbytes
     table = compilation.plan.table
     if unbounded := sorted(map(str, variables(compilation.plan.peak_memory) - set(map(dim, dims)))):
-        raise UsageError(
-            f"memory: the size {unbounded[0]} comes from data, and has no bound; see peak_memory()"
-        )
+        raise UsageError(f"memory: the size {unbounded[0]} comes from data, and has no bound")
     return MemoryUse(
         weights,
         state,

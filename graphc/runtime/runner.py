@@ -14,7 +14,7 @@ import numpy as np
 
 from graphc.backends import host_memory
 from graphc.backends.interface import Device, Executable, Gain, LaunchError, SizedRun, Timing
-from graphc.errors import IndexRangeError, UsageError
+from graphc.errors import IndexRangeError, LimitError, ShapeError, UsageError
 from graphc.interrupts import Deferral
 from graphc.ir.dtypes import Array, DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
@@ -22,6 +22,7 @@ from graphc.ir.node import place_of
 from graphc.passes.trace import Trace
 from graphc.runtime.binding import Binder, dim_value
 from graphc.runtime.compilation import Recipe, compiled, located
+from graphc.runtime.stepping import SizeAtFault
 from graphc.schedule.stepped_plan import SteppedPlan
 from graphc.symbolic import Evaluator, dim, substitute
 from graphc.tensors import random
@@ -185,6 +186,10 @@ class Runner:
             counts = timings is None
         except LaunchError as error:
             raise located(error, self.trace, self.compilation) from None
+        except (ShapeError, LimitError) as error:
+            if not isinstance(cause := error.__cause__, SizeAtFault):
+                raise
+            raise type(error)(f"{error}{self.compilation.origins(self.trace).place(cause.node)}") from None
         finally:
             if keys and not counts:  # a profile or a failed run leaves later draws as they were
                 keys.give_back()

@@ -12,7 +12,9 @@ import numpy as np
 from graphc.backends import host_memory
 from graphc.backends.interface import Executable, Outcome, Pause, Rounds, SizedRun, Timing
 from graphc.backends.syncs import SYNCS
-from graphc.errors import LimitError, ShapeError
+from graphc.errors import IndexRangeError, LimitError, ShapeError
+from graphc.ir.graph import NO_FAULT
+from graphc.ir.node import Node
 from graphc.runtime.binding import OverflowGuard
 from graphc.schedule.stepped_plan import SteppedPlan
 from graphc.schedule.steps import Branch, Loop, ReadSize, Step, Stretch
@@ -28,6 +30,13 @@ class OnEntry(NamedTuple):
     executable: Executable
     sources: tuple[int, ...]  # the body's arguments that it reads
     first: int  # the first of those that it gives
+
+
+class SizeAtFault(Exception):
+    """The cause of an error about a size from data. Only the runner knows the line of its `node`."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
 class Callee(NamedTuple):
@@ -103,7 +112,9 @@ class _SizedSteps(SizedRun):
         if (found := self._continuations.get(size)) is None:
             if not 0 <= size < 2**62:
                 kind = ShapeError if size < 0 else LimitError
-                raise kind(f"{step.node['name']}: the data gives {size:,} as a size")
+                raise kind(f"{step.node['name']}: the data gives {size:,} as a size") from SizeAtFault(
+                    step.node
+                )
             if len(self._continuations) >= _SIZES_KEPT:
                 self._continuations.clear()
             sizes = Evaluator({**self.sizes.values, str(step.node["dim"]): size})
@@ -139,6 +150,7 @@ class _Run:
         self._sized, self._held, self._timings, self._pause = sized, held, timings, pause
         self._of_callees = held.of_callees.copy()
         self._executable, self._memory = sized.executable, sized.executable.memory
+        self._last_size: Node | None = None
         self._registers = {
             at: self._memory.upload(x) if type(x) is np.ndarray else x for at, x in fed.items()
         }
@@ -218,6 +230,7 @@ class _Run:
         if isinstance(step, Branch):
             return self._call(at, 0 if value else 1, values[1:])
         SYNCS.count = before + 1  # on every device, what follows can be sized only now
+        self._last_size = step.node
         self._sized = self._sized.after(step, value)
         return []
 
@@ -231,8 +244,22 @@ class _Run:
         return len(steps), self._read(last)
 
     def outcome(self, fetch: bool) -> Outcome:
-        at, values = self._until_last()
-        return self._run(at, 0, values, fetch)
+        try:
+            at, values = self._until_last()
+            return self._run(at, 0, values, fetch)
+        except (ShapeError, IndexRangeError, LimitError) as error:
+            # A size that came from a bad index is not the cause.
+            if self._last_size and set(faults := self._faults_so_far()) - {NO_FAULT}:
+                return Outcome([], [], faults)
+            if self._last_size and isinstance(error, LimitError) and not error.__cause__:
+                raise error from SizeAtFault(self._last_size)
+            raise
+
+    def _faults_so_far(self) -> list[int]:
+        last = self._executable.steps[-1]
+        registers = dict(zip(last.regions[0].arguments, last.reads))
+        found = (self._registers.get(registers.get(check, -1)) for check in last.regions[0].graph.checks)
+        return [NO_FAULT if fault is None else self._memory.download(fault).item() for fault in found]
 
     def outputs(self) -> list[Any]:
         at, values = self._until_last()

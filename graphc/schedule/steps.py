@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from graphc.ir.control import LOOP, RESULT_OF, SIZE, Control, Region, walk_with_sizes
+from graphc.ir.control import LOOP, RESULT_OF, SIZE, Control, Region, dims_of, walk_with_sizes
 from graphc.ir.graph import Graph, readers, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
@@ -123,10 +123,23 @@ class _Cutter:
         straight = Graph(graph.outputs, graph.updates, tuple(range(len(written))), graph.checks)
         return Stretch(Region.over(sources, straight), tuple(map(self._registers.__getitem__, sources)), ())
 
+    def _checks_before(self) -> dict[Node, list[Node]]:
+        """For each size, the checks that no step holds up by then. A bad index may explain a bad size."""
+        sizes = {size["dim"]: size for size in self._graph.sizes}
+        if not sizes or not self._graph.checks:
+            return {}
+        waits: dict[Node, int] = {}  # the place of the last step that a node needs
+        for at, node in enumerate(self._order):
+            needs = [*node.inputs, *filter(None, map(sizes.get, dims_of(node)))]
+            is_step = node.op is SIZE or isinstance(node.op, Control)
+            waits[node] = at if is_step else max(map(waits.__getitem__, needs), default=-1)
+        return {size: [x for x in self._graph.checks if waits[x] < waits[size]] for size in sizes.values()}
+
     def steps(self) -> Iterator[Step]:
+        checks = self._checks_before()
         for node in self._order:
             if node.op is SIZE or isinstance(node.op, Control):
-                yield from self._stretch_for(node.inputs)
+                yield from self._stretch_for([*node.inputs, *checks.get(node, ())])
                 reads = tuple(map(self._registers.__getitem__, node.inputs))
                 if node.op is SIZE:
                     yield ReadSize(node, reads, ())

@@ -361,7 +361,7 @@ def integer_scalar(value: Any, op: str, what: str) -> Tensor:
 
 def size_from_data(count: Tensor, op: str, most: Size | None = None) -> Dim:
     """The dim whose value a run reads from the integer scalar `count`, which is at most `most`."""
-    count = integer_scalar(count, op, "a size")
+    count = integer_scalar(count, op, "a size") + 0  # a node of its own, which tells in which body it is read
     return DEFINITIONS.dim_for(count.node, op, most, count.history, callers_origin())
 
 

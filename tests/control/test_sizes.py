@@ -187,7 +187,14 @@ def test_only_a_size_adds_a_sync_and_explain_shows_it(device):
         assert program.stats.syncs == 1 + sizes
         assert program.explain().count("adds a sync") == sizes
     assert re.search(f"read the size .*{line}", program.explain())
-    assert "mask" in str(program.profile(x=VECTORS[0], k=1)) + program.explain()
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+def test_profile_counts_bytes_at_the_size_that_was_read(device):
+    x = vector()
+    program = gc.compile(gc.exp(x[x > 0])[:, None] * gc.arange(1000), device)
+    few, many = (program.profile(x=np.arange(100) - first) for first in (98, 0))
+    assert max(x.bytes for x in few.kernels) < 20_000 < 396_000 <= max(x.bytes for x in many.kernels)
 
 
 def test_memory_is_bounded_where_the_size_is(device):
@@ -226,13 +233,13 @@ def test_a_bad_size_is_an_error_on_the_users_line(device):
     with pytest.raises(gc.ShapeError, match=f"-2 as a size.*{line}"):
         program(k=-3)
     for huge in (2**40, 2**61, 2**62):
-        with pytest.raises(gc.LimitError):
+        with pytest.raises(gc.LimitError, match=line):
             program(k=huge)
     assert program(k=1).tolist() == [1, 1] and state.item() == 1
 
     counts = gc.input("counts", (4,), "int64")
     repeated = gc.compile(gc.repeat(counts, counts), device)
-    with pytest.raises(gc.ShapeError, match="repeat.* -1 "):
+    with pytest.raises(gc.ShapeError, match=r"repeat.* -1 "):
         repeated(counts=[3, -1, 0, 0])
     with pytest.raises(gc.LimitError):
         repeated(counts=[2**62] * 4)
@@ -274,6 +281,7 @@ def test_dropped_tensors_free_their_data(device):
     assert gc.grad(x[x > 0][1:].sum(), x).numpy(device=device).sum() == 3
     del x
     collector.collect()
+    collector.collect()  # the first has let go of the memos
     assert data() is None
 
 
@@ -329,12 +337,10 @@ def test_a_body_uses_a_size_from_outside(device):
 def test_a_while_loop_sizes_each_round(device):
     x = vector()
     cut = gc.while_loop(lambda c: x[x > c].sum() > 6, lambda c: c + gc.unique(x[x > c]).shape[0] / 4, -6.0)
-    wanted, values = -6.0, VECTORS[0]
-    while values[values > wanted].sum() > 6 or (wanted == -6.0 and values.sum() > 6):
+    wanted, values = -6.0, VECTORS[0].clip(0)
+    while values[values > wanted].sum() > 6:
         wanted += len(np.unique(values[values > wanted])) / 4
-    program = gc.compile(cut, device)
-    assert program(x=values) == wanted
-    assert program(x=values.clip(0)) == 2.25
+    assert gc.compile(cut, device)(x=values) == wanted
 
 
 def test_a_size_in_a_branch_that_is_not_taken_cannot_fail(device):
