@@ -153,6 +153,8 @@ class _Definitions:
                 found, self.exist = dim(f"{name}@{next(self._serials)}"), True
                 self._of_dim[found] = _Definition(scalar, name, most, history, origin)
                 self._of_scalar[scalar] = ref(found)
+            else:  # the first lines may be those of a program that is gone
+                self._of_dim[found] = self._of_dim[found]._replace(history=history, origin=origin)
             return found
 
     def defines(self, variable: Dim) -> bool:

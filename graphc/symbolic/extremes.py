@@ -42,7 +42,7 @@ def upper_bound(size: Size, bounds: Mapping[Dim, Size]) -> Size:
         low: Size = 0
         high: Size = 0
         for monomial, factor in terms_of(part):
-            term = reduce(_times, map(of_atom, monomial), (1, 1))
+            term = reduce(_times, [(1, 1), *map(of_atom, monomial)])
             least, most = term if factor > 0 else term[::-1]
             low, high = low + factor * least, high + factor * most
         return low, high

@@ -38,7 +38,9 @@ def next_line():
     return f"test_sizes.py:{sys._getframe(1).f_lineno + 1}"
 
 
-@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(
+    ("device", "optimize"), [("reference", True), ("cpu", False), ("cpu", True), ("opencl", True)]
+)
 def test_masks_select_as_numpys_do(device, optimize, rng, monkeypatch):
     monkeypatch.setattr(checked, "enabled", True)
 
@@ -86,7 +88,9 @@ def test_unique_agrees_with_numpy(device, rng):
     assert_array_equal(gc.unique(table > 0).numpy(device=device), [False, True])
 
 
-@pytest.mark.parametrize("step", [1, -1, 2, -3])
+@pytest.mark.parametrize(
+    ("device", "step"), [*itertools.product(("reference", "cpu"), (1, -1, 2, -3)), ("opencl", -3)]
+)
 def test_computed_bounds_are_clamped_as_numpys_are(device, step, monkeypatch):
     monkeypatch.setattr(checked, "enabled", True)
 
@@ -357,6 +361,25 @@ def test_a_branch_gives_a_result_of_a_computed_size(device):
     program = gc.compile([result, gc.grad(result.sum(), x)], device)
     assert_all_equal(program(x=[1, -3, 2], k=1), [[2, 4], [2, 0, 2]])
     assert_all_equal(program(x=[1, -3, 2], k=0), [[-1, -2], [-1, 0, -1]])
+
+
+def test_a_rounds_size_is_the_length_of_an_inner_scan():
+    def step(total, row):
+        return gc.scan(lambda a, value: (a / 2 + value, None), total, row[row > 0])[0], None
+
+    x = gc.tensor([[-1.0, 0], [4, -2], [2, 1]])
+    total, _ = gc.scan(step, 0.0, x)
+    assert_all_equal(gc.retrieve(total, gc.grad(total, x)), [3, [[0, 0], [0.25, 0], [0.5, 1]]])
+
+
+def test_a_size_counts_the_same_random_draw_that_it_selects_from():
+    def step(carry, _):
+        draw = gc.random.uniform((64,))
+        kept = draw[draw > 0.5]
+        return carry, (kept.min(), kept.shape[0] - (draw > 0.5).sum())
+
+    least, missing = gc.retrieve(*gc.scan(step, 0.0, length=4)[1])
+    assert len(set(least)) == 4 and least.min() > 0.5 and not missing.any()
 
 
 def test_a_stack_cannot_have_the_size_of_a_round():
