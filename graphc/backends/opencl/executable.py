@@ -234,6 +234,8 @@ class SizedCalls(SizedRun):
         with memory.turn(for_a_run=True):
             arena = memory.arena(self._arena, self._result_bytes, 0, self._sizes)
             results = [memory.allocate(*result) for result in self._results]
+            for result in results:
+                result.is_shared = any(value.is_shared for value in fed.values())
             blocks += [self._table_on_device.data, _NOTHING, *(x.data for x in results), *arena]
             for replay in self._bound(blocks):
                 replay.enqueue(self._table)
