@@ -14,6 +14,7 @@ from graphc.nn.attention import MultiheadAttention
 from graphc.nn.basic import Embedding, Linear
 from graphc.nn.module import Module
 from graphc.nn.quantized_weight import QuantizedWeight
+from graphc.nn.recurrent import Recurrent
 from graphc.program.program import Program
 from graphc.symbolic import ceil_div
 from graphc.tensors import Parameter, Tensor, creation, maths
@@ -83,11 +84,17 @@ def _quantized(name: str, weight: Tensor, bits: int, group_size: int | None) -> 
     return QuantizedWeight(*leaves, bits, width, weight.dtype)
 
 
+def _matrix_names(module: Module) -> list[str]:
+    if isinstance(module, Recurrent):
+        return [name for name in vars(module) if name.startswith("weight_")]
+    return [name for kind, names in _MATRICES.items() if isinstance(module, kind) for name in names]
+
+
 def _matrices(model: Module) -> dict[Tensor, str]:
     """The weights of the layers that can be quantized, each under its first name."""
     found: dict[Tensor, str] = {}
     for prefix, module in model.named_modules():
-        for name in (name for kind, names in _MATRICES.items() if isinstance(module, kind) for name in names):
+        for name in _matrix_names(module):
             weight = getattr(module, name, None)
             if isinstance(weight, Parameter | QuantizedWeight) and weight.ndim == 2 and weight.size != 0:
                 found.setdefault(weight, f"{prefix}.{name}".lstrip("."))
@@ -95,11 +102,12 @@ def _matrices(model: Module) -> dict[Tensor, str]:
 
 
 def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> Model:
-    """Keep the matrices of `model`'s Linear, Embedding and attention layers in 8 or 4 bits, and return it.
+    """Keep the matrices of `model`'s Linear, Embedding, attention and recurrent layers in 8 or 4 bits.
 
     `group_size` neighbours in a row share a scale: a multiple of 32, by default the whole row in 8 bits and
     32 in 4. Graphs built afterwards dequantize inside their products. Weights that are already quantized
     stay as they are, so parts of a model can be given more bits first. After an error nothing has changed.
+    It returns the model.
     """
     if not isinstance(model, Module):
         raise UsageError(f"quantize: it takes a gc.nn.Module, not a {type(model).__name__}")
@@ -112,7 +120,9 @@ def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> M
         raise UsageError(f"quantize: group_size is a positive multiple of {_GROUP_UNIT}, not {group_size}")
     matrices = _matrices(model)
     if not matrices:
-        raise UsageError(f"quantize: {type(model).__name__} has no Linear, Embedding or attention weights")
+        raise UsageError(
+            f"quantize: {type(model).__name__} has no Linear, Embedding, attention or recurrent weights"
+        )
     if all(isinstance(weight, QuantizedWeight) for weight in matrices):
         raise UsageError("quantize: the model is already quantized; start again from its float weights")
     model._replace(

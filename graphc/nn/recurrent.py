@@ -65,15 +65,9 @@ class _Weights(NamedTuple):
     bias_hh: Tensor | None
     weight_hr: Tensor | None
 
-    def given(self, x: Tensor) -> Tensor:
-        """The input's share of the gates."""
-        gates = product(x, self.weight_ih)
-        return gates if self.bias_ih is None else gates + self.bias_ih
 
-    def recalled(self, hidden: Tensor) -> Tensor:
-        """The state's share of the gates."""
-        gates = product(hidden, self.weight_hh)
-        return gates if self.bias_hh is None else gates + self.bias_hh
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
 
 
 class Recurrent(Module):
@@ -85,6 +79,10 @@ class Recurrent(Module):
 
     def _step(self, weights: _Weights, given: Tensor, *state: Tensor) -> State:
         raise NotImplementedError
+
+    def _given(self, weights: _Weights, x: Tensor) -> Tensor:
+        """The share of the gates that needs no state. Both biases are in it, which spares the loop one."""
+        return _biased(_biased(product(x, weights.weight_ih), weights.bias_ih), weights.bias_hh)
 
     @property
     def _name(self) -> str:
@@ -151,15 +149,20 @@ class _Elman(Recurrent):
         self.nonlinearity = nonlinearity
 
     def _step(self, weights: _Weights, given: Tensor, *state: Tensor) -> State:
-        return [_NONLINEARITIES[self.nonlinearity](given + weights.recalled(state[0]))]
+        return [_NONLINEARITIES[self.nonlinearity](given + product(state[0], weights.weight_hh))]
 
 
 class _Gated(Recurrent):
     _gates = 3
 
+    def _given(self, weights: _Weights, x: Tensor) -> Tensor:
+        """Without the state's bias, which the reset gate scales."""
+        return _biased(product(x, weights.weight_ih), weights.bias_ih)
+
     def _step(self, weights: _Weights, given: Tensor, *state: Tensor) -> State:
         (hidden,) = state
-        new, old = shapes.split(given, 3, -1), shapes.split(weights.recalled(hidden), 3, -1)
+        recalled = _biased(product(hidden, weights.weight_hh), weights.bias_hh)
+        new, old = shapes.split(given, 3, -1), shapes.split(recalled, 3, -1)
         reset, update = maths.sigmoid(new[0] + old[0]), maths.sigmoid(new[1] + old[1])
         candidate = maths.tanh(new[2] + reset * old[2])
         return [candidate + update * (hidden - candidate)]
@@ -171,7 +174,7 @@ class _LongShortTerm(Recurrent):
 
     def _step(self, weights: _Weights, given: Tensor, *state: Tensor) -> State:
         hidden, cell = state
-        admit, forget, candidate, emit = shapes.split(given + weights.recalled(hidden), 4, -1)
+        admit, forget, candidate, emit = shapes.split(given + product(hidden, weights.weight_hh), 4, -1)
         cell = maths.sigmoid(forget) * cell + maths.sigmoid(admit) * maths.tanh(candidate)
         hidden = maths.sigmoid(emit) * maths.tanh(cell)
         return [hidden if weights.weight_hr is None else product(hidden, weights.weight_hr), cell]
@@ -187,7 +190,8 @@ class _Cell(Recurrent):
     def forward(self, input: Operand, hx: Any = None) -> Any:
         weights = self._weights("")
         x = self._input(input, "batch", weight=weights.weight_ih)
-        return _returned(self._step(weights, weights.given(x), *self._first_state(hx, x.shape[:-1], x)), x)
+        state = self._first_state(hx, x.shape[:-1], x)
+        return _returned(self._step(weights, self._given(weights, x), *state), x)
 
 
 class _Layers(Recurrent):
@@ -250,7 +254,7 @@ class _Layers(Recurrent):
             for direction in self._directions:
                 weights, state = self._weights(f"_l{layer}{direction}"), [part[len(lasts)] for part in first]
                 step = partial(self._step, weights)
-                output, *last = run_direction(step, weights.given(x), state, lengths, bool(direction))
+                output, *last = run_direction(step, self._given(weights, x), state, lengths, bool(direction))
                 outputs.append(output)
                 lasts.append(last)
             x = cast(shapes.concat(outputs, -1), x.dtype)

@@ -79,6 +79,21 @@ def _quietly_evaluating(module: torch.nn.Module) -> Iterator[None]:
             part.training = training
 
 
+@contextlib.contextmanager
+def _open_lengths(module: torch.nn.Module, axes: Mapping[str, Mapping[int, str]]) -> Iterator[None]:
+    """PyTorch traces an LSTM or a GRU as a loop only in its first stage. The next would fix the length."""
+    with contextlib.ExitStack() as stack:
+        if any(axes.values()) and any(isinstance(x, torch.nn.LSTM | torch.nn.GRU) for x in module.modules()):
+            from torch.export import _patches
+
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+            for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+                op._dispatch_cache.clear()  # of the unrolling kernel that an earlier export left
+                stack.callback(op._dispatch_cache.clear)
+        yield
+
+
 def _dynamic_axes(
     examples: Mapping[str, torch.Tensor], dynamic: Mapping[str, Mapping[int, str]]
 ) -> dict[str, dict[int, str]]:
@@ -117,9 +132,15 @@ def converted(module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapp
             raise UsageError("from_torch: the module returns no tensor")
         free = tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes.values())
         try:
-            torch.onnx.export(
-                flat.eval(), tensors, path, input_names=list(examples), dynamic_shapes=(free,), verbose=False
-            )
+            with _open_lengths(module, axes):
+                torch.onnx.export(
+                    flat.eval(),
+                    tensors,
+                    path,
+                    input_names=list(examples),
+                    dynamic_shapes=(free,),
+                    verbose=False,
+                )
         except Exception as error:  # its stages have no error type in common
             reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
             raise UnsupportedError(f"from_torch: PyTorch cannot export this module: {reason}") from error

@@ -168,3 +168,20 @@ def test_saved_weights_give_the_same_output(twins, rng, tmp_path):
     again.load_state_dict(gc.load_weights(tmp_path / "lstm.safetensors"))
     x = rng.standard_normal((5, 2, 3), np.float32)
     assert_close(flat(theirs(torch.tensor(x))), gc.compile(flat(again(x)))())
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantized_layer_equals_pytorch_with_the_rounded_weights(bits, device, twins, rng):
+    ours, theirs = twins(lambda nn: nn.GRU(32, 32))
+    gc.nn.quantize(ours, bits)
+    assert sum(name.endswith(f".codes{bits}") for name in ours.state_dict()) == 2
+    theirs.load_state_dict({name: torch.tensor(getattr(ours, name).numpy()) for name in theirs.state_dict()})
+    x = rng.standard_normal((5, 2, 32), np.float32)
+    assert_close(theirs(torch.tensor(x)), gc.compile(ours(gc.input("x", ("t", "n", 32))), device)(x=x))
+
+
+def test_from_torch_leaves_the_length_open_after_an_export_that_fixed_it(rng):
+    layer, x = torch.nn.LSTM(3, 4), torch.tensor(rng.standard_normal((7, 3, 3), np.float32))
+    for dynamic in (None, {"input": {0: "t", 1: "n"}}):
+        model = gc.from_torch(layer, {"input": torch.ones(5, 2, 3)}, dynamic)
+    assert_close(flat(layer(x)), gc.compile(model.outputs)(input=x).values())
