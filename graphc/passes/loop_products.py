@@ -87,6 +87,18 @@ class _Scan:
                 ]
         return found
 
+    def stack_of(self, product: Node) -> int | None:
+        """The number of a new stack that holds this product of an old one, if the rounds work it out."""
+        (stack, right), outputs = product.inputs, self._graph.outputs[len(self._carries) :]
+        row = outputs[stack["number"]]
+        if (
+            product["inner"] > len(row.shape)
+            or (own := MATMUL(row, right, **product.attributes)) not in self._order()
+        ):
+            return None
+        self._stacked.append(own)
+        return len(outputs) + len(self._stacked) - 1
+
     def _untransposed(self, value: Node) -> Node:
         return value.inputs[0] if value.op is TRANSPOSE and value not in self._constants else value
 
@@ -115,6 +127,26 @@ class _Scan:
             return ADD(self._starts[carry], total)
 
 
+def _with_kept_products(graph: Graph) -> Graph:
+    """A gradient works its scan's products out again. The scan itself can keep them."""
+    order, scans, kept = walk(graph.roots), dict[Node, _Scan](), dict[Node, tuple[Node, int]]()
+    for node in order:
+        if node.op is MATMUL and not node["batch"] and node.inputs[0].attributes.get("kind") == "stack":
+            (token,) = node.inputs[0].inputs
+            scan = scans.get(token) or _Scan(token)
+            if (number := scan.stack_of(node)) is not None:
+                scans[token], kept[node] = scan, (token, number)
+    rebuilt: dict[Node, Node] = {}
+    for node in order:
+        with on_behalf_of(node):
+            if node in kept:
+                rebuilt[node] = result_of(rebuilt[kept[node][0]], "stack", kept[node][1])
+            else:
+                new = scans[node].token() if node in scans else node
+                rebuilt[node] = new.with_inputs(tuple(map(rebuilt.__getitem__, node.inputs)))
+    return graph.with_roots([rebuilt[root] for root in graph.roots])
+
+
 def with_batched_products(graph: Graph) -> Graph:
     finals: dict[tuple[Node, int], Node] = {}
 
@@ -132,4 +164,4 @@ def with_batched_products(graph: Graph) -> Graph:
         finals.update(((token, at), scan.final(token, at, chain)) for at, chain in sums.items())
         return token
 
-    return pruned(graph.with_roots(transform(graph.roots, batched)))
+    return pruned(_with_kept_products(graph.with_roots(transform(graph.roots, batched))))

@@ -134,3 +134,5 @@ def test_products_of_rows_and_weights_gradients_leave_the_loop(device, reverse, 
     in_loops = [plan.launches[at] for heading in plan.headings for at in heading.launches]
     # One forwards; and backwards the state's gradient and the row's.
     assert sum(node.op.name == "matmul" for launch in in_loops for node in launch.computes) == 3
+    # The rows' product, and the two weights' gradients.
+    assert sum(node.op.name == "matmul" for launch in plan.launches for node in launch.computes) == 3 + 3
