@@ -67,6 +67,28 @@ def _added_in_place(total: Tensor, part: Tensor) -> Tensor:
     return apply(ASSIGN, total, summed, starts=starts, steps=steps)
 
 
+def _side_by_side(parts: list[Tensor]) -> Tensor | None:
+    """The gradients of a `split` fill their tensor, and need no adding."""
+    axis, patches = parts[0].node.attributes.get("axis"), [_as_patch(part.node) for part in parts]
+    if axis is None or any(part.node.op is not CONCAT for part in parts):
+        return None
+    by_start = {patch.starts: patch.values for patch in patches}
+    shape, pieces = parts[0].shape, list[Node]()
+    end: Size = 0
+    while piece := by_start.pop(shapes.replaced((0,) * len(shape), axis, end), None):
+        if shapes.replaced(piece.shape, axis, shape[axis]) != shape:
+            return None
+        pieces.append(piece)
+        end += piece.shape[axis]
+    return wrap(CONCAT(*pieces, axis=axis)) if (len(pieces), end) == (len(parts), shape[axis]) else None
+
+
+def total_in_body(parts: list[Tensor]) -> Tensor:
+    """A body stores a concat piece by piece. Elsewhere each reader would inline it, so a sum is better."""
+    joined = _side_by_side(parts) if len(parts) > 1 else None
+    return total_of(parts) if joined is None else joined
+
+
 def total_of(parts: list[Tensor]) -> Tensor:
     """Their sum, in working precision, rounded once."""
     if len(parts) == 1:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from graphc.autodiff.accumulation import total_of
+from graphc.autodiff.accumulation import total_in_body, total_of
 from graphc.autodiff.control import gradients_of
 from graphc.autodiff.windows import fold_windows
 from graphc.ir import dtypes
@@ -21,10 +21,14 @@ from graphc.tensors.operands import cast, wrap
 
 def pull_back(result: Node, gradient: Tensor, sources: Sequence[Node]) -> list[Tensor | None]:
     """The gradient of each of `sources`, given that of `result`. One source may lie under another."""
-    return _pull_back_all([(result, gradient)], sources)
+    return _pull_back_all([(result, gradient)], sources, total_of)
 
 
-def _pull_back_all(seeds: Sequence[tuple[Node, Tensor]], sources: Sequence[Node]) -> list[Tensor | None]:
+def _pull_back_all(
+    seeds: Sequence[tuple[Node, Tensor]],
+    sources: Sequence[Node],
+    add_up: Callable[[list[Tensor]], Tensor] = total_in_body,
+) -> list[Tensor | None]:
     order, wanted = walk(result for result, _ in seeds), set(sources)
     varying = set(sources)
     for node in order:
@@ -46,7 +50,7 @@ def _pull_back_all(seeds: Sequence[tuple[Node, Tensor]], sources: Sequence[Node]
             if node in of_results:
                 parts = gradients_of(node, of_results.pop(node), varying, _pull_back_all)
             else:
-                total = total_of(arriving.pop(node))
+                total = add_up(arriving.pop(node))
                 if node in wanted:
                     found[node] = total
                 if varying.isdisjoint(node.inputs):
