@@ -223,21 +223,32 @@ def _cropped(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
     return shapes.narrow(x, axis, largest(-before, 0), kept)
 
 
-def _signed(width: Size | Tensor) -> Size:
-    """A dim is never negative, so a width from data is the difference of two."""
-    if not isinstance(width, Tensor):
-        return width
-    added, taken = (data_sizes.as_size(maths.maximum(side, 0), "Pad") for side in (width, -width))
-    return added - taken
+def _padded_by_data(x: Tensor, axis: int, before: Any, after: Any, fill: Any, mode: str) -> Tensor:
+    """A gather, so that the new size is the only one that a run must read."""
+    before, after, own = as_tensor(before, "Pad"), as_tensor(after, "Pad"), x.shape[axis]
+    size = own + before + after
+    if mode == "constant":
+        places = creation.iota(data_sizes.size(size, "Pad")) - before
+        places = maths.where((places >= 0) & (places < own), places, own)
+        return apply(GATHER, pad_axis(x, axis, 0, 1, fill), places, axis=axis)
+    kept = own + maths.minimum(before, 0) + maths.minimum(after, 0)
+    size = maths.where((kept > 0) | (size == 0), size, -1)  # there is nothing to repeat
+    places, last = creation.iota(data_sizes.size(size, "Pad")) - maths.maximum(before, 0), kept - 1
+    reflected = last - abs(places % maths.maximum(2 * last, 1) - last)
+    places = chosen("mode", mode, {"edge": places.clip(0, last), "wrap": places % kept, "reflect": reflected})
+    return apply(GATHER, x, places + maths.maximum(-before, 0), axis=axis)
 
 
 @op("Pad")
 def pad(x: Tensor, pads: Given, value: Any = None, axes: Given = None, *, mode: str) -> Tensor:
-    widths = list(map(_signed, data_sizes.elements(pads, "Pad")))
+    widths = data_sizes.elements(pads, "Pad")
     padded = as_axes(folding.numbers(axes, "list of axes") or None, x.ndim, "Pad")
     fill = value.reshape(()) if isinstance(value, Tensor) and value.size == 1 else value
     fill = 0 if fill is None or getattr(fill, "size", 1) == 0 else fill
     for axis, before, after in zip(padded, widths[: len(padded)], widths[len(padded) :], strict=True):
+        if isinstance(before, Tensor) or isinstance(after, Tensor):
+            x = _padded_by_data(x, axis, before, after, fill, mode)
+            continue
         margins = largest(before, 0), largest(after, 0)
         if mode == "constant":  # a negative width on one side may reach into the other side's padding
             x = _cropped(pad_axis(x, axis, *margins, fill), axis, before, after)
