@@ -6,20 +6,22 @@ is a `Region`: a closed graph, which takes all that it uses from outside as argu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import Literal, NamedTuple
 from weakref import ref
 
 from graphc.ir import dtypes
+from graphc.ir.checks import expect, in_int64
+from graphc.ir.forms import Saved, at_least
 from graphc.ir.graph import Graph, postorder, replace, walk
 from graphc.ir.node import UNKNOWN, Node, Op, Origin, Type, on_behalf_of
 from graphc.ir.origins import History, Origins, origins_in
 from graphc.ir.retention import Retention
 from graphc.ir.sources import ARGUMENT, REQUIRE, Source
 from graphc.locks import cached_property, fork_waits_for
-from graphc.symbolic import Dim, Size, dim, variables
+from graphc.symbolic import Dim, Fact, Shape, Size, dim, variables
 from graphc.weak import WeakKeys
 
 # A carry after the last round, or a branch's result; a further result of each round; each round's carry.
@@ -61,16 +63,102 @@ class Control(Op):
         return (), dtypes.uint8
 
 
+def _types(nodes: Iterable[Node]) -> list[Type]:
+    return [(node.shape, node.dtype) for node in nodes]
+
+
+def _check_edge(region: Region, given: Sequence[Type]) -> None:
+    expect(_types(region.arguments) == given, "its body's arguments are not like its inputs")
+    are_numbered = (x.op is ARGUMENT and x["number"] == at for at, x in enumerate(region.arguments))
+    expect(all(are_numbered), "its body's arguments are out of order")
+    crossing = variables(*(size for x in (*region.arguments, *region.graph.outputs) for size in x.shape))
+    expect(
+        crossing.isdisjoint(size["dim"] for size in region.graph.sizes),
+        "a size that its body defines is used outside it",
+    )
+
+
+class _Loop(Control):
+    saved = Saved(
+        at_least(0),
+        regions="regions",
+        constants="count",
+        carries="count",
+        length="optional size",
+        reverse="flag",
+        most="optional size",
+    )
+
+    def check(
+        self,
+        *inputs: Node,
+        regions: Sequence[Region],
+        constants: int,
+        carries: int,
+        length: Size | None,
+        reverse: bool,
+        most: Size | None,
+    ) -> None:
+        expect(len(regions) == 1, "it needs one body")
+        expect(constants + carries <= len(inputs), "it has too few inputs")
+        whole, sequences = _types(inputs[: constants + carries]), inputs[constants + carries :]
+        carried, results = whole[constants:], _types(regions[0].graph.outputs)
+        expect(all(x.shape[:1] == (length,) for x in sequences), "a sequence does not have one row a round")
+        _check_edge(regions[0], whole + [(x.shape[1:], x.dtype) for x in sequences])
+        expect(results[:carries] == carried, "a carry changes its shape or dtype")
+        if length is None:
+            expect(carried[:1] == [((), dtypes.bool_)], "its condition is no bool scalar")
+            expect(len(results) == carries and not reverse, "it needs a length to stack or go in reverse")
+
+    def bounds(self, *inputs: Node, length: Size | None, **attributes: object) -> Iterator[Fact]:
+        if length is not None:
+            yield 0, "<=", length
+            yield from in_int64(length)
+
+
+class _Branch(Control):
+    saved = Saved(at_least(1), regions="regions")
+
+    def check(self, condition: Node, *inputs: Node, regions: Sequence[Region]) -> None:
+        expect(_types([condition]) == [((), dtypes.bool_)], "its condition is no bool scalar")
+        expect(len(regions) == 2, "it needs two bodies")
+        for region in regions:
+            _check_edge(region, _types(inputs))
+        true, false = (_types(region.graph.outputs) for region in regions)
+        expect(true == false, "its bodies' results differ in number, shape or dtype")
+
+
+class _ResultOf(Source):
+    saved = Saved(1, kind="text", number="count", shape="sizes", dtype="dtype")
+
+    def check(self, token: Node, kind: Kind, number: int, shape: Shape, dtype: dtypes.DType) -> None:
+        expect(isinstance(token.op, Control), "its input is no loop or branch")
+        results = len(token["regions"][0].graph.outputs)
+        counts = {"final": token["carries"] if token.op is LOOP else results}
+        if token.op is LOOP and token["length"] is not None:
+            counts |= {"stack": results - token["carries"], "history": token["carries"]}
+        expect(number < counts.get(kind, 0), f"its {token.op.name} has no such result")
+        expect((shape, dtype) == _result_type(token, kind, number), "it is not like that result")
+
+
+class _Size(Op):
+    saved = Saved(1, dim="size", name="text", most="optional size")
+
+    def check(self, scalar: Node, dim: Size, name: str, most: Size | None) -> None:
+        expect(_types([scalar]) == [((), dtypes.int64)], "its input is no int64 scalar")
+        expect(variables(dim) == {dim}, "what it defines is no dim")
+
+
 # (*constants, *carries, *sequences), with the counts of the first two as attributes. In each round the body
 # takes the constants, the carries and one row of each sequence. It gives the new carries, and then values to
 # stack. There are `length` rounds, last row first if `reverse`. With no `length`, rounds go on while the
 # first carry is true, and there is no sequence or stack; a gradient then needs the bound `most`.
-LOOP = Control("loop")
+LOOP = _Loop("loop")
 # (condition, *arguments): the results of the first region if the condition is true, and else of the second.
-BRANCH = Control("branch")
-RESULT_OF = Source("result_of")  # (token): its result of this `kind` and `number`
+BRANCH = _Branch("branch")
+RESULT_OF = _ResultOf("result_of")  # (token): its result of this `kind` and `number`
 # (scalar): gives its `dim` that value, which is at most `most` where that is known. `name` is for messages.
-SIZE = Op("size")
+SIZE = _Size("size")
 PLACEHOLDER = Source("placeholder")  # a body's argument, with a `serial`, while the user's function runs
 
 
@@ -80,11 +168,15 @@ def loop_parts(loop: Node, values: Sequence[Node]) -> tuple[list[Node], list[Nod
     return list(values[:first]), list(values[first:second]), list(values[second:])
 
 
-def result_of(token: Node, kind: Kind, number: int) -> Node:
+def _result_type(token: Node, kind: Kind, number: int) -> Type:
     outputs = token["regions"][0].graph.outputs
     like = outputs[number + (token["carries"] if kind == "stack" else 0)]
-    shape = like.shape if kind == "final" else (token["length"], *like.shape)
-    return RESULT_OF(token, kind=kind, number=number, shape=shape, dtype=like.dtype)
+    return like.shape if kind == "final" else (token["length"], *like.shape), like.dtype
+
+
+def result_of(token: Node, kind: Kind, number: int) -> Node:
+    shape, dtype = _result_type(token, kind, number)
+    return RESULT_OF(token, kind=kind, number=number, shape=shape, dtype=dtype)
 
 
 def dims_of(node: Node) -> frozenset[Dim]:
@@ -142,6 +234,15 @@ class _Definitions:
         self._retention = Retention()
         self.exist = False
 
+    def new_dim(self, name: str) -> Dim:
+        return dim(f"{name}@{next(self._serials)}")
+
+    def define(self, size: Node, origin: Origin) -> None:
+        """Note what a `SIZE` node says of a `new_dim`."""
+        self._retention.count(size.inputs[0])
+        self.exist = True
+        self._of_dim[size["dim"]] = _Definition(size.inputs[0], size["name"], size["most"], None, origin)
+
     def dim_for(
         self, scalar: Node, name: str, most: Size | None, history: History = None, origin: Origin = UNKNOWN
     ) -> Dim:
@@ -150,7 +251,7 @@ class _Definitions:
         with self._lock:
             known = self._of_scalar.get(scalar)
             if (found := known() if known else None) is None:
-                found, self.exist = dim(f"{name}@{next(self._serials)}"), True
+                found, self.exist = self.new_dim(name), True
                 self._of_dim[found] = _Definition(scalar, name, most, history, origin)
                 self._of_scalar[scalar] = ref(found)
             else:  # the first lines may be those of a program that is gone

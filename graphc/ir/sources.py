@@ -98,7 +98,8 @@ LEAF = _Leaf("leaf")
 CONSTANT = _Constant("constant")
 IOTA = _Iota("iota")
 FORMULA = _Formula("formula")
-ARGUMENT = Source("argument")  # the leaf with this `number`; only in graphs being compiled
+# A region's argument with this `number`; in a graph being compiled, the leaf with it.
+ARGUMENT = Source("argument", saved=Saved(0, number="count", shape="sizes", dtype="dtype"))
 # The argument with this `number` of a function in an attribute.
 PARAMETER = Source("parameter", saved=Saved(0, number="count", shape="sizes", dtype="dtype"))
 

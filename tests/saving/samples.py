@@ -1,7 +1,7 @@
 """Small programs that between them hold every op of the format.
 
-`python -m tests.saving.samples FOLDER` writes them as one file, with its results. A fixture that has been
-released is never written again: a new op gets a new one.
+`python -m tests.saving.samples FOLDER` writes those of the newest version as one file, with its results.
+A fixture that has been released is never written again: a new op gets a new one.
 """
 
 import sys
@@ -85,7 +85,46 @@ def state(x, ids):
     return [gc.nn.BatchNorm1d(4)(x) + gc.random.uniform(x.shape)]
 
 
-SAMPLES = [elements, views, indexing, folds, layers, attention, state]
+def scans(x, ids):
+    weight, table = gc.tensor(data(4, 4) / 8), gc.tensor(data(9, 4))
+
+    def step(state, row):
+        state = gc.tanh(state @ weight + row[0] - table[row[1]])
+        return state, state[:2]
+
+    last, stacked = gc.scan(step, gc.zeros(4), (x, ids), reverse=True)
+    return [last, stacked, gc.grad(last.sum() + stacked.sum(), weight)]
+
+
+def branches(x, ids):
+    def halved(total):
+        return gc.while_loop(lambda y: y.sum() > 1, lambda y: y / 2, total, max_steps=9)
+
+    def step(total, row):
+        return gc.cond(row[0] > 1, halved, lambda y: y + x[3], total + row), None
+
+    y = gc.scan(step, gc.zeros(4), x)[0]
+    return [y, gc.grad(y.sum(), x)]
+
+
+def rounds_with_state(x, ids):
+    norm = gc.nn.BatchNorm1d(4)
+    return [gc.scan(lambda y, _: (norm(y) + gc.random.uniform(x.shape), None), x, length=3)[0]]
+
+
+def sizes_from_data(x, ids):
+    rows = x[ids > 1]
+    fewer = rows[: (rows[:, 0] > 1).sum()]
+    total, sums = gc.scan(lambda y, row: (y + row, (row * y)[row > 1].sum()), gc.ones(4), rows)
+    again = gc.cond(total[0] > 0, lambda: x[ids > 1].sum(0), lambda: total)
+    return [rows, fewer[::2], sums, again, gc.grad(sums.sum() + fewer.sum(), x)]
+
+
+OF_VERSION = {
+    1: [elements, views, indexing, folds, layers, attention, state],
+    2: [scans, branches, rounds_with_state, sizes_from_data],
+}
+SAMPLES = [sample for own in OF_VERSION.values() for sample in own]
 
 
 def compiled(*samples, device="reference"):
@@ -107,6 +146,6 @@ def second_run(program):
 
 
 if __name__ == "__main__":
-    whole = compiled(*SAMPLES)
+    whole = compiled(*OF_VERSION[max(OF_VERSION)])
     whole.save(Path(sys.argv[1], "program.graphc"))
     gc.save_weights(second_run(whole), Path(sys.argv[1], "results.safetensors"))

@@ -9,8 +9,9 @@ import json
 import os
 import pickle
 import random
+import signal
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
@@ -20,12 +21,13 @@ import safetensors.numpy
 import graphc as gc
 from graphc.backends import checked
 from graphc.ir import structured, views
+from graphc.ir.control import deep_walk
 from graphc.ir.graph import walk
 from graphc.ir.node import OPS
 from graphc.program import saving
 from graphc.program.saving.reading import definition_of
 from graphc.program.saving.writing import document_of
-from graphc.symbolic import Evaluator
+from graphc.symbolic import Evaluator, variables
 from graphc.tensors.operands import wrap
 from tests.saving import samples
 
@@ -69,7 +71,7 @@ def damage(document, choose):
     elif isinstance(old, str):
         kin = [name for name in OPS if old in OPS and OPS[name].saved.attributes == OPS[old].saved.attributes]
         holder[key] = choose.choice(
-            kin or ["bool", "uint8", "int64", "float16", "float64", "//", "%", "min", "<="]
+            kin or ["bool", "uint8", "int64", "float16", "float64", "//", "%", "min", "<=", "stack", "dim"]
         )
     elif isinstance(old, list) and old:
         holder[key] = choose.choice([old[1:], old[:-1], old[::-1], [*old, copy.deepcopy(old[-1])]])
@@ -80,6 +82,8 @@ def damage(document, choose):
 def assert_views_stay_inside(trace, sizes):
     """From the index arithmetic that kernels are made of, at each corner of each view."""
     for node in walk(trace.graph.roots):
+        if not all(str(x) in trace.dims for own in (node, *node.inputs) for x in variables(*own.formulas)):
+            continue  # a size from data, which only a run knows
         seen = node.inputs[1].shape if node.op is structured.ASSIGN else node.shape
         assert min(sizes.shape(node.shape), default=0) >= 0
         if node.op is views.RESHAPE:
@@ -91,6 +95,33 @@ def assert_views_stay_inside(trace, sizes):
                 assert all(0 <= at < size for at, size in zip(index, shape, strict=True)), node
 
 
+class Endless(Exception):
+    pass
+
+
+@contextmanager
+def ended_if_endless():
+    """A loop that never ends is a valid program."""
+
+    def end(*_):
+        raise Endless
+
+    before = signal.signal(signal.SIGVTALRM, end)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1)
+    try:
+        with suppress(Endless):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+def is_small(graph, n):
+    nodes = deep_walk(graph.roots)
+    sizes = Evaluator({str(x): n for node in nodes for x in variables(*node.formulas)})
+    return all(sizes(node.size) < 10**5 for node in nodes)
+
+
 def run(definition, device):
     """How many of its calls were taken."""
     trace, taken = definition.traced(), 0
@@ -100,10 +131,11 @@ def run(definition, device):
             for requirement in trace.requirements:
                 requirement.check(sizes, "")
             assert_views_stay_inside(trace, sizes)
-            if device and n == 5 and all(sizes(node.size) < 10**5 for node in walk(trace.graph.roots)):
+            if device and n == 5 and is_small(trace.graph, n):
                 updates = {wrap(leaf): wrap(new) for leaf, new in definition.updates.items()}
                 program = gc.compile(list(map(wrap, definition.outputs)), device, updates=updates, threads=1)
-                program({name: value for name, value in samples.values(n).items() if name in program.inputs})
+                with ended_if_endless():
+                    program({name: x for name, x in samples.values(n).items() if name in program.inputs})
             taken += 1
     return taken
 
@@ -146,7 +178,7 @@ def test_a_file_cut_anywhere_is_refused(path):
         (pickle.dumps({}), "is a pickle"),
         (b"\x08\x09\x12\x07pytorch", "not a saved program"),
         (safetensors.numpy.save({"w": np.ones(2)}), "holds weights, but no graph"),
-        (safetensors.numpy.save({}, {"graphc.program": "2"}), "newer graphc .* version 2"),
+        (safetensors.numpy.save({}, {"graphc.program": "3"}), "newer graphc .* version 3"),
         (safetensors.numpy.save({}, {"graphc.program": "1"}), "checksum"),
     ],
     ids=["lfs", "pickle", "onnx", "weights", "newer", "hollow"],

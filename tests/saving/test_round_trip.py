@@ -28,7 +28,7 @@ FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("program_v*"))
 # Written as their bodies, or made only while compiling. The ops of the scheduler and back ends are too.
 WITHOUT_ENTRY = {
     "surprise", "binary_surprise", "product_of_others", "distinct",
-    "argument", "copy", "packed", "target", "attention_side_result",
+    "placeholder", "copy", "packed", "target", "attention_side_result",
 }  # fmt: skip
 
 
@@ -82,6 +82,8 @@ def test_every_op_that_can_be_saved_comes_back_from_a_sample_or_a_case():
     found = set()
     for definition in (samples.compiled(*samples.SAMPLES)._definition, *definitions):
         document, storages = document_of(definition)
+        if "sizes" in document:  # the first reading gives each body dims of its own
+            document, storages = document_of(definition_of(document, storages))
         document = json.loads(json.dumps(document))
         assert document_of(definition_of(document, storages))[0] == document
         found |= forms_in(document)

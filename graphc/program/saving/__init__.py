@@ -25,16 +25,21 @@ from graphc.weights import container, file, foreign
 from graphc.weights.atomic import replacing
 from graphc.weights.kinds import PROGRAM_KEY, Kind
 
-VERSION = 1
+VERSION = 2
 _DOCUMENT = "program"
 _PARTS = ("formulas", "places", "nodes", "outputs", "updates", "options")
+
+
+def _version_of(document: object) -> int:
+    """The oldest that can hold it. Only a program with loops, branches or sizes from data has `sizes`."""
+    return 2 if isinstance(document, dict) and "sizes" in document else 1
 
 
 def write(document: object, values: Mapping[str, Array], path: Path) -> None:
     text = json.dumps(document, separators=(",", ":"))
     arrays = {**values, _DOCUMENT: np.frombuffer(text.encode(), uint8)}
     with replacing(path, [Kind.PROGRAM]) as draft:
-        container.write(arrays, {PROGRAM_KEY: str(VERSION)}, draft, path)
+        container.write(arrays, {PROGRAM_KEY: str(_version_of(document))}, draft, path)
 
 
 def _check_version(metadata: Mapping[str, str], path: Path) -> None:
@@ -53,6 +58,8 @@ def read(path: Path) -> tuple[Any, dict[str, Array]]:
         document = json.loads(arrays.pop(_DOCUMENT).tobytes())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: the file is damaged: its graph is not JSON ({error})") from None
+    if _version_of(document) > max(int(metadata[PROGRAM_KEY]), 1):
+        raise FormatError(f"{path}: the file is damaged: its graph is newer than its version")
     return document, arrays
 
 
@@ -96,7 +103,8 @@ def read_definition(path: Path) -> tuple[Definition, dict[str, Any]]:
     """What a file computes, and the options that it was compiled with."""
     document, values = read(path)
     try:
-        options = _saved_options(fields.record(document, _PARTS)["options"])
+        parts = _PARTS if _version_of(document) == 1 else (*_PARTS, "sizes")
+        options = _saved_options(fields.record(document, parts)["options"])
         return definition_of(document, values), options
     except (GraphcError, OverflowError, RecursionError) as error:  # the last two, from proofs about sizes
         raise FormatError(f"{path}: the file is damaged: {error}") from None

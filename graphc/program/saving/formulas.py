@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from graphc.ir.checks import in_int64, not_zero
+from graphc.ir.control import DEFINITIONS
 from graphc.ir.graph import postorder
 from graphc.program.saving import fields
 from graphc.symbolic import Dim, Fact, Requirement, Size, dim, largest, product, smallest
@@ -21,6 +23,9 @@ _OF_TWO: dict[str, Callable[[Size, Size], Size]] = {
 }
 # A few bytes can spell a formula that takes for ever to multiply out, or too many frames to evaluate.
 _MOST_TERMS, _MOST_BITS, _MOST_DEPTH = 1024, 4096, 100
+# A size from data has a serial in its name, which means nothing to another process. A file's messages have
+# the formula's number in its place.
+_FROM_DATA = re.compile(r"\w+@\d+")
 
 
 class Guard(Requirement):
@@ -33,8 +38,20 @@ def _parts(formula: Dim) -> list[Dim]:
     return [atom.size for atom in formula.atoms]
 
 
+def arithmetic_facts(formula: Dim) -> Iterator[Fact]:
+    """Those with which a kernel's 64-bit arithmetic agrees with Python's."""
+    for part in postorder([formula], _parts):
+        if part.atom and not part.atom.is_variable:
+            left, right = part.atom.args
+            yield from (*in_int64(left), *in_int64(right))
+            if part.atom.op in ("//", "%"):
+                yield not_zero(right)
+
+
 class FormulaWriter:
-    def __init__(self) -> None:
+    def __init__(self, from_data: Mapping[Dim, str]) -> None:
+        """`from_data` names the op that made each size from data."""
+        self._from_data, self._by_name = from_data, {str(size): size for size in from_data}
         self.table: list[Any] = []
         self._numbers: dict[Dim, int] = {}
 
@@ -47,10 +64,19 @@ class FormulaWriter:
                 self.table.append(self._entry(part))
         return self._known(size)
 
+    def message(self, text: str) -> str:
+        def numbered(name: re.Match[str]) -> str:
+            size = self._by_name.get(name[0])
+            return name[0] if size is None else f"{self._from_data[size]}@{self.size(size)['formula']}"
+
+        return _FROM_DATA.sub(numbered, text)
+
     def _known(self, size: Size) -> Any:
         return {"formula": self._numbers[size]} if isinstance(size, Dim) else size
 
     def _entry(self, formula: Dim) -> list[Any]:
+        if formula in self._from_data:
+            return ["data", self._from_data[formula]]
         if atom := formula.atom:
             return [atom.op, atom.name] if atom.is_variable else [atom.op, *map(self._known, atom.args)]
         terms = ([factor, *(self._known(atom.size) for atom in atoms)] for atoms, factor in formula.terms)
@@ -73,12 +99,20 @@ class FormulaReader:
 
     def __init__(self, table: object) -> None:
         self._formulas: list[_Formula] = []
-        self.facts: list[Fact] = []  # with which a kernel's 64-bit arithmetic agrees with Python's
+        self.from_data: dict[Dim, str] = {}  # new in this process, each with the name of its op
+        self._names: dict[str, str] = {}
+        self._of_calls: list[Dim] = []
         for entry in fields.items(table):
             formula = self._formula(entry)
             is_modest = formula.bits <= _MOST_BITS and formula.depth <= _MOST_DEPTH
             fields.expect(is_modest, "a formula is too large, or nested too deeply")
             self._formulas.append(formula)
+        for size in self._of_calls:
+            is_taken = DEFINITIONS.defines(size) or (self.from_data and re.search(r"[@#]\d+$", str(size)))
+            fields.expect(not is_taken, f"the dim {str(size)!r:.60} is named like a size from data")
+
+    def message(self, value: object) -> str:
+        return _FROM_DATA.sub(lambda name: self._names.get(name[0], name[0]), fields.text(value))
 
     def size(self, value: object) -> Size:
         return self._operand(value).size
@@ -93,14 +127,17 @@ class FormulaReader:
     def _formula(self, entry: object) -> _Formula:
         kind, *rest = fields.items(entry) or [None]
         if kind == "dim":
-            return _Formula(dim(fields.text(*fields.items(rest, 1))), 62, 1)
+            self._of_calls.append(dim(fields.text(*fields.items(rest, 1))))
+            return _Formula(self._of_calls[-1], 62, 1)
+        if kind == "data":
+            size = DEFINITIONS.new_dim(name := fields.text(*fields.items(rest, 1)))
+            self.from_data[size], self._names[f"{name}@{len(self._formulas)}"] = name, str(size)
+            return _Formula(size, 62, 1)
         if kind == "sum":
             return self._sum([list(map(self._operand, fields.items(term))) for term in rest])
         combine = fields.named(kind, _OF_TWO, "kind of formula")
         left, right = map(self._operand, fields.items(rest, 2))
-        self.facts += [*in_int64(left.size), *in_int64(right.size)]
-        if kind in ("//", "%"):
-            self.facts.append(not_zero(right.size))
+        fields.expect(kind in ("min", "max") or right.size != 0, "a size's formula divides by 0")
         bits, depth = max(left.bits, right.bits), max(left.depth, right.depth)
         return _Formula(combine(left.size, right.size), bits, depth + 1)
 

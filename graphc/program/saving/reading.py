@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import re
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from graphc.errors import FormatError, GraphcError
 from graphc.ir import dtypes
+from graphc.ir.control import DEFINITIONS, SIZE, Control, Region
 from graphc.ir.dtypes import Array
 from graphc.ir.forms import Kind
-from graphc.ir.graph import walk
+from graphc.ir.graph import Graph
 from graphc.ir.node import OPS, Node
 from graphc.ir.origins import Origins
-from graphc.ir.sources import LEAF, PARAMETER, REQUIRE, check_update
+from graphc.ir.sources import REQUIRE, check_update
+from graphc.passes.renaming import Renamer
 from graphc.program.definition import Definition, define
-from graphc.program.saving import fields
-from graphc.program.saving.formulas import FormulaReader, Guard, check_product
-from graphc.symbolic import Fact, Requirement, Shape
+from graphc.program.saving import fields, scopes
+from graphc.program.saving.formulas import FormulaReader, Guard, arithmetic_facts, check_product
+from graphc.symbolic import Dim, Fact, Requirement, Shape
 from graphc.tensors.operands import wrap
 from graphc.tensors.storage import Contents, Storage
 
 _MOST_AXES = 64  # as NumPy
-_MOST_NESTING = 32
+_MOST_NESTING = 32  # of outputs, and of bodies
 _DTYPES = {str(dtype): dtype for dtype in dtypes.ALL}
 
 
@@ -48,14 +50,19 @@ class _Reader:
             "dtype": lambda value: fields.named(value, _DTYPES, "dtype"),
             "size": self._formulas.size,
             "sizes": self._sizes,
+            "optional size": lambda value: None if value is None else self._formulas.size(value),
+            "regions": lambda value: tuple(map(self._region, fields.items(value))),
             "node": self.node,
             "storage": self._storage,
             "requirement": self._requirement,
         }
         self.nodes: list[Node] = []
         self.origins = Origins()
-        self.guards: dict[Fact, Guard | None] = {}  # None for what holds at every size
-        self._guard(self._formulas.facts, "a size's formula divides by 0 or overflows")
+        self.from_data = self._formulas.from_data
+        self._guards: dict[Fact, Guard | None] = {}  # None for what holds at every size
+        self._guards_of_formula: dict[Dim, list[Guard]] = {}
+        self._guards_of_node: dict[Node, list[Guard]] = {}
+        self._depths: dict[Region, int] = {}
         for entry in fields.items(document["nodes"]):
             try:
                 self.nodes.append(self._next_node(entry))
@@ -65,13 +72,16 @@ class _Reader:
     def node(self, value: object) -> Node:
         return fields.earlier(value, self.nodes)
 
+    def listed(self, value: object) -> tuple[Node, ...]:
+        return tuple(map(self.node, fields.items(value)))
+
     def _next_node(self, value: object) -> Node:
         name, sources, attributes, place = fields.items(value, 4)
         op = fields.named(name, OPS, "op")
         if op.saved is None:
             raise FormatError(f"there is no op {name!r}")
         counts, kinds = op.saved.inputs, op.saved.attributes
-        inputs = list(map(self.node, fields.items(sources)))
+        inputs = self.listed(sources)
         fields.expect(len(inputs) in counts, f"{name} cannot take {len(inputs)} inputs")
         decoded = {
             key: self._decoders[kinds[key]](item) for key, item in fields.record(attributes, kinds).items()
@@ -81,18 +91,59 @@ class _Reader:
         node = op(*inputs, **decoded)
         self.origins[node] = fields.earlier(place, self._places)
         self._check_shape(node.shape)
-        self._guard(
+        fields.expect(op is not SIZE or node["dim"] in self.from_data, "it defines a dim that calls give")
+        guards = [guard for formula in node.formulas for guard in self._arithmetic_guards(formula)]
+        guards += self._open(
             ((0, "<=", size) for size in node.shape), f"{name}: the shape {node.shape} has a negative size"
         )
-        if facts:
-            self._guard(facts, f"{name}: {node.shape} does not fit in its input {inputs[0].shape}")
+        if facts and isinstance(op, Control):
+            guards += self._open(facts, f"{name}: its length is negative or overflows")
+        elif facts:
+            guards += self._open(facts, f"{name}: {node.shape} does not fit in its input {inputs[0].shape}")
+        self._guards_of_node[node] = guards
         return node
 
-    def _guard(self, facts: Iterable[Fact], complaint: str) -> None:
+    def _open(self, facts: Iterable[Fact], complaint: str) -> list[Guard]:
+        """Guards for those that hold only at some sizes."""
+        guards = []
         for fact in facts:
-            if fact not in self.guards:
+            if fact not in self._guards:
                 guard = Guard(*fact, complaint)
-                self.guards[fact] = guard if guard.is_open() else None
+                self._guards[fact] = guard if guard.is_open() else None
+            guards.append(self._guards[fact])
+        return list(filter(None, guards))
+
+    def _arithmetic_guards(self, formula: Dim) -> list[Guard]:
+        if formula not in self._guards_of_formula:
+            complaint = "a size's formula divides by 0 or overflows"
+            self._guards_of_formula[formula] = self._open(arithmetic_facts(formula), complaint)
+        return self._guards_of_formula[formula]
+
+    def guarded(self, roots: Sequence[Node], scope: Iterable[Node]) -> tuple[Node, ...]:
+        """On the last root, so that the author's own requirements, which say more, are checked first.
+
+        Each scope has its own, so a branch that is not taken cannot fail.
+        """
+        guarded = list(roots)
+        guards = dict.fromkeys(guard for node in scope for guard in self._guards_of_node[node])
+        for guard in guards if roots else ():
+            guarded[-1] = REQUIRE(guarded[-1], requirement=guard)
+        return tuple(guarded)
+
+    def _region(self, value: object) -> Region:
+        parts = fields.record(value, names := ["arguments", "outputs", "sizes"])
+        arguments, outputs, sizes = (self.listed(parts[name]) for name in names)
+        scope = scopes.body_nodes(arguments, outputs, sizes)
+        inner = (region for node in scope if isinstance(node.op, Control) for region in node["regions"])
+        depth = 1 + max(map(self._depths.__getitem__, inner), default=0)
+        fields.expect(depth <= _MOST_NESTING, f"loops and branches nest more than {_MOST_NESTING} deep")
+        # Passes move work across a body's edge, so no dim may have one value inside it and another outside.
+        own = {size["dim"]: DEFINITIONS.new_dim(self.from_data[size["dim"]]) for size in sizes}
+        region = Region(arguments, Graph(self.guarded(outputs, scope), sizes=sizes))
+        if own:
+            region = self.origins.following(Renamer(own).renamed, region)
+        self._depths[region] = depth
+        return region
 
     def _check_shape(self, shape: Shape) -> Shape:
         fields.expect(len(shape) <= _MOST_AXES, f"a shape has more than {_MOST_AXES} axes")
@@ -119,7 +170,8 @@ class _Reader:
         left, relation, right, complaint, error = fields.items(value, 5)
         fields.expect(relation in ("==", "<="), "a requirement's relation is unknown")
         fact = self._formulas.size(left), relation, self._formulas.size(right)
-        return Requirement(*fact, fields.text(complaint), fields.named(error, fields.ERRORS, "kind of error"))
+        raised = fields.named(error, fields.ERRORS, "kind of error")
+        return Requirement(*fact, self._formulas.message(complaint), raised)
 
     def structure(self, value: object, depth: int = 0) -> Any:
         """The outputs as tensors, in their tuples, lists and dicts."""
@@ -154,14 +206,6 @@ def _named_tuple(title: object, names: list[object]) -> Callable[[Iterable[Any]]
     return kind._make
 
 
-def _guarded(definition: Definition, guards: Iterable[Guard | None]) -> Definition:
-    """On the last root, so that the author's own requirements, which say more, are checked first."""
-    roots = list(definition.roots)
-    for guard in filter(None, guards) if roots else ():
-        roots[-1] = REQUIRE(roots[-1], requirement=guard)
-    return definition.with_roots(roots)
-
-
 def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array | Storage]) -> Definition:
     """Raises a `GraphcError` for whatever is wrong with it."""
     reader = _Reader(document, arrays)
@@ -171,8 +215,8 @@ def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array | Stor
     definition = define(
         reader.structure(document["outputs"]), {wrap(leaf): wrap(new) for leaf, new in updates}
     )
-    order = walk([*definition.roots, *definition.updates])
-    fields.expect(all(node.op is not PARAMETER for node in order), "a parameter stands outside its modifier")
-    names = [node["storage"].name for node in order if node.op is LEAF and node["storage"].name]
-    fields.expect(len(set(names)) == len(names), "two inputs have one name")
-    return _guarded(replace(definition, origins=reader.origins), reader.guards.values())
+    sizes = reader.listed(document.get("sizes", []))
+    scope = scopes.program_nodes([*definition.roots, *definition.updates], sizes, reader.from_data)
+    for size in sizes:
+        DEFINITIONS.define(size, reader.origins[size])
+    return replace(definition, origins=reader.origins).with_roots(reader.guarded(definition.roots, scope))

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphc.errors import UsageError
+from graphc.ir.control import DEFINITIONS, SIZE, Control, Region, deep_walk, walk_with_sizes
 from graphc.ir.forms import Kind
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
 from graphc.ir.origins import Origins
-from graphc.ir.sources import LEAF
+from graphc.ir.sources import EFFECT, LEAF
 from graphc.ir.structured import Composite
 from graphc.program.definition import Definition
 from graphc.program.saving.fields import ERRORS
 from graphc.program.saving.formulas import FormulaWriter, Guard
-from graphc.symbolic import Requirement
+from graphc.symbolic import Dim, Requirement
 from graphc.tensors.storage import Storage
 
 _ERROR_NAMES = {error: name for name, error in ERRORS.items()}
@@ -29,15 +30,15 @@ def _held_by(node: Node) -> list[Node]:
 def _with_held_graphs(known: Origins, roots: Sequence[Node]) -> Origins:
     """A graph in an attribute has the line of the first node that holds it."""
     origins = Origins(known)
-    for node in walk(roots):
+    for node in deep_walk(roots):
         for step in walk(_held_by(node)):
             origins.setdefault(step, origins.of(node))
     return origins
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.formulas = FormulaWriter()
+    def __init__(self, from_data: Mapping[Dim, str]) -> None:
+        self.formulas = FormulaWriter(from_data)
         self.places: dict[Origin, int] = {}
         self.nodes: list[Any] = []
         self.numbers: dict[Node, int] = {}
@@ -53,6 +54,8 @@ class _Writer:
             "dtype": str,
             "size": self.formulas.size,
             "sizes": lambda sizes: list(map(self.formulas.size, sizes)),
+            "optional size": lambda size: None if size is None else self.formulas.size(size),
+            "regions": lambda regions: list(map(self._region, regions)),
             "node": self.numbers.__getitem__,
             "storage": self._storage,
             "requirement": self._requirement,
@@ -72,13 +75,21 @@ class _Writer:
             self.nodes.append([node.op.name, inputs, attributes, place])
 
     def _needs(self, node: Node) -> Sequence[Node]:
-        if isinstance(node.attributes.get("requirement"), Guard):
+        # What an effect in a body writes is already among the body's results.
+        is_spent = node.op is EFFECT and node.inputs[1].op is not LEAF
+        if is_spent or isinstance(node.attributes.get("requirement"), Guard):
             return [self._bodies.setdefault(node, node.inputs[0])]
+        if isinstance(node.op, Control):
+            return [*node.inputs, *(x for own in node["regions"] for x in (*own.arguments, *own.graph.roots))]
         if node.op.saved:
             return [*node.inputs, *_held_by(node)]
         if not isinstance(node.op, Composite):
             raise UsageError(f"save: the format has no op {node.op.name!r}{node.place}")
         return [self._bodies.setdefault(node, node.op.body(node))]
+
+    def _region(self, region: Region) -> Any:
+        parts = {"arguments": region.arguments, "outputs": region.graph.outputs, "sizes": region.graph.sizes}
+        return {name: [self.numbers[node] for node in nodes] for name, nodes in parts.items()}
 
     def _storage(self, storage: Storage) -> Any:
         self.storages[str(len(self.nodes))] = storage
@@ -86,7 +97,7 @@ class _Writer:
 
     def _requirement(self, fact: Requirement) -> Any:
         left, right = map(self.formulas.size, (fact.left, fact.right))
-        return [left, fact.relation, right, fact.complaint, _ERROR_NAMES[fact.error]]
+        return [left, fact.relation, right, self.formulas.message(fact.complaint), _ERROR_NAMES[fact.error]]
 
 
 def _structure(outputs: Any) -> Any:
@@ -104,8 +115,11 @@ def _structure(outputs: Any) -> Any:
 
 def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Storage]]:
     """The document, and the leaves' storages under their nodes' numbers."""
-    writer = _Writer()
     roots = [*definition.roots, *definition.updates]
+    reached = walk_with_sizes(roots, DEFINITIONS.size_of) if DEFINITIONS.exist else []
+    sizes = [node for node in reached if node.op is SIZE]
+    roots += sizes
+    writer = _Writer({node["dim"]: node["name"] for node in deep_walk(roots) if node.op is SIZE})
     # Inputs come first, so that the reader makes them in their order.
     inputs = (node for node in walk(roots) if node.op is LEAF and node["storage"].name)
     in_order = [*sorted(inputs, key=lambda leaf: leaf["storage"].serial), *roots]
@@ -119,4 +133,6 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
         "outputs": _structure(definition.assemble(map(number, definition.outputs))),
         "updates": [[number(leaf), number(new)] for leaf, new in definition.updates.items()],
     }
+    if sizes or any(isinstance(node.op, Control) for node in writer.numbers):
+        document["sizes"] = list(map(number, sizes))
     return document, writer.storages
