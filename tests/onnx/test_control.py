@@ -8,6 +8,8 @@ import graphc as gc
 DEVICES = ["cpu", "opencl", "reference"]
 WEIGHTS = {
     "zero": np.int64(0),
+    "unit": np.int64(1),
+    "axes": np.array([0]),
     "three": np.int64(3),
     "endless": np.int64(2**63 - 1),
     "yes": np.True_,
@@ -35,6 +37,12 @@ GRAPHS = {
     "while": "y = Loop(endless, yes, x) " + HALVING.format(""),
     "while with a limit": "y = Loop(k, yes, x) " + HALVING.format(""),
     "while with scan outputs": 'z, y = Loop("", yes, x) ' + HALVING.format(", float e"),
+    "while on the round's number": """z, s = Loop("", yes, row) <body = g (int64 i, bool c, float[2] a)
+        => (bool d, float[2] b, float[2] e) { d = Less(i, three) b = Mul(a, half) e = Neg(b) }>
+        parts = SplitToSequence(s) y = ConcatFromSequence<axis=1>(parts)""",
+    "slice by the round's number": """y = Loop(unit, yes, x) <body = g (int64 i, bool c, float[?,2] a)
+        => (bool d, float[?,2] b) { d = Identity(c) f = Unsqueeze(i, axes) j = Add(f, unit)
+        r = Slice(row, f, j) b = Add(a, r) }>""",
     "scan": """z, y = Scan<num_scan_inputs=1, scan_input_directions=[1], scan_output_axes=[1],
         scan_output_directions=[1], body = g (float[2] a, float[2] r) => (float[2] b, float[2] e)
         { b = Add(a, r) e = Mul(b, r) }>(row, x)""",

@@ -18,6 +18,9 @@ from graphc import control
 from graphc.control import branches, regions
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
+from graphc.ir.control import DEFINITIONS, PLACEHOLDER, SIZE, walk_with_sizes
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
 from graphc.onnx import data_sizes, folding
 from graphc.onnx.model import UnsupportedError
 from graphc.onnx.registry import Body, Call, op
@@ -91,7 +94,7 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body, call: Cal
 def _looped(
     call: Call, carried: Sequence[Any], build: Callable[[bool], Results], written_out: Callable[[], Results]
 ) -> Results:
-    """`build(True)` refuses a carry whose shape may change, and `build(False)` checks it in each run."""
+    """`build(True)` refuses shapes that may change with the round. `build(False)` checks them in each run."""
     if carried and all(_is_shape_arithmetic(x) for x in carried):
         with suppress(UnsupportedError), call.attempt():
             return written_out()
@@ -108,6 +111,10 @@ def _is_shape_arithmetic(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype == dtypes.int64 and x.ndim < 2 and folding.known(x) is not None
 
 
+def _is_size_of_a_round(node: Node) -> bool:
+    return node.op is SIZE and any(source.op is PLACEHOLDER for source in walk([node]))
+
+
 def _split(
     before: Sequence[Tensor], results: Sequence[Any], strict: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -116,28 +123,36 @@ def _split(
     for old, new in zip(before, results):
         if strict and old.shape != new.shape:
             raise ShapeError(f"a round takes a carry from the shape {old.shape} to {new.shape}")
+    if strict and any(
+        map(_is_size_of_a_round, walk_with_sizes((x.node for x in results), DEFINITIONS.size_of))
+    ):
+        raise ShapeError("a shape depends on the round")  # written out it is a number, which may broadcast
     return results[: len(before)], results[len(before) :]
+
+
+def _each_round(
+    trips: Tensor | None, condition: Tensor | None, carried: Results, body: Body
+) -> list[Results]:
+    """The carries and scan outputs of every round, for a loop whose end is known at import."""
+    limit = None if trips is None else folding.number(trips, "number of rounds")
+    going, found = folding.literal(np.array(True)) if condition is None else condition, list[Results]()
+    while (limit is None or len(found) < limit) and (condition is None or folding.number(going, "condition")):
+        rounds(len(found) + 1)
+        going, *results = body(folding.literal(np.array(len(found), np.int64)), going, *carried)
+        carried = tuple(results[: len(carried)])
+        found.append(tuple(results))
+    return found
 
 
 def _loop_written_out(
     trips: Tensor | None, condition: Tensor | None, carried: Results, body: Body
 ) -> Results:
-    limit = None if trips is None else folding.number(trips, "number of rounds")
-    going, state, scanned = folding.literal(np.array(True)) if condition is None else condition, carried, []
-    for at in itertools.count():
-        if (limit is not None and at >= limit) or (
-            condition is not None and not folding.number(going, "condition")
-        ):
-            break
-        rounds(at + 1)
-        going, *results = body(folding.literal(np.array(at, np.int64)), going, *state)
-        state = tuple(results[: len(carried)])
-        scanned.append(results[len(carried) :])
-    return *state, *map(shapes.stack, zip(*scanned))
+    found, kept = _each_round(trips, condition, carried, body), len(carried)
+    return *(found[-1][:kept] if found else carried), *map(shapes.stack, zip(*(own[kept:] for own in found)))
 
 
 def _loop_rolled(
-    trips: Tensor | None, condition: Tensor | None, carried: Results, body: Body, strict: bool
+    trips: Tensor | None, condition: Tensor | None, carried: Results, body: Body, call: Call, strict: bool
 ) -> Results:
     starts, yes = _tensors(carried), folding.literal(np.array(True))
     limit = None if trips is None else trips.reshape(())
@@ -161,6 +176,8 @@ def _loop_rolled(
         return counted(
             data_sizes.size(maths.where(condition.reshape(()), maths.maximum(limit, 0), 0), "Loop")
         )
+    with suppress(UnsupportedError), call.attempt():  # a condition such as `i < 5`
+        return counted(len(_each_round(trips, condition, carried, body)))
 
     def advanced(carry: tuple[Tensor, Tensor, list[Tensor]]) -> tuple[Tensor, Tensor, list[Tensor]]:
         _, at, state = carry
@@ -189,7 +206,7 @@ def loop(
     trips: Tensor | None = None, condition: Tensor | None = None, *carried: Any, body: Body, call: Call
 ) -> Results:
     parts = trips, condition, carried, body
-    return _looped(call, carried, partial(_loop_rolled, *parts), partial(_loop_written_out, *parts))
+    return _looped(call, carried, partial(_loop_rolled, *parts, call), partial(_loop_written_out, *parts))
 
 
 @op("Scan")
