@@ -126,6 +126,21 @@ def work_on_weights(order: Sequence[Node], frozen: Collection[int]) -> set[Node]
     return found
 
 
+def views_weights_through_dims(graph: Graph, frozen: Collection[int]) -> bool:
+    """Whether a view without dims reads weights through a shape with some, as `w.reshape(n)[7]` does.
+
+    Rules may merge the dims away, and leave work on weights that is safe only where the requirements hold.
+    """
+    order = walk(graph.roots)
+    found = work_on_weights(order, frozen)
+    for node in order:
+        if node.inputs and found.issuperset(node.inputs):
+            if isinstance(node.op, View) and not node.formulas and variables(*node.inputs[0].shape):
+                return True
+            found.add(node)
+    return False
+
+
 def _is_cheap(node: Node) -> bool:
     return (
         not node.inputs

@@ -17,7 +17,7 @@ from graphc.ir.origins import Origins
 from graphc.ir.verify import verify
 from graphc.passes.engine import Firing
 from graphc.passes.loop_products import with_batched_products
-from graphc.passes.loops import with_better_edges
+from graphc.passes.loops import views_weights_through_dims, with_better_edges
 from graphc.passes.pipeline import RULES, simplify, to_primitives
 from graphc.passes.prepare import Preparation, pack_weights, split_preparations
 from graphc.passes.trace import Trace
@@ -121,10 +121,12 @@ class _SteppedParts:
         recipe, line = self._recipe, _through(region.graph, self._positions)
         sources = {at: register for at, register in enumerate(step.steady) if register in recipe.frozen}
         count, matrices = len(region.arguments), self._matrices_to_pack(region, step) - sources.keys()
+        frozen, disabled = frozenset({*sources, *matrices}), recipe.disabled
+        # Weights are prepared before any step runs, and so before a step's requirements are checked.
+        if not has_steps(region.graph) and views_weights_through_dims(region.graph, frozen):
+            disabled |= {"prepare_weights"}
         try:
-            own = compiled(
-                Recipe(region.graph, recipe.device, count, frozenset({*sources, *matrices}), recipe.disabled)
-            )
+            own = compiled(Recipe(region.graph, recipe.device, count, frozen, disabled))
         except LaunchError as error:
             error.origin = line(error.origin)
             raise

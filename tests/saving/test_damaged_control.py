@@ -209,6 +209,23 @@ def test_a_slice_in_a_body_is_checked_at_its_sizes(start, path):
         program(dict.fromkeys(program.dims, 9))
 
 
+@pytest.mark.parametrize("length", [N, D], ids=["of a call", "from data"])
+def test_no_weight_is_prepared_for_a_branch_that_cannot_run(length, path):
+    program = forged(
+        path,
+        ["d"],
+        d=size(),
+        given=argument(0, [4]),
+        loose=["reshape", ["given"], {"shape": [length]}],
+        huge=["reshape", ["loose"], {"shape": [2**40]}],
+        cut=["slice", ["huge"], {"starts": [2**40 - 4], "steps": [1], "shape": [4]}],
+        costly=["exp", ["cut"], {}],
+        token=branch("false weight", body("given", "costly"), body("given", "given")),
+        y=result("final", 0, [4]),
+    )
+    assert program(dict.fromkeys(program.dims, 4)).tolist() == [0, 1, 2, 3]
+
+
 def test_a_version_that_is_too_old_for_its_graph_is_refused(path):
     forged(path, token=loop(), y=result())
     with safetensors.safe_open(path, "numpy") as file:
