@@ -291,10 +291,11 @@ def write_model(text):
     return "own.onnx"
 
 
-def test_an_input_that_chooses_a_branch_is_fixed(command):
-    model = write_model("""(float[n] x, bool flag) => (float[n] y) { y = If(flag)
-        <then_branch = a () => (float[n] p) { p = Neg(x) },
-        else_branch = b () => (float[n] q) { q = Abs(x) }> }""")
+def test_an_input_that_chooses_a_sequence_is_fixed(command):
+    model = write_model("""(float[n] x, bool flag) => (float[n] y) { s = If(flag)
+        <then_branch = a () => (seq(float[n]) p) { r = Neg(x) p = SequenceConstruct(r) },
+        else_branch = b () => (seq(float[n]) q) { t = Abs(x) q = SequenceConstruct(t) }>
+        y = ConcatFromSequence<axis = 0>(s) }""")
     refused = command("run", model, "-i", "x=[1,-2]")
     assert refused.code == 3 and "'flag'" in refused.err and "--input" in refused.err
     done = command("run", model, "-i", "x=[1,-2]", "-i", "flag=true", "--json")
@@ -304,9 +305,9 @@ def test_an_input_that_chooses_a_branch_is_fixed(command):
     assert gc.load("own.graphc")(x=[-1, 2, -3])["y"].tolist() == [1, 2, 3]
 
 
-def test_a_number_of_steps_is_fixed(command):
-    model = write_model("""(float[n, 1] x, float[1] s) => (float[1] y) { y = Scan(s, x)
-        <num_scan_inputs = 1, body = b (float[1] a, float[1] e) => (float[1] c) { c = Add(a, e) }> }""")
+def test_a_number_of_parts_is_fixed(command):
+    model = write_model("""(float[n, 1] x, float[1] s) => (float[1] y) { parts = SplitToSequence(x)
+        all = ConcatFromSequence<axis = 0>(parts) t = ReduceSum<keepdims = 0>(all) y = Add(s, t) }""")
     refused = command("bench", model)
     assert refused.code == 3 and "--dim" in refused.err
     done = command("run", model, "-i", "x=[[1],[2]]", "-i", "s=[4]", "--json")
