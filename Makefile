@@ -3,12 +3,12 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-gpu emulate lint bench bench-gpu bench-training bench-loops opencl chromium
+.PHONY: demo test test-onnx test-gpu emulate lint bench bench-gpu bench-training bench-loops opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
 
-test: .venv/installed-test opencl chromium
+test: .venv/installed-test opencl chromium espeak-ng
 	$(BIN)/python -m pytest -n 2
 
 # Random ONNX nodes against ONNX Runtime. NODES=50:1000 runs 50 seeds of each op and opset, from seed 1000.
@@ -46,8 +46,9 @@ bench-training: .venv/installed-bench
 	$(BIN)/python benches/train_gpt.py
 	$(BIN)/python benches/adam.py
 
-bench-loops: .venv/installed-bench
+bench-loops: .venv/installed-bench espeak-ng
 	$(BIN)/python benches/loops.py
+	$(BIN)/python benches/speech.py
 
 # The tests run on every device. Where no driver works, PoCL runs OpenCL on the CPU.
 opencl: .venv/installed
@@ -63,6 +64,13 @@ chromium:
 		echo "No browser was found, so installing chromium."; \
 		$(SUDO) apt-get update && \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; }
+
+# examples/speak.py gets its phonemes from it.
+espeak-ng:
+	@command -v espeak-ng >/dev/null || { \
+		echo "Installing espeak-ng."; \
+		$(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends espeak-ng; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
