@@ -192,6 +192,10 @@ def cond(g, x):
     return some_results(g, found, [condition, *sides[0].operands, *sides[1].operands])
 
 
+def results_in(g):
+    return [value for value in g.values if "lambda" in value.source or sizes_from_data([value])]
+
+
 def select(g, x):
     any_axis(g, x)
     mask = g.operand(x.shape[: g.randint(1, x.ndim)], BOOL)

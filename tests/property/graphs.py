@@ -47,6 +47,8 @@ class RandomGraph(Builder):
                     self.steps_taken.append(step)
             if self.chance(0.3) and self._attempt(gradient, self, self.values[-1]):
                 self.steps_taken.append(gradient)
+            if self.steps is not STEPS:  # whose last value seldom has a gradient through them
+                self._attempt(gradient, self, self.choice(control_steps.results_in(self) or self.values))
             for _ in range(self.choice([0, 0, 1, 3])):
                 self._attempt(self._add_update)
         read = {operand for value in self.values for operand in value.operands} | set(self.updates.values())

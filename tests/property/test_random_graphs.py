@@ -62,6 +62,17 @@ def test_gradients_of_random_graphs_equal_finite_differences():
     assert sum(map(slopes_checked, range(60))) >= 20
 
 
+def test_gradients_through_loops_and_branches_equal_finite_differences():
+    checked = 0
+    for graph in (RandomGraph(seed, dtype="float64") for seed in range(3, 120, 4)):
+        graph.slopes_checked = 0
+        with np.errstate(all="ignore"):
+            for value in control_steps.results_in(graph)[:2]:
+                graph._attempt(gradient, graph, value)
+        checked += graph.slopes_checked
+    assert checked >= 5
+
+
 def test_finite_differences_notice_gradients_that_are_one_percent_off(monkeypatch):
     monkeypatch.setattr(gc, "grad", lambda *arguments, grad=gc.grad: grad(*arguments) * 1.01)
     with pytest.raises(AssertionError, match="the slope is"):
