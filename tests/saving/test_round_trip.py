@@ -111,7 +111,7 @@ def test_the_same_device_gives_the_same_bits(device, reloaded):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHC_TEST_FILES", 25))))
 def test_a_random_graph_loads_and_takes_every_size_that_it_took(seed, reloaded):
-    graph = RandomGraph(2 * seed)
+    graph = RandomGraph(seed)
     program = gc.compile([value.tensor for value in graph.outputs], "reference", False)
     loaded = reloaded(program)
     for run, sizes in enumerate(graph.sizes):
