@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace as changed
 
 from graphc.control.regions import placeholder
+from graphc.errors import UsageError
 from graphc.ir.control import DEFINITIONS, LOOP, SIZE, Control, Region, dims_of, walk_with_sizes
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node, on_behalf_of
-from graphc.ir.sources import LEAF
+from graphc.ir.sources import EFFECT, LEAF
 from graphc.passes.renaming import Renamer
 from graphc.symbolic import Dim, Size
 
@@ -69,7 +70,12 @@ def _with_changed_bodies(token: Node, change: Change) -> Node:
     """Leaves that the change brings in become further arguments."""
     stand_ins = [placeholder(x.shape, x.dtype).node for x in token["regions"][0].arguments]
     graphs = [_changed_body(region, stand_ins, change) for region in token["regions"]]
-    leaves = [node for node in walk(root for graph in graphs for root in graph.roots) if node.op is LEAF]
+    order = walk(root for graph in graphs for root in graph.roots)
+    leaves = [node for node in order if node.op is LEAF]
+    if any(node.op is EFFECT and node.inputs[1].op is LEAF for node in order) or (
+        token.op is LOOP and any(leaf["storage"].random for leaf in leaves)
+    ):
+        raise UsageError(f"a rule cannot bring random draws or a layer's statistics into a body{token.place}")
     attributes = token.attributes | {"regions": tuple(Region.over([*leaves, *stand_ins], x) for x in graphs)}
     with on_behalf_of(token):
         if token.op is LOOP:

@@ -187,3 +187,10 @@ def test_work_that_no_round_changes_is_hoisted():
     for disable, is_before in (([], True), (["hoist_invariants"], False)):
         text = gc.compile(total, disable=disable).explain()
         assert (text.index("exp") < text.index("for each")) == is_before
+
+
+def test_a_rule_cannot_give_every_round_one_draw():
+    noisy = gc.rule("sin", name="noisy")(lambda x: x + gc.random.uniform())
+    _, ys = gc.scan(lambda _, x: (None, gc.sin(x)), None, gc.input("xs", ("n",)))
+    with pytest.raises(gc.UsageError, match="random draws"):
+        gc.compile(ys, rules=[noisy])
