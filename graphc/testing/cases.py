@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import gt, lt
 from typing import Any, TypeVar
 
 import numpy as np
 
 from graphc.autodiff import grad
+from graphc.control import cond, scan, while_loop
 from graphc.errors import UsageError
 from graphc.ir.dtypes import FLOATS, HALVES, DTypeLike, bool_, float32, int8, int32, int64, signed, uint8
 from graphc.ir.elementwise import Elementwise
@@ -175,6 +177,11 @@ _add("scatter", lambda x, ids, new: x.at[ids].set(new), [_X, _IDS, (2, 4, 37)], 
 _add("scatter_add", lambda x, ids, new: x.at[ids].add(new), [_X, _IDS, (2, 4, 37)], (*_MODEL, int32))
 _add("assign", lambda x, new: x.at[:, 1:30:4].set(new), [_X, ("n", 8)], _WIDTHS)
 _add("copy", lambda x: [x, x], [_X], _WIDTHS)
+
+_add("scan", lambda x: scan(lambda top, row: (maths.maximum(top, row), top), x.min(0), x), [_X], _MODEL)
+_add("while_loop", lambda x: while_loop(lambda y: abs(y).max() < 100, lambda y: y * 2, x), [_X], [float32])
+_add("cond", lambda x: [cond(side(x.max(), 0), abs, maths.negative, x) for side in (gt, lt)], [_X], [float32])
+_add("mask", lambda x: x[x > 0], [_X], _MODEL)
 
 _add("matmul", lambda x, y: x @ y, [("tokens", 70), (70, 45)], (*FLOATS, int32))
 _add("matmul_batched", lambda x, y: x @ y.mT, [(3, "tokens", 24), (3, 45, 24)], _MODEL)

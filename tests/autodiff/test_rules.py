@@ -222,8 +222,9 @@ def test_every_primitive_that_passes_floats_on_has_a_rule():
         if getattr(op.gradient, "__func__", None) is Op.gradient
         if any(map(is_float, getattr(op, "takes", [gc.float32]))) and getattr(op, "gives", None) is None
     }
-    # The first three give integers, and the last is made only after gradients are taken.
-    assert missing == {"iota", "formula", "argsort", "packed"}
+    # The first three give integers, and the last is made only after gradients are taken. A size is an
+    # integer too, and the reverse walk itself takes loops and branches, which have several results.
+    assert missing - {"size", "loop", "branch"} == {"iota", "formula", "argsort", "packed"}
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])

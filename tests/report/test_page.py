@@ -168,4 +168,6 @@ def test_a_size_from_data_is_a_step_that_reads_its_count(tmp_path):
     data = data_of(gc.compile(gc.exp(x[x > 0])), tmp_path)
     for rows in (data["written"]["rows"], data["compiled"]["rows"]):
         (step,) = (row for row in rows if row["kind"] == "step")
-        assert step["name"].startswith("read the size") and rows[step["reads"][0]]["kind"] == "reduction"
+        count = rows[step["reads"][0]]
+        assert step["name"].startswith("read the size")
+        assert "reduction" in (count["kind"], rows[count["reads"][0]]["kind"])

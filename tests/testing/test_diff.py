@@ -11,6 +11,7 @@ import graphc as gc
 from graphc.backends import open_device
 from graphc.backends.interface import Description
 from graphc.ir import elementwise as ew
+from graphc.ir.control import PLACEHOLDER
 from graphc.ir.dtypes import is_float
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
@@ -48,7 +49,7 @@ def test_every_primitive_and_composite_has_a_case():
         found.name for package in packages for found in pkgutil.iter_modules(paths[package], package + ".")
     ]
     ops = {op for name in names for op in vars(importlib.import_module(name)).values() if isinstance(op, Op)}
-    without_kernels = {EFFECT, PARAMETER, SHAPED_BY}
+    without_kernels = {EFFECT, PARAMETER, PLACEHOLDER, SHAPED_BY}
     assert len(ops) > 80
     assert ops - without_kernels - {op for name in CASES for op in ops_of(name)} == set()
 
