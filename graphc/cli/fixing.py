@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import graphc as gc
 from graphc.cli.inputs import Arguments
+from graphc.importing.model import Model
+from graphc.importing.refusals import LARGEST_FIXED, UnsupportedError
 from graphc.ir.dtypes import Array
 from graphc.ir.node import Node
-from graphc.onnx.model import LARGEST_FIXED, Model, UnsupportedError
 from graphc.symbolic import Dim
 
 

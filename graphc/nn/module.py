@@ -123,7 +123,7 @@ class Module:
         return _first_names(self._gathered(lambda module: module._members(Parameter)))
 
     def named_buffers(self) -> list[tuple[str, Tensor]]:
-        return _first_names(self._gathered(Module._own_buffers))
+        return _first_names(self._gathered(lambda module: module._own_buffers()))
 
     def children(self) -> list[Module]:
         return [child for _, child in self.named_children()]
@@ -140,7 +140,7 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The live leaves of the parameters, codes and persistent buffers. Tied ones have all their names."""
-        return dict(self._gathered(Module._own_state))
+        return dict(self._gathered(lambda module: module._own_state()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Write values into the existing leaves, so that compiled programs see them.

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from graphc.errors import UsageError
-from graphc.onnx.model import Model, UnsupportedError, needed
+from graphc.importing.model import Model
+from graphc.importing.refusals import UnsupportedError, needed
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from graphc.onnx.model import LARGEST_FIXED, Model, UnsupportedError, needed
+from graphc.importing.model import Model
+from graphc.importing.refusals import LARGEST_FIXED, UnsupportedError, needed
 
 needed("onnx", __name__)
 # ruff: noqa: E402

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphc.errors import ShapeError
+from graphc.importing.refusals import DataDependentError, UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.control import DEFINITIONS, PLACEHOLDER, Control, walk_with_sizes
@@ -25,7 +26,6 @@ from graphc.ir.node import Node, Op
 from graphc.ir.sources import FORMULA, LEAF, REQUIRE, constant
 from graphc.ir.structured import GATHER, Composite, Reduce
 from graphc.ir.views import CONCAT, View
-from graphc.onnx.model import DataDependentError, UnsupportedError
 from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest, variables
 from graphc.tensors import Tensor, creation, shapes
 from graphc.tensors.operands import built, leaf_of, scalar

@@ -12,13 +12,14 @@ from typing import Any
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from graphc.errors import UsageError
+from graphc.importing.model import Model
+from graphc.importing.refusals import DataDependentError, UnsupportedError
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import walk
 from graphc.ir.node import built_at
 from graphc.ir.sources import REQUIRE, SHAPED_BY
 from graphc.onnx.folding import literal
 from graphc.onnx.interpreter import REFUSED, Interpreter
-from graphc.onnx.model import DataDependentError, Model, UnsupportedError
 from graphc.onnx.reading import Source, dtype_of
 from graphc.runtime.binding import dim_value
 from graphc.symbolic import Dim, Size, dim, substitute, variables

@@ -14,10 +14,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.shape_inference import InferenceError
 
 from graphc.errors import DTypeError, FormatError, GraphcError, LimitError, ShapeError
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir.node import built_at
 from graphc.onnx import ops  # noqa: F401  (fills the table)
 from graphc.onnx.folding import folded
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ordering import in_order
 from graphc.onnx.patterns import thinned
 from graphc.onnx.reading import Source, element_type_of, opsets_of

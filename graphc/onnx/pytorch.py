@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from graphc.errors import ShapeError, UsageError
+from graphc.importing.model import Model
+from graphc.importing.refusals import UnsupportedError
 from graphc.onnx.importer import imported
-from graphc.onnx.model import Model, UnsupportedError
 from graphc.onnx.reading import Source
 from graphc.symbolic import Size, dim
 from graphc.tensors.operands import as_axis

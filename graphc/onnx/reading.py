@@ -14,10 +14,10 @@ from onnx import TensorProto
 
 from graphc.backends import host_memory
 from graphc.errors import FormatError, UsageError
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
 from graphc.onnx.folding import literal
-from graphc.onnx.model import UnsupportedError
 from graphc.tensors import Tensor, creation
 from graphc.weights import foreign
 

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from graphc.onnx.model import UnsupportedError
+from graphc.importing.refusals import UnsupportedError
 
 if TYPE_CHECKING:
     from onnx import NodeProto

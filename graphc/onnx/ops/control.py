@@ -17,12 +17,12 @@ import numpy as np
 from graphc import control
 from graphc.control import branches, regions
 from graphc.errors import ShapeError
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.control import DEFINITIONS, PLACEHOLDER, SIZE, walk_with_sizes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.onnx import data_sizes, folding
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.registry import Body, Call, op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, creation, maths, shapes

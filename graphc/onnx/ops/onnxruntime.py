@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops import norms, quantization
 from graphc.onnx.ops.elementwise import in_float32
 from graphc.onnx.reading import element_type_of

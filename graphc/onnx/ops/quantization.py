@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.onnx import folding
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.ops.windows import PLACEMENT, convolve
 from graphc.onnx.reading import bits_of, dtype_or, element_type_of, narrowed, numpy_dtype, type_name

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import ShapeError
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.structured import GATHER
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, ceil_div, largest

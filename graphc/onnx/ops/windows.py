@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc.errors import ShapeError
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.onnx import folding
-from graphc.onnx.model import UnsupportedError
 from graphc.onnx.ops.shapes import along, pad_axis
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Shape, Size, at_most, ceil_div, largest, product, smallest

@@ -1,23 +1,13 @@
-"""What an import gives, and what it refuses with."""
+"""What an import refuses with."""
 
 from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from graphc.errors import FormatError, GraphcError, ShapeError
-from graphc.tensors import Tensor
 
 LARGEST_FIXED = 64  # an input with more elements is data, and no shape
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
-    """An imported graph. Both dicts are by name, in the file's order."""
-
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
 
 
 class UnsupportedError(FormatError, NotImplementedError):
