@@ -76,7 +76,7 @@ def _compiled(
     if not is_onnx:
         with step(f"loading and compiling {file.name}"):
             program = gc.load(file, device, options.optimize, threads=threads, disable=disable)
-        return program, program.inputs, Fixed()
+        return program, [*program.inputs], Fixed()
     with step(f"reading {file.name}"):
         model, fixed = loaded(options, arguments)
     if fixed.dims or fixed.values:
@@ -110,4 +110,4 @@ class Subject:
         return names if len(set(names)) == len(names) else list(definition.names)
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        return dict(zip(self.output_names, self.program._results(values, {}, fetch=True)))
+        return dict(zip(self.output_names, self.program._run(values, fetch=True)[1]))

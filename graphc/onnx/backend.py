@@ -1,21 +1,16 @@
 """ONNX's standard back-end interface, which `onnx.backend.test.BackendTest` and other tools drive.
 
-`device` is "CPU", or any name in `gc.devices()`. A model is compiled once for every size. One that
-`gc.onnx.load` refuses only for want of a shape, such as a Reshape to a shape that is an input, is compiled
-for the shapes and the shape-valued inputs of each call.
+`device` is "CPU", or any name in `gc.devices()`. Models run as in `InferenceSession`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from graphc.importing.model import Model
-from graphc.importing.refusals import LARGEST_FIXED, UnsupportedError, needed
+from graphc.importing.refusals import UnsupportedError, needed
 
 needed("onnx", __name__)
 # ruff: noqa: E402
@@ -24,14 +19,11 @@ import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
 from graphc.backends import devices
-from graphc.errors import ShapeError, UsageError
-from graphc.onnx.importer import fed_inputs, imported, optional_inputs
+from graphc.errors import UsageError
 from graphc.onnx.reading import Source
-from graphc.program.program import Program
+from graphc.onnx.running import ModelRunner
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
-
-_SPECIAL_PROGRAMS_KEPT = 32
 
 
 def _device_name(device: str) -> str:
@@ -56,59 +48,19 @@ def _conforming(model: onnx.ModelProto | str | bytes) -> Source:
 
 class _Prepared(BackendRep):
     def __init__(self, source: Source, device: str) -> None:
-        self._source, self._device = source, _device_name(device)
-        self._names = [info.name for info in fed_inputs(source.model.graph)]
-        self._optional = optional_inputs(source.model)
+        self._runner = ModelRunner(source)
+        self._runner.compile_for(_device_name(device))
+        self._names = [info.name for info in self._runner.inputs]
         self._results = namedtupledict("Outputs", [info.name for info in source.model.graph.output])
-        self._fixed: frozenset[str] = frozenset()
-        self._special = lru_cache(_SPECIAL_PROGRAMS_KEPT)(self._compiled_for)
-        self._general: Program | None = None
-        try:
-            self._general = self._compiled(imported(source))
-        except UnsupportedError as error:
-            if error.cure is None:
-                raise
-
-    def _compiled(self, model: Model) -> Program:
-        return Program([model.outputs[info.name] for info in self._source.model.graph.output], self._device)
-
-    def _compiled_for(
-        self, names: tuple[str, ...], *facts: tuple[tuple[int, ...], Any, bytes | None]
-    ) -> Program:
-        named = dict(zip(names, facts))
-        constants = {
-            name: np.frombuffer(data, dtype).reshape(shape)
-            for name, (shape, dtype, data) in named.items()
-            if data is not None
-        }
-        return self._compiled(imported(self._source, constants, {name: x[0] for name, x in named.items()}))
-
-    def _special_program(self, arrays: Mapping[str, Any]) -> Program:
-        while True:
-            facts = (
-                (x.shape, x.dtype, x.tobytes() if name in self._fixed else None) for name, x in arrays.items()
-            )
-            try:
-                return self._special(tuple(arrays), *facts)
-            except UnsupportedError as error:
-                if not error.cure or any(arrays[name].size > LARGEST_FIXED for name in error.cure):
-                    raise
-                self._fixed |= error.cure
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """The outputs, by place or by name. `inputs` is a list in the graph's order, a dict, or one array."""
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, Sequence) else [inputs]
-            inputs = dict(zip(self._names, listed)) if len(listed) == len(self._names) else {}
-        names = self._names + [name for name in self._optional if name in inputs]
-        if inputs.keys() != set(names):
-            raise UsageError(f"run: the model takes the inputs {self._names}")
-        arrays = {name: np.asarray(inputs[name]) for name in names}
-        if self._general is not None and names == self._names:
-            with suppress(ShapeError):  # such as a dynamic dim that is 1, and broadcasts
-                return self._results(*self._general(arrays))
-        program = self._special_program(arrays)
-        return self._results(*program({name: arrays[name] for name in program.inputs}))
+            if len(listed) != len(self._names):
+                raise UsageError(f"run: the model takes the inputs {self._names}")
+            inputs = dict(zip(self._names, listed))
+        return self._results(*self._runner.run(inputs))
 
 
 def supports_device(device: str) -> bool:
@@ -122,9 +74,9 @@ def prepare(model: onnx.ModelProto | str | bytes, device: str = "CPU", **options
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
     try:
-        imported(_conforming(model))
-    except UnsupportedError as error:
-        return error.cure is not None and supports_device(device)
+        ModelRunner(_conforming(model)).check()
+    except UnsupportedError:
+        return False
     return supports_device(device)
 
 

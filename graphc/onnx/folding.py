@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,13 +23,13 @@ from graphc.ir.control import DEFINITIONS, PLACEHOLDER, Control, walk_with_sizes
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Op
-from graphc.ir.sources import FORMULA, LEAF, REQUIRE, constant
+from graphc.ir.sources import FORMULA, LEAF, REQUIRE, constant, scalar_of
 from graphc.ir.structured import GATHER, Composite, Reduce
 from graphc.ir.views import CONCAT, View
 from graphc.symbolic import Dim, Evaluator, Size, ceil_div, largest, nonnegative, smallest, variables
 from graphc.tensors import Tensor, creation, shapes
-from graphc.tensors.operands import built, leaf_of, scalar
-from graphc.tensors.storage import HOST, Contents, Storage
+from graphc.tensors.operands import built, distinct, leaf_of, scalar
+from graphc.tensors.storage import HOST, Contents
 from graphc.weak import WeakKeys
 
 # Later opsets turned many attributes into inputs, so an op may get either.
@@ -37,6 +37,10 @@ Given: TypeAlias = "Tensor | Sequence[Any] | float | None"
 
 _LARGEST_EVALUATED, _LARGEST_FOLDED = 1 << 16, 64
 _values: WeakKeys[Node, Array | None] = WeakKeys()
+# Leaves that may be written after the import, each with whether an op may yet pin it to its value.
+_variables: WeakKeys[Node, bool] = WeakKeys()
+_pinned: WeakKeys[Node, None] = WeakKeys()
+_literals: WeakKeys[Node, None] = WeakKeys()
 
 
 class _NoFormula(Exception):
@@ -197,22 +201,55 @@ def _value(root: Node) -> Array | None:
     return _values[root]
 
 
-def _defaults(x: Tensor) -> list[Storage]:
-    """The initializers under `x` that a call may replace."""
-    return [node["storage"] for node in walk([x.node]) if node.op is LEAF and node["storage"].default_for]
+def stored(x: Tensor) -> Array:
+    """The value of a float initializer, without a copy."""
+    return x.node["storage"].contents.on(HOST) if x.is_leaf else scalar_of(x.node).reshape((1,) * x.ndim)
+
+
+def hold_back(weights: Iterable[Tensor]) -> None:
+    """Nothing is folded from these leaves, unless an op cannot do without their values."""
+    for x in weights:
+        _variables[x.node] = True
+
+
+def never_fold(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The user's tensors, which may be written or differentiated. They may hold an import's constants."""
+    for node in walk(x.node for x in tensors.values()):
+        if node.op is LEAF and node not in _pinned and (node in _variables or node not in _literals):
+            _variables[node], _values[node] = False, None
+    opaque = {
+        name: distinct(x) for name, x in tensors.items() if dtypes.is_float(x.dtype) and known(x) is not None
+    }
+    for x in opaque.values():
+        _values[x.node] = None
+    return {**tensors, **opaque}
+
+
+def is_pinned(x: Tensor) -> bool:
+    return x.node in _pinned
+
+
+def _variables_under(x: Tensor) -> list[Node]:
+    """The weights, and the initializers that a call may replace."""
+    leaves = (node for node in walk([x.node]) if node.op is LEAF and node not in _pinned)
+    return [node for node in leaves if node in _variables or node["storage"].default_for]
 
 
 def known(x: Tensor) -> Array | None:
     """The value of `x`, if that depends on constants and dims alone."""
     value = _value(x.node)
-    return None if value is None or _defaults(x) else value
+    return None if value is None or _variables_under(x) else value
 
 
 def pinned(x: Tensor) -> Array | None:
-    """`known`, for an op that cannot do without: a call may no longer replace the initializers it reads."""
-    if (value := _value(x.node)) is not None:
-        for storage in _defaults(x):
-            storage.default_for = None
+    """`known`, for an op that cannot do without: the initializers that it reads become constants."""
+    if (value := _value(x.node)) is None:
+        return None
+    leaves = _variables_under(x)
+    if any(_variables.get(leaf) is False for leaf in leaves):
+        return None
+    for leaf in leaves:
+        leaf["storage"].default_for = _pinned[leaf] = None
     return value
 
 
@@ -229,7 +266,9 @@ def literal(array: Array, copy: bool = True) -> Tensor:
         return built(constant(array.flat[0], dtypes.as_dtype(array.dtype), array.shape))
     if is_long and array.flat[-1] == array.size - 1 and np.array_equal(array.ravel(), np.arange(array.size)):
         return creation.iota(array.size).reshape(array.shape)
-    return creation.tensor(array) if copy else leaf_of(Contents(array))
+    leaf = creation.tensor(array) if copy else leaf_of(Contents(array))
+    _literals[leaf.node] = None
+    return leaf
 
 
 def from_sizes(sizes: Iterable[Size], dtype: dtypes.DType = dtypes.int64) -> Tensor:
@@ -254,6 +293,8 @@ def dependence_on(x: Tensor, what: str) -> UnsupportedError:
     if inputs := [storage.name for storage in leaves if storage.name]:
         names = ", ".join(map(repr, inputs[:4])) + ", ..." * (len(inputs) > 4)
         return DataDependentError(f"the {what} must be known at load, but depends on data ({names})", inputs)
+    if any(_variables.get(node) is False for node in nodes):
+        return DataDependentError(f"the {what} must be known at load, but depends on a given tensor")
     if any(storage.random for storage in leaves):
         return DataDependentError(f"the {what} must be known at load, but depends on random data")
     if any(node.op is PLACEHOLDER or isinstance(node.op, Control) for node in nodes):

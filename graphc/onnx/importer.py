@@ -9,47 +9,50 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
 from graphc.errors import UsageError
 from graphc.importing.model import Model
 from graphc.importing.refusals import DataDependentError, UnsupportedError
+from graphc.ir.control import DEFINITIONS, walk_with_sizes
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import walk
 from graphc.ir.node import built_at
 from graphc.ir.sources import REQUIRE, SHAPED_BY
-from graphc.onnx.folding import literal
+from graphc.onnx import folding
+from graphc.onnx.initializers import Initializers, as_default, fed_inputs, optional_inputs
 from graphc.onnx.interpreter import REFUSED, Interpreter
 from graphc.onnx.reading import Source, dtype_of
+from graphc.onnx.weights import weights_of
+from graphc.program.variants import Import, note_import
 from graphc.runtime.binding import dim_value
 from graphc.symbolic import Dim, Size, dim, substitute, variables
 from graphc.tensors import Tensor, creation
 from graphc.tensors.data import array_for
-from graphc.tensors.operands import apply, fit
+from graphc.tensors.operands import apply, distinct, fit
 
 _NAMES_SHOWN = 8
 # What exporters write for an axis whose size they do not know.
 _ANY_SIZE = re.compile(r"\W*|_|-\d+|n/a|none|null|nan|unk|unknown|undefined|any|dyn|dynamic", re.IGNORECASE)
-_FIRST_WITH_DEFAULTS = 4  # older formats had to list every weight among the inputs
 
 
-def _declared_dtype(info: ValueInfoProto) -> DType:
+def declared_dtype(info: ValueInfoProto) -> DType:
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
         raise UnsupportedError(f"it has the type {str(kind).removesuffix('_type')}, and not tensor")
     return dtype_of(info.type.tensor_type.elem_type)
 
 
-def _labels(info: ValueInfoProto) -> list[int | str]:
+def labels_of(info: ValueInfoProto) -> list[int | str]:
     return [
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else str(axis.dim_param)
         for axis in info.type.tensor_type.shape.dim
     ]
 
 
-def _declared_shapes(graph: GraphProto) -> dict[str, list[Size]]:
+def declared_shapes(graph: GraphProto) -> dict[str, list[Size]]:
     """A dim's name is only a label, whatever it looks like. A dim without one is a dim of its own."""
     shaped = {
-        info.name: _labels(info) for info in fed_inputs(graph) if info.type.tensor_type.HasField("shape")
+        info.name: labels_of(info) for info in fed_inputs(graph) if info.type.tensor_type.HasField("shape")
     }
     uses = Counter(label for labels in shaped.values() for label in labels)
 
@@ -103,41 +106,33 @@ def _composed(first: Mapping[Dim, Size], then: Mapping[Dim, Size]) -> dict[Dim, 
     return {**{name: substitute(value, then) for name, value in first.items()}, **then}
 
 
-def _relabelled(x: Tensor, equal: Mapping[Dim, Size], source: Source) -> Tensor:
+def _relabelled(x: Any, name: str, equal: Mapping[Dim, Size], source: Source) -> Any:
+    if not isinstance(x, Tensor):
+        return x and [_relabelled(item, name, equal, source) for item in x]
     shape = tuple(substitute(size, equal) for size in x.shape)
-    with built_at((source.name, repr(x.name)[1:-1])):
-        return fit(x, shape, f"input {x.name!r} is declared as {x.shape}, which the model uses as {shape}")
+    with built_at((source.name, repr(name)[1:-1])):
+        return fit(x, shape, f"input {name!r} is declared as {x.shape}, which the model uses as {shape}")
 
 
-def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """The inputs that have no initializer."""
-    weights = {
-        proto.name for proto in (*graph.initializer, *(item.values for item in graph.sparse_initializer))
-    }
-    return [info for info in graph.input if info.name not in weights]
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """A value is a tensor, a sequence of them as a list, or None for an optional one that is absent."""
+    return [x for value in values for x in ([value] if isinstance(value, Tensor) else value or ())]
 
 
-def optional_inputs(model: ModelProto) -> list[str]:
-    """The inputs whose initializer is only a default."""
-    fed = {info.name for info in fed_inputs(model.graph)}
-    has_defaults = model.ir_version >= _FIRST_WITH_DEFAULTS
-    return [info.name for info in model.graph.input if has_defaults and info.name not in fed]
+class Importer:
+    """One import. With `containers`, inputs and outputs may be sequences and optional values."""
 
-
-def _as_default(x: Tensor, name: str) -> Tensor:
-    """A leaf, which a call may replace by this name."""
-    if type(x) is not Tensor:  # refused, or of a type that no call can give
-        return x
-    leaf = x if x.is_leaf else x.realize(device="reference")
-    leaf.storage.default_for = name
-    return leaf
-
-
-class _Importer:
-    def __init__(self, source: Source) -> None:
-        self._source, self._graph, self._interpreter = source, source.model.graph, Interpreter(source)
-        self._values = self._interpreter.initializers(self._graph)
-        self.inputs: dict[str, Tensor] = {}
+    def __init__(self, initializers: Initializers, containers: bool = False) -> None:
+        self._initializers, self._containers = initializers, containers
+        self._source = source = initializers.source
+        self._graph, self._interpreter = source.model.graph, Interpreter(source)
+        packed = self._interpreter.initializers(initializers.packed)
+        packed |= {
+            name: as_default(packed[name], name) for name in optional_inputs(source.model) if name in packed
+        }
+        self._values: dict[str, Any] = initializers.constants | initializers.tensors | packed
+        self.constants: dict[str, Tensor] = {}
+        self.inputs: dict[str, Any] = {}
 
     @contextmanager
     def _refusing(self, what: str, name: str, values: dict[str, Any]) -> Iterator[None]:
@@ -148,56 +143,87 @@ class _Importer:
             self._interpreter.refusals.append((what, name, error))
 
     def declare(self, constants: Mapping[str, object], shapes: Mapping[str, Sequence[Size]]) -> None:
-        declared = {**_declared_shapes(self._graph), **shapes}
-        for name in optional_inputs(self._source.model):
-            self._values[name] = _as_default(self._values[name], name)
+        """Makes those of `inputs` that are not there yet."""
+        declared = {**declared_shapes(self._graph), **shapes}
         for info in self._graph.input:
-            if (name := info.name) in self._values and name not in constants and name not in shapes:
+            name = info.name
+            if name in self.inputs or (name in self._values and name not in constants and name not in shapes):
                 continue
             with self._refusing("input", name, self._values):
-                dtype = _declared_dtype(info)
+                if self._containers and info.type.WhichOneof("value") in ("sequence_type", "optional_type"):
+                    raise UnsupportedError("only a call can say what it holds", ())
+                dtype = declared_dtype(info)
                 if name in constants:
-                    self._values[name] = literal(array_for(constants[name], dtype, f"the constant {name!r}"))
+                    value = array_for(constants[name], dtype, f"the constant {name!r}")
+                    self.constants[name] = folding.literal(value)
                 elif name in declared:
                     self.inputs[name] = creation.input(name, list(declared[name]), dtype)
                 else:
                     raise UnsupportedError("the model does not say how many axes it has", ())
 
-    def outputs(self, equal: Mapping[Dim, Size]) -> dict[str, Tensor]:
-        inputs = {name: _relabelled(x, equal, self._source) for name, x in self.inputs.items()}
-        results = dict(
-            zip((info.name for info in self._graph.output), self._interpreter.run(self._values | inputs))
-        )
+    def _outputs(self, weights: Mapping[str, Tensor], equal: Mapping[Dim, Size]) -> dict[str, Any]:
+        inputs = {name: _relabelled(x, name, equal, self._source) for name, x in self.inputs.items()}
+        values = {**self._values, **self.constants, **weights, **inputs}
+        results = dict(zip((info.name for info in self._graph.output), self._interpreter.run(values)))
         for info in self._graph.output:
             with self._refusing("output", info.name, results):
                 if info.type.tensor_type.elem_type:
-                    _declared_dtype(info)
-                if not isinstance(results[info.name], Tensor) and results[info.name] is not REFUSED:
+                    declared_dtype(info)
+                result = results[info.name]
+                if not (self._containers or isinstance(result, Tensor) or result is REFUSED):
                     raise UnsupportedError("it is a sequence or an optional value, and not a tensor")
-        if any(
-            x is REFUSED
-            for x in (*results.values(), *(self._values.get(info.name) for info in self._graph.input))
-        ):
+        if any(x is REFUSED for x in (*results.values(), *(values.get(x.name) for x in self._graph.input))):
             raise _report(self._source, self._interpreter.refusals)
         # A program takes every input, also one that only lends its shape.
-        taken = reduce(partial(apply, SHAPED_BY), inputs.values(), creation.zeros(()))
-        return {name: apply(SHAPED_BY, x, taken) for name, x in results.items()}
+        taken = reduce(partial(apply, SHAPED_BY), tensors_in(inputs.values()), creation.zeros(()))
+
+        def tied(x: Any) -> Any:
+            return apply(SHAPED_BY, x, distinct(taken)) if isinstance(x, Tensor) else x and [*map(tied, x)]
+
+        return {name: tied(x) for name, x in results.items()}
+
+    def outputs(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """From `inputs`, with `weights` in the place of some initializers."""
+        outputs = self._outputs(weights, {})
+        # Two labels for one size would stand between ops as checks, and keep them from being recognised.
+        sizes = dict.fromkeys(size for x in tensors_in(self.inputs.values()) for size in x.shape)
+        labels = [size for size in sizes if isinstance(size, Dim) and size.atom and size.atom.is_variable]
+        if equal := _equal_dims(tensors_in(outputs.values()), labels):
+            del outputs  # with the tensors that its nodes read from the file
+            outputs = self._outputs(weights, equal)
+        if all(isinstance(x, Tensor) for x in (*self.inputs.values(), *outputs.values())):
+            again = partial(_built, self._initializers, self.constants, weights=dict(weights))
+            note_import(outputs, Import(dict(self.inputs), again))
+        return outputs
+
+
+def _built(
+    initializers: Initializers,
+    constants: dict[str, Tensor],
+    inputs: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    importer = Importer(initializers)
+    importer.constants, importer.inputs = constants, folding.never_fold(inputs)
+    return importer.outputs(folding.never_fold(weights))
 
 
 def declared_inputs(source: Source) -> dict[str, Tensor]:
     """The inputs alone, which a model has even if its graph is refused."""
-    importer = _Importer(source)
+    importer = Importer(Initializers(source))
     importer.declare({}, {})
     return importer.inputs
 
 
 def shapes_with(source: Source, dims: Mapping[str, int]) -> dict[str, list[Size]]:
     """The inputs' shapes, with these dims fixed."""
-    declared = _declared_shapes(source.model.graph)
+    declared = declared_shapes(source.model.graph)
     names = sorted({str(size) for shape in declared.values() for size in shape if isinstance(size, Dim)})
     # A label such as "None" fixes every axis that bears it.
     labelled = [
-        pair for info in source.model.graph.input for pair in zip(_labels(info), declared.get(info.name, ()))
+        pair
+        for info in source.model.graph.input
+        for pair in zip(labels_of(info), declared.get(info.name, ()))
     ]
     shared = {size: label for label, size in labelled if isinstance(label, str) and label in dims}
     if unknown := [name for name in dims if name not in (*names, *shared.values())]:
@@ -216,13 +242,12 @@ def imported(
     names = [info.name for info in fed_inputs(source.model.graph)] + optional_inputs(source.model)
     if unknown := [name for name in constants or () if name not in names]:
         raise UsageError(f"load: the model has no input {unknown[0]!r}; its inputs are {names}")
-    importer = _Importer(source)
+    initializers = Initializers(source)
+    candidates, importer = weights_of(initializers), Importer(initializers)
     importer.declare(constants or {}, shapes or {})
     outputs = importer.outputs({})
-    # Two labels for one size would stand between ops as checks, and keep them from being recognised.
-    sizes = (size for x in importer.inputs.values() for size in x.shape)
-    equal = _equal_dims(outputs.values(), [size for size in dict.fromkeys(sizes) if isinstance(size, Dim)])
-    if equal:
-        del outputs  # with the tensors that its nodes read from the file
-        outputs = importer.outputs(equal)
-    return Model(importer.inputs, outputs)
+    reached = set(walk_with_sizes((x.node for x in outputs.values()), DEFINITIONS.size_of))
+    weights = {name: x for name, x in candidates.items() if x.node in reached and not folding.is_pinned(x)}
+    folding.never_fold(weights)
+    build = partial(_built, initializers, importer.constants)
+    return Model(importer.inputs, outputs, weights=weights, _build=build)

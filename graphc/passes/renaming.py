@@ -14,8 +14,8 @@ from graphc.symbolic import Dim, Requirement, Size, dim, substitute
 
 
 class Renamer:
-    def __init__(self, names: Mapping[Dim, Size]) -> None:
-        self._names, self._nodes = names, dict[Node, Node]()
+    def __init__(self, names: Mapping[Dim, Size], done: Mapping[Node, Node] | None = None) -> None:
+        self._names, self._nodes = names, dict(done or {})
         self._texts = {str(old): str(new) for old, new in names.items()}
 
     def _node(self, root: Node) -> Node:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from graphc.backends import open_device
-from graphc.backends.interface import Gain, Timing
+from graphc.backends.interface import Device, Gain, Timing
 from graphc.backends.syncs import SYNCS
-from graphc.errors import UsageError
-from graphc.program.definition import define
+from graphc.errors import ShapeError, UsageError
+from graphc.program.definition import Definition, define
 from graphc.program.memory import MemoryUse, memory_use
 from graphc.program.options import check_threads, chosen
 from graphc.program.overrides import Overrides
+from graphc.program.ports import Port
 from graphc.program.rules import UserRule, apply_rules
+from graphc.program.variants import Variants
 from graphc.report import explain, page, profile
 from graphc.runtime.binding import dim_value
 from graphc.runtime.runner import Runner
@@ -46,8 +51,16 @@ class Stats:
         return f"Stats(kernels={self.kernels}, syncs={self.syncs}, compilations={self.compilations})"
 
 
+def _compiled(
+    device: Device, disabled: frozenset[str], threads: int | None, stats: Stats, variant: Definition
+) -> Overrides:
+    runner = Runner(variant.traced(), device, disabled, threads)
+    stats.compilations += runner.compilation.claim()
+    return Overrides(variant, runner, disabled, threads)
+
+
 class Program:
-    """A graph compiled once for every size. Call it with its inputs and dims by name. See `compile`."""
+    """A graph compiled once for every size. Call it with its inputs, in order or by name. See `compile`."""
 
     def __init__(
         self,
@@ -69,47 +82,77 @@ class Program:
         self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
         self._overrides = Overrides(self._definition, self._runner, self._disabled, threads)
         self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
+        # Not methods: a program in a cycle would hold its weights until the collector runs.
+        rules, options = self._choice.active_rules, (self._runner.device, self._disabled, threads, self.stats)
+        self._variants = Variants(
+            self._written, lambda x: apply_rules(x, rules)[0], partial(_compiled, *options)
+        )
 
     @property
     def device(self) -> str:
         return self._runner.device.name
 
     @property
-    def inputs(self) -> list[str]:
-        """The names of the inputs, in the order in which they were made."""
-        return list(self._runner.inputs)
+    def inputs(self) -> list[Port]:
+        """The names of the inputs, in the order in which they were made. Each has `shape` and `dtype`."""
+        leaves = self._runner.trace.leaves
+        return [Port(name, leaves[at].shape, leaves[at].dtype) for name, at in self._runner.inputs.items()]
+
+    @property
+    def outputs(self) -> list[Port]:
+        """The names of the outputs, each with `shape` and `dtype`: a dict's keys, or such as "output[0]"."""
+        definition = self._definition
+        structure = definition.assemble(iter(range(len(definition.outputs))))
+        items = structure.items() if isinstance(structure, dict) else ()
+        keys = {at: key for key, at in items if isinstance(at, int) and isinstance(key, str)}
+        named = enumerate(zip(definition.names, definition.outputs))
+        return [Port(keys.get(at, name), node.shape, node.dtype) for at, (name, node) in named]
 
     @property
     def dims(self) -> list[str]:
         """The names of the dynamic dims."""
         return sorted(self._runner.trace.dims)
 
-    def _results(self, values: Mapping[str, Any] | None, named: dict[str, Any], **options: Any) -> list[Any]:
-        if values is not None:
-            if not isinstance(values, Mapping):
-                raise UsageError(
-                    f"a program takes its inputs by name, as keywords or a dict; they are {self.inputs}"
-                )
-            named = {**values, **named}
-        before = SYNCS.count
-        results = self._overrides.runner_for(named).run(named, **options)
-        self.stats.syncs = SYNCS.count - before
-        return results
+    def _by_name(self, values: Any, more: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        if not more and (values is None or (type(values) is not ndarray and isinstance(values, Mapping))):
+            return {**(values or {}), **named}
+        if len(more) >= len(self._runner.inputs):
+            raise UsageError(f"the program takes the inputs {self.inputs}, but got {1 + len(more)} in order")
+        given = dict(zip(self._runner.inputs, (values, *more)))
+        if named and (twice := [name for name in given if name in named]):
+            raise UsageError(f"the input {twice[0]!r} is given both in order and by name")
+        return given | named
 
-    def __call__(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
-        """Run, and return NumPy arrays in the outputs' structure. Arguments hold for this call alone."""
-        is_plain = values is None or (type(values) is dict and not named)
-        results = self._runner.repeated(values or named) if is_plain else None
+    def _run(self, values: Mapping[str, Any], **options: Any) -> tuple[Runner, list[Any]]:
+        """The results, and the runner that took the call."""
+        before, runner = SYNCS.count, self._overrides.runner_for(values)
+        try:
+            found = runner, runner.run(values, **options)
+        except ShapeError:
+            if (other := self._variants.run(runner, values, **options)) is None:
+                raise
+            found = other
+        self.stats.syncs = SYNCS.count - before
+        return found
+
+    def __call__(self, values: Any = None, /, *more: Any, **named: Any) -> Any:
+        """Run, and return NumPy arrays in the outputs' structure. Arguments hold for this call alone.
+
+        Inputs come in the order of `inputs`, as keywords or as one dict. Dims come in the last two ways.
+        """
+        if values is not None or more:
+            named = (
+                values if type(values) is dict and not (named or more) else self._by_name(values, more, named)
+            )
+        results = self._runner.repeated(named)
         if results is None:
-            results = self._results(values, named, fetch=True)
+            results = self._run(named, fetch=True)[1]
         return self._definition.assemble(iter(results))
 
-    def realize(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+    def realize(self, values: Any = None, /, *more: Any, **named: Any) -> Any:
         """The same call, with the results left on the device as new leaves."""
-        memory = self._runner.device.memory
-        return self._definition.assemble(
-            leaf_of(Contents(buffer, memory)) for buffer in self._results(values, named, fetch=False)
-        )
+        runner, buffers = self._run(self._by_name(values, more, named), fetch=False)
+        return self._definition.assemble(leaf_of(Contents(x, runner.device.memory)) for x in buffers)
 
     def _given_dims(
         self, caller: str, values: Mapping[str, int] | None, named: dict[str, int]
@@ -154,22 +197,20 @@ class Program:
             return explain.source(compilation, source)
         return explain.as_text(trace, compilation, self._firings)
 
-    def profile(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> profile.Profile:
+    def profile(self, values: Any = None, /, *more: Any, **named: Any) -> profile.Profile:
         """Time each kernel of one run, after another that warms up. No leaf is written."""
-        for _ in range(2):
-            timings: list[Timing] = []
-            self._results(values, named, fetch=False, commit=False, timings=timings)
-        runner = self._overrides.runner_for(given := {**(values or {}), **named})
+        given, timings = self._by_name(values, more, named), list[Timing]()
+        runner, _ = self._run(given, fetch=False, commit=False, timings=[])
+        runner.run(given, fetch=False, commit=False, timings=timings)
         return profile.measured(runner.compilation.plan, runner.sizes(given), timings)
 
-    def tune(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> list[Gain]:
+    def tune(self, values: Any = None, /, *more: Any, **named: Any) -> list[Gain]:
         """Time the candidate tiles of each product on a GPU at this call's sizes. No leaf is written.
 
         The fastest are kept in the cache, for programs that are compiled from now on.
         """
-        self._results(values, named, fetch=False, commit=False, timings=[])
-        given = {**(values or {}), **named}
-        return self._overrides.runner_for(given).tune(given)
+        given = self._by_name(values, more, named)
+        return self._run(given, fetch=False, commit=False, timings=[])[0].tune(given)
 
     def to_networkx(self) -> networkx.DiGraph[int]:
         """The launches as numbered nodes, with an edge from each writer of a buffer to its readers.

@@ -18,11 +18,12 @@ from graphc.ir.dtypes import Array, DType
 from graphc.ir.graph import walk
 from graphc.ir.node import FOLLOWED, Fields, Node, Op
 from graphc.ir.origins import History, Origins, callers_origin, history_of, origins_in
-from graphc.ir.sources import CONSTANT, FORMULA, LEAF, REQUIRE, constant, value_of
-from graphc.ir.structured import DISTINCT, Composite
+from graphc.ir.sources import CONSTANT, FORMULA, IOTA, LEAF, REQUIRE, constant, value_of
+from graphc.ir.structured import DISTINCT, GATHER, Composite
 from graphc.ir.views import BROADCAST, CONCAT, RELABEL
 from graphc.symbolic import Dim, Requirement, Shape, Size, at_most, dim, largest, smallest, variables
 from graphc.tensors import core
+from graphc.tensors.broadcasting import common_size, dims_stretch
 from graphc.tensors.data import as_double, converted_array, is_python_data, natural_array
 from graphc.tensors.storage import Contents, Storage
 
@@ -277,6 +278,8 @@ def _is_single(size: Size) -> bool:
 
 def _stretched_size(sizes: Iterable[Size]) -> Size:
     others = {size for size in sizes if size != 1}
+    if len(others) > 1 and dims_stretch() and all(isinstance(size, Dim) for size in others):
+        return common_size(others)
     return simplest({size for size in others if not _is_single(size)} or others or {1})
 
 
@@ -297,7 +300,11 @@ def stretch(x: Tensor, shape: Shape, complaint: str) -> Tensor:
         raise ShapeError(complaint)
     wanted = shape[len(shape) - x.ndim :]
     for axis, (own, size) in enumerate(zip(x.shape, wanted)):
-        if _is_single(own) and not at_most(size, 1):
+        if dims_stretch() and isinstance(own, Dim) and size not in (1, own):
+            x = require(x, (own - 1) * (own - size), "==", 0, complaint)
+            last = stretch(scalar(own - 1, dtypes.int64, "broadcast"), (size,), complaint)
+            x = apply(GATHER, x, apply(ew.MINIMUM, built(IOTA(size=size)), last), axis=axis)
+        elif _is_single(own) and not at_most(size, 1):
             # The filler makes the size the number 1. It exists only where the result is empty.
             filler = constant(0, x.dtype, (*x.shape[:axis], 1 - own, *x.shape[axis + 1 :]))
             x = apply(CONCAT, require(x, smallest(size, 1), "<=", own, complaint), built(filler), axis=axis)

@@ -80,16 +80,6 @@ def test_dims_without_names_are_dims_of_their_own(parse):
     assert gc.compile(model.outputs)(x=np.ones((2, 3)))["y"].shape == (3, 2)
 
 
-def test_a_dynamic_dim_of_1_neither_broadcasts_nor_is_squeezed_until_it_is_fixed(parse):
-    model = parse("(float[n] x, float[m, 1] z) => (float[?] y) { s = Squeeze(z) y = Add(x, s) }")
-    for size in (1, 3):
-        feed = {"x": np.ones(size, "float32"), "z": np.ones((1, 1), "float32")}
-        with pytest.raises(gc.ShapeError):
-            gc.compile(gc.onnx.load(model).outputs)(feed)
-        assert gc.compile(gc.onnx.load(model, dims={"m": 1}).outputs)(feed)["y"].tolist() == [2] * size
-        assert backend.run_model(model, feed)[0].tolist() == [2] * size
-
-
 def test_an_input_that_only_lends_its_shape_is_an_input(parse):
     model = gc.onnx.load(parse("(float[n] x, float[1] unused) => (int64[1] y) { y = Shape(x) }"))
     assert gc.compile(model.outputs)(x=np.ones(5), unused=[0.0])["y"].tolist() == [5]

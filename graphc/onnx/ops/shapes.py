@@ -18,6 +18,7 @@ from graphc.onnx.reading import dtype_or
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Dim, Size, at_most, ceil_div, largest, product, smallest
 from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors.broadcasting import dims_stretch
 from graphc.tensors.operands import (
     apply,
     as_axes,
@@ -136,7 +137,7 @@ def squeeze(x: Tensor, axes: Given = None) -> Tensor:
     listed = folding.numbers(axes, "list of axes")
     for size in (size for size in x.shape if not listed and not isinstance(size, int)):
         x = require(
-            x, 1, "<=", abs(size - 1), f"Squeeze: without axes, {size} may be 1 only if load's dims= says so"
+            x, 1, "<=", abs(size - 1), f"Squeeze: without axes, {size} may be 1 only if it is an input's axis"
         )
     return x.squeeze(listed or None)
 
@@ -156,7 +157,7 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
             wanted[axis] = size = data_sizes.size(maths.where(size == 1, own, size), "Expand")
             x = require(x, (own - 1) * (own - size), "==", 0, complaint)
             x = apply(GATHER, x, maths.minimum(creation.iota(size), own - 1), axis=x.ndim + axis)
-        elif isinstance(own, Dim) and isinstance(size, Dim) and not at_most(own, 1):
+        elif isinstance(own, Dim) and isinstance(size, Dim) and not at_most(own, 1) and not dims_stretch():
             x = require(x, (size - 1) * (size - own), "==", 0, complaint)
     return x.broadcast_to(common_shape([x.shape, tuple(data_sizes.as_size(n, "Expand") for n in wanted)]))
 

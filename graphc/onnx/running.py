@@ -1,0 +1,220 @@
+"""Running a model on whatever a call brings, for the session and the back-end interface.
+
+It is compiled once for every size. What that leaves open is taken from each call: the values of inputs that
+decide a shape or a branch, the lengths of sequences, and as a last resort the shapes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TypeProto, ValueInfoProto
+
+from graphc.errors import ShapeError, UsageError
+from graphc.importing.refusals import LARGEST_FIXED, UnsupportedError
+from graphc.ir.dtypes import Array, DType
+from graphc.onnx.importer import Importer, declared_shapes, labels_of
+from graphc.onnx.initializers import Initializers, fed_inputs, optional_inputs
+from graphc.onnx.reading import Source, dtype_of
+from graphc.program.program import Program
+from graphc.symbolic import Size, dim
+from graphc.tensors import creation
+
+_PROGRAMS_KEPT = 32
+
+Run = Callable[[Mapping[str, Any]], list[Any]]
+
+
+class _Sizes(enum.Enum):
+    DECLARED = enum.auto()
+    OWN = enum.auto()  # a dim for each dynamic axis, since ONNX Runtime lets axes of one label differ
+    FIXED = enum.auto()
+
+
+class _Value(NamedTuple):
+    data: bytes
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class _Items(NamedTuple):
+    shapes: tuple[tuple[Size, ...], ...]
+
+
+# What a program is compiled for, of one input: its value, a sequence's shapes, its shape, or its absence.
+_Fact = _Value | _Items | tuple[Size, ...] | None
+
+
+def _content(info: ValueInfoProto) -> TypeProto:
+    return info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+
+
+def _is_sequence(info: ValueInfoProto) -> bool:
+    return bool(_content(info).HasField("sequence_type"))
+
+
+def _as_tensor(info: ValueInfoProto) -> ValueInfoProto:
+    """What a sequence or an optional value holds."""
+    held = _content(info)
+    return ValueInfoProto(name=info.name, type=held.sequence_type.elem_type if _is_sequence(info) else held)
+
+
+def _item(name: str, at: int) -> str:
+    return f"{name}[{at}]"
+
+
+def _flat(feed: Mapping[str, Any]) -> dict[str, Array]:
+    sequences = {name: x for name, x in feed.items() if isinstance(x, list)}
+    items = {_item(name, at): x for name, own in sequences.items() for at, x in enumerate(own)}
+    return {name: x for name, x in feed.items() if name not in sequences} | items
+
+
+def _shape(info: ValueInfoProto, name: str, shape: tuple[int, ...], sizes: _Sizes) -> tuple[Size, ...]:
+    labels: Sequence[int | str] = (
+        labels_of(info) if info.type.tensor_type.HasField("shape") else [""] * len(shape)
+    )
+    if len(labels) != len(shape) or any(isinstance(own, int) and own != n for own, n in zip(labels, shape)):
+        raise ShapeError(f"input {name!r} has shape {tuple(labels)}, but the value has shape {shape}")
+    return tuple(
+        n if sizes is _Sizes.FIXED or isinstance(own, int) else dim(f"{name}_{at}")
+        for at, (own, n) in enumerate(zip(labels, shape))
+    )
+
+
+def _compiled(
+    initializers: Initializers, device: str, threads: int | None, *facts: tuple[str, _Fact]
+) -> Run | UnsupportedError:
+    """A refusal that a call may lift is returned, so that it is cached too."""
+    importer, graph = Importer(initializers, containers=True), initializers.source.model.graph
+    infos, constants, shapes = {info.name: info for info in graph.input}, {}, {}
+    for name, fact in facts:
+        if fact is None:
+            importer.inputs[name] = None
+        elif isinstance(fact, _Value):
+            constants[name] = np.frombuffer(fact.data, fact.dtype).reshape(fact.shape)
+        elif infos[name].type.HasField("tensor_type"):
+            shapes[name] = fact
+        else:
+            dtype = dtype_of(_as_tensor(infos[name]).type.tensor_type.elem_type)
+            importer.inputs[name] = (
+                [creation.input(_item(name, at), shape, dtype) for at, shape in enumerate(fact.shapes)]
+                if isinstance(fact, _Items)
+                else creation.input(name, fact, dtype)
+            )
+    try:
+        importer.declare(constants, shapes)  # type: ignore[arg-type]
+        outputs = importer.outputs({})
+    except UnsupportedError as error:
+        if error.cure is None:
+            raise
+        return error.with_traceback(None)
+    values = [outputs[info.name] for info in graph.output]
+    present = [x for x in values if x is not None]
+    if not any(not isinstance(x, list) or x for x in present):
+        return lambda feed: [None if x is None else [] for x in values]
+    program = Program(present, device, threads=threads)
+    if not constants and len(present) == len(values) and not any(x is None for _, x in facts):
+        return program
+    names = list(map(str, program.inputs))
+
+    def run(feed: Mapping[str, Any]) -> list[Any]:
+        results = iter(program({name: feed[name] for name in names}))
+        return [None if x is None else next(results) for x in values]
+
+    return run
+
+
+class ModelRunner:
+    def __init__(self, source: Source) -> None:
+        self._initializers = Initializers(source)
+        self.model = self._initializers.source.model  # without its initializers' data
+        graph, defaults = self.model.graph, optional_inputs(self.model)
+        self.inputs = fed_inputs(graph)
+        self.overridable = [info for info in graph.input if info.name in defaults]
+        self._infos = {info.name: info for info in (*self.inputs, *self.overridable)}
+        self._names = {info.name for info in self.inputs}
+        self._declared = {name: tuple(shape) for name, shape in declared_shapes(graph).items()}
+        self._fixed: frozenset[str] = frozenset()
+
+    def check(self) -> None:
+        """Raises `UnsupportedError` for a model that no call could run."""
+        importer = Importer(self._initializers, containers=True)
+        try:
+            importer.declare({}, {})
+            importer.outputs({})
+        except UnsupportedError as error:
+            if error.cure is None:
+                raise
+
+    def compile_for(self, device: str, threads: int | None = None) -> None:
+        """It makes the `check` too."""
+        programs = lru_cache(_PROGRAMS_KEPT)(partial(_compiled, self._initializers, device, threads))
+        general = programs(
+            *((x.name, self._declared[x.name]) for x in self.inputs if x.name in self._declared)
+        )
+        self._programs, self._general = programs, general if callable(general) else None
+
+    def _arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if unknown := [name for name in feed if name not in self._infos]:
+            raise UsageError(f"run: the model has no input {unknown[0]!r}; it takes {list(self._infos)}")
+        arrays: dict[str, Any] = {}
+        for name, info in self._infos.items():
+            if (value := feed.get(name)) is not None:
+                if _is_sequence(info) and not isinstance(value, list | tuple):
+                    raise UsageError(f"run: the input {name!r} is a sequence, so it takes a list of arrays")
+                arrays[name] = list(map(np.asarray, value)) if _is_sequence(info) else np.asarray(value)
+            elif name in self._names:
+                if not info.type.HasField("optional_type"):
+                    names = [info.name for info in self.inputs]
+                    raise UsageError(f"run: no value for {name!r}; the model takes the inputs {names}")
+                arrays[name] = None
+        return arrays
+
+    def _fact(self, name: str, value: Any, sizes: _Sizes) -> _Fact:
+        info = _as_tensor(self._infos[name])
+        if isinstance(value, list):
+            return _Items(tuple(_shape(info, _item(name, at), x.shape, sizes) for at, x in enumerate(value)))
+        if value is None:
+            return None
+        shape = _shape(info, name, value.shape, sizes)
+        if name in self._fixed:
+            return _Value(value.tobytes(), value.dtype, value.shape)
+        return self._declared.get(name, shape) if sizes is _Sizes.DECLARED else shape
+
+    def _run(self, arrays: Mapping[str, Any], sizes: _Sizes) -> list[Any] | UnsupportedError:
+        run = self._programs(*((name, self._fact(name, x, sizes)) for name, x in arrays.items()))
+        return run(_flat(arrays)) if callable(run) else run
+
+    def _shares_labels(self) -> bool:
+        dims = [size for shape in self._declared.values() for size in shape if not isinstance(size, int)]
+        return len(set(dims)) < len(dims)
+
+    def _at_dynamic_sizes(self, arrays: Mapping[str, Any]) -> list[Any] | UnsupportedError | None:
+        for sizes in [_Sizes.DECLARED] + [_Sizes.OWN] * self._shares_labels():
+            with suppress(ShapeError):
+                return self._run(arrays, sizes)
+        return None
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        """The outputs in the graph's order. A sequence is a list, and an absent optional value is None."""
+        if self._general and feed.keys() == self._names:
+            try:
+                return self._general(feed)
+            except ShapeError:
+                pass
+        arrays = self._arrays(feed)
+        while True:
+            if isinstance(found := self._at_dynamic_sizes(arrays), list):
+                return found
+            if isinstance(found := self._run(arrays, _Sizes.FIXED), list):
+                return found
+            cure = found.cure or frozenset()
+            deciding = [arrays.get(name) for name in cure]
+            if not cure or not all(isinstance(x, np.ndarray) and x.size <= LARGEST_FIXED for x in deciding):
+                raise type(found)(str(found), found.cure)
+            self._fixed |= cure
