@@ -61,6 +61,14 @@ def describe_devices() -> list[Description]:
     ]
 
 
+def gpus() -> list[str]:
+    """The names of the GPUs that work."""
+    _prepare_pyopencl()
+    from graphc.backends.opencl import discovery
+
+    return discovery.gpus()
+
+
 def devices() -> list[str]:
     """The names of the devices that work on this machine."""
     working = [device.name for device in describe_devices() if device.problem is None]

@@ -10,11 +10,34 @@ from typing import TYPE_CHECKING, Any
 from graphc.errors import UsageError
 from graphc.importing.model import Model
 from graphc.importing.refusals import UnsupportedError, needed
+from graphc.onnx.providers import get_all_providers, get_available_providers, get_device
+from graphc.onnx.session import InferenceSession, ModelMetadata, NodeArg
+from graphc.onnx.session_options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from graphc.tensors.random import manual_seed as set_seed
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 __all__ = ["Model", "UnsupportedError", "load"]
+# ONNX Runtime's names, so that `import graphc.onnx as ort` works.
+__all__ += [
+    "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "InferenceSession", "ModelMetadata",
+    "NodeArg", "RunOptions", "SessionOptions", "disable_telemetry_events", "enable_telemetry_events",
+    "get_all_providers", "get_available_providers", "get_device", "preload_dlls",
+    "set_default_logger_severity", "set_default_logger_verbosity", "set_seed",
+]  # fmt: skip
+__version__ = "1.32.0"  # of the ONNX Runtime that it agrees with, for code that asks
 
 
 def load(

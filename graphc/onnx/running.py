@@ -21,7 +21,9 @@ from graphc.ir.dtypes import Array, DType
 from graphc.onnx.importer import Importer, declared_shapes, labels_of
 from graphc.onnx.initializers import Initializers, fed_inputs, optional_inputs
 from graphc.onnx.reading import Source, dtype_of
+from graphc.program.ports import Port
 from graphc.program.program import Program
+from graphc.runtime.binding import dim_value
 from graphc.symbolic import Size, dim
 from graphc.tensors import creation
 
@@ -87,7 +89,7 @@ def _shape(info: ValueInfoProto, name: str, shape: tuple[int, ...], sizes: _Size
 
 
 def _compiled(
-    initializers: Initializers, device: str, threads: int | None, *facts: tuple[str, _Fact]
+    initializers: Initializers, device: str | None, threads: int | None, *facts: tuple[str, _Fact]
 ) -> Run | UnsupportedError:
     """A refusal that a call may lift is returned, so that it is cached too."""
     importer, graph = Importer(initializers, containers=True), initializers.source.model.graph
@@ -130,10 +132,13 @@ def _compiled(
 
 
 class ModelRunner:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, dims: Mapping[str, int] | None = None) -> None:
         self._initializers = Initializers(source)
         self.model = self._initializers.source.model  # without its initializers' data
         graph, defaults = self.model.graph, optional_inputs(self.model)
+        for axis in (axis for info in graph.input for axis in info.type.tensor_type.shape.dim):
+            if dims and axis.dim_param in dims:
+                axis.dim_value = dim_value(axis.dim_param, dims[axis.dim_param])
         self.inputs = fed_inputs(graph)
         self.overridable = [info for info in graph.input if info.name in defaults]
         self._infos = {info.name: info for info in (*self.inputs, *self.overridable)}
@@ -151,13 +156,19 @@ class ModelRunner:
             if error.cure is None:
                 raise
 
-    def compile_for(self, device: str, threads: int | None = None) -> None:
+    def compile_for(self, device: str | None, threads: int | None = None) -> None:
         """It makes the `check` too."""
         programs = lru_cache(_PROGRAMS_KEPT)(partial(_compiled, self._initializers, device, threads))
         general = programs(
             *((x.name, self._declared[x.name]) for x in self.inputs if x.name in self._declared)
         )
         self._programs, self._general = programs, general if callable(general) else None
+
+    def outputs(self) -> dict[str, Port]:
+        """By name, the tensors of the program that serves all calls, if there is one."""
+        ports = self._general.outputs if isinstance(self._general, Program) else []
+        places = {f"output[{at}]": info.name for at, info in enumerate(self.model.graph.output)}
+        return {places[port]: port for port in ports if port in places}
 
     def _arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in feed if name not in self._infos]:

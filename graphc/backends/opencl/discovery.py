@@ -86,6 +86,12 @@ def open_device(name: str) -> OpenCLDevice | None:
     return None
 
 
+def gpus() -> list[str]:
+    with suppress(DeviceError):
+        return [x.name for x in _listed() if x.hardware.is_gpu and not isinstance(x.open(), str)]
+    return []
+
+
 def describe_devices() -> list[Description]:
     try:
         return [listed.describe() for listed in _listed()]

@@ -1,0 +1,1 @@
+"""Where code that was written for ONNX Runtime imports its exceptions from."""
