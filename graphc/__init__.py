@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from graphc import distributed, nn, onnx, optim, random, testing
+from graphc import distributed, nn, onnx, optim, pytorch, random, testing
 from graphc.autodiff import grad
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
@@ -34,12 +34,12 @@ from graphc.ir.dtypes import (
 )
 from graphc.ir.dtypes import bool_ as bool
 from graphc.nn.precision import autocast
-from graphc.onnx import from_torch
 from graphc.program.compare import compare
 from graphc.program.implicit import retrieve
 from graphc.program.program import Program, compile
 from graphc.program.rules import rule
 from graphc.program.saving import load
+from graphc.pytorch import from_torch
 from graphc.symbolic import Dim, dim
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
@@ -140,12 +140,12 @@ __all__ = [
     "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf",
     "isnan", "layer_norm", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
     "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
-    "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "random", "relu",
-    "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule", "save_checkpoint", "save_weights",
-    "scan", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std",
-    "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh", "tensor", "testing", "tile",
-    "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "unique", "var", "where",
-    "while_loop", "zeros", "zeros_like",
+    "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "pytorch",
+    "random", "relu", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule",
+    "save_checkpoint", "save_weights", "scan", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split",
+    "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh",
+    "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64",
+    "unique", "var", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass

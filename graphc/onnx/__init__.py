@@ -64,22 +64,6 @@ def load(
     )
 
 
-def from_torch(
-    module: Any, inputs: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]] | None = None
-) -> Model:
-    """A PyTorch module, by way of its ONNX export in evaluation mode.
-
-    `inputs` has an example for each argument of `forward`, by its name or else in order. A Python number,
-    a str or None is passed on as it is, and is no input. `dynamic` names the axes that may take any size,
-    as in `{"ids": {0: "batch", 1: "seq"}}`.
-    """
-    for package in ("torch", "onnx", "onnxscript"):
-        needed(package, "gc.from_torch")
-    from graphc.onnx.pytorch import converted
-
-    return converted(module, inputs, dynamic or {})
-
-
 def __getattr__(name: str) -> Any:
     if name == "backend":
         return importlib.import_module("graphc.onnx.backend")

@@ -14,12 +14,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.shape_inference import InferenceError
 
 from graphc.errors import DTypeError, FormatError, GraphcError, LimitError, ShapeError
+from graphc.importing.patterns import thinned
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir.node import built_at
 from graphc.onnx import ops  # noqa: F401  (fills the table)
 from graphc.onnx.folding import folded
 from graphc.onnx.ordering import in_order
-from graphc.onnx.patterns import thinned
 from graphc.onnx.reading import Source, element_type_of, opsets_of
 from graphc.onnx.registry import OPS, Body, Call
 from graphc.tensors import Tensor
@@ -154,7 +154,7 @@ class Interpreter:
                 results = self._lowered(node, inputs, frame, readers)
                 if any(node.output[len(results) :]):
                     raise UnsupportedError(f"only {len(results)} of its outputs are supported")
-                return [folded(thinned(x)) if type(x) is Tensor else x for x in results]
+                return [folded(thinned(x, folded)) if type(x) is Tensor else x for x in results]
         except UnsupportedError as error:
             inner = f"in its definition, {node.op_type}: " if frame.caller else ""
             error.args = (f"{inner}{error}",)

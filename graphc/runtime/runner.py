@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -54,6 +55,16 @@ class Runner:
         self._sized: OrderedDict[object, tuple[Evaluator, SizedRun]] = OrderedDict()
         self._last_sized: SizedRun | None = None
         self._repeat: _Repeat | None = None
+
+    def with_storages(self, storages: Mapping[Storage, Storage]) -> Runner:
+        """The same compilation, with other storages in place of some."""
+        leaves = tuple(
+            x.op(**x.attributes | {"storage": storages.get(x["storage"], x["storage"])})
+            for x in self.trace.leaves
+        )
+        return Runner(
+            replace(self.trace, leaves=leaves), self.device, self.compilation.recipe.disabled, self._threads
+        )
 
     def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
         """The outputs, by a shorter way, if this call is like the last two and its leaves are unchanged."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
@@ -103,13 +103,18 @@ class RunKeys:
 
 
 @contextmanager
-def branch(number: int) -> Iterator[None]:
-    """This thread's runs draw from a sequence that follows from the process's state and `number`."""
-    token = _sequence.set(_Keys((_key(*keys.state) + number) % 2**64))
+def seeded(seed: int) -> Iterator[None]:
+    """This thread's runs draw from a sequence of their own."""
+    token = _sequence.set(_Keys(seed % 2**64))
     try:
         yield
     finally:
         _sequence.reset(token)
+
+
+def branch(number: int) -> AbstractContextManager[None]:
+    """`seeded`, by the process's state and `number`."""
+    return seeded(_key(*keys.state) + number)
 
 
 def manual_seed(seed: int) -> None:

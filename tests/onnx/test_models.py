@@ -1,6 +1,7 @@
 """Real files and PyTorch's exports match ONNX Runtime, and come out as lean as graphs written by hand."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def bert():
 
 def assert_is_lean(program):
     explained = program.explain()
-    assert "recognise_attention" in explained
+    assert re.search(r"\d  attention ", explained)
     assert "seq, seq" not in explained  # no mask or score for each pair of tokens
 
 
@@ -122,5 +123,3 @@ def test_from_torch_explains_options_of_the_wrong_form():
     for dynamic in (["x"], {"x": [0]}):
         with pytest.raises(gc.GraphcError, match="dynamic names each axis"):
             gc.from_torch(torch.nn.ReLU(), {"x": x}, dynamic)
-    with pytest.raises(gc.GraphcError, match="'x' is a tuple that is not one tensor"):
-        gc.from_torch(torch.nn.ReLU(), {"x": (x, x)})

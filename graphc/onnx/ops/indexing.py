@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from graphc.errors import ShapeError
+from graphc.importing.patterns import gathered_as_view, is_in_range
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.onnx import data_sizes, folding
 from graphc.onnx.ops.shapes import along
-from graphc.onnx.patterns import gathered_as_view, is_in_range
 from graphc.onnx.registry import chosen, op
 from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, creation, indexing, maths, shapes
@@ -16,7 +16,9 @@ from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch
 
 def _checked(indices: Tensor, size: Size, caller: str) -> Tensor:
     return (
-        cast(indices, dtypes.int64) if is_in_range(indices, size) else indexing.checked(indices, size, caller)
+        cast(indices, dtypes.int64)
+        if is_in_range(indices, size, folding.fixed)
+        else indexing.checked(indices, size, caller)
     )
 
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from graphc.errors import IndexRangeError
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import Array
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import CONSTANT, FORMULA, IOTA, REQUIRE, constant, value_of
 from graphc.ir.views import BROADCAST, CONCAT, View
-from graphc.onnx.folding import fixed, folded
 from graphc.symbolic import Dim, Index, Size, at_most, axes_of, nonnegative, variables
 from graphc.tensors import Tensor, shapes
 from graphc.tensors.operands import apply, built, common_shape, require, wrap
@@ -40,8 +40,10 @@ def _formula(node: Node, index: Index, depth: int = 12) -> Size | None:
     return None
 
 
-def is_in_range(indices: Tensor, size: Size) -> bool:
-    """Whether these indices need no check in each run: they are formulas, or a view of constants."""
+def is_in_range(
+    indices: Tensor, size: Size, fixed: Callable[[Tensor], Array | None] = lambda x: None
+) -> bool:
+    """Whether these indices need no check in each run: they are formulas, or a view of `fixed` values."""
     source = indices.node
     if (formula := _formula(source, axes_of(source.shape))) is not None:
         return nonnegative(formula) and at_most(formula + 1, size)
@@ -95,8 +97,8 @@ def _unbroadcast(node: Node, whole: Tensor) -> Tensor:
     return wrap(node, whole.history)
 
 
-def thinned(x: Tensor) -> Tensor:
-    """An elementwise op, done before the broadcasts that all its inputs share."""
+def thinned(x: Tensor, finish: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+    """An elementwise op, done before the broadcasts that all its inputs share, and passed to `finish`."""
     node = x.node
     if isinstance(node.op, View) and node.inputs[0].op is CONSTANT:
         return built(CONSTANT(bits=node.inputs[0]["bits"], shape=x.shape, dtype=x.dtype))
@@ -108,6 +110,6 @@ def thinned(x: Tensor) -> Tensor:
     shape = common_shape([part.shape for part in parts])
     if shape == x.shape:
         return x
-    return folded(
+    return finish(
         apply(node.op, *(part.broadcast_to(shape) for part in parts), **node.attributes)
     ).broadcast_to(x.shape)

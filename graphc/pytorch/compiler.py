@@ -1,0 +1,89 @@
+"""The back end. AOTAutograd writes Dynamo's graph in ATen, forward and backward; each becomes programs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._pytree import tree_leaves
+
+from graphc.errors import UsageError
+from graphc.importing.refusals import UnsupportedError
+from graphc.ir.node import Origin
+from graphc.pytorch.decompositions import decompositions
+from graphc.pytorch.examples import example_of
+from graphc.pytorch.interpreter import origin_of, report, shown
+from graphc.pytorch.partition import Partition
+from graphc.pytorch.segments import Surroundings
+
+_warned: set[tuple[str, Origin]] = set()  # so that a compile for new sizes does not warn again
+
+
+class FallbackWarning(UserWarning):
+    """An op runs in PyTorch."""
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    device: str | None = None
+    pack_weights: bool = True
+
+    @staticmethod
+    def of(given: Mapping[str, Any] | None) -> Options:
+        names = [field.name for field in fields(Options)]
+        if unknown := [name for name in given or () if name not in names]:
+            raise UsageError(f"graphc's back end has no option {unknown[0]!r}; its options are {names}")
+        return Options(**given or {})
+
+
+def _device_of(graph: torch.fx.Graph) -> str:
+    examples = tree_leaves([example_of(node) for node in graph.nodes])
+    gpus = [x.device.index for x in examples if isinstance(x, torch.Tensor) and x.device.type == "cuda"]
+    return f"opencl:{gpus[0]}" if gpus else "cpu"
+
+
+def _warn(refusals: Sequence[tuple[torch.fx.Node, UnsupportedError]]) -> None:
+    first = {shown(node): (origin_of(node), error) for node, error in reversed(refusals)}
+    for op, (origin, error) in reversed(first.items()):
+        if (op, origin) not in _warned:
+            _warned.add((op, origin))
+            warnings.warn(f"{op} runs in PyTorch: {error} ({origin[0]}:{origin[1]})", FallbackWarning, 2)
+
+
+def _compiled_graph(
+    module: torch.fx.GraphModule, examples: Sequence[Any], *, options: Options, kind: str
+) -> Callable[..., Any]:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    static = [] if kind == "backward" else torch._guards.TracingContext.get().fw_metadata.static_input_indices
+    weights = {placeholders[at]: examples[at] for at in static if isinstance(examples[at], torch.Tensor)}
+    # A weight that is being trained would be packed for one use.
+    packed = {
+        node
+        for node, x in weights.items()
+        if options.pack_weights and x.ndim > 1 and (kind == "inference" or not x.requires_grad)
+    }
+    around = Surroundings(module, {}, weights.keys(), packed, options.device or _device_of(module.graph))
+    partition = Partition(around, is_training=kind != "inference")
+    if options.strict and partition.refusals:
+        raise report("graphc cannot run all of this graph, and strict is set", partition.refusals)
+    _warn(partition.refusals)
+    return make_boxed_func(partition.module().forward)  # type: ignore[no-any-return]
+
+
+def compiled(module: torch.fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
+    compiler = partial(_compiled_graph, options=options)
+    return aot_autograd(
+        inference_compiler=partial(compiler, kind="inference"),
+        fw_compiler=partial(compiler, kind="forward"),
+        bw_compiler=partial(compiler, kind="backward"),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+    )(module, examples)

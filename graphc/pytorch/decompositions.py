@@ -1,0 +1,49 @@
+"""Which ops PyTorch writes in terms of others before graphc sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch.utils._pytree import tree_leaves
+
+from graphc.importing.refusals import UnsupportedError
+from graphc.pytorch import ops  # noqa: F401  (fills the table)
+from graphc.pytorch.examples import dtype_of
+from graphc.pytorch.registry import lowering_of
+
+
+def _where_it_helps(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """An op on tensors that graphc lacks runs in PyTorch anyway, where it is faster whole."""
+
+    @wraps(decomposition)
+    def decomposed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            for value in tree_leaves((args, kwargs)):
+                if isinstance(value, torch.Tensor):
+                    dtype_of(value)
+        except UnsupportedError:
+            return NotImplemented
+        return decomposition(*args, **kwargs)
+
+    return decomposed
+
+
+def _is_composite(op: Any) -> bool:
+    """Tracing always writes these out."""
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    core = core_aten_decompositions()
+    return {
+        op: _where_it_helps(decomposition)
+        for op, decomposition in {**decomposition_table, **core}.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and op.namespace == "aten"
+        and not (lowering_of(op) or op._schema.is_mutable or _is_composite(op))
+    }

@@ -1,0 +1,51 @@
+"""PyTorch's rules for arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphc.autodiff.reverse import pull_back
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.tensors import Tensor
+from graphc.tensors.creation import zeros_like
+from graphc.tensors.operands import as_axes, as_axis, cast, distinct, fit, rebuilt, scalar
+
+
+def typed(value: Any, dtype: DType) -> Tensor:
+    """A tensor or a number in `dtype`. An int wraps, as it does in PyTorch."""
+    if isinstance(value, Tensor):
+        return cast(value, dtype)
+    if isinstance(value, int) and dtypes.is_integer(dtype):
+        low, high = map(int, dtypes.limits(dtype))
+        value = (value - low) % (high - low + 1) + low
+    return scalar(value, dtype, "a number")
+
+
+def with_axis(x: Tensor, dim: int) -> tuple[Tensor, int]:
+    """PyTorch lets a scalar pass for a vector."""
+    x = x if x.ndim else x.reshape(1)
+    return x, as_axis(dim, x.ndim, "dim")
+
+
+def reduced_axes(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """None and an empty list mean all."""
+    return as_axes(dims if x.ndim and dims not in ([], ()) else None, x.ndim, "dim")
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector that lies along one of `rank` axes."""
+    return x.reshape(-1 if not x.ndim else x.shape[0], *[1] * (rank - axis - 1))
+
+
+def gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+    """Those of the `inputs` of `function`, by graphc's own rules."""
+    inputs = list(map(distinct, inputs))
+    result = function(*inputs)
+
+    def work() -> list[Any]:
+        parts = pull_back(result.node, fit(gradient, result.shape, "a gradient"), [x.node for x in inputs])
+        return [(zeros_like(x) if part is None else part).node for part, x in zip(parts, inputs)]
+
+    return rebuilt([result, gradient], work)

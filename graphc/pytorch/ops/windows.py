@@ -1,0 +1,136 @@
+"""Convolution and pooling. Their gradients are graphc's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from graphc.importing import windows
+from graphc.importing.windows import Windows
+from graphc.ir import dtypes
+from graphc.ir.structured import MAX
+from graphc.pytorch.ops.arguments import along, gradients
+from graphc.pytorch.registry import Call, lowers
+from graphc.symbolic import Size, ceil_div
+from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors.operands import cast, widen
+from graphc.tensors.reductions import reduce
+
+Ints = Sequence[int]
+
+
+def _each(values: Sequence[Any], rank: int) -> list[Any]:
+    return list(values) * (rank // len(values))
+
+
+@lowers("convolution")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    rank = x.ndim - 2
+    stride, padding, dilation = (_each(values, rank) for values in (stride, padding, dilation))
+    where = Windows(x.shape[2:], weight.shape[2:], stride, dilation, [*padding, *padding])
+    if not transposed:
+        return windows.convolve(x, weight, bias, groups, where)
+    result = windows.convolve_transposed(x, weight, groups, where)
+    for axis, (crop, extra) in enumerate(zip(padding, _each(output_padding, rank)), 2):
+        result = windows.cropped(result, axis, crop, result.shape[axis] - 2 * crop + extra)
+    return result if bias is None else result + along(bias, 1, x.ndim)
+
+
+@lowers("convolution_backward")
+def convolution_backward(g: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> list[Any]:
+    *options, wanted = rest
+    parts = gradients(lambda x, weight: convolution(x, weight, None, *options), [x, weight], g)
+    parts.append(g.sum([0, *range(2, g.ndim)]))
+    return [part if is_wanted else None for part, is_wanted in zip(parts, wanted)]
+
+
+def _pooled(
+    x: Tensor, rank: int, taps: Ints, stride: Ints, padding: Ints, dilation: Ints, up: bool
+) -> Windows:
+    taps, stride, padding, dilation = (_each(v, rank) for v in (taps, stride or taps, padding, dilation))
+    return Windows(x.shape[-rank:], taps, stride, dilation, [*padding, *padding], ceil_mode=up)
+
+
+def _max_pool(rank: int, x: Tensor, *options: Any, call: Call | None = None) -> tuple[Tensor, Tensor | None]:
+    where = _pooled(x, rank, *options)
+    patches = where.of(x, dtypes.limits(x.dtype)[0])
+    top = reduce(MAX, patches, where.axes, False)
+    if call is None or not call.uses(1):
+        return top, None
+    offsets, inside = windows.flat_places(where, top.shape[-rank:])
+    # The first of the largest values, but the last NaN.
+    first = reduce(
+        MAX,
+        maths.where(inside & (patches == top.expand_dims(where.axes)), -offsets, -(2**62)),
+        where.axes,
+        False,
+    )
+    last = reduce(MAX, maths.where(patches != patches, offsets, 0), where.axes, False)
+    return top, maths.where(top != top, last, -first)
+
+
+def _average_pool(
+    rank: int,
+    x: Tensor,
+    taps: Ints,
+    stride: Ints,
+    padding: Ints,
+    up: bool,
+    with_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    where = _pooled(x, rank, taps, stride, padding, [1], up)
+    totals = where.of(widen(x), 0).sum(where.axes)
+    counts: Any = 1
+    for at, (size, own, margins) in enumerate(zip(where.space, where.padding, where.margins)):
+        before, after = own if with_padding else (0, 0)
+        places = where.places(at, totals.shape[at - rank])
+        counted = along(((places >= -before) & (places < size + after)).sum(-1), at, rank)
+        counts *= where.taps[at] if margins == (before, after) else counted
+    return cast(totals / (divisor or counts), x.dtype)
+
+
+def _adaptive_average(x: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Along each axis in turn: the windows of one pixel are a box."""
+    result = widen(x)
+    for axis, new in enumerate(sizes, x.ndim - len(sizes)):
+        old = x.shape[axis]
+        if old % new == 0:
+            result = result.reshape(shapes.replaced(result.shape, axis, new, old // new)).mean(axis + 1)
+            continue
+        pixels = creation.iota(new)[:, None]
+        starts, ends = pixels * old // new, -(-(pixels + 1) * old // new)
+        places = starts + creation.iota(ceil_div(old, new) + 1)
+        taken = shapes.moveaxis(result, axis, -1)[..., maths.minimum(places, ends - 1)]
+        result = shapes.moveaxis(
+            maths.where(places < ends, taken, 0).sum(-1) / (ends - starts)[:, 0], -1, axis
+        )
+    return cast(result, x.dtype)
+
+
+def _backward(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda g, x, *options: gradients(lambda x: forward(x, *options), [x], g)[0]
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward")(
+        _backward(lambda x, *options, rank=_rank: _max_pool(rank, x, *options[:-1])[0])
+    )
+    lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+    lowers(f"avg_pool{_rank}d_backward")(_backward(partial(_average_pool, _rank)))
+    lowers(f"_adaptive_avg_pool{_rank}d")(_adaptive_average)
+    lowers(f"_adaptive_avg_pool{_rank}d_backward")(
+        lambda g, x, rank=_rank: _backward(_adaptive_average)(g, x, g.shape[-rank:])
+    )

@@ -1,0 +1,132 @@
+"""A run of nodes that graphc can lower, which becomes one program."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from graphc.importing.refusals import UnsupportedError
+from graphc.ir.graph import walk
+from graphc.ir.sources import LEAF
+from graphc.ir.views import inverse_permutation
+from graphc.program.program import Program
+from graphc.pytorch.arrays import copied_leaf
+from graphc.pytorch.calls import Dim, Input, Output, ProgramCall
+from graphc.pytorch.examples import dtype_of, example_of, formula_of, is_dense, memory_order
+from graphc.pytorch.interpreter import Interpreter
+from graphc.pytorch.symbols import Symbols
+from graphc.pytorch.weights import Weight
+from graphc.symbolic import dim
+from graphc.tensors import Tensor, creation, shapes
+
+
+class Source(NamedTuple):
+    """Where PyTorch has a symbol's value: a node that is the number, or an axis of one."""
+
+    node: Node
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the segments of one graph share."""
+
+    module: torch.fx.GraphModule
+    sources: dict[Any, Source]  # by symbol
+    weights: Collection[Node]
+    packed: Collection[Node]
+    device: str
+
+    def note_symbols_of(self, node: Node) -> None:
+        example = example_of(node)
+        sizes = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
+        for axis, size in sizes:
+            if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+                self.sources.setdefault(formula_of(size), Source(node, axis))
+
+
+def _if_moved(order: Sequence[int]) -> tuple[int, ...] | None:
+    return None if list(order) == sorted(order) else tuple(order)
+
+
+class Segment:
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._interpreter = Interpreter(Symbols(self._symbol), self._input)
+        self.members: dict[Node, None] = {}
+        self._inputs: dict[Node, Tensor] = {}
+        self._dims: dict[Dim, Source] = {}
+
+    def add(self, node: Node) -> None:
+        self._interpreter.lower(node)
+        self.members[node] = None
+
+    @property
+    def asserts(self) -> bool:
+        return bool(self._interpreter.checks or self._interpreter.witness.node.inputs)
+
+    def _symbol(self, symbol: Any) -> Any:
+        """Dims are numbered as they are met, so that equal graphs share a compilation."""
+        if (source := self._around.sources.get(symbol)) is None:
+            raise UnsupportedError(f"nothing gives the value of the symbol {symbol}")
+        if source.node.target is torch.ops.aten._local_scalar_dense.default:
+            self._interpreter.lower(source.node)
+            return self._interpreter.values[source.node]
+        if not symbol.is_integer:
+            raise UnsupportedError("graphc takes a float that changes only as a tensor")
+        example = example_of(source.node)
+        lowest = 0 if source.axis is not None else example.node.shape_env.var_to_range[symbol].lower
+        parts = [
+            Dim(f"d{len(self._dims) + at}", sign) for at, sign in enumerate([1, -1][: 1 + bool(lowest < 0)])
+        ]
+        self._dims.update(dict.fromkeys(parts, source))
+        return sum(dim(part.name) * part.sign for part in parts)
+
+    def _input(self, node: Node) -> Any:
+        example = example_of(node)
+        if node.op == "get_attr" and not isinstance(example, torch.Tensor):
+            return operator.attrgetter(node.target)(node.graph.owning_module)
+        if not isinstance(example, torch.Tensor):
+            raise UnsupportedError(f"graphc cannot read a {type(example).__name__}")
+        if node.graph.owning_module is not self._around.module:  # a body's constant
+            return copied_leaf(operator.attrgetter(node.target)(node.graph.owning_module))
+        shape, order = self._interpreter.symbols.shape(example), memory_order(example)
+        x = creation.input(f"x{len(self._inputs)}", [shape[at] for at in order], dtype_of(example))
+        self._inputs[node] = x
+        return shapes.transpose(x, inverse_permutation(order))
+
+    def compiled(self, results: Sequence[Node]) -> tuple[ProgramCall, list[Node], list[Node], list[Source]]:
+        """The call that gives these members, and what it takes: weights, inputs and dims."""
+        interpreter, around = self._interpreter, self._around
+        orders = [memory_order(example_of(node)) for node in results]
+        values = [shapes.transpose(interpreter.values[node], order) for node, order in zip(results, orders)]
+        values = list(map(interpreter.checked, values or [creation.zeros(())]))
+        leaves = {node["storage"] for node in walk(x.node for x in values) if node.op is LEAF}
+        weights: dict[Node, Weight] = {}
+        inputs: dict[Node, Input] = {}
+        for node, x in self._inputs.items():
+            if x.storage not in leaves:
+                continue
+            example = example_of(node)
+            order = _if_moved(memory_order(example))
+            if node in around.weights and example.is_cpu and is_dense(example) and not x.node.formulas:
+                weights[node] = Weight(x.storage, order, node in around.packed)
+                if node in around.packed:
+                    x.storage.name = None  # only a leaf that no call can replace is prepared
+            else:
+                inputs[node] = Input(str(x.name), order)
+        program = Program(values, around.device, threads=torch.get_num_threads())
+        given = {str(size) for node in inputs for size in self._inputs[node].shape}
+        dims = {key: x for key, x in self._dims.items() if key.name in program.dims and key.name not in given}
+        outputs = [
+            Output(_if_moved(inverse_permutation(order)), example_of(node).device)
+            for node, order in zip(results, orders)
+        ]
+        is_random = any(storage.random for storage in leaves)
+        call = ProgramCall(program, [*weights.values()], [*inputs.values()], [*dims], outputs, is_random)
+        return call, list(weights), list(inputs), list(dims.values())
