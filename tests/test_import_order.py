@@ -99,4 +99,4 @@ def test_only_the_system_package_calls_the_operating_systems_own_functions():
 def test_heavy_imports_wait_until_they_are_used():
     script = "import sys, graphc; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"llvmlite", "pyopencl", "networkx", "rich", "torch"} & set(loaded)
+    assert not {"llvmlite", "pyopencl", "networkx", "rich", "torch", "onnx", "onnxruntime"} & set(loaded)

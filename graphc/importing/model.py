@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -75,6 +76,11 @@ class Model(Module):
             changed[old] = fit(new, old.shape, f"{what} has shape {old.shape}, but the value has {new.shape}")
         merged = {name: changed.get(old, old) for name, old in self.weights.items()}
         return replace(self, outputs=self._built(self.inputs, merged), weights=merged)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        """The copy's outputs are of its own weights."""
+        inputs, weights = deepcopy((self.inputs, self.weights), memo)
+        return replace(self, inputs=inputs, outputs=self._built(inputs, weights), weights=weights)
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         return [(name, weight) for name, weight in self.weights.items() if isinstance(weight, kind)]

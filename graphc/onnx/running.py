@@ -166,7 +166,7 @@ class ModelRunner:
 
     def outputs(self) -> dict[str, Port]:
         """By name, the tensors of the program that serves all calls, if there is one."""
-        ports = self._general.outputs if isinstance(self._general, Program) else []
+        ports = getattr(self._general, "outputs", [])
         places = {f"output[{at}]": info.name for at, info in enumerate(self.model.graph.output)}
         return {places[port]: port for port in ports if port in places}
 

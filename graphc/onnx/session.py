@@ -60,7 +60,8 @@ def _described(info: ValueInfoProto, found: Port | None = None) -> NodeArg:
     """As it is declared, but for what compiling has `found`."""
     from graphc.onnx.importer import labels_of
 
-    shape: list[int | str | None] = [None if label == "" else label for label in labels_of(info)]
+    own = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+    shape: list[int | str | None] = [None if x == "" else x for x in labels_of(type(info)(type=own))]
     if found is not None:
         labels = shape if len(shape) == len(found.shape) else [None] * len(found.shape)
         shape = [size if isinstance(size, int) else label for size, label in zip(found.shape, labels)]

@@ -16,6 +16,7 @@ from graphc.program.experiment import WRONG_DATA, Difference, Experiment
 from graphc.program.options import check_threads, chosen
 from graphc.program.program import Program
 from graphc.program.rehearsal import Draws, Rehearsal
+from graphc.program.variants import Variants
 from graphc.program.rules import UserRule, checked_rules
 from graphc.report.lines import code_at, full_place
 from graphc.symbolic import Size, dim, substitute
@@ -136,11 +137,12 @@ def compare(
         if updates:
             raise UsageError("compare: a program has its own updates; pass its outputs to compare others")
         definition, device, threads = outputs._written, device or outputs.device, threads or outputs._threads
-        own = outputs._choice
+        own, variants = outputs._choice, outputs._variants
         choice = chosen(optimize and outputs._optimize, disable, (*own.rules, *checked_rules(rules)))
         choice = choice.only(set(choice.names) - own.off)
     else:
         definition, choice = define(outputs, updates), chosen(optimize, disable, rules)
+        variants = Variants(definition)
     values = values or {}
     experiment = Experiment(
         definition, values, open_device(device), threads, Draws(random.keys.state), tolerance
@@ -148,6 +150,8 @@ def compare(
     optimized = experiment.rehearsal(choice)
     if optimized.own(values).keys() != values.keys():
         optimized.runner.sizes(values)  # raises, with the names that it knows
+    if (other := experiment.runnable(variants)) is not experiment:
+        experiment, optimized = other, other.rehearsal(choice)
     differences = experiment.differences(optimized)
     fast, slow = _costs([optimized, experiment.unoptimized], values)
     report = Report(experiment.device.name, differences, fast, slow)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graphc.backends.interface import Device
@@ -16,6 +17,7 @@ from graphc.program.definition import Definition
 from graphc.program.options import Optimizations
 from graphc.program.rehearsal import Draws, Rehearsal, Result, results_of, tolerances
 from graphc.program.rules import apply_rules
+from graphc.program.variants import Variants
 from graphc.report.error import largest_error, nmse
 from graphc.runtime.compilation import OPTIMIZATIONS
 
@@ -56,6 +58,18 @@ class Experiment:
     @cached_property
     def expected(self) -> dict[Result, Array]:
         return self.unoptimized.results(self.unoptimized.own(self.values))
+
+    def runnable(self, variants: Variants) -> Experiment:
+        """Itself, or that of the variant which a program would run on these values."""
+        try:
+            _ = self.expected
+        except ShapeError:
+            for variant in variants.candidates(self.unoptimized.runner, self.unoptimized.own(self.values)):
+                with suppress(ShapeError):
+                    _ = (other := replace(self, definition=variant.written)).expected
+                    return other
+            raise
+        return self
 
     def rehearsal(self, choice: Optimizations, limits: Mapping[str, int] | None = None) -> Rehearsal:
         definition, _ = apply_rules(self.definition, choice.active_rules, limits)

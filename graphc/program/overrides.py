@@ -17,11 +17,14 @@ class Overrides:
     def __init__(
         self, definition: Definition, runner: Runner, disabled: frozenset[str], threads: int | None
     ) -> None:
-        self._definition, self._runner, self._disabled, self._threads = definition, runner, disabled, threads
+        self.definition, self._runner, self._disabled, self._threads = definition, runner, disabled, threads
         named = ((leaf["storage"].default_for, leaf) for leaf in runner.trace.leaves)
         self._weights = [(name, leaf) for name, leaf in named if name and name not in runner.inputs]
         self._names = {name for name, _ in self._weights}
         self._runners: dict[frozenset[str], Runner] = {}
+
+    def replaces(self, name: str) -> bool:
+        return name in self._names
 
     def runner_for(self, values: Mapping[str, Any]) -> Runner:
         if self._names.isdisjoint(values):
@@ -33,6 +36,6 @@ class Overrides:
                 for name, leaf in self._weights
                 if name in names
             }
-            trace = self._definition.rewritten(lambda roots: replace(roots, inputs)).traced()
+            trace = self.definition.rewritten(lambda roots: replace(roots, inputs)).traced()
             self._runners[names] = Runner(trace, self._runner.device, self._disabled, self._threads)
         return self._runners[names]

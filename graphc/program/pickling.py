@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from graphc.program.program import Program
-from graphc.program.saving.reading import definition_of
+from graphc.program.saving.variants import definitions_of, documents_of
 from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.storage import Storage
@@ -17,7 +17,9 @@ from graphc.tensors.storage import Storage
 
 def reduced(program: Program) -> tuple[Callable[..., Program], tuple[Any, ...]]:
     options = program.device, program._optimize, program._threads, program._disabled
-    return _restored, (*document_of(program._definition), *options)
+    document, storages = document_of(program._definition)
+    variants = documents_of(program._variants.in_use, storages)
+    return _restored, (document, storages, *options, variants)
 
 
 def _restored(
@@ -27,8 +29,12 @@ def _restored(
     optimize: bool,
     threads: int | None,
     disabled: frozenset[str],
+    variants: list[Any] | None = None,
 ) -> Program:
-    outputs, updates = definition_of(document, storages).tensors()
-    return Program(
+    definition, *others = definitions_of(document, variants or [], storages)
+    outputs, updates = definition.tensors()
+    program = Program(
         outputs, device, optimize, updates=updates, threads=threads, disable=disabled & OPTIMIZATIONS
     )
+    program._variants.in_use = others
+    return program

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -51,14 +52,6 @@ class Stats:
         return f"Stats(kernels={self.kernels}, syncs={self.syncs}, compilations={self.compilations})"
 
 
-def _compiled(
-    device: Device, disabled: frozenset[str], threads: int | None, stats: Stats, variant: Definition
-) -> Overrides:
-    runner = Runner(variant.traced(), device, disabled, threads)
-    stats.compilations += runner.compilation.claim()
-    return Overrides(variant, runner, disabled, threads)
-
-
 class Program:
     """A graph compiled once for every size. Call it with its inputs, in order or by name. See `compile`."""
 
@@ -82,11 +75,7 @@ class Program:
         self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
         self._overrides = Overrides(self._definition, self._runner, self._disabled, threads)
         self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
-        # Not methods: a program in a cycle would hold its weights until the collector runs.
-        rules, options = self._choice.active_rules, (self._runner.device, self._disabled, threads, self.stats)
-        self._variants = Variants(
-            self._written, lambda x: apply_rules(x, rules)[0], partial(_compiled, *options)
-        )
+        self._variants = Variants(self._written)
 
     @property
     def device(self) -> str:
@@ -123,13 +112,28 @@ class Program:
             raise UsageError(f"the input {twice[0]!r} is given both in order and by name")
         return given | named
 
+    def _run_variant(self, values: Mapping[str, Any], **options: Any) -> tuple[Runner, list[Any]] | None:
+        own = {name: x for name, x in values.items() if not self._overrides.replaces(name)}
+        for variant in self._variants.candidates(self._runner, own):
+            if variant.compiled is None:
+                definition, _ = apply_rules(variant.written, self._choice.active_rules)
+                runner = Runner(definition.traced(), self._runner.device, self._disabled, self._threads)
+                self.stats.compilations += runner.compilation.claim()
+                variant.compiled = Overrides(definition, runner, self._disabled, self._threads)
+            with suppress(ShapeError):  # of a size from data
+                runner = variant.compiled.runner_for(values)
+                results = runner.run(values, **options)
+                self._variants.note_use(variant)
+                return runner, results
+        return None
+
     def _run(self, values: Mapping[str, Any], **options: Any) -> tuple[Runner, list[Any]]:
-        """The results, and the runner that took the call."""
+        """The runner that took the call, and its results."""
         before, runner = SYNCS.count, self._overrides.runner_for(values)
         try:
             found = runner, runner.run(values, **options)
         except ShapeError:
-            if (other := self._variants.run(runner, values, **options)) is None:
+            if (other := self._run_variant(values, **options)) is None:
                 raise
             found = other
         self.stats.syncs = SYNCS.count - before

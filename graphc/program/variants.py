@@ -94,48 +94,47 @@ def _spliced(roots: Sequence[Node], outputs: int, ones: Ones) -> list[Node]:
 
 
 class Variant:
-    def __init__(self, definition: Definition, compiled: Callable[[Definition], Overrides]) -> None:
-        self.definition, self._compile = definition, compiled
-        self._trace = definition.traced()
+    def __init__(self, written: Definition) -> None:
+        self.written, self._trace = written, written.traced()
         self._binder = Binder(self._trace)
-        self._compiled: Overrides | None = None
+        self.compiled: Overrides | None = None
 
-    def runner_for(self, values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Runner:
-        """It is compiled only for a call that meets its requirements."""
-        if self._compiled is None:
-            leaves = [leaf for leaf in self._trace.leaves if leaf["storage"].name in shapes]
-            dims = {name: int(values[name]) for name in self._trace.dims & values.keys()}
+    def takes(self, shapes: Mapping[str, tuple[int, ...]], dims: Mapping[str, int]) -> bool:
+        """Whether a call meets the requirements that are known before a run."""
+        leaves = [leaf for leaf in self._trace.leaves if leaf["storage"].name in shapes]
+        is_twice = len({leaf["storage"] for leaf in leaves}) < len(leaves)  # the user's graph holds the old model
+        if is_twice or not dims.keys() <= self._trace.dims:
+            return False
+        with suppress(ShapeError, UsageError):
             self._binder.bind(leaves, [shapes[leaf["storage"].name] for leaf in leaves], dims)
-            self._compiled = self._compile(self.definition)
-        return self._compiled.runner_for(values)
+            return True
+        return False
 
 
 class Variants:
-    def __init__(
-        self,
-        written: Definition,
-        with_rules: Callable[[Definition], Definition],
-        compiled: Callable[[Definition], Overrides],
-    ) -> None:
-        self._written, self._with_rules, self._compiled = written, with_rules, compiled
+    def __init__(self, written: Definition) -> None:
+        self._written = written
         self._made: dict[tuple[Ones, bool], Variant | None] = {}
-        self.in_use: list[Variant] = []  # those that have served a call, which a saved program keeps
+        self._in_use: list[Variant] = []
 
-    def restore(self, definitions: Iterable[Definition]) -> None:
-        self.in_use = [Variant(self._with_rules(x), self._compiled) for x in definitions]
+    @property
+    def in_use(self) -> list[Definition]:
+        """Those that have served a call, which a saved program keeps."""
+        return [x.compiled.definition if x.compiled else x.written for x in self._in_use]
+
+    @in_use.setter
+    def in_use(self, definitions: Iterable[Definition]) -> None:
+        self._in_use = list(map(Variant, definitions))
 
     def _new(self, ones: Ones, stretching: bool) -> Variant | None:
         change = partial(_spliced, outputs=len(self._written.outputs), ones=ones)
-        with suppress(ShapeError, FormatError):
-            with dims_stretching() if stretching else nullcontext():
-                definition = self._written.rewritten(change)
-            return Variant(self._with_rules(definition), self._compiled)
+        with suppress(ShapeError, FormatError), dims_stretching() if stretching else nullcontext():
+            return Variant(self._written.rewritten(change))
         return None
 
-    def _candidates(self, ones: Ones) -> Iterator[Variant]:
+    def _all(self, ones: Ones) -> Iterator[Variant]:
         """First with the axes of 1 as numbers. Then every dim may stretch, which covers sizes from data."""
-        tried = self.in_use.copy()
-        yield from tried
+        yield from (tried := self._in_use)
         if not any(node in _imports for node in walk(self._written.roots)):
             return
         for key in [(ones, False)] * bool(ones) + [(ones, True)]:
@@ -146,22 +145,17 @@ class Variants:
             if (variant := self._made.get(key)) and variant not in tried:
                 yield variant
 
-    def run(
-        self, refused: Runner, values: Mapping[str, Any], **options: Any
-    ) -> tuple[Runner, list[Any]] | None:
-        """For a call that raised a `ShapeError` in `refused`. None if no variant takes it either."""
-        shapes = refused.shapes(values)
+    def candidates(self, refusing: Runner, values: Mapping[str, Any]) -> Iterator[Variant]:
+        """For a call that raised a `ShapeError` in this runner."""
+        shapes, dims = refusing.shapes_and_dims(values)
         ones = frozenset(
             (name, axis)
             for name, shape in shapes.items()
-            for axis, (size, own) in enumerate(zip(shape, refused.trace.leaves[refused.inputs[name]].shape))
+            for axis, (size, own) in enumerate(zip(shape, refusing.trace.leaves[refusing.inputs[name]].shape))
             if size == 1 and isinstance(own, Dim)
         )
-        for variant in self._candidates(ones):
-            with suppress(ShapeError, UsageError):
-                runner = variant.runner_for(values, shapes)
-                results = runner.run(values, **options)
-                if variant not in self.in_use:
-                    self.in_use = [*self.in_use[1 - _MOST_KEPT :], variant]
-                return runner, results
-        return None
+        return (variant for variant in self._all(ones) if variant.takes(shapes, dims))
+
+    def note_use(self, variant: Variant) -> None:
+        if variant not in self._in_use:
+            self._in_use = [*self._in_use[1 - _MOST_KEPT :], variant]

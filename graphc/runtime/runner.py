@@ -123,11 +123,11 @@ class Runner:
         """The dims that a call with `values` would run at."""
         return self._size(*self._inputs.read(values), self._state.current())[0]
 
-    def shapes(self, values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        """Of the inputs that have a value in such a call."""
-        fed, held = self._inputs.read(values)[0], self._state.current()
+    def shapes_and_dims(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+        """The shapes of the inputs that have a value in such a call, and the dims that it gives."""
+        (fed, dims), held = self._inputs.read(values), self._state.current()
         found = ((name, fed.get(at, held.contents[at])) for name, at in self.inputs.items())
-        return {name: value.shape for name, value in found if value is not None}
+        return {name: value.shape for name, value in found if value is not None}, dims
 
     def _run(
         self, values: Mapping[str, Any], fetch: bool, deferral: Deferral | None, timings: list[Timing] | None

@@ -1,5 +1,7 @@
 """What goes into a program, and what comes out."""
 
+import json
+import pickle
 from collections import namedtuple
 
 import numpy as np
@@ -182,3 +184,40 @@ def test_inputs_are_listed_in_the_order_in_which_they_were_made(tmp_path):
     program = gc.compile([a - c, b])
     program.save(tmp_path / "program.graphc")
     assert program.inputs == gc.load(tmp_path / "program.graphc").inputs == ["b", "c", "a"]
+
+
+def test_a_program_tells_its_inputs_and_outputs_also_once_loaded(tmp_path):
+    x, ids = gc.input("x", ("n", 3)), gc.input("ids", (2,), "int32")
+    program = gc.compile({"rows": x[ids], "more": [x.sum(1), x > 0]})
+    program.save(tmp_path / "program.graphc")
+    for own in (program, gc.load(tmp_path / "program.graphc")):
+        assert own.inputs == ["x", "ids"] == pickle.loads(pickle.dumps(own.inputs))
+        assert json.dumps(own.inputs) == '["x", "ids"]'
+        assert [(port.name, port.shape, port.dtype) for port in own.inputs + own.outputs] == [
+            ("x", (gc.dim("n"), 3), gc.float32),
+            ("ids", (2,), gc.int32),
+            ("rows", (2, 3), gc.float32),
+            ("output['more'][0]", (gc.dim("n"),), gc.float32),
+            ("output['more'][1]", (gc.dim("n"), 3), gc.bool),
+        ]
+    assert (gc.compile(x).outputs, gc.compile((x, x)).outputs) == (["output"], ["output[0]", "output[1]"])
+
+
+def test_inputs_come_in_order(device, tmp_path):
+    a, b = gc.input("z", ("n",)), gc.input("b", ())
+    program, x = gc.compile(b - a + gc.dim("k"), device), np.array([1, 2], "float32")
+    program.save(tmp_path / "program.graphc")
+    for own in (program, gc.load(tmp_path / "program.graphc", device)):
+        assert own(x, 5.0, k=0).tolist() == own(x, b=4.0, k=1).tolist() == [4, 3]
+        assert own.realize(x, 0.0, k=0).tolist() == [-1, -2]
+    assert "subtract" in str(gc.compile(b - a).profile(x, 5.0))
+    with pytest.raises(gc.UsageError, match=r"takes the inputs \['z', 'b'\], but got 3 in order"):
+        program(x, 5.0, 0)
+    with pytest.raises(gc.UsageError, match="'z' is given both in order and by name"):
+        program(x, z=x)
+
+
+def test_repeated_calls_in_order_take_their_own_values():
+    program = gc.compile(gc.input("a", (1,)) - gc.input("b", (1,)))
+    values = np.arange(5, dtype="float32")[:, None]
+    assert [program(x, values[1]).item() for x in values] == [-1, 0, 1, 2, 3]

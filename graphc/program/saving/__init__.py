@@ -17,7 +17,7 @@ from graphc.program.definition import Definition
 from graphc.program.program import Program
 from graphc.program.rules import UserRule
 from graphc.program.saving import fields
-from graphc.program.saving.reading import definition_of
+from graphc.program.saving.variants import definitions_of, documents_of, parts_of
 from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.storage import HOST
@@ -26,8 +26,7 @@ from graphc.weights.atomic import replacing
 from graphc.weights.kinds import PROGRAM_KEY, Kind
 
 VERSION = 2
-_DOCUMENT = "program"
-_PARTS = ("formulas", "places", "nodes", "outputs", "updates", "options")
+_DOCUMENT, _VARIANTS = "program", "variants"
 
 
 def _version_of(document: object) -> int:
@@ -35,9 +34,19 @@ def _version_of(document: object) -> int:
     return 2 if isinstance(document, dict) and "sizes" in document else 1
 
 
+def _encoded(document: object) -> Array:
+    return np.frombuffer(json.dumps(document, separators=(",", ":")).encode(), uint8)
+
+
+def _decoded(array: Array, path: Path) -> Any:
+    try:
+        return json.loads(array.tobytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: the file is damaged: its graph is not JSON ({error})") from None
+
+
 def write(document: object, values: Mapping[str, Array], path: Path) -> None:
-    text = json.dumps(document, separators=(",", ":"))
-    arrays = {**values, _DOCUMENT: np.frombuffer(text.encode(), uint8)}
+    arrays = {**values, _DOCUMENT: _encoded(document)}
     with replacing(path, [Kind.PROGRAM]) as draft:
         container.write(arrays, {PROGRAM_KEY: str(_version_of(document))}, draft, path)
 
@@ -54,10 +63,7 @@ def read(path: Path) -> tuple[Any, dict[str, Array]]:
     arrays, metadata = container.read(path, "a saved program", _check_version)
     if _DOCUMENT not in arrays or container.CHECKSUM_KEY not in metadata:
         raise FormatError(f"{path}: the file is damaged: its graph or its checksum is missing")
-    try:
-        document = json.loads(arrays.pop(_DOCUMENT).tobytes())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path}: the file is damaged: its graph is not JSON ({error})") from None
+    document = _decoded(arrays.pop(_DOCUMENT), path)
     if _version_of(document) > max(int(metadata[PROGRAM_KEY]), 1):
         raise FormatError(f"{path}: the file is damaged: its graph is newer than its version")
     return document, arrays
@@ -67,6 +73,7 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     if Path(path).is_dir():
         raise UsageError(f"save: {path} is a folder; a program is one file")
     document, storages = document_of(program._definition)
+    variants = documents_of(program._variants.in_use, storages)
     document["options"] = {
         "optimize": program._optimize,
         "disable": sorted(program._disabled) if program._optimize else [],
@@ -82,10 +89,10 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
             if storage.contents
         }
         try:
-            definition_of(document, values)
+            definitions_of(document, variants, values)
         except GraphcError as error:
             raise UsageError(f"save: the file could not be loaded again: {error}") from None
-        write(document, values, Path(path))
+        write(document, values | {_VARIANTS: _encoded(variants)} if variants else values, Path(path))
 
 
 def _saved_options(value: object) -> dict[str, Any]:
@@ -99,13 +106,13 @@ def _saved_options(value: object) -> dict[str, Any]:
     }
 
 
-def read_definition(path: Path) -> tuple[Definition, dict[str, Any]]:
-    """What a file computes, and the options that it was compiled with."""
+def _read_definitions(path: Path) -> tuple[list[Definition], dict[str, Any]]:
+    """What a file computes, with its variants, and the options that it was compiled with."""
     document, values = read(path)
+    variants = _decoded(values.pop(_VARIANTS), path) if _VARIANTS in values else []
     try:
-        parts = _PARTS if _version_of(document) == 1 else (*_PARTS, "sizes")
-        options = _saved_options(fields.record(document, parts)["options"])
-        return definition_of(document, values), options
+        options = _saved_options(fields.record(document, (*parts_of(document), "options"))["options"])
+        return definitions_of(document, variants, values), options
     except (GraphcError, OverflowError, RecursionError) as error:  # the last two, from proofs about sizes
         raise FormatError(f"{path}: the file is damaged: {error}") from None
 
@@ -123,8 +130,10 @@ def load(
 
     The options are `compile`'s. Those that are left out are as they were saved, but for the device.
     """
-    definition, options = read_definition(Path(path))
+    (definition, *variants), options = _read_definitions(Path(path))
     given = {"optimize": optimize, "threads": threads, "disable": disable}
     options |= {name: value for name, value in given.items() if value is not None}
     outputs, updates = definition.tensors()
-    return Program(outputs, device, updates=updates, rules=rules, **options)
+    program = Program(outputs, device, updates=updates, rules=rules, **options)
+    program._variants.in_use = variants
+    return program

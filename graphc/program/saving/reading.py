@@ -16,7 +16,7 @@ from graphc.ir.forms import Kind
 from graphc.ir.graph import Graph
 from graphc.ir.node import OPS, Node
 from graphc.ir.origins import Origins
-from graphc.ir.sources import REQUIRE, check_update
+from graphc.ir.sources import LEAF, REQUIRE, check_update
 from graphc.passes.renaming import Renamer
 from graphc.program.definition import Definition, define
 from graphc.program.saving import fields, scopes
@@ -206,9 +206,15 @@ def _named_tuple(title: object, names: list[object]) -> Callable[[Iterable[Any]]
     return kind._make
 
 
-def definition_of(document: Mapping[str, Any], arrays: Mapping[str, Array | Storage]) -> Definition:
-    """Raises a `GraphcError` for whatever is wrong with it."""
+def definition_of(
+    document: Mapping[str, Any],
+    arrays: Mapping[str, Array | Storage],
+    storages: dict[str, Storage] | None = None,
+) -> Definition:
+    """Raises a `GraphcError` for whatever is wrong with it. `storages` gains the leaves', by number."""
     reader = _Reader(document, arrays)
+    if storages is not None:
+        storages |= {str(at): node["storage"] for at, node in enumerate(reader.nodes) if node.op is LEAF}
     updates = [tuple(map(reader.node, fields.items(pair, 2))) for pair in fields.items(document["updates"])]
     for leaf, new in updates:
         check_update(leaf, new)
