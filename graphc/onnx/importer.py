@@ -22,6 +22,7 @@ from graphc.ir.sources import REQUIRE, SHAPED_BY
 from graphc.onnx import folding
 from graphc.onnx.initializers import Initializers, as_default, fed_inputs, optional_inputs
 from graphc.onnx.interpreter import REFUSED, Interpreter
+from graphc.onnx.ordering import all_nodes
 from graphc.onnx.reading import Source, dtype_of
 from graphc.onnx.weights import weights_of
 from graphc.program.variants import Import, note_import
@@ -32,6 +33,7 @@ from graphc.tensors.data import array_for
 from graphc.tensors.operands import apply, distinct, fit
 
 _NAMES_SHOWN = 8
+_READS_A_SHAPE = re.compile(r"Shape|Size|\w+Like")
 # What exporters write for an axis whose size they do not know.
 _ANY_SIZE = re.compile(r"\W*|_|-\d+|n/a|none|null|nan|unk|unknown|undefined|any|dyn|dynamic", re.IGNORECASE)
 
@@ -119,6 +121,25 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return [x for value in values for x in ([value] if isinstance(value, Tensor) else value or ())]
 
 
+def _measured(graph: GraphProto) -> list[str]:
+    """The computed values whose shapes the graph reads."""
+    read = {
+        x for node in all_nodes(graph.node) if _READS_A_SHAPE.fullmatch(str(node.op_type)) for x in node.input
+    }
+    return [name for node in graph.node for name in node.output if name and name in read]
+
+
+def _with_requirements(x: Tensor, measured: Iterable[Any], outputs: Iterable[Tensor]) -> Tensor:
+    """A shape folds into formulas, which hold only under the requirements of the steps that led to it."""
+    live = set(walk_with_sizes((y.node for y in outputs), DEFINITIONS.size_of))
+    for y in measured:
+        for node in walk([y.node], stop=live) if isinstance(y, Tensor) else ():
+            if node.op is REQUIRE and node not in live:
+                x = apply(REQUIRE, x, **node.attributes)
+            live.add(node)
+    return x
+
+
 class Importer:
     """One import. With `containers`, inputs and outputs may be sequences and optional values."""
 
@@ -164,7 +185,9 @@ class Importer:
     def _outputs(self, weights: Mapping[str, Tensor], equal: Mapping[Dim, Size]) -> dict[str, Any]:
         inputs = {name: _relabelled(x, name, equal, self._source) for name, x in self.inputs.items()}
         values = {**self._values, **self.constants, **weights, **inputs}
-        results = dict(zip((info.name for info in self._graph.output), self._interpreter.run(values)))
+        names = [info.name for info in self._graph.output]
+        found = self._interpreter.run(values, names + _measured(self._graph))
+        results = dict(zip(names, found))
         for info in self._graph.output:
             with self._refusing("output", info.name, results):
                 if info.type.tensor_type.elem_type:
@@ -176,6 +199,7 @@ class Importer:
             raise _report(self._source, self._interpreter.refusals)
         # A program takes every input, also one that only lends its shape.
         taken = reduce(partial(apply, SHAPED_BY), tensors_in(inputs.values()), creation.zeros(()))
+        taken = _with_requirements(taken, found[len(names) :], tensors_in(results.values()))
 
         def tied(x: Any) -> Any:
             return apply(SHAPED_BY, x, distinct(taken)) if isinstance(x, Tensor) else x and [*map(tied, x)]

@@ -111,12 +111,12 @@ class Interpreter:
                 self.refusals.append(("initializer", name, error))
         return found
 
-    def run(self, values: Mapping[str, Any]) -> list[Any]:
-        """The main graph's outputs, from its inputs and initializers."""
+    def run(self, values: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+        """These values of the main graph, from its inputs and initializers."""
         model = self._source.model
         frame = _Frame(ChainMap(dict(values)), opsets_of(model), {})
         try:
-            return self._nodes(model.graph.node, [output.name for output in model.graph.output], frame)
+            return self._nodes(model.graph.node, names, frame)
         except _Located as located:
             raise located.args[0] from located.args[0].__cause__
 

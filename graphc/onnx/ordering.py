@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from onnx import NodeProto
@@ -34,3 +34,11 @@ def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> Sequence[Node
     except CycleError as error:
         names = [repr(nodes[at].name or next(filter(None, nodes[at].output))) for at in error.args[1]]
         raise FormatError(f"the nodes form a cycle: {' -> '.join(names):.400}") from None
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g.node)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -14,6 +13,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.onnx import folding
 from graphc.onnx.initializers import Initializers, as_leaf
+from graphc.onnx.ordering import all_nodes
 from graphc.tensors import Parameter, Tensor
 
 _LAYER = re.compile(r"Conv|Gemm|MatMul|Normalization|PRelu|RNN|GRU|LSTM|Attention")
@@ -27,16 +27,9 @@ _IN_ACTIVATIONS = (0.5, 1, 2, 3, 0.044715, math.sqrt(2), math.sqrt(0.5), math.sq
 _MASKING = 1e30
 
 
-def _nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g.node)
-
-
 class _Roles:
     def __init__(self, model: ModelProto) -> None:
-        nodes = list(_nodes(model.graph.node))
+        nodes = list(all_nodes(model.graph.node))
         self._makers = {name: node.op_type for node in nodes for name in node.output}
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         for node in nodes:

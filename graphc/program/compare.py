@@ -16,8 +16,8 @@ from graphc.program.experiment import WRONG_DATA, Difference, Experiment
 from graphc.program.options import check_threads, chosen
 from graphc.program.program import Program
 from graphc.program.rehearsal import Draws, Rehearsal
-from graphc.program.variants import Variants
 from graphc.program.rules import UserRule, checked_rules
+from graphc.program.variants import Variants
 from graphc.report.lines import code_at, full_place
 from graphc.symbolic import Size, dim, substitute
 from graphc.tensors import random

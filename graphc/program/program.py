@@ -6,16 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
 from graphc.backends import open_device
-from graphc.backends.interface import Device, Gain, Timing
+from graphc.backends.interface import Gain, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import ShapeError, UsageError
-from graphc.program.definition import Definition, define
+from graphc.program.definition import define
 from graphc.program.memory import MemoryUse, memory_use
 from graphc.program.options import check_threads, chosen
 from graphc.program.overrides import Overrides

@@ -102,7 +102,9 @@ class Variant:
     def takes(self, shapes: Mapping[str, tuple[int, ...]], dims: Mapping[str, int]) -> bool:
         """Whether a call meets the requirements that are known before a run."""
         leaves = [leaf for leaf in self._trace.leaves if leaf["storage"].name in shapes]
-        is_twice = len({leaf["storage"] for leaf in leaves}) < len(leaves)  # the user's graph holds the old model
+        is_twice = len({leaf["storage"] for leaf in leaves}) < len(
+            leaves
+        )  # the user's graph holds the old model
         if is_twice or not dims.keys() <= self._trace.dims:
             return False
         with suppress(ShapeError, UsageError):
@@ -148,13 +150,15 @@ class Variants:
     def candidates(self, refusing: Runner, values: Mapping[str, Any]) -> Iterator[Variant]:
         """For a call that raised a `ShapeError` in this runner."""
         shapes, dims = refusing.shapes_and_dims(values)
-        ones = frozenset(
-            (name, axis)
-            for name, shape in shapes.items()
-            for axis, (size, own) in enumerate(zip(shape, refusing.trace.leaves[refusing.inputs[name]].shape))
-            if size == 1 and isinstance(own, Dim)
-        )
-        return (variant for variant in self._all(ones) if variant.takes(shapes, dims))
+        ones = set()
+        for name, shape in shapes.items():
+            declared = refusing.trace.leaves[refusing.inputs[name]].shape
+            if len(shape) != len(declared) or any(
+                isinstance(a, int) and a != b for a, b in zip(declared, shape)
+            ):
+                return iter(())
+            ones |= {(name, axis) for axis, size in enumerate(shape) if size == 1 != declared[axis]}
+        return (variant for variant in self._all(frozenset(ones)) if variant.takes(shapes, dims))
 
     def note_use(self, variant: Variant) -> None:
         if variant not in self._in_use:

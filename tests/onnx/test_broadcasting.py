@@ -26,6 +26,11 @@ CASES = {
         { y = Add(x, z) a = Shape(x) b = Shape(z) mean = ReduceMean(x) }""",
         [[(1,), (5,)], [(5,), (1,)]],
     ),
+    "a value of which only the shape is read": (
+        """(float[n] x, float[m] z) => (float[?] y)
+        { sum = Add(x, z) s = Shape(sum) y = ConstantOfShape(s) }""",
+        [[(1,), (5,)], [(5,), (1,)]],
+    ),
     "a product's batch": (
         "(float[a, 2, 3] x, float[b, 3, 2] z) => (float[?, 2, 2] y) { y = MatMul(x, z) }",
         [[(1, 2, 3), (4, 3, 2)]],
