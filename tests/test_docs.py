@@ -40,7 +40,8 @@ def written(name):
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-    if "gc.distributed" in CODE[page]:  # MPI, once started, stays for the life of a process
+    # MPI, once started, stays for the life of a process, and so does a module in another's place.
+    if "gc.distributed" in CODE[page] or "sys.modules" in CODE[page]:
         subprocess.run(
             [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}\n{CODE[page]}"], check=True
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnx import GraphProto, ValueInfoProto
 
-from graphc.errors import UsageError
+from graphc.errors import ShapeError, UsageError
 from graphc.importing.model import Model
 from graphc.importing.refusals import DataDependentError, UnsupportedError
 from graphc.ir.control import DEFINITIONS, walk_with_sizes
@@ -29,6 +29,7 @@ from graphc.program.variants import Import, note_import
 from graphc.runtime.binding import dim_value
 from graphc.symbolic import Dim, Size, dim, substitute, variables
 from graphc.tensors import Tensor, creation
+from graphc.tensors.broadcasting import dims_stretch, dims_stretching
 from graphc.tensors.data import array_for
 from graphc.tensors.operands import apply, distinct, fit
 
@@ -206,8 +207,7 @@ class Importer:
 
         return {name: tied(x) for name, x in results.items()}
 
-    def outputs(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """From `inputs`, with `weights` in the place of some initializers."""
+    def _with_equal_dims_merged(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         outputs = self._outputs(weights, {})
         # Two labels for one size would stand between ops as checks, and keep them from being recognised.
         sizes = dict.fromkeys(size for x in tensors_in(self.inputs.values()) for size in x.shape)
@@ -215,6 +215,20 @@ class Importer:
         if equal := _equal_dims(tensors_in(outputs.values()), labels):
             del outputs  # with the tensors that its nodes read from the file
             outputs = self._outputs(weights, equal)
+        return outputs
+
+    def outputs(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """From `inputs`, with `weights` in the place of some initializers."""
+        try:
+            outputs = self._with_equal_dims_merged(weights)
+        except ShapeError as error:
+            if isinstance(error, UnsupportedError) or dims_stretch():
+                raise
+            try:
+                with dims_stretching():  # sizes that are never equal, such as n and n + 3, meet where n is 1
+                    outputs = self._with_equal_dims_merged(weights)
+            except ShapeError:
+                raise error from None
         if all(isinstance(x, Tensor) for x in (*self.inputs.values(), *outputs.values())):
             again = partial(_built, self._initializers, self.constants, weights=dict(weights))
             note_import(outputs, Import(dict(self.inputs), again))

@@ -31,6 +31,10 @@ CASES = {
         { sum = Add(x, z) s = Shape(sum) y = ConstantOfShape(s) }""",
         [[(1,), (5,)], [(5,), (1,)]],
     ),
+    "sizes that are never equal": (
+        "(float[n] x, float[3] z) => (float[?] y) { both = Concat<axis=0>(x, z) y = Add(both, x) }",
+        [[(1,), (3,)]],
+    ),
     "a product's batch": (
         "(float[a, 2, 3] x, float[b, 3, 2] z) => (float[?, 2, 2] y) { y = MatMul(x, z) }",
         [[(1, 2, 3), (4, 3, 2)]],
