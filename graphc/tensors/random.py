@@ -134,14 +134,18 @@ def _float_dtype(dtype: DTypeLike, op: str) -> DType:
     return found
 
 
-def _fractions(shape: ShapeLike, dtype: DType, op: str) -> Tensor:
-    """Uniform in [0, 1), with as many bits as `dtype` holds exactly."""
+def bits(shape: ShapeLike, op: str) -> Tensor:
+    """A new stream of uint64."""
     sizes = as_shape(shape, op)
     key = built(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
-    bits = _mix(key + cast(iota(product(sizes)).reshape(sizes), dtypes.uint64) * _GOLDEN)
+    return _mix(key + cast(iota(product(sizes)).reshape(sizes), dtypes.uint64) * _GOLDEN)
+
+
+def _fractions(shape: ShapeLike, dtype: DType, op: str) -> Tensor:
+    """Uniform in [0, 1), with as many bits as `dtype` holds exactly."""
     digits = dtypes.digits(dtype)
     wide = dtypes.working(dtype)
-    return cast(cast(cast(bits >> (64 - digits), dtypes.signed(wide)), wide) * 2.0**-digits, dtype)
+    return cast(cast(cast(bits(shape, op) >> (64 - digits), dtypes.signed(wide)), wide) * 2.0**-digits, dtype)
 
 
 def uniform(

@@ -11,10 +11,8 @@ import numpy as np
 from graphc.ir import dtypes
 from graphc.onnx.reading import dtype_of, element_type_of
 from graphc.onnx.registry import chosen, op, ops
-from graphc.tensors import Tensor, maths
+from graphc.tensors import Tensor, floats, maths, trigonometry
 from graphc.tensors.operands import cast, widen
-
-Unary = Callable[[Tensor], Tensor]
 
 
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -27,54 +25,6 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return wide
 
 
-def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
-    return maths.where(maths.bitcast(x, dtypes.signed(x.dtype)) < 0, -magnitude, magnitude)
-
-
-def _angle(opposite: Tensor, adjacent: Tensor | float) -> Tensor:
-    """atan2 in the first quadrant. Each step takes off the tangent of the error, which cubes the error."""
-    angle = opposite / (opposite + adjacent) * (math.pi / 2)
-    for _ in range(3 if opposite.dtype == dtypes.float64 else 2):
-        sin, cos = maths.sin(angle), maths.cos(angle)
-        angle -= (sin * adjacent - cos * opposite) / (cos * adjacent + sin * opposite)
-    return angle
-
-
-def _other_side(x: Tensor) -> Tensor:
-    return maths.sqrt((1 - x) * (1 + x))
-
-
-def _acos(x: Tensor) -> Tensor:
-    angle = _angle(_other_side(x), abs(x))
-    return maths.where(x < 0, math.pi - angle, angle)
-
-
-def _cosh(x: Tensor) -> Tensor:
-    root = maths.exp(abs(x) / 2)  # exp(x) itself overflows before cosh does
-    return root / 2 * root + 0.5 / root / root
-
-
-def _large_or(x: Tensor, otherwise: Tensor) -> Tensor:
-    """asinh and acosh are both log(2x) long before x * x overflows."""
-    return maths.where(x > 1e9, maths.log(x) + math.log(2), otherwise)
-
-
-def _asinh(x: Tensor) -> Tensor:
-    return _with_sign_of(x, _large_or(abs(x), maths.log1p(abs(x) + x * x / (1 + maths.sqrt(1 + x * x)))))
-
-
-_DERIVED: dict[str, Unary] = {
-    "Tan": lambda x: maths.sin(x) / maths.cos(x),
-    "Asin": lambda x: _with_sign_of(x, _angle(abs(x), _other_side(x))),
-    "Acos": _acos,
-    "Atan": lambda x: _with_sign_of(x, _angle(maths.minimum(abs(x), 1e30), 1)),
-    "Sinh": lambda x: maths.tanh(x) * _cosh(x),
-    "Cosh": _cosh,
-    "Asinh": _asinh,
-    "Acosh": lambda x: _large_or(x, maths.log1p(x - 1 + maths.sqrt(x - 1) * maths.sqrt(x + 1))),
-    "Atanh": lambda x: _with_sign_of(x, maths.log1p(2 * abs(x) / (1 - abs(x))) / 2),
-}
-ops({name: in_float32(function) for name, function in _DERIVED.items()})
 ops(
     {
         "Abs": maths.abs,
@@ -91,6 +41,15 @@ ops(
         "Sin": maths.sin,
         "Cos": maths.cos,
         "Tanh": maths.tanh,
+        "Tan": trigonometry.tan,
+        "Asin": trigonometry.arcsin,
+        "Acos": trigonometry.arccos,
+        "Atan": trigonometry.arctan,
+        "Sinh": trigonometry.sinh,
+        "Cosh": trigonometry.cosh,
+        "Asinh": trigonometry.arcsinh,
+        "Acosh": trigonometry.arccosh,
+        "Atanh": trigonometry.arctanh,
         "Erf": lambda x: cast(maths.erf(x), x.dtype),
         "IsNaN": maths.isnan,
         "Add": maths.add,
@@ -141,7 +100,7 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     if not fmod:
         return a % b
     if dtypes.is_float(a.dtype):
-        return _with_sign_of(a, abs(a) % abs(b))
+        return floats.copysign(abs(a) % abs(b), a)
     return maths.where(_rounds_away_from_zero(a, b), a % b - b, a % b)
 
 

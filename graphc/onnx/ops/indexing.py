@@ -12,6 +12,9 @@ from graphc.onnx.registry import chosen, op
 from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, creation, indexing, maths, shapes
 from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch
+from graphc.tensors.scattering import Reduction, scatter_reduce
+
+_REDUCTIONS: dict[str, Reduction] = {"mul": "prod", "max": "max", "min": "min"}
 
 
 def _checked(indices: Tensor, size: Size, caller: str) -> Tensor:
@@ -78,20 +81,6 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return _gathered(x, [*batch, *_parts(indices, x.ndim - batch_dims)], 0, "GatherND")
 
 
-def _combined_by_runs(table: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    """Scatters only write or add. So sort by place, and fold each run of equal places into its last."""
-    combine = chosen(
-        "reduction", reduction, {"mul": maths.multiply, "max": maths.maximum, "min": maths.minimum}
-    )
-    order, count = places.argsort(), places.shape[0]
-    places, totals, at = places[order], updates[order], creation.iota(count)
-    for step in range(count.bit_length() if isinstance(count, int) else 32):
-        earlier = maths.maximum(at - 2**step, 0)
-        in_run = (at >= 2**step) & (places[earlier] == places)
-        totals = maths.where(in_run[:, None], combine(totals, totals[earlier]), totals)
-    return table.at[places].set(combine(table[places], totals))
-
-
 def _scatter(x: Tensor, index: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
     rest = x.shape[len(index) :]
     updates = fit(updates, index[0].shape + rest, f"updates of shape {updates.shape} do not fit the indices")
@@ -107,7 +96,9 @@ def _scatter(x: Tensor, index: list[Tensor], updates: Tensor, reduction: str) ->
         places = places * size + part
     table = x.reshape(product(x.shape[: len(index)]), product(rest))
     rows = updates.reshape(places.size, product(rest))
-    return _combined_by_runs(table, places.ravel(), rows, reduction).reshape(x.shape)
+    return scatter_reduce(table, places.ravel(), rows, chosen("reduction", reduction, _REDUCTIONS)).reshape(
+        x.shape
+    )
 
 
 @op("ScatterElements", "Scatter")

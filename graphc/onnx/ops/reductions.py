@@ -11,7 +11,7 @@ from graphc.onnx.folding import Given
 from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import op
 from graphc.symbolic import product
-from graphc.tensors import Tensor, reductions, shapes
+from graphc.tensors import Tensor, cumulative, reductions, shapes
 from graphc.tensors.operands import as_axes, as_axis, cast, require, widen
 
 Axes = tuple[int, ...]
@@ -66,14 +66,6 @@ def _shifted(x: Tensor, axis: int, distance: int, fill: int) -> Tensor:
     return shapes.narrow(pad_axis(x, axis, distance, 0, fill), axis, 0, x.shape[axis])
 
 
-def _running_product(x: Tensor, axis: int) -> Tensor:
-    """Each round doubles the run of terms that an element holds."""
-    size, total = x.shape[axis], widen(x)
-    for step in range(max(size - 1, 0).bit_length() if isinstance(size, int) else 31):
-        total = total * _shifted(total, axis, 2**step, 1)
-    return total
-
-
 def _register_running(name: str, running: Callable[[Tensor, int], Tensor], identity: int) -> None:
     @op(name)
     def accumulate(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
@@ -84,7 +76,7 @@ def _register_running(name: str, running: Callable[[Tensor, int], Tensor], ident
 
 
 _register_running("CumSum", reductions.cumsum, 0)
-_register_running("CumProd", _running_product, 1)
+_register_running("CumProd", cumulative.cumprod, 1)
 
 
 @op("TopK")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import ShapeError
-from graphc.importing.refusals import UnsupportedError
+from graphc.importing import sampling
+from graphc.importing.sampling import CUBIC, LINEAR, Grid, Tap
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.structured import GATHER
@@ -21,13 +21,12 @@ from graphc.onnx import folding
 from graphc.onnx.folding import Given
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op
-from graphc.symbolic import Size, ceil_div, largest
+from graphc.symbolic import Size, ceil_div
 from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import apply, as_axes, cast, fit, widen
 
-Tap = tuple[Tensor, Tensor]  # a whole coordinate, as a float, and its weight
-
-_LONGEST_REACH, _LONGEST_CHECKED = 256, 1 << 18
+_LONGEST_CHECKED = 1 << 18
+_RADII = {"linear": LINEAR, "bilinear": LINEAR, "cubic": CUBIC, "bicubic": CUBIC}
 _TIE = 1e-6  # a coordinate this near to a half counts as one
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda at: at.floor() + (at - at.floor() - 0.5 > _TIE),
@@ -35,20 +34,6 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": maths.floor,
     "ceil": maths.ceil,
 }
-
-
-def _taps(at: Tensor, mode: str, steepness: float = -0.75, shrink: float = 1) -> list[Tap]:
-    """The pixels around each coordinate. `shrink` widens the filter against aliasing."""
-    radius = chosen("mode", mode, {"linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2})
-    reach, taps = math.ceil(radius / shrink), []
-    if reach > _LONGEST_REACH:
-        raise UnsupportedError(f"an antialiasing filter may reach {_LONGEST_REACH} pixels, not {reach}")
-    for pixel in (at.floor() + offset for offset in range(1 - reach, reach + 1)):
-        gap, a = abs(pixel - at) * shrink, steepness
-        near, far = ((a + 2) * gap - (a + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * a
-        weight = 1 - gap if radius == 1 else maths.where(gap <= 1, near, far)
-        taps.append((pixel, maths.where(gap < radius, weight, 0)))
-    return taps
 
 
 def _table(x: Tensor, dtype: DType) -> Tensor:
@@ -203,7 +188,9 @@ def resize(
             else:
                 result = axis.pick(result, chosen("nearest_mode", rounding, _ROUNDINGS)(sources))
         else:
-            taps = _taps(sources, mode, cubic_coeff_a, axis.shrink() if antialias else 1.0)
+            taps = sampling.taps(
+                sources, chosen("mode", mode, _RADII), cubic_coeff_a, axis.shrink() if antialias else 1.0
+            )
             result = axis.blend(
                 result, [(p, w * axis.holds(p)) for p, w in taps] if exclude_outside else taps
             )
@@ -217,11 +204,6 @@ def resize(
     )
 
 
-def _reflected(at: Tensor, size: Size, align_corners: int) -> Tensor:
-    low, span = (0, largest(size - 1, 1)) if align_corners else (-0.5, size)
-    return span - abs((at - low) % (2 * span) - span) + low
-
-
 @op("GridSample")
 def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
     space = x.shape[2:]
@@ -230,30 +212,9 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_
         (x.shape[0], *grid.shape[1:-1], len(space)),
         f"the grid {grid.shape} does not fit {x.shape}",
     )
-    zeros = chosen("padding_mode", padding_mode, {"zeros": True, "border": False, "reflection": False})
-
-    def kept_inside(at: Tensor, size: Size) -> Tensor:
-        return (_reflected(at, size, align_corners) if padding_mode == "reflection" else at).clip(0, size - 1)
-
-    by_axis = []
-    for axis, size in enumerate(space):
-        share = (grid[..., -1 - axis] + 1) / 2
-        at = share * (size - 1) if align_corners else share * size - 0.5
-        at = at if zeros or "linear" not in mode else kept_inside(at, size)
-        taps = [(at.round(), creation.ones((), at.dtype))] if mode == "nearest" else _taps(at, mode)
-        by_axis.append(
-            [
-                (
-                    cast(kept_inside(pixel, size), dtypes.int64),
-                    weight * (pixel == pixel.clip(0, size - 1)) if zeros else weight,
-                )
-                for pixel, weight in taps
-            ]
-        )
-    images = along(creation.iota(x.shape[0]), 0, grid.ndim - 1).broadcast_to(grid.shape[:-1])
-    terms = (
-        apply(GATHER, widen(x).moveaxis(1, -1), images, *(pixel for pixel, _ in corner), axis=0)
-        * functools.reduce(maths.multiply, (weight for _, weight in corner))[..., None]
-        for corner in itertools.product(*by_axis)
+    padding = chosen("padding_mode", padding_mode, {name: name for name in ("zeros", "border", "reflection")})
+    layout, radius = Grid(padding, bool(align_corners)), chosen("mode", mode, {**_RADII, "nearest": None})
+    coordinates = layout.coordinates(grid, space)
+    return layout.sample(
+        x, [*map(layout.padded, coordinates, space)] if radius == LINEAR else coordinates, radius
     )
-    return cast(functools.reduce(maths.add, terms).moveaxis(-1, 1), x.dtype)

@@ -1,0 +1,88 @@
+"""For functions that are formulas over the primitives: polynomials, and exact gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from graphc.ir import dtypes
+from graphc.ir.gradients import widened
+from graphc.tensors import maths
+from graphc.tensors.operands import Operand, apply, broadcast, cast, composite, promoted, widen
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+_NODES = 56
+
+
+def formula(*slopes: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Make an elementwise function of a body, which gets float32 or float64 tensors of one shape.
+
+    Each slope gets the result and the operands, and gives the derivative by one operand. The body's own
+    derivative would be less exact, and NaN wherever a branch that is not taken overflows.
+    """
+
+    def gradient(t: Any, g: Tensor, y: Tensor, *operands: Tensor) -> list[Tensor]:
+        return [g * slope(y, *operands) for slope in slopes]
+
+    def define(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @composite(gradient=widened(gradient))
+        @functools.wraps(body)
+        def op(*operands: Tensor) -> Tensor:
+            return cast(body(*map(widen, operands)), operands[0].dtype)
+
+        @functools.wraps(body)
+        def function(*operands: Operand) -> Tensor:
+            return apply(op, *broadcast(op.name, *promoted(op.name, *operands, floating=True)))
+
+        return function
+
+    return define
+
+
+def _significant(coefficients: Sequence[float], sizes: Sequence[float], x: Tensor) -> Sequence[float]:
+    """Up to the last whose term has a size that shows in the dtype of `x`."""
+    least = max(sizes) * 2.0 ** -min(dtypes.digits(x.dtype) + 2, 51)
+    return coefficients[: max(at for at, size in enumerate(sizes) if size > least) + 1]
+
+
+def series(coefficients: Sequence[float], x: Tensor, reach: float) -> Tensor:
+    """A power series, from its constant term, for `abs(x) <= reach`."""
+    sizes = [abs(coefficient) * reach**power for power, coefficient in enumerate(coefficients)]
+    *others, last = _significant(coefficients, sizes, x)
+    # On the unit interval, no coefficient underflows.
+    unit = 2.0 ** math.ceil(math.log2(reach))
+    total: Any = last * unit ** len(others)
+    for power in reversed(range(len(others))):
+        total = maths.add(total * (x if unit == 1 else x / unit), others[power] * unit**power)
+    return total  # type: ignore[no-any-return]
+
+
+def interpolant(function: Callable[[float], float]) -> Callable[[Tensor], Tensor]:
+    """Chebyshev's interpolant of a smooth function on (-1, 1), as exact as its argument's dtype."""
+
+    @functools.cache
+    def coefficients() -> list[float]:
+        def cosine(multiple: int) -> float:
+            return math.cos(math.pi * (multiple % (4 * _NODES)) / (2 * _NODES))
+
+        values = {odd: function(cosine(odd)) for odd in range(1, 2 * _NODES, 2)}
+        return [
+            math.fsum(value * cosine(degree * odd) for odd, value in values.items())
+            * (2 - (not degree))
+            / _NODES
+            for degree in range(_NODES)
+        ]
+
+    def evaluate(t: Tensor) -> Tensor:
+        constant, *others = _significant(coefficients(), list(map(abs, coefficients())), t)
+        last: Any = 0.0
+        before: Any = 0.0
+        for coefficient in reversed(others):  # Clenshaw's recurrence
+            last, before = (coefficient - before) + (t + t) * last, last
+        return maths.add(t * last - before, constant)
+
+    return evaluate

@@ -1,0 +1,37 @@
+"""Scatters that multiply, or keep an extreme. The primitive only writes or adds."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from graphc.ir import dtypes
+from graphc.ir.structured import GATHER, SCATTER
+from graphc.tensors import maths
+from graphc.tensors.creation import iota
+from graphc.tensors.cumulative import running
+from graphc.tensors.indexing import pick_along
+from graphc.tensors.operands import apply, cast, widen
+from graphc.tensors.sorting import argsort
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+Reduction = Literal["prod", "max", "min"]
+
+
+def scatter_reduce(table: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction) -> Tensor:
+    """The matrix `table`, with each row of `updates` combined into the one that the checked `rows` name.
+
+    The updates are put in such an order that the last write to each place is its result.
+    """
+    if reduction == "prod":
+        order = argsort(rows)
+        rows, updates = (apply(GATHER, x, order, axis=0) for x in (rows, widen(updates)))
+        products = apply(GATHER, table, rows, axis=0) * running(maths.multiply, updates, 0, "scatter", rows)
+        return apply(SCATTER, table, cast(products, table.dtype), rows, axis=0, add=False)
+    opposite = maths.negative if dtypes.is_float(updates.dtype) else maths.invert  # NaN stays last
+    order = argsort(updates if reduction == "max" else opposite(updates), 0)
+    places = apply(GATHER, rows, order, axis=0), iota(table.shape[1]).broadcast_to(order.shape)
+    extreme = maths.maximum if reduction == "max" else maths.minimum
+    values = extreme(apply(GATHER, table, *places, axis=0), pick_along(updates, order, 0))
+    return apply(SCATTER, table, values, *places, axis=0, add=False)

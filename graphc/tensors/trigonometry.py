@@ -1,0 +1,117 @@
+"""The trigonometric and hyperbolic functions that are no primitives, and their inverses."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from graphc.tensors import maths
+from graphc.tensors.approximation import formula, interpolant
+from graphc.tensors.floats import copysign, signbit
+
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+
+@interpolant
+def _arctan_remainder(t: float) -> float:
+    """`(arctan(r) - r) / r**3`, where `t` is `2 * r * r - 1`."""
+    square = (t + 1) / 2
+    if square < 0.25:
+        return -math.fsum((-square) ** k / (2 * k + 3) for k in range(30))
+    return (math.atan(math.sqrt(square)) / math.sqrt(square) - 1) / square
+
+
+def _sides(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The larger size, and the smaller one's ratio to it."""
+    long, short = maths.maximum(abs(x), abs(y)), maths.minimum(abs(x), abs(y))
+    return long, maths.where(long == 0, 0, maths.where(long == short, 1, short / long))
+
+
+def _over(x: Tensor, length: Tensor) -> Tensor:
+    return maths.where(length == 0, 0, x / length)
+
+
+@formula(lambda r, x, y: _over(x, r), lambda r, x, y: _over(y, r))
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    """`sqrt(x * x + y * y)`, without overflow."""
+    long, ratio = _sides(x, y)
+    plain = maths.sqrt(x * x + y * y)  # exact for whole triangles
+    length = maths.where((long > 1e-15) & (long < 1e15), plain, long * maths.sqrt(1 + ratio * ratio))
+    return maths.where(maths.isinf(x) | maths.isinf(y), math.inf, length)
+
+
+@formula(
+    lambda angle, y, x: _over(_over(x, hypot(x, y)), hypot(x, y)),
+    lambda angle, y, x: _over(_over(-y, hypot(x, y)), hypot(x, y)),
+)
+def arctan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of the point (x, y), from -pi to pi."""
+    _, ratio = _sides(x, y)
+    angle = ratio + ratio * (ratio * ratio) * _arctan_remainder(2 * ratio * ratio - 1)
+    angle = maths.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return copysign(maths.where(signbit(x), math.pi - angle, angle), y)
+
+
+@formula(lambda y, x: 1 + y * y)
+def tan(x: Tensor) -> Tensor:
+    """The tangent."""
+    return maths.divide(maths.sin(x), maths.cos(x))
+
+
+def _other_side(x: Tensor) -> Tensor:
+    return maths.sqrt((1 - x) * (1 + x))
+
+
+@formula(lambda y, x: 1 / _other_side(x))
+def arcsin(x: Tensor) -> Tensor:
+    """The inverse of `sin`."""
+    return arctan2(x, _other_side(x))
+
+
+@formula(lambda y, x: -1 / _other_side(x))
+def arccos(x: Tensor) -> Tensor:
+    """The inverse of `cos`."""
+    return arctan2(_other_side(x), x)
+
+
+@formula(lambda y, x: 1 / (1 + x * x))
+def arctan(x: Tensor) -> Tensor:
+    """The inverse of `tan`."""
+    return arctan2(x, 1)
+
+
+@formula(lambda y, x: sinh(x))
+def cosh(x: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
+    root = maths.exp(abs(x) / 2)  # exp(x) itself overflows before cosh does
+    return maths.add(root / 2 * root, 0.5 / root / root)
+
+
+@formula(lambda y, x: cosh(x))
+def sinh(x: Tensor) -> Tensor:
+    """The hyperbolic sine."""
+    return maths.multiply(maths.tanh(x), cosh(x))
+
+
+def _large_or(x: Tensor, otherwise: Tensor) -> Tensor:
+    """arcsinh and arccosh are both log(2x) long before x * x overflows."""
+    return maths.where(x > 1e9, maths.log(x) + math.log(2), otherwise)
+
+
+@formula(lambda y, x: 1 / hypot(x, 1))
+def arcsinh(x: Tensor) -> Tensor:
+    """The inverse of `sinh`."""
+    return copysign(_large_or(abs(x), maths.log1p(abs(x) + x * x / (1 + maths.sqrt(1 + x * x)))), x)
+
+
+@formula(lambda y, x: maths.rsqrt(x - 1) * maths.rsqrt(x + 1))
+def arccosh(x: Tensor) -> Tensor:
+    """The inverse of `cosh`."""
+    return _large_or(x, maths.log1p(x - 1 + maths.sqrt(x - 1) * maths.sqrt(x + 1)))
+
+
+@formula(lambda y, x: 1 / ((1 - x) * (1 + x)))
+def arctanh(x: Tensor) -> Tensor:
+    """The inverse of `tanh`."""
+    return copysign(maths.log1p(2 * abs(x) / (1 - abs(x))) / 2, x)
