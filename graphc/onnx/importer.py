@@ -19,11 +19,11 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import walk
 from graphc.ir.node import built_at
 from graphc.ir.sources import REQUIRE, SHAPED_BY
-from graphc.onnx import folding
+from graphc.onnx import boundary, folding
 from graphc.onnx.initializers import Initializers, as_default, fed_inputs, optional_inputs
 from graphc.onnx.interpreter import REFUSED, Interpreter
 from graphc.onnx.ordering import all_nodes
-from graphc.onnx.reading import Source, dtype_of
+from graphc.onnx.reading import Source
 from graphc.onnx.weights import weights_of
 from graphc.program.variants import Import, note_import
 from graphc.runtime.binding import dim_value
@@ -42,7 +42,7 @@ _ANY_SIZE = re.compile(r"\W*|_|-\d+|n/a|none|null|nan|unk|unknown|undefined|any|
 def declared_dtype(info: ValueInfoProto) -> DType:
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
         raise UnsupportedError(f"it has the type {str(kind).removesuffix('_type')}, and not tensor")
-    return dtype_of(info.type.tensor_type.elem_type)
+    return boundary.code_dtype(info.type.tensor_type.elem_type)
 
 
 def labels_of(info: ValueInfoProto) -> list[int | str]:
@@ -175,7 +175,10 @@ class Importer:
                 if self._containers and info.type.WhichOneof("value") in ("sequence_type", "optional_type"):
                     raise UnsupportedError("only a call can say what it holds", ())
                 dtype = declared_dtype(info)
-                if name in constants:
+                if name in constants and boundary.is_encoded(kind := info.type.tensor_type.elem_type):
+                    what = f"the constant {name!r}"
+                    self.constants[name] = boundary.from_constant(constants[name], kind, self._source, what)
+                elif name in constants:
                     value = array_for(constants[name], dtype, f"the constant {name!r}")
                     self.constants[name] = folding.literal(value)
                 elif name in declared:
@@ -184,7 +187,12 @@ class Importer:
                     raise UnsupportedError("the model does not say how many axes it has", ())
 
     def _outputs(self, weights: Mapping[str, Tensor], equal: Mapping[Dim, Size]) -> dict[str, Any]:
-        inputs = {name: _relabelled(x, name, equal, self._source) for name, x in self.inputs.items()}
+        kinds = {x.name: x.type.tensor_type.elem_type for x in (*self._graph.output, *self._graph.input)}
+        fitted = partial(_relabelled, equal=equal, source=self._source)
+        inputs = {
+            name: boundary.from_input(x, kinds[name], self._source, partial(fitted, name=name))
+            for name, x in self.inputs.items()
+        }
         values = {**self._values, **self.constants, **weights, **inputs}
         names = [info.name for info in self._graph.output]
         found = self._interpreter.run(values, names + _measured(self._graph))
@@ -205,7 +213,7 @@ class Importer:
         def tied(x: Any) -> Any:
             return apply(SHAPED_BY, x, distinct(taken)) if isinstance(x, Tensor) else x and [*map(tied, x)]
 
-        return {name: tied(x) for name, x in results.items()}
+        return {name: boundary.as_output(x, kinds[name], self._source, tied) for name, x in results.items()}
 
     def _with_equal_dims_merged(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         outputs = self._outputs(weights, {})

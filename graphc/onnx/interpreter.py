@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
@@ -17,18 +17,30 @@ from graphc.errors import DTypeError, FormatError, GraphcError, LimitError, Shap
 from graphc.importing.patterns import thinned
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir.node import built_at
-from graphc.onnx import ops  # noqa: F401  (fills the table)
+from graphc.onnx import (
+    legacy,
+    ops,  # noqa: F401  (fills the table)
+    probing,
+)
 from graphc.onnx.folding import folded
+from graphc.onnx.narrow import Narrow, is_text, narrowed
 from graphc.onnx.ordering import in_order
 from graphc.onnx.reading import Source, element_type_of, opsets_of
-from graphc.onnx.registry import OPS, Body, Call
+from graphc.onnx.registry import OPS, Body, Call, Lowering
 from graphc.tensors import Tensor
 from graphc.tensors.operands import cast, widen
 
-_OLDEST_OPSET = 7  # before it, broadcasting had other rules
 _DEEPEST_NESTING, _MOST_NODES = 64, 1_000_000
 # Ops whose definitions hold squares or totals that overflow 16 bits.
 _SUMMED_IN_FLOAT32 = ("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+# Ops that only move elements about, and so keep a type that graphc lacks.
+_MOVES = {
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat"),
+    *("Slice", "Split", "Where", "Compress", "Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor"),
+    *("ScatterElements", "ScatterND"),
+}
+_TAKE_STRINGS = {*_MOVES, "Cast", "CastLike", "Equal", "Shape", "Size"}
+_TAKE_STRINGS |= {"CategoryMapper", "LabelEncoder", "OneHotEncoder"}
 # What an op, or ONNX's own definition of it, raises for inputs or attributes that make no sense.
 _OF_MALFORMED_NODES = (
     ArithmeticError,
@@ -41,6 +53,9 @@ _OF_MALFORMED_NODES = (
 )
 # Stands for the results of a refused node, so that the walk can go on and find the other refusals.
 REFUSED: Any = object()
+
+
+_Readers = Mapping[str, list[NodeProto]]
 
 
 class _Interrupted(Exception):
@@ -91,6 +106,25 @@ def _identity(node: NodeProto, frame: _Frame) -> tuple[str, str]:
     """The op and the name that messages give. A node without a name goes by its first output's."""
     op = f"{_domain(node)}.{node.op_type}".lstrip(".")
     return frame.caller or (op, f"{frame.prefix}{node.name or next(filter(None, node.output), '')}")
+
+
+def _is_legacy(schema: onnx.defs.OpSchema | None) -> bool:
+    return schema is not None and not schema.domain and schema.since_version < legacy.FIRST_MODERN_OPSET
+
+
+def _attributes_of(lowering: Lowering | None, schema: Any) -> Set[str] | None:
+    """Those that a node of this op may have. None for an op that graphc lacks."""
+    if lowering is None:
+        has_body = schema is not None and (schema.has_function or schema.has_context_dependent_function)
+        return set(schema.attributes) if has_body else None
+    old = {name for name in legacy.ATTRIBUTES if name in schema.attributes} if _is_legacy(schema) else set()
+    return lowering.attributes - {"call"} | old
+
+
+def _enough(results: list[Any], node: NodeProto) -> list[Any]:
+    if any(node.output[len(results) :]):
+        raise UnsupportedError(f"only {len(results)} of its outputs are supported")
+    return results
 
 
 class Interpreter:
@@ -145,20 +179,16 @@ class Interpreter:
             frame.values.update(zip(node.output, self._node(node, frame, readers)))
         return self._read(results, frame, "the graph's output")
 
-    def _node(self, node: NodeProto, frame: _Frame, readers: Mapping[str, list[NodeProto]]) -> list[Any]:
+    def _node(self, node: NodeProto, frame: _Frame, readers: _Readers) -> list[Any]:
         op, name = _identity(node, frame)
         inputs = self._read(node.input, frame, f"node {name!r} ({op})")
         place = f"{self._source.name}: node {name!r} ({op})"
         try:
             with built_at((self._source.name, repr(name)[1:-1])):
                 results = self._lowered(node, inputs, frame, readers)
-                if any(node.output[len(results) :]):
-                    raise UnsupportedError(f"only {len(results)} of its outputs are supported")
                 return [folded(thinned(x, folded)) if type(x) is Tensor else x for x in results]
         except UnsupportedError as error:
-            inner = f"in its definition, {node.op_type}: " if frame.caller else ""
-            error.args = (f"{inner}{error}",)
-            self.refusals.append((op, name, error))
+            self._refuse(node, frame, error)
         except _Interrupted:
             pass
         except GraphcError as error:
@@ -169,49 +199,92 @@ class Interpreter:
             raise _Located(malformed) from None
         return [REFUSED] * len(node.output)
 
-    def _lowered(
-        self, node: NodeProto, inputs: list[Any], frame: _Frame, readers: Mapping[str, list[NodeProto]]
-    ) -> list[Any]:
+    def _refuse(self, node: NodeProto, frame: _Frame, error: UnsupportedError) -> None:
+        inner = f"in its definition, {node.op_type}: " if frame.caller else ""
+        error.args = (f"{inner}{error}",)
+        self.refusals.append((*_identity(node, frame), error))
+
+    def _lowered(self, node: NodeProto, inputs: list[Any], frame: _Frame, readers: _Readers) -> list[Any]:
         domain, given = _domain(node), dict(self._given(node, frame))
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             given = {item.name: item for item in function.attribute_proto} | given
             prefix = f"{_identity(node, frame)[1]}/"
-            return self._call(function, inputs, given, dataclasses.replace(frame, prefix=prefix))
+            results = self._call(function, inputs, given, dataclasses.replace(frame, prefix=prefix))
+            return _enough(results, node)
         schema = _schema(node.op_type, frame.opsets.get(domain, 1), domain)
         lowering = OPS.get((domain, node.op_type))
-        if not domain and schema and schema.since_version < _OLDEST_OPSET:
-            later = _schema(node.op_type, _OLDEST_OPSET, "")
-            if later and later.since_version != schema.since_version:
-                raise UnsupportedError(f"opset {frame.opsets.get('')} is too old; convert the model to 11")
-        has_body = schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-        if not (lowering or has_body):
-            raise UnsupportedError("graphc does not have this op")
-        if any(value is REFUSED for value in inputs):
-            for graph in (item.g for item in given.values() if item.type == AttributeProto.GRAPH):
-                with suppress(_Interrupted):
-                    self._body(graph, frame)(*[REFUSED] * len(graph.input))
-            raise _Interrupted
-        attributes = _defaults(schema) | given if schema else given
+        known = _attributes_of(lowering, schema)
+        causes = [f"the attribute {name!r} is not supported" for name in given if name not in (known or ())]
+        if known is None:
+            causes = ["graphc does not have this op"]
+        elif any(map(is_text, inputs)) and node.op_type not in _TAKE_STRINGS:
+            causes.append("graphc has no string type for this op")
+        for cause in causes:
+            self._refuse(node, frame, UnsupportedError(cause))
+        given = {
+            name: item for name, item in given.items() if known is None or name in known or item.HasField("g")
+        }
+        run = partial(self._applied, node, schema, lowering, given, frame, readers)
+        if not causes and not any(value is REFUSED for value in inputs):
+            return run(inputs)
+        graphs = [item.g for item in given.values() if item.type == AttributeProto.GRAPH]
+        for graph in graphs:
+            with suppress(_Interrupted):
+                self._body(graph, frame)(*[REFUSED] * len(graph.input))
+        if known is not None and not graphs:
+            self._probe(node, frame, run, probing.trials(inputs, REFUSED, schema))
+        raise _Interrupted
+
+    def _probe(
+        self, node: NodeProto, frame: _Frame, run: Callable[[list[Any]], object], trials: Iterable[list[Any]]
+    ) -> None:
+        """Records the node's own refusals, from the first trial that has any. One that passes shows none."""
+        before = len(self.refusals)
+        for inputs in trials:
+            fits = False
+            try:
+                run(inputs)
+                fits = True
+            except UnsupportedError as error:
+                self._refuse(node, frame, error)
+            except (_Interrupted, _Located, GraphcError, *_OF_MALFORMED_NODES):
+                pass
+            self.refusals[before:] = [item for item in self.refusals[before:] if probing.is_own(item[2])]
+            if fits or self.refusals[before:]:
+                return
+
+    def _applied(
+        self,
+        node: NodeProto,
+        schema: onnx.defs.OpSchema | None,
+        lowering: Lowering | None,
+        given: dict[str, AttributeProto],
+        frame: _Frame,
+        readers: _Readers,
+        inputs: list[Any],
+    ) -> list[Any]:
         expanded = partial(self._expanded, node, schema, inputs, given, frame)
         if lowering is None and node.op_type in _SUMMED_IN_FLOAT32:
             wide = [None if x is None else widen(x) for x in inputs]
             results = self._expanded(node, schema, wide, given, frame)
             return [None if x is None else cast(x, inputs[0].dtype) for x in results]
         if lowering is None:
-            return expanded()
-        if unknown := sorted(given.keys() - lowering.attributes):
-            raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
-        values = {
-            key: self._attribute(item, frame)
-            for key, item in attributes.items()
-            if key in lowering.attributes
-        }
+            return _enough(expanded(), node)
+        known, version = _attributes_of(lowering, schema) or (), schema.since_version if schema else 1
+        attributes = _defaults(schema) | given if schema else given
+        values = {key: self._attribute(item, frame) for key, item in attributes.items() if key in known}
+        if _is_legacy(schema):
+            inputs, values = legacy.upgraded(node.op_type, version, inputs, values)
         if "call" in lowering.attributes:
-            version = schema.since_version if schema else 1
-            values["call"] = Call(version, node.output, readers, expanded, self._attempt)
+            values["call"] = Call(
+                version, node.output, readers, expanded, self._attempt, self._source.strings
+            )
         bound = lowering.signature.bind(*inputs, **values)
-        results = lowering.function(*bound.args, **bound.kwargs)
-        return list(results) if isinstance(results, tuple) else [results]
+        found = lowering.function(*bound.args, **bound.kwargs)
+        results = list(found) if isinstance(found, tuple) else [found]
+        if node.op_type in _MOVES and (moved := [x for x in inputs if isinstance(x, Narrow)]):
+            results = [narrowed(x, moved[0].element_type) for x in results]
+        return _enough(results, node)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,36 +21,13 @@ from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
 from graphc.onnx.folding import literal
+from graphc.onnx.narrow import Narrow, is_narrow, limits_of, narrowed, numpy_dtype, type_name, wider_dtype
 from graphc.tensors import Tensor, creation
 from graphc.weights import foreign
 
 NEWEST_OPSET = 29
 _LARGEST_FILE = 2**31  # protobuf's limit; larger models keep their weights in external data
 _READ_AT_ONCE = 2**18  # elements
-
-
-class Narrow(Tensor):
-    """Values of a type that graphc lacks, such as int4 or float8, held exactly in a wider one."""
-
-    __slots__ = ("element_type",)
-    element_type: int
-
-
-def narrowed(x: Tensor, element_type: int) -> Narrow:
-    result = object.__new__(Narrow)
-    result.node, result.history, result.element_type = x.node, x.history, element_type
-    return result
-
-
-def type_name(element_type: int) -> str:
-    known = element_type in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(element_type).lower() if known else f"number {element_type}"
-
-
-def numpy_dtype(element_type: int) -> DType:
-    if element_type not in onnx.helper.get_all_tensor_dtypes():
-        raise UnsupportedError(f"the element type {type_name(element_type)} is unknown")
-    return onnx.helper.tensor_dtype_to_np_dtype(element_type)
 
 
 def dtype_of(element_type: int) -> DType:
@@ -66,10 +46,9 @@ def element_type_of(x: Tensor) -> int:
 
 
 def bits_of(element_type: int) -> int:
-    name, dtype = type_name(element_type), numpy_dtype(element_type)
-    if dtype in dtypes.ALL or not ("int" in name or "float" in name):
-        return 8 * dtype_of(element_type).itemsize
-    return int(re.findall("[0-9]+", name)[0])  # as in int4 and float8e5m2
+    return (
+        int(limits_of(element_type).bits) if is_narrow(element_type) else 8 * dtype_of(element_type).itemsize
+    )
 
 
 def _bytes_of(count: int, element_type: int) -> int:
@@ -78,10 +57,7 @@ def _bytes_of(count: int, element_type: int) -> int:
 
 def _held_as(element_type: int) -> DType:
     """Its own dtype, or a wider one if graphc lacks that."""
-    if numpy_dtype(element_type) in dtypes.ALL:
-        return dtype_of(element_type)
-    name = type_name(element_type)
-    return dtypes.bfloat16 if "float" in name else dtypes.uint8 if "uint" in name else dtypes.int8
+    return wider_dtype(element_type) if is_narrow(element_type) else dtype_of(element_type)
 
 
 def _decoded(proto: TensorProto) -> Array:
@@ -101,6 +77,19 @@ def _what_is_wrong(start: bytes, size: int) -> str:
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
+
+
+def _strings_in(message: Any) -> Iterator[bytes]:
+    """Of its string tensors and its attributes, at any depth."""
+    if isinstance(message, TensorProto):
+        yield from message.string_data
+        return
+    if isinstance(message, onnx.AttributeProto):
+        yield from (message.s, *message.strings)
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _strings_in(part)
 
 
 class Source:
@@ -185,6 +174,24 @@ class Source:
             pass
         raise FormatError(f"{what} is damaged: its data does not fill the shape {shape} that it claims")
 
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """A code for each string in the model, and for each that `strings` has been given since."""
+        words = dict.fromkeys(word.decode(errors="replace") for word in _strings_in(self.model))
+        return {word: code for code, word in enumerate(words)}
+
+    def strings(self, words: Iterable[str]) -> Narrow:
+        codes = [self.vocabulary.setdefault(word, len(self.vocabulary)) for word in words]
+        return narrowed(literal(np.array(codes, dtypes.int64)), TensorProto.STRING)
+
+    def _text(self, proto: TensorProto) -> Narrow:
+        if min(proto.dims, default=0) < 0 or len(proto.string_data) != math.prod(proto.dims):
+            raise FormatError(
+                f"{self.name}: the tensor {proto.name!r} is damaged: its strings do not fill it"
+            )
+        codes = self.strings(word.decode(errors="replace") for word in proto.string_data)
+        return narrowed(codes.reshape(tuple(proto.dims)), TensorProto.STRING)
+
     def tensor(self, proto: TensorProto | onnx.SparseTensorProto) -> Tensor:
         if isinstance(proto, onnx.SparseTensorProto):
             values, at, shape = self.tensor(proto.values), self.tensor(proto.indices), tuple(proto.dims)
@@ -192,5 +199,7 @@ class Source:
             return (
                 (dense.ravel().at[at] if at.ndim == 1 else dense.at[tuple(at.T)]).set(values).reshape(shape)
             )
+        if proto.data_type == TensorProto.STRING:
+            return self._text(proto)
         result = literal(self.array(proto), copy=False)
         return result if numpy_dtype(proto.data_type) in dtypes.ALL else narrowed(result, proto.data_type)

@@ -19,6 +19,8 @@ from graphc.importing.refusals import UnsupportedError
 if TYPE_CHECKING:
     from onnx import NodeProto
 
+    from graphc.tensors import Tensor
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Option = TypeVar("Option")
 Body = Callable[..., list[Any]]  # a graph-valued attribute, from its inputs to its outputs
@@ -34,6 +36,7 @@ class Call:
     expanded: Callable[[], list[Any]]  # the results by way of the schema's own body
     # Whatever goes wrong inside, in subgraphs too, is one `UnsupportedError`, so another way can be tried.
     attempt: Callable[[], AbstractContextManager[None]]
+    strings: Callable[[Iterable[str]], Tensor]  # a vector of them
 
     def uses(self, *outputs: int) -> bool:
         return any(at < len(self.outputs) and self.outputs[at] for at in outputs)
@@ -61,9 +64,9 @@ def op(*names: str, domain: str = "", also: Iterable[str] = ()) -> Callable[[Fun
     return register
 
 
-def ops(table: Mapping[str, Callable[..., Any]]) -> None:
+def ops(table: Mapping[str, Callable[..., Any]], domain: str = "") -> None:
     for name, function in table.items():
-        op(name)(function)
+        op(name, domain=domain)(function)
 
 
 def chosen(attribute: str, value: object, options: Mapping[Any, Option]) -> Option:

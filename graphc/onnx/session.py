@@ -44,7 +44,7 @@ class ModelMetadata:
 
 
 def _spelt(kind: TypeProto) -> str:
-    from graphc.onnx.reading import type_name
+    from graphc.onnx.narrow import type_name
 
     match kind.WhichOneof("value"):
         case "sequence_type":

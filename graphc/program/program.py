@@ -14,6 +14,7 @@ from graphc.backends import open_device
 from graphc.backends.interface import Gain, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import ShapeError, UsageError
+from graphc.program.codecs import Codecs
 from graphc.program.definition import define
 from graphc.program.memory import MemoryUse, memory_use
 from graphc.program.options import check_threads, chosen
@@ -70,6 +71,7 @@ class Program:
         self._choice = chosen(optimize, disable, rules)
         self._disabled = self._choice.disabled
         self._written = define(outputs, updates)
+        self._codecs = Codecs(self._written)
         self._definition, self._firings = apply_rules(self._written, self._choice.active_rules)
         self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
         self._overrides = Overrides(self._definition, self._runner, self._disabled, threads)
@@ -147,6 +149,10 @@ class Program:
             named = (
                 values if type(values) is dict and not (named or more) else self._by_name(values, more, named)
             )
+        if self._codecs.are_needed:
+            unknown: dict[str, int] = {}
+            codes = self._run(self._codecs.encoded(named, unknown), fetch=True)[1]
+            return self._definition.assemble(iter(self._codecs.decoded(codes, unknown)))
         results = self._runner.repeated(named)
         if results is None:
             results = self._run(named, fetch=True)[1]
@@ -154,7 +160,7 @@ class Program:
 
     def realize(self, values: Any = None, /, *more: Any, **named: Any) -> Any:
         """The same call, with the results left on the device as new leaves."""
-        runner, buffers = self._run(self._by_name(values, more, named), fetch=False)
+        runner, buffers = self._run(self._codecs.encoded(self._by_name(values, more, named), {}), fetch=False)
         return self._definition.assemble(leaf_of(Contents(x, runner.device.memory)) for x in buffers)
 
     def _given_dims(
@@ -202,7 +208,7 @@ class Program:
 
     def profile(self, values: Any = None, /, *more: Any, **named: Any) -> profile.Profile:
         """Time each kernel of one run, after another that warms up. No leaf is written."""
-        given, timings = self._by_name(values, more, named), list[Timing]()
+        given, timings = self._codecs.encoded(self._by_name(values, more, named), {}), list[Timing]()
         runner, _ = self._run(given, fetch=False, commit=False, timings=[])
         runner.run(given, fetch=False, commit=False, timings=timings)
         return profile.measured(runner.compilation.plan, runner.sizes(given), timings)
@@ -212,7 +218,7 @@ class Program:
 
         The fastest are kept in the cache, for programs that are compiled from now on.
         """
-        given = self._by_name(values, more, named)
+        given = self._codecs.encoded(self._by_name(values, more, named), {})
         return self._run(given, fetch=False, commit=False, timings=[])[0].tune(given)
 
     def to_networkx(self) -> networkx.DiGraph[int]:

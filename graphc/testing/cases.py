@@ -32,6 +32,7 @@ from graphc.tensors import (
     shapes,
 )
 from graphc.tensors.attention import attention
+from graphc.tensors.encodings import NARROW_DTYPES, as_narrow
 from graphc.tensors.products import einsum
 from graphc.tensors.quantized import dequantize
 from graphc.tensors.sorting import argsort, sort, topk
@@ -150,6 +151,7 @@ _add("isinf", lambda x: maths.isinf(1 / maths.floor(x)), [_X], FLOATS)
 _add("where", lambda x, y: maths.where(x < 0, x, y), [_X, _X], _WIDTHS)
 _add("astype", _converted, [_X], _NUMBERS)
 _add("bitcast", lambda x: maths.bitcast(x, signed(x.dtype)), [_X], FLOATS)
+_add("encoded", lambda bits: as_narrow(bits, NARROW_DTYPES["int4"]) + 1, [_X], [uint8])
 _add("stop_gradient", maths.stop_gradient, [_X], [float32])
 _add("arange", lambda x: creation.arange(x.shape[0], dtype=x.dtype) + x.shape[0], [("n",)], (int32, float32))
 _add("random", lambda x: random.uniform(x.shape, dtype=x.dtype), [_X], FLOATS)

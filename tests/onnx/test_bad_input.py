@@ -15,21 +15,51 @@ WEIGHT = np.arange(300, dtype="float32")
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90387606\n"
 
 
+def refusals(model):
+    with pytest.raises(gc.onnx.UnsupportedError) as caught:
+        gc.onnx.load(model)
+    return [line.strip() for line in str(caught.value).splitlines()[1:]]
+
+
 def test_every_unsupported_node_is_listed_at_once(parse):
     text = """(float[2, 2] x, bool c) => (float y) {
-        [first] a = Det(x) b = Relu(a) [second] d = own.Custom(b) [third] e = Det(d)
-        [to_fp8] f = Cast<to=17>(x) [flag] g = Relu<newer=1>(x)
+        [first] a = own.Mine(x) b = Relu(a) [second] d = own.Custom(b) [third] e = own.Mine(d)
+        [to_complex] f = Cast<to=14>(x) [flag] g = Relu<newer=1>(x)
         y = If(e) <then_branch = p () => (float r) { [inner] r = own.Deep(f) },
                    else_branch = q () => (float s) { s = Identity(g) }> }"""
-    with pytest.raises(gc.onnx.UnsupportedError) as caught:
-        gc.onnx.load(parse(text))
-    assert str(caught.value).splitlines()[1:] == [
-        "  Det 'first', 'third': graphc does not have this op",
-        "  own.Custom 'second': graphc does not have this op",
-        "  Cast 'to_fp8': graphc has no float8e4m3fn type",
-        "  Relu 'flag': the attribute 'newer' is not supported",
-        "  own.Deep 'inner': graphc does not have this op",
+    assert refusals(parse(text)) == [
+        "own.Mine 'first', 'third': graphc does not have this op",
+        "own.Custom 'second': graphc does not have this op",
+        "Cast 'to_complex': graphc has no complex64 type",
+        "Relu 'flag': the attribute 'newer' is not supported",
+        "own.Deep 'inner': graphc does not have this op",
     ]
+
+
+@pytest.mark.parametrize(
+    ("node", "causes"),
+    [
+        ("y = Relu<newer=1, newest=2>(a)", ["'newer' is not", "'newest' is not"]),
+        ("y = Mish<newer=1>(a)", ["'newer' is not"]),
+        ("y = Cast<to=14, newer=1>(a)", ["'newer' is not", "no complex64 type"]),
+        ("y = RandomNormalLike<dtype=15>(a)", ["no complex128 type"]),
+        ('y = Resize<mode="sinc">(a, "", scales)', ["mode='sinc'"]),
+        ('y = DepthToSpace<blocksize=2, mode="RDC">(a)', ["mode='RDC'"]),
+        ('y = Conv<auto_pad="WIDE">(a, filters)', ["auto_pad='WIDE'"]),
+        ("y = ReduceSum(a, axes)", ["depends on data ('axes')"]),
+        ("y, more = Relu(a)", ["only 1 of its outputs"]),
+        ("y = Add(a, words)", ["no string type"]),
+        ("y = own.Mine<body = g () => (float r) { r = own.Deep(a) }>(a)", ["own.Mine", "own.Deep"]),
+        ("b = Unsqueeze(x, a) c = Reshape(b, a) d = Conv(c, filters) y = Squeeze(d, a)", []),
+    ],
+)
+def test_a_node_is_examined_though_its_input_is_refused(node, causes, parse):
+    text = f"(float[2] x, int64[1] axes, string[1] words) => (float y) {{ a = own.Custom(x) {node} }}"
+    weights = {"scales": np.float32([1, 1, 2, 2]), "filters": np.ones((2, 3, 1, 1), "float32")}
+    first, *others = refusals(parse(text, **weights))
+    assert "own.Custom" in first
+    assert len(others) == len(causes)
+    assert all(cause in line for cause, line in zip(causes, others))
 
 
 @pytest.mark.parametrize("body", ["y = Unsqueeze(x, x)", "s = ArgMax(x) y = ReduceSum(x, s)"])

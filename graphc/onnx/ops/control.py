@@ -23,6 +23,7 @@ from graphc.ir.control import DEFINITIONS, PLACEHOLDER, SIZE, walk_with_sizes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.onnx import data_sizes, folding
+from graphc.onnx.narrow import is_text
 from graphc.onnx.registry import Body, Call, op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, creation, maths, shapes
@@ -42,6 +43,8 @@ def rounds(count: int) -> range:
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
     if not all(isinstance(value, Tensor) for value in values):
         raise UnsupportedError("it passes on a sequence or an optional value")
+    if any(map(is_text, values)):
+        raise UnsupportedError("it passes on strings")
     return list(values)
 
 
@@ -209,8 +212,26 @@ def loop(
     return _looped(call, carried, partial(_loop_rolled, *parts, call), partial(_loop_written_out, *parts))
 
 
-@op("Scan")
-def scan(
+def _scan_batches(lengths: Tensor | None, *inputs: Tensor, scan_one: Callable[..., Results]) -> Results:
+    """In opset 8, every input and output had a batch axis."""
+    if lengths is not None:
+        raise UnsupportedError("sequence_lens is not supported; convert the model to opset 11")
+    return tuple(control.scan(lambda _, row: ((), list(scan_one(*row))), (), list(inputs))[1])
+
+
+_SCAN_ATTRIBUTES = [f"scan_{side}_{what}" for side in ("input", "output") for what in ("axes", "directions")]
+
+
+@op("Scan", also=["body", "num_scan_inputs", *_SCAN_ATTRIBUTES])
+def scan(*inputs: Tensor, call: Call, directions: Sequence[int] | None = None, **attributes: Any) -> Results:
+    if call.version >= 9:
+        return _scan(*inputs, call=call, **attributes)
+    return _scan_batches(
+        *inputs, scan_one=partial(_scan, call=call, scan_input_directions=directions, **attributes)
+    )
+
+
+def _scan(
     *inputs: Tensor,
     body: Body,
     num_scan_inputs: int,
@@ -220,8 +241,6 @@ def scan(
     scan_output_directions: Sequence[int] | None = None,
     call: Call,
 ) -> Results:
-    if call.version < 9:
-        raise UnsupportedError("opset 8 is too old; convert the model to 11")
     zeros, kept = itertools.repeat(0), len(inputs) - num_scan_inputs
     starts, given = list(inputs[:kept]), inputs[kept:]
     sources = [

@@ -7,12 +7,16 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
+from graphc.errors import DTypeError
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
-from graphc.onnx.reading import dtype_of, element_type_of
+from graphc.onnx import narrow
+from graphc.onnx.reading import bits_of, dtype_of, element_type_of
 from graphc.onnx.registry import chosen, op, ops
 from graphc.tensors import Tensor, floats, maths, trigonometry
-from graphc.tensors.operands import cast, widen
+from graphc.tensors.operands import cast, widen, wrap
 
 
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -65,9 +69,6 @@ ops(
         "Greater": lambda a, b: maths.less(b, a),
         "GreaterOrEqual": lambda a, b: maths.less_equal(b, a),
         "Where": maths.where,
-        "BitCast": lambda x, *, to: (
-            x != 0 if dtype_of(to) == dtypes.bool_ else maths.bitcast(x, dtype_of(to))
-        ),
     }
 )
 op("Not", "BitwiseNot")(maths.invert)
@@ -122,12 +123,27 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Ten
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
 
 
-# `saturate` and `round_mode` matter only to the 8-bit floats, which are refused.
 @op("Cast")
-def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
-    return maths.astype(x, dtype_of(to))[...]
+def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if narrow.is_text(x) != (to == TensorProto.STRING):
+        raise UnsupportedError("graphc has no string type that converts to or from numbers")
+    if isinstance(x, narrow.Narrow) and to == x.element_type and not dtypes.is_float(x.dtype):
+        return x
+    if narrow.is_narrow(to):
+        return narrow.rounded_to(x, to, bool(saturate), round_mode)
+    return maths.astype(wrap(x.node, x.history), dtype_of(to))[...]
 
 
 @op("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "") -> Tensor:
-    return cast_to(x, to=element_type_of(like))
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast_to(x, to=element_type_of(like), saturate=saturate, round_mode=round_mode)
+
+
+@op("BitCast")
+def bitcast(x: Tensor, *, to: int) -> Tensor:
+    if bits_of(to) != bits_of(element_type_of(x)):
+        raise DTypeError(f"{narrow.type_name(element_type_of(x))} is not as wide as {narrow.type_name(to)}")
+    x = narrow.to_bits(x, x.element_type) if isinstance(x, narrow.Narrow) else x
+    if narrow.is_narrow(to):
+        return narrow.from_bits(maths.bitcast(x, dtypes.uint8), to)
+    return x != 0 if dtype_of(to) == dtypes.bool_ else maths.bitcast(x, dtype_of(to))[...]

@@ -11,9 +11,10 @@ from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.onnx import folding
+from graphc.onnx.narrow import Narrow, is_narrow, narrowed, numpy_dtype, rounded_to, type_name
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.ops.windows import PLACEMENT, convolve
-from graphc.onnx.reading import bits_of, dtype_or, element_type_of, narrowed, numpy_dtype, type_name
+from graphc.onnx.reading import bits_of, dtype_or, element_type_of
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, creation, maths, quantized, shapes
@@ -102,10 +103,14 @@ def dequantize(
     return cast(steps * cast(_spread(scale, x, axis, block_size), dtypes.float32), dtype)
 
 
-def _rounded(steps: Tensor, zero: Tensor | int, element_type: int) -> Tensor:
+def _rounded(steps: Tensor, zero: Tensor | int, element_type: int, saturate: bool = True) -> Tensor:
     name = type_name(element_type)
+    if "float" in name and is_narrow(element_type):
+        steps = cast(steps, dtypes.float32)
+        # Adding a zero point of 0 would lose the sign of -0, which the 8-bit floats keep.
+        return rounded_to(steps if bits_of(element_type) == 8 else steps + zero, element_type, saturate)
     if "int" not in name:
-        raise UnsupportedError(f"graphc has no {name} type")
+        raise UnsupportedError(f"it cannot quantize to {name}")
     codes, dtype = cast(steps.round(), dtypes.float32) + zero, numpy_dtype(element_type)
     if dtype in dtypes.ALL:
         return codes.astype(dtype)  # it saturates
@@ -126,11 +131,11 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = dtype_or(precision, scale.dtype)
+    dtype = dtype_or(precision, x.dtype if isinstance(scale, Narrow) else scale.dtype)
     steps = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
     if zero is None:
-        return _rounded(steps, 0, output_dtype or TensorProto.UINT8)
-    return _rounded(steps, _spread(zero, x, axis, block_size), element_type_of(zero))
+        return _rounded(steps, 0, output_dtype or TensorProto.UINT8, bool(saturate))
+    return _rounded(steps, _spread(zero, x, axis, block_size), element_type_of(zero), bool(saturate))
 
 
 @op("DynamicQuantizeLinear")

@@ -14,6 +14,7 @@ from graphc.ir.structured import GATHER
 from graphc.ir.views import RESHAPE, TRANSPOSE
 from graphc.onnx import data_sizes, folding
 from graphc.onnx.folding import Given
+from graphc.onnx.narrow import Narrow, narrowed
 from graphc.onnx.reading import dtype_or
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Dim, Size, at_most, ceil_div, largest, product, smallest
@@ -82,7 +83,8 @@ def constant(
 @op("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor | None) -> Tensor:
     fill = 0.0 if value is None else folding.folded(value.reshape(()))
-    return creation.full(data_sizes.sizes(shape, "ConstantOfShape"), fill)
+    result = creation.full(data_sizes.sizes(shape, "ConstantOfShape"), fill)
+    return narrowed(result, value.element_type) if isinstance(value, Narrow) else result
 
 
 def _counted(first: Any, stop: Any, step: Any, caller: str) -> Tensor:
