@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from graphc.errors import DTypeError
 from graphc.ir import dtypes
-from graphc.ir.dtypes import DType
+from graphc.ir.dtypes import Array, DType
 from graphc.onnx import narrow
 from graphc.onnx.reading import Source, dtype_of
 from graphc.tensors import Tensor, encodings
@@ -21,6 +21,10 @@ class Labelled(Tensor):
 
     __slots__ = ("labels",)
     labels: list[int] | list[str]
+
+    def as_dicts(self, scores: Array) -> list[dict[int | str, float]]:
+        """Its value as ONNX has it."""
+        return [dict(zip(self.labels, row)) for row in scores.tolist()]
 
 
 def labelled(x: Tensor, labels: list[int] | list[str]) -> Labelled:

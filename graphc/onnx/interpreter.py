@@ -277,7 +277,13 @@ class Interpreter:
             inputs, values = legacy.upgraded(node.op_type, version, inputs, values)
         if "call" in lowering.attributes:
             values["call"] = Call(
-                version, node.output, readers, expanded, self._attempt, self._source.strings
+                version,
+                node.output,
+                readers,
+                expanded,
+                self._attempt,
+                self._source.strings,
+                frame.values.__getitem__,
             )
         bound = lowering.signature.bind(*inputs, **values)
         found = lowering.function(*bound.args, **bound.kwargs)

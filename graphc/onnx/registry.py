@@ -37,6 +37,7 @@ class Call:
     # Whatever goes wrong inside, in subgraphs too, is one `UnsupportedError`, so another way can be tried.
     attempt: Callable[[], AbstractContextManager[None]]
     strings: Callable[[Iterable[str]], Tensor]  # a vector of them
+    value_of: Callable[[str], Any]  # by its name in the graph
 
     def uses(self, *outputs: int) -> bool:
         return any(at < len(self.outputs) and self.outputs[at] for at in outputs)

@@ -18,6 +18,7 @@ from onnx import TypeProto, ValueInfoProto
 from graphc.errors import ShapeError, UsageError
 from graphc.importing.refusals import LARGEST_FIXED, UnsupportedError
 from graphc.ir.dtypes import Array, DType
+from graphc.onnx.boundary import Labelled
 from graphc.onnx.importer import Importer, declared_shapes, labels_of
 from graphc.onnx.initializers import Initializers, fed_inputs, optional_inputs
 from graphc.onnx.reading import Source, dtype_of
@@ -120,13 +121,15 @@ def _compiled(
     if not any(not isinstance(x, list) or x for x in present):
         return lambda feed: [None if x is None else [] for x in values]
     program = Program(present, device, threads=threads)
-    if not constants and len(present) == len(values) and not any(x is None for _, x in facts):
+    is_plain = all(x is not None and not isinstance(x, Labelled) for x in values)
+    if is_plain and not constants and not any(x is None for _, x in facts):
         return program
     names = list(map(str, program.inputs))
 
     def run(feed: Mapping[str, Any]) -> list[Any]:
         results = iter(program({name: feed[name] for name in names}))
-        return [None if x is None else next(results) for x in values]
+        found: list[Any] = [None if x is None else next(results) for x in values]
+        return [x.as_dicts(value) if isinstance(x, Labelled) else value for x, value in zip(values, found)]
 
     return run
 

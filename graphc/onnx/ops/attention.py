@@ -15,13 +15,13 @@ from graphc.tensors.creation import iota
 from graphc.tensors.operands import cast, widen
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     if x.ndim == 4 or heads is None:
         return x
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-def _full_mask(mask: Tensor | None, keys: Size, allowed: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
+def full_mask(mask: Tensor | None, keys: Size, allowed: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
     """A bool mask, or a float one to add, that also hides the keys which are not `allowed`."""
     if mask is not None:
         is_bool = mask.dtype == dtypes.bool_
@@ -35,7 +35,7 @@ def _full_mask(mask: Tensor | None, keys: Size, allowed: list[Tensor], dtype: dt
     return functools.reduce(maths.bitwise_and, allowed) if allowed else None
 
 
-def _step_by_step(
+def step_by_step(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, softcap: float
 ) -> tuple[Tensor, list[Tensor]]:
     """The result, and the scores after each step. If nothing reads those, a rule makes it one op again."""
@@ -71,7 +71,7 @@ def attend(
     call: Call,
 ) -> tuple[Tensor, ...]:
     merges_heads = q.ndim == 3
-    q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     past: Size = 0
     if past_k is not None and past_v is not None:
         past, k, v = past_k.shape[2], shapes.concat([past_k, k], 2), shapes.concat([past_v, v], 2)
@@ -88,12 +88,12 @@ def attend(
         allowed.append(ahead >= -left_window_size)
     if right_window_size >= 0:
         allowed.append(ahead <= right_window_size)
-    mask = _full_mask(mask, keys, allowed, q.dtype)
+    mask = full_mask(mask, keys, allowed, q.dtype)
     extra = []
     if is_plain:
         result = attention(q, k, v, mask, ends_line_up, scale)
     else:
-        result, steps = _step_by_step(q, k, v, mask, scale, softcap)
+        result, steps = step_by_step(q, k, v, mask, scale, softcap)
         extra = [
             cast(chosen("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(steps))), q.dtype)
         ]

@@ -41,6 +41,11 @@ def _gathered(x: Tensor, indices: list[Tensor], axis: int, caller: str) -> Tenso
     return apply(GATHER, x, *_all_checked(x, indices, axis, caller), axis=axis) if view is None else view
 
 
+def unchecked_gather(table: Tensor, rows: Tensor) -> Tensor:
+    """For rows that are in range by construction."""
+    return apply(GATHER, table, cast(rows, dtypes.int64), axis=0)
+
+
 @op("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = as_axis(axis, x.ndim, "Gather")

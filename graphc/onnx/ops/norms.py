@@ -44,7 +44,7 @@ def rms_norm(
     return cast(_over_last_axes(activations.rms_norm, axis, epsilon, x, scale), scale.dtype)
 
 
-def _by_channel(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def by_channel(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return widen(x) * along(widen(scale), 1, x.ndim) + along(widen(bias), 1, x.ndim)
 
 
@@ -71,10 +71,10 @@ def batch_norm(
         moved = zip((mean, variance), statistics)
         running = [cast(widen(old) * momentum + new * (1 - momentum), old.dtype) for old, new in moved]
     factor = widen(scale) * maths.rsqrt(statistics[1] + epsilon)  # of weights alone, so worked out once
-    return cast(_by_channel(widen(x) - along(statistics[0], 1, x.ndim), factor, bias), x.dtype), *running
+    return cast(by_channel(widen(x) - along(statistics[0], 1, x.ndim), factor, bias), x.dtype), *running
 
 
-def _normalised_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
+def normalised_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
     grouped = widen(x).reshape(shapes.replaced(x.shape, 1, groups, x.shape[1] // groups))
     return activations.layer_norm(grouped.flatten(2), eps=epsilon).reshape(x.shape)
 
@@ -92,13 +92,13 @@ def group_norm(
 ) -> Tensor:
     if call.version < 21:  # these were given for each group
         scale, bias = (shapes.repeat(part, x.shape[1] // part.shape[0]) for part in (scale, bias))
-    return cast(_by_channel(_normalised_groups(x, num_groups, epsilon), scale, bias), x.dtype)
+    return cast(by_channel(normalised_groups(x, num_groups, epsilon), scale, bias), x.dtype)
 
 
 @op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     normalised = activations.layer_norm(widen(x).flatten(2), eps=epsilon).reshape(x.shape)
-    return cast(_by_channel(normalised, scale, bias), x.dtype)
+    return cast(by_channel(normalised, scale, bias), x.dtype)
 
 
 @op("LpNormalization")

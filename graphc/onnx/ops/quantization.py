@@ -21,7 +21,7 @@ from graphc.tensors import Tensor, creation, maths, quantized, shapes
 from graphc.tensors.operands import as_axis, cast
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point, ready to broadcast: for all of `x`, for each place on an axis, or by blocks."""
     if parameter.size == 1:
         return parameter.reshape(())
@@ -33,7 +33,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
     wide = cast(x, dtypes.float32 if dtypes.is_float(x.dtype) else dtypes.int32)
-    return wide if zero is None else wide - cast(_spread(zero, x, axis, block_size), wide.dtype)
+    return wide if zero is None else wide - cast(spread(zero, x, axis, block_size), wide.dtype)
 
 
 def _inner_axis(scale: Tensor, axis: int, block_size: int, call: Call) -> int | None:
@@ -100,7 +100,7 @@ def dequantize(
     if weight is not None:
         return weight
     steps = cast(_centred(x, zero, axis, block_size), dtypes.float32)
-    return cast(steps * cast(_spread(scale, x, axis, block_size), dtypes.float32), dtype)
+    return cast(steps * cast(spread(scale, x, axis, block_size), dtypes.float32), dtype)
 
 
 def _rounded(steps: Tensor, zero: Tensor | int, element_type: int, saturate: bool = True) -> Tensor:
@@ -132,10 +132,10 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = dtype_or(precision, x.dtype if isinstance(scale, Narrow) else scale.dtype)
-    steps = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
+    steps = cast(x, dtype) / cast(spread(scale, x, axis, block_size), dtype)
     if zero is None:
         return _rounded(steps, 0, output_dtype or TensorProto.UINT8, bool(saturate))
-    return _rounded(steps, _spread(zero, x, axis, block_size), element_type_of(zero), bool(saturate))
+    return _rounded(steps, spread(zero, x, axis, block_size), element_type_of(zero), bool(saturate))
 
 
 @op("DynamicQuantizeLinear")
@@ -167,15 +167,15 @@ def integer_convolution(
 
 
 def _requantized(totals: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    left, right, scale = (cast(part, dtypes.float32) for part in (left, right, _spread(scale, totals, -2)))
-    return _rounded(totals * (left * right / scale), _spread(zero, totals, -2), element_type_of(zero))
+    left, right, scale = (cast(part, dtypes.float32) for part in (left, right, spread(scale, totals, -2)))
+    return _rounded(totals * (left * right / scale), spread(zero, totals, -2), element_type_of(zero))
 
 
 @op("QLinearMatMul")
 def quantized_product(*inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     totals = integer_product(a, b, a_zero, b_zero)
-    return _requantized(totals, _spread(a_scale, a, -2), _spread(b_scale, b, -1), scale, zero)
+    return _requantized(totals, spread(a_scale, a, -2), spread(b_scale, b, -1), scale, zero)
 
 
 @op("QLinearConv", also=PLACEMENT)
@@ -184,4 +184,4 @@ def quantized_convolution(*inputs: Tensor, group: int, **placement: Any) -> Tens
     totals = convolve(
         _centred(x, x_zero, 1), _centred(weight, weight_zero, 0), *bias, group=group, **placement
     )
-    return _requantized(totals, x_scale, _spread(weight_scale, totals, 1), scale, zero)
+    return _requantized(totals, x_scale, spread(weight_scale, totals, 1), scale, zero)

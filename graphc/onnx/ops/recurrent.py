@@ -13,6 +13,7 @@ from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import cast, widen
 
 Activation = Callable[[Tensor], Tensor]
+_Layer = Callable[..., tuple[Tensor, ...]]
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **ACTIVATIONS,
@@ -41,6 +42,7 @@ class _Cell:
     clip: float | None
     peepholes: Tensor | None
     is_variant: bool  # GRU's linear_before_reset, LSTM's input_forget
+    operand: Activation  # what LSTM's state goes through before its product
 
     def activate(self, number: int, x: Tensor) -> Tensor:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
@@ -59,7 +61,7 @@ class _Cell:
         return [(1 - update) * self.activate(1, given[:, cut:] + recalled) + update * hidden]
 
     def lstm(self, given: Tensor, hidden: Tensor, cell: Tensor) -> State:
-        gates = shapes.split(given + product(hidden, self.weight) + self.bias, 4, 1)
+        gates = shapes.split(given + product(self.operand(hidden), self.weight) + self.bias, 4, 1)
 
         def gate(at: int, seen: Tensor) -> Tensor:
             peephole = None if self.peepholes is None else shapes.split(self.peepholes, 3)[at]
@@ -89,8 +91,7 @@ def _scanned(
     return [outputs, *state]
 
 
-def _register(name: str, step: Callable[..., State], defaults: list[str]) -> None:
-    @op(name)
+def _layer(step: Callable[..., State], defaults: list[str], operand: Activation = lambda x: x) -> _Layer:
     def recur(
         x: Tensor,
         input_weight: Tensor,
@@ -131,14 +132,22 @@ def _register(name: str, step: Callable[..., State], defaults: list[str]) -> Non
                 clip,
                 None if peepholes is None else peepholes[way],
                 bool(linear_before_reset or input_forget),
+                operand,
             )
-            state = [widen(part[way]) for part in first[: 1 + (name == "LSTM")]]
-            given = product(x, input_weight[way]) + input_bias
+            state = [widen(part[way]) for part in first[: 1 + (step is _Cell.lstm)]]
+            given = product(operand(x), input_weight[way]) + input_bias
             results.append(_scanned(partial(step, own), given, state, lengths, backwards))
         outputs, *last = (cast(shapes.stack(parts, -3), x.dtype) for parts in zip(*results))
         return tuple(part.moveaxis(-2, 0) if layout else part for part in (outputs, *last))
 
+    return recur
 
-_register("RNN", _Cell.rnn, ["Tanh"])
-_register("GRU", _Cell.gru, ["Sigmoid", "Tanh"])
-_register("LSTM", _Cell.lstm, ["Sigmoid", "Tanh", "Tanh"])
+
+def lstm_of(operand: Activation) -> _Layer:
+    """`operand` comes before each product, and may round its input or its state."""
+    return _layer(_Cell.lstm, ["Sigmoid", "Tanh", "Tanh"], operand)
+
+
+op("RNN")(_layer(_Cell.rnn, ["Tanh"]))
+op("GRU")(_layer(_Cell.gru, ["Sigmoid", "Tanh"]))
+op("LSTM")(lstm_of(lambda x: x))

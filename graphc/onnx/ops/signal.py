@@ -1,12 +1,13 @@
-"""Fourier transforms, as products with their matrices: n * n work for a length of n."""
+"""Mel filters, and Fourier transforms as products with their matrices: n * n work for a length of n."""
 
 from __future__ import annotations
 
 import math
 
 from graphc.errors import ShapeError
-from graphc.onnx import folding
+from graphc.onnx import data_sizes, folding
 from graphc.onnx.folding import Given
+from graphc.onnx.reading import dtype_of
 from graphc.onnx.registry import op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, convolution, maths, shapes
@@ -69,3 +70,18 @@ def short_time_fourier(
     return cast(
         _transformed(frames.moveaxis(1, -1), length, length // 2 + 1 if onesided else length, False), x.dtype
     )
+
+
+@op("MelWeightMatrix")
+def mel_filters(
+    bands: Tensor, length: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor, *, output_datatype: int
+) -> Tensor:
+    """Triangles whose corners are whole bins, evenly spaced in mels."""
+    count, bins = (data_sizes.size(x, "MelWeightMatrix") for x in (bands, length // 2 + 1))
+    low, high = (maths.log1p(widen(x) / 700) for x in (lowest, highest))
+    corners = (
+        700 * maths.expm1(low + iota(count + 2) * (high - low) / (count + 2)) * (length + 1) / rate
+    ).floor()
+    at, left, middle, right = iota(bins)[:, None], corners[:-2], corners[1:-1], corners[2:]
+    sides = maths.where(at < middle, (at - left) / (middle - left), (right - at) / (right - middle))
+    return cast(maths.where(at == middle, 1, maths.maximum(sides, 0)), dtype_of(output_datatype))
