@@ -239,8 +239,8 @@ except gc.GraphcError as error:
 
 
 def test_a_refusal_is_listed_behind_another(parse):
-    text = "(float[n, 3, 3] x) => (float[?] y) { a = Det(x) b = NonZero(a) y = own.Missing(b) }"
-    with pytest.raises(gc.onnx.UnsupportedError, match=r"(?s)Det 'a'.*Missing 'y'"):
+    text = "(float[n, 3, 3] x) => (float[?] y) { a = own.Mine(x) b = NonZero(a) y = own.Missing(b) }"
+    with pytest.raises(gc.onnx.UnsupportedError, match=r"(?s)Mine 'a'.*Missing 'y'"):
         gc.onnx.load(parse(text))
 
 

@@ -64,7 +64,7 @@ def node_of(op, inputs, outputs=1, domain="com.microsoft", **attributes):
 
 
 def is_tiled(program):
-    return "tile_attention" in program.explain()
+    return " attention -> " in program.explain()
 
 
 X, PAST, BIAS = fed("b s 16"), fed("b 2 p 8"), fed("1 2 s t")

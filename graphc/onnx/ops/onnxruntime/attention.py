@@ -8,9 +8,10 @@ from typing import Any
 from graphc.errors import ShapeError
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
+from graphc.ir.structured import GATHER
 from graphc.onnx import data_sizes
 from graphc.onnx.ops.attention import full_mask, split_heads, step_by_step
-from graphc.onnx.ops.indexing import gather_elements, unchecked_gather
+from graphc.onnx.ops.indexing import unchecked_gather
 from graphc.onnx.ops.onnxruntime.embeddings import rotated
 from graphc.onnx.ops.onnxruntime.fusions import biased, contributed
 from graphc.onnx.ops.onnxruntime.quantized import scaled_integer_product
@@ -20,7 +21,7 @@ from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, activations, maths, shapes
 from graphc.tensors.attention import attention
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import cast, require, widen
+from graphc.tensors.operands import apply, cast, require, widen
 
 _SELF_ATTENTION = (
     *("num_heads", "unidirectional", "scale", "mask_filter_value"),
@@ -183,8 +184,9 @@ def _appended(cache: Tensor | None, new: Tensor, starts: Tensor, length: Size) -
     held, places = 0 if cache is None else cache.shape[2], iota(length)[:, None]
     joined = new if cache is None else shapes.concat([cache, new], 2)
     sources = maths.where(places < starts, places, places - starts + held).clip(0, joined.shape[2] - 1)
-    sources = sources.broadcast_to((*new.shape[:2], length, new.shape[3]))
-    return maths.where(places < starts + new.shape[2], gather_elements(joined, sources, axis=2), 0)
+    rows = along(iota(new.shape[0]), 0, 2).broadcast_to((new.shape[0], length))
+    entries = apply(GATHER, joined.swapaxes(1, 2), rows, sources[:, 0, :, 0].broadcast_to(rows.shape), axis=0)
+    return maths.where(places < starts + new.shape[2], entries.swapaxes(1, 2), 0)
 
 
 def _with_sink(k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
