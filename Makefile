@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-gpu emulate lint bench bench-gpu bench-training bench-loops opencl chromium espeak-ng
+.PHONY: demo test test-onnx test-export test-gpu emulate lint bench bench-gpu bench-training bench-loops opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -14,6 +14,10 @@ test: .venv/installed-test opencl chromium espeak-ng
 # Random ONNX nodes against ONNX Runtime. NODES=50:1000 runs 50 seeds of each op and opset, from seed 1000.
 test-onnx: .venv/installed-test opencl
 	GRAPHC_TEST_NODES=$(or $(NODES),400) $(BIN)/python -m pytest -n 2 tests/onnx/test_against_onnxruntime.py
+
+# Random graphs exported to ONNX, run by ONNX Runtime and loaded again. GRAPHS=200:5000 runs 200 from seed 5000.
+test-export: .venv/installed-test
+	GRAPHC_TEST_EXPORTS=$(or $(GRAPHS),2000) $(BIN)/python -m pytest -n 2 tests/onnx/exporting/test_random_graphs.py
 
 # On an NVIDIA GPU, under each launcher. It needs PyTorch, CuPy and JAX built for CUDA.
 # The driver opens processes' contexts one at a time, and runs out at about 20 processes.

@@ -29,7 +29,10 @@ from graphc.tensors.random import manual_seed as set_seed
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-__all__ = ["Model", "UnsupportedError", "load"]
+    from graphc.nn.module import Module
+    from graphc.tensors import Tensor
+
+__all__ = ["Model", "UnsupportedError", "export", "load"]
 # ONNX Runtime's names, so that `import graphc.onnx as ort` works.
 __all__ += [
     "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "InferenceSession", "ModelMetadata",
@@ -62,6 +65,26 @@ def load(
     return imported(
         opened, constants, shapes_with(opened, {str(name): size for name, size in (dims or {}).items()})
     )
+
+
+def export(
+    outputs: object,
+    path: str | os.PathLike[str],
+    *,
+    state_dict: Module | Mapping[str, Tensor] | None = None,
+    standard: bool = False,
+    external_data: bool = False,
+) -> None:
+    """Write a tensor, or a tuple, list or dict of them, as an ONNX model with its dynamic dims and loops.
+
+    `state_dict`, or a module's, names the weights. They go to `<path>.data` with `external_data`, or if they
+    pass 2 GB. `standard` keeps to ONNX's own ops for quantized weights too. `UnsupportedError` lists
+    everything that cannot be exported, and then nothing is written.
+    """
+    needed("onnx", "gc.onnx.export")
+    from graphc.onnx import exporting
+
+    exporting.export(outputs, path, state_dict, standard, external_data)
 
 
 def __getattr__(name: str) -> Any:

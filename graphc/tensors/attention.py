@@ -53,7 +53,7 @@ def parameter(number: int, dtype: DType) -> Tensor:
     return wrap(PARAMETER(number=number, shape=(), dtype=dtype))
 
 
-def _modified(modifier: Node, arguments: list[Tensor]) -> Tensor:
+def modified(modifier: Node, arguments: list[Tensor]) -> Tensor:
     """The scalar function `modifier`, applied to whole tensors."""
     lifted: dict[Node, Node] = {}
     for node in walk([modifier]):
@@ -80,7 +80,7 @@ def _softmax_parts(
     q: Tensor, k: Tensor, *extras: Tensor, modifier: Node, causal: bool, zero_if_masked: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's largest score, the exponentials below it, and their total."""
-    scores = _modified(modifier, [_product(q, k.mT), *extras])
+    scores = modified(modifier, [_product(q, k.mT), *extras])
     scores = _causally(scores, -math.inf) if causal else scores
     top = maths.without_gradient(reduce(MAX, scores, -1, True))
     top = maths.where(top == -math.inf, 0, top)
@@ -248,7 +248,7 @@ def ATTENTION_GRADIENT(
     original's queries, so a causal mask keeps the other triangle.
     """
     others = [_product(rest[0], rest[1].mT), *rest[2:]] if paired else rest
-    weights = _modified(modifier, [_product(q, k.mT), *others])
+    weights = modified(modifier, [_product(q, k.mT), *others])
     return cast(_product(_causally(weights, 0, turned) if causal else weights, v), v.dtype)
 
 

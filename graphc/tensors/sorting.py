@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 
-def _keys(x: Tensor) -> Tensor:
+def sort_keys(x: Tensor) -> Tensor:
     """Integers in the order of `x`, so that kernels need to compare nothing else."""
     if not dtypes.is_float(x.dtype):
         return cast(x, dtypes.uint8) if x.dtype == dtypes.bool_ else x
@@ -33,7 +33,7 @@ def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False, stab
     """The indices that sort `x` along `axis`, or flattened. It is stable, asked to be or not."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "argsort")
     axis = as_axis(axis or 0, x.ndim, "argsort")
-    keys = shapes.swapaxes(_keys(x), axis, -1)
+    keys = shapes.swapaxes(sort_keys(x), axis, -1)
     return shapes.swapaxes(apply(ARGSORT, ~keys if descending else keys), axis, -1)
 
 
@@ -84,7 +84,7 @@ def unique(
     size, width = x.shape[0], product(x.shape[1:])
     if not isinstance(width, int):
         raise ShapeError(f"unique: the axes of {whole.shape} other than {axis} must have fixed sizes")
-    keys, order = shapes.reshape(_keys(x), (size, width)), iota(size)
+    keys, order = shapes.reshape(sort_keys(x), (size, width)), iota(size)
     for column in reversed(range(width)):
         order = _rows(order, apply(ARGSORT, _rows(keys[:, column], order)))
     before = _rows(order, maths.maximum(iota(size) - 1, 0))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any, ClassVar, Protocol
 from weakref import ref
@@ -145,6 +146,15 @@ class Storage:
     def __deepcopy__(self, memo: dict[int, Any]) -> Storage:
         restore, arguments = self.__reduce__()
         return restore(*arguments)  # the snapshot needs no second copy
+
+
+@contextmanager
+def between_updates(storages: Iterable[Storage]) -> Iterator[None]:
+    """No run writes them meanwhile, so they hold the state between two steps, and need no copy."""
+    with ExitStack() as locks:
+        for storage in sorted(storages, key=id):  # the order in which a run takes them
+            locks.enter_context(storage.update_lock)
+        yield
 
 
 def _restored(value: Array | None, name: str | None, random: bool, trainable: bool, serial: int) -> Storage:

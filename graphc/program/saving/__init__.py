@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from graphc.program.saving import fields
 from graphc.program.saving.variants import definitions_of, documents_of, parts_of
 from graphc.program.saving.writing import document_of
 from graphc.runtime.compilation import OPTIMIZATIONS
-from graphc.tensors.storage import HOST
+from graphc.tensors.storage import HOST, between_updates
 from graphc.weights import container, file, foreign
 from graphc.weights.atomic import replacing
 from graphc.weights.kinds import PROGRAM_KEY, Kind
@@ -79,10 +78,7 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
         "disable": sorted(program._disabled) if program._optimize else [],
         "threads": program._threads and int(program._threads),
     }
-    with ExitStack() as locks:
-        # In the order that a run takes them. The state is then that of between two steps, and needs no copy.
-        for storage in sorted(storages.values(), key=id):
-            locks.enter_context(storage.update_lock)
+    with between_updates(storages.values()):
         values = {
             name: np.asarray(storage.contents.on(HOST), order="C")
             for name, storage in storages.items()

@@ -1,0 +1,21 @@
+"""The passes that leave only nodes with an export. Importing the families of ops fills in their table."""
+
+from __future__ import annotations
+
+from graphc.ir.graph import Graph
+from graphc.onnx.exporting import layers, products, windows
+from graphc.onnx.exporting.translation import has_export
+from graphc.passes import algebra, recognise, views
+from graphc.passes.engine import rewrite
+from graphc.passes.pipeline import simplify, to_primitives
+
+# Attention that is written out is in ONNX's form already, and a product stays a product.
+_DISABLED = {recognise.recognise_attention.name, algebra.sum_thin_product.name}
+
+
+def lowered(graph: Graph, standard: bool) -> Graph:
+    rules = [*windows.RULES, layers.take_in_affine, layers.write_out_attention, *views.RULES]
+    rules += [] if standard else [products.keep_weight_quantized]
+    graph = simplify(graph, _DISABLED, [])
+    graph = graph.with_roots(rewrite(graph.roots, rules, []))
+    return to_primitives(graph, _DISABLED, has_export, has_float64=True, log=[])
