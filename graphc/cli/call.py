@@ -63,8 +63,31 @@ def _make_up(subject: Subject, names: list[str], dims: dict[str, int]) -> dict[s
     }
 
 
+def _broadcasting_call(subject: Subject) -> Call | None:
+    """If every input is given, and a variant of the program takes them. Each dim counts at its largest."""
+    program, values = subject.program, subject.arguments.values(subject.inputs | subject.fixed.inputs)
+    values = {name: value for name, value in values.items() if name in subject.inputs}
+    is_whole = len(values) == len(subject.inputs) and not subject.options.dim
+    if not is_whole or not any(program._variants.candidates(program._runner, values)):
+        return None
+    axes = (pair for name, x in values.items() for pair in zip(map(str, subject.inputs[name].shape), x.shape))
+    dims = {name: size for name, size in sorted(axes) if name in program.dims}
+    return Call(values, dims, subject.facts | {"dims": dims, "made_up": []})
+
+
 def call_for(subject: Subject, *, guess: bool = True) -> Call:
     """Without `guess`, nothing that matters is made up beside real inputs, or at a size that nobody gave."""
+    try:
+        call = _usual_call(subject, guess)
+        subject.program._runner.sizes(call.values)
+    except ShapeError:
+        if other := _broadcasting_call(subject):
+            return other
+        raise
+    return call
+
+
+def _usual_call(subject: Subject, guess: bool) -> Call:
     trace, (inputs, known) = subject.trace, given(subject)
     dims = made_up.all_dims(trace, subject.inputs, known)
     absent = {

@@ -413,3 +413,13 @@ def test_a_program_on_standard_output_is_not_mixed_with_the_summary():
 
 def test_a_tolerance_that_is_no_number_says_what_it_expects(command):
     assert "expected an NMSE" in command("compare", "model.onnx", "--tolerance", "loose").err
+
+
+@pytest.mark.parametrize("name", ["run", "compare", "bench"])
+def test_an_axis_of_1_broadcasts(name, command):
+    np.savez("given.npz", ids=IDS, attention_mask=MASK[:1], unused=np.zeros((2, 1)))
+    options = ["--output", "out.npz"] if name == "run" else []
+    done = command(name, "model.onnx", "--input", "given.npz", "--json", *options)
+    assert (done.code, done.json["dims"]) == (0, {"batch": 2, "other": 1, "seq": 3})
+    if name == "run":
+        assert_allclose(np.load("out.npz")["hidden"], np.tanh(TABLE[IDS]) * MASK[:1, :, None], rtol=1e-6)
