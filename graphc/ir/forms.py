@@ -16,11 +16,12 @@ class Saved:
     """How many inputs an op has in a saved program, and the kind of each attribute.
 
     With the op's name and meaning, this is the file format: once released, it is only ever added to.
+    `hints` are flags that a node may lack. They change only its speed, and version 1 leaves them out.
     """
 
-    def __init__(self, inputs: int | range, /, **attributes: Kind) -> None:
+    def __init__(self, inputs: int | range, hints: tuple[str, ...] = (), /, **attributes: Kind) -> None:
         self.inputs = range(inputs, inputs + 1) if isinstance(inputs, int) else inputs
-        self.attributes = attributes
+        self.attributes, self.hints = attributes, hints
 
 
 def at_least(count: int) -> range:

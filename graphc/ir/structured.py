@@ -195,11 +195,14 @@ def _selectors(node: Node, indices: Sequence[Array], table: Array) -> tuple[Any,
 
 
 class _Gather(Op):
-    """`(table, *indices)`: int64 indices of one shape, for the axes from `axis` on. Outside, it reads 0."""
+    """`(table, *indices)`: int64 indices of one shape, for the axes from `axis` on. Outside, it reads 0.
 
-    saved = Saved(at_least(2), axis="count")
+    With the hint `distinct`, no place in the table is named twice.
+    """
 
-    def check(self, table: Node, *indices: Node, axis: int) -> None:
+    saved = Saved(at_least(2), ("distinct",), axis="count")
+
+    def check(self, table: Node, *indices: Node, axis: int, distinct: bool = False) -> None:
         """Wherever the indices point: kernels do test those."""
         checks.has_axes(table, axis + len(indices))
         checks.alike(*indices)
@@ -217,18 +220,23 @@ class _Gather(Op):
         return result
 
     def gradient(
-        self, t: Toolkit, g: Tensor, y: Tensor, table: Tensor, *indices: Tensor, axis: int
+        self, t: Toolkit, g: Tensor, y: Tensor, table: Tensor, *indices: Tensor, **where: Any
     ) -> Gradients:
-        to_table = t.apply(SCATTER, t.zeros(table.shape, table.dtype), g, *indices, axis=axis, add=True)
+        to_table = t.apply(SCATTER, t.zeros(table.shape, table.dtype), g, *indices, add=True, **where)
         return [to_table, *[None] * len(indices)]
 
 
 class _Scatter(Op):
-    """`(table, values, *indices)`: gather's mirror. It writes, or with `add` adds, in the indices' order."""
+    """`(table, values, *indices)`: gather's mirror. It writes, or with `add` adds, in the indices' order.
 
-    saved = Saved(at_least(3), axis="count", add="flag")
+    With the hint `distinct`, no place in the table is named twice, so any order will do.
+    """
 
-    def check(self, table: Node, values: Node, *indices: Node, axis: int, add: bool) -> None:
+    saved = Saved(at_least(3), ("distinct",), axis="count", add="flag")
+
+    def check(
+        self, table: Node, values: Node, *indices: Node, axis: int, add: bool, distinct: bool = False
+    ) -> None:
         GATHER.check(table, *indices, axis=axis)
         checks.alike(values, GATHER(table, *indices, axis=axis))
         if add:
@@ -252,13 +260,14 @@ class _Scatter(Op):
         table: Tensor,
         values: Tensor,
         *indices: Tensor,
-        axis: int,
         add: bool,
+        **where: Any,
     ) -> Gradients:
-        to_table, to_values = g, t.apply(GATHER, g, *indices, axis=axis)
+        to_table, to_values = g, t.apply(GATHER, g, *indices, **where)
         if not add:
-            to_table = t.apply(self, g, t.zeros(values.shape, values.dtype), *indices, axis=axis, add=False)
-            end = axis + len(indices)
+            to_table = t.apply(self, g, t.zeros(values.shape, values.dtype), *indices, add=False, **where)
+        if not add and not where.get("distinct"):
+            axis, end = where["axis"], where["axis"] + len(indices)
             survives = _is_last_write(t, indices, table.shape[axis:end])
             to_values = t.where(survives.reshape(survives.shape + (1,) * (table.ndim - end)), to_values, 0)
         return [to_table, to_values, *[None] * len(indices)]

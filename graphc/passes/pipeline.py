@@ -28,7 +28,8 @@ def _accumulated_wide(scatter: Node, has_float64: bool) -> Node | None:
     if not scatter["add"] or not dtypes.is_float(scatter.dtype):
         return None
     table, values, *indices = map(wrap, scatter.inputs)
-    is_crowded = not at_most(indices[0].size, _FEW_TERMS) and nominal(table.size) <= _SMALL_TABLE
+    has_few_terms = scatter.attributes.get("distinct") or at_most(indices[0].size, _FEW_TERMS)
+    is_crowded = not has_few_terms and nominal(table.size) <= _SMALL_TABLE
     wide = dtypes.float64 if is_crowded and has_float64 else dtypes.working(scatter.dtype)
     return cast(
         apply(SCATTER, cast(table, wide), cast(values, wide), *indices, **scatter.attributes), scatter.dtype

@@ -326,5 +326,6 @@ class LaunchBuilder:
         if node["add"]:
             value = (ew.OR if node.dtype == dtypes.bool_ else ew.ADD)(place, value)
         built.computed[node] = None
-        outer, inner = _loops(index[:first] + index[last:], "i"), _loops(index[first:last], "j")
+        ordered = () if node.attributes.get("distinct") else index[first:last]
+        outer, inner = _loops((at for at in index if at not in ordered), "i"), _loops(ordered, "j")
         self._launch(Serial, built, [Store(place, value)], outer=outer, inner=inner)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from graphc.errors import DTypeError, ShapeError
 from graphc.ir import dtypes
-from graphc.ir.structured import SCATTER
-from graphc.symbolic import product
+from graphc.ir.structured import GATHER, SCATTER
+from graphc.symbolic import Size, product
 from graphc.tensors import maths, reductions, shapes
 from graphc.tensors.creation import iota, ones, zeros
 from graphc.tensors.operands import Operand, apply, as_int64, as_tensor, cast, size_from_data
@@ -16,13 +16,22 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 
+def placed(values: Tensor, places: Tensor, size: Size) -> Tensor:
+    """`size` zeros, with each value at its own place. Those whose place lies outside are left out."""
+    return apply(SCATTER, zeros(size, values.dtype), values, places, axis=0, add=False, distinct=True)
+
+
+def _true_ones_first(mask: Tensor) -> Tensor:
+    """A vector's positions. The false ones fill the end, since a CPU would mispredict leaving them out."""
+    size, ranks = mask.shape[0], reductions.cumsum(cast(mask, dtypes.int64)) - 1
+    return placed(iota(size), maths.where(mask, ranks, ranks + size - iota(size)), size)
+
+
 def true_positions(mask: Tensor, op: str) -> Tensor:
-    """Where the flattened mask is true. Each such place goes to its rank, and the others to a spare slot."""
+    """Where the flattened mask is true."""
     mask = shapes.flatten(mask)
-    flags, size = cast(mask, dtypes.int64), mask.shape[0]
-    slots = maths.where(mask, reductions.cumsum(flags) - 1, size)
-    packed = apply(SCATTER, zeros(size + 1, dtypes.int64), iota(size), slots, axis=0, add=False)
-    return shapes.narrow(packed, 0, 0, size_from_data(reductions.sum(flags), op, most=size))
+    count = size_from_data(reductions.sum(cast(mask, dtypes.int64)), op, most=mask.shape[0])
+    return shapes.narrow(_true_ones_first(mask), 0, 0, count)
 
 
 def true_indices(mask: Tensor, op: str) -> tuple[Tensor, ...]:
@@ -52,8 +61,7 @@ def repeated_positions(counts: Tensor) -> Tensor:
     lowest = reductions.min(shapes.pad_along(counts, 0, 0, 1))
     total = maths.where(lowest < 0, lowest, maths.where(is_huge, 2**62, reductions.sum(counts)))
     size = size_from_data(total, "repeat")
-    ends = maths.clip(reductions.cumsum(counts), 0, size)
-    steps = apply(
-        SCATTER, zeros(size + 1, dtypes.int64), ones(ends.shape, dtypes.int64), ends, axis=0, add=True
-    )
-    return maths.minimum(reductions.cumsum(shapes.narrow(steps, 0, 0, size)), counts.shape[0] - 1)
+    length, is_kept = counts.shape[0], counts > 0
+    starts = maths.where(is_kept, reductions.cumsum(counts) - counts, -1)
+    ranks = reductions.cumsum(placed(ones(length, dtypes.int64), starts, size)) - 1
+    return apply(GATHER, _true_ones_first(is_kept), ranks, axis=0)

@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 
-class _InRange(NamedTuple):
-    """Indices that need no check."""
+class _OfMask(NamedTuple):
+    """A mask's indices along one of its axes. They need no check, and with the others name no place twice."""
 
     indices: Tensor
 
@@ -178,7 +178,10 @@ def _with_masks_as_indices(x: Tensor, items: list[Any]) -> tuple[Tensor, list[An
         for size, own in zip(item.shape, x.shape[first:]):
             x = require(x, own, "==", size, _mask_complaint(item, x, first))
         is_known = isinstance(item, np.ndarray)
-        expanded += item.nonzero() if is_known else map(_InRange, true_indices(item, "mask"))
+        expanded += map(
+            _OfMask,
+            (as_tensor(at, "index") for at in item.nonzero()) if is_known else true_indices(item, "mask"),
+        )
     return x, expanded
 
 
@@ -223,7 +226,7 @@ class Selection:
                     box_shape.append(1)
             else:
                 picks[len(box_shape)] = (
-                    item.indices if isinstance(item, _InRange) else checked(item, size, "index")
+                    item.indices if isinstance(item, _OfMask) else checked(item, size, "index")
                 )
                 cuts.append((0, 1, size))
                 box_shape.append(size)
@@ -233,13 +236,15 @@ class Selection:
         # Index tensors that stand apart put their axes first.
         places = [at for at, basic in enumerate(is_basic) if not basic]
         together = not picks or places[-1] - places[0] < len(places)
-        self._axis = min(picks, default=0) if together else 0
+        self._where: dict[str, Any] = {"axis": min(picks, default=0) if together else 0}
+        if any(isinstance(x, _OfMask) and x.indices.shape == self._indices[0].shape for x in items):
+            self._where["distinct"] = True
         self._order = sorted(range(len(box_shape)), key=lambda axis: not together and axis not in picks)
         box = shapes.reshape(shapes.region(x, self._starts, self._steps, self._counts), box_shape)
         self._box = shapes.transpose(box, self._order)
 
     def get(self) -> Tensor:
-        return apply(GATHER, self._box, *self._indices, axis=self._axis) if self._indices else self._box
+        return apply(GATHER, self._box, *self._indices, **self._where) if self._indices else self._box
 
     def set(self, values: Operand) -> Tensor:
         """A tensor with `values` in the selected places. Of repeated indices the last wins."""
@@ -253,9 +258,9 @@ class Selection:
         box = _conformed(values, self._whole, self.get().shape, "at.add" if add else "at.set")
         if self._indices and add and box.dtype == dtypes.bool_:
             counts = (cast(side, dtypes.int32) for side in (self._box, box))
-            box = apply(SCATTER, *counts, *self._indices, axis=self._axis, add=True) != 0
+            box = apply(SCATTER, *counts, *self._indices, add=True, **self._where) != 0
         elif self._indices:
-            box = apply(SCATTER, self._box, box, *self._indices, axis=self._axis, add=add)
+            box = apply(SCATTER, self._box, box, *self._indices, add=add, **self._where)
         elif add:
             box = self._box + box
         box = shapes.reshape(shapes.transpose(box, inverse_permutation(self._order)), self._counts)
@@ -344,7 +349,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     return apply(GATHER, x, checked(indices, x.shape[axis], "take"), axis=axis)
 
 
-def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def pick_along(x: Tensor, indices: Tensor, axis: int, **hints: bool) -> Tensor:
     """`take_along_axis` for indices that are already checked."""
     complaint = f"take_along_axis: indices of shape {indices.shape} do not fit {x.shape} along axis {axis}"
     if indices.ndim != x.ndim:
@@ -353,7 +358,7 @@ def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     x = stretch(x, shapes.replaced(shape, axis, x.shape[axis]), complaint)
     grid = [positions(shape, [at]) for at in range(x.ndim)]
     grid[axis] = indices
-    return apply(GATHER, x, *(stretch(index, shape, complaint) for index in grid), axis=0)
+    return apply(GATHER, x, *(stretch(index, shape, complaint) for index in grid), axis=0, **hints)
 
 
 @advises_on_keywords

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
-from graphc.ir.structured import ARGSORT, GATHER, SCATTER
+from graphc.ir.structured import ARGSORT, GATHER
 from graphc.symbolic import Size, product
 from graphc.tensors import maths, reductions, shapes
-from graphc.tensors.compaction import true_positions
-from graphc.tensors.creation import iota, zeros
+from graphc.tensors.compaction import placed, true_positions
+from graphc.tensors.creation import iota
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.indexing import pick_along
 from graphc.tensors.operands import Operand, apply, as_axis, as_shape, as_tensor, cast, require, widen
@@ -42,7 +42,7 @@ def sort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable:
     """`x` sorted along `axis`, or flattened. It is stable, asked to be or not."""
     x = shapes.flatten(x) if axis is None else as_tensor(x, "sort")
     axis = as_axis(axis or 0, x.ndim, "sort")
-    return pick_along(x, argsort(x, axis, descending=descending), axis)
+    return pick_along(x, argsort(x, axis, descending=descending), axis, distinct=True)
 
 
 class TopK(NamedTuple):
@@ -59,11 +59,11 @@ def topk(x: Operand, k: Size, axis: int = -1) -> TopK:
         x, count, "<=", x.shape[axis], f"topk: k = {count} is more than axis {axis} of {x.shape} holds"
     )
     indices = shapes.narrow(argsort(x, axis, descending=True), axis, 0, count)
-    return TopK(pick_along(x, indices, axis), indices)
+    return TopK(pick_along(x, indices, axis, distinct=True), indices)
 
 
-def _rows(x: Tensor, indices: Tensor) -> Tensor:
-    return apply(GATHER, x, indices, axis=0)
+def _rows(x: Tensor, indices: Tensor, **hints: bool) -> Tensor:
+    return apply(GATHER, x, indices, axis=0, **hints)
 
 
 @advises_on_keywords
@@ -91,10 +91,10 @@ def unique(
     is_first = reductions.any(_rows(keys, order) != _rows(keys, before), axis=1) | (iota(size) == 0)
     starts = true_positions(is_first, "unique")
     index = _rows(order, starts)
-    results = [shapes.moveaxis(_rows(x, index), 0, at), *([index] if return_index else [])]
+    results = [shapes.moveaxis(_rows(x, index, distinct=True), 0, at), *([index] if return_index else [])]
     if return_inverse:
         groups = reductions.cumsum(cast(is_first, dtypes.int64)) - 1
-        inverse = apply(SCATTER, zeros(size, dtypes.int64), groups, order, axis=0, add=False)
+        inverse = placed(groups, order, size)
         results.append(shapes.reshape(inverse, whole.shape) if axis is None else inverse)
     if return_counts:
         ends = shapes.pad(starts, (0, 1), constant_values=size)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import graphc as gc
 from graphc.backends import checked
 from graphc.ir import retention
+from graphc.schedule.kernels import Serial, extent
 from graphc.symbolic import Evaluator, largest, smallest
 from graphc.symbolic.extremes import upper_bound
 
@@ -385,3 +386,38 @@ def test_a_size_counts_the_same_random_draw_that_it_selects_from():
 def test_a_stack_cannot_have_the_size_of_a_round():
     with pytest.raises(gc.ShapeError, match="depends on the round's data"):
         gc.scan(lambda c, row: (c, row[row > 0]), 0.0, gc.input("x", (3, 4)))
+
+
+def scatters_in_order(program):
+    kernels = (launch.kernel for launch in program._runner.compilation.plan.launches)
+    return [extent(x.inner) != 1 for x in kernels if isinstance(x, Serial) and x.term is None]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: gc.grad(gc.exp(x[x > 0]).sum(), x),
+        lambda x: gc.grad(x.at[x > 0].set(gc.exp(x[x > 0])).sum(), x),
+        lambda x: gc.grad(gc.exp(gc.unique(x)).sum() + gc.exp(gc.sort(x)[::2]).sum(), x),
+        lambda x: gc.unique(x, return_inverse=True, return_counts=True),
+        lambda x: gc.repeat(x, x.astype("int64")),
+    ],
+)
+def test_distinct_indices_are_scattered_in_any_order_also_after_loading(build, tmp_path):
+    program = gc.compile(build(vector()), "reference")
+    program.save(tmp_path / "program.graphc")
+    for own in program, gc.load(tmp_path / "program.graphc", "reference"):
+        assert set(scatters_in_order(own)) == {False}
+
+
+def test_a_mask_that_is_broadcast_beside_other_indices_may_name_a_place_twice(device):
+    x, columns = gc.input("x", (3, 2)), gc.tensor([[1], [1]])
+    program = gc.compile(gc.grad(x[x[:, 0] > 0, columns].sum(), x), device)
+    assert True in scatters_in_order(program)
+    assert program(x=[[1, 1], [-1, 1], [1, 1]]).tolist() == [[0, 2], [0, 0], [0, 2]]
+
+
+def test_a_long_mask_is_packed_in_order(device, rng):
+    x, values = vector(), rng.standard_normal(300_001).astype("float32")
+    kept, slope = gc.compile([x[x > 0], gc.grad((x[x > 0] ** 2).sum(), x)], device)(x=values)
+    assert_all_equal([kept, slope], [values[values > 0], 2 * values * (values > 0)])

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 import graphc as gc
 from graphc.cli import main
+from graphc.program import saving
 from tests.saving import samples
 
 
@@ -138,3 +139,16 @@ def test_the_command_line_runs_it(running_sums, tmp_path):
 def test_the_command_line_explains_it(running_sums, capsys):
     main(["explain", *running_sums])
     assert "for each of" in capsys.readouterr().out
+
+
+def test_version_1_has_no_hints(path):
+    x = gc.input("x", ("n",))
+    gc.compile(gc.grad(gc.sort(x)[0], x), "reference").save(path)
+    document, values = saving.read(path)
+    assert gc.load(path, "reference")(x=[3, 1, 2]).tolist() == [0, 1, 0]
+    (scatter,) = (attributes for op, _, attributes, _ in document["nodes"] if op == "scatter")
+    assert scatter.keys() == {"axis", "add"}
+    scatter["distinct"] = True
+    saving.write(document, values, path)
+    with pytest.raises(gc.FormatError, match="distinct"):
+        gc.load(path)

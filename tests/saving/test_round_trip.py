@@ -71,10 +71,15 @@ def forms_in(document):
     return {(node[0], *sorted(node[2])) for node in document["nodes"]}
 
 
+def forms_of_ops():
+    forms = {name: op.saved for name, op in OPS.items() if op.saved}
+    return {(name, *sorted([*x.attributes, *hints])) for name, x in forms.items() for hints in ((), x.hints)}
+
+
 def test_the_fixtures_hold_the_released_ops_in_the_forms_that_they_still_have():
     released = set().union(*(forms_in(saving.read(folder / "program.graphc")[0]) for folder in FIXTURES))
     assert len(released) >= 89
-    assert released <= {(name, *sorted(op.saved.attributes)) for name, op in OPS.items() if op.saved}
+    assert released <= forms_of_ops()
 
 
 def test_every_op_that_can_be_saved_comes_back_from_a_sample_or_a_case():
@@ -87,7 +92,7 @@ def test_every_op_that_can_be_saved_comes_back_from_a_sample_or_a_case():
         document = json.loads(json.dumps(document))
         assert document_of(definition_of(document, storages))[0] == document
         found |= forms_in(document)
-    assert found == {(name, *sorted(op.saved.attributes)) for name, op in OPS.items() if op.saved}
+    assert found == forms_of_ops()
 
 
 @pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)

@@ -37,6 +37,7 @@ def _count(value: object) -> int:
 class _Reader:
     def __init__(self, document: Mapping[str, Any], arrays: Mapping[str, Array | Storage]) -> None:
         self._arrays, self._formulas = arrays, FormulaReader(document["formulas"])
+        self._has_hints = "sizes" in document
         places = (fields.items(place, 2) for place in fields.items(document["places"]))
         # In brackets, as Python names source that is no file here: a report must not quote one of that name.
         self._places: list[Any] = [(f"<{fields.text(source)}>", _key(line)) for source, line in places]
@@ -83,6 +84,10 @@ class _Reader:
         counts, kinds = op.saved.inputs, op.saved.attributes
         inputs = self.listed(sources)
         fields.expect(len(inputs) in counts, f"{name} cannot take {len(inputs)} inputs")
+        if self._has_hints:
+            kinds = kinds | {
+                hint: "flag" for hint in op.saved.hints if hint in fields.typed(attributes, dict)
+            }
         decoded = {
             key: self._decoders[kinds[key]](item) for key, item in fields.record(attributes, kinds).items()
         }

@@ -37,8 +37,8 @@ def _with_held_graphs(known: Origins, roots: Sequence[Node]) -> Origins:
 
 
 class _Writer:
-    def __init__(self, from_data: Mapping[Dim, str]) -> None:
-        self.formulas = FormulaWriter(from_data)
+    def __init__(self, from_data: Mapping[Dim, str], keeps_hints: bool) -> None:
+        self.formulas, self._keeps_hints = FormulaWriter(from_data), keeps_hints
         self.places: dict[Origin, int] = {}
         self.nodes: list[Any] = []
         self.numbers: dict[Node, int] = {}
@@ -67,8 +67,12 @@ class _Writer:
                 self.numbers[node] = self.numbers[self._bodies[node]]
                 continue
             assert node.op.saved
-            kinds = node.op.saved.attributes
-            attributes = {name: self._encoders[kinds[name]](value) for name, value in node.attributes.items()}
+            kinds, hints = node.op.saved.attributes, node.op.saved.hints
+            attributes = {
+                name: value if name in hints else self._encoders[kinds[name]](value)
+                for name, value in node.attributes.items()
+                if self._keeps_hints or name not in hints
+            }
             inputs = [self.numbers[source] for source in node.inputs]
             self.numbers[node] = len(self.nodes)
             place = self.places.setdefault(node.origin, len(self.places))
@@ -119,7 +123,9 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
     reached = walk_with_sizes(roots, DEFINITIONS.size_of) if DEFINITIONS.exist else []
     sizes = [node for node in reached if node.op is SIZE]
     roots += sizes
-    writer = _Writer({node["dim"]: node["name"] for node in deep_walk(roots) if node.op is SIZE})
+    nodes = deep_walk(roots)
+    has_steps = bool(sizes) or any(isinstance(node.op, Control) for node in nodes)
+    writer = _Writer({node["dim"]: node["name"] for node in nodes if node.op is SIZE}, keeps_hints=has_steps)
     # Inputs come first, so that the reader makes them in their order.
     inputs = (node for node in walk(roots) if node.op is LEAF and node["storage"].name)
     in_order = [*sorted(inputs, key=lambda leaf: leaf["storage"].serial), *roots]
@@ -133,6 +139,6 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
         "outputs": _structure(definition.assemble(map(number, definition.outputs))),
         "updates": [[number(leaf), number(new)] for leaf, new in definition.updates.items()],
     }
-    if sizes or any(isinstance(node.op, Control) for node in writer.numbers):
+    if has_steps:
         document["sizes"] = list(map(number, sizes))
     return document, writer.storages

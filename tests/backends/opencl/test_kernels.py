@@ -114,6 +114,13 @@ def test_scans_in_segments(axis):
     check(lambda x: gc.cumsum(x + 1, axis), [("n", "m")], at("nm", (3, 5), (2, 10001), (300, 65)))
 
 
+def test_a_long_scan_adds_every_block_once(rng):
+    program = gc.compile(gc.cumsum(gc.input("x", ("n", "m"), "int64"), 1), "opencl")
+    for shape in (1, 4096), (3, 4097), (2, 8192), (1, 2**21 + 77):
+        x = rng.integers(-99, 99, shape)
+        np.testing.assert_array_equal(program(x=x), x.cumsum(1))
+
+
 def test_a_sort_is_stable_at_any_length():
     sizes = at("nm", (3, 1), (3, 33), (2, 129), (2, 5000))
     check(lambda x: gc.argsort(gc.round(x * 9)), [("n", "m")], sizes)

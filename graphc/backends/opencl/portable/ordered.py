@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
+from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
@@ -22,48 +22,80 @@ def lower_serial(kernel: Serial, setting: Setting) -> Lowering:
 
 
 def _scan(kernel: Serial, setting: Setting) -> Lowering:
-    """Each work-item scans one segment of a row, on top of the totals of the segments before it."""
+    """Each work-item scans one segment of a row, on top of the totals of all that comes before it.
+
+    A block has as many segments as a segment has terms, about the cube root of the length. So no work-item
+    adds many totals: those of the earlier blocks, and those of the earlier segments of its own.
+    """
     term, rows, length = kernel.term, extent(kernel.outer), extent(kernel.inner)
     assert term is not None
 
     def segments(sizes: Sizes) -> tuple[Size, int]:
-        span = max(math.isqrt(sizes.about(length)), _SHORTEST_SEGMENT)
+        span = max(1 << sizes.about(length).bit_length() // 3, _SHORTEST_SEGMENT)
         return ceil_div(length, span), span
 
-    workspace = Workspace(term.dtype, lambda sizes: rows * segments(sizes)[0])
+    def blocks(sizes: Sizes) -> Size:
+        return ceil_div(*segments(sizes))
 
-    def write(stores: bool, template: Template) -> None:
-        k, scope, (totals,) = template.k, template.scope, template.workspaces
+    def total(k: GroupBuilder, totals: Value, start: Value, stop: Value, step: Value) -> Value:
+        found = k.variable(k.constant(-0.0, term.dtype))
+        with k.unrolled(start, stop, step, times=8) as at:
+            found.set(found.get() + k.load(totals, at))
+        return found.get()
+
+    def scan_segments(stores: bool, template: Template) -> None:
+        k, scope, (of_segments, of_blocks) = template.k, template.scope, template.workspaces
         count, span, row_count = template.argument(), template.argument(), scope.size(rows)
         with template.each_item(row_count * count) as number:
-            row, first = scope.at_offset(kernel.outer, number % row_count), number // row_count * span
-            before, running = (k.variable(k.constant(-0.0, term.dtype)) for _ in range(2))
+            own_row, segment = number % row_count, number // row_count
+            row, first = scope.at_offset(kernel.outer, own_row), segment * span
+            running = k.variable(k.constant(-0.0, term.dtype))
             if stores:
-                with k.unrolled(number % row_count, number, row_count, times=8) as earlier:
-                    before.set(before.get() + k.load(totals, earlier))
+                block = segment // span * row_count
+                before = total(k, of_blocks, own_row, own_row + block, row_count)
+                before += total(k, of_segments, own_row + block * span, number, row_count)
             with k.unrolled(first, k.minimum(first + span, scope.size(length)), times=8) as at:
                 step = row.at_offset(kernel.inner, at)
                 running.set(running.get() + step.value(term))
                 if stores:
-                    step.with_result(before.get() + running.get()).store(kernel.stores)
+                    step.with_result(before + running.get()).store(kernel.stores)
             if not stores:
-                k.store(totals, number, running.get())
+                k.store(of_segments, number, running.get())
 
-    passes = [True] if at_most(length, _SHORTEST_SEGMENT) else [False, True]
-    stages = [Stage(kernel, setting, partial(write, stores), workspaces=[workspace]) for stores in passes]
+    def add_blocks(template: Template) -> None:
+        """All but each row's last, which may be short, and which nothing comes after."""
+        k, (of_segments, of_blocks) = template.k, template.workspaces
+        count, span, row_count = template.argument(), template.argument(), template.scope.size(rows)
+        with template.each_item(row_count * count) as number:
+            first = number % row_count + number // row_count * span * row_count
+            k.store(of_blocks, number, total(k, of_segments, first, first + span * row_count, row_count))
+
+    workspaces = [
+        Workspace(term.dtype, lambda sizes: rows * segments(sizes)[0]),
+        Workspace(term.dtype, lambda sizes: rows * blocks(sizes)),
+    ]
+    first, second, last = (
+        Stage(kernel, setting, write, workspaces=workspaces)
+        for write in (partial(scan_segments, False), add_blocks, partial(scan_segments, True))
+    )
 
     def calls(sizes: Sizes) -> list[Call]:
-        count, span = segments(sizes)
+        (count, span), whole = segments(sizes), blocks(sizes) - 1
         groups = ceil_div(rows * count, GROUP)
-        return [
-            stage.over(groups, count, span) for stage in (stages if sizes.exceeds(count, 1) else stages[-1:])
-        ]
+        found = [first.over(groups, count, span)] if sizes.exceeds(count, 1) else []
+        if sizes.exceeds(whole, 0):
+            found.append(second.over(ceil_div(rows * whole, GROUP), whole, span))
+        return [*found, last.over(groups, count, span)]
 
-    return Lowering(stages, calls)
+    earlier = [(first, _SHORTEST_SEGMENT), (second, _SHORTEST_SEGMENT**2)]
+    return Lowering([*(stage for stage, spared in earlier if not at_most(length, spared)), last], calls)
 
 
 def _scatter(kernel: Serial, setting: Setting) -> Lowering:
-    """Several work-items go through a row's indices in order, each writing only the places that it owns."""
+    """Several work-items go through a row's indices in order, each writing only the places that it owns.
+
+    Where the indices are distinct, each is a row of its own, and has one work-item.
+    """
     rows, (store,) = extent(kernel.outer), kernel.stores
     lookups = store.place.inputs[1:]
     ahead = (
