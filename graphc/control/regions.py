@@ -9,7 +9,7 @@ from weakref import ref
 from graphc.errors import ShapeError
 from graphc.ir.control import DEFINITIONS, PLACEHOLDER, SIZE, Region, walk_with_sizes
 from graphc.ir.dtypes import DType
-from graphc.ir.graph import Graph, replace, transform, walk
+from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node, recording
 from graphc.ir.sources import EFFECT, LEAF
 from graphc.passes.trace import implied_updates
@@ -70,12 +70,19 @@ class Body(recording):
 
     def take_effects(self) -> dict[Node, Node]:
         """Remove the body's effects, while it is open. It gives each leaf's new value."""
-        effects = [node for node in self.nodes() if node.op is EFFECT and node in self.made]
-        if not effects:
+        inside = [node for node in self.nodes() if not self._is_outside(node)]
+        if not any(node.op is EFFECT for node in inside):
             return {}
-        roots = transform([*self.results, *effects], lambda x: x.inputs[0] if x in effects else x)
-        self.results = roots[: len(self.results)]
-        return implied_updates([effect.inputs for effect in effects])
+        # One that stayed would write its leaf again wherever the body is inlined, as in its gradient.
+        bare, effects = dict[Node, Node](), dict[tuple[Node, ...], None]()
+        for node in inside:
+            inputs = tuple(bare.get(source, source) for source in node.inputs)
+            if node.op is EFFECT:
+                effects[inputs] = None
+            bare[node] = inputs[0] if node.op is EFFECT else node.with_inputs(inputs)
+        self.results = [bare.get(node, node) for node in self.results]
+        self.sizes = [bare[x] for x in inside if x.op is SIZE and (x in self.sizes or bare[x] is not x)]
+        return implied_updates(effects)
 
     def captures(self, own: Collection[Node] = ()) -> list[Node]:
         return [

@@ -72,7 +72,7 @@ def _with_changed_bodies(token: Node, change: Change) -> Node:
     graphs = [_changed_body(region, stand_ins, change) for region in token["regions"]]
     order = walk(root for graph in graphs for root in graph.roots)
     leaves = [node for node in order if node.op is LEAF]
-    if any(node.op is EFFECT and node.inputs[1].op is LEAF for node in order) or (
+    if any(node.op is EFFECT for node in order) or (
         token.op is LOOP and any(leaf["storage"].random for leaf in leaves)
     ):
         raise UsageError(f"a rule cannot bring random draws or a layer's statistics into a body{token.place}")

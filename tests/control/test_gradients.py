@@ -136,3 +136,30 @@ def test_products_of_rows_and_weights_gradients_leave_the_loop(device, reverse, 
     assert sum(node.op.name == "matmul" for launch in in_loops for node in launch.computes) == 3
     # The rows' product, and the two weights' gradients.
     assert sum(node.op.name == "matmul" for launch in plan.launches for node in launch.computes) == 3 + 3
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda step, x: gc.scan(lambda y, _: (step(y), None), x, length=2)[0],
+        lambda step, x: gc.cond(x.sum() < 99, lambda: step(step(x)), lambda: x),
+        lambda step, x: gc.while_loop(
+            lambda s: s[0] < 1, lambda s: (s[0] + 1, step(s[1])), (0, step(x)), max_steps=3
+        )[1],
+    ],
+    ids=["scan", "cond", "while"],
+)
+@pytest.mark.parametrize("decides_a_size", [False, True])
+def test_a_gradient_moves_a_layers_statistics_no_further(twice, decides_a_size, rng):
+    def results(repeated):
+        def step(y):
+            return y + y[norm(y) > 0].mean() if decides_a_size else gc.tanh(norm(y)) + y
+
+        norm = gc.nn.BatchNorm1d(3)
+        slope = gc.grad((repeated(step, x) ** 3).sum(), x)
+        found = gc.compile([slope, gc.grad((slope**2).sum(), x)], "reference")()
+        return [*found, *(leaf.numpy() for leaf in (norm.running_mean, norm.num_batches_tracked))]
+
+    x = gc.tensor(rng.standard_normal((5, 3), "float32"))
+    for found, expected in zip(results(twice), results(lambda step, x: step(step(x))), strict=True):
+        assert_allclose(found, expected, rtol=1e-3, atol=1e-3)

@@ -12,7 +12,7 @@ from graphc.ir.forms import Kind
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
 from graphc.ir.origins import Origins
-from graphc.ir.sources import EFFECT, LEAF
+from graphc.ir.sources import LEAF
 from graphc.ir.structured import Composite
 from graphc.program.definition import Definition
 from graphc.program.saving.fields import ERRORS
@@ -79,9 +79,7 @@ class _Writer:
             self.nodes.append([node.op.name, inputs, attributes, place])
 
     def _needs(self, node: Node) -> Sequence[Node]:
-        # What an effect in a body writes is already among the body's results.
-        is_spent = node.op is EFFECT and node.inputs[1].op is not LEAF
-        if is_spent or isinstance(node.attributes.get("requirement"), Guard):
+        if isinstance(node.attributes.get("requirement"), Guard):
             return [self._bodies.setdefault(node, node.inputs[0])]
         if isinstance(node.op, Control):
             return [*node.inputs, *(x for own in node["regions"] for x in (*own.arguments, *own.graph.roots))]
