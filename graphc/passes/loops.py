@@ -17,7 +17,7 @@ from graphc.ir.control import (
     dims_of,
     walk_with_sizes,
 )
-from graphc.ir.elementwise import Elementwise
+from graphc.ir.elementwise import CAST, Elementwise
 from graphc.ir.graph import Graph, postorder, transform, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT
@@ -142,6 +142,8 @@ def views_weights_through_dims(graph: Graph, frozen: Collection[int]) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
+    if node.op is CAST and node.dtype.itemsize < node.inputs[0].dtype.itemsize:
+        return False  # each round would read the wider values, as of a weight under autocast
     return (
         not node.inputs
         or isinstance(node.op, View)

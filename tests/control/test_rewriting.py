@@ -4,6 +4,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import graphc as gc
+from graphc.schedule.steps import Loop
 
 
 def nested(exp, xs):
@@ -67,3 +68,12 @@ def test_a_size_from_data_follows_the_rewritten_data(device):
     ]
     found = gc.compile(outputs, device, rules=[negated])(x=data)
     assert [y.tolist() for y in found] == [[-2, -3, -4, -6], [-4, -6], [0, -2, -5, -9], [-5, -10]]
+
+
+def test_autocast_narrows_a_trained_weight_before_the_loop(device):
+    weight, xs = gc.Parameter(np.eye(8, dtype="float32")), gc.input("xs", ("n", 2, 8))
+    loss = gc.autocast(gc.scan(lambda h, x: (gc.tanh(h @ weight + x), None), xs[0], xs)[0].sum())
+    program = gc.compile(loss, device, updates={weight: weight - gc.grad(loss, weight)})
+    loops = [step for step, _ in program._runner.compilation.plan.steps if isinstance(step, Loop)]
+    weights = [x for loop in loops for x in loop.regions[0].arguments if x.shape == (8, 8)]
+    assert len(loops) == 2 and {str(x.dtype) for x in weights} == {"bfloat16"}
