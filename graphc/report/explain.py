@@ -40,7 +40,7 @@ def fused_ops(launch: Launch) -> str:
 
 
 def line_of(launch: Launch, origins: Origins) -> str:
-    return short_place(origins.of(launch.computes[-1]))
+    return short_place(origins.of(launch.copies_for or launch.computes[-1]))
 
 
 def rules_fired(firings: Sequence[Firing]) -> str:

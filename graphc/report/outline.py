@@ -263,7 +263,10 @@ def kernel_rows(plan: Plan, origins: Origins, trace: Trace, output_names: Sequen
                 row = _step_row(heading.node, heading.side, origins.of(heading.node), reads([decider]))
                 rows.append(replace(row, depth=heading.depth))
         nodes = [node for node in launch.computes if not _is_plumbing(node)] or launch.computes
-        ops = [_op_row(trace, node, origins.of(node), flow.arguments[number]) for node in nodes]
+        ops = [
+            _op_row(trace, node, origins.of(launch.copies_for or node), flow.arguments[number])
+            for node in nodes
+        ]
         kinds, sources = {op.kind for op in ops}, reads(flow.reads[number].values())
         launch_rows.append(len(rows))
         rows.append(

@@ -45,6 +45,7 @@ class Launch:
     sizes: tuple[Size, ...]  # one for each of the kernel's dims
     written: tuple[Buffer, ...]
     computes: tuple[Node, ...]  # the graph's nodes, for reports
+    copies_for: Node | None = None  # in a plan of steps, the loop, branch or value that a plain copy serves
 
     @property
     def writes_state(self) -> bool:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
+from graphc.ir.elementwise import COPY
 from graphc.ir.node import Node
+from graphc.ir.sources import ARGUMENT
 from graphc.locks import cached_property
+from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan, Table
 from graphc.schedule.steps import Loop, ReadSize, Step, Stretch
 from graphc.symbolic import Size
@@ -39,11 +43,30 @@ class SteppedPlan(Plan):
                 slots += [
                     x.nbytes * (1 if at < count else step.node["length"]) for at, x in enumerate(outputs)
                 ]
-        launches = [launch for _, plans in self.steps for plan in plans for launch in plan.launches]
+        launches = list(self._launches())
         results = [replace(x, shape=tuple(map(self._at_most, x.shape))) for x in last.results]
         return Table(
             launches, last.outputs, last.updates, results, list(map(self._at_most, slots + last.slots))
         )
+
+    def _launches(self) -> Iterator[Launch]:
+        """Regions share their arguments' nodes, so a copy of one has no line but that of its step."""
+        makers: dict[int | None, Node] = {}  # by register
+        for step, plans in self.steps:
+            for launch in (launch for plan in plans for launch in plan.launches):
+                if launch.copies_for or any(node.op is not COPY for node in launch.computes):
+                    yield launch
+                elif isinstance(step, Stretch):
+                    read = [
+                        step.reads[x.inputs[0]["number"]]
+                        for x in launch.computes
+                        if x.inputs[0].op is ARGUMENT and x.inputs[0]["number"] < len(step.reads)
+                    ]
+                    yield replace(launch, copies_for=next(filter(None, map(makers.get, read)), None))
+                else:
+                    yield replace(launch, copies_for=step.node)
+            made = plans[0].graph.outputs if isinstance(step, Stretch) else repeat(step.node)
+            makers.update(zip(step.writes, made))
 
     def _at_most(self, size: Size) -> Size:
         sizes = (step.node for step, _ in self.steps if isinstance(step, ReadSize))
