@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -12,7 +11,7 @@ from graphc.backends import open_device
 from graphc.errors import UsageError
 from graphc.program.blame import blame
 from graphc.program.definition import define
-from graphc.program.experiment import WRONG_DATA, Difference, Experiment
+from graphc.program.experiment import Difference, Experiment
 from graphc.program.options import check_threads, chosen
 from graphc.program.program import Program
 from graphc.program.rehearsal import Draws, Rehearsal
@@ -48,6 +47,7 @@ class Report:
     code: str = ""  # that line's text
     accomplices: tuple[str, ...] = ()  # the optimizations without which it does no harm
     disable: tuple[str, ...] = ()  # what to disable for a clean result: the culprit, and any further ones
+    failure: str | None = None  # why the optimized run gave no results
 
     @property
     def ok(self) -> bool:
@@ -78,6 +78,7 @@ class Report:
         for name, cost in (("optimized", self.optimized), ("unoptimized", self.unoptimized)):
             peak = f"{cost.peak_memory:,}" if isinstance(cost.peak_memory, int) else "from data"
             lines.append(row(name, cost.kernels, f"{cost.seconds * 1e3:.3f}", peak))
+        lines += [f"the optimized run failed: {self.failure}"] * bool(self.failure)
         return "\n".join(lines + self._findings())
 
     def _findings(self) -> list[str]:
@@ -95,7 +96,7 @@ def _costs(sides: list[Rehearsal], values: Mapping[str, Any]) -> list[Cost]:
     """The sides take turns, so that a change in the machine's load falls on both."""
     for _ in range(_MOST_ROUNDS):
         for side in sides:
-            with suppress(*WRONG_DATA):
+            if side.failure is None:
                 side.run(side.own(values))
         if sum(sum(side.seconds[1:]) for side in sides) > _ENOUGH_SECONDS:
             break
@@ -154,7 +155,7 @@ def compare(
         experiment, optimized = other, other.rehearsal(choice)
     differences = experiment.differences(optimized)
     fast, slow = _costs([optimized, experiment.unoptimized], values)
-    report = Report(experiment.device.name, differences, fast, slow)
+    report = Report(experiment.device.name, differences, fast, slow, failure=optimized.failure)
     if report.ok or (found := blame(experiment, choice)) is None:
         return report
     return replace(

@@ -21,7 +21,9 @@ from graphc.program.variants import Variants
 from graphc.report.error import largest_error, nmse
 from graphc.runtime.compilation import OPTIMIZATIONS
 
-WRONG_DATA = (IndexRangeError, LimitError, ShapeError)
+_WRONG_DATA = (IndexRangeError, LimitError, ShapeError)
+# Rounding may keep a loop from converging as soon, and a rule may bring a loop of its own.
+_TIMES_THE_ROUNDS, _SPARE_ROUNDS = 10, 1000
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Experiment:
 
     @cached_property
     def expected(self) -> dict[Result, Array]:
-        return self.unoptimized.results(self.unoptimized.own(self.values))
+        return self.unoptimized.watched_results(self.unoptimized.own(self.values))
 
     def runnable(self, variants: Variants) -> Experiment:
         """Itself, or that of the variant which a program would run on these values."""
@@ -79,9 +81,10 @@ class Experiment:
         """Of the outputs, and then of the leaves that a run would overwrite."""
         expected = self.expected
         try:
-            found = rehearsal.results(rehearsal.own(self.values))
-        except WRONG_DATA:  # the unoptimized run's indices and sizes were sound, so this is a wrong result
-            found = {}
+            most_rounds = _TIMES_THE_ROUNDS * self.unoptimized.rounds + _SPARE_ROUNDS
+            found = rehearsal.watched_results(rehearsal.own(self.values), most_rounds)
+        except _WRONG_DATA as error:  # the unoptimized run was sound, so this is a wrong result
+            found, rehearsal.failure = {}, str(error)
         found = {key: value for key, value in found.items() if value.shape == expected[key].shape}
         names, allowed = self.definition.names, tolerances(self.trace, whole_model=True)
         return [

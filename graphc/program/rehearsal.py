@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from graphc.backends.interface import Device
+from graphc.errors import LimitError
 from graphc.ir import dtypes
 from graphc.ir.control import Control, deep_walk
 from graphc.ir.dtypes import Array
@@ -19,6 +22,7 @@ from graphc.ir.sources import LEAF
 from graphc.passes.trace import Trace
 from graphc.report.error import tolerance
 from graphc.runtime.runner import Runner
+from graphc.runtime.stepping import ROUND_WATCHER
 from graphc.tensors.storage import Contents, Storage
 
 # An output's number, or the storage of a leaf that a run overwrites.
@@ -76,6 +80,8 @@ class Rehearsal:
                 leaves[number] = LEAF(storage=storage, shape=leaf.shape, dtype=leaf.dtype)
         self.runner = Runner(replace(trace, leaves=tuple(leaves)), device, disabled, threads)
         self.seconds: list[float] = []
+        self.rounds = 0  # of the longest while loop in `watched_results`
+        self.failure: str | None = None  # why a run gave no results
 
     def own(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs and dims that this graph has."""
@@ -103,3 +109,17 @@ class Rehearsal:
             if stand_in.contents:
                 found[real] = stand_in.contents.to_numpy()
         return found
+
+    def watched_results(
+        self, values: Mapping[str, Any], most_rounds: float = math.inf
+    ) -> dict[Result, Array]:
+        """`results`, or a `LimitError` if a while loop goes on after so many rounds."""
+
+        def watch(rounds: int) -> None:
+            self.rounds = max(self.rounds, rounds + 1)
+            if rounds >= most_rounds:
+                raise LimitError(f"a while_loop had not ended after {rounds:,} rounds")
+
+        context = copy_context()
+        context.run(ROUND_WATCHER.set, watch)
+        return context.run(self.results, values)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphc.backends.interface import Device, Executable, Gain, LaunchError, SizedRun, Timing
-from graphc.errors import IndexRangeError, LimitError, ShapeError, UsageError
+from graphc.errors import IndexRangeError, LimitError, ShapeError
 from graphc.interrupts import Deferral
 from graphc.ir.dtypes import DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
@@ -22,8 +22,8 @@ from graphc.passes.trace import Trace
 from graphc.runtime.compilation import Recipe, compiled, located
 from graphc.runtime.inputs import Inputs, is_plain
 from graphc.runtime.state import Held, State
-from graphc.runtime.stepping import SizeAtFault
-from graphc.schedule.stepped_plan import SteppedPlan
+from graphc.runtime.stepping import SizeAtFault, SteppedExecutable, with_part
+from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, dim, substitute
 from graphc.tensors import random
 from graphc.tensors.storage import Storage
@@ -104,17 +104,32 @@ class Runner:
             list(releases)
             deferral.end()
 
-    def tune(self, values: Mapping[str, Any]) -> list[Gain]:
-        def timed(executable: Executable) -> list[Timing]:
-            trial, timings = copy(self), list[Timing]()
-            trial.compilation, trial._sized = copy(self.compilation), OrderedDict()
-            trial.compilation.executable = executable
-            trial.run(values, fetch=False, commit=False, timings=timings)
-            return timings
+    def _timed(self, executable: Executable, values: Mapping[str, Any]) -> list[Timing]:
+        trial, timings = copy(self), list[Timing]()
+        trial.compilation, trial._sized = copy(self.compilation), OrderedDict()
+        trial.compilation.executable = executable
+        trial.run(values, fetch=False, commit=False, timings=timings)
+        return timings
 
-        if isinstance(self.compilation.plan, SteppedPlan):
-            raise UsageError("tune: it cannot time the kernels of loops, branches or sizes from data")
-        gains = self.device.tune(self.compilation.plan, self.sizes(values), timed)
+    def _tune_part(
+        self, values: Mapping[str, Any], launches: range, plan: Plan, part: Executable, sizes: Evaluator
+    ) -> list[Gain]:
+        def timed(trial: Executable) -> list[Timing]:
+            timings = self._timed(with_part(self.compilation.executable, part, trial), values)
+            return [replace(x, launch=x.launch - launches.start) for x in timings if x.launch in launches]
+
+        return [replace(x, launch=launches[x.launch]) for x in self.device.tune(plan, sizes, timed)]
+
+    def tune(self, values: Mapping[str, Any]) -> list[Gain]:
+        """Each straight part that this call reaches, inside the whole run, at the sizes that it first has."""
+        plan, whole, gains = self.compilation.plan, self.compilation.executable, list[Gain]()
+        reached = {x.launch: x.sizes for x in reversed(self._timed(whole, values))}
+        for first, own, part in (
+            whole.straight_parts() if isinstance(whole, SteppedExecutable) else [(0, plan, whole)]
+        ):
+            launches = range(first, first + len(own.launches))
+            if found := [reached[launch] for launch in launches if launch in reached]:
+                gains += self._tune_part(values, launches, own, part, found[0] or self.sizes(values))
         if any(gain.choice for gain in gains):
             compiled.cache_clear()
         return gains

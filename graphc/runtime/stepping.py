@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from copy import copy
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -16,12 +18,15 @@ from graphc.errors import IndexRangeError, LimitError, ShapeError
 from graphc.ir.graph import NO_FAULT
 from graphc.ir.node import Node
 from graphc.runtime.binding import OverflowGuard
+from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import SteppedPlan
 from graphc.schedule.steps import Branch, Loop, ReadSize, Step, Stretch
 from graphc.symbolic import Evaluator, variables
 from graphc.tensors.storage import HOST, Memory
 
 _SIZES_KEPT = 64  # for each size from data
+# Called after each round of a while loop that goes on, with the rounds so far. It may raise.
+ROUND_WATCHER: ContextVar[Callable[[int], None] | None] = ContextVar("round_watcher", default=None)
 
 
 class OnEntry(NamedTuple):
@@ -77,6 +82,26 @@ class SteppedExecutable:
     def source(self, launch: int) -> str:
         (at, number), own = next(pair for pair in self.plan.ranges.items() if launch in pair[1])
         return self.callees[at][number].executable.source(launch - own.start)
+
+    def straight_parts(self, first: int = 0) -> Iterator[tuple[int, Plan, Executable]]:
+        """The regions that have no steps, at any depth, each after the number of its first launch."""
+        for (at, number), launches in self.plan.ranges.items():
+            own, start = self.callees[at][number].executable, first + launches.start
+            if isinstance(own, SteppedExecutable):
+                yield from own.straight_parts(start)
+            else:
+                yield start, self.plan.steps[at][1][number], own
+
+
+def with_part(whole: Executable, old: Executable, new: Executable) -> Executable:
+    """With `new` wherever `old` runs."""
+    if not isinstance(whole, SteppedExecutable):
+        return new if whole is old else whole
+    whole = copy(whole)
+    whole.callees = [
+        [x._replace(executable=with_part(x.executable, old, new)) for x in own] for own in whole.callees
+    ]
+    return whole
 
 
 class _SizedSteps(SizedRun):
@@ -205,7 +230,8 @@ class _Run:
             # Copies, since the last stretch may overwrite an argument while it reads these.
             return [*map(memory.copy, carries), *stacks]
         self._enter(at, constants)
-        if self._timings is None:
+        watcher = ROUND_WATCHER.get() if length is None else None
+        if self._timings is None and watcher is None:
             rounds = Rounds(first, carries, sequences, stacks, length, node["reverse"])
             held, fed = self._of_callees[at][0], self._fed(at, 0, constants)
             if (finals := self._sized.callee(at, 0).loop(held, fed, rounds, self._pause)) is not None:
@@ -217,6 +243,8 @@ class _Run:
                 memory.set_row(stack, row, value)
             if length is None and not memory.download(carries[0]):
                 break
+            if watcher:
+                watcher(row + 1)
         return carries + stacks
 
     def _results(self, at: int, step: Step) -> list[Any]:

@@ -1,14 +1,18 @@
 import os
 import signal
+import sys
 import threading
 from collections import namedtuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
-from graphc.backends import checked
+from graphc.backends import checked, open_device
+from graphc.backends.interface import Gain
+from graphc.schedule.kernels import Product
 
 
 def recurrent(weight, xs, reverse=False):
@@ -194,3 +198,35 @@ def test_a_rule_cannot_give_every_round_one_draw():
     _, ys = gc.scan(lambda _, x: (None, gc.sin(x)), None, gc.input("xs", ("n",)))
     with pytest.raises(gc.UsageError, match="random draws"):
         gc.compile(ys, rules=[noisy])
+
+
+def test_tuning_times_each_body_that_a_call_reaches_inside_the_whole_run(monkeypatch):
+    def tune(device, plan, sizes, timer):
+        numbers = [at for at, x in enumerate(plan.launches) if isinstance(x.kernel, Product)]
+        if numbers:
+            trial = Mock(wraps=device.build(plan))
+            rounds.append(sum(timing.launch == numbers[0] for timing in timer(trial)))
+            assert trial.at.called
+            rows.append(sizes(plan.launches[numbers[0]].written[0].shape[0]))
+        return [Gain(at, 1, 1, 1, None) for at in numbers]
+
+    monkeypatch.setattr(type(open_device("cpu")), "tune", tune)
+    x, weight, rounds, rows = gc.input("x", ("n", 32)), gc.tensor(np.eye(32, dtype="float32")), [], []
+
+    def step(y, _):
+        return gc.cond(y.sum() > 0, lambda: gc.tanh(y @ weight), lambda: gc.sin(y @ weight)), None
+
+    program = gc.compile(gc.scan(step, x[x[:, 0] > 0], length=3)[0], "cpu")
+    (gain,) = program.tune(x=np.arange(-2, 5)[:, None] * np.ones(32))
+    assert (rounds, rows) == ([3], [4])
+    assert "tanh" in program.to_networkx().nodes[gain.launch]["ops"]
+
+
+def test_a_copy_has_the_line_of_its_loop():
+    x, line = gc.input("x", (3,)), sys._getframe().f_lineno
+    swapped = gc.scan(lambda pair, _: (pair[::-1], None), (x, x), length=3)[0]
+    again = gc.scan(lambda pair, _: (pair[::-1], None), swapped, length=2)[0]
+    launches = gc.compile(again, "reference").to_networkx().nodes.values()
+    assert [launch["line"] for launch in launches] == [
+        f"test_loops.py:{line + at}" for at in (1, 1, 2, 2, 2, 2)
+    ]

@@ -330,3 +330,23 @@ def test_an_op_that_only_decides_a_size_is_blamed(wrong_fusion):
     angle, line = gc.sin(gc.input("x", ())), here()
     report = gc.compare(gc.arange((angle * 9).astype("int64")) * 2, {"x": 0.2})
     assert (report.culprit, report.line) == (min(FUSIONS), line)
+
+
+def until_above_one(lines):
+    def step(x):
+        x, lines[:] = gc.exp(x) - 0.9, [here()]
+        return x
+
+    return gc.scan(lambda _, x: (0, gc.while_loop(lambda x: x < 1, step, x)), 0, gc.input("xs", (2,)))[1]
+
+
+def test_a_users_rule_that_makes_a_loop_endless_is_named(device):
+    stuck = gc.rule(op="exp", name="stuck")(lambda x: x * 0)
+    report = gc.compare(until_above_one(lines := []), {"xs": [2, 0]}, device, rules=[stuck])
+    assert (report.culprit, report.line) == ("stuck", *lines)
+    assert "a while_loop had not ended after 1,060 rounds" in str(report)
+
+
+def test_a_long_loop_is_not_taken_for_an_endless_one():
+    report = gc.compare(gc.while_loop(lambda x: x < 3000, lambda x: x + 1, gc.input("x", ())), {"x": 0})
+    assert report.ok and report.failure is None
