@@ -10,7 +10,7 @@ from graphc.autodiff.control import gradients_of
 from graphc.autodiff.windows import fold_windows
 from graphc.ir import dtypes
 from graphc.ir.control import RESULT_OF, Control
-from graphc.ir.gradients import Gradients
+from graphc.ir.gradients import Gradients, to_none
 from graphc.ir.graph import replace, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import PARAMETER
@@ -32,9 +32,8 @@ def _pull_back_all(
     order, wanted = walk(result for result, _ in seeds), set(sources)
     varying = set(sources)
     for node in order:
-        if (dtypes.is_float(node.dtype) or isinstance(node.op, Control)) and not varying.isdisjoint(
-            node.inputs
-        ):
+        may_vary = dtypes.is_float(node.dtype) or isinstance(node.op, Control)
+        if may_vary and node.op.gradient is not to_none and not varying.isdisjoint(node.inputs):
             varying.add(node)
 
     arriving: dict[Node, list[Tensor]] = {}

@@ -14,6 +14,14 @@ from graphc.tensors.core import Tensor
 from graphc.tensors.operands import as_tensor, converted, fit, is_scalar, promoted, rebuilt, simplest
 
 
+def check_functions(op: str, **functions: object) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise UsageError(
+                f"{op}: {name} must be a function that builds tensors, not a {type(function).__name__}"
+            )
+
+
 def as_condition(value: Any, op: str, what: str) -> Tensor:
     if not isinstance(value, Tensor) and Tree.of(value).kind:
         raise UsageError(f"{op}: {what} must be one value, not {Tree.of(value)}")
@@ -76,6 +84,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     Both are called once, to build the branches, and must give the same structure, shapes and dtypes. A run
     works out only the branch that it takes, so the other costs nothing and cannot fail.
     """
+    check_functions("cond", true_fun=true_fun, false_fun=false_fun)
     condition, bodies, results = as_condition(pred, "cond", "pred"), (Body(), Body()), []
     given = Tree.of(operands)
     operands = given.holding([as_tensor(value, "cond") for _, value in given.leaves(operands, "operands")])

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphc.control.branches import as_condition
+from graphc.control.branches import as_condition, check_functions
 from graphc.control.regions import Body, note_absorbed, placeholder, with_effects
 from graphc.control.trees import Tree
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.control import LOOP, result_of
 from graphc.ir.node import Node
-from graphc.symbolic import Size
+from graphc.symbolic import Requirement, Size
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import as_shape, as_tensor, converted, fit, is_scalar, rebuilt, simplest, wrap
+from graphc.tensors.operands import as_size, as_tensor, converted, fit, is_scalar, rebuilt, simplest, wrap
 
 # From a round's carries and rows, the new carries and the values to stack. It may add to the body's sizes.
 Step = Callable[[Body, list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -138,6 +138,12 @@ class _Carries:
                 continue
 
 
+def _as_rounds(count: object, op: str, name: str) -> Size:
+    size = as_size(count, op)
+    Requirement(0, "<=", size, f"{op}: {name} cannot be negative, but it is {size}").is_open()
+    return size
+
+
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -151,11 +157,14 @@ def scan(
     to build the loop's body. The `length`, which `xs` also gives, may be a dynamic dim. With `reverse` the
     rows go last to first, and each `y` still stands beside its `x`.
     """
+    check_functions("scan", f=f)
     carries, rows = _Carries("scan", init), Tree.of(xs)
     named = [(name, as_tensor(value, "scan")) for name, value in rows.leaves(xs, "xs")]
     if scalar := next((name for name, x in named if not x.ndim), None):
         raise ShapeError(f"scan: {scalar} has no axis to go along")
-    lengths = [x.shape[0] for _, x in named] + ([] if length is None else [as_shape([length], "scan")[0]])
+    lengths = [x.shape[0] for _, x in named] + (
+        [] if length is None else [_as_rounds(length, "scan", "length")]
+    )
     if not lengths:
         raise UsageError("scan: it needs xs or a length")
     count, complaint = simplest(lengths), f"scan: the lengths differ: {', '.join(map(str, lengths))}"
@@ -187,8 +196,9 @@ def while_loop(
     `init` is a tensor, or nested tuples, lists and dicts of them. The loop also ends after `max_steps`
     rounds, if that is given. Only then does it have a gradient, which keeps the value of so many rounds.
     """
+    check_functions("while_loop", cond_fun=cond_fun, body_fun=body_fun)
     carries = _Carries("while_loop", init)
-    most = None if max_steps is None else as_shape([max_steps], "while_loop")[0]
+    most = None if max_steps is None else _as_rounds(max_steps, "while_loop", "max_steps")
 
     def goes_on(values: Sequence[Tensor], rounds: Tensor) -> Tensor:
         going = as_condition(cond_fun(carries.tree.holding(values)), "while_loop", "what cond_fun gives")

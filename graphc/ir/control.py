@@ -254,8 +254,8 @@ class _Definitions:
                 found, self.exist = self.new_dim(name), True
                 self._of_dim[found] = _Definition(scalar, name, most, history, origin)
                 self._of_scalar[scalar] = ref(found)
-            else:  # the first lines may be those of a program that is gone
-                self._of_dim[found] = self._of_dim[found]._replace(history=history, origin=origin)
+            else:  # the first name and lines may be those of a program that is gone
+                self._of_dim[found] = self._of_dim[found]._replace(name=name, history=history, origin=origin)
             return found
 
     def defines(self, variable: Dim) -> bool:

@@ -38,7 +38,7 @@ class OnEntry(NamedTuple):
 
 
 class SizeAtFault(Exception):
-    """The cause of an error about a size from data. Only the runner knows the line of its `node`."""
+    """The cause of an error about a size or a loop. Only the runner knows the line of its `node`."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -221,11 +221,13 @@ class _Run:
         constants, carries, sequences = values[:first], values[first:second], values[second:]
         length = None if node["length"] is None else sizes(node["length"])
         stacked = node["regions"][0].graph.outputs[len(carries) :]
-        if memory is HOST:
-            host_memory.require(
-                (length or 0) * sum(sizes(x.nbytes) for x in stacked), f"the loop{sizes.place}"
-            )
-        stacks = [memory.empty((length or 0, *sizes.shape(x.shape)), x.dtype) for x in stacked]
+        try:
+            if memory is HOST:
+                nbytes = (length or 0) * sum(sizes(x.nbytes) for x in stacked)
+                host_memory.require(nbytes, f"a loop of {length or 0:,} rounds")
+            stacks = [memory.empty((length or 0, *sizes.shape(x.shape)), x.dtype) for x in stacked]
+        except LimitError as error:
+            raise error from SizeAtFault(node)
         if length == 0 or (length is None and not memory.download(carries[0])):
             # Copies, since the last stretch may overwrite an argument while it reads these.
             return [*map(memory.copy, carries), *stacks]

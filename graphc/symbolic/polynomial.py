@@ -250,9 +250,11 @@ class Dim:
         low, _ = bounds.interval(self)
         if math.isfinite(low) and bounds.equal(self, int(low)):
             return int(low)
+        is_from_data = "@" in str(self)
+        remedy = "call realize() on its tensor first" if is_from_data else "give the input a fixed size"
         raise ShapeError(
             f"'{self}' is dynamic: it has no value until the program runs. Use it as it is in shapes, "
-            "slices, gc.arange and arithmetic, or give the input a fixed size"
+            f"slices, gc.arange and arithmetic, or {remedy}"
         )
 
     def __repr__(self) -> str:

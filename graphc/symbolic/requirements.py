@@ -32,7 +32,10 @@ class Requirement:
         return True
 
     def check(self, sizes: Evaluator, origin: str) -> None:
-        left, right = sizes(self.left), sizes(self.right)
+        try:
+            left, right = sizes(self.left), sizes(self.right)
+        except ShapeError as error:
+            raise ShapeError(f"{self.complaint}; {error}{origin}") from None
         if left != right if self.relation == "==" else left > right:
             values = ", ".join(sorted(f"{name} = {sizes(name)}" for name in variables(self.left, self.right)))
             raise self.error(

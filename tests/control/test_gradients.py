@@ -163,3 +163,11 @@ def test_a_gradient_moves_a_layers_statistics_no_further(twice, decides_a_size, 
     x = gc.tensor(rng.standard_normal((5, 3), "float32"))
     for found, expected in zip(results(twice), results(lambda step, x: step(step(x))), strict=True):
         assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_while_loop_on_detached_values_needs_no_bound():
+    """A solver's usual gradient: converge without one, and then take one more step."""
+    a = gc.input("a", ())
+    fixed = a.detach()
+    root = gc.while_loop(lambda x: abs(x * x - fixed) > 1e-5, lambda x: (x + fixed / x) / 2, fixed)
+    assert gc.compile(gc.grad((root + a / root) / 2, a), "reference")(a=4) == pytest.approx(0.25)

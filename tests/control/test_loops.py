@@ -161,6 +161,14 @@ def test_ctrl_c_ends_an_endless_loop_and_leaves_state(device):
         (lambda x: gc.while_loop(lambda c: c[0] < 1, lambda c: c > 0, x), gc.DTypeError, "comes out as bool"),
         (lambda x: gc.scan(lambda c, _: ((c, c), None), x, length=2), gc.UsageError, "a tuple of 2"),
         (lambda x: gc.scan(lambda c, _: c, x, length=2), gc.UsageError, "must return a pair"),
+        (lambda x: gc.scan(x, lambda c, _: (c, None), x), gc.UsageError, "f must be a function"),
+        (lambda x: gc.while_loop(x[0] < 1, abs, x), gc.UsageError, "cond_fun must be a function"),
+        (lambda x: gc.cond(x[0] < 1, abs, -x, x), gc.UsageError, "false_fun must be a function"),
+        (
+            lambda x: gc.while_loop(gc.any, abs, x, max_steps=-1),
+            gc.ShapeError,
+            "max_steps cannot be negative",
+        ),
         (lambda x: gc.scan(lambda c, _: (c, None), x), gc.UsageError, "xs or a length"),
         (lambda x: gc.scan(lambda c, _: (c, None), x, x, length=4), gc.ShapeError, "lengths differ"),
         (lambda x: gc.scan(lambda c, _: (c, None), x, x[0]), gc.ShapeError, "no axis"),
@@ -230,3 +238,9 @@ def test_a_copy_has_the_line_of_its_loop():
     assert [launch["line"] for launch in launches] == [
         f"test_loops.py:{line + at}" for at in (1, 1, 2, 2, 2, 2)
     ]
+
+
+def test_a_stack_beyond_memory_names_its_loop(device):
+    program = gc.compile(gc.scan(lambda c, _: (c, c), 0.0, length="t"), device)
+    with pytest.raises(gc.LimitError, match=rf"test_loops.py:{sys._getframe().f_lineno - 1}\)$"):
+        program(t=10**14)

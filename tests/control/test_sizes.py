@@ -421,3 +421,26 @@ def test_a_long_mask_is_packed_in_order(device, rng):
     x, values = vector(), rng.standard_normal(300_001).astype("float32")
     kept, slope = gc.compile([x[x > 0], gc.grad((x[x > 0] ** 2).sum(), x)], device)(x=values)
     assert_all_equal([kept, slope], [values[values > 0], 2 * values * (values > 0)])
+
+
+def test_a_size_is_named_for_the_op_of_its_own_program():
+    count = integer()
+    earlier = gc.ones(count)
+    program = gc.compile(gc.scan(lambda c, _: (c, c), 0.0, length=count), "reference")
+    with pytest.raises(gc.ShapeError, match=r"^scan: the data gives -1"):
+        program(k=-1)
+    assert gc.compile(earlier, "reference")(k=2).tolist() == [1, 1]
+
+
+def test_a_reshape_by_zero_names_its_line():
+    line = next_line()
+    program = gc.compile(vector().reshape(integer(), -1), "reference")
+    with pytest.raises(gc.ShapeError, match=f"^reshape: .*divides by 0.*{line}"):
+        program(x=[1, 2], k=0)
+
+
+def test_the_length_of_a_selection_is_known_once_it_is_realized():
+    x = gc.tensor([1, -2, 3])
+    with pytest.raises(gc.ShapeError, match=r"realize\(\)"):
+        len(x[x > 0])
+    assert len(x[x > 0].realize()) == 2
