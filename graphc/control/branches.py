@@ -8,10 +8,23 @@ from typing import Any
 from graphc.control.regions import Body, note_absorbed, with_effects
 from graphc.control.trees import Tree
 from graphc.errors import DTypeError, ShapeError, UsageError
-from graphc.ir.control import BRANCH, result_of
+from graphc.ir import dtypes
+from graphc.ir.control import BRANCH, DEFINITIONS, result_of
 from graphc.ir.node import Node
+from graphc.symbolic import Size, largest, variables
+from graphc.symbolic.extremes import upper_bound
 from graphc.tensors.core import Tensor
-from graphc.tensors.operands import as_tensor, converted, fit, is_scalar, promoted, rebuilt, simplest
+from graphc.tensors.operands import (
+    as_tensor,
+    converted,
+    fit,
+    is_from_data,
+    is_scalar,
+    promoted,
+    rebuilt,
+    simplest,
+    size_from_data,
+)
 
 
 def check_functions(op: str, **functions: object) -> None:
@@ -54,7 +67,32 @@ def _closed(condition: Tensor, bodies: Sequence[Body]) -> list[Node]:
     return with_effects(results[:count], dict(zip(written, results[count:])))
 
 
-def _agreed(name: str, values: Sequence[Any], bodies: Sequence[Body]) -> list[Tensor]:
+def _bound(size: Size) -> Size | None:
+    """In the dims of a call alone."""
+    while defined := list(filter(None, map(DEFINITIONS.size_of, variables(size)))):
+        bound = upper_bound(size, {x["dim"]: x["most"] for x in defined if x["most"] is not None})
+        if bound == size:
+            return None
+        size = bound
+    return size
+
+
+def taken_size(condition: Tensor, sizes: Sequence[Size], bodies: Sequence[Body]) -> Size:
+    """One for both sides. Where data decides, a branch of its own finds it, so the other side cannot fail."""
+    if sizes[0] == sizes[1] or not is_from_data(*sizes):
+        return simplest(sizes)
+    counters = Body(), Body()
+    for counter, body, size in zip(counters, bodies, sizes):
+        counter.made |= body.made
+        with counter:
+            counter.results = [converted(size, dtypes.int64, "cond").node]
+            counter.take_effects()  # the branch itself has them
+    (count,) = branch(condition, counters)
+    bounds = [bound for bound in map(_bound, sizes) if bound is not None]
+    return size_from_data(count, "cond", largest(*bounds) if len(bounds) == len(sizes) else None)
+
+
+def _agreed(name: str, values: Sequence[Any], bodies: Sequence[Body], condition: Tensor) -> list[Tensor]:
     """Add one result to each body. A Python number takes the other's dtype."""
     dtype = promoted("cond", *values)[0].dtype if any(map(is_scalar, values)) else None
     tensors = []
@@ -70,7 +108,7 @@ def _agreed(name: str, values: Sequence[Any], bodies: Sequence[Body]) -> list[Te
     )
     if true.dtype != false.dtype or true.ndim != false.ndim:
         raise (ShapeError if true.dtype == false.dtype else DTypeError)(complaint)
-    shape = tuple(map(simplest, zip(true.shape, false.shape)))
+    shape = tuple(taken_size(condition, sizes, bodies) for sizes in zip(true.shape, false.shape))
     for at, body in enumerate(bodies):
         with body:
             tensors[at] = fit(tensors[at], shape, complaint)
@@ -81,8 +119,8 @@ def _agreed(name: str, values: Sequence[Any], bodies: Sequence[Body]) -> list[Te
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if the one value in `pred` is true, and else `false_fun(*operands)`.
 
-    Both are called once, to build the branches, and must give the same structure, shapes and dtypes. A run
-    works out only the branch that it takes, so the other costs nothing and cannot fail.
+    Both are called once, to build the branches, and must give the same structure, shapes and dtypes, but for
+    sizes from data. A run works out only the branch that it takes, so the other cannot fail.
     """
     check_functions("cond", true_fun=true_fun, false_fun=false_fun)
     condition, bodies, results = as_condition(pred, "cond", "pred"), (Body(), Body()), []
@@ -97,6 +135,8 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     except ValueError as error:
         raise UsageError(f"cond: from false_fun {error} from true_fun") from None
     agreed = [
-        x for (name, first), (_, second) in zip(true, false) for x in _agreed(name, (first, second), bodies)
+        x
+        for (name, first), (_, second) in zip(true, false)
+        for x in _agreed(name, (first, second), bodies, condition)
     ]
     return tree.holding(branch(condition, bodies, agreed))

@@ -44,3 +44,23 @@ def test_only_the_taken_side_has_its_effects(device):
 def test_the_sides_must_agree(other, error):
     with pytest.raises(error, match="false_fun"):
         gc.cond(True, lambda x: x, other, np.ones(3, "float32"))
+
+
+def test_the_taken_side_gives_a_size_from_data(device):
+    x, count = gc.input("x", ("n",)), gc.input("count", (), "int64")
+    y, z = gc.cond(
+        count < 0, lambda: (x[x > 0], -x[x > 0]), lambda: (x[0] * gc.ones(count), x[:1] * gc.ones(count))
+    )
+    program = gc.compile([y * z, gc.grad((y**2).sum(), x)], device)
+    for values, expected in (
+        ({"x": [3, -1, 2], "count": -1}, [[-9, -4], [6, 0, 4]]),
+        ({"x": [3, -1, 2], "count": 1}, [[9], [6, 0, 0]]),
+        ({"x": [], "count": -1}, [[], []]),
+    ):
+        assert [found.tolist() for found in program(values)] == expected
+
+
+def test_a_size_that_a_branch_chooses_has_the_larger_bound():
+    x = gc.input("x", ("n",))
+    program = gc.compile(gc.cond(x[0] > 0, lambda: x[x > 0], lambda: gc.unique(gc.tile(x, 9))), "reference")
+    assert program.peak_memory(n=100) >= 900 * 4 and program.memory(n=100).outputs == 900 * 4

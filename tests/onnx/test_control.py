@@ -30,6 +30,9 @@ GRAPHS = {
     "branch on a size": "c = Greater(n, three) y = If(c) " + SIDES.format("Concat<axis=0>(x, x)", "Neg(x)"),
     "branches of two shapes": "c = Greater(k, zero) y = If(c) "
     + SIDES.format("Concat<axis=1>(x, x)", "Neg(x)"),
+    "bad size on the other side": "m = Sub(k, unit) s = Add(sizes, m) t = Mul(s, m) "
+    + "c = Greater(k, zero) y = If(c) "
+    + SIDES.format("ConstantOfShape(t)", "Neg(x)"),
     "loop over a size": "z, s = Loop(n, yes, row) " + ADDING + " y = Add(s, z)",
     "loop counted by data": 'm = Max(k, three) l = Min(m, n) z, s = Loop(l, "", row) '
     + ADDING

@@ -27,7 +27,7 @@ from graphc.onnx.narrow import is_text
 from graphc.onnx.registry import Body, Call, op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, creation, maths, shapes
-from graphc.tensors.operands import fit
+from graphc.tensors.operands import fit, is_from_data
 
 Results = tuple[Any, ...]
 
@@ -74,7 +74,9 @@ def _both_sides(condition: Tensor, sides: Sequence[Body]) -> Results:
         if (true.dtype, true.ndim) != (false.dtype, false.ndim):
             raise ShapeError(complaint)
         shape = tuple(
-            a if a == b else data_sizes.size(maths.where(condition, *folding.from_sizes([a, b])), "If")
+            branches.taken_size(condition, (a, b), bodies)
+            if a == b or is_from_data(a, b)
+            else data_sizes.size(maths.where(condition, *folding.from_sizes([a, b])), "If")
             for a, b in zip(true.shape, false.shape)
         )
         for body, x in zip(bodies, (true, false)):
