@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-export test-gpu emulate lint bench bench-gpu bench-training bench-loops opencl chromium espeak-ng
+.PHONY: demo test test-onnx test-export test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -45,6 +45,10 @@ bench: .venv/installed-bench
 # On an NVIDIA GPU. For example: make bench-gpu BENCH='minilm llama-decode --profile'
 bench-gpu: .venv/installed-bench
 	$(BIN)/python benches/gpu_models.py $(BENCH)
+
+# For example: make bench-torch BENCH='minilm train-gpt2 --peers eager'. Inductor needs a C++ compiler.
+bench-torch: .venv/installed-bench
+	$(BIN)/python benches/torch_compile.py $(BENCH)
 
 bench-training: .venv/installed-bench
 	$(BIN)/python benches/train_gpt.py

@@ -31,7 +31,11 @@ def _text(batch: int) -> dict[str, tuple[int, ...]]:
 
 
 _IMAGE = {"pixel_values": (1, 3, 224, 224)}
-_MINILM, _GPT2, _RESNET = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "microsoft/resnet-50"
+_MINILM, _GPT2, _RESNET = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilgpt2",
+    "microsoft/resnet-50",
+)
 INFERENCE = {
     "minilm": Case("AutoModel", _MINILM, _text(1)),
     "mpnet": Case("AutoModel", "sentence-transformers/all-mpnet-base-v2", _text(1)),
@@ -148,7 +152,12 @@ def bench(options: argparse.Namespace) -> None:
         speeds[name] = min(x.median for peer, x in times.items() if peer != "graphc") / times["graphc"].median
         theirs = first.get("inductor", float("nan"))
         row = [f"{times[x].median * 1e3:.1f}" if x in times else "" for x in names]
-        row += [f"{speeds[name]:.2f}x", f"{theirs:.1f}", f"{first['graphc']:.1f}", f"{first['graphc'] / theirs:.2f}"]
+        row += [
+            f"{speeds[name]:.2f}x",
+            f"{theirs:.1f}",
+            f"{first['graphc']:.1f}",
+            f"{first['graphc'] / theirs:.2f}",
+        ]
         shown.add_row(name, *row)
         harness.console.print(name, *row)
     if inferred := [speed for name, speed in speeds.items() if name in INFERENCE]:

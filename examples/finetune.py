@@ -68,7 +68,9 @@ def main(arguments=None):
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--output", type=Path, default=Path("tuned"), help="a new or empty folder")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--weights", nargs="+", default=["c_attn.weight", "c_proj.weight"], help="names' ends")
+    parser.add_argument(
+        "--weights", nargs="+", default=["c_attn.weight", "c_proj.weight"], help="names' ends"
+    )
     for name, default in {"rank": 8, "steps": 100, "batch": 4, "length": 64}.items():
         parser.add_argument(f"--{name}", type=positive, default=default)
     parser.add_argument("--lr", type=float, default=1e-3)

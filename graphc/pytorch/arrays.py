@@ -12,9 +12,9 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.pytorch.examples import dtype_of
 from graphc.tensors import Tensor
-from graphc.tensors.dlpack import HOST
+from graphc.tensors.dlpack import CUDA, HOST
 from graphc.tensors.operands import leaf_of
-from graphc.tensors.storage import Contents
+from graphc.tensors.storage import Contents, Memory
 
 
 class _Lent:
@@ -43,6 +43,17 @@ def as_torch(array: Array) -> Any:
     if array.dtype == dtypes.bfloat16:
         return torch.from_numpy(array.view(dtypes.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def shares_memory(memory: Memory, device: Any) -> bool:
+    """Whether PyTorch's GPU `device` can use its buffers as they are."""
+    return device.type == "cuda" and memory.dlpack_device(None, (CUDA, device.index)) is not None
+
+
+def on_device(buffer: Any, memory: Memory, device: Any) -> Any:
+    if shares_memory(memory, device):
+        return torch.from_dlpack(memory.export(buffer))
+    return as_torch(memory.download(buffer)).to(device)
 
 
 def copied(tensor: Any) -> Array:

@@ -9,11 +9,9 @@ from weakref import ref
 import torch
 
 from graphc.program.program import Program
-from graphc.pytorch.arrays import as_array, as_torch, row_major
+from graphc.pytorch.arrays import as_array, as_torch, on_device, row_major
 from graphc.pytorch.weights import Weight, WeightedRunner
-from graphc.tensors import Tensor, random
-from graphc.tensors.operands import leaf_of
-from graphc.tensors.storage import Contents
+from graphc.tensors import random
 from graphc.weak import when_freed
 
 LIVING: dict[int, ref[ProgramCall]] = {}
@@ -79,14 +77,15 @@ class ProgramCall:
                 when_freed(first, self._runners.pop, key, None)
         results = runner.run(weights, values, fetch=not self._stays_on_gpu)
         if self._stays_on_gpu:
-            tensors = (leaf_of(Contents(buffer, runner.memory)) for buffer in results)
-            return list(map(_from_gpu, tensors, self._outputs))
+            tensors = (
+                on_device(x, runner.memory, output.device) for x, output in zip(results, self._outputs)
+            )
+            # Detached, or autograd would take it for a view that was made inside a function.
+            return [
+                x if order is None else x.permute(order).detach()
+                for x, (order, _) in zip(tensors, self._outputs)
+            ]
         return [
             as_torch(array if order is None else array.transpose(order))
             for array, (order, _) in zip(results, self._outputs)
         ]
-
-
-def _from_gpu(result: Tensor, output: Output) -> Any:
-    tensor = torch.from_dlpack(result, device=output.device)
-    return tensor if output.order is None else tensor.permute(output.order).detach()

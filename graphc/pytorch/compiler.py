@@ -14,9 +14,11 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
+from graphc.backends import devices, open_device
 from graphc.errors import UsageError
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir.node import Origin
+from graphc.pytorch.arrays import shares_memory
 from graphc.pytorch.decompositions import decompositions
 from graphc.pytorch.examples import example_of
 from graphc.pytorch.interpreter import origin_of, report, shown
@@ -45,9 +47,13 @@ class Options:
 
 
 def _device_of(graph: torch.fx.Graph) -> str:
+    """OpenCL and CUDA may number a machine's GPUs differently."""
     examples = tree_leaves([example_of(node) for node in graph.nodes])
-    gpus = [x.device.index for x in examples if isinstance(x, torch.Tensor) and x.device.type == "cuda"]
-    return f"opencl:{gpus[0]}" if gpus else "cpu"
+    gpu = next((x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    if gpu is None:
+        return "cpu"
+    sharing = (name for name in devices() if ":" in name and shares_memory(open_device(name).memory, gpu))
+    return next(sharing, "opencl")
 
 
 def _warn(refusals: Sequence[tuple[torch.fx.Node, UnsupportedError]]) -> None:

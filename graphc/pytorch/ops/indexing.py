@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc.importing.patterns import gathered_as_view, is_in_range
@@ -26,15 +26,25 @@ def _items(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if x is None else x != 0 if x.dtype == dtypes.uint8 else x for x in indices)
 
 
-@lowers("index", "_unsafe_index")
-def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _clamped(indices: Tensor, size: Size, op: str, wrap: bool) -> Tensor:
+    """PyTorch's decompositions vouch for these, so a run need not check them."""
+    return cast(maths.where(indices < 0, indices + size, indices).clip(0, size - 1), dtypes.int64)
+
+
+@lowers("_unsafe_index")
+def unchecked_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return index(x, indices, _clamped)
+
+
+@lowers("index")
+def index(x: Tensor, indices: Sequence[Tensor | None], safe: Callable[..., Tensor] = _checked) -> Tensor:
     axes = [at for at, item in enumerate(indices) if item is not None]
     picks = [item for item in indices if item is not None and item.dtype.kind == "i"]
     if len(picks) < len(axes) or axes[-1] - axes[0] >= len(axes):
         return x[_items(indices)]
     if (view := gathered_as_view(x, broadcast("index", *picks), axes[0], "index")) is not None:
         return view
-    picks = [_checked(item, x.shape[at], "index", wrap=True) for at, item in zip(axes, picks)]
+    picks = [safe(item, x.shape[at], "index", wrap=True) for at, item in zip(axes, picks)]
     return apply(GATHER, x, *broadcast("index", *picks), axis=axes[0])
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphc.pytorch.ops.arguments import along, with_axis
 from graphc.pytorch.registry import Call, lower_all, lowers
+from graphc.symbolic import Size
 from graphc.tensors import Tensor, activations, maths
 from graphc.tensors.operands import cast, widen
 
@@ -39,6 +40,27 @@ def layer_norm(
     centred = widen(rows) - mean
     scale = maths.rsqrt((centred * centred).mean(-1, keepdims=True) + eps)
     return result, mean.reshape(call.shape_of(1)), scale.reshape(call.shape_of(2))
+
+
+@lowers("native_group_norm")
+def group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    n: Size,
+    channels: Size,
+    area: Size,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    grouped = widen(x).reshape(n, groups, channels // groups, *x.shape[2:])
+    axes = range(2, grouped.ndim)
+    mean = grouped.mean(axes, keepdims=True)
+    scale = maths.rsqrt(grouped.var(axes, keepdims=True) + eps)
+    result = ((grouped - mean) * scale).reshape(x.shape)
+    result = result if weight is None else result * along(weight, 1, x.ndim)
+    result = result if bias is None else result + along(bias, 1, x.ndim)
+    return result, mean.reshape(n, groups), scale.reshape(n, groups)
 
 
 @lowers("_native_batch_norm_legit_no_training")

@@ -128,3 +128,26 @@ def test_two_threads_on_one_program_get_the_bits_of_one(model):
     with ThreadPoolExecutor(2) as threads:
         assert all(threads.map(agrees, range(6000)))
     assert calls.item() == before + 6000
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_torch_compile_infers_and_trains_on_cuda_tensors(dtype, monkeypatch):
+    torch._dynamo.reset()
+    if os.environ.get("GRAPHC_OPENCL_LAUNCHER") != "opencl":  # no tensor may pass through the host
+        monkeypatch.delattr("graphc.pytorch.calls.as_array")
+        monkeypatch.delattr("graphc.pytorch.arrays.as_torch")
+        monkeypatch.delattr("graphc.tensors.dlpack.read")
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 128, 0, batch_first=True).to("cuda", dtype)
+    fast = torch.compile(layer, backend=gc.pytorch.backend, dynamic=True, options={"strict": True})
+    for shape in [(3, 40, 64), (5, 17, 64)]:
+        x, weights = torch.randn(2, *shape, device="cuda", dtype=dtype)
+        found, expected = (
+            [torch.no_grad()(call)(x), *torch.autograd.grad(call(x), [*layer.parameters()], weights)]
+            for call in (fast, layer)
+        )
+        for own, theirs in zip(found, expected):
+            assert own.is_cuda
+            assert (own - theirs).float().norm() <= theirs.float().norm() * (
+                1e-3 if dtype.itemsize == 4 else 0.1
+            )
+        layer.linear1.weight.data.mul_(2)
