@@ -14,6 +14,7 @@ test: .venv/installed-test opencl chromium espeak-ng
 # Random ONNX nodes against ONNX Runtime. NODES=50:1000 runs 50 seeds of each op and opset, from seed 1000.
 test-onnx: .venv/installed-test opencl
 	GRAPHC_TEST_NODES=$(or $(NODES),400) $(BIN)/python -m pytest -n 2 tests/onnx/test_against_onnxruntime.py
+	GRAPHC_TEST_ALL_MODELS=1 $(BIN)/python -m pytest -n 2 tests/onnx/test_node_cases.py -k light
 
 # Random graphs exported to ONNX, run by ONNX Runtime and loaded again. GRAPHS=200:5000 runs 200 from seed 5000.
 test-export: .venv/installed-test

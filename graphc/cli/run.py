@@ -15,6 +15,7 @@ from graphc.cli.subject import Subject
 from graphc.cli.terminal import Answer, step, table
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
+from graphc.program.codecs import decoded
 from graphc.weights.kinds import Kind
 
 _SHOWN = 5
@@ -29,8 +30,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(saves=[Kind.WEIGHTS])
 
 
+def _plain(array: Array) -> Array:
+    """In a dtype that NumPy's files hold."""
+    if array.dtype == object:
+        return array.astype(str)
+    return (
+        array
+        if array.dtype in dtypes.ALL
+        else array.astype("int8" if "int" in array.dtype.name else "float32")
+    )
+
+
 def _values(array: Array) -> Any:
-    return array.astype(dtypes.working(array.dtype)).tolist()
+    return (array.astype(dtypes.working(array.dtype)) if array.dtype in dtypes.ALL else array).tolist()
 
 
 def _row(name: str, array: Array) -> list[object]:
@@ -40,7 +52,8 @@ def _row(name: str, array: Array) -> list[object]:
         )
 
     with np.errstate(invalid="ignore"):
-        extremes = [shown([array.min()]), shown([array.max()])] if array.size else ["", ""]
+        has_order = array.size and array.dtype in dtypes.ALL
+        extremes = [shown([array.min()]), shown([array.max()])] if has_order else ["", ""]
     return [
         name,
         array.dtype,
@@ -56,7 +69,8 @@ def answer(options: argparse.Namespace) -> Answer:
         arrays.check_writable(subject.output_names, options.output)
     call = call_for(subject, guess=False)
     with step("running"):
-        results = subject.run(call.values)
+        codes = subject.run(call.values)
+    results = dict(zip(codes, map(_plain, decoded(subject.program._written.outputs, codes.values(), {}))))
     text = table(
         [["output", "dtype", "shape", "min", "max", "values"], *map(_row, results, results.values())]
     )

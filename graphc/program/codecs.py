@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from graphc.errors import DTypeError, IndexRangeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.ir.graph import walk
+from graphc.ir.node import Node
 from graphc.ir.sources import LEAF
 from graphc.program.definition import Definition
 from graphc.tensors.encodings import ENCODED, NARROW_DTYPES, vocabulary_of
@@ -30,7 +31,6 @@ class Codecs:
         self._inputs: dict[str, str] = {
             mark.inputs[0]["storage"].name: mark["encoding"] for mark in marks if mark.inputs[0].op is LEAF
         }
-        self._outputs = [node["encoding"] if node.op is ENCODED else None for node in definition.outputs]
         self.are_needed = bool(marks)
 
     def encoded(self, values: Mapping[str, Any], unknown: dict[str, int]) -> dict[str, Any]:
@@ -40,11 +40,12 @@ class Codecs:
             for name, value in values.items()
         }
 
-    def decoded(self, results: Sequence[Array], unknown: Mapping[str, int]) -> list[Array]:
-        return [
-            codes if encoding is None else _decoded(codes, encoding, unknown)
-            for codes, encoding in zip(results, self._outputs)
-        ]
+
+def decoded(outputs: Iterable[Node], results: Iterable[Any], unknown: Mapping[str, int]) -> list[Array]:
+    return [
+        _decoded(result, node["encoding"], unknown) if node.op is ENCODED else result
+        for node, result in zip(outputs, results)
+    ]
 
 
 def _encoded(value: Any, encoding: str, name: str, unknown: dict[str, int]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from graphc.backends import open_device
 from graphc.errors import UsageError
 from graphc.program.blame import blame
+from graphc.program.codecs import Codecs
 from graphc.program.definition import define
 from graphc.program.experiment import Difference, Experiment
 from graphc.program.options import check_threads, chosen
@@ -144,7 +145,7 @@ def compare(
     else:
         definition, choice = define(outputs, updates), chosen(optimize, disable, rules)
         variants = Variants(definition)
-    values = values or {}
+    values = Codecs(definition).encoded(values or {}, {})
     experiment = Experiment(
         definition, values, open_device(device), threads, Draws(random.keys.state), tolerance
     )

@@ -14,6 +14,7 @@ from graphc.ir.origins import serial_of
 from graphc.ir.sources import LEAF
 from graphc.passes.trace import trace
 from graphc.program.changing import lift_changing_numbers
+from graphc.program.codecs import decoded
 from graphc.program.structure import flatten
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.runtime.runner import Runner
@@ -80,6 +81,7 @@ def retrieve(
         results = [tensor.storage.snapshot() for _, tensor in named]
     else:
         results = _compiled([tensor for _, tensor in named], device, optimize).run(dims, fetch=True)
+        results = list(decoded((tensor.node for _, tensor in named), results, {}))
     return assemble(iter(results))  # type: ignore[no-any-return]
 
 

@@ -14,7 +14,7 @@ from graphc.backends import open_device
 from graphc.backends.interface import Gain, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import ShapeError, UsageError
-from graphc.program.codecs import Codecs
+from graphc.program.codecs import Codecs, decoded
 from graphc.program.definition import define
 from graphc.program.memory import MemoryUse, memory_use
 from graphc.program.options import check_threads, chosen
@@ -152,7 +152,7 @@ class Program:
         if self._codecs.are_needed:
             unknown: dict[str, int] = {}
             codes = self._run(self._codecs.encoded(named, unknown), fetch=True)[1]
-            return self._definition.assemble(iter(self._codecs.decoded(codes, unknown)))
+            return self._definition.assemble(iter(decoded(self._written.outputs, codes, unknown)))
         results = self._runner.repeated(named)
         if results is None:
             results = self._run(named, fetch=True)[1]

@@ -1,5 +1,6 @@
 """Narrow floats, narrow integers and strings pass through programs, whose graphs convert them."""
 
+import json
 import pickle
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import onnx
 import pytest
 
 import graphc as gc
+from graphc.cli import main
 
 FLOAT8 = ["float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz"]
 INTEGERS = ["int4", "uint4", "int2", "uint2"]
@@ -95,11 +97,28 @@ def test_another_type_is_not_taken_for_bits(value, parse):
 
 def test_strings_are_compared_and_moved_whether_or_not_the_model_knows_them(parse, device):
     text = """(string[n] a, string[n] b) => (bool[n] same, string[n] y) {
-        same = Equal(a, b) y = Where(same, word, b) }"""
-    program = compiled(parse(text, word=np.array("même", object)), device)
+        word = Constant<value_string="même">() same = Equal(a, b) y = Where(same, word, b) }"""
+    program = compiled(parse(text), device)
     for own in (program, pickle.loads(pickle.dumps(program))):
         found = own(a=["x", "même", "y", ""], b=np.array(["x", "z", "même", "w"]))
         assert found["same"].tolist() == [True, False, False, False]
         assert found["y"].tolist() == ["même", "z", "même", "w"]
     with pytest.raises(gc.DTypeError, match="'a' holds strings, but the value has 1"):
         program(a=[1], b=["x"])
+
+
+def test_every_way_to_run_gives_values_and_not_codes(parse, tmp_path, capsys):
+    text = """(int64[n] x) => (string[n] word, int4[n] small) {
+        word = Gather(words, x) negative = Neg(x) small = Cast<to=22>(negative) }"""
+    proto = parse(text, words=np.array(["low", "high"], object))
+    words, small = gc.retrieve(*gc.onnx.load(proto)([1, 0]).values())
+    assert (words.tolist(), small.tolist()) == (["high", "low"], [-1, 0])
+    onnx.save(proto, tmp_path / "model.onnx")
+    main(["run", str(tmp_path / "model.onnx"), "--input", "x=[1, 0]", "--json"])
+    outputs = json.loads(capsys.readouterr().out)["outputs"]
+    assert [y["values"] for y in outputs.values()] == [["high", "low"], [-1, 0]]
+
+
+def test_compare_takes_a_narrow_input(parse):
+    model = gc.onnx.load(parse("(int4[n] x) => (float[n] y) { y = Cast<to=1>(x) }"))
+    assert gc.compare(model.outputs, {"x": every_value("int4")}).ok

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 import warnings
 from pathlib import Path
@@ -42,6 +43,11 @@ ON_OPENCL = [
     "scatternd_add",
     "top_k_smallest",
 ]
+LIGHT_MODELS = [
+    case
+    for case in sorted(load_model_tests(kind="real"), key=lambda case: case.name)
+    if os.environ.get("GRAPHC_TEST_ALL_MODELS") or case.model_name in ("squeezenet", "shufflenet")
+]
 
 
 @functools.cache
@@ -59,6 +65,8 @@ def check(case, device):
     prepared = backend.prepare(case.model, device)
     for inputs, outputs in case.data_sets:
         found, expected = prepared.run(arrays(inputs)), arrays(outputs)
+        if case.name == "test_loop16_seq_none":  # ONNX's runner cannot compare a scalar in a sequence
+            (found,), (expected,) = found, expected
         if EXPECTS_NUMPYS_RANDOM_BITS.match(case.name):
             found, expected = ([np.zeros_like(x) for x in side] for side in (found, expected))
         Runner.assert_similar_outputs(expected, found, case.rtol, case.atol)
@@ -98,7 +106,7 @@ def test_the_simple_models_pass_but_for_those_on_text():
         check(dataclasses.replace(case, model=onnx.load(folder / "model.onnx"), data_sets=data), "CPU")
 
 
-@pytest.mark.parametrize("case", load_model_tests(kind="real"), ids=lambda case: case.model_name)
+@pytest.mark.parametrize("case", LIGHT_MODELS, ids=lambda case: case.model_name)
 def test_the_light_real_models_pass(case):
     """They come with the package, and make their weights with ConstantOfShape."""
     path = Path(onnx.__file__).parent.parent / case.url

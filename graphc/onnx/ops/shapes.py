@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
@@ -69,7 +70,14 @@ def constant(
     value_ints: list[int] | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
+    value_string: str | None = None,
+    value_strings: list[str] | None = None,
+    call: Call,
 ) -> Tensor:
+    if value_string is not None:
+        return narrowed(call.strings([value_string])[0], TensorProto.STRING)
+    if value_strings is not None:
+        return call.strings(value_strings)
     for tensor in (value, sparse_value):
         if tensor is not None:
             return tensor
