@@ -340,9 +340,9 @@ def until_above_one(lines):
     return gc.scan(lambda _, x: (0, gc.while_loop(lambda x: x < 1, step, x)), 0, gc.input("xs", (2,)))[1]
 
 
-def test_a_users_rule_that_makes_a_loop_endless_is_named(device):
+def test_a_users_rule_that_makes_a_loop_endless_is_named():
     stuck = gc.rule(op="exp", name="stuck")(lambda x: x * 0)
-    report = gc.compare(until_above_one(lines := []), {"xs": [2, 0]}, device, rules=[stuck])
+    report = gc.compare(until_above_one(lines := []), {"xs": [2, 0]}, rules=[stuck])
     assert (report.culprit, report.line) == ("stuck", *lines)
     assert "a while_loop had not ended after 1,060 rounds" in str(report)
 
