@@ -1,4 +1,4 @@
-"""Importing ONNX models. The onnx package is imported when a model is first loaded."""
+"""Importing and exporting ONNX models. The onnx package is imported when a model is first loaded."""
 
 from __future__ import annotations
 

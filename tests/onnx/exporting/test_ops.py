@@ -31,8 +31,7 @@ APPROXIMATE = {"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf
 
 
 def test_every_primitive_has_an_export():
-    own = (op for op in OPS.values() if op.name in vars(gc) or type(op).__module__.startswith("graphc."))
-    primitives = {op for op in own if not isinstance(op, Composite)}
+    primitives = {op for op in OPS.values() if not isinstance(op, Composite)}
     assert primitives - EXPORTS.keys() == WITHOUT_A_NODE
 
 
