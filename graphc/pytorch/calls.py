@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
+import numpy as np
 import torch
 
 from graphc.program.program import Program
@@ -23,8 +24,13 @@ class Input(NamedTuple):
 
 
 class Output(NamedTuple):
+    shape: tuple[int, ...] | None  # if the program gives its elements under another one
     order: tuple[int, ...] | None  # from the program's axes to PyTorch's
     device: Any
+
+    def arranged(self, result: Any, permute: Callable[[Any, Any], Any]) -> Any:
+        result = result if self.shape is None else result.reshape(self.shape)
+        return result if self.order is None else permute(result, self.order)
 
 
 class Dim(NamedTuple):
@@ -76,16 +82,11 @@ class ProgramCall:
             for first in weights[:1]:
                 when_freed(first, self._runners.pop, key, None)
         results = runner.run(weights, values, fetch=not self._stays_on_gpu)
+        pairs = zip(results, self._outputs)
         if self._stays_on_gpu:
-            tensors = (
-                on_device(x, runner.memory, output.device) for x, output in zip(results, self._outputs)
-            )
             # Detached, or autograd would take it for a view that was made inside a function.
             return [
-                x if order is None else x.permute(order).detach()
-                for x, (order, _) in zip(tensors, self._outputs)
+                own.arranged(on_device(x, runner.memory, own.device), torch.permute).detach()
+                for x, own in pairs
             ]
-        return [
-            as_torch(array if order is None else array.transpose(order))
-            for array, (order, _) in zip(results, self._outputs)
-        ]
+        return [as_torch(own.arranged(x, np.ndarray.transpose)) for x, own in pairs]

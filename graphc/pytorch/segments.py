@@ -13,7 +13,7 @@ from torch.fx import Node
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir.graph import walk
 from graphc.ir.sources import LEAF
-from graphc.ir.views import inverse_permutation
+from graphc.ir.views import RESHAPE, inverse_permutation
 from graphc.program.program import Program
 from graphc.pytorch.arrays import copied_leaf
 from graphc.pytorch.calls import Dim, Input, Output, ProgramCall
@@ -23,6 +23,7 @@ from graphc.pytorch.symbols import Symbols
 from graphc.pytorch.weights import Weight
 from graphc.symbolic import dim
 from graphc.tensors import Tensor, creation, shapes
+from graphc.tensors.operands import wrap
 
 
 class Source(NamedTuple):
@@ -30,6 +31,16 @@ class Source(NamedTuple):
 
     node: Node
     axis: int | None = None
+
+
+class Compiled(NamedTuple):
+    """A call, what it takes, and the members that it gives."""
+
+    call: ProgramCall
+    weights: Sequence[Node]
+    inputs: Sequence[Node]
+    dims: Sequence[Source]
+    results: Sequence[Node]
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,14 @@ class Surroundings:
 
 def _if_moved(order: Sequence[int]) -> tuple[int, ...] | None:
     return None if list(order) == sorted(order) else tuple(order)
+
+
+def _before_reshapes(x: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
+    """And the shape that it then needs. A program that reads it under another one would store it twice."""
+    node, shape = x.node, tuple(size if isinstance(size, int) else -1 for size in x.shape)
+    while node.op is RESHAPE and shape.count(-1) < 2 and 0 not in shape:
+        node = node.inputs[0]
+    return (x, None) if node is x.node else (wrap(node, x.history), shape)
 
 
 class Segment:
@@ -100,12 +119,14 @@ class Segment:
         self._inputs[node] = x
         return shapes.transpose(x, inverse_permutation(order))
 
-    def compiled(self, results: Sequence[Node]) -> tuple[ProgramCall, list[Node], list[Node], list[Source]]:
-        """The call that gives these members, and what it takes: weights, inputs and dims."""
+    def compiled(self, results: Sequence[Node]) -> Compiled:
         interpreter, around = self._interpreter, self._around
         orders = [memory_order(example_of(node)) for node in results]
-        values = [shapes.transpose(interpreter.values[node], order) for node, order in zip(results, orders)]
-        values = list(map(interpreter.checked, values or [creation.zeros(())]))
+        stored = [
+            _before_reshapes(shapes.transpose(interpreter.values[x], order))
+            for x, order in zip(results, orders)
+        ]
+        values = list(map(interpreter.checked, [x for x, _ in stored] or [creation.zeros(())]))
         leaves = {node["storage"] for node in walk(x.node for x in values) if node.op is LEAF}
         weights: dict[Node, Weight] = {}
         inputs: dict[Node, Input] = {}
@@ -124,9 +145,9 @@ class Segment:
         given = {str(size) for node in inputs for size in self._inputs[node].shape}
         dims = {key: x for key, x in self._dims.items() if key.name in program.dims and key.name not in given}
         outputs = [
-            Output(_if_moved(inverse_permutation(order)), example_of(node).device)
-            for node, order in zip(results, orders)
+            Output(shape, _if_moved(inverse_permutation(order)), example_of(node).device)
+            for node, order, (_, shape) in zip(results, orders, stored)
         ]
         is_random = any(storage.random for storage in leaves)
         call = ProgramCall(program, [*weights.values()], [*inputs.values()], [*dims], outputs, is_random)
-        return call, list(weights), list(inputs), list(dims.values())
+        return Compiled(call, list(weights), list(inputs), list(dims.values()), results)

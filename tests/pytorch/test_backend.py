@@ -166,6 +166,24 @@ def test_results_share_memory_and_have_strides_as_in_eager(compiled):
     assert (found[0].data_ptr(), found[1].data_ptr()) == (x[1].data_ptr(), found[2].data_ptr())
 
 
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+def test_an_op_in_pytorch_finds_the_memory_around_a_view(compiled):
+    def function(x):
+        return (x * 2)[2:].as_strided((2, 2), (1, 1), 0) + 1
+
+    assert_close(compiled(function, strict=False)(torch.arange(6.0)), function(torch.arange(6.0)))
+
+
+def test_views_of_results_may_need_other_results_sizes(compiled):
+    def function(x):
+        y, kept = x.flatten() * 2, x[x > 0]
+        return y, y.view(x.shape[1], -1)[1:], y.expand(kept.shape[0], -1)
+
+    fast = compiled(function, dynamic=True)
+    for x in (torch.randn(3, 4), torch.randn(5, 2)):
+        assert_close(fast(x), function(x))
+
+
 def test_equal_results_and_copies_of_inputs_are_tensors_of_their_own(compiled):
     x = torch.ones(3)
     results = [x, *compiled(lambda x: (x.clone(), x * 1, x + 1, x + 1, x.new_zeros(3), x.new_zeros(3)))(x)]

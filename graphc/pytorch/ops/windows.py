@@ -12,7 +12,7 @@ from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.pytorch.ops.arguments import along, gradients
 from graphc.pytorch.registry import Call, lowers
-from graphc.symbolic import Size, ceil_div
+from graphc.symbolic import Size, at_most, ceil_div, product
 from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import cast, widen
 from graphc.tensors.reductions import reduce
@@ -69,15 +69,13 @@ def _max_pool(rank: int, x: Tensor, *options: Any, call: Call | None = None) -> 
     if call is None or not call.uses(1):
         return top, None
     offsets, inside = windows.flat_places(where, top.shape[-rank:])
-    # The first of the largest values, but the last NaN.
-    first = reduce(
-        MAX,
-        maths.where(inside & (patches == top.expand_dims(where.axes)), -offsets, -(2**62)),
-        where.axes,
-        False,
-    )
-    last = reduce(MAX, maths.where(patches != patches, offsets, 0), where.axes, False)
-    return top, maths.where(top != top, last, -first)
+    # One reduction finds the first of the largest values, or else the last NaN.
+    area = product(where.space)
+    offsets = cast(offsets, dtypes.int32) if at_most(area, 2**30) else offsets
+    is_top = inside & (patches == top.expand_dims(where.axes))
+    keys = maths.where(patches != patches, offsets, maths.where(is_top, ~offsets, -area - 1))
+    best = reduce(MAX, keys, where.axes, False)
+    return top, maths.where(best < 0, ~best, best)
 
 
 def _average_pool(
