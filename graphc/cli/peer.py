@@ -18,10 +18,12 @@ from graphc.ir.elementwise import ROUND
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
+from graphc.program.codecs import codes_for
 from graphc.program.experiment import Difference
 from graphc.program.rehearsal import tolerances
 from graphc.report.error import largest_error, nmse
 from graphc.system.quotas import usable_cores
+from graphc.tensors.encodings import ENCODED
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,17 @@ def _feeds(subject: Subject, call: Call) -> dict[str, Array]:
     return {name: call.values[name] for name in subject.inputs if name in call.values} | subject.fixed.values
 
 
+def _as_held(subject: Subject, results: Sequence[Any]) -> list[Array]:
+    """onnxruntime's results as a graph holds them: a classifier's dicts as rows, and strings as codes."""
+
+    def held(node: Node, result: Any) -> Any:
+        if isinstance(result, list):
+            return np.array([list(row.values()) for row in result], node.dtype)
+        return codes_for(result, node["encoding"], "output", {}) if node.op is ENCODED else result
+
+    return list(map(held, subject.program._written.outputs, results))
+
+
 def _differences(subject: Subject, found: Mapping[str, Array], expected: Sequence[Array]) -> list[Difference]:
     allowed, chosen = tolerances(subject.trace, whole_model=True), subject.options.tolerance
     return [
@@ -110,7 +123,9 @@ def _reconsidered(
     """onnxruntime's optimizations round otherwise, and its 8-bit kernels saturate on some CPUs."""
     try:
         with step("running onnxruntime without its optimizations"):
-            plain = _session(subject, optimize=False).run(list(found), _feeds(subject, call))
+            plain = _as_held(
+                subject, _session(subject, optimize=False).run(list(found), _feeds(subject, call))
+            )
     except Exception:  # the first opinion stands
         return first
     spread = f"an NMSE of {max(map(nmse, plain, expected)):.2g}"
@@ -141,7 +156,7 @@ def second_opinion(subject: Subject, call: Call) -> Opinion:
     try:
         with step("running onnxruntime"):
             run = partial(_session(subject).run, list(found), _feeds(subject, call))
-            expected = run()
+            expected = _as_held(subject, run())
     except Exception as error:  # its errors share no base class
         return Opinion(f"it cannot run this model: {str(error).strip():.300}")
     if any(leaf["storage"].random for leaf in subject.trace.leaves):

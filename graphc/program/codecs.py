@@ -36,7 +36,7 @@ class Codecs:
     def encoded(self, values: Mapping[str, Any], unknown: dict[str, int]) -> dict[str, Any]:
         """Adds to `unknown` the strings that are in no vocabulary."""
         return {
-            name: _encoded(value, self._inputs[name], name, unknown) if name in self._inputs else value
+            name: codes_for(value, self._inputs[name], name, unknown) if name in self._inputs else value
             for name, value in values.items()
         }
 
@@ -48,7 +48,7 @@ def decoded(outputs: Iterable[Node], results: Iterable[Any], unknown: Mapping[st
     ]
 
 
-def _encoded(value: Any, encoding: str, name: str, unknown: dict[str, int]) -> Any:
+def codes_for(value: Any, encoding: str, name: str, unknown: dict[str, int]) -> Any:
     dtype = getattr(value, "dtype", None)
     if encoding in NARROW_DTYPES:
         if dtype == NARROW_DTYPES[encoding]:

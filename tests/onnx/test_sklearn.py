@@ -8,6 +8,7 @@ from sklearn import compose, decomposition, ensemble, impute, linear_model, neur
 from sklearn.pipeline import make_pipeline
 
 import graphc as gc
+from graphc.cli import main
 from tests.onnx.single_node import session_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -100,3 +101,10 @@ def test_a_program_gives_labels_and_a_tensor_of_probabilities(estimator, device)
     found = gc.compile(model.outputs, device)(X=X)
     np.testing.assert_allclose(found["output_probability"], estimator.predict_proba(X), atol=1e-5)
     assert found["output_label"].tolist() == estimator.predict(X).tolist()
+
+
+def test_the_command_line_checks_a_classifier_against_onnx_runtime(tmp_path, capsys):
+    model = skl2onnx.to_onnx(linear_model.LogisticRegression().fit(X, NAMES), X[:1])
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    main(["compare", str(tmp_path / "model.onnx")])
+    assert "graphc and onnxruntime agree" in capsys.readouterr().out
