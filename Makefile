@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-export test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-torch opencl chromium espeak-ng
+.PHONY: demo test test-onnx test-export test-torch test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -19,6 +19,10 @@ test-onnx: .venv/installed-test opencl
 # Random graphs exported to ONNX, run by ONNX Runtime and loaded again. GRAPHS=200:5000 runs 200 from seed 5000.
 test-export: .venv/installed-test
 	GRAPHC_TEST_EXPORTS=$(or $(GRAPHS),2000) $(BIN)/python -m pytest -n 2 tests/onnx/exporting/test_random_graphs.py
+
+# PyTorch's table of ops through torch.compile. For example: make test-torch OPS='--gradients --samples 4'
+test-torch: .venv/installed-test
+	$(BIN)/python -m tests.pytorch.op_table $(OPS)
 
 # On an NVIDIA GPU, under each launcher. It needs PyTorch, CuPy and JAX built for CUDA.
 # The driver opens processes' contexts one at a time, and runs out at about 20 processes.

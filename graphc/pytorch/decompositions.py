@@ -15,6 +15,8 @@ from graphc.pytorch import ops  # noqa: F401  (fills the table)
 from graphc.pytorch.examples import dtype_of
 from graphc.pytorch.registry import lowering_of
 
+_MAKE_COMPLEX = (torch.ops.aten.complex, torch.ops.aten.polar)
+
 
 def _where_it_helps(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     """An op on tensors that graphc lacks runs in PyTorch anyway, where it is faster whole."""
@@ -45,5 +47,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for op, decomposition in {**decomposition_table, **core}.items()
         if isinstance(op, torch._ops.OpOverload)
         and op.namespace == "aten"
+        and op.overloadpacket not in _MAKE_COMPLEX
         and not (lowering_of(op) or op._schema.is_mutable or _is_composite(op))
     }

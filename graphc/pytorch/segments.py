@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from graphc.importing.refusals import UnsupportedError
-from graphc.ir.graph import walk
+from graphc.ir.control import DEFINITIONS, walk_with_sizes
 from graphc.ir.sources import LEAF
 from graphc.ir.views import RESHAPE, inverse_permutation
 from graphc.program.program import Program
@@ -127,7 +127,8 @@ class Segment:
             for x, order in zip(results, orders)
         ]
         values = list(map(interpreter.checked, [x for x, _ in stored] or [creation.zeros(())]))
-        leaves = {node["storage"] for node in walk(x.node for x in values) if node.op is LEAF}
+        nodes = walk_with_sizes((x.node for x in values), DEFINITIONS.size_of)
+        leaves = {node["storage"] for node in nodes if node.op is LEAF}
         weights: dict[Node, Weight] = {}
         inputs: dict[Node, Input] = {}
         for node, x in self._inputs.items():

@@ -8,9 +8,9 @@ from typing import Any
 from graphc.control import cond, scan, while_loop
 from graphc.ir import dtypes
 from graphc.pytorch.examples import formula_of
-from graphc.pytorch.ops.arguments import typed
+from graphc.pytorch.ops.arguments import asserted, typed
 from graphc.pytorch.registry import Call, lower_all, lowers
-from graphc.tensors import Tensor, creation, indexing
+from graphc.tensors import Tensor, creation
 from graphc.tensors.operands import cast
 
 
@@ -28,8 +28,7 @@ def item(x: Tensor) -> Tensor:
 
 @lowers("_assert_async", "_functional_assert_async")
 def assert_tensor(truth: Tensor, message: str = "an assertion failed", *token: Any, call: Call) -> Tensor:
-    fails = cast(truth.reshape(()) == False, dtypes.int64)  # noqa: E712
-    call.interpreter.checks.append(indexing.checked(fails, 1, message, wrap=False) != 0)
+    asserted(call, truth, message)
     return creation.zeros(())
 
 

@@ -7,13 +7,10 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-
 from graphc.ir import dtypes
-from graphc.pytorch.examples import DTYPES
-from graphc.pytorch.ops.arguments import typed
+from graphc.pytorch.ops.arguments import common_operands, typed
 from graphc.pytorch.registry import Call, lower_all, lowers
-from graphc.tensors import Tensor, activations, maths
+from graphc.tensors import Tensor, activations, floats, maths
 from graphc.tensors.operands import cast
 
 
@@ -29,24 +26,11 @@ def pointwise(table: Mapping[str, Callable[..., Tensor]]) -> None:
 
 
 def _predicate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def lowered(*values: Any, call: Call) -> Tensor:
-        examples = (call.argument(at) for at in range(len(values)))
-        _, common = elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
-        return function(*(typed(value, DTYPES[common]) for value in values))
-
-    return lowered
+    return lambda *values, call: function(*common_operands(call, *values))
 
 
 def _logical(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *values: function(*(cast(value, dtypes.bool_) for value in values))
-
-
-def has_sign_bit(x: Tensor) -> Tensor:
-    return maths.bitcast(x, dtypes.signed(x.dtype)) < 0 if dtypes.is_float(x.dtype) else x < False
-
-
-def with_sign_of(x: Tensor, sign: Tensor) -> Tensor:
-    return maths.where(has_sign_bit(sign), -abs(x), abs(x))
 
 
 def truncated(x: Tensor) -> Tensor:
@@ -55,7 +39,7 @@ def truncated(x: Tensor) -> Tensor:
 
 def _fmod(x: Tensor, y: Tensor) -> Tensor:
     if dtypes.is_float(x.dtype):
-        return with_sign_of(abs(x) % abs(y), x)
+        return floats.copysign(abs(x) % abs(y), x)
     rest = x % y
     return maths.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 
@@ -133,7 +117,7 @@ lower_all(
         "isnan": maths.isnan,
         "isinf": maths.isinf,
         "prims.isfinite": maths.isfinite,
-        "signbit prims.signbit": has_sign_bit,
+        "signbit prims.signbit": floats.signbit,
         "relu": activations.relu,
         "silu": activations.silu,
     }
@@ -151,7 +135,7 @@ pointwise(
         "clamp hardtanh": maths.clip,
         "clamp_min": maths.maximum,
         "clamp_max": maths.minimum,
-        "copysign": with_sign_of,
+        "copysign": floats.copysign,
         "bitwise_and prims.bitwise_and": maths.bitwise_and,
         "bitwise_or prims.bitwise_or": maths.bitwise_or,
         "bitwise_xor prims.bitwise_xor": maths.bitwise_xor,

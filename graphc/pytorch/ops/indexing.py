@@ -75,7 +75,7 @@ def embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, spar
     )
 
 
-def _corner(x: Tensor, shape: Sequence[Size], op: str) -> Tensor:
+def corner(x: Tensor, shape: Sequence[Size], op: str) -> Tensor:
     for own, size in zip(x.shape, shape):
         x = require(x, size, "<=", own, f"{op}: the indices {tuple(shape)} are larger than {x.shape}")
     return shapes.region(x, (0,) * x.ndim, (1,) * x.ndim, tuple(shape))
@@ -86,7 +86,7 @@ def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool, call: Cal
     if 0 in indices.shape:
         return creation.zeros(call.shape, x.dtype)
     (x, axis), (indices, _) = with_axis(x, dim), with_axis(indices, dim)
-    x = _corner(x, shapes.replaced(indices.shape, axis, x.shape[axis]), "gather")
+    x = corner(x, shapes.replaced(indices.shape, axis, x.shape[axis]), "gather")
     return indexing.pick_along(x, _checked(indices, x.shape[axis], "gather"), axis)
 
 
@@ -95,7 +95,7 @@ def scatter(x: Tensor, dim: int, indices: Tensor, values: Any, add: bool = False
         return x
     (x, axis), (indices, _) = with_axis(x, dim), with_axis(indices, dim)
     values = typed(values, x.dtype)
-    values = _corner(values, indices.shape, "scatter") if values.ndim else values.broadcast_to(indices.shape)
+    values = corner(values, indices.shape, "scatter") if values.ndim else values.broadcast_to(indices.shape)
     indices = _checked(indices, x.shape[axis], "scatter")
     if indices.shape == shapes.replaced(x.shape, axis, 1):  # one place in each row, as a loss's gradient has
         return maths.where(creation.positions(x.shape, [axis]) == indices, x + values if add else values, x)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from graphc.ir import dtypes
 from graphc.pytorch.ops.arguments import reduced_axes, with_axis
 from graphc.pytorch.registry import Call, lower_all, lowers
-from graphc.tensors import Tensor, indexing, reductions, sorting
+from graphc.tensors import Tensor, creation, indexing, maths, reductions, sorting
 from graphc.tensors.operands import cast
 
 
@@ -67,6 +68,14 @@ def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool, *, call: C
     count = call.shape[axis] if call.shape else 1
     order = sorting.argsort(x, axis, descending=largest)[(slice(None),) * axis + (slice(count),)]
     return indexing.pick_along(x, order, axis), order
+
+
+@lowers("hash_tensor")
+def hashed(x: Tensor, dims: Any, *, keepdim: bool) -> Tensor:
+    """The exclusive or of the elements, each widened to 64 bits."""
+    words = maths.bitcast(cast(x, dtypes.float64 if dtypes.is_float(x.dtype) else dtypes.int64), dtypes.int64)
+    shifts = creation.iota(64)
+    return (((words[..., None] >> shifts).sum(reduced_axes(x, dims), keepdim) & 1) << shifts).sum(-1)
 
 
 lower_all(

@@ -1,0 +1,147 @@
+"""Reading images at computed places: grids, antialiased resizing, and pools with uneven windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from graphc.importing.refusals import UnsupportedError
+from graphc.importing.sampling import CUBIC, LINEAR, Grid, filter_weight
+from graphc.ir import dtypes
+from graphc.ir.structured import GATHER, MAX, MIN, SCATTER
+from graphc.pytorch.ops.arguments import gradients, typed
+from graphc.pytorch.registry import Call, lower_all, lowers
+from graphc.symbolic import Size, ceil_div, largest, product
+from graphc.tensors import Tensor, creation, maths
+from graphc.tensors.operands import apply, cast, widen
+from graphc.tensors.reductions import reduce
+
+
+@lowers("grid_sampler_2d", "grid_sampler_3d")
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    radius, space = (LINEAR, None, CUBIC)[mode], x.shape[2:]
+    layout = Grid(("zeros", "border", "reflection")[padding], align_corners)
+    coordinates = layout.coordinates(grid, space)
+    return layout.sample(
+        x, coordinates if radius == CUBIC else [*map(layout.padded, coordinates, space)], radius
+    )
+
+
+@lowers("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sample_backward(g: Tensor, x: Tensor, grid: Tensor, *rest: Any, call: Call) -> list[Tensor | None]:
+    parts = gradients(lambda x, grid: grid_sample(x, grid, *rest[:-1]), [x, grid], g)
+    return [None if example is None else part for part, example in zip(parts, call.results)]
+
+
+def _antialiased(radius: int, x: Tensor, sizes: Sequence[Size], align_corners: bool, *factors: Any) -> Tensor:
+    if not dtypes.is_float(x.dtype):
+        raise UnsupportedError("graphc does not resize integers in PyTorch's fixed point")
+    if not all(isinstance(factor, float | None) for factor in factors):
+        raise UnsupportedError("graphc needs an antialiasing filter's scale as a number")
+    result = widen(x)
+    for axis, (new, factor) in enumerate(zip(sizes, factors), 2):
+        old = x.shape[axis]
+        if new == old:
+            continue
+        if factor and not align_corners:  # but an axis that keeps its size is copied
+            step = maths.where(typed(new - old, dtypes.int64) == 0, 1, typed(1 / factor, result.dtype))
+            widest = math.ceil(1 / factor)
+        else:
+            top, bottom = old - align_corners, new - align_corners
+            step = maths.where(typed(bottom, dtypes.int64) > 0, typed(top, result.dtype) / bottom, 0)
+            widest = largest(ceil_div(top, largest(bottom, 1)), 1)
+        centres, width = (
+            (cast(creation.iota(new), result.dtype)[:, None] + 0.5) * step,
+            maths.maximum(step, 1),
+        )
+        first, end = (cast(centres + side * radius * width + 0.5, dtypes.int64) for side in (-1, 1))
+        pixels = maths.maximum(first, 0) + creation.iota(2 * radius * widest + 1)
+        pixels = maths.where((pixels < end) & (pixels < old), pixels, -1)
+        weights = maths.where(
+            pixels < 0, 0, filter_weight(abs((pixels - centres + 0.5) / width), radius, -0.5)
+        )
+        total = weights.sum(-1, keepdims=True)
+        taken = apply(GATHER, result.moveaxis(axis, -1), pixels, axis=x.ndim - 1)
+        result = (taken * (weights / maths.where(total == 0, 1, total))).sum(-1).moveaxis(-1, axis)
+    return cast(result, x.dtype)
+
+
+def _antialiased_backward(
+    radius: int, g: Tensor, sizes: Any, shape: Any, *options: Any, call: Call
+) -> Tensor:
+    x = creation.zeros(call.shape, g.dtype)
+    return gradients(lambda x: _antialiased(radius, x, g.shape[2:], *options), [x], g)[0]
+
+
+def _planes(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(product(x.shape[:-rank]), product(x.shape[-rank:]))
+
+
+def _largest_in_boxes(x: Tensor, places: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor]:
+    """For each axis, `places` has `[planes or 1, results, taps]`. The first largest wins, or the last NaN."""
+    rank, offsets = len(places), creation.zeros((), dtypes.int64)
+    for at, (own, size) in enumerate(zip(places, x.shape[-rank:])):
+        offsets = offsets * size + own.expand_dims([n + 1 for n in range(2 * rank) if n % rank != at])
+    planes, axes = _planes(x, rank), range(-rank, 0)
+    shape = (planes.shape[0], *offsets.shape[1:])
+    numbers = creation.positions(shape, [0]).broadcast_to(shape)
+    boxes = apply(GATHER, planes, numbers, offsets.broadcast_to(shape), axis=0)
+    top = reduce(MAX, boxes, axes, False)
+    first = reduce(MIN, maths.where(boxes == top.expand_dims(axes), offsets, planes.shape[1]), axes, False)
+    last = reduce(MAX, maths.where(boxes != boxes, offsets, 0), axes, False)
+    return top.reshape(call.shape), maths.where(top == top, first, last).reshape(call.shape)
+
+
+@lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(x: Tensor, sizes: Sequence[Size], *, call: Call) -> tuple[Tensor, Tensor]:
+    places = []
+    for old, new in zip(x.shape[-len(sizes) :], call.shape[-len(sizes) :]):
+        at, parts = creation.iota(new)[None, :, None], largest(new, 1)
+        taps = creation.iota(ceil_div(old, parts) + (old % parts != 0))
+        places.append(maths.minimum(at * old // parts + taps, ((at + 1) * old - 1) // parts))
+    return _largest_in_boxes(x, places, call)
+
+
+@lowers("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_max_pool(x: Tensor, window: Sequence[Size], sizes: Any, draws: Tensor, *, call: Call) -> Any:
+    rank, places = len(window), []
+    draws = draws.reshape(product(x.shape[:-rank]), 1, 1, rank)
+    draws = draws.flip(-1) if rank == 2 else draws  # in two dimensions, the width's comes first
+    for axis, (old, new, taps) in enumerate(zip(x.shape[-rank:], call.shape[-rank:], window)):
+        at, draw = creation.iota(new)[:, None], draws[..., axis]
+        step = typed(old - taps, x.dtype) / typed(new - 1, x.dtype)
+        starts = cast((at + draw) * step, dtypes.int64) - cast(draw * step, dtypes.int64)
+        places.append(maths.where(at == new - 1, old - taps, starts) + creation.iota(taps))
+    return _largest_in_boxes(x, places, call)
+
+
+def _to_winners(rank: int, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """A pool's gradient. Its last argument has the indices."""
+    indices, total = _planes(rest[-1], rank), creation.zeros(_planes(x, rank).shape, widen(g).dtype)
+    planes = creation.positions(indices.shape, [0]).broadcast_to(indices.shape)
+    return apply(SCATTER, total, _planes(widen(g), rank), planes, indices, axis=0, add=True).reshape(x.shape)
+
+
+def _replicated(x: Tensor, widths: Sequence[Size]) -> Tensor:
+    """A negative width crops."""
+    for axis, before, after in zip(reversed(range(x.ndim)), widths[::2], widths[1::2]):
+        sources = maths.clip(creation.iota(before + x.shape[axis] + after) - before, 0, x.shape[axis] - 1)
+        x = apply(GATHER, x, sources, axis=axis)
+    return x
+
+
+lower_all(
+    {
+        "_upsample_bilinear2d_aa.default": partial(_antialiased, LINEAR),
+        "_upsample_bicubic2d_aa.default": partial(_antialiased, CUBIC),
+        "_upsample_bilinear2d_aa_backward": partial(_antialiased_backward, LINEAR),
+        "_upsample_bicubic2d_aa_backward": partial(_antialiased_backward, CUBIC),
+        "adaptive_max_pool2d_backward fractional_max_pool2d_backward": partial(_to_winners, 2),
+        "adaptive_max_pool3d_backward fractional_max_pool3d_backward": partial(_to_winners, 3),
+        "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward": (
+            lambda g, x, widths: gradients(lambda x: _replicated(x, widths), [x], g)[0]
+        ),
+    }
+)
