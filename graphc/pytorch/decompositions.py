@@ -16,6 +16,11 @@ from graphc.pytorch.examples import dtype_of
 from graphc.pytorch.registry import lowering_of
 
 _MAKE_COMPLEX = (torch.ops.aten.complex, torch.ops.aten.polar)
+_HAVE_KERNELS_TOO = (
+    torch.ops.aten.silu_backward,
+    torch.ops.aten.mish_backward,
+    torch.ops.aten.native_channel_shuffle,
+)
 
 
 def _where_it_helps(decomposition: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +41,8 @@ def _where_it_helps(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_composite(op: Any) -> bool:
     """Tracing always writes these out."""
-    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+    has_formula = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return has_formula and op.overloadpacket not in _HAVE_KERNELS_TOO
 
 
 @cache
