@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-export test-torch test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-torch opencl chromium espeak-ng
+.PHONY: demo test test-onnx test-export test-torch test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -54,6 +54,9 @@ bench-gpu: .venv/installed-bench
 # For example: make bench-torch BENCH='minilm train-gpt2 --peers eager'. Inductor needs a C++ compiler.
 bench-torch: .venv/installed-bench
 	$(BIN)/python benches/torch_compile.py $(BENCH)
+
+bench-transforms: .venv/installed-bench
+	$(BIN)/python benches/transforms.py $(BENCH)
 
 bench-training: .venv/installed-bench
 	$(BIN)/python benches/train_gpt.py

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from graphc import distributed, nn, onnx, optim, pytorch, random, testing
-from graphc.autodiff import grad
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
 from graphc.control import cond, scan, while_loop
+from graphc.control.trees import tree_map
 from graphc.data import Batches
 from graphc.errors import (
     DeviceError,
@@ -126,6 +126,7 @@ from graphc.tensors.shapes import (
     triu,
 )
 from graphc.tensors.sorting import argsort, sort, topk, unique
+from graphc.transforms import custom_vjp, grad, jacobian, jit, jvp, remat, value_and_grad, vjp, vmap
 from graphc.weights import load_weights, save_weights
 
 __version__ = "0.2.0"
@@ -135,17 +136,18 @@ __all__ = [
     "LimitError", "Parameter", "Program", "ShapeError", "Tensor", "UsageError", "abs", "all", "any", "arange",
     "argmax", "argmin", "argsort", "astype", "attention", "autocast", "avg_pool2d", "bfloat16", "bitcast",
     "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat", "cond", "conv1d", "conv2d",
-    "conv_transpose2d", "cos", "cumsum", "devices", "dim", "distributed", "einsum", "erf", "exp",
-    "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch",
-    "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf",
-    "isnan", "layer_norm", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
-    "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
-    "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "pad", "pow", "prod", "pytorch",
-    "random", "relu", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt", "rule",
-    "save_checkpoint", "save_weights", "scan", "sigmoid", "sign", "silu", "sin", "softmax", "sort", "split",
-    "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tanh",
-    "tensor", "testing", "tile", "topk", "transpose", "tril", "triu", "uint8", "uint16", "uint32", "uint64",
-    "unique", "var", "where", "while_loop", "zeros", "zeros_like",
+    "conv_transpose2d", "cos", "cumsum", "custom_vjp", "devices", "dim", "distributed", "einsum", "erf",
+    "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor",
+    "from_torch", "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite",
+    "isinf", "isnan", "jacobian", "jit", "jvp", "layer_norm", "load", "load_checkpoint", "load_weights",
+    "log", "log1p", "log_softmax", "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum",
+    "mean", "min", "minimum", "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "pad", "pow",
+    "prod", "pytorch", "random", "relu", "remat", "repeat", "reshape", "retrieve", "rms_norm", "round",
+    "rsqrt", "rule", "save_checkpoint", "save_weights", "scan", "sigmoid", "sign", "silu", "sin", "softmax",
+    "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take",
+    "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose", "tree_map", "tril", "triu",
+    "uint8", "uint16", "uint32", "uint64", "unique", "value_and_grad", "var", "vjp", "vmap", "where",
+    "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass

@@ -26,6 +26,7 @@ ROWS = [
     ["runtime"],
     ["report"],
     ["program"],
+    ["transforms"],
     ["nn"],
     ["optim"],
     ["training"],

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import overload
 from weakref import ref
 
-from graphc.autodiff.reverse import pull_back, substituted
+from graphc.autodiff.accumulation import total_of
+from graphc.autodiff.reverse import pull_back_all, substituted
 from graphc.control.regions import ABSORBED
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
@@ -34,11 +35,7 @@ def grad(loss: Tensor, tensors: Tensor) -> Tensor: ...  # type: ignore[overload-
 @overload
 def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]: ...
 def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tensor]:
-    """The gradient of the scalar `loss` with respect to a tensor, or a list of them for several.
-
-    A gradient is more graph, with its tensor's shape and dtype: compile it, or differentiate it again.
-    The tensors may be leaves or intermediate results. One that the loss does not use gets zeros.
-    """
+    """The gradient of the scalar `loss` by a tensor, or a list of them for several."""
     if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
         return grad(loss, [tensors])[0]
     targets = list(tensors)
@@ -46,16 +43,22 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
     for target in targets:
         _check_target(target)
     _check_not_replaced(loss, [target for target in targets if not target.is_leaf])
+    return gradients([loss], [ones((), loss.dtype)], targets)
+
+
+def gradients(results: Sequence[Tensor], seeds: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+    """Those of `targets`, given those of `results`."""
+
+    def work() -> list[Node]:
+        roots, sources, originals = _recognised([x.node for x in results], [x.node for x in targets])
+        given = [(root, seed) for root, seed in zip(roots, seeds) if dtypes.is_float(root.dtype)]
+        # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
+        found = substituted(pull_back_all(given, sources, total_of), originals)
+        witness = _witness_of_indices([x.node for x in results])
+        return [_tied(gradient, target, results, witness).node for gradient, target in zip(found, targets)]
+
     with collector_paused():
-        return rebuilt([loss, *targets], lambda: _gradients(loss, targets))
-
-
-def _gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Node]:
-    root, sources, originals = _recognised(loss.node, [target.node for target in targets])
-    # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
-    gradients = substituted(pull_back(root, ones((), loss.dtype), sources), originals)
-    witness = _witness_of_indices(loss.node)
-    return [_tied(gradient, target, loss, witness).node for gradient, target in zip(gradients, targets)]
+        return rebuilt([*results, *seeds, *targets], work)
 
 
 def _check_loss(loss: object) -> None:
@@ -101,15 +104,17 @@ def _check_not_replaced(loss: Tensor, steps: Sequence[Tensor]) -> None:
             )
 
 
-def _recognised(loss: Node, targets: Sequence[Node]) -> tuple[Node, list[Node], dict[Node, Node]]:
-    """The loss and targets with composites found in them, and the user's node for each new one.
+def _recognised(
+    results: Sequence[Node], targets: Sequence[Node]
+) -> tuple[list[Node], list[Node], dict[Node, Node]]:
+    """The results and targets with composites found in them, and the user's node for each new one.
 
     A target stands under a marker that no pattern matches, so no composite swallows it.
     """
     numbers = {target: number for number, target in enumerate(targets)}
     marked: dict[Node, Node] = {}
     pairs: list[tuple[Node, Node]] = []
-    for node in walk([loss, *targets]):
+    for node in walk([*results, *targets]):
         copy = node.with_inputs(tuple(marked[source] for source in node.inputs))
         marked[node] = copy.inputs[0] if node.op is REQUIRE else copy  # it would hide a pattern too
         pairs.append((marked[node], node))
@@ -119,21 +124,23 @@ def _recognised(loss: Node, targets: Sequence[Node]) -> tuple[Node, list[Node], 
     copies = [copy for copy, _ in pairs]
     recognised = dict(zip(copies, rewrite(copies, recognise.RULES, [])))
     originals = {recognised[copy]: node for copy, node in reversed(pairs)}
-    return recognised[marked[loss]], [recognised[marked[target]] for target in targets], originals
+    return [recognised[marked[x]] for x in results], [recognised[marked[x]] for x in targets], originals
 
 
-def _witness_of_indices(loss: Node) -> Tensor | None:
-    """A bool scalar that depends on every index that the loss depends on."""
-    needed = postorder([loss], lambda node: node.inputs[:1] if node.op is SHAPED_BY else node.inputs)
+def _witness_of_indices(results: Sequence[Node]) -> Tensor | None:
+    """A bool scalar that depends on every index that the results depend on."""
+    needed = postorder(results, lambda node: node.inputs[:1] if node.op is SHAPED_BY else node.inputs)
     checks = [wrap(node).any() for node in needed if node.op is CHECK_INDEX]
     return reduce(maths.bitwise_or, checks) if checks else None
 
 
-def _tied(gradient: Tensor | None, target: Tensor, loss: Tensor, witness: Tensor | None) -> Tensor:
-    """`gradient`, in programs that take the loss's inputs, make its checks and have its effects."""
+def _tied(
+    gradient: Tensor | None, target: Tensor, results: Sequence[Tensor], witness: Tensor | None
+) -> Tensor:
+    """`gradient`, in programs that take the results' inputs, make their checks and have their effects."""
     if gradient is None:
         gradient = apply(SHAPED_BY, zeros(target.shape, target.dtype), target)
     if witness is not None:
         # Tracing collects the checks under the condition; the optimizer then drops a choice between equals.
         gradient = maths.where(witness, gradient, gradient)
-    return apply(SHAPED_BY, gradient, loss)
+    return reduce(partial(apply, SHAPED_BY), results, gradient)

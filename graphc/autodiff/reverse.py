@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 
 from graphc.autodiff.accumulation import total_in_body, total_of
@@ -21,15 +21,16 @@ from graphc.tensors.operands import cast, wrap
 
 def pull_back(result: Node, gradient: Tensor, sources: Sequence[Node]) -> list[Tensor | None]:
     """The gradient of each of `sources`, given that of `result`. One source may lie under another."""
-    return _pull_back_all([(result, gradient)], sources, total_of)
+    return pull_back_all([(result, gradient)], sources, total_of)
 
 
-def _pull_back_all(
+def pull_back_all(
     seeds: Sequence[tuple[Node, Tensor]],
     sources: Sequence[Node],
     add_up: Callable[[list[Tensor]], Tensor] = total_in_body,
+    stop: Container[Node] = (),  # nodes with no source under them
 ) -> list[Tensor | None]:
-    order, wanted = walk(result for result, _ in seeds), set(sources)
+    order, wanted = walk((result for result, _ in seeds), stop), set(sources)
     varying = set(sources)
     for node in order:
         may_vary = dtypes.is_float(node.dtype) or isinstance(node.op, Control)
@@ -47,7 +48,7 @@ def _pull_back_all(
             continue
         with on_behalf_of(node):
             if node in of_results:
-                parts = gradients_of(node, of_results.pop(node), varying, _pull_back_all)
+                parts = gradients_of(node, of_results.pop(node), varying, pull_back_all)
             else:
                 total = add_up(arriving.pop(node))
                 if node in wanted:
@@ -57,14 +58,16 @@ def _pull_back_all(
                 if node.op is RESULT_OF:
                     of_results.setdefault(node.inputs[0], {})[node["kind"], node["number"]] = total
                     continue
-                parts = node.op.gradient(
-                    _TOOLKIT, total, wrap(node), *map(wrap, node.inputs), **node.attributes
-                )
+                parts = gradient_parts(node, total)
             for source, part in zip(node.inputs, parts, strict=True):
                 if part is not None and source in varying:
                     assert part.shape == source.shape, f"the rule of {node} gave {part!r} for {source}"
                     arriving.setdefault(source, []).append(cast(part, source.dtype))
     return [found.get(source) for source in sources]
+
+
+def gradient_parts(node: Node, gradient: Tensor) -> Gradients:
+    return node.op.gradient(_TOOLKIT, gradient, wrap(node), *map(wrap, node.inputs), **node.attributes)
 
 
 def through_body(node: Node, gradient: Tensor) -> Gradients:

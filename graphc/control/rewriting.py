@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace as changed
 
 from graphc.control.regions import placeholder
@@ -22,9 +22,13 @@ def deep_transform(
     change: Change,
     final: Collection[Node] = (),
     size_of: Callable[[Dim], Node | None] = DEFINITIONS.size_of,
+    names: Mapping[Dim, Size] | None = None,
 ) -> list[Node]:
-    """`transform`, down to the `final` nodes. A size whose data has changed becomes a new dim."""
-    done, names = {node: node for node in final}, dict[Dim, Size]()
+    """`transform`, down to the `final` nodes, with `names` for some dims.
+
+    A size whose data has changed becomes a new dim.
+    """
+    done, names = {node: node for node in final}, dict(names or {})
     settled = set[Dim]().union(*map(dims_of, final))
 
     def own_size(variable: Dim) -> Node | None:

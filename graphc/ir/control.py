@@ -15,7 +15,7 @@ from weakref import ref
 from graphc.ir import dtypes
 from graphc.ir.checks import expect, in_int64
 from graphc.ir.forms import Saved, at_least
-from graphc.ir.graph import Graph, postorder, replace, walk
+from graphc.ir.graph import Graph, Item, postorder, replace, walk
 from graphc.ir.node import UNKNOWN, Node, Op, Origin, Type, on_behalf_of
 from graphc.ir.origins import History, Origins, origins_in
 from graphc.ir.retention import Retention
@@ -162,7 +162,7 @@ SIZE = _Size("size")
 PLACEHOLDER = Source("placeholder")  # a body's argument, with a `serial`, while the user's function runs
 
 
-def loop_parts(loop: Node, values: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+def loop_parts(loop: Node, values: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
     """Its inputs or its body's arguments, as constants, carries and sequences."""
     first, second = loop["constants"], loop["constants"] + loop["carries"]
     return list(values[:first]), list(values[first:second]), list(values[second:])

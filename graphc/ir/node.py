@@ -88,7 +88,6 @@ class Fields(TypedDict, total=False):
 
     check: Callable[..., None]
     gradient: GradientRule
-    batching: Callable[..., tuple[Tensor, int | None]]
     saved: Saved | None
     signature: Signature | None
 
@@ -102,9 +101,6 @@ class Op:
 
     saved: Saved | None = None  # without one, no file can hold it
     signature: Signature | None = None  # without one, no user's rule can be for it
-    # `(t, axes, *inputs, **attributes)`, where each input has a further axis at its place in `axes`, or None.
-    # It gives the result for every index of that axis, and where the axis stands in it.
-    batching: Callable[..., tuple[Tensor, int | None]] | None = None
 
     def __init__(self, name: str, **fields: Unpack[Fields]) -> None:
         if unknown := fields.keys() - Fields.__optional_keys__:
@@ -212,6 +208,11 @@ class recording:
         if outer := _RECORDER.get():
             outer.made |= self.made
             outer.new |= self.new
+
+
+def is_recording() -> bool:
+    """Whether a function is being traced."""
+    return _RECORDER.get() is not None
 
 
 def on_behalf_of(node: Node) -> built_at:

@@ -353,3 +353,9 @@ SCATTER = _Scatter("scatter")
 ASSIGN = _Assign("assign")
 # Its input, told from equal tensors by a `serial` number, so that each has a gradient of its own.
 DISTINCT = Composite("distinct", lambda value, serial: value, gradient=to_first)
+# (value, *arguments): `value`. `rule(g, *arguments)` gives the arguments' gradients.
+CUSTOM_GRADIENT = Composite(
+    "custom_gradient",
+    lambda value, *arguments, rule: value,
+    gradient=lambda t, g, y, value, *arguments, rule: [g, *rule(g, *arguments)],
+)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import copy
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
+from graphc.control.trees import Container
 from graphc.errors import DTypeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike, as_dtype
@@ -53,8 +56,28 @@ def _converted(leaf: Tensor, dtype: dtypes.DType) -> Tensor:
     return Parameter(values, leaf.requires_grad) if isinstance(leaf, Parameter) else tensor(values)
 
 
+def _in_place_of(old: Parameter, new: Any) -> Any:
+    """As a parameter, so that the module that holds it still finds it."""
+    if isinstance(new, np.ndarray):
+        return Parameter(new, old.requires_grad)
+    if not isinstance(new, Tensor):
+        return new
+    same = object.__new__(Parameter)
+    same.node, same.history = new.node, new.history
+    return same
+
+
+def _setting(value: object) -> Hashable:
+    """A parameter's value is none, and any other tensor counts by its identity."""
+    if isinstance(value, Parameter | Module):
+        return None
+    if isinstance(value, Tensor):
+        return value.node
+    return value if isinstance(value, Hashable) else type(value)
+
+
 @advises_on_attributes
-class Module:
+class Module(Container):
     """The base of layers and models. Define `forward`; calling the module builds its graph.
 
     Attributes that are modules are its children, and those that are `Parameter`s are its parameters.
@@ -179,6 +202,26 @@ class Module:
         """Put other tensors in the place of some, under every name that they have."""
         for module in self.modules():
             vars(module).update({name: _swapped(old, replacements) for name, old in vars(module).items()})
+
+    def _parts(self) -> dict[str, Parameter]:
+        return dict(self.named_parameters())
+
+    def _settings(self) -> Hashable:
+        return tuple(
+            (
+                prefix,
+                type(module),
+                *((key, _setting(x)) for pair in vars(module).items() for key, x in _unpacked(*pair)),
+            )
+            for prefix, module in self._tree()
+        )
+
+    def _holding(self, parts: Sequence[Any]) -> Self:
+        """A copy with these for its parameters. It shares all its other tensors."""
+        shared = {id(x): x for _, x in self._gathered(lambda module: module._members(Tensor))}
+        return copy.deepcopy(
+            self, shared | {id(x): _in_place_of(x, new) for x, new in zip(self.parameters(), parts)}
+        )
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw every parameter."""

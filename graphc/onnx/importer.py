@@ -27,7 +27,7 @@ from graphc.onnx.reading import Source
 from graphc.onnx.weights import weights_of
 from graphc.program.variants import Import, note_import
 from graphc.runtime.binding import dim_value
-from graphc.symbolic import Dim, Size, dim, substitute, variables
+from graphc.symbolic import Dim, Size, dim, solved, substitute
 from graphc.tensors import Tensor, creation
 from graphc.tensors.broadcasting import dims_stretch, dims_stretching
 from graphc.tensors.data import array_for
@@ -91,22 +91,11 @@ def _report(source: Source, refusals: Sequence[tuple[str, str, UnsupportedError]
 
 def _equal_dims(outputs: Iterable[Tensor], order: Sequence[Dim]) -> dict[Dim, Size]:
     """The dims that the graph needs to be other dims, or polynomials of them. The first named stays."""
-    found: dict[Dim, Size] = {}
-    for node in walk(x.node for x in outputs):
-        if node.op is REQUIRE and node["requirement"].relation == "==":
-            sides = [
-                substitute(side, found) for side in (node["requirement"].left, node["requirement"].right)
-            ]
-            if all(isinstance(side, Dim) and all(atom.is_variable for atom in side.atoms) for side in sides):
-                solved = [(a, b) for a, b in (sides, sides[::-1]) if a in order and a not in variables(b)]
-                if solved:
-                    name, value = max(solved, key=lambda pair: order.index(pair[0]))
-                    found = _composed(found, {name: value})  # type: ignore[dict-item]
-    return found
-
-
-def _composed(first: Mapping[Dim, Size], then: Mapping[Dim, Size]) -> dict[Dim, Size]:
-    return {**{name: substitute(value, then) for name, value in first.items()}, **then}
+    needs = (node["requirement"] for node in walk(x.node for x in outputs) if node.op is REQUIRE)
+    facts = (
+        (x.left, x.relation, x.right) for x in needs if isinstance(x.left, Dim) and isinstance(x.right, Dim)
+    )
+    return solved(facts, order)
 
 
 def _relabelled(x: Any, name: str, equal: Mapping[Dim, Size], source: Source) -> Any:

@@ -21,7 +21,7 @@ from graphc.ir.graph import Graph, collector_paused, replace, transform, walk
 from graphc.ir.node import Node, Origin, on_behalf_of
 from graphc.ir.origins import Origins
 from graphc.ir.sources import ARGUMENT, EFFECT, LEAF, REQUIRE, SHAPED_BY
-from graphc.ir.structured import DISTINCT
+from graphc.ir.structured import CUSTOM_GRADIENT, DISTINCT
 from graphc.passes.faults import IndexCheck, with_checks
 from graphc.passes.loops import pruned
 from graphc.passes.renaming import with_plain_names
@@ -96,7 +96,7 @@ class _Scope:
             regions = tuple(self._region(region, node.op is LOOP) for region in node["regions"])
             with on_behalf_of(node):
                 return node.op(*node.inputs, **node.attributes | {"regions": regions})
-        return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY, DISTINCT) else node
+        return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY, DISTINCT, CUSTOM_GRADIENT) else node
 
     def _region(self, region: Region, is_loop: bool) -> Region:
         """A branch keeps its requirements, so that it can fail only when it is taken."""

@@ -14,7 +14,7 @@ from graphc.ir.elementwise import POW
 from graphc.ir.graph import walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import CONSTANT, LEAF, REQUIRE, scalar_of, value_of
-from graphc.ir.structured import ASSIGN, DISTINCT
+from graphc.ir.structured import ASSIGN, CUSTOM_GRADIENT, DISTINCT
 from graphc.ir.views import CONCAT, SLICE
 from graphc.locks import fork_waits_for
 from graphc.passes.algebra import SMALL_POWERS, fold_constants
@@ -72,7 +72,9 @@ def _step(node: Node) -> _Step:
         exponent = value_of(node.inputs[1])
         return _Step(node.inputs, (exponent in SMALL_POWERS and exponent,), {})
     return _Step(
-        node.inputs, () if node.op in (LEAF, REQUIRE, DISTINCT) else tuple(node.attributes.values()), {}
+        node.inputs,
+        () if node.op in (LEAF, REQUIRE, DISTINCT, CUSTOM_GRADIENT) else tuple(node.attributes.values()),
+        {},
     )
 
 

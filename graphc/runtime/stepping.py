@@ -17,6 +17,7 @@ from graphc.backends.syncs import SYNCS
 from graphc.errors import IndexRangeError, LimitError, ShapeError
 from graphc.ir.graph import NO_FAULT
 from graphc.ir.node import Node
+from graphc.ir.sources import value_of
 from graphc.runtime.binding import OverflowGuard
 from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import SteppedPlan
@@ -255,6 +256,8 @@ class _Run:
             return self._call(at, 0, values)
         if isinstance(step, Loop):
             return self._loop(at, step, values)
+        if isinstance(step, Branch) and (known := value_of(step.node.inputs[0])) is not None:
+            return self._call(at, 0 if known else 1, values[1:])  # as `remat`'s is, which needs no sync
         before = SYNCS.count
         value = self._memory.download(values[0]).item()
         if isinstance(step, Branch):

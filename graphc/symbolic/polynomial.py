@@ -6,13 +6,17 @@ import math
 import operator
 import zlib
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from graphc.errors import ShapeError
 from graphc.locks import fork_waits_for
 from graphc.weak import WeakValues
+
+if TYPE_CHECKING:
+    from graphc.symbolic.assumptions import Example
 
 _LONGEST_TEXT = 200
 _interning = fork_waits_for()
@@ -94,6 +98,9 @@ class Atom:
             return f"{self.op}{self.args}"
         left, right = (f"({arg})" if " " in str(arg) else str(arg) for arg in self.args)
         return f"{left} {self.op} {right}"
+
+
+EXAMPLE: ContextVar[Example | None] = ContextVar("example", default=None)  # while `jit` traces
 
 
 class Dim:
@@ -226,6 +233,8 @@ class Dim:
             return True
         if bounds.nonnegative(-room - 1):
             return False
+        if (example := EXAMPLE.get()) and example.knows(room):
+            return example.is_nonnegative(room)
         raise ShapeError(
             f"'{self} {relation} {other}' depends on the sizes, which are known only when the program runs; "
             "use gc.minimum, gc.maximum or gc.where"
@@ -250,6 +259,8 @@ class Dim:
         low, _ = bounds.interval(self)
         if math.isfinite(low) and bounds.equal(self, int(low)):
             return int(low)
+        if (example := EXAMPLE.get()) and example.knows(self):
+            return example.value(self)
         is_from_data = "@" in str(self)
         remedy = "call realize() on its tensor first" if is_from_data else "give the input a fixed size"
         raise ShapeError(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from graphc.errors import GraphcError, ShapeError
 from graphc.symbolic.bounds import at_most, equal
-from graphc.symbolic.evaluation import Evaluator
-from graphc.symbolic.polynomial import Size, variables
+from graphc.symbolic.evaluation import Evaluator, substitute
+from graphc.symbolic.polynomial import Dim, Size, variables
 
 Fact: TypeAlias = tuple[Size, Literal["==", "<="], Size]
 
@@ -41,3 +42,17 @@ class Requirement:
             raise self.error(
                 f"{self.complaint}; it needs {self.left} {self.relation} {self.right}, but {values}{origin}"
             )
+
+
+def solved(facts: Iterable[Fact], order: Sequence[Dim]) -> dict[Dim, Size]:
+    """The dims of `order` that the facts make numbers, or polynomials of others. The first of two stays."""
+    found: dict[Dim, Size] = {}
+    for left, relation, right in facts:
+        sides = [substitute(side, found) for side in (left, right)]
+        atoms = (atom for side in sides if isinstance(side, Dim) for atom in side.atoms)
+        if relation == "==" and all(atom.is_variable for atom in atoms):
+            pairs = [(a, b) for a, b in (sides, sides[::-1]) if isinstance(a, Dim) and a in order]
+            if pairs := [(a, b) for a, b in pairs if a not in variables(b)]:
+                name, value = max(pairs, key=lambda pair: order.index(pair[0]))
+                found = {old: substitute(size, {name: value}) for old, size in found.items()} | {name: value}
+    return found

@@ -12,6 +12,7 @@ from graphc.errors import ShapeError, UsageError
 from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, RESHAPE, SLICE, TRANSPOSE
 from graphc.symbolic import Shape, Size, ceil_div, product
+from graphc.symbolic.assumptions import equal_in_example
 from graphc.tensors import core, maths
 from graphc.tensors.creation import full, iota
 from graphc.tensors.habits import advises_on_keywords
@@ -108,8 +109,8 @@ def broadcast_to(x: Operand, shape: ShapeLike) -> Tensor:
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     """`x` without the given axes, whose size must be 1; by default, without all of fixed size 1."""
     x = as_tensor(x, "squeeze")
-    ones = [at for at, size in enumerate(x.shape) if size == 1]
-    axes = as_axes(ones if axis is None else axis, x.ndim, "squeeze")
+    ones = (at for at, size in enumerate(x.shape) if equal_in_example(size, 1))
+    axes = as_axes(list(ones) if axis is None else axis, x.ndim, "squeeze")
     complaint = f"squeeze: axis {axis} of {x.shape} does not have size 1"
     x = fit(x, tuple(1 if at in axes else size for at, size in enumerate(x.shape)), complaint)
     return reshape(x, [size for at, size in enumerate(x.shape) if at not in axes])
