@@ -63,6 +63,7 @@ TRAINING = {
     ),
 }
 CASES = INFERENCE | TRAINING
+_TRAINING_NMSE = 2e-3  # rounding flips some of ResNet's ReLUs, and Inductor's gradients are 3e-4 from eager's
 PEERS = {
     "eager": None,
     "inductor": {},
@@ -137,7 +138,7 @@ def measured(name: str, options: argparse.Namespace) -> tuple[dict[str, harness.
             start = time.perf_counter()
             contenders[contender].run()
             first[contender] = time.perf_counter() - start
-    return harness.race(name, contenders, options, 1e-4 if is_training else 1e-8), first
+    return harness.race(name, contenders, options, _TRAINING_NMSE if is_training else 1e-8), first
 
 
 def bench(options: argparse.Namespace) -> None:

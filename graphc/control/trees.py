@@ -39,7 +39,7 @@ class Tree(NamedTuple):
 
     @staticmethod
     def of(value: object) -> Tree:
-        return flattened(value, [])
+        return _tree_of(value, [])
 
     def leaves(self, value: Any, name: str) -> list[tuple[str, Any]]:
         """Each with its path. Raises `ValueError` if `value` is built otherwise. A list may be a tuple."""
@@ -112,14 +112,18 @@ def _opened(value: Any) -> tuple[type | None, Mapping[Any, Any]]:
 _LEAF = Tree(None)
 
 
-def flattened(value: Any, leaves: list[Any]) -> Tree:
-    """Its tree. Its leaves are appended."""
+def flattened(value: Any) -> tuple[Tree, list[Any]]:
+    leaves: list[Any] = []
+    return _tree_of(value, leaves), leaves
+
+
+def _tree_of(value: Any, leaves: list[Any]) -> Tree:
     kind, parts = _opened(value)
     if kind is None:
         leaves.append(value)
         return _LEAF
     template = _Template(value._settings(), value) if isinstance(value, Container) else None
-    return Tree(kind, tuple(parts), tuple([flattened(part, leaves) for part in parts.values()]), template)
+    return Tree(kind, tuple(parts), tuple([_tree_of(part, leaves) for part in parts.values()]), template)
 
 
 def leaves_like(tree: Tree, value: Any, op: str, name: str) -> list[Any]:
@@ -131,6 +135,6 @@ def leaves_like(tree: Tree, value: Any, op: str, name: str) -> list[Any]:
 
 def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """`f` of each leaf, with those at its place in `others`, in the structure of `tree`."""
-    structure = flattened(tree, leaves := [])
+    structure, leaves = flattened(tree)
     rest = (leaves_like(structure, other, "tree_map", f"others[{at}]") for at, other in enumerate(others))
     return structure.holding(list(map(f, leaves, *rest)))

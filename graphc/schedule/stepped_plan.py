@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import repeat, zip_longest
 from typing import NamedTuple
 
 from graphc.ir.elementwise import COPY
@@ -15,7 +15,7 @@ from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan, Table
 from graphc.schedule.steps import Loop, ReadSize, Step, Stretch
 from graphc.symbolic import Size
-from graphc.symbolic.extremes import upper_bound
+from graphc.symbolic.extremes import envelope, upper_bound
 
 
 class Heading(NamedTuple):
@@ -33,21 +33,29 @@ class SteppedPlan(Plan):
 
     @cached_property
     def table(self) -> Table:
-        """Its slots are a bound: as if no step reused another's memory."""
-        slots: list[Size] = []
+        """Its slots are a bound: the most that it holds beside the arena, and then the arena's."""
         last = self.steps[-1][1][0].table
-        for step, plans in self.steps[:-1]:
-            slots += [plan.peak_memory for plan in plans]
-            if isinstance(step, Loop):
-                outputs, count = plans[0].graph.outputs, step.node["carries"]
-                slots += [
-                    x.nbytes * (1 if at < count else step.node["length"]) for at, x in enumerate(outputs)
-                ]
-        launches = list(self._launches())
+        arenas = (_parts(plan)[1] for _, plans in self.steps for plan in plans)
+        slots = [envelope(map(self._at_most, x)) for x in (self._held(), *zip_longest(*arenas, fillvalue=0))]
         results = [replace(x, shape=tuple(map(self._at_most, x.shape))) for x in last.results]
-        return Table(
-            launches, last.outputs, last.updates, results, list(map(self._at_most, slots + last.slots))
-        )
+        return Table(list(self._launches()), last.outputs, last.updates, results, slots)
+
+    def _held(self) -> Iterator[Size]:
+        """The bytes of the registers during each step, with its own results, but for the last one's."""
+        last_read = {x: at for at, (step, _) in enumerate(self.steps) for x in step.reads}
+        live: dict[int, Size] = {}
+        held: Size = 0
+        for at, (step, plans) in enumerate(self.steps[:-1]):
+            written = own = [x.nbytes for plan in plans[:1] for x in plan.graph.outputs]
+            if isinstance(step, Loop):
+                count = step.node["carries"]
+                written = own[:count] + [size * step.node["length"] for size in own[count:]]
+                own = own + written
+            yield held + sum(own) + envelope(_parts(plan)[0] for plan in plans)
+            kept = {x: size for x, size in zip(step.writes, written) if x is not None}
+            live.update(kept)
+            held += sum(kept.values()) - sum(live.pop(x, 0) for x in step.reads if last_read[x] == at)
+        yield held
 
     def _launches(self) -> Iterator[Launch]:
         """Regions share their arguments' nodes, so a copy of one has no line but that of its step."""
@@ -95,3 +103,9 @@ class SteppedPlan(Plan):
                     own = launches[inner.launches.start : inner.launches.stop]
                     found.append(inner._replace(launches=own, depth=inner.depth + 1))
         return found
+
+
+def _parts(plan: Plan) -> tuple[Size, list[Size]]:
+    """What it holds between its own steps, and the slots of the arena, which all steps share."""
+    slots = plan.table.slots
+    return (slots[0], slots[1:]) if isinstance(plan, SteppedPlan) else (0, slots)

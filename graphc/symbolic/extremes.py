@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, reduce
 
 from graphc.symbolic.bounds import largest, nonnegative, smallest
-from graphc.symbolic.polynomial import Atom, Dim, Size, terms_of
+from graphc.symbolic.polynomial import Atom, Dim, Size, product, terms_of
 
 _Span = tuple[Size, Size]  # the least and the most
 
@@ -16,6 +16,20 @@ def _times(left: _Span, right: _Span) -> _Span:
         return left[0] * right[0], left[1] * right[1]
     corners = [a * b for a in left for b in right]
     return reduce(smallest, corners), reduce(largest, corners)
+
+
+def envelope(sizes: Iterable[Size]) -> Size:
+    """No less than any of them, and as short as they are: each term is the largest of its kind."""
+    factors: dict[tuple[Atom, ...], list[int]] = {}
+    distinct = dict.fromkeys(sizes)
+    for size in distinct:
+        for monomial, factor in terms_of(size):
+            factors.setdefault(monomial, []).append(factor)
+    total: Size = 0
+    for monomial, found in factors.items():
+        term, own = product(atom.size for atom in monomial), found + [0] * (len(found) < len(distinct))
+        total += max(own) * term if nonnegative(term) else largest(max(own) * term, min(own) * term)
+    return total
 
 
 def upper_bound(size: Size, bounds: Mapping[Dim, Size]) -> Size:

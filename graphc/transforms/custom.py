@@ -61,7 +61,7 @@ class custom_vjp:
             raise UsageError(
                 f"custom_vjp: the function cannot have keyword-only arguments: {[*bound.kwargs]}"
             )
-        tree = flattened(bound.args, leaves := [])
+        tree, leaves = flattened(bound.args)
         are_fixed = tree.spread([at in self._fixed for at in range(len(bound.args))], "args")
         places = [at for at, x in enumerate(leaves) if isinstance(x, Tensor) or not are_fixed[at]]
         inputs = [as_tensor(leaves[at], "custom_vjp") for at in places]
@@ -126,7 +126,7 @@ def remat(f: Callable[..., Any]) -> Callable[..., Any]:
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         # A branch that is always taken: its gradient is a branch too, which shares nothing with it.
         with Body() as taken:
-            tree = flattened(f(*args, **kwargs), leaves := [])
+            tree, leaves = flattened(f(*args, **kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         taken.results = [x.node for x in tensors]
         with Body() as other:

@@ -118,8 +118,10 @@ def grad(loss: Any, tensors: Any = None, *, argnums: Argnums = 0, has_aux: bool 
         # A dict whose keys are tensors, such as an optimizer's updates, stands for those.
         is_named = isinstance(tensors, Mapping) and not all(isinstance(key, Tensor) for key in tensors)
         tensors = tensors if is_named else list(tensors)
-    tree = flattened(tensors, leaves := [])
-    return tree.holding(autodiff.grad(loss, [None] if tensors is None else leaves))
+    if tensors is None:
+        raise UsageError("grad: it takes a function, or a loss and a Tensor or a list of them")
+    tree, leaves = flattened(tensors)
+    return tree.holding(autodiff.grad(loss, leaves))
 
 
 def _vjp(f: Function, primals: Any, has_aux: bool, op: str) -> tuple[Any, ...]:

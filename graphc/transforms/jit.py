@@ -71,7 +71,7 @@ def _as_leaf(value: Any) -> Any:
 def _exactly(leaf: Any) -> Hashable:
     if isinstance(leaf, np.ndarray | Tensor):
         return leaf.shape, leaf.dtype, isinstance(leaf, Tensor)
-    return float if type(leaf) is float else leaf  # type: ignore[no-any-return]
+    return float if type(leaf) is float else leaf
 
 
 def _slot(name: str, leaf: Any, floats: dtypes.DType) -> Slot | _Static:
@@ -134,7 +134,7 @@ class Jitted:
             own_kwargs = {
                 name: _Static(x) if name in self._static else x for name, x in sorted(kwargs.items())
             }
-            tree = flattened((own_args, own_kwargs), found := [])
+            tree, found = flattened((own_args, own_kwargs))
             leaves = list(map(_as_leaf, found))
             if any(isinstance(x, Tensor | Dim) and not (type(x) is Parameter and x.is_leaf) for x in leaves):
                 return self._f(*args, **kwargs)
@@ -196,7 +196,7 @@ class Jitted:
             if other == tree
         ]
         if changes:
-            return "; ".join(min(changes, key=len))
+            return min(map("; ".join, changes), key=len)
         return (
             "the arguments have another structure, or a module other settings"
             if self._known

@@ -43,7 +43,7 @@ def vmap(
     """
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        tree = flattened((args, kwargs), leaves := [])
+        tree, leaves = flattened((args, kwargs))
         axes = _spread(tree.children[0], in_axes, "in_axes") + [0] * tree.children[1].size
         named = tree.children[0].leaves(args, "args") + tree.children[1].leaves(kwargs, "kwargs")
         names = [name for name, _ in named]

@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
     name: str
     shape: Shape | None  # None for an int, which is the dim of this name
-    dtype: DType | None = None
+    dtype: DType = int64
     sign: int = 1  # of an int
     is_number: bool = False  # a float, which takes the dtype of the tensors that it meets
 

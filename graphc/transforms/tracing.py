@@ -28,7 +28,7 @@ class Traced(NamedTuple):
 
 
 def tensors_of(value: Any, op: str) -> tuple[Tree, list[Tensor]]:
-    tree = flattened(value, leaves := [])
+    tree, leaves = flattened(value)
     return tree, [as_tensor(leaf, op) for leaf in leaves]
 
 
