@@ -6,9 +6,11 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from numpy import ndarray
+
 from graphc.errors import UsageError
 
-_EMPTY = type(None)
+_EMPTY, _SEQUENCES = type(None), (tuple, list)
 
 
 class Container:
@@ -98,7 +100,9 @@ class Tree(NamedTuple):
 
 
 def _opened(value: Any) -> tuple[type | None, Mapping[Any, Any]]:
-    if isinstance(value, tuple | list):
+    if type(value) is dict:  # the quickest tests come first, since `jit` opens its arguments in each call
+        return dict, value
+    if isinstance(value, _SEQUENCES):
         return type(value), dict(enumerate(value))
     if isinstance(value, Container):
         return type(value), value._parts()
@@ -118,7 +122,7 @@ def flattened(value: Any) -> tuple[Tree, list[Any]]:
 
 
 def _tree_of(value: Any, leaves: list[Any]) -> Tree:
-    kind, parts = _opened(value)
+    kind, parts = (None, {}) if type(value) is ndarray else _opened(value)
     if kind is None:
         leaves.append(value)
         return _LEAF

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, update_wrapper
+from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -53,8 +54,8 @@ class _Ready(NamedTuple):
     """For calls with these very sizes."""
 
     program: Program
-    inputs: list[tuple[int, str]]
-    dims: dict[str, int]
+    inputs: list[tuple[int, str, dtypes.DType | None]]  # each leaf's place and name, and a float's dtype
+    dims: dict[str, Any]
     tree: Tree | None  # of the results; None for one array
 
 
@@ -68,10 +69,16 @@ def _as_leaf(value: Any) -> Any:
     return read_array(value, "jit") if is_array and not isinstance(value, type) else _Static(value)
 
 
-def _exactly(leaf: Any) -> Hashable:
-    if isinstance(leaf, np.ndarray | Tensor):
-        return leaf.shape, leaf.dtype, isinstance(leaf, Tensor)
-    return float if type(leaf) is float else leaf
+def _is_lazy(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | Dim) and not (type(leaf) is Parameter and leaf.is_leaf)
+
+
+def _exactly(leaf: Any) -> Any:
+    """All that chooses its program. None for what is no leaf."""
+    kind = type(leaf)
+    if kind is np.ndarray or (kind is Parameter and leaf.is_leaf):
+        return kind, leaf.shape, leaf.dtype
+    return float if kind is float else leaf if kind is int or kind is _Static else None
 
 
 def _slot(name: str, leaf: Any, floats: dtypes.DType) -> Slot | _Static:
@@ -127,25 +134,28 @@ class Jitted:
         if is_recording():
             return self._f(*args, **kwargs)
         leaves: Sequence[Any] = args
-        key: Any = tuple([(x.shape, x.dtype) if type(x) is np.ndarray else None for x in args])
-        is_plain = not (kwargs or self._static or None in key)
-        if not is_plain or (ready := self._ready.get(key)) is None:
+        ready = None if kwargs else self._ready.get(tuple(map(_exactly, args)))
+        if ready is None:
             own_args = tuple(_Static(x) if at in self._static else x for at, x in enumerate(args))
             own_kwargs = {
                 name: _Static(x) if name in self._static else x for name, x in sorted(kwargs.items())
             }
             tree, found = flattened((own_args, own_kwargs))
             leaves = list(map(_as_leaf, found))
-            if any(isinstance(x, Tensor | Dim) and not (type(x) is Parameter and x.is_leaf) for x in leaves):
+            if any(map(_is_lazy, leaves)):
                 return self._f(*args, **kwargs)
-            key = key if is_plain else (tree, *map(_exactly, leaves))
+            is_flat = not kwargs and len(leaves) == len(args) and all(map(is_, leaves, args))
+            key = tuple(map(_exactly, leaves)) if is_flat else (tree, *map(_exactly, leaves))
             if (ready := self._ready.get(key)) is None:
                 with self._lock:
                     if len(self._ready) >= _CALLS_KEPT:
                         self._ready.clear()
                     ready = self._ready[key] = self._prepared(tree, (own_args, own_kwargs), leaves)
         program, inputs, dims, outputs = ready
-        results = program({name: leaves[at] for at, name in inputs} | dims)
+        values = dims.copy()
+        for at, name, dtype in inputs:
+            values[name] = leaves[at] if dtype is None else np.array(leaves[at], dtype)
+        results = program._runner.repeated(values) or program(values)
         return results[0] if outputs is None else outputs.holding(results)
 
     def _prepared(self, tree: Tree, arguments: Any, leaves: Sequence[Any]) -> _Ready:
@@ -181,7 +191,8 @@ class Jitted:
             self.traces.append(str(objections[-1]) if objections else self._novelty(tree, names, kinds))
             self.programs.append(chosen.program)
             self._known[tree, kinds] = [*earlier, chosen]
-        inputs, dims = [(places[at], name) for at, name in chosen.inputs], {x: sizes[x] for x in chosen.dims}
+        inputs = [(at, names[at], floats if type(leaves[at]) is float else None) for at in places]
+        inputs, dims = [x for x in inputs if x[1] in chosen.inputs], {x: sizes[x] for x in chosen.dims}
         return _Ready(chosen.program, inputs, dims, chosen.tree if chosen.tree.kind else None)
 
     def _novelty(self, tree: Tree, names: Sequence[str], kinds: Sequence[Any]) -> str:

@@ -84,8 +84,7 @@ class Specialization:
             roots = [x.node for x in outputs]
             outputs = rebuilt(outputs, lambda: deep_transform(roots, _without_number_formula, names=equal))
         self.program = Program(outputs, **options)
-        inputs = set(self.program.inputs)
-        self.inputs = [(at, slot.name) for at, slot in enumerate(slots) if slot.name in inputs]
+        self.inputs = set(self.program.inputs)
         axes = {str(size) for port in self.program.inputs for size in port.shape}
         self.dims = [name for name in self.program.dims if name in sizes and name not in axes]
 
