@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from graphc import distributed, nn, onnx, optim, pytorch, random, testing
+from graphc import debug, distributed, linalg, nn, onnx, optim, pytorch, random, testing
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
 from graphc.control import cond, scan, while_loop
@@ -15,6 +15,8 @@ from graphc.errors import (
     GraphcError,
     IndexRangeError,
     LimitError,
+    LinAlgError,
+    NaNError,
     ShapeError,
     UsageError,
 )
@@ -33,6 +35,7 @@ from graphc.ir.dtypes import (
     uint64,
 )
 from graphc.ir.dtypes import bool_ as bool
+from graphc.linalg.products import diag, dot, outer, tensordot
 from graphc.nn.precision import autocast
 from graphc.program.compare import compare
 from graphc.program.implicit import retrieve
@@ -133,19 +136,20 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Batches", "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError",
-    "LimitError", "Parameter", "Program", "ShapeError", "Tensor", "UsageError", "abs", "all", "any", "arange",
-    "argmax", "argmin", "argsort", "astype", "attention", "autocast", "avg_pool2d", "bfloat16", "bitcast",
-    "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat", "cond", "conv1d", "conv2d",
-    "conv_transpose2d", "cos", "cumsum", "custom_vjp", "devices", "dim", "distributed", "einsum", "erf",
-    "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor",
-    "from_torch", "full", "full_like", "gelu", "grad", "input", "int8", "int16", "int32", "int64", "isfinite",
-    "isinf", "isnan", "jacobian", "jit", "jvp", "layer_norm", "load", "load_checkpoint", "load_weights",
-    "log", "log1p", "log_softmax", "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum",
-    "mean", "min", "minimum", "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "pad", "pow",
-    "prod", "pytorch", "random", "relu", "remat", "repeat", "reshape", "retrieve", "rms_norm", "round",
-    "rsqrt", "rule", "save_checkpoint", "save_weights", "scan", "sigmoid", "sign", "silu", "sin", "softmax",
-    "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take",
-    "take_along_axis", "tanh", "tensor", "testing", "tile", "topk", "transpose", "tree_map", "tril", "triu",
+    "LimitError", "LinAlgError", "NaNError", "Parameter", "Program", "ShapeError", "Tensor", "UsageError",
+    "abs", "all", "any", "arange", "argmax", "argmin", "argsort", "astype", "attention", "autocast",
+    "avg_pool2d", "bfloat16", "bitcast", "bool", "broadcast_to", "ceil", "clip", "compare", "compile",
+    "concat", "cond", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "custom_vjp", "debug",
+    "devices", "diag", "dim", "distributed", "dot", "einsum", "erf", "exp", "expand_dims", "expm1", "eye",
+    "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch", "full", "full_like", "gelu",
+    "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "jacobian", "jit",
+    "jvp", "layer_norm", "linalg", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
+    "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
+    "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "outer", "pad", "pow", "prod",
+    "pytorch", "random", "relu", "remat", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt",
+    "rule", "save_checkpoint", "save_weights", "scan", "sigmoid", "sign", "silu", "sin", "softmax", "sort",
+    "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis",
+    "tanh", "tensor", "tensordot", "testing", "tile", "topk", "transpose", "tree_map", "tril", "triu",
     "uint8", "uint16", "uint32", "uint64", "unique", "value_and_grad", "var", "vjp", "vmap", "where",
     "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -1,5 +1,7 @@
 """The errors that graphc raises. Each is also the built-in that a caller would catch."""
 
+import numpy as np
+
 
 class GraphcError(Exception):
     """The base of every error that graphc raises on purpose."""
@@ -27,6 +29,14 @@ class FormatError(GraphcError, ValueError):
 
 class LimitError(GraphcError, MemoryError):
     """A run needs more memory than there is, or sizes that overflow."""
+
+
+class LinAlgError(GraphcError, np.linalg.LinAlgError):
+    """A matrix is singular or not positive definite, or its factorization does not converge."""
+
+
+class NaNError(GraphcError, FloatingPointError):
+    """`check_nans` has found one."""
 
 
 class UsageError(GraphcError, ValueError, TypeError):

@@ -19,6 +19,7 @@ ROWS = [
     ["passes"],
     ["control"],
     ["autodiff"],
+    ["debug", "linalg"],
     ["schedule"],
     ["codegen"],
     ["backends"],

@@ -10,8 +10,9 @@ from graphc.control.loops import loop
 from graphc.control.regions import Body, placeholder
 from graphc.errors import UsageError
 from graphc.ir import dtypes
-from graphc.ir.control import BRANCH, Region, loop_parts, result_of
+from graphc.ir.control import BRANCH, HOST_CALL, Region, loop_parts, result_of, types_given
 from graphc.ir.graph import Graph, replace, walk
+from graphc.ir.host import HOST_FUNCTIONS
 from graphc.ir.node import Node
 from graphc.tensors import Tensor
 from graphc.tensors.creation import zeros
@@ -112,10 +113,19 @@ def as_scan(token: Node) -> Node:
     )
 
 
+def gradients_of_host_call(token: Node, arriving: Arriving) -> list[Tensor | None]:
+    rule, numbers = HOST_FUNCTIONS[token["function"]].gradient, range(len(types_given(token)))
+    assert rule, "only a function with a rule gives floats"
+    results = [wrap(result_of(token, "final", at)) for at in numbers]
+    return list(rule([arriving.get(("final", at)) for at in numbers], results, *map(wrap, token.inputs)))
+
+
 def gradients_of(
     token: Node, arriving: Arriving, varying: Collection[Node], differentiate: Differentiate
 ) -> list[Tensor | None]:
-    """One for each input of a loop or a branch."""
+    """One for each input of a loop, a branch or a host call."""
+    if token.op is HOST_CALL:
+        return gradients_of_host_call(token, arriving)
     wanted = [at for at, x in enumerate(token.inputs) if x in varying and dtypes.is_float(x.dtype)]
     if token.op is BRANCH:
         parts = _of_branch(token, arriving, wanted, differentiate)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from graphc.errors import DeviceError
-from graphc.ir.node import UNKNOWN
+from graphc.ir.node import UNKNOWN, Node
 from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Target
@@ -49,6 +49,7 @@ class Timing:
     launch: int  # its place in the plan
     seconds: float
     sizes: Evaluator | None = None  # with those from data, in a run that has steps
+    host_call: Node | None = None  # what was timed, if it was no launch but a call just before that one
 
 
 @dataclass(frozen=True)

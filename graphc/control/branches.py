@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphc.control.prints import is_print, split_off_prints
 from graphc.control.regions import Body, note_absorbed, with_effects
 from graphc.control.trees import Tree
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.control import BRANCH, DEFINITIONS, result_of
 from graphc.ir.node import Node
+from graphc.ir.sources import constant
 from graphc.symbolic import Size, largest, variables
 from graphc.symbolic.extremes import upper_bound
 from graphc.tensors.core import Tensor
@@ -49,13 +51,19 @@ def as_condition(value: Any, op: str, what: str) -> Tensor:
 
 def branch(condition: Tensor, bodies: Sequence[Body], results: Sequence[Tensor] = ()) -> list[Tensor]:
     """The primitive, over two bodies whose `results` have been checked. Those tensors tell their lines."""
-    return rebuilt([condition, *results], lambda: _closed(condition, bodies))
+    count, sources = len(bodies[0].results), [condition, *results, *bodies[0].prints, *bodies[1].prints]
+    return split_off_prints(rebuilt(sources, lambda: _closed(condition, bodies)), count)
 
 
 def _closed(condition: Tensor, bodies: Sequence[Body]) -> list[Node]:
-    effects = []
+    effects, printed = [], []
     for body in bodies:
         with body:
+            printed.append(body.take_prints())
+    for body, done in zip(bodies, printed):
+        with body:
+            if any(printed):
+                body.results.append(done or constant(False, dtypes.bool_))
             effects.append(body.take_effects())
     written, count = list(dict.fromkeys(leaf for own in effects for leaf in own)), len(bodies[0].results)
     for body, own in zip(bodies, effects):
@@ -86,7 +94,8 @@ def taken_size(condition: Tensor, sizes: Sequence[Size], bodies: Sequence[Body])
         counter.made |= body.made
         with counter:
             counter.results = [converted(size, dtypes.int64, "cond").node]
-            counter.take_effects()  # the branch itself has them
+            counter.take_prints()  # the branch itself has them, and the effects
+            counter.take_effects()
     (count,) = branch(condition, counters)
     bounds = [bound for bound in map(_bound, sizes) if bound is not None]
     return size_from_data(count, "cond", largest(*bounds) if len(bounds) == len(sizes) else None)
@@ -129,6 +138,8 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     for body, function in zip(bodies, (true_fun, false_fun)):
         with body:
             results.append(function(*operands))
+    if all(x is None or is_print(x) for x in results) and any(x is None for x in results):
+        results = [None, None]  # a side that is only a print, as in JAX
     tree = Tree.of(results[0])
     try:
         true, false = (tree.leaves(result, "the result") for result in results)

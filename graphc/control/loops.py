@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphc.control.branches import as_condition, check_functions
+from graphc.control.prints import split_off_prints, with_prints
 from graphc.control.regions import Body, note_absorbed, placeholder, with_effects
 from graphc.control.trees import Tree
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.control import LOOP, result_of
-from graphc.ir.node import Node
+from graphc.ir.node import Node, recording
+from graphc.ir.sources import constant
 from graphc.symbolic import Requirement, Size
 from graphc.tensors import random
 from graphc.tensors.core import Tensor
@@ -44,19 +46,24 @@ def loop(
     carried = {x.node: start.node for x, start in zip(before, carries)}
     scanned = {x.node: sequence.node for x, sequence in zip(rows, sequences)}
     results = rebuilt(
-        [*carries, *sequences, *after, *stacked],
+        [*carries, *sequences, *after, *stacked, *body.prints],
         lambda: _closed(body, carried, scanned, length, reverse=reverse, most=most),
     )
+    results = split_off_prints(results, len(after) + len(stacked))
     return Looped(results[: len(carries)], results[len(carries) :])
 
 
 def _closed(
     body: Body, carried: dict[Node, Node], scanned: dict[Node, Node], length: Size | None, **attributes: Any
 ) -> list[Node]:
-    """The finals and the stacks. The dicts go from the body's placeholders to the loop's inputs."""
-    count, stacked = len(carried), len(body.results) - len(carried)
+    """The finals, the stacks and what waits for any prints. The dicts go from placeholders to inputs."""
+    given, stacked = len(carried), len(body.results) - len(carried)
     number = placeholder((), dtypes.int64)
     with body:
+        if printed := body.take_prints():
+            body.results.insert(given, printed)
+            carried = carried | {placeholder((), dtypes.bool_).node: constant(False, dtypes.bool_)}
+        count = len(carried)
         # What a layer's effects write, such as running statistics, is carried from round to round.
         written = body.take_effects()
         states = {leaf: placeholder(leaf.shape, leaf.dtype).node for leaf in written}
@@ -85,7 +92,7 @@ def _closed(
     note_absorbed(token, [body])
     finals = [result_of(token, "final", at) for at in range(count + len(states))]
     stacks = [result_of(token, "stack", at) for at in range(stacked)]
-    return with_effects(finals[:count] + stacks, dict(zip(written, finals[count:])))
+    return with_effects(finals[:given] + stacks + finals[given:count], dict(zip(written, finals[count:])))
 
 
 class _Widened(Exception):
@@ -211,6 +218,8 @@ def while_loop(
 
     def build() -> Looped:
         zero = converted(0, dtypes.int64, "while_loop")
-        return loop(step, [goes_on(carries.starts, zero), zero, *carries.starts], most=most)
+        with recording() as first_test:
+            going = goes_on(carries.starts, zero)
+        return loop(step, [*with_prints(first_test, [going]), zero, *carries.starts], most=most)
 
     return carries.tree.holding(carries.settled(build).finals[2:])

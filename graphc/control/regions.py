@@ -10,8 +10,9 @@ from graphc.errors import ShapeError
 from graphc.ir.control import DEFINITIONS, PLACEHOLDER, SIZE, Region, walk_with_sizes
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import Graph, replace, walk
-from graphc.ir.node import Node, recording
-from graphc.ir.sources import EFFECT, LEAF
+from graphc.ir.node import Node, Op, recording
+from graphc.ir.sources import AFTER, EFFECT, LEAF, SHAPED_BY
+from graphc.passes.faults import all_done
 from graphc.passes.trace import implied_updates
 from graphc.symbolic import Dim, Shape, variables
 from graphc.tensors.core import Tensor
@@ -70,19 +71,30 @@ class Body(recording):
 
     def take_effects(self) -> dict[Node, Node]:
         """Remove the body's effects, while it is open. It gives each leaf's new value."""
+        return implied_updates(self._take(EFFECT))
+
+    def take_prints(self) -> Node | None:
+        """Untie the body's prints, while it is open. It gives a bool scalar that waits for them all."""
+        count = len(self.results)
+        self.results = [*self.results, *(x.node for x in self.prints)]
+        tied = [done for _, done in self._take(AFTER)]
+        self.results, stated = self.results[:count], self.results[count:]
+        return all_done(dict.fromkeys(stated + tied)) if stated or tied else None
+
+    def _take(self, marker: Op) -> Collection[tuple[Node, ...]]:
+        """The inputs of each. One that stayed would act again in the body's gradient."""
         inside = [node for node in self.nodes() if not self._is_outside(node)]
-        if not any(node.op is EFFECT for node in inside):
-            return {}
-        # One that stayed would write its leaf again wherever the body is inlined, as in its gradient.
+        if not any(node.op is marker for node in inside):
+            return ()
         bare, effects = dict[Node, Node](), dict[tuple[Node, ...], None]()
         for node in inside:
             inputs = tuple(bare.get(source, source) for source in node.inputs)
-            if node.op is EFFECT:
+            if node.op is marker:
                 effects[inputs] = None
-            bare[node] = inputs[0] if node.op is EFFECT else node.with_inputs(inputs)
+            bare[node] = inputs[0] if node.op is marker else node.with_inputs(inputs)
         self.results = [bare.get(node, node) for node in self.results]
         self.sizes = [bare[x] for x in inside if x.op is SIZE and (x in self.sizes or bare[x] is not x)]
-        return implied_updates(effects)
+        return effects
 
     def captures(self, own: Collection[Node] = ()) -> list[Node]:
         return [
@@ -114,6 +126,9 @@ def note_absorbed(token: Node, bodies: Iterable[Body]) -> None:
 
 def with_effects(results: Sequence[Node], written: dict[Node, Node]) -> list[Node]:
     """The results, in programs that also give these leaves their new values."""
+    if not results or not written:
+        return list(results)
+    first, *others = results  # a marker on each would count as a write for each
     for leaf, value in written.items():
-        results = [EFFECT(result, leaf, value) for result in results]
-    return list(results)
+        first = EFFECT(first, leaf, value)
+    return [first, *(SHAPED_BY(result, first) for result in others)]

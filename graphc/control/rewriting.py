@@ -7,10 +7,10 @@ from dataclasses import replace as changed
 
 from graphc.control.regions import placeholder
 from graphc.errors import UsageError
-from graphc.ir.control import DEFINITIONS, LOOP, SIZE, Control, Region, dims_of, walk_with_sizes
+from graphc.ir.control import BRANCH, DEFINITIONS, LOOP, SIZE, Region, dims_of, walk_with_sizes
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node, on_behalf_of
-from graphc.ir.sources import EFFECT, LEAF
+from graphc.ir.sources import AFTER, EFFECT, LEAF
 from graphc.passes.renaming import Renamer
 from graphc.symbolic import Dim, Size
 
@@ -23,6 +23,7 @@ def deep_transform(
     final: Collection[Node] = (),
     size_of: Callable[[Dim], Node | None] = DEFINITIONS.size_of,
     names: Mapping[Dim, Size] | None = None,
+    into_bodies: bool = True,
 ) -> list[Node]:
     """`transform`, down to the `final` nodes, with `names` for some dims.
 
@@ -51,7 +52,9 @@ def deep_transform(
                 names[node["dim"]] = DEFINITIONS.dim_for(
                     inputs[0], new["name"], new["most"], origin=node.origin
                 )
-        done[node] = change(_with_changed_bodies(new, change) if isinstance(new.op, Control) else new)
+        done[node] = change(
+            _with_changed_bodies(new, change) if into_bodies and new.op in (LOOP, BRANCH) else new
+        )
     return [done[root] for root in roots]
 
 
@@ -80,6 +83,8 @@ def _with_changed_bodies(token: Node, change: Change) -> Node:
         token.op is LOOP and any(leaf["storage"].random for leaf in leaves)
     ):
         raise UsageError(f"a rule cannot bring random draws or a layer's statistics into a body{token.place}")
+    if any(node.op is AFTER for node in order):
+        raise UsageError(f"a rule cannot bring a print or a NaN check into a body{token.place}")
     attributes = token.attributes | {"regions": tuple(Region.over([*leaves, *stand_ins], x) for x in graphs)}
     with on_behalf_of(token):
         if token.op is LOOP:

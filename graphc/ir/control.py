@@ -1,6 +1,6 @@
-"""Loops, branches, and sizes that data decides.
+"""Loops, branches, calls on the host, and sizes that data decides.
 
-A loop or a branch has several results, so its node is only a token, and `RESULT_OF` picks each one. Its body
+The first three have several results, so such a node is only a token, and `RESULT_OF` picks each one. A body
 is a `Region`: a closed graph, which takes all that it uses from outside as arguments.
 """
 
@@ -16,6 +16,7 @@ from graphc.ir import dtypes
 from graphc.ir.checks import expect, in_int64
 from graphc.ir.forms import Saved, at_least
 from graphc.ir.graph import Graph, Item, postorder, replace, walk
+from graphc.ir.host import HOST_FUNCTIONS
 from graphc.ir.node import UNKNOWN, Node, Op, Origin, Type, on_behalf_of
 from graphc.ir.origins import History, Origins, origins_in
 from graphc.ir.retention import Retention
@@ -57,7 +58,7 @@ class Region:
 
 
 class Control(Op):
-    """Its `regions` attribute holds its bodies. They take the same arguments."""
+    """Its `regions` attribute holds its bodies, if it has any. They take the same arguments."""
 
     def infer(self, node: Node) -> Type:
         return (), dtypes.uint8
@@ -128,12 +129,25 @@ class _Branch(Control):
         expect(true == false, "its bodies' results differ in number, shape or dtype")
 
 
+class _HostCall(Control):
+    saved = Saved(
+        at_least(1), function="text", regions="regions", serial="count", texts="texts", places="places"
+    )
+
+    def check(
+        self, *inputs: Node, function: str, regions: Sequence[Region], serial: int, **words: object
+    ) -> None:
+        expect(function in HOST_FUNCTIONS, f"there is no host function {function!r:.60}")
+        expect(not regions, "it has a body")
+        HOST_FUNCTIONS[function].results(*inputs, **words)
+
+
 class _ResultOf(Source):
     saved = Saved(1, kind="text", number="count", shape="sizes", dtype="dtype")
 
     def check(self, token: Node, kind: Kind, number: int, shape: Shape, dtype: dtypes.DType) -> None:
-        expect(isinstance(token.op, Control), "its input is no loop or branch")
-        results = len(token["regions"][0].graph.outputs)
+        expect(isinstance(token.op, Control), "its input is no loop or branch, and no host call")
+        results = len(types_given(token))
         counts = {"final": token["carries"] if token.op is LOOP else results}
         if token.op is LOOP and token["length"] is not None:
             counts |= {"stack": results - token["carries"], "history": token["carries"]}
@@ -156,6 +170,9 @@ class _Size(Op):
 LOOP = _Loop("loop")
 # (condition, *arguments): the results of the first region if the condition is true, and else of the second.
 BRANCH = _Branch("branch")
+# (*inputs): the results of the `HostFunction` whose name is `function`. `texts` and `places` are what it may
+# say. Calls that are made for their effect go in the order of their `serial`s; for the others that is 0.
+HOST_CALL = _HostCall("host_call")
 RESULT_OF = _ResultOf("result_of")  # (token): its result of this `kind` and `number`
 # (scalar): gives its `dim` that value, which is at most `most` where that is known. `name` is for messages.
 SIZE = _Size("size")
@@ -168,10 +185,17 @@ def loop_parts(loop: Node, values: Sequence[Item]) -> tuple[list[Item], list[Ite
     return list(values[:first]), list(values[first:second]), list(values[second:])
 
 
+def types_given(token: Node) -> Sequence[Type]:
+    """By its bodies, or by its host function."""
+    if token.op is HOST_CALL:
+        function = HOST_FUNCTIONS[token["function"]]
+        return function.results(*token.inputs, texts=token["texts"], places=token["places"])
+    return _types(token["regions"][0].graph.outputs)
+
+
 def _result_type(token: Node, kind: Kind, number: int) -> Type:
-    outputs = token["regions"][0].graph.outputs
-    like = outputs[number + (token["carries"] if kind == "stack" else 0)]
-    return like.shape if kind == "final" else (token["length"], *like.shape), like.dtype
+    shape, dtype = types_given(token)[number + (token["carries"] if kind == "stack" else 0)]
+    return shape if kind == "final" else (token["length"], *shape), dtype
 
 
 def result_of(token: Node, kind: Kind, number: int) -> Node:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 # How an attribute is written. A "node" is a small graph of its own, over `PARAMETER`s.
 Kind: TypeAlias = Literal[
     "flag", "count", "counts", "bits", "real", "text", "dtype", "size", "sizes", "node", "storage",
-    "requirement", "optional size", "regions",
+    "requirement", "optional size", "regions", "texts", "places",
 ]  # fmt: skip
 
 

@@ -198,6 +198,11 @@ class recording:
     def __init__(self) -> None:
         self.made: set[Node] = set()
         self.new: set[Node] = set()
+        self.prints: list[Tensor] = []  # see `control/prints.py`; an outer recording does not get them
+
+    @staticmethod
+    def innermost() -> recording | None:
+        return _RECORDER.get()
 
     def __enter__(self) -> Self:
         self._outer = _RECORDER.set(self)

@@ -83,17 +83,27 @@ def serial_of(history: History) -> int | None:
     return history[0] if history else None
 
 
-def origins_in(histories: Iterable[History]) -> Origins:
-    """Where these have built one node on several lines, it has the one that ran first."""
+def _steps_in(histories: Iterable[History]) -> list[tuple[Any, ...]]:
+    """The latest first."""
     steps: dict[int, tuple[Any, ...]] = {}
     pending = list(histories)
     while pending:
         if (step := pending.pop()) is not None and step[0] not in steps:
             steps[step[0]] = step
             pending += step[3:]
+    return [steps[serial] for serial in sorted(steps, reverse=True)]
+
+
+def building_order(histories: Iterable[History]) -> list[Node]:
+    """The nodes that these have built, each where it first came."""
+    steps = reversed(_steps_in(histories))
+    return list(dict.fromkeys(x for step in steps for x in (step[2] if step[1] is None else step[1:2])))
+
+
+def origins_in(histories: Iterable[History]) -> Origins:
+    """Where these have built one node on several lines, it has the one that ran first."""
     origins = Origins()
-    for serial in sorted(steps, reverse=True):
-        step = steps[serial]
+    for step in _steps_in(histories):
         if step[1] is None:
             origins.update(step[2])
         else:

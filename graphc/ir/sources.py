@@ -112,6 +112,15 @@ EFFECT = Op(
     "effect", check=lambda value, leaf, new: check_update(leaf, new), gradient=to_first, saved=Saved(3)
 )
 
+# (value, done): `value`, in programs that also work out `done` for its effect, such as a print. That is the
+# bool result of a host call, or of a loop or a branch around one, and its value means nothing.
+AFTER = Op(
+    "after",
+    check=lambda value, done: expect(done.dtype == dtypes.bool_, "what it waits for is no bool"),
+    gradient=to_first,
+    saved=Saved(2),
+)
+
 
 def constant(value: object, dtype: DType, shape: Shape = ()) -> Node:
     with np.errstate(all="ignore"):

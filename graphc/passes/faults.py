@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from graphc.ir import dtypes
-from graphc.ir.control import BRANCH, RESULT_OF, Control, Region, loop_parts, result_of
+from graphc.ir.control import BRANCH, HOST_CALL, RESULT_OF, Control, Region, loop_parts, result_of
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.graph import NO_FAULT, Graph, transform, walk
 from graphc.ir.node import Node, on_behalf_of
@@ -32,6 +33,17 @@ def _fault(check: Node) -> Node:
     outside = (index < (-size if check["wrap"] else 0)) | (index >= size)
     found = maths.where(outside, maths.maximum(index, NO_FAULT + 1), NO_FAULT)
     return MAX(found.node, axes=tuple(range(index.ndim)))
+
+
+def all_done(effects: Iterable[Node]) -> Node:
+    """A bool scalar that depends on these bools."""
+    return reduce(maths.bitwise_or, (wrap(x).any() if x.shape else wrap(x) for x in effects)).node
+
+
+def check_after(effects: Iterable[Node]) -> Node:
+    """One that finds no fault. A graph is cut into steps before a rule drops the choice between equals."""
+    sound = wrap(constant(NO_FAULT, dtypes.int64))
+    return maths.where(wrap(all_done(effects)), sound, sound).node
 
 
 def _may_fail(check: Node) -> bool:
@@ -71,6 +83,14 @@ def _checked_loop(token: Node, graph: Graph) -> Node:
     return token.op(*constants, *carries, *sequences, **attributes)
 
 
+def with_faults_as_results(token: Node, graphs: Sequence[Graph]) -> tuple[Node, list[Node]]:
+    """A loop or a branch with these graphs as its bodies, and its further results for their checks."""
+    is_branch = token.op is BRANCH
+    first = len(graphs[0].outputs) if is_branch else token["carries"]
+    token = _checked_branch(token, graphs) if is_branch else _checked_loop(token, graphs[0])
+    return token, [result_of(token, "final", first + at) for at in range(sum(len(x.checks) for x in graphs))]
+
+
 def with_checks(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
     """With a check for each index that may be out of range, and what to say of each."""
     faults: list[Node] = []
@@ -81,16 +101,14 @@ def with_checks(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
             with on_behalf_of(node):
                 faults.append(_fault(node))
             checks.append(IndexCheck(node["caller"], node["size"], node["wrap"], node.place))
-        if not isinstance(node.op, Control):
+        if not isinstance(node.op, Control) or node.op is HOST_CALL:
             return node
         graphs, own = zip(*(with_checks(region.graph) for region in node["regions"]))
-        if not (count := sum(map(len, own))):
+        if not any(own):
             return node
         with on_behalf_of(node):
-            is_branch = node.op is BRANCH
-            token = _checked_branch(node, graphs) if is_branch else _checked_loop(node, graphs[0])
-            first = len(graphs[0].outputs) if is_branch else node["carries"]
-            faults.extend(result_of(token, "final", first + at) for at in range(count))
+            token, results = with_faults_as_results(node, graphs)
+        faults.extend(results)
         checks.extend(check for part in own for check in part)
         return token
 
@@ -100,4 +118,4 @@ def with_checks(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
     else:
         for node in order:
             checked(node)
-    return replace(graph, checks=tuple(faults)), checks
+    return replace(graph, checks=(*faults, *graph.checks)), checks

@@ -90,7 +90,7 @@ def pruned(graph: Graph) -> Graph:
         needed.update(filter(None, map(sizes.get, dims_of(node))))
         if node.op is RESULT_OF:
             live[node.inputs[0]].add((node["kind"], node["number"]))
-        if isinstance(node.op, Control):
+        if node.op in (LOOP, BRANCH):
             tokens[node] = _Pruned(node, live[node])
         needed.update([node.inputs[at] for at in tokens[node].inputs] if node in tokens else node.inputs)
 
@@ -100,7 +100,7 @@ def pruned(graph: Graph) -> Graph:
             if node in tokens:
                 inputs = (rebuilt[node.inputs[at]] for at in tokens[node].inputs)
                 rebuilt[node] = node.op(*inputs, **tokens[node].attributes)
-            elif node.op is RESULT_OF:
+            elif node.op is RESULT_OF and node.inputs[0] in tokens:
                 kind, number = tokens[node.inputs[0]].keys[node["kind"], node["number"]]
                 rebuilt[node] = RESULT_OF(
                     rebuilt[node.inputs[0]], **node.attributes | {"kind": kind, "number": number}
@@ -195,7 +195,5 @@ def _with_better_edge(token: Node, fixed: Collection[Node], hoists: bool) -> Nod
 def with_better_edges(graph: Graph, frozen: Collection[int], hoists: bool) -> Graph:
     fixed = work_on_weights(walk(graph.roots), frozen)
     return graph.with_roots(
-        transform(
-            graph.roots, lambda x: _with_better_edge(x, fixed, hoists) if isinstance(x.op, Control) else x
-        )
+        transform(graph.roots, lambda x: _with_better_edge(x, fixed, hoists) if x.op in (LOOP, BRANCH) else x)
     )

@@ -20,9 +20,9 @@ from graphc.ir.control import (
 from graphc.ir.graph import Graph, collector_paused, replace, transform, walk
 from graphc.ir.node import Node, Origin, on_behalf_of
 from graphc.ir.origins import Origins
-from graphc.ir.sources import ARGUMENT, EFFECT, LEAF, REQUIRE, SHAPED_BY
+from graphc.ir.sources import AFTER, ARGUMENT, EFFECT, LEAF, REQUIRE, SHAPED_BY
 from graphc.ir.structured import CUSTOM_GRADIENT, DISTINCT
-from graphc.passes.faults import IndexCheck, with_checks
+from graphc.passes.faults import IndexCheck, check_after, with_checks
 from graphc.passes.loops import pruned
 from graphc.passes.renaming import with_plain_names
 from graphc.symbolic import Dim, Requirement, nonnegative, variables
@@ -35,7 +35,7 @@ class Trace:
     read: frozenset[int]  # the arguments whose values matter; the others only lend their shapes
     dims: frozenset[str]
     requirements: Mapping[Requirement, str]  # each with the place that made it
-    checks: tuple[IndexCheck, ...]
+    checks: tuple[IndexCheck, ...]  # for the graph's first checks; a further one only waits for prints
     origins: Origins  # of the graph's nodes
     leaf_origins: tuple[Origin, ...]
 
@@ -71,6 +71,7 @@ class _Scope:
         self._formulas: dict[Dim, Node] = {}
         self.numbers: dict[Node, int] = {}
         self.effects: dict[tuple[Node, ...], None] = {}
+        self.awaited: dict[Node, None] = {}
         self.dims: set[Dim] = set()  # that its regions mention
         self.has_control = False
 
@@ -86,6 +87,8 @@ class _Scope:
             self._requirements.setdefault(node["requirement"], node.place)
         elif node.op is EFFECT:
             self.effects[node.inputs] = None
+        elif node.op is AFTER:
+            self.awaited[node.inputs[1]] = None
         elif node.op is PLACEHOLDER:
             raise UsageError(
                 "a tensor from inside a loop's body has no value outside it, nor while the body is built; "
@@ -96,7 +99,8 @@ class _Scope:
             regions = tuple(self._region(region, node.op is LOOP) for region in node["regions"])
             with on_behalf_of(node):
                 return node.op(*node.inputs, **node.attributes | {"regions": regions})
-        return node.inputs[0] if node.op in (REQUIRE, EFFECT, SHAPED_BY, DISTINCT, CUSTOM_GRADIENT) else node
+        is_marker = node.op in (REQUIRE, EFFECT, AFTER, SHAPED_BY, DISTINCT, CUSTOM_GRADIENT)
+        return node.inputs[0] if is_marker else node
 
     def _region(self, region: Region, is_loop: bool) -> Region:
         """A branch keeps its requirements, so that it can fail only when it is taken."""
@@ -139,6 +143,7 @@ def _trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origi
         tuple(results),
         tuple(written.values()),
         tuple(argument["number"] for argument in written),
+        checks=(check_after(scope.awaited),) if scope.awaited else (),
         sizes=tuple(roots[len(given) :]),
         requirements=tuple(scope.requirements().items()),
     )

@@ -16,6 +16,7 @@ from graphc.control.rewriting import opened
 from graphc.ir.control import (
     BRANCH,
     DEFINITIONS,
+    HOST_CALL,
     RESULT_OF,
     SIZE,
     Control,
@@ -25,7 +26,7 @@ from graphc.ir.control import (
 )
 from graphc.ir.node import Node, Origin
 from graphc.ir.origins import Origins
-from graphc.ir.sources import EFFECT, REQUIRE, SHAPED_BY
+from graphc.ir.sources import AFTER, EFFECT, REQUIRE, SHAPED_BY
 from graphc.ir.views import BROADCAST
 from graphc.program.definition import define
 from graphc.program.experiment import Experiment
@@ -89,7 +90,7 @@ def _harmful_firing(experiment: Experiment, choice: Optimizations, rule: str) ->
 
 def _computed(node: Node) -> Node:
     """What stands under markers and broadcasts, which would cost memory to fetch and show nothing more."""
-    while node.op in (BROADCAST, REQUIRE, SHAPED_BY, EFFECT):
+    while node.op in (BROADCAST, REQUIRE, SHAPED_BY, EFFECT, AFTER):
         node = node.inputs[0]
     return node
 
@@ -128,7 +129,7 @@ class _Search:
             return self._breaks(node for node in read if node in inside)
 
         node = order[_first_broken(len(order), breaks)] if order else None
-        if node is None or node.op is not RESULT_OF:
+        if node is None or node.op is not RESULT_OF or node.inputs[0].op is HOST_CALL:
             return node
         token = node.inputs[0]
         if token.op is BRANCH:

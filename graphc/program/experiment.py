@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphc.backends.interface import Device
-from graphc.errors import IndexRangeError, LimitError, ShapeError
+from graphc.errors import IndexRangeError, LimitError, LinAlgError, NaNError, ShapeError
 from graphc.ir.dtypes import Array
 from graphc.locks import cached_property
 from graphc.passes.trace import Trace
@@ -21,7 +21,7 @@ from graphc.program.variants import Variants
 from graphc.report.error import largest_error, nmse
 from graphc.runtime.compilation import OPTIMIZATIONS
 
-_WRONG_DATA = (IndexRangeError, LimitError, ShapeError)
+_WRONG_DATA = (IndexRangeError, LimitError, LinAlgError, NaNError, ShapeError)
 # Rounding may keep a loop from converging as soon, and a rule may bring a loop of its own.
 _TIMES_THE_ROUNDS, _SPARE_ROUNDS = 10, 1000
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.errors import UsageError
-from graphc.ir.control import BRANCH, LOOP, SIZE
+from graphc.ir.control import BRANCH, HOST_CALL, LOOP, SIZE
 from graphc.ir.node import Node
 from graphc.ir.origins import Origins
 from graphc.ir.views import View
@@ -48,7 +48,9 @@ def rules_fired(firings: Sequence[Firing]) -> str:
 
 
 def step_title(node: Node, side: int = 0) -> str:
-    """Of a size from data, a loop, or one side of a branch."""
+    """Of a size from data, a host call, a loop, or one side of a branch."""
+    if node.op is HOST_CALL:
+        return f"call {node['function']} on the host"
     if node.op is SIZE:
         return f"read the size {node['dim']}"
     if node.op is BRANCH:
@@ -64,7 +66,7 @@ def headings_of(plan: Plan) -> list[Heading]:
 
 def _heading(heading: Heading, origins: Origins, on_cpu: bool) -> str:
     node, own, text = heading.node, heading.launches, step_title(heading.node, heading.side)
-    if node.op is SIZE or (node.op is BRANCH and not on_cpu and not heading.side):
+    if node.op in (SIZE, HOST_CALL) or (node.op is BRANCH and not on_cpu and not heading.side):
         text += ", which adds a sync"
     elif node.op is LOOP and not on_cpu and node["length"] is None:
         text += ", which adds a sync in each round"
@@ -84,6 +86,7 @@ def as_text(trace: Trace, compilation: Compilation, users_firings: Sequence[Firi
         in_place = " in place" * launch.writes_state
         lines.append(f"{number:>4}  {family(launch):<9} -> {written}{in_place}  [{line_of(launch, origins)}]")
         lines.append(f"{'':6}{fused_ops(launch)}")
+    lines += [_heading(x, origins, on_cpu) for x in headings if x.launches.start == len(plan.launches)]
     lines.append(f"rules fired: {rules_fired([*users_firings, *compilation.firings(trace)])}")
     lines.append(f"peak memory: {plan.peak_memory} bytes")
     return "\n".join(lines)

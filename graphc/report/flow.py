@@ -9,7 +9,7 @@ from typing import NamedTuple
 from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import SteppedPlan
-from graphc.schedule.steps import Branch, Loop, ReadSize
+from graphc.schedule.steps import Branch, HostCall, Loop, ReadSize
 
 
 class Supply(NamedTuple):
@@ -25,7 +25,7 @@ class Flow:
     def __init__(self, plan: Plan, arguments: int) -> None:
         self.reads: list[dict[Buffer, Supply]] = []  # by launch
         self.arguments: list[Sequence[Supply]] = []  # by launch, those of its step
-        self.deciders: list[Supply] = []  # for each of the plan's headings, its condition or its size
+        self.deciders: list[Supply] = []  # for each of the plan's headings, what it waits for
         self.outputs = self._follow(plan, [Supply(argument=at) for at in range(arguments)])
 
     def _follow(self, plan: Plan, arguments: Sequence[Supply]) -> list[Supply]:
@@ -66,5 +66,9 @@ class Flow:
                     self.deciders.append(values[step.node["constants"]] if is_while else Supply())
                 sides.append(self._follow(own, values[1:] if isinstance(step, Branch) else values))
             results = [Supply(sum((x.writers for x in either), ())) for either in zip(*sides)]
+            if isinstance(step, HostCall):
+                writers = sum((x.writers for x in values), ())
+                self.deciders.append(Supply(writers) if writers else values[0])
+                results = [self.deciders[-1]] * len(step.writes)
             registers |= {at: x for at, x in zip(step.writes, results) if at is not None}
         return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from graphc.ir.control import LOOP, PLACEHOLDER, RESULT_OF, SIZE, Control
+from graphc.ir.control import HOST_CALL, LOOP, PLACEHOLDER, RESULT_OF, SIZE, Control
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
@@ -180,7 +180,10 @@ class _Written:
     def add(self, roots: Sequence[Node]) -> None:
         known = {*self.row_of, *self.notes}
         for node in _in_reading_order(roots, known):
-            if isinstance(node.op, Control):
+            if node.op is HOST_CALL:
+                row = _step_row(node, 0, self._trace.origins.of(node), self.reads(node.inputs))
+                self._ends[node] = [self._append(row)]
+            elif isinstance(node.op, Control):
                 self._ends[node] = [x for side in range(len(node["regions"])) for x in self._body(node, side)]
             elif node not in known:
                 self._add(node)
@@ -233,7 +236,7 @@ class _Written:
 def written_rows(trace: Trace, output_names: Sequence[str]) -> list[Row]:
     graph, rows = trace.graph, list[Row]()
     written = _Written(replace(trace, origins=Origins(trace.origins)), rows)
-    written.add(graph.sizes + graph.outputs + graph.updates)
+    written.add(graph.sizes + graph.outputs + graph.updates + graph.checks[len(trace.checks) :])
     rows += [
         Row("output", name, _type(node), written.notes.get(node, ""), written.reads([node]))
         for name, node in zip(output_names, graph.outputs)

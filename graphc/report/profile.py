@@ -7,12 +7,13 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
-from operator import attrgetter
+from itertools import accumulate
 
 from graphc.backends.interface import Timing
+from graphc.ir.control import types_given
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
+from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL, Reduce
 from graphc.report.explain import family, fused_ops
 from graphc.schedule.buffers import Launch
@@ -25,7 +26,7 @@ from graphc.weights.atomic import write_text
 
 @dataclass(frozen=True)
 class KernelTime:
-    launch: int
+    launch: int  # for a host call, whose family is "host", the one after it
     family: str
     ops: str
     seconds: float
@@ -111,7 +112,12 @@ def measured(plan: Plan, sizes: Evaluator, timings: Sequence[Timing]) -> Profile
             number, family(launch), fused_ops(launch), sum(x.seconds for x in own), flops, nbytes
         )
 
-    launch_of = attrgetter("launch")
-    return Profile(
-        [row(number, list(own)) for number, own in groupby(sorted(timings, key=launch_of), launch_of)]
-    )
+    def host_row(number: int, call: Node, own: list[Timing]) -> KernelTime:
+        given = sum(product(shape) * dtype.itemsize for shape, dtype in types_given(call))
+        nbytes = sum((x.sizes or sizes)(given + sum(source.nbytes for source in call.inputs)) for x in own)
+        return KernelTime(number, "host", call["function"], sum(x.seconds for x in own), 0, nbytes)
+
+    groups: dict[tuple[int, Node | None], list[Timing]] = {}
+    for timing in sorted(timings, key=lambda x: (x.launch, not x.host_call)):
+        groups.setdefault((timing.launch, timing.host_call), []).append(timing)
+    return Profile([host_row(at, call, own) if call else row(at, own) for (at, call), own in groups.items()])

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphc.backends.interface import Device, Executable, Gain, LaunchError, SizedRun, Timing
-from graphc.errors import IndexRangeError, LimitError, ShapeError
+from graphc.errors import IndexRangeError, LimitError, LinAlgError, ShapeError
 from graphc.interrupts import Deferral
 from graphc.ir.dtypes import DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
@@ -22,7 +22,7 @@ from graphc.passes.trace import Trace
 from graphc.runtime.compilation import Recipe, compiled, located
 from graphc.runtime.inputs import Inputs, is_plain
 from graphc.runtime.state import Held, State
-from graphc.runtime.stepping import SizeAtFault, SteppedExecutable, with_part
+from graphc.runtime.stepping import StepAtFault, SteppedExecutable, with_part
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, dim, substitute
 from graphc.tensors import random
@@ -45,7 +45,7 @@ class Runner:
         self._inputs, self._state = Inputs(trace, device.memory), State(trace, device.memory)
         self.inputs, self._streams = self._inputs.numbers, self._state.streams
         self._locking_order = sorted(self._state.updated, key=id)
-        self._no_faults = [NO_FAULT] * len(trace.checks)
+        self._no_faults = [NO_FAULT] * len(trace.graph.checks)
         try:
             self.compilation = compiled(
                 Recipe(trace.graph, device, len(trace.leaves), self._state.frozen, disabled)
@@ -109,7 +109,7 @@ class Runner:
         trial.compilation, trial._sized = copy(self.compilation), OrderedDict()
         trial.compilation.executable = executable
         trial.run(values, fetch=False, commit=False, timings=timings)
-        return timings
+        return [timing for timing in timings if not timing.host_call]
 
     def _tune_part(
         self, values: Mapping[str, Any], launches: range, plan: Plan, part: Executable, sizes: Evaluator
@@ -179,8 +179,8 @@ class Runner:
             counts = timings is None
         except LaunchError as error:
             raise located(error, self.trace, self.compilation) from None
-        except (ShapeError, LimitError) as error:
-            if not isinstance(cause := error.__cause__, SizeAtFault):
+        except (ShapeError, LimitError, LinAlgError) as error:
+            if not isinstance(cause := error.__cause__, StepAtFault):
                 raise
             raise type(error)(f"{error}{self.compilation.origins(self.trace).place(cause.node)}") from None
         finally:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
 from itertools import count
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +15,17 @@ import numpy as np
 from graphc.backends import host_memory
 from graphc.backends.interface import Executable, Outcome, Pause, Rounds, SizedRun, Timing
 from graphc.backends.syncs import SYNCS
-from graphc.errors import IndexRangeError, LimitError, ShapeError
+from graphc.errors import IndexRangeError, LimitError, LinAlgError, NaNError, ShapeError
+from graphc.ir.control import types_given
 from graphc.ir.graph import NO_FAULT
+from graphc.ir.host import HOST_FUNCTIONS
 from graphc.ir.node import Node
 from graphc.ir.sources import value_of
 from graphc.runtime.binding import OverflowGuard
 from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import SteppedPlan
-from graphc.schedule.steps import Branch, Loop, ReadSize, Step, Stretch
-from graphc.symbolic import Evaluator, variables
+from graphc.schedule.steps import Branch, HostCall, Loop, ReadSize, Step, Stretch
+from graphc.symbolic import Evaluator, product, variables
 from graphc.tensors.storage import HOST, Memory
 
 _SIZES_KEPT = 64  # for each size from data
@@ -38,8 +41,8 @@ class OnEntry(NamedTuple):
     first: int  # the first of those that it gives
 
 
-class SizeAtFault(Exception):
-    """The cause of an error about a size or a loop. Only the runner knows the line of its `node`."""
+class StepAtFault(Exception):
+    """The cause of an error in a step. Only the runner knows the line of its `node`."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -123,7 +126,7 @@ class _SizedSteps(SizedRun):
         for at, step in enumerate(steps):
             if isinstance(step, ReadSize):
                 break
-            if not isinstance(step, Branch):
+            if isinstance(step, Stretch | Loop):
                 known.append(self.callee(at, 0).workspace_bytes)
         return max(known, default=0)
 
@@ -138,7 +141,7 @@ class _SizedSteps(SizedRun):
         if (found := self._continuations.get(size)) is None:
             if not 0 <= size < 2**62:
                 kind = ShapeError if size < 0 else LimitError
-                raise kind(f"{step.node['name']}: the data gives {size:,} as a size") from SizeAtFault(
+                raise kind(f"{step.node['name']}: the data gives {size:,} as a size") from StepAtFault(
                     step.node
                 )
             if len(self._continuations) >= _SIZES_KEPT:
@@ -228,7 +231,7 @@ class _Run:
                 host_memory.require(nbytes, f"a loop of {length or 0:,} rounds")
             stacks = [memory.empty((length or 0, *sizes.shape(x.shape)), x.dtype) for x in stacked]
         except LimitError as error:
-            raise error from SizeAtFault(node)
+            raise error from StepAtFault(node)
         if length == 0 or (length is None and not memory.download(carries[0])):
             # Copies, since the last stretch may overwrite an argument while it reads these.
             return [*map(memory.copy, carries), *stacks]
@@ -250,6 +253,28 @@ class _Run:
                 watcher(row + 1)
         return carries + stacks
 
+    def _host_call(self, at: int, node: Node, values: Sequence[Any]) -> list[Any]:
+        if self._pause:
+            self._pause()
+        memory, sizes, types, before = self._memory, self._sized.sizes, types_given(node), SYNCS.count
+        arrays = list(map(memory.download, values))
+        SYNCS.count, begin = before + 1, perf_counter()  # on every device, the launches before it have ended
+        try:
+            nbytes = sum(sizes(product(shape)) * dtype.itemsize for shape, dtype in types)
+            host_memory.require(nbytes, node["function"])
+            with np.errstate(all="ignore"):
+                found = HOST_FUNCTIONS[node["function"]].run(node, *arrays)
+                # Copies, since a later stretch may overwrite an input while it reads these.
+                results = [np.array(x, dtype, order="C") for x, (_, dtype) in zip(found, types, strict=True)]
+        except (LimitError, LinAlgError) as error:
+            raise error from StepAtFault(node)
+        assert [x.shape for x in results] == [sizes.shape(shape) for shape, _ in types], "kernels trust these"
+        if self._timings is not None:
+            self._timings.append(
+                Timing(self._executable.plan.starts[at], perf_counter() - begin, sizes, node)
+            )
+        return list(map(memory.upload, results))
+
     def _results(self, at: int, step: Step) -> list[Any]:
         values = self._read(step)
         if isinstance(step, Stretch):
@@ -258,6 +283,8 @@ class _Run:
             return self._loop(at, step, values)
         if isinstance(step, Branch) and (known := value_of(step.node.inputs[0])) is not None:
             return self._call(at, 0 if known else 1, values[1:])  # as `remat`'s is, which needs no sync
+        if isinstance(step, HostCall):
+            return self._host_call(at, step.node, values)
         before = SYNCS.count
         value = self._memory.download(values[0]).item()
         if isinstance(step, Branch):
@@ -280,12 +307,13 @@ class _Run:
         try:
             at, values = self._until_last()
             return self._run(at, 0, values, fetch)
-        except (ShapeError, IndexRangeError, LimitError) as error:
-            # A size that came from a bad index is not the cause.
-            if self._last_size and set(faults := self._faults_so_far()) - {NO_FAULT}:
+        except (ShapeError, IndexRangeError, LimitError, LinAlgError, NaNError) as error:
+            # A size or a value that came from a bad index is not the cause.
+            is_from_data = self._last_size or isinstance(error, LinAlgError | NaNError)
+            if is_from_data and set(faults := self._faults_so_far()) - {NO_FAULT}:
                 return Outcome([], [], faults)
             if self._last_size and isinstance(error, LimitError) and not error.__cause__:
-                raise error from SizeAtFault(self._last_size)
+                raise error from StepAtFault(self._last_size)
             raise
 
     def _faults_so_far(self) -> list[int]:

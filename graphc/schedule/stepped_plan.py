@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat, zip_longest
+from itertools import accumulate, repeat, zip_longest
 from typing import NamedTuple
 
+from graphc.ir.control import types_given
 from graphc.ir.elementwise import COPY
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
 from graphc.locks import cached_property
 from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan, Table
-from graphc.schedule.steps import Loop, ReadSize, Step, Stretch
-from graphc.symbolic import Size
+from graphc.schedule.steps import HostCall, Loop, ReadSize, Step, Stretch
+from graphc.symbolic import Size, product
 from graphc.symbolic.extremes import envelope, upper_bound
 
 
 class Heading(NamedTuple):
-    """A loop, one side of a branch, or a size from data."""
+    """A loop, one side of a branch, a host call, or a size from data."""
 
-    launches: range  # those under it; for a size, none, at the place where it is read
+    launches: range  # those under it; for the last two, none, at their place
     depth: int
     node: Node
     side: int
@@ -47,6 +48,8 @@ class SteppedPlan(Plan):
         held: Size = 0
         for at, (step, plans) in enumerate(self.steps[:-1]):
             written = own = [x.nbytes for plan in plans[:1] for x in plan.graph.outputs]
+            if isinstance(step, HostCall):
+                written = own = [product(shape) * dtype.itemsize for shape, dtype in types_given(step.node)]
             if isinstance(step, Loop):
                 count = step.node["carries"]
                 written = own[:count] + [size * step.node["length"] for size in own[count:]]
@@ -89,11 +92,16 @@ class SteppedPlan(Plan):
                 found[at, number] = range(start, start := start + len(plan.launches))
         return found
 
+    @cached_property
+    def starts(self) -> list[int]:
+        """For each step, how many launches come before it."""
+        return list(accumulate((sum(len(x.launches) for x in plans) for _, plans in self.steps), initial=0))
+
     @property
     def headings(self) -> list[Heading]:
         found, launches = list[Heading](), range(0)
         for at, (step, plans) in enumerate(self.steps):
-            if isinstance(step, ReadSize):
+            if isinstance(step, ReadSize | HostCall):
                 found.append(Heading(range(launches.stop, launches.stop), 0, step.node, 0))
             for side, plan in enumerate(plans):
                 launches = self.ranges[at, side]

@@ -1,4 +1,4 @@
-"""A graph with loops, branches or sizes from data, as steps. Between those lie stretches of launches.
+"""A graph with loops, branches, host calls or sizes from data, as steps. Stretches of launches lie between.
 
 Values pass from step to step in numbered registers, of which the graph's arguments are the first. Only the
 last stretch writes an argument, so a run that ends before it has changed no state.
@@ -11,9 +11,21 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from graphc.ir.control import LOOP, RESULT_OF, SIZE, Control, Region, dims_of, walk_with_sizes
+from graphc.ir.control import (
+    BRANCH,
+    HOST_CALL,
+    LOOP,
+    RESULT_OF,
+    SIZE,
+    Control,
+    Region,
+    deep_walk,
+    dims_of,
+    types_given,
+    walk_with_sizes,
+)
 from graphc.ir.graph import Graph, readers, walk
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op
 from graphc.ir.sources import ARGUMENT
 from graphc.ir.views import View
 from graphc.passes.loops import work_on_weights
@@ -64,7 +76,12 @@ class ReadSize(_Controlled):
     """The host waits for one integer, and only then sizes the steps after it."""
 
 
-Step: TypeAlias = Stretch | Loop | Branch | ReadSize
+class HostCall(_Controlled):
+    """The host waits for its inputs, calls a function on them, and hands the results back."""
+
+
+Step: TypeAlias = Stretch | Loop | Branch | ReadSize | HostCall
+_STEP_OF: dict[Op, type[Loop | Branch | HostCall]] = {LOOP: Loop, BRANCH: Branch, HOST_CALL: HostCall}
 
 
 def has_steps(graph: Graph) -> bool:
@@ -73,10 +90,21 @@ def has_steps(graph: Graph) -> bool:
     )
 
 
+def _in_order_of_effects(graph: Graph) -> list[Node]:
+    """The steps that print or check, as they were built. They go first, so that no later error hides them."""
+    serials = {
+        node: max((x["serial"] for x in deep_walk([node], stop=node.inputs) if x.op is HOST_CALL), default=0)
+        for node in walk(graph.roots)
+        if isinstance(node.op, Control)
+    }
+    return sorted(filter(serials.__getitem__, serials), key=serials.__getitem__)
+
+
 class _Cutter:
     def __init__(self, graph: Graph, arguments: int, frozen: Collection[int]) -> None:
         self._graph, self._count = graph, arguments
-        self._order = walk_with_sizes(graph.roots, {size["dim"]: size for size in graph.sizes}.get)
+        sizes = {size["dim"]: size for size in graph.sizes}
+        self._order = walk_with_sizes([*_in_order_of_effects(graph), *graph.roots], sizes.get)
         self._read_by, self._fixed = readers(self._order), work_on_weights(self._order, frozen)
         self._registers = {node: node["number"] for node in self._order if node.op is ARGUMENT}
 
@@ -107,7 +135,7 @@ class _Cutter:
     def _writes_of(self, token: Node) -> tuple[int | None, ...]:
         firsts = defaultdict(int, stack=token["carries"] if token.op is LOOP else 0)
         results = {firsts[x["kind"]] + x["number"]: x for x in self._read_by[token] if x.op is RESULT_OF}
-        count = len(token["regions"][0].graph.outputs)
+        count = len(types_given(token))
         return tuple(self._kept(results[at]) if at in results else None for at in range(count))
 
     def _last(self) -> Stretch:
@@ -124,16 +152,17 @@ class _Cutter:
         return Stretch(Region.over(sources, straight), tuple(map(self._registers.__getitem__, sources)), ())
 
     def _checks_before(self) -> dict[Node, list[Node]]:
-        """For each size, the checks that no step holds up by then. A bad index may explain a bad size."""
+        """For each step that may fail, the checks that nothing holds up. A bad index may be the cause."""
         sizes = {size["dim"]: size for size in self._graph.sizes}
-        if not sizes or not self._graph.checks:
+        fallible = [node for node in self._order if node.op in (SIZE, HOST_CALL)]
+        if not fallible or not self._graph.checks:
             return {}
         waits: dict[Node, int] = {}  # the place of the last step that a node needs
         for at, node in enumerate(self._order):
             needs = [*node.inputs, *filter(None, map(sizes.get, dims_of(node)))]
             is_step = node.op is SIZE or isinstance(node.op, Control)
             waits[node] = at if is_step else max(map(waits.__getitem__, needs), default=-1)
-        return {size: [x for x in self._graph.checks if waits[x] < waits[size]] for size in sizes.values()}
+        return {step: [x for x in self._graph.checks if waits[x] < waits[step]] for step in fallible}
 
     def steps(self) -> Iterator[Step]:
         checks = self._checks_before()
@@ -144,7 +173,7 @@ class _Cutter:
                 if node.op is SIZE:
                     yield ReadSize(node, reads, ())
                 else:
-                    yield (Loop if node.op is LOOP else Branch)(node, reads, self._writes_of(node))
+                    yield _STEP_OF[node.op](node, reads, self._writes_of(node))
         yield self._last()
 
 

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from graphc import linalg
 from graphc.autodiff import grad
 from graphc.control import cond, scan, while_loop
+from graphc.debug import check_nans
 from graphc.errors import UsageError
 from graphc.ir.dtypes import FLOATS, HALVES, DTypeLike, bool_, float32, int8, int32, int64, signed, uint8
 from graphc.ir.elementwise import Elementwise
@@ -183,6 +185,8 @@ _add("copy", lambda x: [x, x], [_X], _WIDTHS)
 _add("scan", lambda x: scan(lambda top, row: (maths.maximum(top, row), top), x.min(0), x), [_X], _MODEL)
 _add("while_loop", lambda x: while_loop(lambda y: abs(y).max() < 100, lambda y: y * 2, x), [_X], [float32])
 _add("cond", lambda x: [cond(side(x.max(), 0), abs, maths.negative, x) for side in (gt, lt)], [_X], [float32])
+_add("solve", lambda x: linalg.solve(x.T @ x + creation.eye(37) * 99, x.T), [_X], [float32])
+_add("check_nans", lambda x: check_nans(x * x), [_X], [float32])
 _add("mask", lambda x: x[x > 0], [_X], _MODEL)
 
 _add("matmul", lambda x, y: x @ y, [("tokens", 70), (70, 45)], (*FLOATS, int32))

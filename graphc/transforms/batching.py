@@ -12,16 +12,20 @@ from graphc.errors import ShapeError, UsageError
 from graphc.ir.control import (
     BRANCH,
     DEFINITIONS,
+    HOST_CALL,
     LOOP,
     RESULT_OF,
     SIZE,
     Region,
     loop_parts,
+    result_of,
+    types_given,
     walk_with_sizes,
 )
 from graphc.ir.elementwise import CHECK_INDEX
+from graphc.ir.host import HOST_FUNCTIONS
 from graphc.ir.node import Node, on_behalf_of
-from graphc.ir.sources import EFFECT, PARAMETER, REQUIRE, SHAPED_BY
+from graphc.ir.sources import AFTER, EFFECT, PARAMETER, REQUIRE, SHAPED_BY
 from graphc.ir.structured import CUSTOM_GRADIENT, Composite
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, maths
@@ -62,12 +66,14 @@ class Batcher(NamedTuple):
                 done[node] = results[node.inputs[0]][node["kind"], node["number"]]
                 continue
             inputs = [done[source] for source in node.inputs]
-            may_fail = self.live is not None and node.op in (CHECK_INDEX, LOOP, BRANCH)
+            may_fail = self.live is not None and node.op in (CHECK_INDEX, LOOP, BRANCH, HOST_CALL)
             with on_behalf_of(node):
                 if not may_fail and not any(x.is_batched for x in inputs) and node.op is not SIZE:
                     done[node] = Mapped(wrap(node.with_inputs(tuple(x.value.node for x in inputs))), False)
                 elif node.op in (LOOP, BRANCH):
                     results[node] = (self._loop if node.op is LOOP else self._branch)(node, inputs)
+                elif node.op is HOST_CALL:
+                    results[node] = self._host_call(node, inputs)
                 else:
                     done[node] = self._node(node, inputs)
         return [done[root] for root in roots]
@@ -86,7 +92,7 @@ class Batcher(NamedTuple):
                 f"vmap: each example would write its own value to a layer's statistics{node.place}; "
                 "call eval() on the layer, or give it the whole batch"
             )
-        if op in (REQUIRE, SHAPED_BY, EFFECT):
+        if op in (REQUIRE, SHAPED_BY, EFFECT, AFTER):
             return first._replace(value=wrap(op(*(x.value.node for x in inputs), **node.attributes)))
         if op is CHECK_INDEX and self.live is not None:
             index = first.whole(self.size)
@@ -100,6 +106,15 @@ class Batcher(NamedTuple):
             raise UsageError(f"vmap: {op.name} has no batching rule{node.place}")
         stand_ins = [PARAMETER(number=at, shape=x.shape, dtype=x.dtype) for at, x in enumerate(node.inputs)]
         return self.run([op.body(node.with_inputs(tuple(stand_ins)))], dict(zip(stand_ins, inputs)))[0]
+
+    def _host_call(self, token: Node, inputs: list[Mapped]) -> Results:
+        first, *others = (x.whole(self.size) for x in inputs)
+        if self.live is not None:
+            harmless = HOST_FUNCTIONS[token["function"]].harmless(first)
+            first = maths.where(_per_example(self.live, first), first, harmless)
+        call = HOST_CALL(first.node, *(x.node for x in others), **token.attributes)
+        numbers = range(len(types_given(call)))
+        return {("final", at): Mapped(wrap(result_of(call, "final", at)), True) for at in numbers}
 
     def _region(self, body: Body, region: Region, values: Sequence[Mapped]) -> list[Mapped]:
         own = [placeholder(x.value.shape[1:], x.value.dtype) if x.is_batched else x.value for x in values]

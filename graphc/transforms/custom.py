@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from graphc.control.branches import branch, check_functions
+from graphc.control.prints import with_prints
 from graphc.control.regions import Body
 from graphc.control.trees import flattened
 from graphc.errors import UsageError
@@ -80,8 +81,11 @@ class custom_vjp:
         def rule(g: Tensor, *tensors: Tensor) -> list[Tensor | None]:
             own = dict(zip(floats, _unpacked(g, values)))
             seeds = [own.get(at, zeros(x.shape, x.dtype)) for at, x in enumerate(results)]
-            parts = tree.spread(self._gradients(arguments(tensors), outputs.holding(seeds)), "what bwd gives")
-            return [_as_gradient(parts[at], x) for at, x in zip(places, tensors)]
+            with recording() as recorder:
+                given = self._gradients(arguments(tensors), outputs.holding(seeds))
+            parts = tree.spread(given, "what bwd gives")
+            gradients = (_as_gradient(parts[at], x) for at, x in zip(places, tensors))
+            return [None if x is None else with_prints(recorder, [x])[0] for x in gradients]
 
         marked = (
             _unpacked(apply(CUSTOM_GRADIENT, _packed(values), *inputs, rule=rule), values) if values else []

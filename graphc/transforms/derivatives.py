@@ -8,6 +8,7 @@ from typing import Any
 from graphc import autodiff
 from graphc.autodiff.gradient import gradients
 from graphc.control.branches import check_functions
+from graphc.control.prints import with_prints
 from graphc.control.trees import Container, Tree, flattened, leaves_like
 from graphc.errors import DTypeError, UsageError
 from graphc.ir import dtypes
@@ -71,11 +72,11 @@ def _value_and_grad(f: Function, argnums: Argnums, has_aux: bool, op: str) -> Fu
     def both(*args: Any, **kwargs: Any) -> Any:
         partly, value = _of_arguments(f, argnums, args, kwargs, op)
         tree, variables = _variables(value, op, "the argument")
-        with recording():
+        with recording() as recorder:
             loss, aux = _split(partly(tree.holding(variables)), has_aux, op)
         if Tree.of(loss).kind is not None:
             raise UsageError(f"{op}: f must return a scalar, not {Tree.of(loss)}; for more, use has_aux=True")
-        (loss,) = tensors_of(loss, op)[1]
+        (loss,) = with_prints(recorder, tensors_of(loss, op)[1])
         return (loss, *aux) if aux else loss, tree.holding(autodiff.grad(loss, variables))
 
     return like(f, op, both)
@@ -126,9 +127,10 @@ def grad(loss: Any, tensors: Any = None, *, argnums: Argnums = 0, has_aux: bool 
 
 def _vjp(f: Function, primals: Any, has_aux: bool, op: str) -> tuple[Any, ...]:
     tree, variables = _variables(primals, op, "primals")
-    with recording():
+    with recording() as recorder:
         result, aux = _split(f(*tree.holding(variables)), has_aux, op)
     outputs, results = tensors_of(result, op)
+    results = with_prints(recorder, results)
 
     def pull_back(cotangents: Any) -> Any:
         seeds = _conformed(cotangents, outputs, results, op, "cotangents")
@@ -177,7 +179,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         partly, value = _of_arguments(f, argnums, args, kwargs, "jacobian")
         tree, variables = _variables(value, "jacobian", "the argument")
-        with recording():
+        with recording() as recorder:
             result, aux = _split(partly(tree.holding(variables)), has_aux, "jacobian")
 
         def of(y: Tensor) -> Any:
@@ -188,7 +190,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
             return tree.holding([x.reshape(y.shape + x.shape[1:]) for x in rows])
 
         outputs, results = tensors_of(result, "jacobian")
-        found = outputs.holding(list(map(of, results)))
+        found = outputs.holding(list(map(of, with_prints(recorder, results))))
         return (found, *aux) if aux else found
 
     return like(f, "jacobian", derivatives)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from graphc.autodiff.control import gradients_of_host_call
 from graphc.autodiff.reverse import gradient_parts, pull_back_all
 from graphc.control.branches import branch
 from graphc.control.loops import loop
 from graphc.control.regions import Body, placeholder
 from graphc.ir import dtypes
-from graphc.ir.control import BRANCH, LOOP, RESULT_OF, Region, loop_parts
+from graphc.ir.control import BRANCH, HOST_CALL, LOOP, RESULT_OF, Region, loop_parts
+from graphc.ir.gradients import Gradients
 from graphc.ir.graph import postorder, replace
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.structured import CUMSUM, GATHER, SUM
@@ -55,6 +57,9 @@ def push_forward(
                 results[node] = (_loop if node.op is LOOP else _branch)(node, inputs)
             else:
                 new = node.with_inputs(tuple(x.value.node for x in inputs))
+                if node.op is RESULT_OF and node.inputs[0].op is HOST_CALL:
+                    inputs = [done[source] for source in node.inputs[0].inputs]
+                    varies = any(x.tangent is not None for x in inputs)
                 done[node] = Dual(wrap(new), _tangent(new, inputs) if varies and _is_real(new) else None)
     return [done[root] for root in roots]
 
@@ -67,9 +72,21 @@ def _tangent(node: Node, inputs: Sequence[Dual]) -> Tensor | None:
     if isinstance(node.op, View) or node.op in (SUM, CUMSUM, GATHER):  # each is linear itself
         return wrap(node.with_inputs((inputs[0].whole().node, *node.inputs[1:])))
     seed = placeholder(node.shape, node.dtype)
-    pairs = zip(gradient_parts(node, seed), (x.tangent for x in inputs))
+    if node.op is RESULT_OF:  # of a host call, whose `inputs` these are
+        parts: Gradients = gradients_of_host_call(node.inputs[0], {("final", node["number"]): seed})
+    else:
+        parts = gradient_parts(node, seed)
+    pairs = zip(parts, (x.tangent for x in inputs))
     seeds = [(part.node, cast(x, part.dtype)) for part, x in pairs if part is not None and x is not None]
-    known = {x: x for x in (node, *node.inputs, *(tangent.node for _, tangent in seeds))}
+    known = {
+        x: x
+        for x in (
+            node,
+            *node.inputs,
+            *(x.value.node for x in inputs),
+            *(tangent.node for _, tangent in seeds),
+        )
+    }
     (tangent,) = pull_back_all(seeds, [seed.node], stop=known)
     unseeded = known | {seed.node: zeros(node.shape, node.dtype).node}
     return None if tangent is None else wrap(replace([tangent.node], unseeded)[0])

@@ -7,6 +7,7 @@ from functools import update_wrapper
 from typing import Any, NamedTuple
 
 from graphc.control.branches import check_functions
+from graphc.control.prints import with_prints
 from graphc.control.regions import Body
 from graphc.control.rewriting import opened
 from graphc.control.trees import Tree, flattened
@@ -34,7 +35,8 @@ def tensors_of(value: Any, op: str) -> tuple[Tree, list[Tensor]]:
 
 def traced(call: Callable[[], Any], op: str) -> Traced:
     with recording() as recorder:
-        return Traced(*tensors_of(call(), op), recorder.made)
+        tree, results = tensors_of(call(), op)
+        return Traced(tree, with_prints(recorder, results), recorder.made)
 
 
 def like(f: Callable[..., Any], op: str, transformed: Callable[..., Any]) -> Callable[..., Any]:

@@ -223,8 +223,8 @@ def test_every_primitive_that_passes_floats_on_has_a_rule():
         if any(map(is_float, getattr(op, "takes", [gc.float32]))) and getattr(op, "gives", None) is None
     }
     # The first three give integers, and the last is made only after gradients are taken. A size is an
-    # integer too, and the reverse walk itself takes loops and branches, which have several results.
-    assert missing - {"size", "loop", "branch"} == {"iota", "formula", "argsort", "packed"}
+    # integer too, and the reverse walk takes loops, branches and host calls, which have several results.
+    assert missing - {"size", "loop", "branch", "host_call"} == {"iota", "formula", "argsort", "packed"}
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])

@@ -56,4 +56,5 @@ def test_every_primitive_can_be_batched():
         if op not in RULES and not isinstance(op, Elementwise | Reduce | Composite)
     }
     sources = {"leaf", "constant", "iota", "formula", "argument", "parameter"}
-    assert missing - sources == {"require", "shaped_by", "effect", "loop", "branch", "result_of", "size"}
+    markers = {"require", "shaped_by", "effect", "after"}
+    assert missing - sources == markers | {"loop", "branch", "host_call", "result_of", "size"}

@@ -12,6 +12,7 @@ from onnx import helper
 
 from graphc.errors import UsageError
 from graphc.importing.refusals import UnsupportedError
+from graphc.ir.control import HOST_CALL, deep_walk
 from graphc.ir.dtypes import int64
 from graphc.ir.graph import NO_FAULT, Graph, collector_paused
 from graphc.ir.node import Node, place_of
@@ -90,6 +91,11 @@ class _Export:
         """Without its weights, and where to find those that it reads."""
         trace, builder = self._trace, self._builder
         self._refuse_updates(trace.graph)
+        self._refusals.extend(
+            f"{node['function']}: it runs on the host, and ONNX has no such op{node.place}"
+            for node in deep_walk(trace.graph.roots)
+            if node.op is HOST_CALL
+        )
         t = Translation(self._job, self._sizes(), trace.graph, [self._leaf(x).value for x in trace.leaves])
         if self._refusals:
             causes = "".join(f"\n  {cause}" for cause in dict.fromkeys(self._refusals))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from graphc.ir.control import BRANCH, LOOP, RESULT_OF, SIZE, Region, loop_parts
+from graphc.ir.control import BRANCH, HOST_CALL, LOOP, RESULT_OF, SIZE, Region, loop_parts, types_given
 from graphc.ir.dtypes import bool_, int64
 from graphc.ir.node import Node
 from graphc.onnx.exporting.builder import Scope, Subgraph, Value, described
@@ -72,6 +72,12 @@ def _branch(t: Translation, node: Node) -> None:
     t.results[node] = [t.builder.fresh("If", x.dtype) for x in true.graph.outputs]
     sides = side("then", true), side("else", false)
     t.builder.write("If", [condition], t.results[node], then_branch=sides[0], else_branch=sides[1])
+
+
+@exports(HOST_CALL)
+def _host_call(t: Translation, node: Node) -> None:
+    """The export has refused it already, and goes on to find what else it must."""
+    t.results[node] = [t.builder.fresh("refused", dtype) for _, dtype in types_given(node)]
 
 
 @exports(RESULT_OF)

@@ -48,6 +48,8 @@ class _Reader:
             "bits": lambda value: fields.integer(value, range(2**64)),
             "real": lambda value: fields.typed(value, float),
             "text": fields.text,
+            "texts": lambda value: tuple(map(fields.text, fields.items(value))),
+            "places": lambda value: tuple(fields.earlier(x, self._places) for x in fields.items(value)),
             "dtype": lambda value: fields.named(value, _DTYPES, "dtype"),
             "size": self._formulas.size,
             "sizes": self._sizes,

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from graphc.ir.control import RESULT_OF, SIZE, Control, dims_of, walk_with_sizes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.ir.sources import ARGUMENT, EFFECT, LEAF, PARAMETER
+from graphc.ir.sources import AFTER, ARGUMENT, EFFECT, LEAF, PARAMETER
 from graphc.program.saving.fields import expect
 from graphc.symbolic import Dim
 
@@ -41,7 +41,7 @@ def _nodes(roots: Sequence[Node], sizes: Sequence[Node], arguments: Collection[N
 def body_nodes(arguments: Sequence[Node], outputs: Sequence[Node], sizes: Sequence[Node]) -> list[Node]:
     """Raises unless the body is closed."""
     order = _nodes(outputs, sizes, set(arguments))
-    expect(all(node.op not in (LEAF, EFFECT) for node in order), "a body holds a leaf or an effect")
+    expect(all(node.op not in (LEAF, EFFECT, AFTER) for node in order), "a body holds a leaf or an effect")
     return order
 
 

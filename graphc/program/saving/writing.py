@@ -51,6 +51,8 @@ class _Writer:
             "bits": int,
             "real": float,
             "text": str,
+            "texts": list,
+            "places": lambda origins: [self.places.setdefault(x, len(self.places)) for x in origins],
             "dtype": str,
             "size": self.formulas.size,
             "sizes": lambda sizes: list(map(self.formulas.size, sizes)),

@@ -24,7 +24,7 @@ from tests.onnx.exporting.round_trip import RUNNERS, Exported
 # The translation reads the first three itself, and the passes before it drop the others.
 WITHOUT_A_NODE = {
     sources.LEAF, sources.ARGUMENT, sources.PARAMETER,
-    sources.REQUIRE, sources.SHAPED_BY, sources.EFFECT, STOP_GRADIENT,
+    sources.REQUIRE, sources.SHAPED_BY, sources.EFFECT, sources.AFTER, STOP_GRADIENT,
 }  # fmt: skip
 # Within a few units in the last place. All others are exact.
 APPROXIMATE = {"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt"}
@@ -53,7 +53,7 @@ def seeded(rng, shape, dtype):
     return np.asarray(rng.integers(-2 * (dtype.kind == "i"), 3, shape)).astype(dtype)
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"random"}))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"random", "solve", "check_nans"}))
 def test_a_case_of_graphc_diff_gives_the_same_at_several_sizes(name, rng):
     case = CASES[name]
     sizes = [case.dims, {key: size + 2 for key, size in case.dims.items()}]
