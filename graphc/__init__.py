@@ -48,21 +48,32 @@ from graphc.tensors import Parameter, Tensor
 from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
 from graphc.tensors.attention import attention
 from graphc.tensors.compaction import nonzero
-from graphc.tensors.convolution import avg_pool2d, conv1d, conv2d, conv_transpose2d, max_pool2d
+from graphc.tensors.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from graphc.tensors.creation import (
     arange,
+    asarray,
     eye,
     full,
     full_like,
     input,
+    linspace,
     ones,
     ones_like,
     tensor,
     zeros,
     zeros_like,
 )
+from graphc.tensors.cumulative import cumprod
 from graphc.tensors.habits import module_getattr
 from graphc.tensors.indexing import take, take_along_axis
+from graphc.tensors.logarithms import exp2, log2, log10, logaddexp, logaddexp2
 from graphc.tensors.maths import (
     abs,
     astype,
@@ -92,6 +103,7 @@ from graphc.tensors.maths import (
     tanh,
     where,
 )
+from graphc.tensors.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from graphc.tensors.products import einsum, matmul
 from graphc.tensors.random import manual_seed
 from graphc.tensors.reductions import (
@@ -109,16 +121,20 @@ from graphc.tensors.reductions import (
     sum,
     var,
 )
+from graphc.tensors.resizing import interpolate
 from graphc.tensors.shapes import (
     broadcast_to,
     concat,
+    concatenate,
     expand_dims,
     flatten,
     flip,
+    meshgrid,
     moveaxis,
     pad,
     repeat,
     reshape,
+    roll,
     split,
     squeeze,
     stack,
@@ -129,29 +145,55 @@ from graphc.tensors.shapes import (
     triu,
 )
 from graphc.tensors.sorting import argsort, sort, topk, unique
+from graphc.tensors.statistics import bincount, diff, median, one_hot, searchsorted
+from graphc.tensors.trigonometry import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cosh,
+    deg2rad,
+    hypot,
+    rad2deg,
+    sinh,
+    tan,
+)
 from graphc.transforms import custom_vjp, grad, jacobian, jit, jvp, remat, value_and_grad, vjp, vmap
 from graphc.weights import load_weights, save_weights
+
+# NumPy's other names for them.
+asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
+asinh, acosh, atanh = arcsinh, arccosh, arctanh
+degrees, radians = rad2deg, deg2rad
 
 __version__ = "0.2.0"
 
 __all__ = [
     "Batches", "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError",
     "LimitError", "LinAlgError", "NaNError", "Parameter", "Program", "ShapeError", "Tensor", "UsageError",
-    "abs", "all", "any", "arange", "argmax", "argmin", "argsort", "astype", "attention", "autocast",
-    "avg_pool2d", "bfloat16", "bitcast", "bool", "broadcast_to", "ceil", "clip", "compare", "compile",
-    "concat", "cond", "conv1d", "conv2d", "conv_transpose2d", "cos", "cumsum", "custom_vjp", "debug",
-    "devices", "diag", "dim", "distributed", "dot", "einsum", "erf", "exp", "expand_dims", "expm1", "eye",
-    "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch", "full", "full_like", "gelu",
-    "grad", "input", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "jacobian", "jit",
-    "jvp", "layer_norm", "linalg", "load", "load_checkpoint", "load_weights", "log", "log1p", "log_softmax",
-    "logsumexp", "manual_seed", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
-    "moveaxis", "nn", "nonzero", "ones", "ones_like", "onnx", "optim", "outer", "pad", "pow", "prod",
-    "pytorch", "random", "relu", "remat", "repeat", "reshape", "retrieve", "rms_norm", "round", "rsqrt",
-    "rule", "save_checkpoint", "save_weights", "scan", "sigmoid", "sign", "silu", "sin", "softmax", "sort",
-    "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis",
-    "tanh", "tensor", "tensordot", "testing", "tile", "topk", "transpose", "tree_map", "tril", "triu",
-    "uint8", "uint16", "uint32", "uint64", "unique", "value_and_grad", "var", "vjp", "vmap", "where",
-    "while_loop", "zeros", "zeros_like",
+    "abs", "acos", "acosh", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
+    "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan",
+    "atan2", "atanh", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "bfloat16",
+    "bincount", "bitcast", "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat",
+    "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "cos", "cosh", "cumprod", "cumsum", "custom_vjp", "debug", "deg2rad", "degrees",
+    "devices", "diag", "diff", "dim", "distributed", "dot", "einsum", "erf", "exp", "exp2", "expand_dims",
+    "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch", "full",
+    "full_like", "gelu", "grad", "hypot", "input", "int8", "int16", "int32", "int64", "interpolate",
+    "isfinite", "isinf", "isnan", "jacobian", "jit", "jvp", "layer_norm", "linalg", "linspace", "load",
+    "load_checkpoint", "load_weights", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
+    "logaddexp2", "logsumexp", "manual_seed", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
+    "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "nn", "nonzero", "one_hot", "ones",
+    "ones_like", "onnx", "optim", "outer", "pad", "pow", "prod", "pytorch", "rad2deg", "radians", "random",
+    "relu", "remat", "repeat", "reshape", "retrieve", "rms_norm", "roll", "round", "rsqrt", "rule",
+    "save_checkpoint", "save_weights", "scan", "searchsorted", "sigmoid", "sign", "silu", "sin", "sinh",
+    "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensor", "tensordot", "testing", "tile", "topk", "transpose",
+    "tree_map", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "unique", "value_and_grad", "var",
+    "vjp", "vmap", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass

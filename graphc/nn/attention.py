@@ -10,11 +10,12 @@ from graphc.errors import DTypeError, ShapeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
-from graphc.nn.basic import Linear, dropout, linear, probability
+from graphc.nn.basic import Linear, linear, probability
 from graphc.nn.module import Module
 from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.attention import attention
+from graphc.tensors.attention_dropout import attention_with_dropout
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import Operand, as_tensor, cast, fit, widen
 
@@ -133,14 +134,15 @@ class MultiheadAttention(Module):
 
         with_causal = [*masks, later_keys(queries, keys)] if is_causal and attn_mask is None else masks
         weights = _weights(q, k, as_one(with_causal))
+        # The fused op lines up the ends, which is the same only for as many keys as queries.
+        causal = bool(is_causal) and queries == keys and extra == 0
+        mask = as_one(masks if causal else with_causal)
+        mask = ~mask if mask is not None and mask.dtype == bool else mask
         if self.training and self.dropout:
-            weights = dropout(weights, self.dropout)
-            heads = weights @ v
+            heads, factors = attention_with_dropout(q, k, v, mask, causal, None, self.dropout)
+            weights = cast(weights * factors, weights.dtype)
         else:
-            # The fused op lines up the ends, which is the same only for as many keys as queries.
-            causal = bool(is_causal) and queries == keys and extra == 0
-            mask = as_one(masks if causal else with_causal)
-            heads = attention(q, k, v, ~mask if mask is not None and mask.dtype == bool else mask, causal)
+            heads = attention(q, k, v, mask, causal)
         output = self.out_proj(heads.swapaxes(-3, -2).flatten(-2))
         output = output.swapaxes(0, 1) if batch and not self.batch_first else output
         if not need_weights:

@@ -9,6 +9,7 @@ from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
 from graphc.nn.module import Module
 from graphc.nn.quantized_weight import QuantizedWeight
+from graphc.symbolic import Size
 from graphc.tensors import Tensor, maths, random, shapes
 from graphc.tensors.indexing import embedding
 from graphc.tensors.operands import Operand, as_float, as_tensor, cast, widen
@@ -24,6 +25,24 @@ def probability(p: float, layer: str) -> float:
     if not 0 <= p <= 1:
         raise UsageError(f"{layer}: the dropout probability must be from 0 to 1, not {p}")
     return p
+
+
+def padding_row(padding_idx: int | None, rows: Size, caller: str) -> Any:
+    if padding_idx is None:
+        return None
+    if isinstance(rows, int) and not -rows <= padding_idx < rows:
+        raise IndexRangeError(f"{caller}: padding_idx {padding_idx} is not one of {rows} rows")
+    return padding_idx + rows if padding_idx < 0 else padding_idx
+
+
+def embedded(value: Operand, weight: Operand, padding_idx: Size | None) -> Tensor:
+    ids = as_tensor(value, "embedding")
+    if isinstance(weight, QuantizedWeight):
+        return weight.embedded(ids)
+    rows = embedding(ids, weight)
+    if padding_idx is None:
+        return rows
+    return maths.where(ids.astype("int64")[..., None] == padding_idx, rows.detach(), rows)
 
 
 def dropout(value: Operand, p: float) -> Tensor:
@@ -60,9 +79,7 @@ class Embedding(Module):
     ) -> None:
         self.num_embeddings = initial.count(num_embeddings, "Embedding", "num_embeddings")
         self.embedding_dim = initial.count(embedding_dim, "Embedding", "embedding_dim")
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise IndexRangeError(f"Embedding: padding_idx {padding_idx} is not one of {num_embeddings} rows")
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.padding_idx = padding_row(padding_idx, num_embeddings, "Embedding")
         self.weight = initial.normal((num_embeddings, embedding_dim), 1.0, dtype)
         if padding_idx is not None:
             table = self.weight.numpy()
@@ -70,14 +87,7 @@ class Embedding(Module):
             self.weight.set(table)
 
     def forward(self, ids: Operand) -> Tensor:
-        ids = as_tensor(ids, "embedding")
-        weight: Tensor = self.weight
-        if isinstance(weight, QuantizedWeight):
-            return weight.embedded(ids)
-        rows = embedding(ids, weight)
-        if self.padding_idx is None:
-            return rows
-        return maths.where(ids.astype("int64")[..., None] == self.padding_idx, rows.detach(), rows)
+        return embedded(ids, self.weight, self.padding_idx)
 
 
 class Dropout(Module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, overload
 
 from graphc.nn.module import Module
@@ -71,3 +71,50 @@ class Sequential(_Ordered):
         for module in self:
             x = module(x)
         return x
+
+
+class ModuleDict(Module):
+    """Modules by name, in the order in which they were added."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or {})
+
+    def _named(self) -> dict[str, Module]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+
+    def update(self, modules: ModuleDict | Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for name, module in modules.items() if isinstance(modules, ModuleDict | Mapping) else modules:
+            self[name] = module
+
+    def keys(self) -> KeysView[str]:
+        return self._named().keys()
+
+    def values(self) -> ValuesView[Module]:
+        return self._named().values()
+
+    def items(self) -> ItemsView[str, Module]:
+        return self._named().items()
+
+    def pop(self, key: str) -> Module:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def clear(self) -> None:
+        for key in self:
+            self.pop(key)
+
+    def __getitem__(self, key: str) -> Module:
+        return self._named()[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        self.add_module(key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named())
+
+    def __len__(self) -> int:
+        return len(self._named())

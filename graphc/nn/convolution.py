@@ -11,10 +11,10 @@ from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
 from graphc.nn.module import Module
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.convolution import Margins, PerAxis, conv1d, conv2d, conv_transpose2d, margins_of
+from graphc.tensors.convolution import Margins, PerAxis, convolve, convolve_transposed, margins_of
 from graphc.tensors.operands import Operand, as_tensor
 
-_PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 class _Filters(Module):
@@ -74,8 +74,8 @@ class _Conv(_Filters):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         layer = type(self).__name__
-        if padding_mode not in _PAD_MODES:
-            raise UsageError(f"{layer}: padding_mode is one of {', '.join(_PAD_MODES)}; not {padding_mode!r}")
+        if padding_mode not in PAD_MODES:
+            raise UsageError(f"{layer}: padding_mode is one of {', '.join(PAD_MODES)}; not {padding_mode!r}")
         self.padding = padding if isinstance(padding, str) else self._per_axis(padding, "padding", lowest=0)
         self._margins()  # a wrong name is refused now, not at the first call
         self.padding_mode = padding_mode
@@ -88,9 +88,10 @@ class _Conv(_Filters):
         x, padding = as_tensor(x, type(self).__name__), self.padding
         if self.padding_mode != "zeros" and x.ndim > self._rank:
             widths = [*[(0, 0)] * (x.ndim - self._rank), *self._margins()]
-            x, padding = shapes.pad(x, widths, _PAD_MODES[self.padding_mode]), "valid"
-        convolve = conv1d if self._rank == 1 else conv2d
-        return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            x, padding = shapes.pad(x, widths, PAD_MODES[self.padding_mode]), "valid"
+        return convolve(
+            self._rank, x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
 
 
 class Conv1d(_Conv):
@@ -105,11 +106,13 @@ class Conv2d(_Conv):
     _rank = 2
 
 
-class ConvTranspose2d(_Filters):
-    """The transpose of `Conv2d`, with a weight `[in_channels, out_channels / groups, taps...]`."""
+class Conv3d(_Conv):
+    """As `Conv2d`, on `[n, in_channels, depth, height, width]`."""
 
-    _rank = 2
+    _rank = 3
 
+
+class _ConvTranspose(_Filters):
     def __init__(
         self,
         in_channels: int,
@@ -127,11 +130,29 @@ class ConvTranspose2d(_Filters):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         if padding_mode != "zeros":
-            raise UsageError(f"ConvTranspose2d: padding_mode can only be 'zeros', not {padding_mode!r}")
+            raise UsageError(f"{type(self).__name__}: padding_mode can only be 'zeros', not {padding_mode!r}")
         self.padding = self._per_axis(padding, "padding", lowest=0)
         self.output_padding = self._per_axis(output_padding, "output_padding", lowest=0)
         self._start(in_channels, out_channels, bias, dtype)
 
     def forward(self, x: Operand) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return conv_transpose2d(x, self.weight, self.bias, *settings)
+        return convolve_transposed(self._rank, x, self.weight, self.bias, *settings)
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """The transpose of `Conv1d`, with a weight `[in_channels, out_channels / groups, taps...]`."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """The transpose of `Conv2d`, with a weight `[in_channels, out_channels / groups, taps...]`."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """The transpose of `Conv3d`, with a weight `[in_channels, out_channels / groups, taps...]`."""
+
+    _rank = 3

@@ -1,8 +1,8 @@
-"""Layers that normalise over features, or over the batch."""
+"""Layers that normalise over features, groups of channels, samples or the batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -10,12 +10,19 @@ import numpy as np
 from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike
-from graphc.ir.sources import EFFECT
 from graphc.nn import initial
 from graphc.nn.module import Module
-from graphc.tensors import Tensor, maths, shapes
+from graphc.nn.norm_functions import (
+    Running,
+    batch_norm,
+    group_norm,
+    instance_norm,
+    machine_epsilon,
+    over_last_axes,
+)
+from graphc.tensors import Tensor, shapes
 from graphc.tensors.activations import layer_norm, rms_norm
-from graphc.tensors.operands import Operand, apply, as_float, cast, fit, require, widen
+from graphc.tensors.operands import Operand, as_float, cast, fit
 
 
 class _FeatureNorm(Module):
@@ -28,13 +35,6 @@ class _FeatureNorm(Module):
         self.normalized_shape = tuple(initial.count(size, type(self).__name__, "a size") for size in sizes)
         self.elementwise_affine = elementwise_affine
         self.weight = initial.constant(self.normalized_shape, 1, dtype) if elementwise_affine else None
-
-    def _normalised(self, norm: Callable[..., Tensor], x: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-        rank = len(self.normalized_shape)
-        complaint = f"{type(self).__name__}: the input {x.shape} does not end in {self.normalized_shape}"
-        x = fit(x, x.shape[:-rank] + self.normalized_shape, complaint)
-        affine = (None if leaf is None else leaf.flatten() for leaf in (self.weight, bias))
-        return norm(x.flatten(-rank), *affine, eps).reshape(x.shape)
 
 
 class LayerNorm(_FeatureNorm):
@@ -54,7 +54,10 @@ class LayerNorm(_FeatureNorm):
         self.bias = initial.constant(self.normalized_shape, 0, dtype) if elementwise_affine and bias else None
 
     def forward(self, x: Operand) -> Tensor:
-        return self._normalised(layer_norm, as_float(x, "LayerNorm"), self.bias, self.eps)
+        x = as_float(x, "LayerNorm")
+        return over_last_axes(
+            layer_norm, x, self.normalized_shape, self.weight, self.bias, self.eps, "LayerNorm"
+        )
 
 
 class RMSNorm(_FeatureNorm):
@@ -73,11 +76,38 @@ class RMSNorm(_FeatureNorm):
 
     def forward(self, x: Operand) -> Tensor:
         x = as_float(x, "RMSNorm")
-        eps = float(np.finfo(dtypes.working(x.dtype)).eps) if self.eps is None else self.eps
-        return self._normalised(rms_norm, x, None, eps)
+        eps = machine_epsilon(x) if self.eps is None else self.eps
+        return over_last_axes(rms_norm, x, self.normalized_shape, self.weight, None, eps, "RMSNorm")
 
 
-class _BatchNorm(Module):
+class GroupNorm(Module):
+    """`(x - mean) / sqrt(var + eps)` over each group of a sample's channels, then `* weight + bias`."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_groups = initial.count(num_groups, "GroupNorm", "num_groups", lowest=1)
+        self.num_channels = initial.count(num_channels, "GroupNorm", "num_channels")
+        if num_channels % num_groups:
+            raise ShapeError(f"GroupNorm: {num_channels} channels do not divide into {num_groups} groups")
+        self.eps, self.affine = eps, affine
+        self.weight = initial.constant((num_channels,), 1, dtype) if affine else None
+        self.bias = initial.constant((num_channels,), 0, dtype) if affine and bias else None
+
+    def forward(self, x: Operand) -> Tensor:
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps, "GroupNorm")
+
+
+class _ChannelNorm(Module):
+    """A norm that may keep running statistics for each channel."""
+
     _ranks: ClassVar[tuple[int, ...]]
     _optional_state = ("num_batches_tracked",)  # many published weights have none
 
@@ -108,39 +138,27 @@ class _BatchNorm(Module):
         }.items():
             self.register_buffer(name, start if track_running_stats else None)
 
-    def forward(self, x: Operand) -> Tensor:
+    def _checked(self, value: Operand) -> Tensor:
         layer = type(self).__name__
-        x = as_float(x, layer)
+        x = as_float(value, layer)
         if x.ndim not in self._ranks:
             raise ShapeError(f"{layer}: it takes {' or '.join(map(str, self._ranks))} axes, not {x.shape}")
-        complaint = f"{layer}: it has {self.num_features} channels, but the input is {x.shape}"
-        values = widen(fit(x, shapes.replaced(x.shape, 1, self.num_features), complaint))
-        if self.training or self.running_mean is None:
-            values, mean, variance = self._with_batch_statistics(values)
-        else:
-            mean, variance = widen(self.running_mean), widen(self.running_var)
-        per_channel = (self.num_features,) + (1,) * (x.ndim - 2)
-        scale = maths.rsqrt(variance + self.eps)
-        if self.weight is not None:
-            scale *= self.weight
-        result = (values - mean.reshape(per_channel)) * scale.reshape(per_channel)
-        return cast(result if self.bias is None else result + self.bias.reshape(per_channel), x.dtype)
+        return x
 
-    def _with_batch_statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`x`, which now moves the running statistics in any program that uses it; its mean and variance."""
-        axes, count = (0, *range(2, x.ndim)), x.size // max(self.num_features, 1)
-        complaint = f"{type(self).__name__}: batch statistics need two values a channel, but x is {x.shape}"
-        x = require(x, 2, "<=", count, complaint)
-        mean, variance = x.mean(axes), x.var(axes)
-        if self.training and self.track_running_stats:
-            batches = self.num_batches_tracked + 1
-            share = 1 / cast(batches, x.dtype) if self.momentum is None else self.momentum
-            unbiased = variance * count / (count - 1)
-            for leaf, seen in ((self.running_mean, mean), (self.running_var, unbiased)):
-                moved = widen(leaf) * (1 - share) + seen.detach() * share
-                x = apply(EFFECT, x, leaf, cast(moved, leaf.dtype))
-            x = apply(EFFECT, x, self.num_batches_tracked, batches)
-        return x, mean, variance
+    def _fitted(self, x: Tensor) -> Tensor:
+        complaint = f"{type(self).__name__}: it has {self.num_features} channels, but the input is {x.shape}"
+        return fit(x, shapes.replaced(x.shape, 1, self.num_features), complaint)
+
+
+class _BatchNorm(_ChannelNorm):
+    def forward(self, x: Operand) -> Tensor:
+        x, running = self._fitted(self._checked(x)), None
+        if self.running_mean is not None and (self.track_running_stats or not self.training):
+            batches = self.num_batches_tracked
+            share = 1 / cast(batches + 1, dtypes.working(x.dtype)) if self.momentum is None else self.momentum
+            running = Running(self.running_mean, self.running_var, share, batches)
+        is_own = self.training or not running
+        return batch_norm(x, running, self.weight, self.bias, is_own, self.eps, type(self).__name__)
 
 
 class BatchNorm1d(_BatchNorm):
@@ -156,3 +174,55 @@ class BatchNorm2d(_BatchNorm):
     """
 
     _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """As `BatchNorm2d`, on `[n, channels, depth, height, width]`."""
+
+    _ranks = (5,)
+
+
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, bias=bias, dtype=dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        x = self._checked(x)
+        if x.ndim == self._ranks[0]:
+            return self.forward(x[None])[0]
+        running = (
+            Running(self.running_mean, self.running_var, self.momentum or 0)
+            if self.track_running_stats
+            else None
+        )
+        x = self._fitted(x) if self.affine or running else x  # as in PyTorch, only what is kept has a size
+        is_own = self.training or not running
+        return instance_norm(x, running, self.weight, self.bias, is_own, self.eps, type(self).__name__)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """As `InstanceNorm2d`, on `[n, channels, length]`."""
+
+    _ranks = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`(x - mean) / sqrt(var + eps)` over each image of `[n, channels, height, width]`. `n` is optional."""
+
+    _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """As `InstanceNorm2d`, on `[n, channels, depth, height, width]`."""
+
+    _ranks = (4, 5)

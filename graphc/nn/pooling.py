@@ -1,20 +1,27 @@
-"""Pooling layers, on `[n, channels, height, width]`."""
+"""Layers that pool or resize `[n, channels, space...]`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
-from graphc.errors import ShapeError, UsageError
-from graphc.nn import initial
+from graphc.errors import UsageError
 from graphc.nn.module import Module
-from graphc.tensors import Tensor, maths, shapes
-from graphc.tensors.convolution import PerAxis, avg_pool2d, max_pool2d
-from graphc.tensors.creation import iota
-from graphc.tensors.operands import Operand, as_float, cast, require, widen
+from graphc.symbolic import Size
+from graphc.tensors import Tensor
+from graphc.tensors.convolution import PerAxis
+from graphc.tensors.operands import Operand
+from graphc.tensors.pooling import OutputSize, adaptive_pool, avg_pool, max_pool, output_sizes
+from graphc.tensors.resizing import interpolate
 
 
-class MaxPool2d(Module):
-    """The largest value of each window."""
+def refuse_indices(return_indices: bool, caller: str) -> None:
+    if return_indices:
+        raise UsageError(f"{caller}: return_indices is not supported; it gives the values alone")
+
+
+class _MaxPool(Module):
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -25,17 +32,19 @@ class MaxPool2d(Module):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        if return_indices:
-            raise UsageError("MaxPool2d: return_indices is not supported; it gives the values alone")
+        refuse_indices(return_indices, type(self).__name__)
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
 
     def forward(self, x: Operand) -> Tensor:
-        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return max_pool(
+            self._rank, x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        )
 
 
-class AvgPool2d(Module):
-    """The mean of each window."""
+class _AvgPool(Module):
+    _rank: ClassVar[int]
+    divisor_override: int | None = None  # the pickles of release 0.2.0 have none
 
     def __init__(
         self,
@@ -44,49 +53,124 @@ class AvgPool2d(Module):
         padding: PerAxis = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> None:
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.ceil_mode, self.count_include_pad = padding, ceil_mode, count_include_pad
+        self.divisor_override = divisor_override
 
     def forward(self, x: Operand) -> Tensor:
         settings = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        return avg_pool2d(x, *settings)
+        return avg_pool(self._rank, x, *settings, self.divisor_override)
 
 
-def _binned(x: Tensor, axis: int, bins: int) -> Tensor:
-    """The means of `bins` stretches that cover `axis`. They overlap where the size does not divide."""
-    size = x.shape[axis]
-    if size % bins == 0:
-        return x.reshape(shapes.replaced(x.shape, axis, bins, size // bins)).mean(axis + 1)
-    starts, stops = iota(bins) * size // bins, ((iota(bins) + 1) * size + (bins - 1)) // bins
-    inside = (starts[:, None] <= iota(size)) & (iota(size) < stops[:, None])
-    totals = maths.where(inside, shapes.moveaxis(x, axis, -1)[..., None, :], 0).sum(-1)
-    return shapes.moveaxis(totals / (stops - starts), -1, axis)
+class _AdaptivePool(Module):
+    _rank: ClassVar[int]
+    _is_mean = True
 
-
-class AdaptiveAvgPool2d(Module):
-    """Means over a grid of `output_size`, whatever the input's size. None keeps an axis as it is."""
-
-    def __init__(self, output_size: int | Sequence[int | None] | None) -> None:
+    def __init__(self, output_size: OutputSize) -> None:
+        output_sizes(output_size, self._rank, type(self).__name__)  # refused now, not at the first call
         self.output_size = output_size
-        sizes = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
-        if len(sizes) != 2:
-            raise ShapeError(f"AdaptiveAvgPool2d: output_size is one or two integers, not {output_size}")
-        self._bins = [
-            None if size is None else initial.count(size, "AdaptiveAvgPool2d", "output_size", lowest=1)
-            for size in sizes
-        ]
 
     def forward(self, x: Operand) -> Tensor:
-        x = as_float(x, "AdaptiveAvgPool2d")
-        complaint = f"AdaptiveAvgPool2d: it takes [n, channels, height, width] with pixels, not {x.shape}"
-        if x.ndim not in (3, 4):
-            raise ShapeError(complaint)
-        means = widen(x)
-        for size in x.shape[-2:]:
-            means = require(means, 1, "<=", size, complaint)
-        if self._bins == [1, 1]:
-            return cast(means.mean((-2, -1), keepdims=True), x.dtype)
-        for axis, bins in enumerate(self._bins, x.ndim - 2):
-            means = means if bins is None else _binned(means, axis, bins)
-        return cast(means, x.dtype)
+        return adaptive_pool(self._rank, x, self.output_size, is_mean=self._is_mean)
+
+
+class _AdaptiveMaxPool(_AdaptivePool):
+    _is_mean = False
+
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        refuse_indices(return_indices, type(self).__name__)
+        super().__init__(output_size)
+
+
+class MaxPool1d(_MaxPool):
+    """The largest value of each window of `[n, channels, length]`."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value of each window of `[n, channels, height, width]`."""
+
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool):
+    """The largest value of each window of `[n, channels, depth, height, width]`."""
+
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool):
+    """The mean of each window of `[n, channels, length]`."""
+
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window of `[n, channels, height, width]`."""
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    """The mean of each window of `[n, channels, depth, height, width]`."""
+
+    _rank = 3
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    """Means of `[n, channels, length]` over a grid of `output_size`. None keeps an axis."""
+
+    _rank = 1
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """Means of `[n, channels, height, width]` over a grid of `output_size`. None keeps an axis."""
+
+    _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """Means of `[n, channels, depth, height, width]` over a grid of `output_size`. None keeps an axis."""
+
+    _rank = 3
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """Maxima of `[n, channels, length]` over a grid of `output_size`. None keeps an axis."""
+
+    _rank = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """Maxima of `[n, channels, height, width]` over a grid of `output_size`. None keeps an axis."""
+
+    _rank = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """Maxima of `[n, channels, depth, height, width]` over a grid of `output_size`. None keeps an axis."""
+
+    _rank = 3
+
+
+class Upsample(Module):
+    """`gc.interpolate`: a resize to `size`, or by `scale_factor`."""
+
+    def __init__(
+        self,
+        size: Size | Sequence[Size] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, x: Operand) -> Tensor:
+        return interpolate(
+            x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )

@@ -21,6 +21,7 @@ from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, View
 from graphc.program.structure import flatten
 from graphc.tensors.attention import ATTENTION
+from graphc.tensors.attention_dropout import ATTENTION_WITH_DROPOUT
 from graphc.tensors.operands import rebuilt
 
 Outputs = TypeVar("Outputs")
@@ -65,7 +66,7 @@ def autocast(outputs: Outputs, dtype: DTypeLike = dtypes.bfloat16) -> Outputs:
         if node.dtype != dtypes.float32:
             return node
         with on_behalf_of(node):
-            if node.op in (MATMUL, ATTENTION):
+            if node.op in (MATMUL, ATTENTION, ATTENTION_WITH_DROPOUT):
                 operands = (_narrowed(source, narrow, replaced) for source in node.inputs[:3])
                 result = CAST(node.op(*operands, *node.inputs[3:], **node.attributes), dtype=node.dtype)
                 products.add(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphc.errors import DTypeError, ShapeError
@@ -127,52 +127,69 @@ def _check_attention(q: Node, k: Node, v: Node, *extras: Node, modifier: Node, *
     _check_values(k, v)
 
 
-def _tiled_pass(
-    weight: Tensor, arguments: Mapping[Node, Tensor], operands: list[Tensor], causal: bool, turned: bool
-) -> Tensor:
-    """`weight` takes the products of `operands`, whose third is the values, and then `arguments`."""
-    parameters = sorted(
-        (node for node in walk([weight.node]) if node.op is PARAMETER), key=lambda node: node["number"]
-    )
-    products = [node for node in parameters if node not in arguments]
-    used = [node for node in parameters if node in arguments]
-    renumbered = {node: parameter(at, node.dtype).node for at, node in enumerate(products + used)}
-    extras = (arguments[node].mT if turned else arguments[node] for node in used)
-    modifier = replace([weight.node], renumbered)[0]
-    return apply(
-        ATTENTION_GRADIENT,
-        *operands,
-        *extras,
-        modifier=modifier,
-        causal=causal,
-        turned=turned,
-        paired=len(operands) > 3,
-    )
+class TiledWeights:
+    """An attention's weights as a scalar function, which more tiled passes work out from row statistics."""
+
+    def __init__(
+        self, result: Tensor, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, **options: Any
+    ) -> None:
+        self._q, self._k, self._v = q, k, v
+        self._modifier, self._causal = options["modifier"], options["causal"]
+        self._arguments: dict[Node, Tensor] = {}
+        for extra in extras:
+            self.argument(extra)
+        top, normaliser = (
+            self.argument(apply(ATTENTION_STATISTIC, result, q, k, *extras, name=name, **options)[..., None])
+            for name in ("top", "normaliser")
+        )
+        self.weight: Tensor = apply(SOFTMAX_WEIGHT, wrap(self._modifier) - top) * normaliser
+
+    def argument(self, x: Tensor) -> Tensor:
+        """The scalar that stands for `x`, which broadcasts to the scores."""
+        scalar = parameter(len(self._arguments) + 1, x.dtype)
+        self._arguments[scalar.node] = x.broadcast_to((*self._q.shape[:-1], self._k.shape[-2]))
+        return scalar
+
+    def tiled_pass(self, weight: Tensor, operands: list[Tensor], *, turned: bool) -> Tensor:
+        """`weight` takes the products of `operands`, whose third is the values, and then the arguments."""
+        parameters = sorted(
+            (node for node in walk([weight.node]) if node.op is PARAMETER), key=lambda node: node["number"]
+        )
+        products = [node for node in parameters if node not in self._arguments]
+        used = [node for node in parameters if node in self._arguments]
+        renumbered = {node: parameter(at, node.dtype).node for at, node in enumerate(products + used)}
+        extras = (self._arguments[node].mT if turned else self._arguments[node] for node in used)
+        return apply(
+            ATTENTION_GRADIENT,
+            *operands,
+            *extras,
+            modifier=replace([weight.node], renumbered)[0],
+            causal=self._causal,
+            turned=turned,
+            paired=len(operands) > 3,
+        )
+
+    def gradients(
+        self, t: Toolkit, g: Tensor, y: Tensor, factor: Tensor | None = None
+    ) -> list[Tensor | None]:
+        """For the inputs of `y`, which is `(weights * factor) @ v`."""
+        q, k, v, dtype = self._q, self._k, self._v, self.weight.dtype
+        row_mean = self.argument((widen(g) * widen(y)).sum(-1)[..., None])
+        g_times_v, applied = parameter(len(self._arguments) + 1, dtype), self.weight
+        if factor is not None:
+            g_times_v, applied = g_times_v * factor, applied * factor
+        of_score = self.weight * (g_times_v - row_mean)
+        (of_product,) = t.pull_back(self._modifier, of_score, [parameter(0, dtype).node])
+        # A mask or scale has the scores' shape, so its gradient holds them. It runs only if it is asked for.
+        of_q, of_k, _, *of_extras = t.through_body(y.node, g)
+        if of_product is not None:
+            of_q = self.tiled_pass(of_product, [q, k, k, g, v], turned=False)
+            of_k = self.tiled_pass(of_product, [k, q, q, v, g], turned=True)
+        return [of_q, of_k, self.tiled_pass(applied, [k, q, g], turned=True), *of_extras]
 
 
-def _gradient(
-    t: Toolkit, g: Tensor, y: Tensor, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, **attributes: object
-) -> Gradients:
-    """Each is a tiled pass that works the weights out again from row statistics."""
-    modifier, causal, dtype = y.node["modifier"], y.node["causal"], widen(y).dtype
-    top, normaliser = (
-        apply(ATTENTION_STATISTIC, y, q, k, *extras, name=name, **attributes)
-        for name in ("top", "normaliser")
-    )
-    of_rows = top, normaliser, (widen(g) * widen(y)).sum(-1)
-    spread = (row[..., None].broadcast_to((*q.shape[:-1], k.shape[-2])) for row in of_rows)
-    arguments = {parameter(at, x.dtype).node: x for at, x in enumerate((*extras, *spread), 1)}
-    its_top, its_normaliser, row_mean = map(wrap, list(arguments)[-3:])
-
-    weight = apply(SOFTMAX_WEIGHT, wrap(modifier) - its_top) * its_normaliser
-    g_times_v = parameter(len(arguments) + 1, dtype)
-    (of_product,) = t.pull_back(modifier, weight * (g_times_v - row_mean), [parameter(0, dtype).node])
-    # A mask or scale has the scores' shape, so its gradient holds them. It runs only if it is asked for.
-    of_q, of_k, _, *of_extras = t.through_body(y.node, g)
-    if of_product is not None:
-        of_q = _tiled_pass(of_product, arguments, [q, k, k, g, v], causal, turned=False)
-        of_k = _tiled_pass(of_product, arguments, [k, q, q, v, g], causal, turned=True)
-    return of_q, of_k, _tiled_pass(weight, arguments, [k, q, g], causal, turned=True), *of_extras
+def _gradient(t: Toolkit, g: Tensor, y: Tensor, *inputs: Tensor, **options: Any) -> Gradients:
+    return TiledWeights(y, *inputs, **options).gradients(t, g, y)
 
 
 def _arguments(node: Node) -> dict[str, Any] | None:
@@ -260,6 +277,17 @@ def multiplied_inputs(node: Node) -> tuple[Node, ...]:
     return node.inputs[: 5 if node.attributes.get("paired") else 3]
 
 
+def from_first_key(
+    mask: Tensor | None, causal: bool, queries: Size, keys: Size
+) -> tuple[Tensor | None, bool]:
+    """The mask and flag for PyTorch's causal diagonal. It starts at the first key; ours ends at the last."""
+    if not causal or queries == keys:
+        return mask, causal
+    seen = iota(keys) <= iota(queries)[:, None]
+    hidden = False if mask is None or mask.dtype == dtypes.bool_ else -math.inf
+    return seen if mask is None else maths.where(seen, mask, hidden), False
+
+
 def _heads(x: Tensor) -> Size:
     return x.shape[-3] if x.ndim > 2 else 1
 
@@ -295,21 +323,10 @@ def _score_inputs(q: Tensor, mask: Operand | None, scale: Operand | None) -> tup
     return score.node, [cast(factor, working), mask]
 
 
-@advises_on_keywords
-def attention(
-    q: Operand,
-    k: Operand,
-    v: Operand,
-    mask: Operand | None = None,
-    causal: bool = False,
-    scale: Operand | None = None,
-) -> Tensor:
-    """`softmax(q @ k.mT * scale + mask) @ v` on `[..., heads, tokens, dim]`.
-
-    A bool mask keeps True; a float mask is added. With `causal`, query i sees the keys up to
-    i + keys - queries. Where k and v have fewer heads, neighbouring query heads share one. A query whose
-    keys are all masked gives 0. `scale` is `1 / sqrt(dim)` by default.
-    """
+def attention_inputs(
+    q: Operand, k: Operand, v: Operand, mask: Operand | None, scale: Operand | None
+) -> tuple[list[Tensor], Node, Shape]:
+    """The op's inputs and its modifier; and the result's batch shape, in which no heads are grouped."""
     q, k, v = promoted("attention", q, k, v, floating=True)
     complaint = (
         f"attention: shapes do not fit [..., heads, tokens, dim]: q {q.shape}, k {k.shape}, v {v.shape}"
@@ -339,5 +356,24 @@ def attention(
         q, *extras = (_grouped(x, shared, heads // shared) for x in (q, *extras))
         k, v = (_grouped(x, _heads(x), 1) for x in (k, v))
     k, v = (stretch(x, q.shape[:-2] + x.shape[-2:], complaint) for x in (k, v))
-    result = apply(ATTENTION, q, k, v, *extras, modifier=modifier, causal=bool(causal), zero_if_masked=True)
+    return [q, k, v, *extras], modifier, batch
+
+
+@advises_on_keywords
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None = None,
+    causal: bool = False,
+    scale: Operand | None = None,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale + mask) @ v` on `[..., heads, tokens, dim]`.
+
+    A bool mask keeps True; a float mask is added. With `causal`, query i sees the keys up to
+    i + keys - queries. Where k and v have fewer heads, neighbouring query heads share one. A query whose
+    keys are all masked gives 0. `scale` is `1 / sqrt(dim)` by default.
+    """
+    inputs, modifier, batch = attention_inputs(q, k, v, mask, scale)
+    result = apply(ATTENTION, *inputs, modifier=modifier, causal=bool(causal), zero_if_masked=True)
     return shapes.reshape(result, batch + result.shape[-2:])

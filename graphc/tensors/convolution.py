@@ -1,4 +1,4 @@
-"""Convolution and pooling, with PyTorch's arguments and layouts: windows under a product or a fold."""
+"""Convolution and its transpose, with PyTorch's arguments and layouts: windows under a product."""
 
 from __future__ import annotations
 
@@ -6,18 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from graphc.errors import ShapeError, UsageError
-from graphc.ir import dtypes
-from graphc.ir.structured import MAX
 from graphc.ir.views import WINDOW
-from graphc.symbolic import Size, ceil_div, largest, smallest
-from graphc.tensors import maths, shapes
-from graphc.tensors.creation import iota
+from graphc.symbolic import Size, ceil_div
+from graphc.tensors import shapes
 from graphc.tensors.operands import (
     Operand,
     apply,
-    as_float,
     as_int,
-    as_tensor,
     cast,
     fit,
     promoted,
@@ -25,7 +20,6 @@ from graphc.tensors.operands import (
     widen,
 )
 from graphc.tensors.products import contract
-from graphc.tensors.reductions import reduce
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
@@ -34,7 +28,7 @@ PerAxis: TypeAlias = "int | Sequence[int]"
 Margins: TypeAlias = "Sequence[tuple[Size, Size]]"
 
 
-def _per_axis(value: PerAxis, rank: int, op: str, name: str, lowest: int = 1) -> tuple[int, ...]:
+def per_axis(value: PerAxis, rank: int, op: str, name: str, lowest: int = 1) -> tuple[int, ...]:
     numbers = tuple(as_int(item, op, name) for item in (value if isinstance(value, Sequence) else [value]))
     if len(numbers) not in (1, rank) or min(numbers) < lowest:
         raise ShapeError(f"{op}: {name} must be one or {rank} integers from {lowest} up, not {value}")
@@ -46,7 +40,7 @@ def margins_of(
 ) -> Margins:
     """What a convolution's `padding` adds before and after each axis."""
     if not isinstance(padding, str):
-        return [(width, width) for width in _per_axis(padding, len(taps), op, "padding", lowest=0)]
+        return [(width, width) for width in per_axis(padding, len(taps), op, "padding", lowest=0)]
     if padding != "valid" and (padding, set(steps)) != ("same", {1}):
         raise UsageError(f"{op}: padding is numbers, 'valid', or with a stride of 1 'same'; not {padding!r}")
     totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(taps, gaps)]
@@ -121,7 +115,7 @@ def _finished(channels_last: Tensor, bias: Tensor | None, x: Tensor, op: str) ->
     return result if result.ndim == x.ndim else result[0]
 
 
-def _convolve(
+def convolve(
     rank: int,
     x: Operand,
     weight: Operand,
@@ -133,7 +127,7 @@ def _convolve(
 ) -> Tensor:
     op = f"conv{rank}d"
     x, weight, bias = _checked(op, rank, x, weight, bias, groups)
-    steps, gaps = _per_axis(stride, rank, op, "stride"), _per_axis(dilation, rank, op, "dilation")
+    steps, gaps = per_axis(stride, rank, op, "stride"), per_axis(dilation, rank, op, "dilation")
     taps = weight.shape[2:]
     margins = margins_of(padding, taps, steps, gaps, op)
     patches = windows(_batched(x, rank, weight.shape[1] * groups, op), taps, steps, gaps, margins, 0, op)
@@ -150,7 +144,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """`[n, channels, length]` with a weight `[filters, channels / groups, taps]`."""
-    return _convolve(1, x, weight, bias, stride, padding, dilation, groups)
+    return convolve(1, x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -163,7 +157,20 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`[n, channels, height, width]` with a weight `[filters, channels / groups, rows, columns]`."""
-    return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
+    return convolve(2, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`[n, channels, depth, height, width]` with a weight `[filters, channels / groups, taps...]`."""
+    return convolve(3, x, weight, bias, stride, padding, dilation, groups)
 
 
 def _phases(weight: Tensor, axis: int, step: int, gap: int) -> Tensor:
@@ -179,6 +186,76 @@ def _phases(weight: Tensor, axis: int, step: int, gap: int) -> Tensor:
     )
 
 
+def _by_phases(
+    x: Tensor, weight: Tensor, steps: Sequence[int], gaps: Sequence[int], extras: Sequence[int], groups: int
+) -> Tensor:
+    """A transposed convolution, channels last and not yet cropped.
+
+    One plain convolution gives each phase of the stride as its own filters, with no zeros between inputs.
+    """
+    rank, channels, filters = len(steps), weight.shape[0], weight.shape[1] * groups
+    for at in reversed(range(rank)):
+        weight = _phases(weight, at + 2, steps[at], gaps[at])
+    taps = weight.shape[2::2]
+    weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))
+    tap_axes, phase_axes = range(3, weight.ndim, 2), range(4, weight.ndim, 2)
+    weight = shapes.flatten(shapes.transpose(weight, (0, *phase_axes, 2, 1, *tap_axes)), 0, rank + 1)
+    margins = [(size - 1, size - 1 + ceil_div(extra, step)) for size, extra, step in zip(taps, extras, steps)]
+    patches = windows(x, taps, [1] * rank, [1] * rank, margins, 0, f"conv_transpose{rank}d")
+    phases = correlate(patches, weight, groups)
+    n, *space, _ = phases.shape
+    phases = phases.reshape(n, *space, groups, *steps, filters // groups)
+    interleaved = [axis for at in range(1, rank + 1) for axis in (at, rank + 1 + at)]
+    phases = shapes.transpose(phases, (0, *interleaved, rank + 1, -1))
+    return phases.reshape(n, *(size * step for size, step in zip(space, steps)), filters)
+
+
+def convolve_transposed(
+    rank: int,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+) -> Tensor:
+    op = f"conv_transpose{rank}d"
+    x, weight, bias = _checked(op, rank, x, weight, bias, groups)
+    steps, gaps = per_axis(stride, rank, op, "stride"), per_axis(dilation, rank, op, "dilation")
+    crops = per_axis(padding, rank, op, "padding", lowest=0)
+    extras = per_axis(output_padding, rank, op, "output_padding", lowest=0)
+    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps)):
+        raise ShapeError(f"{op}: output_padding {extras} must be below the stride or the dilation")
+    images = _batched(x, rank, weight.shape[0], op)
+    wanted = [
+        (size - 1) * step - 2 * crop + (taps - 1) * gap + 1 + extra
+        for size, taps, step, gap, crop, extra in zip(
+            images.shape[2:], weight.shape[2:], steps, gaps, crops, extras
+        )
+    ]
+    for size in (*images.shape[2:], *wanted):
+        images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
+    whole = _by_phases(images, weight, steps, gaps, extras, groups)
+    shape = (whole.shape[0], *wanted, whole.shape[-1])
+    return _finished(shapes.region(whole, (0, *crops, 0), (1,) * whole.ndim, shape), bias, x, op)
+
+
+def conv_transpose1d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """The transpose of `conv1d`, with a weight `[channels, filters / groups, taps...]`."""
+    return convolve_transposed(1, x, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
 def conv_transpose2d(
     x: Operand,
     weight: Operand,
@@ -189,109 +266,19 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """The transpose of `conv2d`, with a weight `[channels, filters / groups, rows, columns]`."""
-    op = "conv_transpose2d"
-    x, weight, bias = _checked(op, 2, x, weight, bias, groups)
-    steps, gaps = _per_axis(stride, 2, op, "stride"), _per_axis(dilation, 2, op, "dilation")
-    crops, extras = (
-        _per_axis(padding, 2, op, "padding", 0),
-        _per_axis(output_padding, 2, op, "output_padding", 0),
-    )
-    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps)):
-        raise ShapeError(f"{op}: output_padding {extras} must be below the stride or the dilation")
-    channels, filters = weight.shape[0], weight.shape[1] * groups
-    images = _batched(x, 2, channels, op)
-    wanted = [
-        (size - 1) * step - 2 * crop + (taps - 1) * gap + 1 + extra
-        for size, taps, step, gap, crop, extra in zip(
-            images.shape[2:], weight.shape[2:], steps, gaps, crops, extras
-        )
-    ]
-    for size in (*images.shape[2:], *wanted):
-        images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
-
-    # One plain convolution gives each phase of the stride as its own filters, with no zeros between inputs.
-    weight = _phases(_phases(weight, 3, steps[1], gaps[1]), 2, steps[0], gaps[0])
-    taps = weight.shape[2], weight.shape[4]
-    weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))
-    weight = shapes.flatten(shapes.transpose(weight, (0, 4, 6, 2, 1, 3, 5)), 0, 3)
-    margins = [(size - 1, size - 1 + ceil_div(extra, step)) for size, extra, step in zip(taps, extras, steps)]
-    phases = correlate(windows(images, taps, (1, 1), (1, 1), margins, 0, op), weight, groups)
-    n, rows, columns, _ = phases.shape
-    phases = shapes.transpose(
-        phases.reshape(n, rows, columns, groups, *steps, filters // groups), (0, 1, 4, 2, 5, 3, 6)
-    )
-    whole = phases.reshape(n, rows * steps[0], columns * steps[1], filters)
-    return _finished(shapes.region(whole, (0, *crops, 0), (1, 1, 1, 1), (n, *wanted, filters)), bias, x, op)
+    """The transpose of `conv2d`, with a weight `[channels, filters / groups, taps...]`."""
+    return convolve_transposed(2, x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
-class _Pool:
-    """The windows of a 2-D pool."""
-
-    def __init__(
-        self,
-        op: str,
-        x: Tensor,
-        kernel_size: PerAxis,
-        stride: PerAxis | None,
-        padding: PerAxis,
-        dilation: PerAxis,
-        ceil_mode: bool,
-    ) -> None:
-        if x.ndim not in (3, 4):
-            raise ShapeError(f"{op}: the input is [n, channels, height, width], not {x.shape}")
-        self.op = op
-        self.taps = _per_axis(kernel_size, 2, op, "kernel_size")
-        self.steps = _per_axis(kernel_size if stride is None else stride, 2, op, "stride")
-        self.gaps = _per_axis(dilation, 2, op, "dilation")
-        self.padding = _per_axis(padding, 2, op, "padding", lowest=0)
-        self.margins: list[tuple[Size, Size]] = []
-        for size, taps, step, gap, width in zip(x.shape[-2:], self.taps, self.steps, self.gaps, self.padding):
-            reach = (taps - 1) * gap + 1
-            if 2 * width > reach:
-                raise ShapeError(f"{op}: padding {padding} is more than half the window {kernel_size}")
-            # Rounding up adds a last, partial window, unless that would start beyond the input.
-            last = smallest((size + 2 * width - reach + step - 1) // step, (size + width - 1) // step)
-            self.margins.append(
-                (width, largest(last * step + reach - size - width, 0) if ceil_mode else width)
-            )
-
-    def windows(self, x: Tensor, fill: float) -> Tensor:
-        return windows(x, self.taps, self.steps, self.gaps, self.margins, fill, self.op)
-
-
-def max_pool2d(
+def conv_transpose3d(
     x: Operand,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
     padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
     dilation: PerAxis = 1,
-    ceil_mode: bool = False,
 ) -> Tensor:
-    """The largest value of each window of `[n, channels, height, width]`."""
-    x = as_tensor(x, "max_pool2d")
-    pool = _Pool("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
-    return reduce(MAX, pool.windows(x, dtypes.limits(x.dtype)[0]), (-2, -1), False)
-
-
-def avg_pool2d(
-    x: Operand,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: PerAxis = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window of `[n, channels, height, width]`."""
-    x = as_float(x, "avg_pool2d")
-    pool = _Pool("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
-    totals = pool.windows(widen(x), 0).sum((-2, -1))
-    if not ceil_mode and (count_include_pad or not any(pool.padding)):
-        return cast(totals / (pool.taps[0] * pool.taps[1]), x.dtype)
-    counts = []
-    for size, count, taps, step, width in zip(
-        x.shape[-2:], totals.shape[-2:], pool.taps, pool.steps, pool.padding
-    ):
-        starts, counted = iota(count) * step - width, width * count_include_pad
-        counts.append(maths.minimum(starts + taps, size + counted) - maths.maximum(starts, -counted))
-    return cast(totals / (counts[0][:, None] * counts[1]), x.dtype)
+    """The transpose of `conv3d`, with a weight `[channels, filters / groups, taps...]`."""
+    return convolve_transposed(3, x, weight, bias, stride, padding, output_padding, groups, dilation)

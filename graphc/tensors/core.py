@@ -21,15 +21,19 @@ from graphc.tensors import (
     activations,
     compaction,
     creation,
+    cumulative,
     dlpack,
     habits,
     indexing,
+    logarithms,
     maths,
     numpy_functions,
     products,
     reductions,
+    scattering,
     shapes,
     sorting,
+    trigonometry,
 )
 from graphc.tensors.data import array_for
 from graphc.tensors.operands import Operand, as_int, as_tensor, derived
@@ -46,6 +50,7 @@ __all__ = [
     "compaction",
     "maths",
     "run_tensors_with",
+    "scattering",
     "shapes",
 ]
 
@@ -255,7 +260,7 @@ class Tensor:
 
     @property
     def at(self) -> indexing.At:
-        """`x.at[index].set(values)` and `.add(values)` give a changed tensor."""
+        """`x.at[index].set(values)` and `.add`, `.multiply`, `.max` and `.min` give a changed tensor."""
         return indexing.At(self)
 
     @property
@@ -335,6 +340,9 @@ class Tensor:
         maths.rsqrt,
     )
     sin, cos, tanh, erf, sigmoid = maths.sin, maths.cos, maths.tanh, maths.erf, maths.sigmoid
+    tan, sinh, cosh = trigonometry.tan, trigonometry.sinh, trigonometry.cosh
+    arcsin, arccos, arctan = trigonometry.arcsin, trigonometry.arccos, trigonometry.arctan
+    exp2, log2, log10, cumprod = logarithms.exp2, logarithms.log2, logarithms.log10, cumulative.cumprod
     pow, maximum, minimum, clip, clamp = maths.pow, maths.maximum, maths.minimum, maths.clip, maths.clip
     isnan, isinf, isfinite = maths.isnan, maths.isinf, maths.isfinite
     astype, bitcast, detach = maths.astype, maths.bitcast, maths.stop_gradient

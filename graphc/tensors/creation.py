@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,10 +26,12 @@ from graphc.tensors.operands import (
     as_shape,
     as_size,
     as_tensor,
+    broadcast,
     built,
     cast,
     converted,
     distinct,
+    holds_formulas,
     is_computed,
     is_from_data,
     is_scalar,
@@ -66,6 +69,14 @@ def tensor(data: object, dtype: DTypeLike | None = None) -> Tensor:
         natural_array(data, "tensor") if dtype is None else converted_array(data, as_dtype(dtype), "tensor")
     )
     return leaf_of(Contents(np.array(array, order="C")))
+
+
+@advises_on_keywords
+def asarray(data: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """`data` as a tensor. Unlike with `tensor`, a tensor stays part of its graph, also inside a list."""
+    if isinstance(data, core.Tensor | Dim) or holds_formulas(data):
+        return as_tensor(data, "asarray") if dtype is None else converted(data, as_dtype(dtype), "asarray")
+    return tensor(data, dtype)
 
 
 @advises_on_keywords
@@ -162,6 +173,37 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     # In float64, as NumPy counts, and on the host, since not every device has that type.
     exact = start + step * np.arange(max(math.ceil((stop - start) / step), 0), dtype=dtypes.float64)
     return tensor(exact, dtypes.float32 if dtype is None else dtype)
+
+
+@advises_on_keywords
+def linspace(
+    start: Operand,
+    stop: Operand,
+    num: Size | str = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+) -> Any:
+    """As NumPy's: `num` evenly spaced values, and with `retstep` their spacing. `num` may be a dim."""
+    (count,), wanted = as_shape([num], "linspace"), None if dtype is None else as_dtype(dtype)
+    is_known = isinstance(count, int) and all(isinstance(x, Real) for x in (start, stop))
+    if is_known:  # in float64 and on the host, as `arange`
+        exact = np.linspace(float(start), float(stop), count, endpoint, True, axis=axis)  # type: ignore[arg-type,call-overload]
+        is_whole = wanted is not None and dtypes.is_integer(wanted)
+        values = tensor(
+            np.floor(exact[0]) if is_whole else exact[0], dtypes.float32 if wanted is None else wanted
+        )
+        return (values, full((), exact[1], None if is_whole else wanted)) if retstep else values
+    like = () if wanted is None else [zeros((), dtypes.working(wanted))]
+    ends = broadcast("linspace", *promoted("linspace", start, stop, *like, floating=True)[:2])
+    first, last = map(widen, ends)
+    at, gaps = iota(count).reshape(count, *[1] * first.ndim), count - bool(endpoint)
+    step = (last - first) / largest(gaps, 1)
+    values = core.maths.where((at == gaps) & (at > 0), last, first + at * step).moveaxis(0, axis)
+    wanted = ends[0].dtype if wanted is None else wanted
+    values = distinct(cast(values.floor() if dtypes.is_integer(wanted) else values, wanted))
+    return (values, core.maths.where(as_tensor(gaps, "linspace") > 0, step, math.nan)) if retstep else values
 
 
 @advises_on_keywords

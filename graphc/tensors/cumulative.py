@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from graphc.ir import dtypes
+from graphc.ir.dtypes import DTypeLike
 from graphc.ir.structured import GATHER
 from graphc.symbolic import at_most
 from graphc.tensors import maths
-from graphc.tensors.approximation import formula
 from graphc.tensors.creation import iota, positions
+from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.indexing import pick_along
+from graphc.tensors.logarithms import logaddexp
 from graphc.tensors.operands import Operand, apply, as_axis, as_float, as_tensor, cast, require, widen
+from graphc.tensors.reductions import summable
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
@@ -44,11 +46,12 @@ def running(
     return x
 
 
-def cumprod(x: Operand, axis: int) -> Tensor:
-    """Running products along `axis`. Integers and bools give int64."""
-    x = as_tensor(x, "cumprod")
-    x = x if dtypes.is_float(x.dtype) else cast(x, dtypes.int64)
-    return cast(running(maths.multiply, widen(x), as_axis(axis, x.ndim, "cumprod"), "cumprod"), x.dtype)
+@advises_on_keywords
+def cumprod(x: Operand, axis: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Running products along `axis`, or through the flattened tensor. Integers and bools give int64."""
+    x = summable(x, dtype, "cumprod")
+    x = x.flatten() if axis is None else x
+    return cast(running(maths.multiply, widen(x), as_axis(axis or 0, x.ndim, "cumprod"), "cumprod"), x.dtype)
 
 
 def _running_extreme(
@@ -69,17 +72,6 @@ def cummax(x: Operand, axis: int) -> tuple[Tensor, Tensor]:
 def cummin(x: Operand, axis: int) -> tuple[Tensor, Tensor]:
     """The smallest value so far, or NaN, and where it last stood."""
     return _running_extreme(maths.minimum, x, axis, "cummin")
-
-
-def _gap(x: Tensor, y: Tensor) -> Tensor:
-    """Equal infinities have none."""
-    return maths.where(x == y, 0, x - y)
-
-
-@formula(lambda total, x, y: maths.sigmoid(_gap(x, y)), lambda total, x, y: maths.sigmoid(_gap(y, x)))
-def logaddexp(x: Tensor, y: Tensor) -> Tensor:
-    """`log(exp(x) + exp(y))`, without overflow."""
-    return maths.add(maths.maximum(x, y), maths.log1p(maths.exp(-abs(_gap(x, y)))))
 
 
 def logcumsumexp(x: Operand, axis: int) -> Tensor:

@@ -57,15 +57,15 @@ _ADVICE = {
         "zero_grad": "leave it out, since no gradient is kept between steps",
     },
     "graphc": {
-        "cat concatenate": "use gc.concat",
+        "cat": "use gc.concat",
         "clamp": "use gc.clip",
         "randn rand": "use gc.random.normal(shape) or gc.random.uniform(shape)",
+        "randint randperm": "use gc.random.randint(low, high, size) or gc.random.permutation(n)",
         "from_numpy as_tensor": "use gc.tensor(data)",
         "no_grad inference_mode": "leave it out, since only gc.grad makes gradients; x.detach() stops one",
         "long": "use gc.int64",
     },
     "graphc.nn": {
-        "functional": "the functions are in gc, as gc.relu, and the losses in gc.nn, as gc.nn.cross_entropy",
         "CrossEntropyLoss": "use gc.nn.cross_entropy(input, target)",
         "MSELoss": "use gc.nn.mse_loss(input, target)",
         "BCELoss": "use gc.nn.binary_cross_entropy(input, target)",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.structured import ASSIGN, GATHER, SCATTER
 from graphc.ir.views import inverse_permutation
-from graphc.symbolic import Dim, Shape, Size, at_most, ceil_div, largest, smallest
+from graphc.symbolic import Dim, Shape, Size, at_most, ceil_div, largest, product, smallest
 from graphc.tensors import core, maths, shapes
 from graphc.tensors.compaction import true_indices
 from graphc.tensors.creation import count_of_steps, positions
@@ -43,6 +44,9 @@ from graphc.tensors.operands import (
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
+    from graphc.tensors.scattering import Reduction
+
+COMBINERS = {"prod": maths.multiply, "max": maths.maximum, "min": maths.minimum}
 
 
 class _OfMask(NamedTuple):
@@ -196,7 +200,26 @@ def _conformed(values: Operand, x: Tensor, shape: Shape, op: str) -> Tensor:
     return stretch(new, shape, complaint)
 
 
-class Selection:
+class _Combining(ABC):
+    """Updates that fold values into the selected places. Each of repeated indices takes part."""
+
+    @abstractmethod
+    def combine(self, values: Operand, reduction: Reduction, op: str) -> Tensor: ...
+
+    def multiply(self, values: Operand) -> Tensor:
+        """A tensor with the selected places multiplied by `values`."""
+        return self.combine(values, "prod", "at.multiply")
+
+    def max(self, values: Operand) -> Tensor:
+        """A tensor with the selected places raised to `values`."""
+        return self.combine(values, "max", "at.max")
+
+    def min(self, values: Operand) -> Tensor:
+        """A tensor with the selected places lowered to `values`."""
+        return self.combine(values, "min", "at.min")
+
+
+class Selection(_Combining):
     """The part of a tensor that an index names: a box cut by slices, then what index tensors pick from it."""
 
     def __init__(self, x: Tensor, index: Any) -> None:
@@ -254,6 +277,23 @@ class Selection:
         """A tensor with `values` added in the selected places. Repeated indices add up."""
         return self._write(values, add=True)
 
+    def combine(self, values: Operand, reduction: Reduction, op: str) -> Tensor:
+        new = _conformed(values, self._whole, self.get().shape, op)
+        if not self._indices or "distinct" in self._where:
+            return self.set(COMBINERS[reduction](self.get(), new))
+        # As matrices, with a row for each place that the indices can name and for each that they do.
+        first, named = self._where["axis"], self._indices[0]
+        axes, leading = range(first, first + len(self._indices)), range(len(self._indices))
+        table, rows = shapes.moveaxis(self._box, axes, leading), self._indices[0]
+        for index, size in zip(self._indices[1:], table.shape[1:]):
+            rows = rows * size + index
+        new = shapes.moveaxis(new, range(first, first + named.ndim), range(named.ndim))
+        height, width = product(table.shape[: len(axes)]), product(table.shape[len(axes) :])
+        combined = core.scattering.scatter_reduce(
+            table.reshape(height, width), rows.flatten(), new.reshape(named.size, width), reduction
+        )
+        return self._with_box(shapes.moveaxis(combined.reshape(table.shape), leading, axes))
+
     def _write(self, values: Operand, add: bool) -> Tensor:
         box = _conformed(values, self._whole, self.get().shape, "at.add" if add else "at.set")
         if self._indices and add and box.dtype == dtypes.bool_:
@@ -263,6 +303,9 @@ class Selection:
             box = apply(SCATTER, self._box, box, *self._indices, add=add, **self._where)
         elif add:
             box = self._box + box
+        return self._with_box(box)
+
+    def _with_box(self, box: Tensor) -> Tensor:
         box = shapes.reshape(shapes.transpose(box, inverse_permutation(self._order)), self._counts)
         if (
             self._indices
@@ -272,7 +315,7 @@ class Selection:
         return apply(ASSIGN, self._whole, box, starts=self._starts, steps=self._steps)
 
 
-class MaskedSelection:
+class MaskedSelection(_Combining):
     """What one mask computed at run time selects. To write one value in all its places needs no sync."""
 
     def __init__(self, x: Tensor, items: list[Any], at: int) -> None:
@@ -303,6 +346,14 @@ class MaskedSelection:
         old = self._region.get()
         return self._region.set(maths.where(self._mask, old + self._spread(values, "at.add"), old))
 
+    def combine(self, values: Operand, reduction: Reduction, op: str) -> Tensor:
+        if self._has_one_for_each(values):
+            return Selection(self._whole, self._items).combine(values, reduction, op)
+        old = self._region.get()
+        return self._region.set(
+            maths.where(self._mask, COMBINERS[reduction](old, self._spread(values, op)), old)
+        )
+
     def _has_one_for_each(self, values: Operand) -> bool:
         shape = () if is_scalar(values) else as_tensor(values, "at", self._whole.dtype).shape
         from_end = self._region.get().ndim - self._mask_rank + 1 - self._places_axis
@@ -325,7 +376,7 @@ class MaskedSelection:
 
 
 class At:
-    """`x.at[index]`, which has `set`, `add` and `get`."""
+    """`x.at[index]`, which has `get`, `set`, `add`, `multiply`, `max` and `min`."""
 
     def __init__(self, x: Tensor) -> None:
         self._x = x

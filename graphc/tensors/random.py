@@ -13,23 +13,31 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
-from graphc.errors import DTypeError
+from graphc.errors import DTypeError, ShapeError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, DTypeLike, as_dtype
 from graphc.ir.sources import LEAF
+from graphc.ir.structured import GATHER
 from graphc.locks import fork_waits_for
 from graphc.symbolic import product
-from graphc.tensors import maths
+from graphc.tensors import indexing, maths, sorting
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import (
     Operand,
     ShapeLike,
+    apply,
     as_float,
     as_int,
     as_shape,
+    as_tensor,
+    broadcast,
     built,
     cast,
+    converted,
+    is_scalar,
     promoted,
+    size_if_formula,
+    stretch,
     widen,
 )
 from graphc.tensors.storage import Storage
@@ -173,3 +181,42 @@ def categorical(logits: Operand, axis: int = -1) -> Tensor:
     scores = widen(as_float(logits, "categorical"))
     fractions = maths.maximum(_fractions(scores.shape, scores.dtype, "categorical"), 2.0**-64)
     return (scores - maths.log(-maths.log(fractions))).argmax(axis)
+
+
+def below(count: Tensor, shape: ShapeLike) -> Tensor:
+    """A new stream of uint64 below `count`, where 0 stands for 2**64."""
+    drawn = bits(shape, "randint")
+    return maths.where(count == 0, drawn, drawn % count)
+
+
+def randint(
+    low: Operand, high: Operand | None = None, size: ShapeLike | None = None, dtype: DTypeLike = dtypes.int64
+) -> Tensor:
+    """As NumPy's: integers from `low` to `high - 1`, or without `high` from 0 to `low - 1`."""
+    wanted = as_dtype(dtype)
+    if dtypes.is_float(wanted):
+        raise DTypeError(f"randint: it draws integers, not {wanted}")
+    low, high = map(size_if_formula, (0, low) if high is None else (low, high))
+    # The last value, unlike `high`, fits in the dtype.
+    given = [low, high - 1 if is_scalar(high) else as_tensor(high, "randint") - 1]
+    if any(not isinstance(x, int) and dtypes.is_float(as_tensor(x, "randint").dtype) for x in given):
+        raise DTypeError("randint: the bounds must be integers")
+    if all(isinstance(x, int) for x in given) and given[0] > given[1]:
+        raise ShapeError(f"randint: low must be below high, but they are {low} and {high}")
+    first, last = broadcast("randint", *(converted(x, wanted, "randint") for x in given))
+    shape = first.shape if size is None else as_shape(size, "randint")
+    count = cast(last, dtypes.uint64) - cast(first, dtypes.uint64) + 1
+    if not all(isinstance(x, int) for x in given):
+        is_empty = cast(maths.less_equal(high, low), dtypes.int64)
+        count += cast(
+            indexing.checked(is_empty, 1, "randint, whose low is not below its high"), dtypes.uint64
+        )
+    count = stretch(count, shape, f"randint: bounds of shape {first.shape} do not fit the size {shape}")
+    return cast(below(count, shape) + cast(first, dtypes.uint64), wanted)
+
+
+def permutation(x: Operand) -> Tensor:
+    """As NumPy's: `arange(x)` for a size, or else `x`, in a random order along its first axis."""
+    if is_scalar(x) or isinstance(x, str) or not (x := as_tensor(x, "permutation")).ndim:
+        return sorting.argsort(bits(x, "permutation"))  # type: ignore[arg-type]
+    return apply(GATHER, x, permutation(x.shape[0]), axis=0, distinct=True)

@@ -50,7 +50,7 @@ def _count(x: Tensor, axes: tuple[int, ...]) -> Size:
     return product(x.shape[axis] for axis in axes)
 
 
-def _summable(value: Operand, dtype: DTypeLike | None, op: str) -> Tensor:
+def summable(value: Operand, dtype: DTypeLike | None, op: str) -> Tensor:
     if dtype is not None:
         return cast(as_tensor(value, op, as_dtype(dtype)), as_dtype(dtype))
     x = as_tensor(value, op)
@@ -67,14 +67,14 @@ def _not_empty(value: Operand, axis: Axes, op: str) -> Tensor:
 @advises_on_keywords
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The sum. Integers and bools give int64."""
-    x = _summable(x, dtype, "sum")
+    x = summable(x, dtype, "sum")
     return reduce(MAX if x.dtype == dtypes.bool_ else SUM, x, axis, keepdims)
 
 
 @advises_on_keywords
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The product. Integers and bools give int64."""
-    x = _summable(x, dtype, "prod")
+    x = summable(x, dtype, "prod")
     return reduce(MIN if x.dtype == dtypes.bool_ else PROD, x, axis, keepdims)
 
 
@@ -225,7 +225,7 @@ def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 @advises_on_keywords
 def cumsum(x: Operand, axis: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along `axis`, or through the flattened tensor. Integers and bools give int64."""
-    x = _summable(x, dtype, "cumsum")
+    x = summable(x, dtype, "cumsum")
     if x.dtype == dtypes.bool_:
         return cumsum(x, axis) > 0
     if axis is None:

@@ -9,7 +9,7 @@ from graphc.ir.structured import GATHER, SCATTER
 from graphc.tensors import maths
 from graphc.tensors.creation import iota
 from graphc.tensors.cumulative import running
-from graphc.tensors.indexing import pick_along
+from graphc.tensors.indexing import COMBINERS, pick_along
 from graphc.tensors.operands import apply, cast, widen
 from graphc.tensors.sorting import argsort
 
@@ -32,6 +32,5 @@ def scatter_reduce(table: Tensor, rows: Tensor, updates: Tensor, reduction: Redu
     opposite = maths.negative if dtypes.is_float(updates.dtype) else maths.invert  # NaN stays last
     order = argsort(updates if reduction == "max" else opposite(updates), 0)
     places = apply(GATHER, rows, order, axis=0), iota(table.shape[1]).broadcast_to(order.shape)
-    extreme = maths.maximum if reduction == "max" else maths.minimum
-    values = extreme(apply(GATHER, table, *places, axis=0), pick_along(updates, order, 0))
+    values = COMBINERS[reduction](apply(GATHER, table, *places, axis=0), pick_along(updates, order, 0))
     return apply(SCATTER, table, values, *places, axis=0, add=False)

@@ -147,6 +147,28 @@ def flip(x: Operand, axis: Axes = None) -> Tensor:
     return x
 
 
+def _rolled(x: Tensor, axis: int, shift: Size | Tensor) -> Tensor:
+    size = x.shape[axis]
+    if isinstance(size, int) and isinstance(shift, int):
+        start = -shift % max(size, 1)
+        return concat([narrow(x, axis, start, size - start), narrow(x, axis, 0, start)], axis)
+    return apply(GATHER, x, (iota(size) - shift) % size, axis=axis, distinct=True)
+
+
+@advises_on_keywords
+def roll(x: Operand, shift: Any, axis: Axes = None) -> Tensor:
+    """`x` shifted along each axis, or flattened. What leaves at one end comes back at the other."""
+    x = as_tensor(x, "roll")
+    if axis is None:
+        return reshape(roll(flatten(x), shift, 0), x.shape)
+    shifts, axes = (list(given) if _is_sequence(given) else [given] for given in (shift, axis))  # type: ignore[arg-type]
+    if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
+        raise ShapeError(f"roll: there are {len(shifts)} shifts for {len(axes)} axes")
+    for by, at in zip(shifts * len(axes), axes) if len(shifts) == 1 else zip(shifts, axes * len(shifts)):
+        x = _rolled(x, as_axis(at, x.ndim, "roll"), as_offset(by, "roll"))
+    return x
+
+
 def _parts(tensors: Iterable[Operand], op: str) -> list[Tensor]:
     parts = promoted(op, *tensors)
     if not parts:
@@ -179,6 +201,24 @@ def concat(tensors: Iterable[Operand], axis: int | None = 0) -> Tensor:
         parts, axis = [flatten(part) for part in parts], 0
     axis = as_axis(axis, parts[0].ndim, "concat")
     return parts[0] if len(parts) == 1 else apply(CONCAT, *_agreeing(parts, "concat", axis), axis=axis)
+
+
+@advises_on_keywords
+def concatenate(tensors: Iterable[Operand], axis: int | None = 0) -> Tensor:
+    """NumPy's older name for `concat`."""
+    return concat(tensors, axis)
+
+
+def meshgrid(*vectors: Operand, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Each vector along its own axis of their grid. With "xy", as against "ij", the first two axes swap."""
+    if indexing not in ("xy", "ij"):
+        raise UsageError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
+    lines, axes = [flatten(vector) for vector in vectors], list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [lines[at].shape[0] for at in axes]
+    lines = [reshape(line, replaced((1,) * len(axes), at, line.shape[0])) for line, at in zip(lines, axes)]
+    return tuple(line if sparse else broadcast_to(line, shape) for line in lines)
 
 
 @advises_on_keywords

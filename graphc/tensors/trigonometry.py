@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from graphc.tensors import maths
 from graphc.tensors.approximation import formula, interpolant
 from graphc.tensors.floats import copysign, signbit
+from graphc.tensors.operands import Operand, as_float
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
@@ -115,3 +116,13 @@ def arccosh(x: Tensor) -> Tensor:
 def arctanh(x: Tensor) -> Tensor:
     """The inverse of `tanh`."""
     return copysign(maths.log1p(2 * abs(x) / (1 - abs(x))) / 2, x)
+
+
+def deg2rad(x: Operand) -> Tensor:
+    """Degrees as radians."""
+    return maths.multiply(as_float(x, "deg2rad"), math.pi / 180)
+
+
+def rad2deg(x: Operand) -> Tensor:
+    """Radians as degrees."""
+    return maths.multiply(as_float(x, "rad2deg"), 180 / math.pi)

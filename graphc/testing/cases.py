@@ -29,6 +29,7 @@ from graphc.tensors import (
     creation,
     indexing,
     maths,
+    pooling,
     random,
     reductions,
     shapes,
@@ -198,7 +199,7 @@ for _bits in (8, 4):
     _add(f"linear_int{_bits}", _quantized_linear(_bits), [("n", 128), _codes, (45, 4)], _MODEL, weights=2)
 _add("einsum", lambda x, y: einsum("abc,cda->db", x, y), [_CUBE, (14, 6, 3)], _MODEL)
 _add("conv2d", lambda x, w: convolution.conv2d(x, w, padding=1), [(2, 3, 9, 11), (7, 3, 3, 3)], _MODEL, 1)
-_add("max_pool2d", lambda x: convolution.max_pool2d(x, 3, 2), [(2, 3, 9, 11)], _MODEL)
+_add("max_pool2d", lambda x: pooling.max_pool2d(x, 3, 2), [(2, 3, 9, 11)], _MODEL)
 
 _add("to_token_major", lambda x: x.transpose(1, 0, 2), [_HEADS], _MODEL)
 _add("to_head_major", lambda x: x.transpose(1, 0, 2), [("tokens", 4, 32)], _MODEL)

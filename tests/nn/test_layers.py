@@ -8,6 +8,7 @@ import graphc as gc
 
 ROWS = ("a", "b", 6)
 IMAGES = ("n", 4, "h", "w")
+SIGNALS, VOLUMES = ("n", 4, "w"), ("n", 4, "a", "h", "w")
 SIZES = [
     {"a": 3, "b": 5, "n": 2, "h": 9, "w": 8},
     {"a": 1, "b": 1, "n": 1, "h": 7, "w": 13},
@@ -51,6 +52,38 @@ CASES = {
         ROWS,
     ),
 }
+# Their gradients are compared too.
+WITH_GRADIENTS = {
+    "conv3d": (
+        lambda nn: nn.Conv3d(4, 6, (1, 2, 3), (1, 2, 1), 1, groups=2, padding_mode="replicate"),
+        VOLUMES,
+    ),
+    "conv transpose 1d": (lambda nn: nn.ConvTranspose1d(4, 3, 4, 3, 1, 2, dilation=2), SIGNALS),
+    "conv transpose 3d": (lambda nn: nn.ConvTranspose3d(4, 2, (2, 3, 1), 2, (0, 1, 0), 1, 2), VOLUMES),
+    "pools 1d": (lambda nn: nn.Sequential(nn.MaxPool1d(2, 1, 1, 2), nn.AvgPool1d(3, 2, 1, True)), SIGNALS),
+    "pools 3d": (
+        lambda nn: nn.Sequential(nn.MaxPool3d(2, 1, 1), nn.AvgPool3d(2, 2, 1, True, False)),
+        VOLUMES,
+    ),
+    "adaptive 1d": (lambda nn: nn.Sequential(nn.AdaptiveMaxPool1d(6), nn.AdaptiveAvgPool1d(4)), SIGNALS),
+    "adaptive max 2d": (
+        lambda nn: nn.Sequential(nn.AdaptiveMaxPool2d((4, None)), nn.AdaptiveMaxPool2d(1)),
+        IMAGES,
+    ),
+    "adaptive 3d": (
+        lambda nn: nn.Sequential(nn.AdaptiveMaxPool3d((None, 4, 6)), nn.AdaptiveAvgPool3d(2)),
+        VOLUMES,
+    ),
+    "upsample": (
+        lambda nn: nn.Sequential(nn.Upsample(None, 2), nn.Upsample((5, 19), None, "bicubic")),
+        IMAGES,
+    ),
+    "group norm": (lambda nn: nn.GroupNorm(2, 4), IMAGES),
+    "instance norm 1d": (lambda nn: nn.InstanceNorm1d(4), (4, "w")),
+    "instance norm 2d": (lambda nn: nn.InstanceNorm2d(4, track_running_stats=True), IMAGES),
+    "instance norm 3d": (lambda nn: nn.InstanceNorm3d(4, eps=0.1, affine=True), VOLUMES),
+    "batch norm 3d": (lambda nn: nn.BatchNorm3d(4), VOLUMES),
+}
 ON_OPENCL = ["linear", "conv2d", "batch norm", "encoder layer"]
 
 ACTIVATIONS = [
@@ -85,6 +118,26 @@ def test_layer_equals_pytorch(case, device, twins, rng):
         assert gc.testing.nmse(theirs(torch.from_numpy(x)).detach(), program(x=x)) < 1e-10
 
 
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [(case, "reference") for case in WITH_GRADIENTS]
+    + [(case, "cpu") for case in ("conv3d", "adaptive 1d", "upsample", "group norm")],
+)
+def test_layer_and_its_gradients_equal_pytorch(case, device, twins, rng):
+    build, shape = WITH_GRADIENTS[case]
+    ours, theirs = twins(build)
+    x = gc.input("x", shape)
+    y = ours(x)
+    program = gc.compile([y, *gc.grad(y.sin().sum(), [x, *ours.parameters()])], device=device)
+    for sizes in SIZES:
+        data = rng.standard_normal([sizes.get(size, size) for size in shape], np.float32)
+        given = torch.tensor(data, requires_grad=True)
+        result = theirs(given)
+        gradients = torch.autograd.grad(result.sin().sum(), [given, *theirs.parameters()])
+        for expected, found in zip([result.detach(), *gradients], program(x=data), strict=True):
+            assert gc.testing.nmse(expected, found) < 1e-10
+
+
 def test_activations_equal_pytorch(device):
     x = gc.input("x", ("n",))
     program = gc.compile([build(gc.nn)(x) for build in ACTIVATIONS], device=device)
@@ -97,7 +150,7 @@ def test_activations_equal_pytorch(device):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_layers_keep_their_dtype(dtype):
-    for build, shape in CASES.values():
+    for build, shape in (CASES | WITH_GRADIENTS).values():
         assert build(gc.nn).astype(dtype)(gc.input("x", shape, dtype)).dtype == dtype
     for build in ACTIVATIONS:
         assert build(gc.nn)(gc.input("x", ROWS, dtype)).dtype == dtype
@@ -111,6 +164,7 @@ def test_layers_keep_their_dtype(dtype):
         lambda nn: nn.Conv2d(16, 400, 3, groups=2),
         lambda nn: nn.ConvTranspose2d(16, 400, 3, groups=2),
         lambda nn: nn.BatchNorm2d(4),
+        lambda nn: nn.ModuleDict({"up": nn.ConvTranspose3d(16, 400, 2), "norm": nn.GroupNorm(2, 4)}),
         lambda nn: nn.MultiheadAttention(512, 4, add_bias_kv=True, kdim=32),
         lambda nn: nn.Transformer(400, 2, 2, 1, 500, batch_first=True),
     ],
@@ -199,6 +253,28 @@ def test_batch_norm_used_twice_moves_twice(momentum, twins, rng):
     assert_same_state(ours, theirs)
 
 
+def test_training_instance_norm_moves_its_statistics(twins, rng):
+    ours, theirs = twins(lambda nn: nn.InstanceNorm1d(4, affine=True, track_running_stats=True))
+    data = rng.standard_normal((3, 4, 5), np.float32) + 1
+    assert (
+        gc.testing.nmse(theirs.train()(torch.from_numpy(data)).detach(), ours.train()(data).numpy()) < 1e-10
+    )
+    assert_same_state(ours, theirs)
+
+
+def test_a_module_dict_is_a_dict_of_children():
+    first, second = gc.nn.Linear(1, 1, bias=False), gc.nn.ReLU()
+    layers = gc.nn.ModuleDict([("b", first), ("gone", second)]).eval()
+    layers.update(gc.nn.ModuleDict({"a": second}))
+    del layers["gone"]
+    assert (list(layers.items()), len(layers), layers["a"]) == ([("b", first), ("a", second)], 2, second)
+    assert ("b" in layers, "training" in layers, list(layers.state_dict())) == (True, False, ["b.weight"])
+    with pytest.raises(KeyError):
+        layers["training"]
+    layers.clear()
+    assert layers.children() == []
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
@@ -217,6 +293,12 @@ def test_batch_norm_used_twice_moves_twice(momentum, twins, rng):
         (lambda: gc.nn.MaxPool2d(2, return_indices=True), gc.UsageError, "return_indices"),
         (lambda: gc.nn.BatchNorm2d(3)(gc.ones((2, 3))), gc.ShapeError, "4 axes"),
         (lambda: gc.nn.BatchNorm2d(3)(gc.ones((2, 1, 2, 2))), gc.ShapeError, "3 channels"),
+        (lambda: gc.nn.GroupNorm(3, 4), gc.ShapeError, "3 groups"),
+        (lambda: gc.nn.GroupNorm(2, 4)(gc.ones((2, 6))), gc.ShapeError, "4 channels"),
+        (lambda: gc.nn.InstanceNorm1d(2)(gc.ones((2, 1))), gc.ShapeError, "two values a channel"),
+        (lambda: gc.nn.AdaptiveAvgPool3d((1, 2)), gc.ShapeError, "one or 3 sizes"),
+        (lambda: gc.nn.MaxPool3d(2)(gc.ones((2, 2, 2))), gc.ShapeError, "depth, height, width"),
+        (lambda: gc.nn.ModuleDict({"keys": gc.nn.ReLU()}), gc.UsageError, "that no method has"),
         (lambda: gc.nn.MultiheadAttention(6, 4), gc.ShapeError, "4 heads"),
         (lambda: gc.nn.TransformerEncoderLayer(6, 2, activation="swish"), gc.UsageError, "'swish'"),
     ],

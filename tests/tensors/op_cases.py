@@ -195,6 +195,39 @@ PICKS = [
     *cases(["bool", "int16", "uint32", "bfloat16", "float64"], "x.max(1)", "x.argmin(0)"),
 ]
 
+# These also run on empty axes.
+EVERYDAY = [
+    *cases(
+        ["float32"],
+        "gc.tan(x / 2)", "gc.arcsin(x / 2)", "gc.arccos(x / 2)", "gc.arctan(x)", "gc.arctan2(x, y)",
+        "gc.hypot(x, row)", "gc.sinh(x)", "gc.cosh(x)", "gc.arcsinh(x)", "gc.arccosh(positive + 1)",
+        "gc.arctanh(x / 4)", "gc.deg2rad(x)", "gc.rad2deg(x)", "gc.exp2(x)", "gc.log2(positive)",
+        "gc.log10(positive)", "gc.logaddexp(x, y)", "gc.logaddexp2(x, y)",
+        "gc.asarray([x, y])", "gc.concatenate([x, y], axis=1)",
+        "gc.linspace(-1, 2, 7)", "gc.linspace(0, 1, n)",
+        "gc.linspace(row, 3, n, endpoint=False, axis=1)", "gc.linspace(-9, m, 5, dtype='int32')",
+        "gc.meshgrid(row, x[:, :1], cube)[1]", "gc.meshgrid(row, x, indexing='ij', sparse=True)[0]",
+        "gc.roll(x, 2)", "gc.roll(cube, (-4, n), (1, 2))", "gc.diff(x)", "gc.diff(cube, 2, 0, 1, cube)",
+        "gc.median(x)", "gc.median(cube, (0, 2), keepdims=True)", "gc.median(edges)", "gc.cumprod(cube, 1)",
+        "gc.searchsorted(gc.sort(edges), edges)", "gc.searchsorted(edges, x, 'right', gc.argsort(edges))",
+        "x.at[1:].max(row) -> fold_at(np.maximum, x, np.s_[1:], row)",
+        "x.at[x < y].multiply(2) -> np.where(x < y, x * 2, x)",
+    ),
+    *cases(["int32", "bool"], "gc.diff(x, axis=0)", "gc.cumprod(cube, 1)", "gc.median(x, 1)"),
+]
+
+COUNTS = [
+    *cases(["int32"], "gc.bincount(abs(small).ravel(), minlength=2)"),
+    *cases(["int32"], "gc.one_hot(small + 2, 6) -> np.eye(6, dtype=int)[small + 2]"),
+    *cases(
+        ["float32", "uint8"],
+        "x.at[rows].max(row) -> fold_at(np.maximum, x, rows, row)",
+        "x.at[:, columns].min(cube[..., 0]) -> fold_at(np.minimum, x, np.s_[:, columns], cube[..., 0])",
+        "cube.at[rows, 1:, columns].multiply(3) -> fold_at(np.multiply, cube, np.s_[rows, 1:, columns], 3)",
+    ),
+    *cases(["float32"], "gc.bincount(gc.arange(m) % 3, row)"),
+]
+
 ATTENTION = [
     *cases(FLOATS, "gc.attention(q, k, v) -> F.attention(q, k, v)"),
     *cases(
@@ -226,6 +259,10 @@ WINDOWS = [
         "conv_transpose2d(image, transposed, bias[:3])",
         "conv_transpose2d(image, transposed, bias, stride=2, padding=1, output_padding=1, groups=2)",
         "conv_transpose2d(image, transposed, stride=(3, 1), output_padding=(2, 1), dilation=2)",
+        "conv3d(image[None], filters[:, :2, None], bias, stride=(2, 1, 2), padding=1)",
+        "conv_transpose3d(image[:, :, None], transposed[..., None], None, (2, 3, 1), 0, (1, 2, 0))",
+        "max_pool3d(image, 2, padding=1)", "avg_pool3d(image, 2, ceil_mode=True, divisor_override=3)",
+        "interpolate(image, scale_factor=1.5)", "interpolate(image, (m, 5), mode='bilinear')",
         "max_pool2d(image, 3, stride=2, padding=1, ceil_mode=True)", "max_pool2d(image[0], 2, 1, dilation=2)",
         "avg_pool2d(image, 2, ceil_mode=True)", "avg_pool2d(image, 3, 2, 1, True, False)",
     ),
@@ -237,5 +274,7 @@ GROUPS = {
     "elementwise": Group([*FILLED, (0, 4)], MATHS + INTEGERS + CASTS),
     "views_and_folds": Group([*FILLED, (0, 4), (2, 0)], VIEWS + FOLDS),
     "picks_and_attention": Group(FILLED, PICKS + ATTENTION),
+    "everyday": Group([(3, 5), (8, 18), (1, 1), (0, 4), (2, 0)], EVERYDAY),
+    "counts": Group(FILLED, COUNTS),
     "windows": Group([(3, 4), (8, 7), (17, 33)], WINDOWS),
 }

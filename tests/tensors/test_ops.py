@@ -94,8 +94,8 @@ def put(x, index, values):
     return x
 
 
-def add_at(x, index, values):
-    np.add.at(x, index, np.broadcast_to(values, x[index].shape).copy())
+def fold_at(function, x, index, values):
+    function.at(x, index, np.broadcast_to(values, x[index].shape).copy())
     return x
 
 
@@ -103,7 +103,8 @@ HELPERS = {
     "gc": np,
     "F": TorchOnArrays(),
     "put": put,
-    "add_at": add_at,
+    "add_at": functools.partial(fold_at, np.add),
+    "fold_at": fold_at,
     "cast": lambda x, dtype: bounded.cast(bounded.exact(x), np.dtype(dtype)).value,
     "bits": lambda x, source, target: x.astype(source).view(target),
 }

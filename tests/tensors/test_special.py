@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import graphc as gc
-from graphc.tensors import bessel, cumulative, error_functions, floats, gamma, ranks, trigonometry
+from graphc.tensors import bessel, cumulative, error_functions, floats, gamma, logarithms, ranks, trigonometry
 
 WIDE = np.concatenate([np.geomspace(1e-30, 1e30, 301), np.linspace(0.013, 30, 1500)])
 EVERYWHERE = np.concatenate([WIDE, -WIDE, [0, -0.0, np.nan]])
@@ -67,7 +67,7 @@ def test_functions_of_two_floats_at_the_edges(dtype, device):
     functions = [
         trigonometry.arctan2,
         trigonometry.hypot,
-        cumulative.logaddexp,
+        logarithms.logaddexp,
         floats.nextafter,
         floats.copysign,
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from graphc.nn.norm_functions import normalised_groups
 from graphc.onnx.ops.elementwise import in_float32
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.reading import dtype_of
@@ -72,11 +73,6 @@ def batch_norm(
         running = [cast(widen(old) * momentum + new * (1 - momentum), old.dtype) for old, new in moved]
     factor = widen(scale) * maths.rsqrt(statistics[1] + epsilon)  # of weights alone, so worked out once
     return cast(by_channel(widen(x) - along(statistics[0], 1, x.ndim), factor, bias), x.dtype), *running
-
-
-def normalised_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
-    grouped = widen(x).reshape(shapes.replaced(x.shape, 1, groups, x.shape[1] // groups))
-    return activations.layer_norm(grouped.flatten(2), eps=epsilon).reshape(x.shape)
 
 
 @op("GroupNormalization")

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import ShapeError
-from graphc.importing import sampling
-from graphc.importing.sampling import CUBIC, LINEAR, Grid, Tap
+from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.structured import GATHER
@@ -22,10 +21,12 @@ from graphc.onnx.folding import Given
 from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, ceil_div
-from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors import Tensor, creation, maths, sampling, shapes
 from graphc.tensors.operands import apply, as_axes, cast, fit, widen
+from graphc.tensors.sampling import CUBIC, LINEAR, Grid, Tap
 
 _LONGEST_CHECKED = 1 << 18
+_LONGEST_REACH = 256
 _RADII = {"linear": LINEAR, "bilinear": LINEAR, "cubic": CUBIC, "bicubic": CUBIC}
 _TIE = 1e-6  # a coordinate this near to a half counts as one
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -77,11 +78,14 @@ class _Axis:
             is_copy | (scale == 1), at, chosen("coordinate_transformation_mode", mode, sources)
         )
 
-    def shrink(self) -> float:
-        if self.scale:
-            return min(self.scale, 1)
-        new, old = (folding.fixed_size(size, "filter's width") for size in (self.new, self.old))
-        return min(new / old, 1)
+    def shrink(self, radius: int) -> float:
+        scale = self.scale
+        if not scale:
+            new, old = (folding.fixed_size(size, "filter's width") for size in (self.new, self.old))
+            scale = new / old
+        if (reach := math.ceil(radius / scale)) > _LONGEST_REACH:
+            raise UnsupportedError(f"an antialiasing filter may reach {_LONGEST_REACH} pixels, not {reach}")
+        return min(scale, 1)
 
     def pick(self, x: Tensor, pixel: Tensor) -> Tensor:
         return apply(GATHER, x, _table(pixel.clip(0, self.old - 1), dtypes.int64), axis=self.number)
@@ -188,9 +192,8 @@ def resize(
             else:
                 result = axis.pick(result, chosen("nearest_mode", rounding, _ROUNDINGS)(sources))
         else:
-            taps = sampling.taps(
-                sources, chosen("mode", mode, _RADII), cubic_coeff_a, axis.shrink() if antialias else 1.0
-            )
+            radius = chosen("mode", mode, _RADII)
+            taps = sampling.taps(sources, radius, cubic_coeff_a, axis.shrink(radius) if antialias else 1.0)
             result = axis.blend(
                 result, [(p, w * axis.holds(p)) for p, w in taps] if exclude_outside else taps
             )

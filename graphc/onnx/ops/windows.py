@@ -7,7 +7,7 @@ from typing import Any
 
 from graphc.importing import windows
 from graphc.importing.refusals import UnsupportedError
-from graphc.importing.windows import Windows, flat_places
+from graphc.importing.windows import flat_places
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.onnx import folding
@@ -17,6 +17,7 @@ from graphc.symbolic import Shape, at_most, largest, product, smallest
 from graphc.tensors import Tensor, creation, maths
 from graphc.tensors.operands import cast, widen
 from graphc.tensors.reductions import reduce
+from graphc.tensors.windows import Windows
 
 Ints = Sequence[int] | None
 PLACEMENT = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")

@@ -15,7 +15,7 @@ from graphc.pytorch.examples import dtype_of
 from graphc.pytorch.ops.arguments import gradients
 from graphc.pytorch.registry import Call, lower_all
 from graphc.tensors import Tensor, creation, maths, shapes
-from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, attention
+from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, attention, from_first_key
 from graphc.tensors.operands import before_broadcast, cast, rebuilt, wrap
 
 
@@ -36,13 +36,7 @@ def _attention(
     if dropout:
         raise UnsupportedError("graphc's fused attention has no dropout")
     mask = None if mask is None else _as_given(mask)
-    if (
-        causal and q.shape[-2] != k.shape[-2]
-    ):  # PyTorch's diagonal starts at the first key, and graphc's ends at the last
-        seen, causal = creation.iota(k.shape[-2]) <= creation.iota(q.shape[-2])[:, None], False
-        hidden = False if mask is None or mask.dtype == dtypes.bool_ else -math.inf
-        mask = seen if mask is None else maths.where(seen, mask, hidden)
-    return attention(q, k, v, mask, causal, scale)
+    return attention(q, k, v, *from_first_key(mask, causal, q.shape[-2], k.shape[-2]), scale)
 
 
 def _own_node(result: Tensor) -> Node:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from graphc.ir import dtypes
 from graphc.pytorch.ops.arguments import common_operands, typed
 from graphc.pytorch.registry import Call, lower_all, lowers
-from graphc.tensors import Tensor, activations, floats, maths
+from graphc.tensors import Tensor, activations, floats, logarithms, maths
 from graphc.tensors.operands import cast
 
 
@@ -152,11 +151,11 @@ pointwise(
         "sqrt prims.sqrt": maths.sqrt,
         "rsqrt prims.rsqrt": maths.rsqrt,
         "exp prims.exp": maths.exp,
-        "exp2 prims.exp2": lambda x: maths.pow(2.0, x),
+        "exp2 prims.exp2": logarithms.exp2,
         "expm1 prims.expm1": maths.expm1,
         "log prims.log": maths.log,
-        "log2 prims.log2": lambda x: maths.log(x) / math.log(2),
-        "log10 prims.log10": lambda x: maths.log(x) / math.log(10),
+        "log2 prims.log2": logarithms.log2,
+        "log10 prims.log10": logarithms.log10,
         "log1p prims.log1p": maths.log1p,
         "sin prims.sin": maths.sin,
         "cos prims.cos": maths.cos,

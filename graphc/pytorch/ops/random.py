@@ -32,10 +32,7 @@ def _integers(low: Any, high: Any, call: Call) -> Tensor:
             2 ** dtypes.digits(call.dtype) if dtypes.is_float(call.dtype) else dtypes.limits(call.dtype)[1]
         )
     low, high = typed(low, dtypes.int64), typed(high, dtypes.int64)
-    bits, count = random.bits(call.shape, "randint"), cast(high - low, dtypes.uint64)
-    return maths.add(
-        cast(maths.where(count == 0, bits, bits % count), dtypes.int64), low
-    )  # 0 stands for 2**64
+    return maths.add(cast(random.below(cast(high - low, dtypes.uint64), call.shape), dtypes.int64), low)
 
 
 @lowers("multinomial")
@@ -83,7 +80,7 @@ lower_all(
         ),
         "randint_like.low_dtype random.from": lambda x, low, high, *, call: _integers(low, high, call),
         "random.default": lambda x, *, call: _integers(0, None, call),
-        "randperm.default": lambda count, *, call: sorting.argsort(random.bits(call.shape, "randperm")),
+        "randperm.default": lambda count, *, call: random.permutation(call.shape[0]),
         "bernoulli.default": lambda p, *, call: _bernoulli(p, call),
         "bernoulli": lambda x, p, *, call: _bernoulli(p, call),
     }

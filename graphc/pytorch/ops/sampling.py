@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from graphc.importing.refusals import UnsupportedError
-from graphc.importing.sampling import CUBIC, LINEAR, Grid, filter_weight
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER, MAX, MIN, SCATTER
 from graphc.pytorch.ops.arguments import gradients, typed
 from graphc.pytorch.registry import Call, lower_all, lowers
 from graphc.symbolic import Size, ceil_div, largest, product
-from graphc.tensors import Tensor, creation, maths
+from graphc.tensors import Tensor, creation, maths, resizing
 from graphc.tensors.operands import apply, cast, widen
 from graphc.tensors.reductions import reduce
+from graphc.tensors.sampling import CUBIC, LINEAR, Grid
 
 
 @lowers("grid_sampler_2d", "grid_sampler_3d")
@@ -42,29 +41,7 @@ def _antialiased(radius: int, x: Tensor, sizes: Sequence[Size], align_corners: b
         raise UnsupportedError("graphc needs an antialiasing filter's scale as a number")
     result = widen(x)
     for axis, (new, factor) in enumerate(zip(sizes, factors), 2):
-        old = x.shape[axis]
-        if new == old:
-            continue
-        if factor and not align_corners:  # but an axis that keeps its size is copied
-            step = maths.where(typed(new - old, dtypes.int64) == 0, 1, typed(1 / factor, result.dtype))
-            widest = math.ceil(1 / factor)
-        else:
-            top, bottom = old - align_corners, new - align_corners
-            step = maths.where(typed(bottom, dtypes.int64) > 0, typed(top, result.dtype) / bottom, 0)
-            widest = largest(ceil_div(top, largest(bottom, 1)), 1)
-        centres, width = (
-            (cast(creation.iota(new), result.dtype)[:, None] + 0.5) * step,
-            maths.maximum(step, 1),
-        )
-        first, end = (cast(centres + side * radius * width + 0.5, dtypes.int64) for side in (-1, 1))
-        pixels = maths.maximum(first, 0) + creation.iota(2 * radius * widest + 1)
-        pixels = maths.where((pixels < end) & (pixels < old), pixels, -1)
-        weights = maths.where(
-            pixels < 0, 0, filter_weight(abs((pixels - centres + 0.5) / width), radius, -0.5)
-        )
-        total = weights.sum(-1, keepdims=True)
-        taken = apply(GATHER, result.moveaxis(axis, -1), pixels, axis=x.ndim - 1)
-        result = (taken * (weights / maths.where(total == 0, 1, total))).sum(-1).moveaxis(-1, axis)
+        result = resizing.antialiased(result, axis, new, factor, radius, align_corners)
     return cast(result, x.dtype)
 
 

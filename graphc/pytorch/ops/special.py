@@ -6,7 +6,7 @@ import math
 
 from graphc.pytorch.ops.elementwise import operands, pointwise
 from graphc.pytorch.registry import Call, lower_all, lowers
-from graphc.tensors import Tensor, bessel, cumulative, error_functions, floats, gamma, maths, trigonometry
+from graphc.tensors import Tensor, bessel, error_functions, floats, gamma, logarithms, maths, trigonometry
 from graphc.tensors.operands import cast
 
 
@@ -41,7 +41,7 @@ pointwise(
         "atanh prims.atanh": trigonometry.arctanh,
         "hypot prims.hypot": trigonometry.hypot,
         "angle": lambda x: maths.where(x == x, cast(x < 0, x.dtype) * math.pi, x),
-        "logaddexp": cumulative.logaddexp,
+        "logaddexp": logarithms.logaddexp,
         "erfc prims.erfc": error_functions.erfc,
         "erfinv prims.erf_inv": error_functions.erfinv,
         "special_erfcx prims.erfcx": error_functions.erfcx,

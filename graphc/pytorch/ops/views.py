@@ -127,19 +127,7 @@ def concatenate(parts: Sequence[Tensor], dim: int, *, call: Call) -> Tensor:
 
 @lowers("roll")
 def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
-    if not dims or not x.ndim:
-        return roll(x.flatten(), shifts, [0]).reshape(x.shape)
-    for shift, dim in zip(shifts, dims):
-        axis = as_axis(dim, x.ndim, "roll")
-        size = x.shape[axis]
-        if isinstance(size, int) and isinstance(shift, int):
-            start = -shift % max(size, 1)
-            x = shapes.concat(
-                [shapes.narrow(x, axis, start, size - start), shapes.narrow(x, axis, 0, start)], axis
-            )
-        else:
-            x = apply(GATHER, x, (creation.iota(size) - shift) % size, axis=axis)
-    return x
+    return shapes.roll(x, shifts, dims if dims and x.ndim else None)
 
 
 @lowers("constant_pad_nd")

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 from graphc.importing import windows
-from graphc.importing.windows import Windows
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.pytorch.ops.arguments import along, gradients
 from graphc.pytorch.registry import Call, lowers
-from graphc.symbolic import Size, at_most, ceil_div, product
-from graphc.tensors import Tensor, creation, maths, shapes
-from graphc.tensors.operands import cast, widen
+from graphc.symbolic import at_most, product
+from graphc.tensors import Tensor, maths, pooling
+from graphc.tensors.operands import cast
 from graphc.tensors.reductions import reduce
+from graphc.tensors.windows import Windows
 
 Ints = Sequence[int]
 
@@ -89,32 +89,10 @@ def _average_pool(
     divisor: int | None,
 ) -> Tensor:
     where = _pooled(x, rank, taps, stride, padding, [1], up)
-    totals = where.of(widen(x), 0).sum(where.axes)
-    counts: Any = 1
-    for at, (size, own, margins) in enumerate(zip(where.space, where.padding, where.margins)):
-        before, after = own if with_padding else (0, 0)
-        places = where.places(at, totals.shape[at - rank])
-        counted = along(((places >= -before) & (places < size + after)).sum(-1), at, rank)
-        counts *= where.taps[at] if margins == (before, after) else counted
-    return cast(totals / (divisor or counts), x.dtype)
+    return pooling.window_means(x, where, with_padding, divisor, "the window")
 
 
-def _adaptive_average(x: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """Along each axis in turn: the windows of one pixel are a box."""
-    result = widen(x)
-    for axis, new in enumerate(sizes, x.ndim - len(sizes)):
-        old = x.shape[axis]
-        if old % new == 0:
-            result = result.reshape(shapes.replaced(result.shape, axis, new, old // new)).mean(axis + 1)
-            continue
-        pixels = creation.iota(new)[:, None]
-        starts, ends = pixels * old // new, -(-(pixels + 1) * old // new)
-        places = starts + creation.iota(ceil_div(old, new) + 1)
-        taken = shapes.moveaxis(result, axis, -1)[..., maths.minimum(places, ends - 1)]
-        result = shapes.moveaxis(
-            maths.where(places < ends, taken, 0).sum(-1) / (ends - starts)[:, 0], -1, axis
-        )
-    return cast(result, x.dtype)
+_adaptive_average = partial(pooling.adapted, is_mean=True)
 
 
 def _backward(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -50,7 +50,9 @@ def check(outputs, sizes, rng, tolerance=1):
         for leaf in leaves:
             drawn = rng.standard_normal([dims.get(str(size), size) for size in leaf.shape])
             values[leaf["storage"].name] = drawn > -0.8 if leaf.dtype == gc.bool else drawn
+        gc.manual_seed(0)
         found = program(values)
+        gc.manual_seed(0)
         for name, expected in reference(values).items():
             allowed = gc.testing.tolerance(expected.dtype) * tolerance
             assert gc.testing.nmse(expected, found[name]) <= allowed, (name, dims)
@@ -102,6 +104,13 @@ def test_the_gradients_of_attention(tier, dtype, width, rng):
     sizes = [(2, 9), (128, 128), (333, 333), (270, 35), (70, 515)]
     program = check(gradients, [dict(zip("nm", size)) for size in sizes], rng)
     assert program.peak_memory(n=4096, m=4096) < 4096 * 4096
+
+
+def test_attention_with_dropout(tier, rng):
+    q, k, v, g = (gc.input(name, (2, "n", 64), "float16") for name in "qkvg")
+    y = gc.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True)
+    outputs = dict(zip("yqkv", [y, *gc.grad((y * g).sum(), [q, k, v])]))
+    assert check(outputs, [{"n": 150}], rng).peak_memory(n=4096) < 4096 * 4096
 
 
 def test_a_float16_gradient_of_few_queries_is_stored_whole(tier, rng):

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir.dtypes import DType
+from graphc.nn.norm_functions import normalised_groups
 from graphc.onnx import folding
 from graphc.onnx.ops import indexing, norms, sampling, shapes, windows
 from graphc.onnx.ops.activations import ACTIVATIONS
@@ -149,7 +150,7 @@ def skip_group_norm(
     if skip is not None:
         total += skip[..., None, None] if skip.ndim == 2 else skip.moveaxis(axis, 1)
     total = biased(total, None if bias is None else shapes.along(bias, 1, x.ndim))
-    result = norms.by_channel(norms.normalised_groups(total, groups, epsilon), scale, shift)
+    result = norms.by_channel(normalised_groups(total, groups, epsilon), scale, shift)
     result = result.silu() if activation else result
     return cast(result.moveaxis(1, axis), x.dtype), cast(total.moveaxis(1, axis), x.dtype)
 

@@ -6,18 +6,20 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.symbolic import Size, largest
-from graphc.tensors import Tensor, creation, maths
+from graphc.tensors import creation, maths
 from graphc.tensors.operands import apply, cast, widen
 
-Tap = tuple[Tensor, Tensor]  # a whole coordinate, as a float, and its weight
+if TYPE_CHECKING:
+    from graphc.tensors.core import Tensor
+
+Tap: TypeAlias = "tuple[Tensor, Tensor]"  # a whole coordinate, as a float, and its weight
 
 LINEAR, CUBIC = 1, 2  # the filters, by their radius
-_LONGEST_REACH = 256
 
 
 def filter_weight(gap: Tensor, radius: int, steepness: float) -> Tensor:
@@ -30,8 +32,6 @@ def filter_weight(gap: Tensor, radius: int, steepness: float) -> Tensor:
 def taps(at: Tensor, radius: int, steepness: float = -0.75, shrink: float = 1) -> list[Tap]:
     """The pixels around each coordinate. `shrink` widens the filter against aliasing."""
     reach = math.ceil(radius / shrink)
-    if reach > _LONGEST_REACH:
-        raise UnsupportedError(f"an antialiasing filter may reach {_LONGEST_REACH} pixels, not {reach}")
     pixels = {offset: at.floor() + offset for offset in range(1 - reach, reach + 1)}
     if reach == LINEAR:  # without the filter's kinks, which would lose the gradient at whole coordinates
         return [(pixels[0], 1 - (at - pixels[0])), (pixels[1], 1 - (pixels[1] - at))]
