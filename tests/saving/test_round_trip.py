@@ -1,6 +1,7 @@
 """A loaded program is the program that was saved."""
 
 import gc as collector
+import inspect
 import json
 import os
 import signal
@@ -25,9 +26,9 @@ from tests.property.graphs import RandomGraph
 from tests.saving import samples
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("program_v*"))
-# Written as their bodies, or made only while compiling. The ops of the scheduler and back ends are too.
+# Written as their bodies, or made only while compiling. So are later packages' own ops.
 WITHOUT_ENTRY = {
-    "surprise", "binary_surprise", "product_of_others", "distinct",
+    "surprise", "binary_surprise", "product_of_others", "distinct", "custom_gradient",
     "placeholder", "copy", "packed", "target", "attention_side_result",
 }  # fmt: skip
 
@@ -51,7 +52,7 @@ def test_every_op_has_an_entry_or_a_reason_to_have_none():
     late = [
         vars(module).values()
         for name, module in sys.modules.items()
-        if name.startswith(("graphc.schedule", "graphc.backends"))
+        if name.startswith(("graphc.schedule", "graphc.backends", "graphc.onnx.exporting"))
     ]
     early = [
         vars(module).values()
@@ -64,7 +65,10 @@ def test_every_op_has_an_entry_or_a_reason_to_have_none():
     ops = [
         item for item in collector.get_objects() if issubclass(type(item), Op) and id(item) not in internal
     ]
-    assert {op.name for op in ops if not op.saved} == WITHOUT_ENTRY
+    # Attention with dropout is written as its body too, and so is every function under `@formula`, as `tan`.
+    functions = (item for items in early for item in items if inspect.isfunction(item))
+    bodies = {item.__name__.strip("_") for item in functions if item.__code__ is gc.tan.__code__}
+    assert {op.name for op in ops if not op.saved} - bodies - {"attention_with_dropout"} == WITHOUT_ENTRY
 
 
 def forms_in(document):
