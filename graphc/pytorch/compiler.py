@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
@@ -65,18 +66,21 @@ def _warn(refusals: Sequence[tuple[torch.fx.Node, UnsupportedError]]) -> None:
 
 
 def _compiled_graph(
-    module: torch.fx.GraphModule, examples: Sequence[Any], *, options: Options, kind: str
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Options,
+    matrices: Mapping[Any, bool],
+    kind: str,
 ) -> Callable[..., Any]:
+    """`matrices` has the parameters with several axes, each with whether it requires a gradient."""
     placeholders = module.graph.find_nodes(op="placeholder")
     static = [] if kind == "backward" else torch._guards.TracingContext.get().fw_metadata.static_input_indices
-    weights = {placeholders[at]: examples[at] for at in static if isinstance(examples[at], torch.Tensor)}
-    # A weight that is being trained would be packed for one use.
-    packed = {
-        node
-        for node, x in weights.items()
-        if options.pack_weights and x.ndim > 1 and (kind == "inference" or not x.requires_grad)
-    }
-    around = Surroundings(module, {}, weights.keys(), packed, options.device or _device_of(module.graph))
+    weights = {placeholders[at] for at in static if isinstance(examples[at], torch.Tensor)}
+    # A weight that is being trained would be packed for one use, and a buffer may be a cache.
+    trained = {node for node in weights if kind == "forward" and matrices.get(node.meta["desc"])}
+    packed = {node for node in weights - trained if options.pack_weights and node.meta["desc"] in matrices}
+    around = Surroundings(module, {}, weights, packed, options.device or _device_of(module.graph))
     partition = Partition(around, is_training=kind != "inference")
     if options.strict and partition.refusals:
         raise report("graphc cannot run all of this graph, and strict is set", partition.refusals)
@@ -85,7 +89,9 @@ def _compiled_graph(
 
 
 def compiled(module: torch.fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
-    compiler = partial(_compiled_graph, options=options)
+    parameters = ((at, x) for at, x in enumerate(examples) if isinstance(x, torch.nn.Parameter))
+    matrices = {PlainAOTInput(at): x.requires_grad for at, x in parameters if x.ndim > 1}
+    compiler = partial(_compiled_graph, options=options, matrices=matrices)
     return aot_autograd(
         inference_compiler=partial(compiler, kind="inference"),
         fw_compiler=partial(compiler, kind="forward"),

@@ -257,6 +257,17 @@ def test_weights_that_inference_mode_made_work(compiled):
         assert_close(fast(x), model(x))
 
 
+@torch.inference_mode()
+def test_a_buffer_is_never_packed(compiled, packings):
+    model, x = nn.Linear(24, 32), torch.randn(5, 32)
+    model.register_buffer("keys", torch.randn(32, 24))
+    fast = compiled(lambda x: model(x @ model.keys))
+    fast(x)
+    model.keys[3, 5] += 1  # in this mode, PyTorch records no write
+    assert_close(fast(x), model(x @ model.keys))
+    assert packings == [(32, 24)]
+
+
 def test_modules_of_one_class_share_a_program_but_not_their_weights(compiled, packings):
     models, x, made = [mlp(), mlp()], torch.randn(5, 24), Counting()
     call = compiled(lambda model: model(x))

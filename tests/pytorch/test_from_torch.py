@@ -201,6 +201,13 @@ def test_a_model_is_called_on_tensors_and_trains_as_in_pytorch(gpt2):
         model(ids[0])
 
 
+def test_a_program_that_was_exported_in_training_mode_drops_out_and_moves_its_statistics():
+    module, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout()), torch.randn(50, 3) + 2
+    model = gc.from_torch(torch.export.export(module, (x,)))
+    assert 0.3 < (gc.compile(model.outputs)(input=x)["output"] == 0).mean() < 0.7
+    assert_close(model.state_dict()["0.running_mean"].numpy(), x.mean(0) / 10)
+
+
 def test_other_tensors_can_stand_for_weights():
     module = nn.Linear(3, 2)
     model = gc.from_torch(module, {"input": torch.ones(3)})

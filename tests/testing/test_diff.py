@@ -16,6 +16,7 @@ from graphc.ir.dtypes import is_float
 from graphc.ir.graph import walk
 from graphc.ir.node import Op
 from graphc.ir.sources import EFFECT, PARAMETER, SHAPED_BY
+from graphc.ir.structured import CUSTOM_GRADIENT
 from graphc.program.rehearsal import Draws
 from graphc.runtime.runner import Runner
 from graphc.testing import harness
@@ -49,7 +50,7 @@ def test_every_primitive_and_composite_has_a_case():
         found.name for package in packages for found in pkgutil.iter_modules(paths[package], package + ".")
     ]
     ops = {op for name in names for op in vars(importlib.import_module(name)).values() if isinstance(op, Op)}
-    without_kernels = {EFFECT, PARAMETER, PLACEHOLDER, SHAPED_BY}
+    without_kernels = {CUSTOM_GRADIENT, EFFECT, PARAMETER, PLACEHOLDER, SHAPED_BY}
     assert len(ops) > 80
     assert ops - without_kernels - {op for name in CASES for op in ops_of(name)} == set()
 
