@@ -17,12 +17,15 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphc as gc
 from graphc.importing.refusals import UnsupportedError
 from tests.pytorch import op_results
+
+# It would forbid setting PyTorch's flags for the rest of the process, which other tests do.
+with mock.patch("torch.backends.disable_global_flags"):
+    from torch.testing._internal import common_methods_invocations
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 OUTCOMES = {
