@@ -98,6 +98,23 @@ def borrowed(module: Any, written: Collection[int] = ()) -> Iterator[None]:
             vars(part).update(attributes)
 
 
+def _detach_without_gradients(module: Any) -> None:
+    """Decomposing forgets `torch.no_grad()`, so what comes out of such a block is detached first."""
+    graph = module.graph
+    for block in graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled
+    ):
+        for result in [] if block.args[0] else list(block.users):
+            if isinstance(result.meta.get("val"), torch.Tensor):
+                readers = [user for user in result.users if user.op != "output"]
+                with graph.inserting_after(result):
+                    detached = graph.call_function(torch.ops.aten.detach.default, (result,))
+                detached.meta.update(result.meta)
+                for reader in readers:
+                    reader.replace_input_with(result, detached)
+    module.recompile()
+
+
 def exported(flat: Flat, axes: Mapping[str, Collection[int]]) -> Any:
     tensors = tuple(x.detach().clone().contiguous() for x in flat.examples().values())
     free = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in flat.examples())
@@ -105,8 +122,9 @@ def exported(flat: Flat, axes: Mapping[str, Collection[int]]) -> Any:
     try:
         # Otherwise PyTorch assumes, with no guard, that every dynamic size is at least 2.
         with borrowed(flat), symbolic_config.patch(backed_size_oblivious=True):
-            with WholeRecurrentLayers():
+            with WholeRecurrentLayers(), torch.enable_grad():
                 program = torch.export.export(flat, tensors, dynamic_shapes=(free,) if free else None)
+            _detach_without_gradients(program.graph_module)
             program = program.run_decompositions(composites | decompositions())
     except Exception as error:  # its stages have no error type in common
         reason = str(error).strip().partition("\n\n")[0]

@@ -208,6 +208,13 @@ def test_a_program_that_was_exported_in_training_mode_drops_out_and_moves_its_st
     assert_close(model.state_dict()["0.running_mean"].numpy(), x.mean(0) / 10)
 
 
+@pytest.mark.parametrize("stopped", [torch.Tensor.detach, torch.no_grad()(lambda x: x * 1)])
+def test_a_gradient_stops_where_pytorchs_does(stopped):
+    model = gc.from_torch(Of(lambda x: x * stopped(x.exp())), {"x": torch.ones(2)})
+    gradient = gc.grad(model.outputs["output"].sum(), model.inputs["x"])
+    assert_close(gc.compile(gradient)(x=[1, 2]), torch.tensor([1.0, 2]).exp())
+
+
 def test_other_tensors_can_stand_for_weights():
     module = nn.Linear(3, 2)
     model = gc.from_torch(module, {"input": torch.ones(3)})
