@@ -35,6 +35,7 @@ from graphc.tensors import (
     shapes,
 )
 from graphc.tensors.attention import attention
+from graphc.tensors.attention_dropout import attention_with_dropout
 from graphc.tensors.encodings import NARROW_DTYPES, as_narrow
 from graphc.tensors.products import einsum
 from graphc.tensors.quantized import dequantize
@@ -215,6 +216,12 @@ _add("attention", attention, [_HEADS, (4, 70, 32), (4, 70, 32)], _MODEL)
 _add("attention_causal", partial(attention, causal=True), [_HEADS, (2, 70, 32), (2, 70, 32)], _MODEL)
 _add(
     "attention_masked", lambda q, k, v, m: attention(q, k, v, m > 0), [*[_HEADS] * 3, ("tokens",) * 2], _MODEL
+)
+_add(
+    "attention_dropout",
+    lambda *x: attention_with_dropout(*x, None, True, None, 0.25)[0],
+    [_HEADS] * 3,
+    _MODEL,
 )
 _add("attention_gradient", _attention_gradient, [_HEADS] * 4, _MODEL)
 _add("row_argmax", lambda logits: logits.argmax(-1), [("n", 5003)], _MODEL)

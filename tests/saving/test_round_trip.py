@@ -68,7 +68,10 @@ def test_every_op_has_an_entry_or_a_reason_to_have_none():
     # Attention with dropout is written as its body too, and so is every function under `@formula`, as `tan`.
     functions = (item for items in early for item in items if inspect.isfunction(item))
     bodies = {item.__name__.strip("_") for item in functions if item.__code__ is gc.tan.__code__}
-    assert {op.name for op in ops if not op.saved} - bodies - {"attention_with_dropout"} == WITHOUT_ENTRY
+    # A polygamma of each order is made when it is first used, and is written as its body.
+    assert {op.name for op in ops if not (op.saved or op.name.startswith("polygamma_"))} - bodies - {
+        "attention_with_dropout"
+    } == WITHOUT_ENTRY
 
 
 def forms_in(document):

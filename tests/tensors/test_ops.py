@@ -136,21 +136,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in cast")
 
 
 @both_ways
-@pytest.mark.parametrize("group", GROUPS)
-def test_a_group_of_ops_runs_as_one_program(group, device, optimize):
-    if error := run_group(group, device, optimize)[1]:
-        raise error
-
-
-@both_ways
 @pytest.mark.parametrize(
     ("group", "case"),
     [pytest.param(name, case, id=str(case)) for name, group in GROUPS.items() for case in group.cases],
 )
 def test_an_op_equals_numpy(group, case, device, optimize):
     sizes = GROUPS[group].sizes
-    # Where the shared program fails, running alone tells which cases are to blame.
-    results = run_group(group, device, optimize)[0] or run([case], sizes, device, optimize)
+    results, error = run_group(group, device, optimize)
+    if error and case == GROUPS[group].cases[0]:
+        raise error
+    # Where the shared program fails, running alone tells which other cases are to blame.
+    results = results or run([case], sizes, device, optimize)
     for (n, m), found in zip(sizes, results[case], strict=True):
         expected = expected_value(case, n, m)
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype), f"at {n=}, {m=}"

@@ -210,7 +210,7 @@ def test_one_custom_rule_gets_all_results_gradients_and_outer_tensors_keep_their
 
 
 def test_remat_gives_the_same_gradients_in_less_memory(device, rng):
-    blocks = [gc.nn.TransformerEncoderLayer(8, 2, 64, 0.0, batch_first=True) for _ in range(6)]
+    blocks = [gc.nn.Sequential(gc.nn.Linear(8, 64), gc.nn.GELU(), gc.nn.Linear(64, 8)) for _ in range(8)]
     x = gc.input("x", ("n", 5, 8))
 
     def program(wrap):

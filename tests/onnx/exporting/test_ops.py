@@ -53,7 +53,9 @@ def seeded(rng, shape, dtype):
     return np.asarray(rng.integers(-2 * (dtype.kind == "i"), 3, shape)).astype(dtype)
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"random", "solve", "check_nans"}))
+@pytest.mark.parametrize(
+    "name", sorted(CASES.keys() - {"random", "attention_dropout", "solve", "check_nans"})
+)
 def test_a_case_of_graphc_diff_gives_the_same_at_several_sizes(name, rng):
     case = CASES[name]
     sizes = [case.dims, {key: size + 2 for key, size in case.dims.items()}]
