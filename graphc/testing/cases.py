@@ -219,7 +219,7 @@ _add(
 )
 _add(
     "attention_dropout",
-    lambda *x: attention_with_dropout(*x, None, True, None, 0.25)[0],
+    lambda q, k, v: attention_with_dropout(q, k, v, None, True, None, 0.25)[0],
     [_HEADS] * 3,
     _MODEL,
 )
