@@ -125,6 +125,11 @@ def expand_dims(x: Operand, axis: int | Sequence[int] = 0) -> Tensor:
     return reshape(x, [1 if at in new else next(old) for at in range(rank)])
 
 
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """`vector` as one axis of `rank`, ready to broadcast."""
+    return reshape(vector, replaced((1,) * rank, axis % rank, vector.size))
+
+
 def region(x: Tensor, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
     """A slice whose caller knows that it lies inside `x`."""
     if shape == x.shape and set(starts) <= {0} and set(steps) <= {1}:

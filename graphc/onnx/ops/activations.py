@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from graphc.ir.structured import MAX
 from graphc.onnx.ops.elementwise import in_float32
-from graphc.onnx.ops.shapes import along, as_matrix
+from graphc.onnx.ops.shapes import as_matrix
 from graphc.onnx.registry import Call, op, ops
 from graphc.passes.recognise import softmax_total
 from graphc.tensors import Tensor, activations, maths
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import as_axis, cast, widen, wrap
 from graphc.tensors.reductions import reduce
+from graphc.tensors.shapes import along
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Sigmoid": maths.sigmoid,

@@ -6,13 +6,14 @@ import functools
 import math
 
 from graphc.ir import dtypes
-from graphc.onnx.ops.shapes import along, pad_axis
+from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.attention import attention
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import cast, widen
+from graphc.tensors.shapes import along
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:

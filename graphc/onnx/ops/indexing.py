@@ -7,12 +7,12 @@ from graphc.importing.patterns import gathered_as_view, is_in_range
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.onnx import data_sizes, folding
-from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import chosen, op
 from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, creation, indexing, maths, shapes
 from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch
 from graphc.tensors.scattering import Reduction, scatter_reduce
+from graphc.tensors.shapes import along
 
 _REDUCTIONS: dict[str, Reduction] = {"mul": "prod", "max": "max", "min": "min"}
 

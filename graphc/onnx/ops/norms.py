@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from graphc.nn.norm_functions import normalised_groups
 from graphc.onnx.ops.elementwise import in_float32
-from graphc.onnx.ops.shapes import along
 from graphc.onnx.reading import dtype_of
 from graphc.onnx.registry import Call, op
 from graphc.tensors import Tensor, activations, convolution, maths, shapes
 from graphc.tensors.operands import as_axis, cast, widen
+from graphc.tensors.shapes import along
 
 
 def _over_last_axes(

@@ -12,13 +12,13 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.onnx import folding
 from graphc.onnx.narrow import Narrow, is_narrow, narrowed, numpy_dtype, rounded_to, type_name
-from graphc.onnx.ops.shapes import along
 from graphc.onnx.ops.windows import PLACEMENT, convolve
 from graphc.onnx.reading import bits_of, dtype_or, element_type_of
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, creation, maths, quantized, shapes
 from graphc.tensors.operands import as_axis, cast
+from graphc.tensors.shapes import along
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -10,13 +10,13 @@ from typing import Any
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER, MAX
 from graphc.onnx import data_sizes
-from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import chosen, op
 from graphc.symbolic import Size, product
 from graphc.tensors import Tensor, convolution, indexing, maths
 from graphc.tensors.creation import full, iota
 from graphc.tensors.operands import apply, broadcast, cast, fit, widen
 from graphc.tensors.reductions import reduce
+from graphc.tensors.shapes import along
 
 _SAMPLES = (2, 4)  # of the axes [box, row, its sample, column, its sample, channel]
 

@@ -18,12 +18,12 @@ from graphc.ir.dtypes import DType
 from graphc.ir.structured import GATHER
 from graphc.onnx import folding
 from graphc.onnx.folding import Given
-from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, ceil_div
 from graphc.tensors import Tensor, creation, maths, sampling, shapes
 from graphc.tensors.operands import apply, as_axes, cast, fit, widen
 from graphc.tensors.sampling import CUBIC, LINEAR, Grid, Tap
+from graphc.tensors.shapes import along
 
 _LONGEST_CHECKED = 1 << 18
 _LONGEST_REACH = 256

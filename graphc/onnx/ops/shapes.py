@@ -50,11 +50,6 @@ ops(
 )
 
 
-def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """`vector` as one axis of `rank`, ready to broadcast."""
-    return vector.reshape(shapes.replaced((1,) * rank, axis % rank, vector.size))
-
-
 def pad_axis(
     x: Tensor, axis: int, before: Size, after: Size, fill: Any = 0, mode: str = "constant"
 ) -> Tensor:

@@ -11,12 +11,12 @@ from graphc.importing.windows import flat_places
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
 from graphc.onnx import folding
-from graphc.onnx.ops.shapes import along
 from graphc.onnx.registry import Call, chosen, op, ops
 from graphc.symbolic import Shape, at_most, largest, product, smallest
 from graphc.tensors import Tensor, creation, maths
 from graphc.tensors.operands import cast, widen
 from graphc.tensors.reductions import reduce
+from graphc.tensors.shapes import along
 from graphc.tensors.windows import Windows
 
 Ints = Sequence[int] | None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from graphc.autodiff.reverse import pull_back
+from graphc.autodiff import gradient as autodiff
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.structured import SCATTER
@@ -15,8 +15,8 @@ from graphc.pytorch.examples import DTYPES
 from graphc.pytorch.registry import Call
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, indexing
-from graphc.tensors.creation import zeros, zeros_like
-from graphc.tensors.operands import apply, as_axes, as_axis, cast, distinct, fit, rebuilt, scalar
+from graphc.tensors.creation import zeros
+from graphc.tensors.operands import apply, as_axes, as_axis, cast, distinct, fit, scalar
 
 
 def typed(value: Any, dtype: DType) -> Tensor:
@@ -58,18 +58,8 @@ def reduced_axes(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]
     return as_axes(dims if x.ndim and dims not in ([], ()) else None, x.ndim, "dim")
 
 
-def along(x: Tensor, axis: int, rank: int) -> Tensor:
-    """A vector that lies along one of `rank` axes."""
-    return x.reshape(-1 if not x.ndim else x.shape[0], *[1] * (rank - axis - 1))
-
-
 def gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
     """Those of the `inputs` of `function`, by graphc's own rules."""
     inputs = list(map(distinct, inputs))
     result = function(*inputs)
-
-    def work() -> list[Any]:
-        parts = pull_back(result.node, fit(gradient, result.shape, "a gradient"), [x.node for x in inputs])
-        return [(zeros_like(x) if part is None else part).node for part, x in zip(parts, inputs)]
-
-    return rebuilt([result, gradient], work)
+    return autodiff.gradients([result], [fit(gradient, result.shape, "a gradient")], inputs)

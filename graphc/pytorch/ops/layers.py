@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphc.pytorch.ops.arguments import along, with_axis
+from graphc.pytorch.ops.arguments import with_axis
 from graphc.pytorch.registry import Call, lower_all, lowers
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, activations, maths
 from graphc.tensors.operands import cast, widen
+from graphc.tensors.shapes import along
 
 
 def _along_axis(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

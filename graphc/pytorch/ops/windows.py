@@ -9,12 +9,13 @@ from typing import Any
 from graphc.importing import windows
 from graphc.ir import dtypes
 from graphc.ir.structured import MAX
-from graphc.pytorch.ops.arguments import along, gradients
+from graphc.pytorch.ops.arguments import gradients
 from graphc.pytorch.registry import Call, lowers
 from graphc.symbolic import at_most, product
 from graphc.tensors import Tensor, maths, pooling
 from graphc.tensors.operands import cast
 from graphc.tensors.reductions import reduce
+from graphc.tensors.shapes import along
 from graphc.tensors.windows import Windows
 
 Ints = Sequence[int]

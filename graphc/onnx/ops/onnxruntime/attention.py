@@ -15,13 +15,14 @@ from graphc.onnx.ops.indexing import unchecked_gather
 from graphc.onnx.ops.onnxruntime.embeddings import rotated
 from graphc.onnx.ops.onnxruntime.fusions import biased, contributed
 from graphc.onnx.ops.onnxruntime.quantized import scaled_integer_product
-from graphc.onnx.ops.shapes import along, pad_axis, pieces
+from graphc.onnx.ops.shapes import pad_axis, pieces
 from graphc.onnx.registry import Call, chosen
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, activations, maths, shapes
 from graphc.tensors.attention import attention
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import apply, cast, require, widen
+from graphc.tensors.shapes import along
 
 _SELF_ATTENTION = (
     *("num_heads", "unidirectional", "scale", "mask_filter_value"),

@@ -17,6 +17,7 @@ from graphc.onnx.ops.products import gemm
 from graphc.onnx.registry import Call, chosen, op
 from graphc.tensors import Tensor, activations, maths
 from graphc.tensors.operands import cast, widen
+from graphc.tensors.shapes import along
 
 contributed = partial(op, domain="com.microsoft")
 
@@ -149,7 +150,7 @@ def skip_group_norm(
     total = widen(x.moveaxis(axis, 1))
     if skip is not None:
         total += skip[..., None, None] if skip.ndim == 2 else skip.moveaxis(axis, 1)
-    total = biased(total, None if bias is None else shapes.along(bias, 1, x.ndim))
+    total = biased(total, None if bias is None else along(bias, 1, x.ndim))
     result = norms.by_channel(normalised_groups(total, groups, epsilon), scale, shift)
     result = result.silu() if activation else result
     return cast(result.moveaxis(1, axis), x.dtype), cast(total.moveaxis(1, axis), x.dtype)
