@@ -6,6 +6,7 @@ import contextlib
 import copy
 import inspect
 import warnings
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,10 +14,12 @@ from typing import Any
 import torch
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch.fx.experimental import _config as symbolic_config
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from graphc.errors import UsageError
 from graphc.importing.refusals import UnsupportedError
 from graphc.pytorch.decompositions import decompositions
+from graphc.pytorch.gradient_stops import GradientStops
 from graphc.pytorch.nesting import mapped, tensors_in
 from graphc.pytorch.ops.recurrent import WholeRecurrentLayers
 
@@ -66,7 +69,31 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         return tensors_in(self.module(*(value for _, value in in_order), **dict(by_name)))
 
     def forward(self, *tensors: Any) -> dict[str, Any]:
-        return self.results(tensors)
+        """What is traced."""
+        buffers = [(part, name, x) for part in self.modules() for name, x in part._buffers.items()]
+        with GradientStops() as stops:
+            results = self.results(tensors)
+        return _assignments_as_writes(buffers, {name: stops.outside(x) for name, x in results.items()})
+
+
+def _assignments_as_writes(
+    buffers: Sequence[tuple[Any, str, Any]], results: dict[str, Any]
+) -> dict[str, Any]:
+    """Export misses `self.total = self.total + x` in a submodule. `buffers` are those from before the call."""
+    names = Counter(id(old) for _, _, old in buffers)
+    assigned = [
+        (part, name, old, new.detach().clone())
+        for part, name, old in buffers
+        if old is not None and (new := part._buffers.get(name)) is not None and new is not old
+        if names[id(old)] == 1
+        and new.dtype == old.dtype
+        and statically_known_true(sym_eq(new.shape, old.shape))
+    ]
+    if assigned:
+        results = {name: x.clone() for name, x in results.items()}  # one may be an old value
+    for part, name, old, new in assigned:
+        part._buffers[name] = old.copy_(new)
+    return results
 
 
 @contextlib.contextmanager
@@ -86,7 +113,7 @@ def borrowed(module: Any, written: Collection[int] = ()) -> Iterator[None]:
         for part, attributes in before.items():
             for name, value in attributes.items():
                 if "hook" not in name and name != "meta":
-                    own = copy.copy(value) if type(value) in (list, dict, set) else value
+                    own = copy.copy(value) if type(value) in (list, dict, set, deque) else value
                     vars(part)[name] = mapped(own, name, copied, _DEEPEST_STATE)
         with contextlib.suppress(NotImplementedError):  # an exported program has no modes
             module.eval()
@@ -98,33 +125,15 @@ def borrowed(module: Any, written: Collection[int] = ()) -> Iterator[None]:
             vars(part).update(attributes)
 
 
-def _detach_without_gradients(module: Any) -> None:
-    """Decomposing forgets `torch.no_grad()`, so what comes out of such a block is detached first."""
-    graph = module.graph
-    for block in graph.find_nodes(
-        op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled
-    ):
-        for result in [] if block.args[0] else list(block.users):
-            if isinstance(result.meta.get("val"), torch.Tensor):
-                readers = [user for user in result.users if user.op != "output"]
-                with graph.inserting_after(result):
-                    detached = graph.call_function(torch.ops.aten.detach.default, (result,))
-                detached.meta.update(result.meta)
-                for reader in readers:
-                    reader.replace_input_with(result, detached)
-    module.recompile()
-
-
 def exported(flat: Flat, axes: Mapping[str, Collection[int]]) -> Any:
     tensors = tuple(x.detach().clone().contiguous() for x in flat.examples().values())
     free = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in flat.examples())
     composites = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
     try:
         # Otherwise PyTorch assumes, with no guard, that every dynamic size is at least 2.
-        with borrowed(flat), symbolic_config.patch(backed_size_oblivious=True):
+        with torch.inference_mode(False), borrowed(flat), symbolic_config.patch(backed_size_oblivious=True):
             with WholeRecurrentLayers(), torch.enable_grad():
                 program = torch.export.export(flat, tensors, dynamic_shapes=(free,) if free else None)
-            _detach_without_gradients(program.graph_module)
             program = program.run_decompositions(composites | decompositions())
     except Exception as error:  # its stages have no error type in common
         reason = str(error).strip().partition("\n\n")[0]

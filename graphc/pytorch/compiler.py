@@ -75,11 +75,17 @@ def _compiled_graph(
 ) -> Callable[..., Any]:
     """`matrices` has the parameters with several axes, each with whether it requires a gradient."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    static = [] if kind == "backward" else torch._guards.TracingContext.get().fw_metadata.static_input_indices
-    weights = {placeholders[at] for at in static if isinstance(examples[at], torch.Tensor)}
-    # A weight that is being trained would be packed for one use, and a buffer may be a cache.
-    trained = {node for node in weights if kind == "forward" and matrices.get(node.meta["desc"])}
-    packed = {node for node in weights - trained if options.pack_weights and node.meta["desc"] in matrices}
+    weights: set[torch.fx.Node] = set()
+    changing: set[torch.fx.Node] = set()  # these would be packed for one use
+    if kind != "backward":
+        traced = torch._guards.TracingContext.get().fw_metadata
+        weights = {
+            placeholders[at] for at in traced.static_input_indices if isinstance(examples[at], torch.Tensor)
+        }
+        changing = {node for node, use in zip(placeholders, traced.input_info) if use.mutates_data}
+        changing |= {node for node in weights if kind == "forward" and matrices.get(node.meta["desc"])}
+    # A buffer may be a cache.
+    packed = {node for node in weights - changing if options.pack_weights and node.meta["desc"] in matrices}
     around = Surroundings(module, {}, weights, packed, options.device or _device_of(module.graph))
     partition = Partition(around, is_training=kind != "inference")
     if options.strict and partition.refusals:

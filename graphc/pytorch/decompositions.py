@@ -11,8 +11,8 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.utils._pytree import tree_leaves
 
 from graphc.importing.refusals import UnsupportedError
-from graphc.pytorch import ops  # noqa: F401  (fills the table)
 from graphc.pytorch.examples import dtype_of
+from graphc.pytorch.ops import attention_dropout
 from graphc.pytorch.registry import lowering_of
 
 _MAKE_COMPLEX = (torch.ops.aten.complex, torch.ops.aten.polar)
@@ -48,7 +48,7 @@ def _is_composite(op: Any) -> bool:
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     core = core_aten_decompositions()
-    return {
+    return attention_dropout.DECOMPOSITIONS | {
         op: _where_it_helps(decomposition)
         for op, decomposition in {**decomposition_table, **core}.items()
         if isinstance(op, torch._ops.OpOverload)

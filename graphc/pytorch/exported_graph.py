@@ -16,7 +16,7 @@ from graphc.ir.node import built_at
 from graphc.ir.sources import EFFECT, SHAPED_BY
 from graphc.pytorch.arrays import copied_leaf
 from graphc.pytorch.examples import example_of
-from graphc.pytorch.guards import Guard, guards_of
+from graphc.pytorch.guards import Guard, guards_of, unsqueezed
 from graphc.pytorch.interpreter import Interpreter, is_arithmetic, report
 from graphc.pytorch.symbols import Symbols
 from graphc.tensors import Tensor
@@ -60,6 +60,7 @@ class ExportedGraph:
         self.written = {_own_name(spec): x for spec, x in results if spec.kind in _WRITES}
         examples = [example_of(node) for node in self.inputs.values()]
         self.guards: list[Guard] = guards_of(examples[0].fake_mode.shape_env) if examples else []
+        self.guards += unsqueezed(self._graph)
 
     def _bound(self, inputs: Mapping[str, Tensor]) -> Interpreter:
         interpreter = Interpreter(symbols := Symbols(_no_value), _outside)

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from graphc.pytorch.examples import example_of, formula_of
+from graphc.pytorch.interpreter import origin_of
 
 Sizes = Mapping[Any, int]  # by symbol
 
@@ -35,8 +42,24 @@ def guards_of(shape_env: Any) -> list[Guard]:
     for guard in shape_env.guards:
         fact, frame = shape_env.replace(guard.expr), guard.sloc.framework_loc
         if fact is not sympy.true:
-            found.setdefault(fact, Guard(fact, getattr(frame, "filename", "?"), getattr(frame, "lineno", 0)))
+            file, line = getattr(frame, "filename", "?"), getattr(frame, "lineno", 0)
+            is_ours = file.startswith(os.path.dirname(__file__))  # a mode that only passed the op on
+            found.setdefault(fact, Guard(fact, *(("PyTorch", "an op's check") if is_ours else (file, line))))
     return list(found.values())
+
+
+def unsqueezed(graph: Any) -> Iterator[Guard]:
+    """`squeeze` assumes with no guard that a formula, such as a pool's result, is not 1.
+
+    `tested` tries the dims themselves.
+    """
+    for node in graph.nodes:
+        if getattr(node.target, "overloadpacket", None) is torch.ops.aten.squeeze:
+            shape = example_of(node.args[0]).shape
+            axes = tree_leaves(node.args[1:]) if node.args[1:] and shape else range(len(shape))
+            for size in (formula_of(shape[at]) for at in axes):
+                if size.free_symbols and not size.is_Symbol and not free_unbacked_symbols(size):
+                    yield Guard(sympy.Ne(size, 1), *origin_of(node))
 
 
 def _corners(guard: Guard) -> Iterator[Sizes]:
@@ -61,7 +84,7 @@ def tested(guards: Sequence[Guard], example: Sizes, agrees: Callable[[Sizes], bo
     """The guards, corrected by whether the graph `agrees` with the module; None if either cannot run.
 
     A library's guard also admits each of its corners at which they agree. And where PyTorch assumes with no
-    guard that a size is not 1, as in `squeeze()`, they disagree, and a guard is added.
+    guard that a size is not 0 or 1, as in `squeeze()`, they disagree, and a guard is added.
     """
     own = [guard for guard in guards if not guard.is_a_librarys]
 
@@ -77,5 +100,9 @@ def tested(guards: Sequence[Guard], example: Sizes, agrees: Callable[[Sizes], bo
             if is_outside and verdict(x for x in _around(corner, example) if not guard.holds(x)):
                 fact |= sympy.And(*(sympy.Eq(symbol, size) for symbol, size in corner.items()))
         result.append(guard._replace(fact=fact))
-    special = (symbol for symbol in example if verdict(_around({symbol: 1}, example)) is False)
-    return result + [Guard(sympy.Ne(symbol, 1), "from_torch", "its check at size 1") for symbol in special]
+    return result + [
+        Guard(sympy.Ne(symbol, size, evaluate=False), "from_torch", f"its check at size {size}")
+        for symbol in example
+        for size in (0, 1)
+        if verdict(_around({symbol: size}, example)) is False
+    ]

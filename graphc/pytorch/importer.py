@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 
 from graphc.errors import ShapeError, UsageError
@@ -18,7 +19,7 @@ from graphc.pytorch.arrays import copied
 from graphc.pytorch.capture import Flat, exported
 from graphc.pytorch.examples import dtype_of, example_of, formula_of
 from graphc.pytorch.exported_graph import ExportedGraph
-from graphc.pytorch.guards import tested
+from graphc.pytorch.guards import Guard, tested
 from graphc.symbolic import dim
 from graphc.tensors import Parameter, Tensor, creation
 from graphc.tensors.operands import as_axis
@@ -126,6 +127,10 @@ def _test_guards(graph: ExportedGraph, agreement: Agreement, examples: Mapping[s
 
     guards = [guard._replace(fact=guard.fact.xreplace(same)) for guard in graph.guards]
     graph.guards = tested(guards, example, lambda sizes: agrees_at(*sizes.items()))
+    # The model may be called on tensors whose dims have other names.
+    graph.guards += [
+        Guard(sympy.Eq(x, one), "from_torch", "a name in dynamic") for x, one in same.items() if x != one
+    ]
 
 
 def imported(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
@@ -10,7 +11,9 @@ from typing import Any
 
 import torch
 
-_OPAQUE = (type, ModuleType, FunctionType, torch.nn.Module, torch.fx.Graph, partial)
+from graphc.pytorch.examples import SYMBOLIC
+
+_OPAQUE = (type, ModuleType, FunctionType, torch.nn.Module, torch.fx.Graph, partial, *SYMBOLIC)
 _DEEPEST = 16
 
 
@@ -37,7 +40,7 @@ def _mapped(
         return change(name or "output", value)
     if isinstance(value, _OPAQUE) or id(value) in above or len(above) == depth:
         return value
-    is_sequence = isinstance(value, list | tuple)
+    is_sequence = isinstance(value, list | tuple | deque)
     if isinstance(value, Mapping):
         parts = dict(value)
     else:
@@ -49,6 +52,8 @@ def _mapped(
         changed[key] = _mapped(part, path, change, depth, (*above, id(value)))
     if all(changed[key] is part for key, part in parts.items()):
         return value
+    if isinstance(value, deque):
+        return deque(changed.values(), value.maxlen)
     if is_sequence:
         return getattr(value, "_make", type(value))(list(changed.values()))
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):

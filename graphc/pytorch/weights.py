@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from graphc.ir import dtypes
 from graphc.program.program import Program
@@ -43,6 +44,22 @@ def _stamp(tensor: Any, order: tuple[int, ...] | None) -> tuple[object, ...]:
 _borrowed: dict[int, _Borrowed] = {}  # by the tensor's id
 
 
+_stepped = object()  # a new one whenever an optimizer has written to one of those
+
+
+def _after_step(optimizer: Any, *arguments: Any) -> None:
+    """A fused optimizer leaves versions as they were, and may change only a few values."""
+    global _stepped
+    if not torch.compiler.is_compiling():  # a compiled step counts its writes
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and (found := _borrowed.get(id(parameter))):
+                    found.stamp, _stepped = (), object()
+
+
+register_optimizer_step_post_hook(_after_step)
+
+
 def _current(tensor: Any, order: tuple[int, ...] | None) -> _Borrowed:
     found = _borrowed.get(id(tensor))
     if found is None:
@@ -61,6 +78,7 @@ class WeightedRunner:
         self._runner = program._runner.with_storages(own)
         self.memory = self._runner.device.memory
         self._lock = threading.Lock()
+        self._stepped = _stepped
         self._addresses: list[int] = []
         self._counted: list[int] = []  # the packed ones that have a version
         self._versions: list[int] = []
@@ -76,11 +94,12 @@ class WeightedRunner:
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if (
             addresses == self._addresses
+            and self._stepped is _stepped
             and [tensors[at]._version for at in self._counted] == self._versions
             and list(map(memoryview.tobytes, self._samples)) == self._sampled
         ):
             return
-        packed = []
+        packed, self._stepped = [], _stepped
         for at, (weight, tensor) in enumerate(zip(self._weights, tensors)):
             if weight.is_packed or not self._addresses or addresses[at] != self._addresses[at]:
                 borrowed = _current(tensor, weight.order)

@@ -52,13 +52,24 @@ def ATTENTION_WITH_DROPOUT(*inputs: Tensor, **options: Any) -> Tensor:
 
 
 def attention_with_dropout(
-    q: Operand, k: Operand, v: Operand, mask: Operand | None, causal: bool, scale: Operand | None, p: float
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None,
+    causal: bool,
+    scale: Operand | None,
+    p: float,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`attention`'s result, and the factors on its weights, which cost nothing unless a program uses them."""
+    """`attention`'s result, and the factors on its weights, which cost nothing unless a program uses them.
+
+    A uint64 `seed` decides the mask, which is otherwise drawn afresh.
+    """
     inputs, modifier, batch = attention_inputs(q, k, v, mask, scale)
     (*heads, queries, _), keys = inputs[0].shape, inputs[1].shape[-2]
     of_query, of_key = (
-        cast(random.bits((*heads, *shape), "dropout"), dtypes.uint32) for shape in ((queries, 1), (1, keys))
+        cast(random.bits((*heads, *shape), "dropout", own), dtypes.uint32)
+        for shape, own in (((queries, 1), seed), ((1, keys), None if seed is None else ~seed))
     )
     options = {"modifier": modifier, "causal": bool(causal), "zero_if_masked": True, "p": float(p)}
     result = apply(ATTENTION_WITH_DROPOUT, *inputs, of_query, of_key, **options)

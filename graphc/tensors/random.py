@@ -142,10 +142,11 @@ def _float_dtype(dtype: DTypeLike, op: str) -> DType:
     return found
 
 
-def bits(shape: ShapeLike, op: str) -> Tensor:
-    """A new stream of uint64."""
+def bits(shape: ShapeLike, op: str, key: Tensor | None = None) -> Tensor:
+    """A stream of uint64: that of `key`, or a new one."""
     sizes = as_shape(shape, op)
-    key = built(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
+    if key is None:
+        key = built(LEAF(storage=Storage(random=True), shape=(), dtype=dtypes.uint64))
     return _mix(key + cast(iota(product(sizes)).reshape(sizes), dtypes.uint64) * _GOLDEN)
 
 

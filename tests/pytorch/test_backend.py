@@ -238,6 +238,28 @@ def test_a_weight_is_packed_once_and_again_when_it_changes(compiled, packings, c
     assert packings[2:] == [(32, 24)]
 
 
+def test_a_fused_optimizers_write_to_a_few_values_is_seen(compiled):
+    model, x = mlp(), torch.randn(5, 24)
+    fast, optimizer = torch.no_grad()(compiled(model)), torch.optim.SGD(model.parameters(), 1, fused=True)
+    fast(x)
+    model[0].weight[3, 5].backward()
+    optimizer.step()
+    assert_close(fast(x), model(x))
+
+
+@torch.inference_mode()
+def test_a_weight_that_the_graph_writes_is_never_packed(compiled):
+    def function(layer, x):
+        y = layer(x)
+        layer.weight[3, 5] += 1
+        return y
+
+    layer, x = nn.Linear(24, 32), torch.randn(5, 24)
+    fast, twin = compiled(lambda x: function(layer, x)), copy.deepcopy(layer)
+    for _ in range(2):
+        assert_close(fast(x), function(twin, x))
+
+
 @torch.no_grad()
 def test_without_packing_every_write_is_seen(compiled, packings):
     model, x = mlp(), torch.randn(5, 24)

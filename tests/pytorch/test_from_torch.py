@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections import namedtuple
+from collections import deque, namedtuple
 
 import numpy as np
 import pytest
@@ -55,6 +55,24 @@ def test_a_layer_that_acts_otherwise_at_size_1_is_not_run_there():
         gc.compile(model.outputs)(x=np.ones((1, 3)))
 
 
+@pytest.mark.parametrize(
+    ("function", "bad"), [(lambda x: x[1:].squeeze(0), 2), (lambda x: x.sum() + (1 if x.numel() else 5), 0)]
+)
+def test_what_pytorch_assumes_with_no_guard_is_a_requirement(function, bad):
+    program = gc.compile(gc.from_torch(Of(function), {"x": torch.ones(8)}, {"x": {0: "n"}}).outputs)
+    assert_close(program(x=np.ones(3))["output"], function(torch.ones(3)))
+    with pytest.raises(gc.ShapeError, match="traced at sizes"):
+        program(x=np.ones(bad))
+
+
+def test_axes_with_one_name_have_one_size_in_a_call_on_tensors():
+    module = Of(lambda x: x[0].sum() if x[0].shape[0] >= x[1].shape[0] else x[1].sum())
+    model = gc.from_torch(module, {"x": [torch.ones(3), torch.ones(3)]}, {"x": {0: "n"}})
+    assert model([1, 1], [2, 2])["output"].item() == 2
+    with pytest.raises(gc.ShapeError, match="a name in dynamic"):
+        model([1, 1], [2, 2, 2])
+
+
 def test_sizes_that_only_pytorchs_own_choices_leave_out_work():
     config = transformers.BertConfig(
         vocab_size=50,
@@ -97,6 +115,18 @@ def test_a_buffer_moves_in_each_call_and_the_module_stays_as_it_was(device):
     program = gc.compile(model.outputs, device)
     assert [program(x=1)["output"] for _ in range(3)] == [1, 2, 3]
     assert model.state_dict()["calls"].item() == 3
+
+
+def test_an_assignment_to_a_buffer_is_a_write():
+    class Delay(Counter):
+        def forward(self, x):
+            old, self.calls = self.calls, self.calls + x
+            return old
+
+    model = gc.from_torch(module := Delay(), {"x": torch.ones(())})
+    program = gc.compile(model.outputs)
+    assert [program(x=2)["output"] for _ in range(3)] == [0, 2, 4]
+    assert (model.state_dict()["calls"].item(), module.calls) == (6, 0)
 
 
 def test_state_that_the_graph_cannot_hold_is_refused():
@@ -143,14 +173,19 @@ class Box:
 def test_nested_inputs_and_outputs_are_named_by_their_paths():
     def function(x):
         total = x["pair"].left + x["boxes"][0].content * x["boxes"][0].factor
-        return {"box": Box([total, None], 1), "top": x["pair"].right.max(0), "n": 3}
+        return {
+            "box": Box([total, None], 1),
+            "top": x["pair"].right.max(0),
+            "n": total.shape[0],
+            "last": deque([total]),
+        }
 
     one = torch.ones(2)
     example = {"x": {"pair": Pair(one, one), "boxes": [Box(one, 3)]}}
     model = gc.from_torch(Of(function), example, {"x": {0: "n"}})
     assert list(model.inputs) == ["x.pair.left", "x.pair.right", "x.boxes_0.content"]
     found = gc.compile(model.outputs)(dict(zip(model.inputs, [[1, 2, 3], [4, 6, 5], [1, 1, 1]])))
-    expected = {"box.content_0": [4, 5, 6], "top.values": 6, "top.indices": 1}
+    expected = {"box.content_0": [4, 5, 6], "top.values": 6, "top.indices": 1, "last_0": [4, 5, 6]}
     assert {name: value.tolist() for name, value in found.items()} == expected
 
 
@@ -208,11 +243,41 @@ def test_a_program_that_was_exported_in_training_mode_drops_out_and_moves_its_st
     assert_close(model.state_dict()["0.running_mean"].numpy(), x.mean(0) / 10)
 
 
-@pytest.mark.parametrize("stopped", [torch.Tensor.detach, torch.no_grad()(lambda x: x * 1)])
-def test_a_gradient_stops_where_pytorchs_does(stopped):
-    model = gc.from_torch(Of(lambda x: x * stopped(x.exp())), {"x": torch.ones(2)})
-    gradient = gc.grad(model.outputs["output"].sum(), model.inputs["x"])
-    assert_close(gc.compile(gradient)(x=[1, 2]), torch.tensor([1.0, 2]).exp())
+class Stops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([1.0, 2]))
+
+    def forward(self, x):
+        y, written = x * self.weight, x * self.weight
+        with torch.no_grad():
+            returned = y * 2
+        return [returned, returned * y, y.detach() * y, *self.others(y, written)]
+
+    def others(self, y, written):
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            nested = y * 3
+            written.mul_(5)
+        with torch.inference_mode():
+            inferred = y * 4
+        return nested * y, written * y, inferred + y, y.data * y, (y * 6).detach_() * y, Doubled.apply(y)
+
+
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda context, x: x * 2)
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_gradient_stops_where_pytorchs_does(is_exported):
+    module, x = Stops(), torch.ones(2)
+    if is_exported:
+        module.others = lambda *ignored: ()  # a program holds no trace of these
+    model = gc.from_torch(torch.export.export(module, (x,)) if is_exported else module, {"x": x})
+    found = gc.compile([gc.grad(y.sum(), model.weights["weight"]) for y in model.outputs.values()])(x=x)
+    for own, y in zip(found, module(x), strict=True):
+        assert_close(
+            own, torch.autograd.grad((y + 0 * module.weight).sum(), module.weight, retain_graph=True)[0]
+        )
 
 
 def test_other_tensors_can_stand_for_weights():

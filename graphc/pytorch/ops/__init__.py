@@ -2,6 +2,7 @@
 
 from graphc.pytorch.ops import (  # noqa: F401
     attention,
+    attention_dropout,
     contractions,
     control,
     creation,

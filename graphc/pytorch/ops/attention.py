@@ -11,15 +11,16 @@ from graphc.ir import elementwise as ew
 from graphc.ir.graph import replace
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, value_of
+from graphc.ir.views import RESHAPE
 from graphc.pytorch.examples import dtype_of
 from graphc.pytorch.ops.arguments import gradients
 from graphc.pytorch.registry import Call, lower_all
 from graphc.tensors import Tensor, creation, maths, shapes
-from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, attention, from_first_key
+from graphc.tensors.attention import ATTENTION_STATISTIC, attention, from_first_key
 from graphc.tensors.operands import before_broadcast, cast, rebuilt, wrap
 
 
-def _as_given(mask: Tensor) -> Tensor:
+def as_given(mask: Tensor) -> Tensor:
     """PyTorch has made a bool mask one of 0 and -inf."""
     node = before_broadcast(mask.node)
     if node.op is ew.WHERE and all(x.op is CONSTANT for x in node.inputs[1:]):
@@ -30,18 +31,22 @@ def _as_given(mask: Tensor) -> Tensor:
     return mask
 
 
+def is_learnt(mask: Tensor) -> bool:
+    return as_given(mask) is mask and dtypes.is_float(mask.dtype)
+
+
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Any
 ) -> Tensor:
     if dropout:
-        raise UnsupportedError("graphc's fused attention has no dropout")
-    mask = None if mask is None else _as_given(mask)
+        raise UnsupportedError("graphc has no dropout in the CPU's fused attention")
+    mask = None if mask is None else as_given(mask)
     return attention(q, k, v, *from_first_key(mask, causal, q.shape[-2], k.shape[-2]), scale)
 
 
-def _own_node(result: Tensor) -> Node:
+def own_node(result: Tensor) -> Node:
     """Under the reshape of grouped heads."""
-    return result.node if result.node.op is ATTENTION else result.node.inputs[0]
+    return result.node.inputs[0] if result.node.op is RESHAPE else result.node
 
 
 def _statistic(node: Node, name: str) -> Node:
@@ -53,7 +58,7 @@ def _forward(call: Call, *arguments: Any) -> list[Tensor | None]:
     """The result, the logarithm of each row's total, and zeros for the state of a dropout that it has not."""
     result = _attention(*arguments)
     top, normaliser = rebuilt(
-        [result], lambda: [_statistic(_own_node(result), x) for x in ("top", "normaliser")]
+        [result], lambda: [_statistic(own_node(result), x) for x in ("top", "normaliser")]
     )
     totals = (top - maths.log(normaliser)).reshape(result.shape[:-1])
     wanted = call.shape_of(1)  # some kernels pad it, and some give it another axis
@@ -73,11 +78,10 @@ def _backward(
 
     def forward(q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
         result = _attention(q, k, v, own[0] if own else mask, *options)
-        made.append(_own_node(result))
+        made.append(own_node(result))
         return result
 
-    is_learnt = mask is not None and _as_given(mask) is mask and dtypes.is_float(mask.dtype)
-    parts = gradients(forward, [q, k, v, mask] if mask is not None and is_learnt else [q, k, v], g)
+    parts = gradients(forward, [q, k, v, mask] if mask is not None and is_learnt(mask) else [q, k, v], g)
     (node,) = made
     totals = shapes.narrow(totals.flatten(2), 2, 0, q.shape[2]).reshape(node.shape[:-1])
     known = {
