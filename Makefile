@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-export test-torch test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
+.PHONY: demo test test-onnx test-export test-torch test-array-api test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -23,6 +23,11 @@ test-export: .venv/installed-test
 # PyTorch's table of ops through torch.compile. For example: make test-torch OPS='--gradients --samples 4'
 test-torch: .venv/installed-test
 	$(BIN)/python -m tests.pytorch.op_table $(OPS)
+
+# The array API against array-api-strict, with this many EXAMPLES of each function; then SciPy and scikit-learn.
+test-array-api: .venv/installed-test
+	GRAPHC_TEST_EXAMPLES=$(or $(EXAMPLES),100) $(BIN)/python -m pytest -n 2 tests/array_api
+	SCIPY_ARRAY_API=1 $(BIN)/python tests/array_api/libraries.py --all
 
 # On an NVIDIA GPU, under each launcher. It needs PyTorch, CuPy and JAX built for CUDA.
 # The driver opens processes' contexts one at a time, and runs out at about 20 processes.

@@ -193,7 +193,26 @@ def small_call(options: argparse.Namespace) -> None:
     print(f"a small call: {harness.turn(partial(function, x, x), 0) * 1e6:.1f} µs")
 
 
-_OTHERS = {"remat": remat, "call": small_call}
+def real_fft(length: int, options: argparse.Namespace) -> None:
+    import scipy.fft
+
+    x, settings = _normal((64, length)), {"device": options.device, "threads": options.threads}
+    fixed = gc.compile(gc.fft.rfft(gc.input("x", ("rows", length))), **settings)
+    calls = {
+        "graphc": partial(fixed, x),
+        "graphc, any length": partial(gc.jit(gc.fft.rfft, **settings), x),
+        "SciPy": partial(scipy.fft.rfft, x, workers=options.threads),
+        "SciPy, one thread": partial(scipy.fft.rfft, x),
+    }
+    times = harness.race(
+        "rfft", {name: Contender(call, np.asarray) for name, call in calls.items()}, options, 1e-10
+    )
+    best = min(time.median for name, time in times.items() if "SciPy" in name)
+    for name, own in times.items():
+        print(f"rfft of 64 x {length}, {name}: {own.median * 1e3:.3f} ms, ratio {best / own.median:.2f}")
+
+
+_OTHERS = {"remat": remat, "call": small_call} | {f"rfft-{n}": partial(real_fft, n) for n in (4096, 4099)}
 
 
 def bench(options: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from graphc import debug, distributed, linalg, nn, onnx, optim, pytorch, random, testing
+from graphc import debug, distributed, fft, linalg, nn, onnx, optim, pytorch, random, testing
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
 from graphc.control import cond, scan, while_loop
@@ -22,6 +22,8 @@ from graphc.errors import (
 )
 from graphc.ir.dtypes import (
     bfloat16,
+    complex64,
+    complex128,
     float16,
     float32,
     float64,
@@ -48,6 +50,7 @@ from graphc.tensors import Parameter, Tensor
 from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
 from graphc.tensors.attention import attention
 from graphc.tensors.compaction import nonzero
+from graphc.tensors.complex_parts import angle, complex, conj, imag, real
 from graphc.tensors.convolution import (
     conv1d,
     conv2d,
@@ -174,27 +177,28 @@ __version__ = "0.2.0"
 __all__ = [
     "Batches", "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError",
     "LimitError", "LinAlgError", "NaNError", "Parameter", "Program", "ShapeError", "Tensor", "UsageError",
-    "abs", "acos", "acosh", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
-    "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan",
-    "atan2", "atanh", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "bfloat16",
-    "bincount", "bitcast", "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "concat",
-    "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "cos", "cosh", "cumprod", "cumsum", "custom_vjp", "debug", "deg2rad", "degrees",
-    "devices", "diag", "diff", "dim", "distributed", "dot", "einsum", "erf", "exp", "exp2", "expand_dims",
-    "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "from_torch", "full",
-    "full_like", "gelu", "grad", "hypot", "input", "int8", "int16", "int32", "int64", "interpolate",
-    "isfinite", "isinf", "isnan", "jacobian", "jit", "jvp", "layer_norm", "linalg", "linspace", "load",
-    "load_checkpoint", "load_weights", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
-    "logaddexp2", "logsumexp", "manual_seed", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
-    "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "nn", "nonzero", "one_hot", "ones",
-    "ones_like", "onnx", "optim", "outer", "pad", "pow", "prod", "pytorch", "rad2deg", "radians", "random",
-    "relu", "remat", "repeat", "reshape", "retrieve", "rms_norm", "roll", "round", "rsqrt", "rule",
-    "save_checkpoint", "save_weights", "scan", "searchsorted", "sigmoid", "sign", "silu", "sin", "sinh",
-    "softmax", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensor", "tensordot", "testing", "tile", "topk", "transpose",
-    "tree_map", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "unique", "value_and_grad", "var",
-    "vjp", "vmap", "where", "while_loop", "zeros", "zeros_like",
+    "abs", "acos", "acosh", "all", "angle", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype",
+    "atan", "atan2", "atanh", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "bfloat16",
+    "bincount", "bitcast", "bool", "broadcast_to", "ceil", "clip", "compare", "compile", "complex",
+    "complex64", "complex128", "concat", "concatenate", "cond", "conj", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cos", "cosh", "cumprod", "cumsum",
+    "custom_vjp", "debug", "deg2rad", "degrees", "devices", "diag", "diff", "dim", "distributed", "dot",
+    "einsum", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "fft", "flatten", "flip", "float16",
+    "float32", "float64", "floor", "from_torch", "full", "full_like", "gelu", "grad", "hypot", "imag",
+    "input", "int8", "int16", "int32", "int64", "interpolate", "isfinite", "isinf", "isnan", "jacobian",
+    "jit", "jvp", "layer_norm", "linalg", "linspace", "load", "load_checkpoint", "load_weights", "log",
+    "log1p", "log2", "log10", "log_softmax", "logaddexp", "logaddexp2", "logsumexp", "manual_seed", "matmul",
+    "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "median", "meshgrid", "min",
+    "minimum", "moveaxis", "nn", "nonzero", "one_hot", "ones", "ones_like", "onnx", "optim", "outer", "pad",
+    "pow", "prod", "pytorch", "rad2deg", "radians", "random", "real", "relu", "remat", "repeat", "reshape",
+    "retrieve", "rms_norm", "roll", "round", "rsqrt", "rule", "save_checkpoint", "save_weights", "scan",
+    "searchsorted", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "sort", "split", "sqrt", "squeeze",
+    "stack", "std", "stop_gradient", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor",
+    "tensordot", "testing", "tile", "topk", "transpose", "tree_map", "tril", "triu", "uint8", "uint16",
+    "uint32", "uint64", "unique", "value_and_grad", "var", "vjp", "vmap", "where", "while_loop", "zeros",
+    "zeros_like",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass
-    __getattr__ = module_getattr(__name__)
+    __getattr__ = module_getattr(__name__, lazy=["array_api"])

@@ -67,7 +67,7 @@ def _of_scan(
 ) -> list[Tensor]:
     (region,), (constants, carries, sequences) = token["regions"], loop_parts(token, token.inputs)
     first_carry, first_row = len(constants), len(constants + carries)
-    floats = [at for at, carry in enumerate(carries) if dtypes.is_float(carry.dtype)]
+    floats = [at for at, carry in enumerate(carries) if dtypes.is_inexact(carry.dtype)]
     summed, stacked = [at for at in wanted if at < first_carry], [at for at in wanted if at >= first_row]
     per_round = [key for key in arriving if key[0] != "final"]
     histories = [result_of(token, "history", at) for at in range(len(carries))]
@@ -126,7 +126,7 @@ def gradients_of(
     """One for each input of a loop, a branch or a host call."""
     if token.op is HOST_CALL:
         return gradients_of_host_call(token, arriving)
-    wanted = [at for at, x in enumerate(token.inputs) if x in varying and dtypes.is_float(x.dtype)]
+    wanted = [at for at, x in enumerate(token.inputs) if x in varying and dtypes.is_inexact(x.dtype)]
     if token.op is BRANCH:
         parts = _of_branch(token, arriving, wanted, differentiate)
     else:

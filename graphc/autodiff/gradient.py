@@ -25,7 +25,7 @@ from graphc.tensors.operands import apply, rebuilt, wrap
 from graphc.weak import WeakKeys
 
 # Its input, whose gradient is asked for. It is only in the copy that `grad` works on.
-TARGET = Op("target", gradient=to_first)
+TARGET = Op("target", gradient=to_first, takes_complex=True)
 # For each result of `autocast`, the steps under it that it replaced or went around.
 REPLACED_STEPS: WeakKeys[Node, set[ref[Node]]] = WeakKeys()
 
@@ -51,7 +51,7 @@ def gradients(results: Sequence[Tensor], seeds: Sequence[Tensor], targets: Seque
 
     def work() -> list[Node]:
         roots, sources, originals = _recognised([x.node for x in results], [x.node for x in targets])
-        given = [(root, seed) for root, seed in zip(roots, seeds) if dtypes.is_float(root.dtype)]
+        given = [(root, seed) for root, seed in zip(roots, seeds) if dtypes.is_inexact(root.dtype)]
         # Back on the user's own nodes, a gradient shares the loss's work and can be differentiated by them.
         found = substituted(pull_back_all(given, sources, total_of), originals)
         witness = _witness_of_indices([x.node for x in results])
@@ -80,8 +80,13 @@ def _check_target(target: object) -> None:
         raise UsageError(
             f"grad: it differentiates by a Tensor or a list of them, not {type(target).__name__}"
         )
-    if not dtypes.is_float(target.dtype):
+    if not dtypes.is_inexact(target.dtype):
         raise DTypeError(f"grad: there is no gradient with respect to {target!r}, which is not a float")
+    if target._data is not None:
+        raise UsageError(
+            "grad: graphc.array_api computes with an array of data at once, and leaves no formula; "
+            "make it with gc.tensor, or differentiate a function, as in gc.grad(f)(x)"
+        )
     if target.node.op is CONSTANT:
         raise UsageError(
             "grad: a constant such as gc.ones(shape) cannot be told from equal numbers in the loss; "

@@ -33,7 +33,7 @@ def pull_back_all(
     order, wanted = walk((result for result, _ in seeds), stop), set(sources)
     varying = set(sources)
     for node in order:
-        may_vary = dtypes.is_float(node.dtype) or isinstance(node.op, Control)
+        may_vary = dtypes.is_inexact(node.dtype) or isinstance(node.op, Control)
         if may_vary and node.op.gradient is not to_none and not varying.isdisjoint(node.inputs):
             varying.add(node)
 
@@ -62,8 +62,13 @@ def pull_back_all(
             for source, part in zip(node.inputs, parts, strict=True):
                 if part is not None and source in varying:
                     assert part.shape == source.shape, f"the rule of {node} gave {part!r} for {source}"
-                    arriving.setdefault(source, []).append(cast(part, source.dtype))
+                    arriving.setdefault(source, []).append(as_cotangent(part, source.dtype))
     return [found.get(source) for source in sources]
+
+
+def as_cotangent(part: Tensor, dtype: dtypes.DType) -> Tensor:
+    """A real value changes only along the real axis."""
+    return cast(part if dtypes.is_complex(dtype) else part.real, dtype)
 
 
 def gradient_parts(node: Node, gradient: Tensor) -> Gradients:

@@ -69,7 +69,8 @@ def run(
         return np.full(sizes(buffer.nbytes), POISON, np.uint8)
 
     def array_of(buffer: Buffer) -> Array:
-        return bytes_of(buffer).copy().view(buffer.dtype).reshape(sizes.shape(buffer.shape))
+        shape, dtype = buffer.as_result
+        return bytes_of(buffer).copy().view(dtype).reshape(sizes.shape(shape))
 
     for number, launch in enumerate(table.launches):
         if pause:

@@ -10,7 +10,7 @@ from graphc.backends import host_memory
 from graphc.backends.interface import Device, Outcome, Pause, SizedRun, Timing
 from graphc.backends.syncs import SYNCS
 from graphc.errors import UsageError
-from graphc.ir.dtypes import Array
+from graphc.ir.dtypes import Array, as_pairs, from_pairs
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node
@@ -82,15 +82,16 @@ class _Interpretation(SizedRun):
                 if pause:
                     pause()
                 if node.op is ARGUMENT:
-                    values[node] = fed[node["number"]] if node["number"] in fed else held[node["number"]]
+                    number = node["number"]
+                    values[node] = as_pairs(fed[number] if number in fed else held[number])
                     continue
                 values[node] = node.op.evaluate(node, [values[source] for source in node.inputs], self.sizes)
                 for source in dead:
                     del values[source]
-        outputs, updates = (
-            [np.array(values[root], order="C") for root in group]
-            for group in (self.graph.outputs, self.graph.updates)
-        )
+        results = [np.array(values[root], order="C") for root in self.graph.outputs + self.graph.updates]
+        for at in self._plan.complex_roots:
+            results[at] = from_pairs(results[at])
+        outputs, updates = results[: len(self.graph.outputs)], results[len(self.graph.outputs) :]
         return Outcome(outputs, updates, [int(values[check]) for check in self.graph.checks])
 
 

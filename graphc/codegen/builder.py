@@ -51,6 +51,7 @@ class Builder:
         # A machine's own "softmax_weight", "sigmoid" and "to_bfloat16", where a template chooses them.
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
+        self.shuffles_strides = False  # whether two loads and a shuffle beat a gather
         self.numbers = count()
         self._blocks = [_Block(self.function.body, 0)]
         self._constants: dict[object, Value] = {}
@@ -229,6 +230,27 @@ class Builder:
         """Neighbouring elements, or those at a vector of offsets. Masked lanes are 0."""
         masks = () if mask is None else (mask,)
         return self.effect("load", pointer, self.index(offset), *masks, like=pointer, lanes=lanes)
+
+    def load_strided(self, pointer: Value, offset: Value, step: int, lanes: int, mask: Value | None) -> Value:
+        """Elements that are -1 or 2 apart. It touches nothing outside the first and the last."""
+        if step == -1:
+            order = range(lanes - 1, -1, -1)
+            loaded = self.load(
+                pointer,
+                offset - (lanes - 1),
+                lanes,
+                None if mask is None else self.shuffle(mask, mask, order),
+            )
+            return self.shuffle(loaded, loaded, order)
+        halves, none = [], self.constant(False, dtypes.bool_, lanes)
+        for start in (0, lanes - 1):
+            wanted = [lanes if at % 2 else at // 2 for at in range(start, start + lanes)]
+            halves.append(
+                self.load(
+                    pointer, offset + start, lanes, None if mask is None else self.shuffle(mask, none, wanted)
+                )
+            )
+        return self.shuffle(halves[0], halves[1], [at + (at >= lanes) for at in range(0, 2 * lanes, 2)])
 
     def store(self, pointer: Value, offset: Operand, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == pointer.dtype

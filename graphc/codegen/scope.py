@@ -163,6 +163,10 @@ class Scope:
         k, pointer = self.k, self.buffers[place["slot"]]
         offset, lanes, mask, condition = self._access(place)
         if condition is None:
+            if k.shuffles_strides and self.vector is not None and lanes >= 4 and len(place.inputs) == 1:
+                step = linear_in(place["offset"], self.vector)
+                if isinstance(step, int) and step in (-1, 2) and pointer.dtype.itemsize >= 4:
+                    return k.load_strided(pointer, self.size(place["offset"], True), step, lanes, mask)
             return k.load(pointer, offset, lanes, mask)
         if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):
             reach = (self.vector.extent + lanes) * pointer.dtype.itemsize

@@ -118,7 +118,7 @@ class _Carries:
                 self._are_open[at]
                 and isinstance(value, Tensor)
                 and value.dtype != starts[at].dtype
-                and (dtypes.is_float(value.dtype) or not dtypes.is_float(starts[at].dtype))
+                and (dtypes.is_inexact(value.dtype) or not dtypes.is_inexact(starts[at].dtype))
             ):
                 self.starts[at], self._are_open[at] = (
                     converted(self._given[at], value.dtype, self._op),
@@ -129,7 +129,9 @@ class _Carries:
         return [self._like(start, value, name) for start, (name, value) in zip(starts, leaves)]
 
     def _like(self, start: Tensor, value: Any, name: str) -> Tensor:
-        takes_dtype = is_scalar(value) and (dtypes.is_float(start.dtype) or not isinstance(value, float))
+        takes_dtype = is_scalar(value) and (
+            dtypes.is_inexact(start.dtype) or not isinstance(value, float | complex)
+        )
         new = converted(value, start.dtype, self._op) if takes_dtype else as_tensor(value, self._op)
         complaint = f"{self._op}: {name} goes into a round as {start.dtype}{start.shape}, and comes out as "
         complaint += f"{new.dtype}{new.shape}"

@@ -63,7 +63,7 @@ _CHECK_NANS = HostFunction("check_nans", _results, _run, harmless=lambda number:
 
 def _complaint(node: Node) -> str | None:
     """None for a node that needs no look."""
-    if not dtypes.is_float(node.dtype) or node.op in _MAKE_NONE or isinstance(node.op, View):
+    if not dtypes.is_inexact(node.dtype) or node.op in _MAKE_NONE or isinstance(node.op, View):
         return None
     described = f"{node.dtype}{node.shape}"
     if node.op is LEAF and node["storage"].name:

@@ -32,7 +32,7 @@ def has_axes(x: Node, count: int) -> None:
 
 
 def floats(x: Node) -> None:
-    if not dtypes.is_float(x.dtype):
+    if not dtypes.is_inexact(x.dtype):
         raise Malformed(f"it is not defined for {x.dtype}")
 
 

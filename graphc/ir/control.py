@@ -60,6 +60,8 @@ class Region:
 class Control(Op):
     """Its `regions` attribute holds its bodies, if it has any. They take the same arguments."""
 
+    takes_complex = True
+
     def infer(self, node: Node) -> Type:
         return (), dtypes.uint8
 

@@ -29,6 +29,8 @@ float16: DType = np.dtype("float16")
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
 
 SIGNED = (int8, int16, int32, int64)
 UNSIGNED = (uint8, uint16, uint32, uint64)
@@ -36,24 +38,44 @@ INTEGERS = SIGNED + UNSIGNED
 HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 NUMBERS = INTEGERS + FLOATS
-ALL = (bool_, *NUMBERS)
-_CANONICAL = {dtype: dtype for dtype in ALL}
+ALL = (bool_, *NUMBERS)  # that kernels have
+COMPLEX = (complex64, complex128)  # which a pass splits into pairs of floats
+WITH_COMPLEX = ALL + COMPLEX
+_CANONICAL = {dtype: dtype for dtype in WITH_COMPLEX}
 
 
 def as_dtype(spec: object) -> DType:
     """The dtype that a name, a NumPy dtype or a Python type stands for."""
-    if spec is builtins.float:
-        return float32
+    if spec is builtins.float or spec is builtins.complex:
+        return float32 if spec is builtins.float else complex64
     try:
         if spec is not None:
             return _CANONICAL[np.dtype(spec).newbyteorder("=")]  # type: ignore[call-overload]
     except (TypeError, KeyError, ValueError):
         pass
-    raise DTypeError(f"{spec!r} is not a dtype of graphc; it has {', '.join(map(str, ALL))}")
+    raise DTypeError(f"{spec!r} is not a dtype of graphc; it has {', '.join(map(str, WITH_COMPLEX))}")
 
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind in "fV"
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or complex, and so has gradients."""
+    return dtype.kind in "fVc"
+
+
+def real_of(dtype: DType) -> DType:
+    """The dtype of a complex number's parts; any other as it is."""
+    return (float32 if dtype == complex64 else float64) if is_complex(dtype) else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    return complex128 if dtype in (float64, complex128) else complex64
 
 
 def is_integer(dtype: DType) -> bool:
@@ -104,6 +126,8 @@ def promote(left: DType, right: DType) -> DType:
     """The dtype of an op on two tensors."""
     if left == right:
         return left
+    if is_complex(left) or is_complex(right):
+        return complex_of(promote(real_of(left), real_of(right)))
     if is_float(left) and is_float(right):
         return float64 if float64 in (left, right) else float32
     if is_float(left) or is_float(right):
@@ -112,6 +136,21 @@ def promote(left: DType, right: DType) -> DType:
     if is_float(common):
         raise DTypeError(f"no integer type holds both {left} and {right}; convert one with astype")
     return _CANONICAL[common]
+
+
+def check_keeps_parts(source: DType, target: DType, what: str) -> None:
+    if is_complex(source) and not is_complex(target) and target != bool_:
+        raise DTypeError(f"{what}: {source} does not convert to {target}; take its real, imag or abs")
+
+
+def as_pairs(values: Array) -> Array:
+    """Complex numbers as floats, with a last axis for their two parts. Other values as they are."""
+    return values[..., None].view(real_of(values.dtype)) if is_complex(values.dtype) else values
+
+
+def from_pairs(pairs: Array) -> Array:
+    """Of a row-major array."""
+    return pairs.view(complex_of(pairs.dtype))[..., 0]
 
 
 def convert(values: Array, dtype: DType) -> Array:

@@ -54,9 +54,12 @@ class Elementwise(Op):
     def check(self, *inputs: Any, **attributes: Any) -> None:
         checks.alike(*inputs)
 
+    def is_defined_for(self, dtype: DType) -> bool:
+        return dtype in self.takes or (self.takes_complex and dtypes.is_complex(dtype))
+
     def infer(self, node: Node) -> Type:
         operand = node.inputs[-1]
-        if operand.dtype not in self.takes:
+        if not self.is_defined_for(operand.dtype):
             raise DTypeError(f"{self.name}: not defined for {operand.dtype}; convert it with astype")
         return operand.shape, operand.dtype if self.gives is None else self.gives
 
@@ -78,17 +81,21 @@ def in_float64(numpy: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: numpy(*(x.astype(dtypes.float64) for x in arrays))
 
 
-# Arithmetic
+# Arithmetic. A holomorphic function's gradient rule holds for complex numbers as it stands.
 
-NEGATIVE = Elementwise("negative", 1, NUMBERS, np.negative, lambda k, x: -x, gradient=lambda t, g, y, x: [-g])
-ADD = Elementwise("add", 2, NUMBERS, np.add, _binary("add"), gradient=lambda t, g, y, a, b: [g, g])
-SUBTRACT = Elementwise(
+_also_complex = partial(Elementwise, takes_complex=True)
+
+NEGATIVE = _also_complex(
+    "negative", 1, NUMBERS, np.negative, lambda k, x: -x, gradient=lambda t, g, y, x: [-g]
+)
+ADD = _also_complex("add", 2, NUMBERS, np.add, _binary("add"), gradient=lambda t, g, y, a, b: [g, g])
+SUBTRACT = _also_complex(
     "subtract", 2, NUMBERS, np.subtract, _binary("subtract"), gradient=lambda t, g, y, a, b: [g, -g]
 )
-MULTIPLY = Elementwise(
+MULTIPLY = _also_complex(
     "multiply", 2, NUMBERS, np.multiply, _binary("multiply"), gradient=lambda t, g, y, a, b: [g * b, g * a]
 )
-DIVIDE = Elementwise(
+DIVIDE = _also_complex(
     "divide",
     2,
     FLOATS,
@@ -129,14 +136,14 @@ def _power(base: Array, exponent: Array) -> Any:
 
 def _power_gradient(t: Toolkit, g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> Gradients:
     # The inner choices keep infinity out of the unused branch, where the next order would multiply it by 0.
-    constant, vanishes = exponent == 0, (base == 0) & (exponent >= 0)
+    constant, vanishes = exponent == 0, (base == 0) & (exponent.real >= 0)
     return (
         t.where(constant, 0, g * (exponent * base ** t.where(constant, 0, exponent - 1))),
         g * (y * t.where(vanishes, 1, base).log()),
     )
 
 
-POW = Elementwise("pow", 2, NUMBERS, _power, arithmetic.power, gradient=widened(_power_gradient), cost=32)
+POW = _also_complex("pow", 2, NUMBERS, _power, arithmetic.power, gradient=widened(_power_gradient), cost=32)
 
 # Steps
 
@@ -153,6 +160,7 @@ def _function(
     gradient: GradientRule,
     cost: int = 16,
     signature: Signature | None = OF_X,
+    takes_complex: bool = True,
 ) -> Elementwise:
     """One that `codegen/maths.py` has under this name."""
     return Elementwise(
@@ -164,10 +172,11 @@ def _function(
         gradient=gradient,
         cost=cost,
         signature=signature,
+        takes_complex=takes_complex,
     )
 
 
-SQRT = Elementwise(
+SQRT = _also_complex(
     "sqrt",
     1,
     FLOATS,
@@ -178,7 +187,9 @@ SQRT = Elementwise(
 )
 EXP = _function("exp", np.exp, lambda t, g, y, x: [g * y])
 # The exponential of what is at most 0. A result that would be subnormal may be 0, which makes it cheaper.
-SOFTMAX_WEIGHT = _function("softmax_weight", np.exp, EXP.gradient, cost=12, signature=None)
+SOFTMAX_WEIGHT = _function(
+    "softmax_weight", np.exp, EXP.gradient, cost=12, signature=None, takes_complex=False
+)
 EXPM1 = _function("expm1", np.expm1, widened(lambda t, g, y, x: [g * x.exp()]))
 LOG = _function("log", np.log, lambda t, g, y, x: [g / x])
 LOG1P = _function("log1p", np.log1p, widened(lambda t, g, y, x: [g / (1 + x)]))
@@ -189,9 +200,13 @@ ERF = _function(
     "erf",
     np.vectorize(math.erf, otypes=[float]),
     widened(lambda t, g, y, x: [g * ((-x * x).exp() * (2 / math.sqrt(math.pi)))]),
+    takes_complex=False,
 )
 SIGMOID = _function(
-    "sigmoid", lambda x: 1 / (1 + np.exp(-x)), widened(lambda t, g, y, x: [g * (y * (1 - y))])
+    "sigmoid",
+    lambda x: 1 / (1 + np.exp(-x)),
+    widened(lambda t, g, y, x: [g * (y * (1 - y))]),
+    takes_complex=False,
 )
 
 # Bits and comparisons
@@ -204,8 +219,8 @@ LEFT_SHIFT = Elementwise("left_shift", 2, INTEGERS, np.left_shift, partial(arith
 RIGHT_SHIFT = Elementwise(
     "right_shift", 2, INTEGERS, np.right_shift, partial(arithmetic.shift, op="right_shift")
 )
-EQUAL = Elementwise("equal", 2, ALL, np.equal, _binary("equal"), gives=dtypes.bool_)
-NOT_EQUAL = Elementwise("not_equal", 2, ALL, np.not_equal, _binary("not_equal"), gives=dtypes.bool_)
+EQUAL = _also_complex("equal", 2, ALL, np.equal, _binary("equal"), gives=dtypes.bool_)
+NOT_EQUAL = _also_complex("not_equal", 2, ALL, np.not_equal, _binary("not_equal"), gives=dtypes.bool_)
 LESS = Elementwise("less", 2, ALL, np.less, _binary("less"), gives=dtypes.bool_)
 LESS_EQUAL = Elementwise("less_equal", 2, ALL, np.less_equal, _binary("less_equal"), gives=dtypes.bool_)
 
@@ -258,6 +273,7 @@ WHERE = _Where(
     np.where,
     lambda k, *values: k.select(*values),
     signature=Signature(("condition", "x", "y")),
+    takes_complex=True,
 )
 
 # Conversions and markers
@@ -276,6 +292,7 @@ class _Conversion(Elementwise):
         super().__init__(name, 1, ALL, numpy, _unchanged, **fields)
 
     def infer(self, node: Node) -> Type:
+        dtypes.check_keeps_parts(node.inputs[0].dtype, node["dtype"], "astype")
         return node.inputs[0].shape, node["dtype"]
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
@@ -283,11 +300,11 @@ class _Conversion(Elementwise):
 
 
 def _check_widths(x: Node, dtype: DType) -> None:
-    fits = x.dtype.itemsize == dtype.itemsize and dtypes.bool_ not in (x.dtype, dtype)
+    fits = x.dtype.itemsize == dtype.itemsize and {x.dtype, dtype} <= set(NUMBERS)
     checks.expect(fits, "the widths differ")
 
 
-CAST = _Conversion("cast", dtypes.convert, "astype", gradient=to_first)
+CAST = _Conversion("cast", dtypes.convert, "astype", gradient=to_first, takes_complex=True)
 BITCAST = _Conversion(
     "bitcast", lambda x, dtype: x.view(dtype), "bitcast", check=_check_widths, gradient=to_none
 )
@@ -321,4 +338,28 @@ CHECK_INDEX = _CheckIndex(
     "check_index", (dtypes.int64,), cost=1, saved=Saved(1, size="size", wrap="flag", caller="text")
 )
 COPY = _Marker("copy", gradient=to_first, saved=None)  # a result of its own, told apart by its `number`
-STOP_GRADIENT = _Marker("stop_gradient", gradient=to_none)
+STOP_GRADIENT = _Marker("stop_gradient", gradient=to_none, takes_complex=True)
+
+
+# Complex numbers. A cotangent `g` stands for the linear map from a change `dz` to `real(g * dz)`, as in JAX.
+
+
+class _Reparting(Elementwise):
+    """Between complex numbers and their parts. It is gone before a kernel is emitted."""
+
+    def __init__(self, name: str, arity: int, numpy: Callable[..., Any], gradient: GradientRule) -> None:
+        takes = dtypes.COMPLEX if arity == 1 else (dtypes.float32, dtypes.float64)
+        super().__init__(
+            name, arity, takes, numpy, _unchanged, gradient=gradient, signature=None, takes_complex=arity == 1
+        )
+
+    def infer(self, node: Node) -> Type:
+        shape, dtype = super().infer(node)
+        return shape, dtypes.real_of(dtype) if self.arity == 1 else dtypes.complex_of(dtype)
+
+
+COMPLEX = _Reparting(
+    "complex", 2, lambda *parts: dtypes.from_pairs(np.stack(parts, -1)), lambda t, g, y, *x: [g.real, -g.imag]
+)
+REAL = _Reparting("real", 1, np.real, to_first)
+IMAG = _Reparting("imag", 1, np.imag, lambda t, g, y, x: [t.apply(COMPLEX, t.zeros(g.shape, g.dtype), -g)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from graphc.errors import UsageError
+from graphc.errors import DTypeError, UsageError
 from graphc.ir.dtypes import Array, DType
 from graphc.ir.forms import Saved, Signature
 from graphc.ir.gradients import GradientRule, Gradients
@@ -90,6 +90,7 @@ class Fields(TypedDict, total=False):
     gradient: GradientRule
     saved: Saved | None
     signature: Signature | None
+    takes_complex: bool
 
 
 class Op:
@@ -101,6 +102,7 @@ class Op:
 
     saved: Saved | None = None  # without one, no file can hold it
     signature: Signature | None = None  # without one, no user's rule can be for it
+    takes_complex = False  # see `passes/complex_numbers.py`
 
     def __init__(self, name: str, **fields: Unpack[Fields]) -> None:
         if unknown := fields.keys() - Fields.__optional_keys__:
@@ -151,6 +153,9 @@ def _intern(op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], like: 
     with _interning:
         node = _interned.get(key)
         if node is None:
+            for source in () if like or op.takes_complex else inputs:
+                if source.dtype.kind == "c":
+                    raise DTypeError(f"{op.name}: not defined for {source.dtype}; take its real, imag or abs")
             node = Node()
             node.op, node.inputs, node.attributes = op, inputs, attributes
             node.shape, node.dtype = (like.shape, like.dtype) if like else op.infer(node)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from graphc.symbolic import Evaluator, Shape, Size
 
 class Source(Op):
     """Its attributes include its `shape` and `dtype`."""
+
+    takes_complex = True
 
     def infer(self, node: Node) -> Type:
         return node["shape"], node["dtype"]
@@ -103,34 +106,32 @@ ARGUMENT = Source("argument", saved=Saved(0, number="count", shape="sizes", dtyp
 # The argument with this `number` of a function in an attribute.
 PARAMETER = Source("parameter", saved=Saved(0, number="count", shape="sizes", dtype="dtype"))
 
+_marker = partial(Op, gradient=to_first, takes_complex=True)
 # Its input, in programs whose sizes meet the `requirement`.
-REQUIRE = Op("require", gradient=to_first, saved=Saved(1, requirement="requirement"))
+REQUIRE = _marker("require", saved=Saved(1, requirement="requirement"))
 # (value, other): `value`, in programs that take the inputs of `other` too.
-SHAPED_BY = Op("shaped_by", gradient=to_first, saved=Saved(2))
+SHAPED_BY = _marker("shaped_by", saved=Saved(2))
 # (value, leaf, new): `value`, in programs that also write `new` to `leaf`.
-EFFECT = Op(
-    "effect", check=lambda value, leaf, new: check_update(leaf, new), gradient=to_first, saved=Saved(3)
-)
+EFFECT = _marker("effect", check=lambda value, leaf, new: check_update(leaf, new), saved=Saved(3))
 
 # (value, done): `value`, in programs that also work out `done` for its effect, such as a print. That is the
 # bool result of a host call, or of a loop or a branch around one, and its value means nothing.
-AFTER = Op(
+AFTER = _marker(
     "after",
     check=lambda value, done: expect(done.dtype == dtypes.bool_, "what it waits for is no bool"),
-    gradient=to_first,
     saved=Saved(2),
 )
 
 
 def constant(value: object, dtype: DType, shape: Shape = ()) -> Node:
     with np.errstate(all="ignore"):
-        bits = int(np.array(value, dtype).view(dtypes.unsigned(dtype)))
+        bits = int.from_bytes(np.array(value, dtype).tobytes(), sys.byteorder)
     return CONSTANT(bits=bits, shape=shape, dtype=dtype)
 
 
 @lru_cache(maxsize=256)
 def _from_bits(bits: int, dtype: DType) -> Array:
-    return np.array(bits, dtypes.unsigned(dtype)).view(dtype)
+    return np.frombuffer(bytearray(bits.to_bytes(dtype.itemsize, sys.byteorder)), dtype).reshape(())
 
 
 def scalar_of(node: Node) -> Array:

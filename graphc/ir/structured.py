@@ -46,7 +46,7 @@ class Reduce(Op):
         self.combine, self.numpy, self.identity = combine, numpy, identity
 
     def check(self, x: Node, axes: Sequence[int]) -> None:
-        expect(x.dtype in self.combine.takes, "it is not defined for its input's dtype")
+        expect(self.combine.is_defined_for(x.dtype), "it is not defined for its input's dtype")
         checks.along_axes(x, axes)
 
     def infer(self, node: Node) -> Type:
@@ -74,6 +74,7 @@ SUM = Reduce(
     np.add,
     identity=lambda dtype: 0,
     gradient=lambda t, g, y, x, axes: [g.expand_dims(axes).broadcast_to(x.shape)],
+    takes_complex=True,
 )
 PROD = Reduce(
     "prod",
@@ -98,7 +99,7 @@ class _Matmul(Op):
     `batch` and `inner` count axes. With whole groups of axes, convolution and einsum need no reshape.
     """
 
-    saved = Saved(2, batch="count", inner="count")
+    saved, takes_complex = Saved(2, batch="count", inner="count"), True
     signature = Signature(("x", "y"), arguments=_matmul_arguments)
 
     def check(self, left: Node, right: Node, batch: int, inner: int) -> None:
@@ -156,7 +157,7 @@ def _groups_swapped(x: Tensor, batch: int, first: int) -> Tensor:
 class _Cumsum(Op):
     """Running sums along the last axis."""
 
-    saved = Saved(1)
+    saved, takes_complex = Saved(1), True
 
     def check(self, x: Node) -> None:
         checks.numbers(x)
@@ -186,6 +187,22 @@ class _Argsort(Op):
         return np.argsort(values[0], -1, kind="stable").astype(dtypes.int64)
 
 
+class _FourierPasses(Op):
+    """`(real, imag, roots)`: the discrete Fourier transform along the last axis, as `[..., 2, n]`.
+
+    `roots` must be the two parts of `exp(-2 pi i k / n)`, as `[2, n]`. So only `FOURIER` makes this.
+    """
+
+    def infer(self, node: Node) -> Type:
+        real, _, roots = node.inputs
+        return real.shape[:-1] + roots.shape, real.dtype
+
+    def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
+        numbers = dtypes.from_pairs(_wide(np.stack(values[:2], -1).copy()))
+        spectrum = np.fft.fft(numbers) if numbers.size else numbers
+        return dtypes.convert(np.stack([spectrum.real, spectrum.imag], -2), node.dtype)
+
+
 def _selectors(node: Node, indices: Sequence[Array], table: Array) -> tuple[Any, Any]:
     """NumPy's indices for the elements that point into `table`: on the values' side, and on the table's."""
     sizes = table.shape[node["axis"] :]
@@ -200,7 +217,7 @@ class _Gather(Op):
     With the hint `distinct`, no place in the table is named twice.
     """
 
-    saved = Saved(at_least(2), ("distinct",), axis="count")
+    saved, takes_complex = Saved(at_least(2), ("distinct",), axis="count"), True
 
     def check(self, table: Node, *indices: Node, axis: int, distinct: bool = False) -> None:
         """Wherever the indices point: kernels do test those."""
@@ -232,7 +249,7 @@ class _Scatter(Op):
     With the hint `distinct`, no place in the table is named twice, so any order will do.
     """
 
-    saved = Saved(at_least(3), ("distinct",), axis="count", add="flag")
+    saved, takes_complex = Saved(at_least(3), ("distinct",), axis="count", add="flag"), True
 
     def check(
         self, table: Node, values: Node, *indices: Node, axis: int, add: bool, distinct: bool = False
@@ -283,7 +300,7 @@ def _is_last_write(t: Toolkit, indices: tuple[Tensor, ...], places: Shape) -> Te
 class _Assign(Op):
     """`(base, values)`: slice's mirror. `base`, with `values` written from `starts`, `steps` apart."""
 
-    saved = Saved(2, starts="sizes", steps="sizes")
+    saved, takes_complex = Saved(2, starts="sizes", steps="sizes"), True
 
     def check(self, base: Node, values: Node, starts: Shape, steps: Shape) -> None:
         SLICE.check(base, starts, steps, values.shape)
@@ -348,14 +365,16 @@ class Composite(Op):
 MATMUL = _Matmul("matmul")
 CUMSUM = _Cumsum("cumsum")
 ARGSORT = _Argsort("argsort")
+FOURIER_PASSES = _FourierPasses("fourier_passes")
 GATHER = _Gather("gather")
 SCATTER = _Scatter("scatter")
 ASSIGN = _Assign("assign")
 # Its input, told from equal tensors by a `serial` number, so that each has a gradient of its own.
-DISTINCT = Composite("distinct", lambda value, serial: value, gradient=to_first)
+DISTINCT = Composite("distinct", lambda value, serial: value, gradient=to_first, takes_complex=True)
 # (value, *arguments): `value`. `rule(g, *arguments)` gives the arguments' gradients.
 CUSTOM_GRADIENT = Composite(
     "custom_gradient",
     lambda value, *arguments, rule: value,
     gradient=lambda t, g, y, value, *arguments, rule: [g, *rule(g, *arguments)],
+    takes_complex=True,
 )

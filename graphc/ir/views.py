@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class View(Op):
     """By default the result has the attribute `shape`."""
 
+    takes_complex = True
+
     def infer(self, node: Node) -> Type:
         return node["shape"], node.inputs[0].dtype
 
@@ -213,7 +215,7 @@ class _Packed(View):
 class _Concat(Op):
     """Its inputs end to end along `axis`. Padding is a concatenation with constants."""
 
-    saved = Saved(at_least(1), axis="count")
+    saved, takes_complex = Saved(at_least(1), axis="count"), True
 
     def check(self, *parts: Node, axis: int) -> None:
         for part in parts:

@@ -25,13 +25,18 @@ def _types(signature: str, inputs: Sequence[Node]) -> list[Type]:
     taken, given = (side.split(",") for side in signature.split("->"))
     expect(len(inputs) == len(taken), f"it takes {len(taken)} inputs")
     batch, dtype, sizes = inputs[0].shape[:-2], inputs[0].dtype, dict[str, Size]()
-    expect(dtype in (dtypes.float32, dtypes.float64), f"it is not defined for {dtype}")
+    expect(dtypes.real_of(dtype) in (dtypes.float32, dtypes.float64), f"it is not defined for {dtype}")
+    kinds = {"|": dtypes.real_of(dtype), "*": dtypes.complex_of(dtype)}
+
+    def type_of(labels: str) -> Type:
+        return (*batch, *map(sizes.__getitem__, labels.lstrip("|*"))), kinds.get(labels[:1], dtype)
+
     for x, labels in zip(inputs, taken):
-        own = [sizes.setdefault(label, size) for label, size in zip(labels, x.shape[len(batch) :])]
-        fits = len(own) == len(labels) and (x.shape, x.dtype) == ((*batch, *own), dtype)
+        own = [sizes.setdefault(*pair) for pair in zip(labels.lstrip("|"), x.shape[len(batch) :])]
+        fits = len(own) == len(labels.lstrip("|")) and (x.shape, x.dtype) == type_of(labels)
         expect(fits, f"its inputs are not like {signature}")
     sizes["k"] = smallest(*inputs[0].shape[-2:])
-    return [((*batch, *map(sizes.__getitem__, labels)), dtype) for labels in given]
+    return list(map(type_of, given))
 
 
 def _identity(like: Tensor) -> Tensor:
@@ -50,6 +55,7 @@ class Routine:
     """A host function of matrices. A matrix that is not finite gives NaNs, which LAPACK leaves open.
 
     `signature` labels the axes after the batch, as in "nn,nr->nr". "k" is the first input's shorter side.
+    Labels after "|" are those of real numbers and after "*" of complex ones, whatever the matrix holds.
     """
 
     def __init__(
@@ -84,7 +90,21 @@ class Routine:
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         """16-bit floats are worked on in 32 bits."""
-        return [cast(x, inputs[0].dtype) for x in host_call(self._record, *map(widen, inputs))]
+        given, results = inputs[0].dtype, host_call(self._record, *map(widen, inputs))
+        return [cast(x, given) if x.dtype == dtypes.working(given) else x for x in results]
+
+
+def adjoint(x: Tensor) -> Tensor:
+    return x.conj().mT
+
+
+def with_adjoints(rule: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """For a rule in the textbooks' form, whose gradients are the conjugates of graphc's."""
+
+    def conjugates(gradients: Gradients) -> Gradients:
+        return [None if x is None else x.conj() for x in gradients]
+
+    return lambda g, *others: conjugates(rule(conjugates(g), *others))
 
 
 def with_matrices(x: Tensor, op: str) -> Tensor:

@@ -11,7 +11,7 @@ from graphc.errors import ShapeError
 from graphc.ir import dtypes
 from graphc.ir.gradients import Gradients
 from graphc.linalg import factorizations
-from graphc.linalg.lapack import Routine, as_matrices
+from graphc.linalg.lapack import Routine, adjoint, as_matrices, with_adjoints
 from graphc.symbolic import largest
 from graphc.tensors import shapes
 from graphc.tensors.core import Tensor
@@ -35,21 +35,22 @@ class LstsqResult(NamedTuple):
 
 def _tolerance(x: Tensor, rtol: Operand | None, op: str) -> Tensor:
     """For each matrix, the share of its largest singular value up to which others count as 0."""
-    dtype = dtypes.working(x.dtype)
+    dtype = dtypes.real_of(dtypes.working(x.dtype))
     if rtol is None:
         rtol = converted(largest(*x.shape[-2:]), dtype, op) * float(np.finfo(dtype).eps)
     rtol = converted(rtol, dtype, op)
     return stretch(rtol, x.shape[:-2], f"{op}: rtol {rtol.shape} does not fit the batch {x.shape[:-2]}")
 
 
+@with_adjoints
 def _pinv_gradient(gradients: Sequence[Tensor], y: Sequence[Tensor], a: Tensor, rtol: Tensor) -> Gradients:
     """Golub and Pereyra's, for a constant rank. Unlike the SVD's, it holds where singular values repeat."""
     (g,), (p,) = gradients, y
-    left, right = (g.mT @ p) @ p.mT, p.mT @ (p @ g.mT)
-    return [left - a @ (p @ left) + right - (right @ p) @ a - p.mT @ (g @ p.mT), None]
+    left, right = (adjoint(g) @ p) @ adjoint(p), adjoint(p) @ (p @ adjoint(g))
+    return [left - a @ (p @ left) + right - (right @ p) @ a - adjoint(p) @ (g @ adjoint(p)), None]
 
 
-_PINV = Routine("pinv", "mn,->nm", np.linalg.pinv, _pinv_gradient)
+_PINV = Routine("pinv", "mn,|->nm", np.linalg.pinv, _pinv_gradient)
 
 
 def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
@@ -80,10 +81,10 @@ def lstsq(a: Operand, b: Operand, rcond: Operand | None = None) -> LstsqResult:
     wide, columns = widen(a), widen(b[:, None] if b.ndim == 1 else b)
     columns = fit(columns, shapes.replaced(columns.shape, columns.ndim - 2, a.shape[-2]), complaint)
     x = pinv(wide, rtol=rcond) @ columns
-    residuals = ((wide @ x - columns) ** 2).sum(-2)
+    residuals = (abs(wide @ x - columns) ** 2).sum(-2)
     return LstsqResult(
         cast(x[..., 0] if b.ndim == 1 else x, a.dtype),
-        cast(residuals, a.dtype),
+        cast(residuals, dtypes.real_of(a.dtype)),
         matrix_rank(a, rtol=rcond),
         factorizations.svdvals(a),
     )

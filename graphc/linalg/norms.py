@@ -6,6 +6,7 @@ from math import inf
 from numbers import Real
 
 from graphc.errors import ShapeError, UsageError
+from graphc.ir.dtypes import is_complex, real_of
 from graphc.linalg.factorizations import svdvals
 from graphc.linalg.lapack import as_matrices
 from graphc.tensors import maths, shapes
@@ -25,6 +26,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, or its limit. With an `ord` of 0, how many are not 0."""
     x = as_float(x, "vector_norm")
+    x = abs(x) if is_complex(x.dtype) else x
     if not isinstance(ord, Real):
         raise UsageError(f"vector_norm: ord must be a number, not {ord!r}")
     axes, wide = as_axes(axis, x.ndim, "vector_norm"), widen(x)
@@ -55,7 +57,7 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fr
         result = sizes.max(-1) if ord > 0 else sizes.min(-1)
     else:
         raise UsageError(f"matrix_norm: ord is 'fro', 'nuc', or 1, 2 or inf with either sign, not {ord!r}")
-    return cast(result[..., None, None] if keepdims else result, x.dtype)
+    return cast(result[..., None, None] if keepdims else result, real_of(x.dtype))
 
 
 def norm(x: Operand, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:

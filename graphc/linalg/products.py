@@ -126,9 +126,9 @@ def _vectors(x1: Operand, x2: Operand, axis: int, op: str, size: int | None = No
 
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along `axis`."""
+    """The dot products of the vectors along `axis`, with the conjugates of those of `x1`."""
     x, y = _vectors(x1, x2, axis, "vecdot")
-    return cast((widen(x) * widen(y)).sum(-1), x.dtype)
+    return cast((widen(x).conj() * widen(y)).sum(-1), x.dtype)
 
 
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:

@@ -226,7 +226,7 @@ class Module(Container):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw every parameter."""
         for leaf in self.parameters():
-            leaf.requires_grad = requires_grad and dtypes.is_float(leaf.dtype)
+            leaf.requires_grad = requires_grad and dtypes.is_inexact(leaf.dtype)
         return self
 
     def apply(self, function: Callable[[Module], object]) -> Self:

@@ -32,7 +32,10 @@ _READ_AT_ONCE = 2**18  # elements
 
 def dtype_of(element_type: int) -> DType:
     if numpy_dtype(element_type) not in dtypes.ALL:
-        raise UnsupportedError(f"graphc has no {type_name(element_type)} type")
+        is_complex = numpy_dtype(element_type) in dtypes.COMPLEX
+        raise UnsupportedError(
+            f"{'an import' if is_complex else 'graphc'} has no {type_name(element_type)} type"
+        )
     return dtypes.as_dtype(numpy_dtype(element_type))
 
 

@@ -14,7 +14,7 @@ from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.nn.state import load_state
 from graphc.optim.groups import parameter_list
-from graphc.tensors import Tensor, maths
+from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import tensor
 from graphc.tensors.operands import Operand, as_float, cast, fit, leaf_of, widen
 from graphc.tensors.storage import Contents
@@ -27,6 +27,10 @@ def zeros_for(parameter: Tensor) -> Tensor:
     return leaf_of(
         Contents(np.zeros([int(size) for size in parameter.shape], dtypes.working(parameter.dtype)))
     )
+
+
+def as_reals(x: Tensor) -> Tensor:
+    return shapes.stack([x.real, x.imag], -1) if dtypes.is_complex(x.dtype) else x
 
 
 def trainable(parameters: Sequence[Tensor], caller: str) -> list[Tensor]:
@@ -82,7 +86,7 @@ def clip_by_global_norm(grads: Iterable[Gradient], max_norm: float | Tensor) -> 
     if not isinstance(max_norm, Tensor) and not max_norm > 0:
         raise UsageError(f"{caller}: max_norm must be above 0, not {max_norm}")
     given = [None if value is None else as_float(value, caller) for value in _listed(grads, caller)]
-    squares = [(widen(value) * widen(value)).sum() for value in given if value is not None]
+    squares = [(x * x).sum() for x in (as_reals(widen(value)) for value in given if value is not None)]
     norm = maths.sqrt(reduce(maths.add, squares)) if squares else 0.0
     scale = maths.minimum(max_norm / (norm + 1e-6), 1)  # PyTorch's guard against a norm of 0
     return [None if value is None else cast(widen(value) * scale, value.dtype) for value in given]  # type: ignore[misc]

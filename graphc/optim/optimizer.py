@@ -10,9 +10,9 @@ import numpy as np
 from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.nn.state import check_is_state, check_names, load_state
-from graphc.optim.gradients import paired_gradients, zeros_for
+from graphc.optim.gradients import as_reals, paired_gradients, zeros_for
 from graphc.optim.groups import Group, ordered
-from graphc.tensors import Tensor
+from graphc.tensors import Tensor, complex_parts
 from graphc.tensors.creation import tensor
 from graphc.tensors.habits import refuse_attribute
 from graphc.tensors.operands import cast, widen
@@ -28,7 +28,7 @@ class _State(dict[str, Tensor]):
 
     def __missing__(self, name: str) -> Tensor:
         if name not in self._leaves:
-            self._leaves[name] = zeros_for(self._parameter)
+            self._leaves[name] = zeros_for(as_reals(self._parameter))
         return self._leaves[name]
 
     def written(self) -> dict[Tensor, Tensor]:
@@ -69,6 +69,7 @@ class Optimizer:
         """The parameter's new value. Read and assign `state[name]`: each has its shape, and starts as zeros.
 
         `settings` holds the numbers as scalar tensors, and `step` counts from 1. All are float32 or wider.
+        A complex parameter comes as floats, with a last axis for its two parts.
         """
         raise UsageError(f"{type(self).__name__} defines no update method")
 
@@ -124,7 +125,7 @@ class Optimizer:
         written: dict[Tensor, Tensor] = {}
         for group in self.param_groups:
             for parameter in filter(gradients.__contains__, group["params"]):
-                wide, count = widen(parameter), self._counts[parameter]
+                wide, count = as_reals(widen(parameter)), self._counts[parameter]
                 settings = {
                     name: None
                     if name in self._optional_terms and group.leaves_out(name)
@@ -132,8 +133,10 @@ class Optimizer:
                     for name in group.settings
                 }
                 state = _State(parameter, self._state.setdefault(parameter, {}))
-                gradient, step = cast(gradients[parameter], wide.dtype), cast(count + 1, wide.dtype)
-                new = self.update(wide, gradient, state, settings, step)
+                gradient = as_reals(cast(gradients[parameter], dtypes.working(parameter.dtype)).conj())
+                new = self.update(wide, gradient, state, settings, cast(count + 1, wide.dtype))
+                if dtypes.is_complex(parameter.dtype):
+                    new = complex_parts.complex(new[..., 0], new[..., 1])
                 written |= {count: count + 1, **state.written(), parameter: cast(new, parameter.dtype)}
         return written
 
@@ -179,7 +182,7 @@ class Optimizer:
         for key in given:
             place, _, name = key.rpartition(".")
             if place in places and name not in state[places[place]]:
-                state[places[place]][name] = zeros_for(places[place])
+                state[places[place]][name] = zeros_for(as_reals(places[place]))
         leaves = {f"{place}.{name}": leaf for place, at in places.items() for name, leaf in state[at].items()}
         untrained = {name: zeros_for(leaf) for name, leaf in leaves.items() if name not in given}
         load_state(leaves, untrained | given, strict=True, owner=owner)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from graphc.ir.dtypes import is_complex
 from graphc.ir.node import Node, Op, Origin, on_behalf_of
 
 # Rules that undo each other stop here, with a graph that is still correct.
@@ -45,7 +46,7 @@ class _Rewriter:
     def replacement(self, node: Node) -> Node | None:
         if node.op not in self._rules_by_op:
             self._rules_by_op[node.op] = [rule for rule in self._rules if rule.applies_to(node.op)]
-        if not self._rules_by_op[node.op]:
+        if not self._rules_by_op[node.op] or is_complex(node.dtype):  # rules are for its parts
             return None
         with on_behalf_of(node):
             for candidate in self._rules_by_op[node.op]:

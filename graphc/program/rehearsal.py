@@ -58,7 +58,7 @@ def tolerances(trace: Trace, *, whole_model: bool) -> dict[Result, float]:
         own = (tolerance(dtype, whole_model=whole_model) for dtype in {x.dtype for x in inside})
         roughest[node] = max([*own, *map(roughest.__getitem__, node.inputs)])
     return {
-        result: roughest[node] if dtypes.is_float(node.dtype) else 0.0
+        result: roughest[node] if dtypes.is_inexact(node.dtype) else 0.0
         for result, node in results_of(trace).items()
     }
 

@@ -16,7 +16,13 @@ _WHOLE_MODEL = {dtypes.float64: 1e-20, dtypes.float32: 1e-7, dtypes.float16: 1e-
 
 def tolerance(dtype: DTypeLike, *, whole_model: bool = False) -> float:
     """The largest NMSE that one op, or a whole model, may have. Integers and bools are exact."""
-    return (_WHOLE_MODEL if whole_model else _ONE_OP).get(as_dtype(dtype), 0.0)
+    return (_WHOLE_MODEL if whole_model else _ONE_OP).get(dtypes.real_of(as_dtype(dtype)), 0.0)
+
+
+def _in_float64(*arrays: Array) -> list[Array]:
+    """As vectors. If one is complex, each has both parts."""
+    wide = dtypes.complex128 if any(dtypes.is_complex(x.dtype) for x in arrays) else dtypes.float64
+    return [dtypes.as_pairs(dtypes.convert(x, wide)).ravel() for x in arrays]
 
 
 def nmse(reference: object, result: object) -> float:
@@ -30,8 +36,8 @@ def nmse(reference: object, result: object) -> float:
         return math.inf
     if np.array_equal(expected, found):
         return 0.0
-    exact = not (dtypes.is_float(expected.dtype) or dtypes.is_float(found.dtype))
-    expected, found = (dtypes.convert(x, dtypes.float64).ravel() for x in (expected, found))
+    exact = not (dtypes.is_inexact(expected.dtype) or dtypes.is_inexact(found.dtype))
+    expected, found = _in_float64(expected, found)
     finite = np.isfinite(expected) & np.isfinite(found)
     if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
         return math.inf
@@ -48,7 +54,7 @@ def nmse(reference: object, result: object) -> float:
 
 def largest_error(expected: Array, found: Array) -> float:
     """Infinite where only one side is NaN."""
-    a, b = (dtypes.convert(x, dtypes.float64).ravel() for x in (expected, found))
+    a, b = _in_float64(expected, found)
     differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
     with np.errstate(over="ignore", invalid="ignore"):
         errors = np.abs(a[differ] - b[differ])

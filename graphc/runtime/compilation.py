@@ -11,10 +11,12 @@ from weakref import ref
 from graphc.backends.interface import Device, Executable, LaunchError
 from graphc.errors import DeviceError
 from graphc.ir.control import Region, deep_walk
+from graphc.ir.dtypes import is_complex
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import UNKNOWN, Origin, place_of
 from graphc.ir.origins import Origins
 from graphc.ir.verify import verify
+from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import Firing
 from graphc.passes.loop_products import with_batched_products
 from graphc.passes.loops import views_weights_through_dims, with_better_edges
@@ -63,7 +65,7 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     tiled = "tile_attention" not in disabled
     layouts = device.target.layouts
     weights = {*recipe.frozen, *(recipe.graph.updated if layouts.packs_updated_weights else ())}
-    graph = simplify(recipe.graph, disabled, firings)
+    graph = simplify(split_complex(recipe.graph), disabled, firings)
     if "prepare_weights" not in disabled:
         graph = pack_weights(graph, weights, layouts.pack_narrow, narrow=True)
     graph = to_primitives(
@@ -167,7 +169,8 @@ def _parts_of(recipe: Recipe) -> _Parts:
     origins = origins.only(
         walk([*graph.roots, *(root for step in preparations for root in step.graph.roots)])
     )
-    plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled)
+    complex_roots = frozenset(at for at, root in enumerate(recipe.graph.roots) if is_complex(root.dtype))
+    plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled, complex_roots=complex_roots)
     try:
         steps = [
             (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TypeVar
 
-from graphc.schedule.kernels import Attention, Axes, Kernel, Loops, Sort, formula_of
+from graphc.schedule.kernels import Attention, Axes, Fourier, Kernel, Loops, Sort, formula_of
 from graphc.symbolic import Dim, Size, axis, linear_in, substitute, variables
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -69,6 +69,8 @@ def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
     if isinstance(kernel, Sort) or (isinstance(kernel, Loops) and kernel.is_ragged):
         return kernel
     groups = {"batch": kernel.batch} if isinstance(kernel, Attention) else kernel.axis_groups
+    if isinstance(kernel, Fourier):
+        del groups["inner"]
     refinement = _Refinement([formula_of(node) for node in kernel.nodes])
     refined = {name: refinement.merge(refinement.split(axes)) for name, axes in groups.items()}
     return kernel if refined == groups else kernel.with_formulas(refinement.current.__getitem__, refined)

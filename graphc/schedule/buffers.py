@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from graphc.ir.dtypes import DType
-from graphc.ir.node import Node
+from graphc.ir.dtypes import DType, complex_of
+from graphc.ir.node import Node, Type
 from graphc.schedule.kernels import Kernel
 from graphc.symbolic import Index, Shape, Size, product, ravel
 
@@ -25,6 +25,11 @@ class Buffer:
     home: Home = Home.ARENA
     number: int = -1  # of the argument, result, check or arena slot
     order: tuple[int, ...] | None = None  # its layout: the axes, slowest first. None is row-major
+    is_complex: bool = False  # a result whose last axis holds the two parts of each number
+
+    @property
+    def as_result(self) -> Type:
+        return (self.shape[:-1], complex_of(self.dtype)) if self.is_complex else (self.shape, self.dtype)
 
     @property
     def nbytes(self) -> Size:

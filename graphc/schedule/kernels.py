@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
@@ -92,6 +92,10 @@ class Kernel:
         return {name: value for name, value in values.items() if isinstance(value, Node)}
 
     @property
+    def written_slots(self) -> list[int]:
+        return [store.place["slot"] for store in self.stores]
+
+    @property
     def element_stores(self) -> list[Store]:
         return [store for store in self.stores if not store.per_row]
 
@@ -166,6 +170,34 @@ class Sort(Kernel):
 
     outer: Axes
     inner: Axes
+
+    @property
+    def written_slots(self) -> list[int]:
+        return [1, 2]
+
+
+@dataclass(frozen=True)
+class Fourier(Kernel):
+    """Each row's transform. In the stores, RESULT is its real part and the SIDE "imag" the other.
+
+    Slot 0 is room to work in: for each row, `PLANES` of `pitch` numbers. Slot 1 has the roots of unity.
+    """
+
+    outer: Axes
+    inner: Axes  # exactly one
+    real: Node
+    imag: Node
+
+    PLANES: ClassVar[int] = 4
+
+    @staticmethod
+    def pitch(length: Size) -> Size:
+        """Planes a power of two apart would share the cache's sets."""
+        return length + 16
+
+    @property
+    def written_slots(self) -> list[int]:
+        return [0, *super().written_slots]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform
 from graphc.ir.node import Node
 from graphc.ir.sources import PARAMETER
-from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, MATMUL, SCATTER
+from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, MATMUL, SCATTER
 from graphc.ir.views import CONCAT, PACKED, Rearrangement
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
@@ -23,6 +23,7 @@ from graphc.schedule.kernels import (
     SIDE,
     Attention,
     Axes,
+    Fourier,
     Kernel,
     Loops,
     Product,
@@ -86,6 +87,7 @@ class LaunchBuilder:
             ATTENTION_GRADIENT: self._attention,
             CUMSUM: self._scan,
             ARGSORT: self._sort,
+            FOURIER_PASSES: self._fourier,
             SCATTER: self._scatter,
             ASSIGN: self._assign,
             CONCAT: self._concat,
@@ -103,7 +105,7 @@ class LaunchBuilder:
     ) -> None:
         buffers, stores = tuple(built.slots), tuple(stores)
         kernel = with_simple_axes(family(tuple(buffer.dtype for buffer in buffers), stores, **parts))
-        written = buffers[1:] if family is Sort else tuple(buffers[store.place["slot"]] for store in stores)
+        written = tuple(buffers[slot] for slot in kernel.written_slots)
         values = tuple((sizes or {}).get(dim, dim) for dim in kernel.dims)
         self.launches.append(Launch(kernel, buffers, values, written, tuple(built.computed)))
 
@@ -276,6 +278,16 @@ class LaunchBuilder:
         for buffer in (self._buffers[node.inputs[0]], self._buffer(node), Buffer(node.shape, node.dtype)):
             built.slot(buffer)
         self._launch(Sort, built, [], outer=_loops(group.axes[:-1], "i"), inner=_loops(group.axes[-1:], "j"))
+
+    def _fourier(self, group: Group, node: Node) -> None:
+        built, (*rows, _, at), (real, imag, roots) = Expressions(self._buffers), group.axes, node.inputs
+        built.computed[node] = None
+        built.slot(Buffer((*node.shape[:-2], Fourier.PLANES, Fourier.pitch(node.shape[-1])), node.dtype))
+        built.slot(self._buffers[roots])
+        parts = {"real": built.read(real, (*rows, at)), "imag": built.read(imag, (*rows, at))}
+        results = _result(node.dtype), SIDE(name="imag", shape=(), dtype=node.dtype)
+        stores = [Store(built.place(self._buffer(node), (*rows, part, at)), results[part]) for part in (0, 1)]
+        self._launch(Fourier, built, stores, outer=_loops(rows, "i"), inner=_loops([at], "j"), **parts)
 
     def _write(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphc.ir.elementwise import COPY
 from graphc.ir.graph import Graph, postorder, readers, walk
@@ -36,11 +36,15 @@ class Plan:
     graph: Graph
     target: Target
     fusions: frozenset[str]
+    complex_roots: frozenset[int] = field(default=frozenset(), kw_only=True)  # which the graph gives as pairs
 
     @cached_property
     def table(self) -> Table:
         """Built when it is first needed: the reference device runs without one."""
-        return _schedule(_with_distinct_roots(self.graph), self.target, self.fusions)
+        table = _schedule(_with_distinct_roots(self.graph), self.target, self.fusions)
+        for at in self.complex_roots:
+            (table.outputs + table.updates)[at].is_complex = True
+        return table
 
     @property
     def launches(self) -> list[Launch]:
@@ -116,7 +120,7 @@ def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
         for node in order
         if is_buffer(node)
     }
-    plain = [node.inputs[0] for node in order if node.op in READ_ROW_MAJOR]
+    plain = [node.inputs[-1] for node in order if node.op in READ_ROW_MAJOR]
     for node in (*graph.roots, *plain, *in_place, *in_place.values()):
         buffers.setdefault(node, Buffer(node.shape, node.dtype))
     for node in (node for group in groups for node in group.members if node in in_place):

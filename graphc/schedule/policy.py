@@ -13,7 +13,7 @@ from graphc.ir import elementwise as ew
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT
-from graphc.ir.structured import ARGSORT, ASSIGN, GATHER, MATMUL, SCATTER, Reduce
+from graphc.ir.structured import ARGSORT, ASSIGN, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
 from graphc.ir.views import (
     BROADCAST,
     CONCAT,
@@ -29,7 +29,7 @@ from graphc.schedule.channels import ROW_MAJOR
 from graphc.symbolic import nominal
 from graphc.tensors.attention import TILED, multiplied_inputs
 
-READ_ROW_MAJOR = (ARGSORT, PACKED, ROW_MAJOR)  # their input must be stored, and plainly
+READ_ROW_MAJOR = (ARGSORT, FOURIER_PASSES, PACKED, ROW_MAJOR)  # their last input must be stored, and plainly
 LARGEST_EXPRESSION = 64
 _MOST_LOADS = 12
 _MOST_INLINE_PARTS = 3  # a padded axis has three
@@ -166,7 +166,9 @@ def name_values(
             and any(part.follows_a_kernel for part in parts),
             any(part.reads_codes for part in parts),
         )
-        must_be_stored = node in roots or any(reader.op in READ_ROW_MAJOR for reader in readers[node])
+        must_be_stored = node in roots or any(
+            reader.op in READ_ROW_MAJOR and reader.inputs[-1] is node for reader in readers[node]
+        )
         if (
             must_be_stored
             or not is_inlinable(node)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphc.ir import dtypes
+from graphc.ir.elementwise import COMPLEX
 from graphc.ir.gradients import widened
-from graphc.tensors import maths
+from graphc.tensors import core, maths
 from graphc.tensors.operands import Operand, apply, broadcast, cast, composite, promoted, widen
 
 if TYPE_CHECKING:
@@ -18,20 +19,25 @@ if TYPE_CHECKING:
 _NODES = 56
 
 
-def formula(*slopes: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def formula(
+    *slopes: Callable[..., Any], takes_complex: bool = False
+) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Make an elementwise function of a body, which gets float32 or float64 tensors of one shape.
 
     Each slope gets the result and the operands, and gives the derivative by one operand. The body's own
-    derivative would be less exact, and NaN wherever a branch that is not taken overflows.
+    derivative would be less exact, and NaN wherever a branch that is not taken overflows. For complex
+    numbers, the body is the function of its name in `complex_maths.py`.
     """
 
     def gradient(t: Any, g: Tensor, y: Tensor, *operands: Tensor) -> list[Tensor]:
         return [g * slope(y, *operands) for slope in slopes]
 
     def define(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @composite(gradient=widened(gradient))
+        @composite(gradient=widened(gradient), takes_complex=takes_complex)
         @functools.wraps(body)
         def op(*operands: Tensor) -> Tensor:
+            if dtypes.is_complex((z := operands[0]).dtype):
+                return apply(COMPLEX, *getattr(core.complex_maths, body.__name__)(z.real, z.imag))
             return cast(body(*map(widen, operands)), operands[0].dtype)
 
         @functools.wraps(body)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
@@ -20,6 +21,8 @@ from graphc.symbolic import Dim, Shape, Size
 from graphc.tensors import (
     activations,
     compaction,
+    complex_maths,
+    complex_parts,
     creation,
     cumulative,
     dlpack,
@@ -48,10 +51,12 @@ __all__ = [
     "Tensor",
     "TensorRunner",
     "compaction",
+    "complex_maths",
     "maths",
     "run_tensors_with",
     "scattering",
     "shapes",
+    "trigonometry",
 ]
 
 Operator = Callable[["Tensor", Operand], "Tensor"]
@@ -98,6 +103,7 @@ class Tensor:
 
     node: Node
     history: History  # the lines that built it
+    _data: Array | None = None  # of an array of `graphc.array_api` that is no formula
 
     def __init__(self) -> None:
         raise UsageError("make a Tensor with gc.tensor(data) or gc.input(name, shape)")
@@ -187,6 +193,18 @@ class Tensor:
 
     __array_function__ = numpy_functions.array_function
 
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """`graphc.array_api`, which is loaded when it is first asked for."""
+        namespace = importlib.import_module("graphc.array_api")
+        if api_version not in (None, *namespace.REVISIONS):
+            raise ValueError(f"the array API's revisions are {namespace.REVISIONS}, not {api_version!r}")
+        return namespace
+
+    @property
+    def device(self) -> str:
+        """Where it runs unless another device is named."""
+        return self.__array_namespace__().__array_namespace_info__().default_device()  # type: ignore[no-any-return]
+
     def __dlpack__(self, *, stream: Any = None, dl_device: Any = None, **options: Any) -> Any:
         if contents := self.storage.contents if self.is_leaf else None:
             memory, buffer = contents.original
@@ -202,6 +220,9 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __int__(self) -> int:
         return int(self.item())
@@ -271,6 +292,14 @@ class Tensor:
     @property
     def mT(self) -> Tensor:
         return shapes.swapaxes(self, -2, -1)
+
+    @property
+    def real(self) -> Tensor:
+        return complex_parts.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        return complex_parts.imag(self)
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
@@ -360,7 +389,7 @@ class Tensor:
     tile, tril, triu, pad, chunk = shapes.tile, shapes.tril, shapes.triu, shapes.pad, shapes.chunk
     moveaxis = shapes.moveaxis
     take, take_along_axis, matmul = indexing.take, indexing.take_along_axis, products.matmul
-    nonzero = compaction.nonzero
+    nonzero, conj = compaction.nonzero, complex_parts.conj
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
     relu, gelu, silu = activations.relu, activations.gelu, activations.silu
     softmax, log_softmax = activations.softmax, activations.log_softmax
@@ -400,7 +429,7 @@ class Parameter(Tensor):
     def __init__(self, data: object, requires_grad: bool = True, *, dtype: DTypeLike | None = None) -> None:
         leaf = creation.tensor(data, dtype)
         self.node, self.history = leaf.node, leaf.history
-        self.requires_grad = requires_grad and dtypes.is_float(self.dtype)
+        self.requires_grad = requires_grad and dtypes.is_inexact(self.dtype)
 
 
 Dim.as_scalar = lambda size: derived(as_tensor(size, "dim"), size)

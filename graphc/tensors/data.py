@@ -30,7 +30,9 @@ def read_array(value: Any, what: str, wanted: DType | None = None) -> Array:
         return array.astype(dtypes.as_dtype(array.dtype), copy=False)
     except DTypeError:
         found = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.60}"
-        raise DTypeError(f"{what}: expected real numbers of at most 64 bits, but got {found}") from None
+        raise DTypeError(
+            f"{what}: expected numbers whose parts have at most 64 bits, but got {found}"
+        ) from None
 
 
 def _may_have_lost_integers(array: Array) -> bool:
@@ -75,20 +77,23 @@ def is_python_data(value: object) -> bool:
         return False
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return isinstance(value, int | float | list | tuple | range)
+    return isinstance(value, int | float | complex | list | tuple | range)
 
 
 def natural_array(value: object, what: str, beside: DType | None = None) -> Array:
     """`value` in its own dtype. Python floats are float32, or take the float type `beside` them."""
-    floats = beside if beside is not None and dtypes.is_float(beside) else None
+    floats = dtypes.real_of(beside) if beside is not None and dtypes.is_inexact(beside) else None
     array = read_array(value, what, floats)
-    is_python_float = is_python_data(value) and array.dtype == dtypes.float64
-    return dtypes.convert(array, dtypes.float32 if floats is None else floats) if is_python_float else array
+    if not is_python_data(value) or dtypes.real_of(array.dtype) != dtypes.float64:
+        return array
+    floats = dtypes.float32 if floats is None else floats
+    return dtypes.convert(array, dtypes.complex_of(floats) if dtypes.is_complex(array.dtype) else floats)
 
 
 def converted_array(value: object, dtype: DType, what: str) -> Array:
     """`value` as `astype` would convert it; but a Python int must fit."""
-    array = read_array(value, what, dtype)
+    array = read_array(value, what, dtypes.real_of(dtype))
+    dtypes.check_keeps_parts(array.dtype, dtype, what)
     if array.size and is_python_data(value) and dtypes.is_integer(array.dtype) and dtypes.is_integer(dtype):
         _check_fits(array, dtype, f"{what}: the dtype")
     return dtypes.convert(array, dtype)
@@ -96,9 +101,10 @@ def converted_array(value: object, dtype: DType, what: str) -> Array:
 
 def array_for(value: object, dtype: DType, what: str, *, copy: bool = False) -> Array:
     """`value` as a row-major array of `dtype`. Converts only where no kind is lost."""
-    array = read_array(value, what, dtype if dtypes.is_float(dtype) else None)
+    array = read_array(value, what, dtypes.real_of(dtype) if dtypes.is_inexact(dtype) else None)
     if array.dtype != dtype:
-        if array.size and not dtypes.is_float(dtype) and array.dtype != dtypes.bool_:
+        dtypes.check_keeps_parts(array.dtype, dtype, what)
+        if array.size and not dtypes.is_inexact(dtype) and array.dtype != dtypes.bool_:
             _check_fits(array, dtype, what)
         array, copy = dtypes.convert(array, dtype), False
     return np.array(array, order="C", copy=copy or not array.flags.aligned or None)

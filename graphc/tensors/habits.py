@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import wraps
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -90,8 +91,15 @@ def refuse_attribute(owner: str, name: str, described: str) -> NoReturn:
     raise AttributeError(complaint)
 
 
-def module_getattr(module: str) -> Callable[[str], NoReturn]:
-    return lambda name: refuse_attribute(module, name, f"module {module!r}")
+def module_getattr(module: str, lazy: Container[str] = ()) -> Callable[[str], Any]:
+    """The `lazy` submodules are imported when they are first named."""
+
+    def missing(name: str) -> Any:
+        if name in lazy:
+            return importlib.import_module(f"{module}.{name}")
+        return refuse_attribute(module, name, f"module {module!r}")
+
+    return missing
 
 
 class _Refusal:

@@ -192,7 +192,8 @@ def _with_masks_as_indices(x: Tensor, items: list[Any]) -> tuple[Tensor, list[An
 def _conformed(values: Operand, x: Tensor, shape: Shape, op: str) -> Tensor:
     """`values` in the dtype of `x`, and in the selected `shape`."""
     new = promoted(op, x, values)[1] if is_scalar(values) else as_tensor(values, op, x.dtype)
-    if dtypes.is_float(new.dtype) and not dtypes.is_float(x.dtype):
+    dtypes.check_keeps_parts(new.dtype, x.dtype, op)
+    if dtypes.is_inexact(new.dtype) and not dtypes.is_inexact(x.dtype):
         raise DTypeError(f"{op}: {new.dtype} values do not go into {x.dtype}; convert them with astype")
     new = new if new.dtype == x.dtype else converted(values, x.dtype, op)
     complaint = f"{op}: values of shape {new.shape} do not fit the selected {shape}"

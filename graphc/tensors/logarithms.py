@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
 
-@formula(lambda y, x: y * _LOG_2)
+@formula(lambda y, x: y * _LOG_2, takes_complex=True)
 def exp2(x: Tensor) -> Tensor:
     """2 to the power `x`."""
     return maths.pow(2, x)
 
 
-@formula(lambda y, x: 1 / _LOG_2 / x)
+@formula(lambda y, x: 1 / _LOG_2 / x, takes_complex=True)
 def log2(x: Tensor) -> Tensor:
     """The logarithm to base 2. It is exact for powers of 2."""
     fraction, power = frexp(x)
@@ -30,7 +30,7 @@ def log2(x: Tensor) -> Tensor:
     return maths.add(power - is_low, maths.log(maths.where(is_low, fraction * 2, fraction)) / _LOG_2)
 
 
-@formula(lambda y, x: 1 / _LOG_10 / x)
+@formula(lambda y, x: 1 / _LOG_10 / x, takes_complex=True)
 def log10(x: Tensor) -> Tensor:
     """The logarithm to base 10. It is exact for powers of 10."""
     y = maths.log(x) / _LOG_10

@@ -135,12 +135,14 @@ def invert(x: Operand) -> Tensor:
 def abs(x: Operand) -> Tensor:
     """The absolute value."""
     x = as_tensor(x, "abs")
+    if dtypes.is_complex(x.dtype):
+        return core.trigonometry.hypot(x.real, x.imag)
     return x if x.dtype.kind in "bu" else apply(ew.ABS, x)
 
 
 def _whole(op: ew.Elementwise, x: Operand) -> Tensor:
     x = as_tensor(x, op.name)
-    return apply(op, x) if dtypes.is_float(x.dtype) else x
+    return apply(op, x) if dtypes.is_inexact(x.dtype) else x
 
 
 def floor(x: Operand) -> Tensor:
@@ -156,6 +158,8 @@ def ceil(x: Operand) -> Tensor:
 def round(x: Operand, decimals: int = 0) -> Tensor:
     """The nearest number with that many `decimals`; of two, the even one."""
     x, scale = as_tensor(x, "round"), 10.0 ** math.fabs(as_int(decimals, "round", "decimals"))
+    if dtypes.is_complex(x.dtype):
+        return apply(ew.COMPLEX, round(x.real, decimals), round(x.imag, decimals))
     if decimals == 0 or (decimals > 0 and not dtypes.is_float(x.dtype)):
         return _whole(ew.ROUND, x)
     wide = widen(x) if dtypes.is_float(x.dtype) else cast(x, dtypes.float64)
@@ -173,6 +177,7 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     gradient=widened(lambda t, g, y, x: [-0.5 * g * (y * y * y)]),
     saved=Saved(1),
     signature=OF_X,
+    takes_complex=True,
 )
 def RSQRT(x: Tensor) -> Tensor:
     return cast(1 / sqrt(widen(x)), x.dtype)
@@ -189,8 +194,10 @@ def SIGN(x: Tensor) -> Tensor:
 
 
 def sign(x: Operand) -> Tensor:
-    """-1, 0 or 1; NaN for NaN."""
+    """-1, 0 or 1; NaN for NaN. Of a complex number, `x / abs(x)`."""
     x = as_tensor(x, "sign")
+    if dtypes.is_complex(x.dtype):
+        return where(x == 0, 0, divide(x, where(x == 0, 1, abs(x))))
     return x if x.dtype == dtypes.bool_ else apply(SIGN, x)
 
 
@@ -214,7 +221,7 @@ def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> 
     return apply(CLIP, *broadcast("clip", *promoted("clip", x, *bounds)))
 
 
-@composite(saved=Saved(1), signature=OF_X)
+@composite(saved=Saved(1), signature=OF_X, takes_complex=True)
 def ISNAN(x: Tensor) -> Tensor:
     return x != x
 
@@ -231,12 +238,14 @@ def ISINF(x: Tensor) -> Tensor:
 
 def isinf(x: Operand) -> Tensor:
     """True where `x` is infinite, with either sign."""
-    return apply(ISINF, as_float(x, "isinf"))
+    x = as_float(x, "isinf")
+    return isinf(x.real) | isinf(x.imag) if dtypes.is_complex(x.dtype) else apply(ISINF, x)
 
 
 def isfinite(x: Operand) -> Tensor:
     """True where `x` is neither infinite nor NaN."""
-    return abs(as_float(x, "isfinite")) < math.inf
+    x = as_float(x, "isfinite")
+    return isfinite(x.real) & isfinite(x.imag) if dtypes.is_complex(x.dtype) else abs(x) < math.inf
 
 
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
@@ -250,9 +259,9 @@ def bitcast(x: Operand, dtype: DTypeLike) -> Tensor:
     x, wanted = as_tensor(x, "bitcast"), as_dtype(dtype)
     if x.dtype == wanted:
         return x
-    if x.dtype.itemsize != wanted.itemsize or wanted == dtypes.bool_:
+    if x.dtype.itemsize != wanted.itemsize or wanted not in dtypes.NUMBERS:
         raise DTypeError(
-            f"bitcast: {x.dtype} cannot be read as {wanted}: it needs a number type of its width"
+            f"bitcast: {x.dtype} cannot be read as {wanted}: it needs a real number type of its width"
         )
     return cast(x, wanted) if x.dtype == dtypes.bool_ else apply(ew.BITCAST, x, dtype=wanted)
 

@@ -36,7 +36,7 @@ def _with_values(argument: Any) -> Any:
 
 
 def _differentiable_inputs(node: Node) -> Sequence[Node]:
-    if node.op is STOP_GRADIENT or not dtypes.is_float(node.dtype):
+    if node.op is STOP_GRADIENT or not dtypes.is_inexact(node.dtype):
         return ()
     return node.inputs[:1] if node.op in (SHAPED_BY, EFFECT) else node.inputs
 

@@ -30,7 +30,7 @@ from graphc.tensors.storage import Contents, Storage
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
-Scalar: TypeAlias = "float | Dim | np.generic"
+Scalar: TypeAlias = "complex | Dim | np.generic"
 Operand: TypeAlias = "Tensor | Scalar | Array | Sequence[Any]"
 ShapeLike: TypeAlias = "Size | str | Sequence[Size | str]"
 Axes: TypeAlias = "int | Sequence[int] | None"
@@ -101,7 +101,7 @@ def number_or_node(node: Node) -> Any:
 
 def distinct(x: Tensor) -> Tensor:
     """`x` as a tensor that `grad` tells from every other. Equal formulas are otherwise one node."""
-    return apply(DISTINCT, x, serial=next(_serials)) if dtypes.is_float(x.dtype) else x
+    return apply(DISTINCT, x, serial=next(_serials)) if dtypes.is_inexact(x.dtype) else x
 
 
 def leaf_of(contents: Contents) -> Tensor:
@@ -110,7 +110,7 @@ def leaf_of(contents: Contents) -> Tensor:
 
 def is_scalar(value: object) -> bool:
     """Whether `value` takes its dtype from the tensor that it meets."""
-    return isinstance(value, int | float | Dim | np.generic)
+    return isinstance(value, int | float | complex | Dim | np.generic)
 
 
 def derived(result: Tensor, *operands: object) -> Tensor:
@@ -127,6 +127,8 @@ def scalar_dtype(value: object) -> DType:
     """The dtype of a scalar that meets no tensor."""
     if isinstance(value, bool | np.bool_):
         return dtypes.bool_
+    if isinstance(value, complex | np.complexfloating):
+        return dtypes.complex64
     return dtypes.int64 if isinstance(value, int | Dim | np.integer) else dtypes.float32
 
 
@@ -144,11 +146,13 @@ def scalar(value: Any, dtype: DType, op: str) -> Tensor:
             result = require(result, value, "<=", int(high), complaint(), DTypeError)
         return result
     number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, complex) and dtypes.is_complex(dtype):
+        return built(constant(number, dtype))
     if not isinstance(number, int | float):
         raise DTypeError(f"{op}: expected a real number, but got {value!r}")
     if dtypes.is_integer(dtype) and not low <= number <= high:
         raise DTypeError(complaint())
-    return built(constant(as_double(number, op) if dtypes.is_float(dtype) else number, dtype))
+    return built(constant(as_double(number, op) if dtypes.is_inexact(dtype) else number, dtype))
 
 
 def holds_formulas(value: object) -> bool:
@@ -167,8 +171,8 @@ def as_tensor(value: Operand, op: str, beside: DType | None = None) -> Tensor:
         return value
     if is_scalar(value):
         own = scalar_dtype(value)
-        is_double = beside is not None and beside == dtypes.float64 and dtypes.is_float(own)
-        return scalar(value, dtypes.float64 if is_double else own, op)
+        is_double = beside is not None and dtypes.real_of(beside) == dtypes.float64 and dtypes.is_inexact(own)
+        return scalar(value, dtypes.promote(own, dtypes.float64) if is_double else own, op)
     if holds_formulas(value):
         return core.shapes.stack(value)  # type: ignore[arg-type]
     return leaf_of(Contents(np.array(natural_array(value, op, beside), order="C")))
@@ -190,7 +194,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def as_float(value: Operand, op: str) -> Tensor:
     x = as_tensor(value, op)
-    return x if dtypes.is_float(x.dtype) else cast(x, dtypes.float32)
+    return x if dtypes.is_inexact(x.dtype) else cast(x, dtypes.float32)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -201,22 +205,22 @@ def widen(x: Tensor) -> Tensor:
 def _widest_float(values: Iterable[Operand]) -> DType | None:
     """The common float dtype of the tensors and arrays among `values`, if there is one."""
     found = [value.dtype for value in values if isinstance(value, core.Tensor | np.ndarray)]
-    floats = [dtype for dtype in found if dtype in dtypes.FLOATS]
+    floats = [dtype for dtype in found if dtype in dtypes.FLOATS + dtypes.COMPLEX]
     return reduce(dtypes.promote, floats) if floats else None
 
 
 def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
-    """`values` as tensors of their common dtype, which with `floating` is a float."""
+    """`values` as tensors of their common dtype, which with `floating` is a float or complex."""
     plain = [value for value in values if type(value) is core.Tensor]
     kinds = {tensor.node.dtype for tensor in plain}
-    if len(plain) == len(values) and len(kinds) == 1 and (not floating or dtypes.is_float(*kinds)):
+    if len(plain) == len(values) and len(kinds) == 1 and (not floating or dtypes.is_inexact(*kinds)):
         return plain
     beside = _widest_float(values) if any(isinstance(value, list | tuple) for value in values) else None
     tensors = [None if is_scalar(value) else as_tensor(value, op, beside) for value in values]
     common = dtypes.bool_
     for tensor in tensors:
         if tensor is not None and not isinstance(tensor, core.DimScalar):
-            if floating and not dtypes.is_float(tensor.dtype):
+            if floating and not dtypes.is_inexact(tensor.dtype):
                 continue
             try:
                 common = dtypes.promote(common, tensor.dtype)
@@ -224,9 +228,11 @@ def promoted(op: str, *values: Operand, floating: bool = False) -> list[Tensor]:
                 raise DTypeError(f"{op}: {error}") from None
     weak = [tensor.dtype for tensor in tensors if isinstance(tensor, core.DimScalar)]
     for own in (*weak, *(scalar_dtype(value) for value in values if is_scalar(value))):
-        if common == dtypes.bool_ or (dtypes.is_float(own) and not dtypes.is_float(common)):
+        if common == dtypes.bool_ or (dtypes.is_inexact(own) and not dtypes.is_inexact(common)):
             common = own
-    if floating and not dtypes.is_float(common):
+        elif dtypes.is_complex(own):
+            common = dtypes.complex_of(common)
+    if floating and not dtypes.is_inexact(common):
         common = dtypes.float32
     if weak and dtypes.is_integer(common) and common != dtypes.int64:
         tensors = [

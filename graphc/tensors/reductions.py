@@ -16,7 +16,7 @@ from graphc.ir.node import Fields, Op
 from graphc.ir.structured import CUMSUM, MAX, MIN, PROD, SUM
 from graphc.symbolic import Size, product
 from graphc.tensors import maths, shapes
-from graphc.tensors.creation import iota, positions
+from graphc.tensors.creation import iota, ones, positions
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Axes,
@@ -54,7 +54,7 @@ def summable(value: Operand, dtype: DTypeLike | None, op: str) -> Tensor:
     if dtype is not None:
         return cast(as_tensor(value, op, as_dtype(dtype)), as_dtype(dtype))
     x = as_tensor(value, op)
-    return x if dtypes.is_float(x.dtype) else cast(x, dtypes.int64)
+    return x if dtypes.is_inexact(x.dtype) else cast(x, dtypes.int64)
 
 
 def _not_empty(value: Operand, axis: Axes, op: str) -> Tensor:
@@ -75,6 +75,12 @@ def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLi
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The product. Integers and bools give int64."""
     x = summable(x, dtype, "prod")
+    if dtypes.is_complex(x.dtype):
+        axes = as_axes(axis, x.ndim, "prod")
+        last = shapes.moveaxis(x, axes, range(-len(axes), 0))
+        factors = last.reshape((*last.shape[: x.ndim - len(axes)], _count(x, axes)))
+        result = shapes.concat([factors, ones((*factors.shape[:-1], 1), x.dtype)], -1).cumprod(-1)[..., -1]
+        return shapes.expand_dims(result, axes) if keepdims else result
     return reduce(MIN if x.dtype == dtypes.bool_ else PROD, x, axis, keepdims)
 
 
@@ -108,7 +114,7 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(MIN, _not_empty(x, axis, "min"), axis, keepdims)
 
 
-@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
+@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES, takes_complex=True)
 def ANY(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MAX, cast(x, dtypes.bool_), axes, False)
 
@@ -119,7 +125,7 @@ def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(ANY, as_tensor(x, "any"), axis, keepdims)
 
 
-@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
+@composite(check=checks.along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES, takes_complex=True)
 def ALL(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reduce(MIN, cast(x, dtypes.bool_), axes, False)
 
@@ -130,7 +136,9 @@ def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return reduce(ALL, as_tensor(x, "all"), axis, keepdims)
 
 
-@composite(check=checks.floats_along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)
+@composite(
+    check=checks.floats_along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES, takes_complex=True
+)
 def MEAN(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return cast(sum(widen(x), axes) / _count(x, axes), x.dtype)
 
@@ -158,7 +166,10 @@ def VAR(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
 @advises_on_keywords
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
     """The variance, over the count less `correction`."""
-    return reduce(VAR, as_float(x, "var"), axis, keepdims, correction=float(correction))
+    x = as_float(x, "var")
+    if dtypes.is_complex(x.dtype):
+        return maths.add(*(var(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)))
+    return reduce(VAR, x, axis, keepdims, correction=float(correction))
 
 
 def _std_gradient(
@@ -179,7 +190,10 @@ def STD(x: Tensor, axes: tuple[int, ...], correction: float) -> Tensor:
 @advises_on_keywords
 def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
     """The square root of `var`."""
-    return reduce(STD, as_float(x, "std"), axis, keepdims, correction=float(correction))
+    x = as_float(x, "std")
+    if dtypes.is_complex(x.dtype):
+        return maths.sqrt(var(x, axis, keepdims, correction=correction))
+    return reduce(STD, x, axis, keepdims, correction=float(correction))
 
 
 @composite(check=checks.floats_along_axes, saved=Saved(1, axes="counts"), signature=ALONG_AXES)

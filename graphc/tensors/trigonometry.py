@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from graphc.ir.dtypes import is_complex
 from graphc.tensors import maths
 from graphc.tensors.approximation import formula, interpolant
 from graphc.tensors.floats import copysign, signbit
@@ -54,7 +55,7 @@ def arctan2(y: Tensor, x: Tensor) -> Tensor:
     return copysign(maths.where(signbit(x), math.pi - angle, angle), y)
 
 
-@formula(lambda y, x: 1 + y * y)
+@formula(lambda y, x: 1 + y * y, takes_complex=True)
 def tan(x: Tensor) -> Tensor:
     """The tangent."""
     return maths.divide(maths.sin(x), maths.cos(x))
@@ -64,32 +65,32 @@ def _other_side(x: Tensor) -> Tensor:
     return maths.sqrt((1 - x) * (1 + x))
 
 
-@formula(lambda y, x: 1 / _other_side(x))
+@formula(lambda y, x: 1 / _other_side(x), takes_complex=True)
 def arcsin(x: Tensor) -> Tensor:
     """The inverse of `sin`."""
     return arctan2(x, _other_side(x))
 
 
-@formula(lambda y, x: -1 / _other_side(x))
+@formula(lambda y, x: -1 / _other_side(x), takes_complex=True)
 def arccos(x: Tensor) -> Tensor:
     """The inverse of `cos`."""
     return arctan2(_other_side(x), x)
 
 
-@formula(lambda y, x: 1 / (1 + x * x))
+@formula(lambda y, x: 1 / (1 + x * x), takes_complex=True)
 def arctan(x: Tensor) -> Tensor:
     """The inverse of `tan`."""
     return arctan2(x, 1)
 
 
-@formula(lambda y, x: sinh(x))
+@formula(lambda y, x: sinh(x), takes_complex=True)
 def cosh(x: Tensor) -> Tensor:
     """The hyperbolic cosine."""
     root = maths.exp(abs(x) / 2)  # exp(x) itself overflows before cosh does
     return maths.add(root / 2 * root, 0.5 / root / root)
 
 
-@formula(lambda y, x: cosh(x))
+@formula(lambda y, x: cosh(x), takes_complex=True)
 def sinh(x: Tensor) -> Tensor:
     """The hyperbolic sine."""
     return maths.multiply(maths.tanh(x), cosh(x))
@@ -100,19 +101,19 @@ def _large_or(x: Tensor, otherwise: Tensor) -> Tensor:
     return maths.where(x > 1e9, maths.log(x) + math.log(2), otherwise)
 
 
-@formula(lambda y, x: 1 / hypot(x, 1))
+@formula(lambda y, x: maths.rsqrt(1 + x * x) if is_complex(x.dtype) else 1 / hypot(x, 1), takes_complex=True)
 def arcsinh(x: Tensor) -> Tensor:
     """The inverse of `sinh`."""
     return copysign(_large_or(abs(x), maths.log1p(abs(x) + x * x / (1 + maths.sqrt(1 + x * x)))), x)
 
 
-@formula(lambda y, x: maths.rsqrt(x - 1) * maths.rsqrt(x + 1))
+@formula(lambda y, x: maths.rsqrt(x - 1) * maths.rsqrt(x + 1), takes_complex=True)
 def arccosh(x: Tensor) -> Tensor:
     """The inverse of `cosh`."""
     return _large_or(x, maths.log1p(x - 1 + maths.sqrt(x - 1) * maths.sqrt(x + 1)))
 
 
-@formula(lambda y, x: 1 / ((1 - x) * (1 + x)))
+@formula(lambda y, x: 1 / ((1 - x) * (1 + x)), takes_complex=True)
 def arctanh(x: Tensor) -> Tensor:
     """The inverse of `tanh`."""
     return copysign(maths.log1p(2 * abs(x) / (1 - abs(x))) / 2, x)

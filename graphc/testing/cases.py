@@ -12,12 +12,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphc import linalg
+from graphc import fft, linalg
 from graphc.autodiff import grad
 from graphc.control import cond, scan, while_loop
 from graphc.debug import check_nans
 from graphc.errors import UsageError
-from graphc.ir.dtypes import FLOATS, HALVES, DTypeLike, bool_, float32, int8, int32, int64, signed, uint8
+from graphc.ir.dtypes import (
+    COMPLEX,
+    FLOATS,
+    HALVES,
+    DTypeLike,
+    bool_,
+    float32,
+    float64,
+    int8,
+    int32,
+    int64,
+    signed,
+    uint8,
+)
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.forms import OF_X, OF_X_AND_Y
 from graphc.ir.node import OPS
@@ -25,6 +38,7 @@ from graphc.symbolic import dim
 from graphc.tensors import (
     Tensor,
     activations,
+    complex_parts,
     convolution,
     creation,
     indexing,
@@ -190,6 +204,10 @@ _add("cond", lambda x: [cond(side(x.max(), 0), abs, maths.negative, x) for side 
 _add("solve", lambda x: linalg.solve(x.T @ x + creation.eye(37) * 99, x.T), [_X], [float32])
 _add("check_nans", lambda x: check_nans(x * x), [_X], [float32])
 _add("mask", lambda x: x[x > 0], [_X], _MODEL)
+
+_add("complex", lambda x, y: (complex_parts.complex(x, y).exp() * y).imag, [_X, _X], (float32, float64))
+_add("complex_arithmetic", lambda z, w: [z * w, z / w, (z @ w.T).real], [_X, _X], COMPLEX)
+_add("fft", lambda x: [fft.fft(x), fft.rfft(x[:, 1:].real)], [("n", 168)], COMPLEX[:1])
 
 _add("matmul", lambda x, y: x @ y, [("tokens", 70), (70, 45)], (*FLOATS, int32))
 _add("matmul_batched", lambda x, y: x @ y.mT, [(3, "tokens", 24), (3, 45, 24)], _MODEL)

@@ -74,6 +74,8 @@ class Case:
 
 
 def _seeded(generator: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
+    if dtypes.is_complex(dtype):
+        return dtypes.from_pairs(_seeded(generator, (*shape, 2), dtypes.real_of(dtype)))
     if dtypes.is_float(dtype):
         return dtypes.convert(np.asarray(generator.uniform(-2, 2, shape)), dtype)
     low, high = dtypes.limits(dtype)
@@ -85,7 +87,7 @@ def _only_moves_data(result: Node) -> bool:
         chooses = node.op in (CONCAT, GATHER, ASSIGN, WHERE) or (node.op is SCATTER and not node["add"])
         return chooses or isinstance(node.op, View) or not node.inputs
 
-    floats = postorder([result], lambda node: [x for x in node.inputs if dtypes.is_float(x.dtype)])
+    floats = postorder([result], lambda node: [x for x in node.inputs if dtypes.is_inexact(x.dtype)])
     return all(map(moves, floats))
 
 
@@ -117,7 +119,9 @@ class Trial:
         if not self.definition.roots:
             raise UsageError(f"diff: {case.name} returns no tensor, so there is nothing to compare")
         traced = self.definition.traced()
-        self.needs_float64 = any(node.dtype == dtypes.float64 for node in walk(traced.graph.roots))
+        self.needs_float64 = any(
+            dtypes.real_of(node.dtype) == dtypes.float64 for node in walk(traced.graph.roots)
+        )
         self._allowed = tolerances(traced, whole_model=False)
         for key, node in results_of(traced).items():
             if case.tolerance is not None or _only_moves_data(node):

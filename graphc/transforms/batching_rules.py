@@ -16,6 +16,7 @@ from graphc.tensors import Tensor, shapes
 from graphc.tensors.activations import LAYER_NORM, RMS_NORM
 from graphc.tensors.attention import ATTENTION_STATISTIC, TILED
 from graphc.tensors.creation import positions
+from graphc.tensors.fourier import FOURIER
 from graphc.tensors.operands import apply, before_broadcast, wrap
 
 
@@ -110,7 +111,7 @@ def _norm(node: Node, size: Size, x: Mapped, eps: Mapped, *affine: Mapped) -> Te
 
 RULES: dict[Op, Rule] = {
     **dict.fromkeys((RESHAPE, RELABEL, SLICE, WINDOW, CONCAT, ASSIGN, CUMSUM, ARGSORT), _with_first_axis),
-    **dict.fromkeys((*TILED, ATTENTION_STATISTIC), _with_first_axis),
+    **dict.fromkeys((*TILED, ATTENTION_STATISTIC, FOURIER), _with_first_axis),
     **dict.fromkeys((LAYER_NORM, RMS_NORM), _norm),
     TRANSPOSE: _transpose,
     BROADCAST: _broadcast,

@@ -75,7 +75,7 @@ class custom_vjp:
         outputs, results = tensors_of(
             self._f(*arguments(list(map(maths.without_gradient, inputs)))), "custom_vjp"
         )
-        floats = [at for at, x in enumerate(results) if dtypes.is_float(x.dtype)]
+        floats = [at for at, x in enumerate(results) if dtypes.is_inexact(x.dtype)]
         values = [results[at] for at in floats]
 
         def rule(g: Tensor, *tensors: Tensor) -> list[Tensor | None]:
@@ -116,7 +116,7 @@ class custom_vjp:
 
 
 def _as_gradient(part: Any, x: Tensor) -> Tensor | None:
-    if part is None or not dtypes.is_float(x.dtype):
+    if part is None or not dtypes.is_inexact(x.dtype):
         return None
     found = converted(part, x.dtype, "custom_vjp")
     return fit(

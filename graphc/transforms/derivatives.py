@@ -9,12 +9,13 @@ from graphc import autodiff
 from graphc.autodiff.gradient import gradients
 from graphc.control.branches import check_functions
 from graphc.control.prints import with_prints
-from graphc.control.trees import Container, Tree, flattened, leaves_like
+from graphc.control.trees import Container, Tree, flattened, leaves_like, tree_map
 from graphc.errors import DTypeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.node import recording
 from graphc.ir.sources import SHAPED_BY
 from graphc.tensors import Tensor
+from graphc.tensors.complex_parts import complex as complex_of_parts
 from graphc.tensors.creation import eye
 from graphc.tensors.operands import apply, converted, distinct, fit, rebuilt
 from graphc.transforms.mapping import vmap
@@ -29,7 +30,7 @@ def _variables(values: Any, op: str, name: str) -> tuple[Tree, list[Tensor]]:
     """Each is told from equal tensors, so that derivatives within derivatives stay apart."""
     tree, tensors = tensors_of(values, op)
     for (path, _), x in zip(tree.leaves(values, name), tensors):
-        if not dtypes.is_float(x.dtype):
+        if not dtypes.is_inexact(x.dtype):
             raise DTypeError(f"{op}: there is no derivative by {path}, which is {x.dtype}; make it a float")
     return tree, list(map(distinct, tensors))
 
@@ -183,8 +184,12 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
             result, aux = _split(partly(tree.holding(variables)), has_aux, "jacobian")
 
         def of(y: Tensor) -> Any:
-            if not dtypes.is_float(y.dtype):
+            if not dtypes.is_inexact(y.dtype):
                 raise DTypeError(f"jacobian: f must return floats, not {y.dtype}")
+            if dtypes.is_complex(y.dtype):
+                if any(dtypes.is_complex(x.dtype) for x in variables):
+                    raise DTypeError("jacobian: of a complex argument, f must return reals; use jvp or vjp")
+                return tree_map(complex_of_parts, of(y.real), of(y.imag))
             basis = eye(y.size, dtype=y.dtype).reshape(y.size, *y.shape)
             rows = vmap(lambda seed: gradients([y], [seed], variables))(basis)
             return tree.holding([x.reshape(y.shape + x.shape[1:]) for x in rows])

@@ -61,6 +61,8 @@ class _Ready(NamedTuple):
 
 def _as_leaf(value: Any) -> Any:
     """An array, a number, a tensor or something static."""
+    if isinstance(value, Tensor) and value._data is not None:
+        return value._data
     if type(value) in (np.ndarray, float, _Static) or isinstance(value, Tensor | Dim):
         return value
     if type(value) is int and abs(value) <= _LARGEST_DIM:
@@ -166,7 +168,9 @@ class Jitted:
         ]
         parts = zip((*in_order.children, *by_name.children), (*args, *kwargs.values()), (*labels, *kwargs))
         names = [name for own, value, label in parts for name, _ in own.leaves(value, label)]
-        has_doubles = any(getattr(leaf, "dtype", None) is dtypes.float64 for leaf in leaves)
+        has_doubles = any(
+            dtypes.real_of(leaf.dtype) == dtypes.float64 for leaf in leaves if hasattr(leaf, "dtype")
+        )
         floats = dtypes.float64 if has_doubles else dtypes.float32
         kinds = tuple(_slot(name, leaf, floats) for name, leaf in zip(names, leaves))
         places = [at for at, kind in enumerate(kinds) if isinstance(kind, Slot)]

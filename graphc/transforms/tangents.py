@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphc.autodiff.control import gradients_of_host_call
-from graphc.autodiff.reverse import gradient_parts, pull_back_all
+from graphc.autodiff.reverse import as_cotangent, gradient_parts, pull_back_all
 from graphc.control.branches import branch
 from graphc.control.loops import loop
 from graphc.control.regions import Body, placeholder
@@ -19,7 +19,7 @@ from graphc.ir.structured import CUMSUM, GATHER, SUM
 from graphc.ir.views import View
 from graphc.tensors import Tensor
 from graphc.tensors.creation import zeros
-from graphc.tensors.operands import cast, wrap
+from graphc.tensors.operands import wrap
 from graphc.transforms.tracing import reopened
 
 
@@ -60,12 +60,12 @@ def push_forward(
                 if node.op is RESULT_OF and node.inputs[0].op is HOST_CALL:
                     inputs = [done[source] for source in node.inputs[0].inputs]
                     varies = any(x.tangent is not None for x in inputs)
-                done[node] = Dual(wrap(new), _tangent(new, inputs) if varies and _is_real(new) else None)
+                done[node] = Dual(wrap(new), _tangent(new, inputs) if varies and _can_vary(new) else None)
     return [done[root] for root in roots]
 
 
-def _is_real(x: Node | Tensor) -> bool:
-    return dtypes.is_float(x.dtype)
+def _can_vary(x: Node | Tensor) -> bool:
+    return dtypes.is_inexact(x.dtype)
 
 
 def _tangent(node: Node, inputs: Sequence[Dual]) -> Tensor | None:
@@ -77,7 +77,9 @@ def _tangent(node: Node, inputs: Sequence[Dual]) -> Tensor | None:
     else:
         parts = gradient_parts(node, seed)
     pairs = zip(parts, (x.tangent for x in inputs))
-    seeds = [(part.node, cast(x, part.dtype)) for part, x in pairs if part is not None and x is not None]
+    seeds = [
+        (part.node, as_cotangent(x, part.dtype)) for part, x in pairs if part is not None and x is not None
+    ]
     known = {
         x: x
         for x in (
@@ -99,12 +101,12 @@ def _region(body: Body, region: Region, values: Sequence[Dual]) -> list[Dual]:
 
 def _joined(duals: Sequence[Dual]) -> list[Tensor]:
     """The values, and then the tangents of those that are floats."""
-    return [x.value for x in duals] + [x.whole() for x in duals if _is_real(x.value)]
+    return [x.value for x in duals] + [x.whole() for x in duals if _can_vary(x.value)]
 
 
 def _paired(tensors: Sequence[Tensor], count: int) -> list[Dual]:
     tangents = iter(tensors[count:])
-    return [Dual(x, next(tangents) if _is_real(x) else None) for x in tensors[:count]]
+    return [Dual(x, next(tangents) if _can_vary(x) else None) for x in tensors[:count]]
 
 
 def _branch(token: Node, inputs: Sequence[Dual]) -> Results:

@@ -23,10 +23,12 @@ from graphc.weights import checksums, foreign
 from graphc.weights.kinds import METADATA, read_header
 
 CHECKSUM_KEY = "graphc.crc32"
+_PAIRS_KEY = "graphc.complex128"  # the format lacks that dtype: these arrays are stored as pairs of F64
 _PIECE = 256 << 10
 _DTYPES = {
     "BOOL": dtypes.bool_,
     "BF16": dtypes.bfloat16,
+    "C64": dtypes.complex64,
     **{f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
 }
@@ -75,6 +77,8 @@ def _write(arrays: Mapping[str, Array], metadata: Mapping[str, str], stream: IO[
 
 def write(arrays: Mapping[str, Array], metadata: Mapping[str, str], draft: Path, target: Path) -> None:
     """Write row-major `arrays` into the `draft` of `target`."""
+    if pairs := {name: dtypes.as_pairs(x) for name, x in arrays.items() if x.dtype == dtypes.complex128}:
+        arrays, metadata = {**arrays, **pairs}, {**metadata, _PAIRS_KEY: json.dumps(sorted(pairs))}
     try:
         with draft.open("wb") as stream:
             _write(arrays, metadata, stream)
@@ -120,6 +124,10 @@ def _read(
                 checksum = zlib.crc32(piece, checksum)
     if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != f"{checksum:08x}":
         raise checksums.mismatch(path, "values")
+    for name in json.loads(metadata.pop(_PAIRS_KEY, "[]")):
+        if name not in arrays or (arrays[name].dtype, arrays[name].shape[-1:]) != (dtypes.float64, (2,)):
+            raise ValueError(f"it has no pairs of floats called {name!r:.60}")
+        arrays[name] = dtypes.from_pairs(arrays[name])
     return arrays, metadata
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from graphc.backends import open_device
 from graphc.backends.interface import Device
-from graphc.backends.llvm import attention, jit, loops, product
+from graphc.backends.llvm import attention, fourier, jit, loops, product
 from graphc.backends.llvm.executable import Executable
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.layouts import PanelLayouts
 from graphc.backends.llvm.table import CompiledKernel
 from graphc.backends.llvm.template import Lowered, Template
-from graphc.schedule.kernels import Attention, Kernel, Loops, Product, Serial, Sort
+from graphc.schedule.kernels import Attention, Fourier, Kernel, Loops, Product, Serial, Sort
 from graphc.schedule.plan import Plan
 from graphc.schedule.target import Target
 from graphc.tensors.storage import HOST
@@ -24,6 +24,7 @@ _TEMPLATES: dict[type[Kernel], Callable[[Template, Any], Lowered]] = {
     Loops: loops.lower_loops,
     Serial: loops.lower_serial,
     Sort: loops.lower_sort,
+    Fourier: fourier.lower,
     Product: product.lower,
     Attention: attention.lower,
 }

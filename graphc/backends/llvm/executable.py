@@ -44,7 +44,7 @@ class Executable:
         self.layout, table = TableLayout(plan, kernels, self.pool.state), plan.table
         self.outputs, self.checks = len(table.outputs), slice(FIRST_CHECK, self.layout.first_result)
         self.updates = [(buffer.home is Home.RESULT, buffer.number) for buffer in table.updates]
-        self.results = [(result.shape, result.dtype, result.nbytes) for result in table.results]
+        self.results = [(*result.as_result, result.nbytes) for result in table.results]
 
     def __reduce__(self) -> tuple[object, ...]:
         return Executable, (self.plan, self.kernels)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from graphc.backends.llvm.template import Partition, Span, Template, block_of, cost_of
-from graphc.schedule.kernels import Axes, Loops, Serial, Sort, at_start, extent
+from graphc.schedule.kernels import Axes, Fourier, Loops, Serial, Sort, at_start, extent
 from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
 _TASKS_PER_THREAD = 4
-_SORT_COST = 32  # additions for each element
+_PASSES_COST = 32  # of a sort or a Fourier transform, in additions for each element
 SHORT_RUN = 2048  # a last axis that is never shared between tasks
 
 
@@ -33,9 +33,12 @@ class EqualParts:
 
 
 def in_equal_parts(
-    kernel: Loops | Serial | Sort, items: Size, multiple: int = 1, tasks_per_thread: int = _TASKS_PER_THREAD
+    kernel: Loops | Serial | Sort | Fourier,
+    items: Size,
+    multiple: int = 1,
+    tasks_per_thread: int = _TASKS_PER_THREAD,
 ) -> EqualParts:
-    cost = cost_of(kernel.nodes) + (_SORT_COST if isinstance(kernel, Sort) else 0)
+    cost = cost_of(kernel.nodes) + (_PASSES_COST if isinstance(kernel, Sort | Fourier) else 0)
     iterations = extent(kernel.outer) * at_start(extent(kernel.inner), kernel.outer)
     return EqualParts(items, multiple, iterations * cost, tasks_per_thread)
 
@@ -48,7 +51,7 @@ def own_part(template: Template, axes: Axes) -> Span:
 
 def own_rows(
     template: Template,
-    kernel: Loops | Serial | Sort,
+    kernel: Loops | Serial | Sort | Fourier,
     multiple: int,
     tasks_per_thread: int = _TASKS_PER_THREAD,
 ) -> tuple[Span, Partition]:

@@ -47,7 +47,7 @@ class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
         self.k = k = Builder(KERNEL, native_half=host.native_half)
-        k.zero_bytes = 1 << 16
+        k.zero_bytes, k.shuffles_strides = 1 << 16, True
         self._arguments, bases = (
             k.parameter(dtypes.int64, pointer=True),
             k.parameter(dtypes.int64, pointer=True),

@@ -79,11 +79,10 @@ class Executable:
             sum(results),
             sum(results[: len(table.outputs)]),
         ]
-        self.totals = Formulas(
-            [*totals, *results, *(size for result in table.results for size in result.shape)]
-        )
-        ends = pairwise(accumulate((len(result.shape) for result in table.results), initial=len(results)))
-        self.result_types = [(slice(*pair), result.dtype) for pair, result in zip(ends, table.results)]
+        types = [result.as_result for result in table.results]
+        self.totals = Formulas([*totals, *results, *(size for shape, _ in types for size in shape)])
+        ends = pairwise(accumulate((len(shape) for shape, _ in types), initial=len(results)))
+        self.result_types = [(slice(*pair), dtype) for pair, (_, dtype) in zip(ends, types)]
         self._shapes = {buffer.shape for launch in plan.launches for buffer in launch.buffers}
         self._cases: dict[object, Launch] = {(x.kernel, x.sizes): x for x in plan.launches}
         self._is_narrow_below = lru_cache(maxsize=256)(

@@ -24,7 +24,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import NO_FAULT
 from graphc.ir.node import Node
 from graphc.locks import cached_property
-from graphc.schedule.kernels import ALWAYS, LOAD, Kernel, Sort, Store
+from graphc.schedule.kernels import ALWAYS, LOAD, Kernel, Store
 from graphc.symbolic import Size
 
 # Sizes, and what to do at them. Both are nested tuples of integers, which only their template understands.
@@ -146,7 +146,7 @@ class Template:
         self.groups = self.argument()
         check_count = self.argument() if setting.is_guarded else None
         self.scope = Scope(k, buffers, {dim: self.argument() for dim in kernel.dims})
-        written = (1, 2) if isinstance(kernel, Sort) else [store.place["slot"] for store in kernel.stores]
+        written = kernel.written_slots
         # Compilers move the loads of what they take for constant, even to before `await_inputs`.
         self.read_only = [
             table,

@@ -12,11 +12,12 @@ from onnx import helper
 
 from graphc.errors import UsageError
 from graphc.importing.refusals import UnsupportedError
-from graphc.ir.control import HOST_CALL, deep_walk
-from graphc.ir.dtypes import int64
+from graphc.ir.control import HOST_CALL, RESULT_OF, Control, deep_walk
+from graphc.ir.dtypes import int64, is_complex
 from graphc.ir.graph import NO_FAULT, Graph, collector_paused
 from graphc.ir.node import Node, place_of
 from graphc.ir.origins import Origins
+from graphc.ir.sources import ARGUMENT
 from graphc.onnx.exporting import inputs, names
 from graphc.onnx.exporting.builder import Builder, Value, described
 from graphc.onnx.exporting.lowering import lowered
@@ -87,6 +88,23 @@ class _Export:
                 f"state; call eval() on a module before it builds the outputs{new.place}"
             )
 
+    def _refuse_complex_edges(self, path: Path) -> None:
+        """Between them, complex values are split into their parts."""
+        nodes = deep_walk(self._trace.graph.roots)
+        edges = [*self._trace.graph.outputs, *(x for x in nodes if x.op in (ARGUMENT, RESULT_OF))]
+        edges += (source for x in nodes if isinstance(x.op, Control) for source in x.inputs)
+        if found := [x for x in edges if is_complex(x.dtype)]:
+            complaint = (
+                "a leaf, an output or a value that enters or leaves a body is {}; pass its real and imag{}"
+            )
+            self._refusals.extend(complaint.format(x.dtype, x.place) for x in found)
+            self._raise_refusals(path)
+
+    def _raise_refusals(self, path: Path) -> None:
+        if self._refusals:
+            causes = "".join(f"\n  {cause}" for cause in dict.fromkeys(self._refusals))
+            raise UnsupportedError(f"{path.name} cannot be exported:{causes}")
+
     def model(self, path: Path) -> tuple[onnx.ModelProto, dict[str, Storage]]:
         """Without its weights, and where to find those that it reads."""
         trace, builder = self._trace, self._builder
@@ -96,10 +114,9 @@ class _Export:
             for node in deep_walk(trace.graph.roots)
             if node.op is HOST_CALL
         )
+        self._refuse_complex_edges(path)
         t = Translation(self._job, self._sizes(), trace.graph, [self._leaf(x).value for x in trace.leaves])
-        if self._refusals:
-            causes = "".join(f"\n  {cause}" for cause in dict.fromkeys(self._refusals))
-            raise UnsupportedError(f"{path.name} cannot be exported:{causes}")
+        self._raise_refusals(path)
         for requirement in trace.requirements:
             t.require(requirement)
         for check, fault in zip(trace.checks, t.graph.checks, strict=True):

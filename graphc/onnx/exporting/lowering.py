@@ -6,6 +6,7 @@ from graphc.ir.graph import Graph
 from graphc.onnx.exporting import layers, products, windows
 from graphc.onnx.exporting.translation import has_export
 from graphc.passes import algebra, recognise, views
+from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import rewrite
 from graphc.passes.pipeline import simplify, to_primitives
 
@@ -16,6 +17,6 @@ _DISABLED = {recognise.recognise_attention.name, algebra.sum_thin_product.name}
 def lowered(graph: Graph, standard: bool) -> Graph:
     rules = [*windows.RULES, layers.take_in_affine, layers.write_out_attention, *views.RULES]
     rules += [] if standard else [products.keep_weight_quantized]
-    graph = simplify(graph, _DISABLED, [])
+    graph = simplify(split_complex(graph), _DISABLED, [])
     graph = graph.with_roots(rewrite(graph.roots, rules, []))
     return to_primitives(graph, _DISABLED, has_export, has_float64=True, log=[])

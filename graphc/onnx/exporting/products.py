@@ -14,6 +14,7 @@ from graphc.onnx.exporting.views import reshaped
 from graphc.passes.engine import rule
 from graphc.symbolic import Shape, product
 from graphc.tensors import shapes
+from graphc.tensors.fourier import FOURIER
 from graphc.tensors.operands import cast, wrap
 from graphc.tensors.quantized import DEQUANTIZE
 
@@ -85,3 +86,14 @@ def _low_bit_product(t: Translation, node: Node) -> Value:
         bits=4,
         block_size=node["block_size"],
     )
+
+
+@exports(FOURIER)
+def _fourier(t: Translation, node: Node) -> Value:
+    """With one batch axis, which is what runtimes have."""
+    *rows, length = node.inputs[0].shape
+    real, imag = (
+        t.full(x).op("Reshape", t.sizes.vector((product(rows), length, 1)), allowzero=1) for x in node.inputs
+    )
+    spectrum = real.op("Concat", imag, axis=2).op("DFT").op("Transpose", perm=[0, 2, 1])
+    return spectrum.op("Reshape", t.sizes.vector(node.shape), allowzero=1)

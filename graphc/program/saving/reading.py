@@ -27,7 +27,7 @@ from graphc.tensors.storage import Contents, Storage
 
 _MOST_AXES = 64  # as NumPy
 _MOST_NESTING = 32  # of outputs, and of bodies
-_DTYPES = {str(dtype): dtype for dtype in dtypes.ALL}
+_DTYPES = {str(dtype): dtype for dtype in dtypes.WITH_COMPLEX}
 
 
 def _count(value: object) -> int:
@@ -45,7 +45,7 @@ class _Reader:
             "flag": lambda value: fields.typed(value, bool),
             "count": _count,
             "counts": lambda value: tuple(map(_count, fields.items(value))),
-            "bits": lambda value: fields.integer(value, range(2**64)),
+            "bits": lambda value: fields.integer(value, range(2**128)),
             "real": lambda value: fields.typed(value, float),
             "text": fields.text,
             "texts": lambda value: tuple(map(fields.text, fields.items(value))),

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphc.errors import UsageError
 from graphc.ir.control import DEFINITIONS, SIZE, Control, Region, deep_walk, walk_with_sizes
+from graphc.ir.dtypes import is_complex
 from graphc.ir.forms import Kind
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node, Origin
@@ -18,6 +19,7 @@ from graphc.program.definition import Definition
 from graphc.program.saving.fields import ERRORS
 from graphc.program.saving.formulas import FormulaWriter, Guard
 from graphc.symbolic import Dim, Requirement
+from graphc.tensors.fourier import FOURIER
 from graphc.tensors.storage import Storage
 
 _ERROR_NAMES = {error: name for name, error in ERRORS.items()}
@@ -124,8 +126,10 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
     sizes = [node for node in reached if node.op is SIZE]
     roots += sizes
     nodes = deep_walk(roots)
-    has_steps = bool(sizes) or any(isinstance(node.op, Control) for node in nodes)
-    writer = _Writer({node["dim"]: node["name"] for node in nodes if node.op is SIZE}, keeps_hints=has_steps)
+    is_newer = bool(sizes) or any(
+        isinstance(node.op, Control) or node.op is FOURIER or is_complex(node.dtype) for node in nodes
+    )
+    writer = _Writer({node["dim"]: node["name"] for node in nodes if node.op is SIZE}, keeps_hints=is_newer)
     # Inputs come first, so that the reader makes them in their order.
     inputs = (node for node in walk(roots) if node.op is LEAF and node["storage"].name)
     in_order = [*sorted(inputs, key=lambda leaf: leaf["storage"].serial), *roots]
@@ -139,6 +143,6 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
         "outputs": _structure(definition.assemble(map(number, definition.outputs))),
         "updates": [[number(leaf), number(new)] for leaf, new in definition.updates.items()],
     }
-    if has_steps:
+    if is_newer:
         document["sizes"] = list(map(number, sizes))
     return document, writer.storages

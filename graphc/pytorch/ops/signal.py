@@ -1,4 +1,4 @@
-"""The windows of signal processing. Their spectra need complex numbers, which graphc lacks."""
+"""The windows of signal processing."""
 
 from __future__ import annotations
 

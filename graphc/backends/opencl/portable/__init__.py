@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from graphc.backends.opencl.portable import attention, elementwise, ordered, product, reduction
+from graphc.backends.opencl.portable import attention, elementwise, fourier, ordered, product, reduction
 from graphc.backends.opencl.template import Lowering, Setting, Tier
 from graphc.codegen.folds import fold_passes
-from graphc.schedule.kernels import Attention, Kernel, Loops, Product, Serial, Sort
+from graphc.schedule.kernels import Attention, Fourier, Kernel, Loops, Product, Serial, Sort
 
 WIDEST_ATTENTION = 1024
 
@@ -21,6 +21,7 @@ _TEMPLATES: dict[type[Kernel], Callable[[Any, Setting], Lowering]] = {
     Loops: _lower_loops,
     Serial: ordered.lower_serial,
     Sort: ordered.lower_sort,
+    Fourier: fourier.lower,
     Product: product.lower,
     Attention: attention.lower,
 }
