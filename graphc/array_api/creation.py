@@ -43,7 +43,8 @@ def asarray(
     if copy is False and not (isinstance(obj, Tensor) and (dtype is None or dtype == obj.dtype)):
         raise ValueError("asarray: copy=False cannot be had; arrays share no memory with other values")
     if isinstance(obj, Array) and dtype is not None:
-        return converted(obj, as_dtype(dtype)).to_device(device or obj.device)
+        result: Array = converted(obj, as_dtype(dtype))
+        return result.to_device(device or obj.device)
     if _is_data(obj):
         return from_data(_plain(obj), dtype, device)
     return standing_for(device_named(device), creation.asarray(obj, dtype))

@@ -79,7 +79,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 def _assignments_as_writes(
     buffers: Sequence[tuple[Any, str, Any]], results: dict[str, Any]
 ) -> dict[str, Any]:
-    """Export misses `self.total = self.total + x` in a submodule. `buffers` are those from before the call."""
+    """Export misses `self.total = self.total + x` in a submodule. `buffers` are from before the call."""
     names = Counter(id(old) for _, _, old in buffers)
     assigned = [
         (part, name, old, new.detach().clone())

@@ -1,4 +1,4 @@
-"""SciPy and scikit-learn on graphc's tensors and arrays, against themselves on NumPy's. `--all` tries more."""
+"""SciPy and scikit-learn on graphc's arrays, against themselves on NumPy's. `--all` tries more."""
 
 import sys
 

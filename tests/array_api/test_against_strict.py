@@ -277,8 +277,8 @@ def product(left, right, **options):
     return lambda draw: (x := draw(arrays(NUMBERS, left, True)), draw(arrays(alike(x), right, True)), options)
 
 
-calls("matmul linalg.matmul")(lambda draw: product(draw(shapes(0, 2)) + (3,), (3, *draw(shapes(0, 1))))(draw))
-calls("vecdot linalg.vecdot linalg.cross")(lambda draw: product(draw(shapes(0, 2)) + (3,), (3,))(draw))
+calls("matmul linalg.matmul")(lambda draw: product((*draw(shapes(0, 2)), 3), (3, *draw(shapes(0, 1))))(draw))
+calls("vecdot linalg.vecdot linalg.cross")(lambda draw: product((*draw(shapes(0, 2)), 3), (3,))(draw))
 calls("tensordot linalg.tensordot")(
     lambda draw: product((draw(SIDES), 2, 3), (3, 2), axes=((1, 2), (1, 0)))(draw)
 )

@@ -49,9 +49,10 @@ def size_of(z):
 
 
 EXPRESSIONS = [
-    "z * w + 2 - 1j / w", "z * x - x / w + z / x", "z ** w + z ** 2 + 2 ** z", "z @ w.T + x @ w.T", "-z.T[::-1, 1:]",
-    "z.sum(0) + z.mean(0) + z.prod(0)", "z.cumsum(1) + z.cumprod(1)", "lib.concatenate([z, x])[[0, 3, 3]]",
-    "lib.where(x > 0, z, 1j)", "abs(z) + lib.angle(w) + z.real * z.imag + z.var() + z.std()", "z.conj() * lib.sign(w)",
+    "z * w + 2 - 1j / w", "z * x - x / w + z / x", "z ** w + z ** 2 + 2 ** z", "z @ w.T + x @ w.T",
+    "-z.T[::-1, 1:]", "z.sum(0) + z.mean(0) + z.prod(0)", "z.cumsum(1) + z.cumprod(1)",
+    "lib.concatenate([z, x])[[0, 3, 3]]", "lib.where(x > 0, z, 1j)",
+    "abs(z) + lib.angle(w) + z.real * z.imag + z.var() + z.std()", "z.conj() * lib.sign(w)",
     "lib.einsum('ab,cb->ca', z, w)", "(z == lib.where(x > 0, z, w)) | lib.isnan(z) | ~lib.isfinite(w)",
 ]  # fmt: skip
 
@@ -145,10 +146,11 @@ def hermitian(a):
 
 
 LINEAR_ALGEBRA = [
-    "la.inv(a)", "la.solve(a, b)", "la.det(a)", "la.slogdet(a)[0] + la.slogdet(a)[1]", "la.cholesky(hermitian(a))",
-    "la.cholesky(hermitian(a), upper=True)", "la.eigvalsh(hermitian(a))", "abs(la.eigh(hermitian(a))[1])",
-    "la.qr(b)[0]", "la.qr(b.mT)[1]", "la.svdvals(b)", "la.pinv(b)", "la.vector_norm(b)", "la.vecdot(a, a * a)",
-    "(usv := la.svd(b, full_matrices=False))[0] @ usv[2]", "la.eigvals(a) ** 3", "abs(la.eig(a)[1])",
+    "la.inv(a)", "la.solve(a, b)", "la.det(a)", "la.slogdet(a)[0] + la.slogdet(a)[1]",
+    "la.cholesky(hermitian(a))", "la.cholesky(hermitian(a), upper=True)", "la.eigvalsh(hermitian(a))",
+    "abs(la.eigh(hermitian(a))[1])", "la.qr(b)[0]", "la.qr(b.mT)[1]", "la.svdvals(b)", "la.pinv(b)",
+    "la.vector_norm(b)", "la.vecdot(a, a * a)", "(usv := la.svd(b, full_matrices=False))[0] @ usv[2]",
+    "la.eigvals(a) ** 3", "abs(la.eig(a)[1])",
     "la.eigvals(a.real) ** 3",
 ]  # fmt: skip
 
@@ -200,18 +202,21 @@ def test_adam_trains_a_complex_parameter_as_pytorch_does(device):
 
 def test_promotion():
     z, x = gc.tensor([1j]), gc.tensor([1.0], "float64")
-    pairs = [(z, "64"), (z * x, "128"), (x * 1j, "128"), (gc.tensor([1]) * 1j, "64"), (x + [0.1j], "128")]
+    listed = [0.1j]
+    pairs = [(z, "64"), (z * x, "128"), (x * 1j, "128"), (gc.tensor([1]) * 1j, "64"), (x + listed, "128")]
     assert [y.dtype.name for y, _ in pairs] == [f"complex{bits}" for _, bits in pairs]
-    assert (x + [0.1j]).item() == 1 + 0.1j and complex(z.astype("complex128") + 0.1) == 0.1 + 1j
+    assert (x + listed).item() == 1 + 0.1j and complex(z.astype("complex128") + 0.1) == 0.1 + 1j
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        gc.max, gc.sort, gc.relu, gc.softmax, gc.erf, gc.floor, gc.median, gc.sigmoid, gc.clip, lambda z: z < 1,
-        lambda z: z // 2, lambda z: gc.hypot(z, 1), lambda z: z.astype("float32"), lambda z: z.bitcast("float64"),
-        lambda z: gc.tensor(z.numpy(), "float32"), lambda z: gc.zeros(1).at[:].set(z), lambda z: gc.grad(z.sum(), z),
-        lambda z: gc.compile(gc.input("x", (1,)))(x=z), lambda z: gc.tensor([1.0], "float64").bitcast("complex64"),
+        gc.max, gc.sort, gc.relu, gc.softmax, gc.erf, gc.floor, gc.median, gc.sigmoid, gc.clip,
+        lambda z: z < 1, lambda z: z // 2, lambda z: gc.hypot(z, 1), lambda z: z.astype("float32"),
+        lambda z: z.bitcast("float64"), lambda z: gc.tensor(z.numpy(), "float32"),
+        lambda z: gc.zeros(1).at[:].set(z), lambda z: gc.grad(z.sum(), z),
+        lambda z: gc.compile(gc.input("x", (1,)))(x=z),
+        lambda z: gc.tensor([1.0], "float64").bitcast("complex64"),
     ],
 )  # fmt: skip
 def test_what_needs_real_numbers_says_so(call):
