@@ -151,3 +151,18 @@ def test_torch_compile_infers_and_trains_on_cuda_tensors(dtype, monkeypatch):
                 1e-3 if dtype.itemsize == 4 else 0.1
             )
         layer.linear1.weight.data.mul_(2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_torch_compile_drops_out_of_attention_with_one_mask_both_ways(dtype):
+    torch._dynamo.reset()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    fast = torch.compile(
+        lambda *x: attend(*x, dropout_p=0.25), backend=gc.pytorch.backend, options={"strict": True}
+    )
+    g, q, k = torch.randn(3, 2, 3, 32, 32, device="cuda", dtype=dtype)
+    v = torch.eye(32, device="cuda", dtype=dtype).repeat(2, 3, 1, 1).requires_grad_()  # shows the weights
+    y = fast(q, k, v)
+    assert abs((y != 0).float().mean() - 0.75) < 0.05
+    torch.testing.assert_close(y, attend(q, k, v) * (y != 0) / 0.75, atol=0.01, rtol=0.01)
+    torch.testing.assert_close(torch.autograd.grad(y, v, g)[0], y.mT @ g, atol=0.02, rtol=0.02)
