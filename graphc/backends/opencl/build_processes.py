@@ -47,8 +47,8 @@ def build_processes_for(hardware: Hardware) -> int:
 
 
 class BuildProcesses:
-    def __init__(self, device_name: str, most: int) -> None:
-        self._device_name, self._most = device_name, most
+    def __init__(self, device_name: str, launcher_name: str, most: int) -> None:
+        self._device_name, self._launcher_name, self._most = device_name, launcher_name, most
         self._jobs: PriorityQueue[tuple[int, int, Any, Future[bytes | None]]] = PriorityQueue()
         self._threads: list[threading.Thread] = []
 
@@ -78,6 +78,8 @@ class BuildProcesses:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
+                # A busy driver may refuse it this launcher, and another's binaries give wrong results here.
+                env=os.environ | {"GRAPHC_OPENCL_LAUNCHER": self._launcher_name},
                 process_group=0,  # it ends when its input does, and needs no Ctrl-C
             ) as process:
                 assert process.stdin and process.stdout

@@ -76,9 +76,8 @@ class OpenCLDevice:
         self.target = target_for(hardware)
         context = cl.Context([handle])
         self.context, self.launcher = context, _launcher_for(context, hardware)
-        self.compiler = Compiler(
-            context, hardware, self.launcher, BuildProcesses(name, build_processes_for(hardware))
-        )
+        processes = BuildProcesses(name, self.launcher.name, build_processes_for(hardware))
+        self.compiler = Compiler(context, hardware, self.launcher, processes)
         self.forced_tier = os.environ.get("GRAPHC_OPENCL_TIER")
         self.routines = RoutineBuilder(self.compiler, tiers_for(hardware, self.forced_tier))
         self.tunings = Tunings(

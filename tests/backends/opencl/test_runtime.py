@@ -68,13 +68,21 @@ def test_other_processes_build_and_this_one_does_what_they_leave(trouble, monkey
         monkeypatch.setattr("graphc.backends.opencl.build_processes._SCRIPT", scripts.get(trouble, trouble))
         monkeypatch.setattr("graphc.backends.opencl.compiler._PATIENCE", 0.2)
     device, compiles = backends.open_device("opencl"), count_calls(monkeypatch, Compiler, "compile")
-    processes = BuildProcesses(device.name, 1)
+    processes = BuildProcesses(device.name, device.launcher.name, 1)
     compiler = Compiler(device.context, device.hardware, device.launcher, processes)
     program = compiler.start([KernelSource("nothing", "kernel void nothing() {}")], following=2)
     while processes._threads[0].is_alive() and not (program.elsewhere.running() or program.elsewhere.done()):
         time.sleep(0.01)
     assert compiler.finish(program)("nothing") and compiler.cached(program.key)
     assert len(compiles) == bool(trouble)
+
+
+def test_a_builder_that_cannot_have_our_launcher_builds_nothing():
+    processes = BuildProcesses("opencl", "one that the driver refuses", 1)
+    processes.expect(3)
+    binary = processes.offer("kernel void nothing() {}", None)
+    processes._threads[0].join()
+    assert binary.cancel()
 
 
 def test_an_application_that_embeds_python_is_not_started_as_a_builder(monkeypatch):
