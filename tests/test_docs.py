@@ -18,7 +18,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 TEXTS = {name: path.read_text("utf-8") for name, path in PAGES.items()}
 CODE = {name: "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)) for name, text in TEXTS.items()}
 NAMESPACES = ["", "nn.", "optim.", "optim.lr_scheduler.", "random.", "testing.", "onnx.", "distributed."]
-NAMESPACES += ["debug.", "linalg."]
+NAMESPACES += ["debug.", "linalg.", "fft."]
 
 
 def find(name):
