@@ -14,10 +14,13 @@ from graphc.tensors import Tensor, maths, random, shapes
 from graphc.tensors.indexing import embedding
 from graphc.tensors.operands import Operand, as_float, as_tensor, cast, widen
 from graphc.tensors.products import matmul
+from graphc.tensors.quantized import round_to_bytes
 
 
 def linear(x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = matmul(x, weight.T)
+    if isinstance(weight, QuantizedWeight) and weight.activation_bits:
+        x = round_to_bytes(x)
+    product = matmul(x, weight.mT if weight.ndim > 2 else weight.T)
     return product if bias is None else product + bias
 
 

@@ -19,6 +19,7 @@ from graphc.nn.state import IncompatibleKeys, load_state
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.creation import tensor
 from graphc.tensors.habits import advises_on_attributes
+from graphc.tensors.operands import as_kind
 
 
 def _unpacked(name: str, value: object) -> Iterator[tuple[str, object]]:
@@ -60,11 +61,7 @@ def _in_place_of(old: Parameter, new: Any) -> Any:
     """As a parameter, so that the module that holds it still finds it."""
     if isinstance(new, np.ndarray):
         return Parameter(new, old.requires_grad)
-    if not isinstance(new, Tensor):
-        return new
-    same = object.__new__(Parameter)
-    same.node, same.history = new.node, new.history
-    return same
+    return as_kind(Parameter, new) if isinstance(new, Tensor) else new
 
 
 def _setting(value: object) -> Hashable:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from graphc.errors import UsageError
 from graphc.ir import dtypes
-from graphc.ir.dtypes import Array
+from graphc.ir.dtypes import Array, DType
 from graphc.nn.attention import MultiheadAttention
 from graphc.nn.basic import Embedding, Linear
 from graphc.nn.module import Module
@@ -19,7 +20,8 @@ from graphc.program.program import Program
 from graphc.symbolic import ceil_div
 from graphc.tensors import Parameter, Tensor, creation, maths
 from graphc.tensors.indexing import take_along_axis
-from graphc.tensors.operands import as_int
+from graphc.tensors.operands import as_int, leaf_of
+from graphc.tensors.storage import Contents, Deferred
 
 Model = TypeVar("Model", bound=Module)
 
@@ -56,32 +58,67 @@ def _best_scales(groups: Tensor, bits: int) -> Tensor:
 
 
 @cache
-def _rounder(bits: int) -> Program:
+def _scaler(bits: int) -> Program:
     groups = creation.input("groups", ("count", "size"))
-    scales = _best_scales(groups, bits).astype(_SCALE_DTYPES[bits])
+    return Program(_best_scales(groups, bits).astype(_SCALE_DTYPES[bits]), "cpu")
+
+
+@cache
+def _rounder(bits: int) -> Program:
+    groups, scales = (
+        creation.input("groups", ("count", "size")),
+        creation.input("scales", ("count", 1), _SCALE_DTYPES[bits]),
+    )
     steps = _steps(maths.where(scales == 0, 0, groups / scales), bits)
-    return Program(((steps + 2 ** (bits - 1)).astype(dtypes.uint8), scales), "cpu")
+    return Program((steps + 2 ** (bits - 1)).astype(dtypes.uint8), "cpu")
 
 
-def _finite_values(name: str, weight: Tensor) -> Array:
-    values = dtypes.convert(weight.numpy(), dtypes.float32)
-    if not np.isfinite(values).all():
-        raise UsageError(f"quantize: '{name}' holds NaN or infinity, which no code stands for")
-    return values
-
-
-def _quantized(name: str, weight: Tensor, bits: int, group_size: int | None) -> QuantizedWeight:
-    values = _finite_values(name, weight)
-    rows, width = values.shape
+def quantized_rows(
+    name: str,
+    chunks: Callable[[], Iterable[Array]],
+    shape: tuple[int, ...],
+    dtype: DType,
+    bits: int,
+    group_size: int | None,
+    activation_bits: int | None,
+) -> QuantizedWeight:
+    """Of the rows that `chunks` gives, as often as it is called. Codes are made when they are needed."""
+    (*rows, width), group_size = shape, group_size or (_GROUP_UNIT if bits == 4 else None)
     group = min(group_size, ceil_div(width, _GROUP_UNIT) * _GROUP_UNIT) if group_size else width
-    if padding := -width % group:
-        values = np.pad(values, [(0, 0), (0, padding)])
-    codes, scales = _rounder(bits)(groups=values.reshape(-1, group))
-    codes = codes.reshape(rows, -1)
-    if bits == 4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    leaves = creation.tensor(codes), creation.tensor(scales.reshape(rows, -1))
-    return QuantizedWeight(*leaves, bits, width, weight.dtype)
+
+    def groups() -> Iterator[Array]:
+        for chunk in chunks():
+            values = dtypes.convert(chunk, dtypes.float32)
+            if not np.isfinite(values).all():
+                raise UsageError(f"quantize: '{name}' holds NaN or infinity, which no code stands for")
+            yield (np.pad(values, [(0, 0), (0, -width % group)]) if width % group else values).reshape(
+                -1, group
+            )
+
+    scales = np.concatenate([_scaler(bits)(groups=values) for values in groups()])
+    packed = (*rows, ceil_div(width, group) * group * bits // 8)
+
+    def make_codes() -> Array:
+        codes, done = np.empty((len(scales), group * bits // 8), dtypes.uint8), 0
+        for values in groups():
+            own = slice(done, done := done + len(values))
+            found = _rounder(bits)(groups=values, scales=scales[own])
+            codes[own] = found[:, 0::2] | found[:, 1::2] << 4 if bits == 4 else found
+        return codes.reshape(packed)
+
+    leaves = (
+        leaf_of(Contents(x)) for x in (Deferred(packed, dtypes.uint8, make_codes), scales.reshape(*rows, -1))
+    )
+    return QuantizedWeight(next(leaves), next(leaves), bits, width, dtype, activation_bits)
+
+
+def _quantized(name: str, weight: Tensor, *options: Any) -> QuantizedWeight:
+    values = weight.numpy()
+    result = quantized_rows(
+        name, lambda: [values.reshape(-1, values.shape[-1])], values.shape, weight.dtype, *options
+    )
+    result.codes.set(result.codes.numpy())  # so that the floats can go
+    return result
 
 
 def _matrix_names(module: Module) -> list[str]:
@@ -96,17 +133,20 @@ def _matrices(model: Module) -> dict[Tensor, str]:
     for prefix, module in model.named_modules():
         for name in _matrix_names(module):
             weight = getattr(module, name, None)
-            if isinstance(weight, Parameter | QuantizedWeight) and weight.ndim == 2 and weight.size != 0:
+            if isinstance(weight, Parameter | QuantizedWeight) and weight.ndim >= 2 and weight.size != 0:
                 found.setdefault(weight, f"{prefix}.{name}".lstrip("."))
     return found
 
 
-def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> Model:
+def quantize(
+    model: Model, bits: int = 8, *, group_size: int | None = None, activation_bits: int | None = None
+) -> Model:
     """Keep the matrices of `model`'s Linear, Embedding, attention and recurrent layers in 8 or 4 bits.
 
     `group_size` neighbours in a row share a scale: a multiple of 32, by default the whole row in 8 bits and
     32 in 4. Graphs built afterwards dequantize inside their products. Weights that are already quantized
     stay as they are, so parts of a model can be given more bits first. After an error nothing has changed.
+    With `activation_bits=8`, layers also round their inputs, and the CPU multiplies in integers.
     It returns the model.
     """
     if not isinstance(model, Module):
@@ -114,9 +154,11 @@ def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> M
     bits = as_int(bits, "quantize", "bits")
     if bits not in _SCALE_DTYPES:
         raise UsageError(f"quantize: bits is 8 or 4, not {bits}")
-    if group_size is None:
-        group_size = _GROUP_UNIT if bits == 4 else None
-    elif (group_size := as_int(group_size, "quantize", "group_size")) < 1 or group_size % _GROUP_UNIT:
+    if activation_bits not in (None, 8):
+        raise UsageError(f"quantize: activation_bits is 8 or None, not {activation_bits!r}")
+    if group_size is not None and (
+        (group_size := as_int(group_size, "quantize", "group_size")) < 1 or group_size % _GROUP_UNIT
+    ):
         raise UsageError(f"quantize: group_size is a positive multiple of {_GROUP_UNIT}, not {group_size}")
     matrices = _matrices(model)
     if not matrices:
@@ -127,7 +169,7 @@ def quantize(model: Model, bits: int = 8, *, group_size: int | None = None) -> M
         raise UsageError("quantize: the model is already quantized; start again from its float weights")
     model._replace(
         {
-            weight: _quantized(name, weight, bits, group_size)
+            weight: _quantized(name, weight, bits, group_size, activation_bits)
             for weight, name in matrices.items()
             if isinstance(weight, Parameter)
         }

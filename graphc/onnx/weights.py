@@ -14,7 +14,8 @@ from graphc.ir.dtypes import Array
 from graphc.onnx import folding
 from graphc.onnx.initializers import Initializers, as_leaf
 from graphc.onnx.ordering import all_nodes
-from graphc.tensors import Parameter, Tensor
+from graphc.tensors import Tensor
+from graphc.tensors.operands import as_parameter
 
 _LAYER = re.compile(r"Conv|Gemm|MatMul|Normalization|PRelu|RNN|GRU|LSTM|Attention")
 _QUANTIZED = re.compile(r"uantize|^Q[A-Z]|Integer|NBits|Bnb4")
@@ -100,12 +101,6 @@ def _is_mask(values: Array) -> bool:
         return not float(values.min()) > -largest or not float(values.max()) < largest
 
 
-def _as_parameter(leaf: Tensor) -> Parameter:
-    parameter = object.__new__(Parameter)
-    parameter.node, parameter.history, parameter.requires_grad = leaf.node, leaf.history, True
-    return parameter
-
-
 def weights_of(initializers: Initializers) -> dict[str, Tensor]:
     """Parameters and buffers. An import may yet find that one decides a shape, and `pin` it."""
     roles, weights = _Roles(initializers.source.model), {}
@@ -120,7 +115,7 @@ def weights_of(initializers: Initializers) -> dict[str, Tensor]:
         statistics = [use for use in uses if _is_statistic(*use)]
         is_buffer = roles.listed.get(name) == "BUFFER" or _is_mask(values)
         is_buffer |= bool(statistics) and len(statistics) == len(uses)
-        weights[name] = as_leaf(x) if is_buffer else _as_parameter(as_leaf(x))
+        weights[name] = as_leaf(x) if is_buffer else as_parameter(as_leaf(x))
         # Exporters merge equal initializers, such as a fresh norm's variance and its scale.
         for node, at in () if is_buffer else statistics:
             node.input[at] = f"{node.name or node.output[0]}.{_STATISTICS[at]}"

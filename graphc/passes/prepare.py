@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from graphc.ir.elementwise import CAST
 from graphc.ir.graph import Graph, postorder, readers, replace, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT, CONSTANT
-from graphc.ir.structured import ASSIGN, MATMUL
-from graphc.ir.views import CONCAT, PACKED, SLICE, View
+from graphc.ir.structured import ASSIGN, GATHER, MATMUL
+from graphc.ir.views import CONCAT, PACKED, SLICE, TRANSPOSE, View
 from graphc.symbolic import variables
 from graphc.tensors.attention import ATTENTION
+from graphc.tensors.blocks import DECODE_BLOCKS
+from graphc.tensors.quantized import DEQUANTIZE
 
 # Gives a matmul with its right side in the layout that the target's kernels read fastest, or None.
 Packer = Callable[[Node], Node | None]
@@ -98,21 +101,55 @@ def _is_compact(node: Node, weight_bytes: Mapping[Node, int]) -> bool:
     return node in weight_bytes and 0 < int(node.nbytes) <= weight_bytes[node]
 
 
-def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow: bool = False) -> Graph:
+def _before_picking(right: Node) -> tuple[Node, Node] | None:
+    """All the matrices, and the indices, if a product's right side is made from a few that a gather picks."""
+    if right.op is GATHER:
+        is_plain = right["axis"] == 0 and len(right.inputs) == 2 and len(right.inputs[1].shape) == 1
+        return (right.inputs[0], right.inputs[1]) if is_plain and right.inputs[0].op is not PACKED else None
+    if right.op not in (CAST, DEQUANTIZE, DECODE_BLOCKS) and not (
+        right.op is TRANSPOSE and right["axes"][0] == 0
+    ):
+        return None
+    found = [pair for pair in map(_before_picking, right.inputs) if pair]
+    if len(found) < len(right.inputs) or len({(whole.shape[0], picks) for whole, picks in found}) > 1:
+        return None
+    return right.with_inputs(tuple(whole for whole, _ in found)), found[0][1]
+
+
+def pack_weights(
+    graph: Graph, weights: Collection[int], pack: Packer, *, narrow: bool = False, may_pick: bool = False
+) -> Graph:
     """Have products read their weights packed. One that each run updates is packed once a run."""
     order = walk(graph.roots)
     weight_bytes = _weight_bytes(order, weights)
     for node in _activations(order, set(graph.roots) - _live(order, weights), weight_bytes):
         weight_bytes.pop(node, None)
+
+    def stays_small(right: Node, nbytes: int) -> bool:
+        return 0 < int(right.size) <= (2 * nbytes if narrow else nbytes // right.dtype.itemsize)
+
+    def with_picked(matmul: Node) -> Node | None:
+        if not (may_pick and matmul["batch"] == 1 and (found := _before_picking(matmul.inputs[1]))):
+            return None
+        whole, picks = found
+        nbytes = _weight_bytes(walk([whole]), weights).get(whole)
+        if not (
+            nbytes
+            and stays_small(whole, nbytes)
+            and (new := pack(matmul.with_inputs((matmul.inputs[0], whole))))
+        ):
+            return None
+        return new.with_inputs((new.inputs[0], GATHER(new.inputs[1], picks, axis=0)))
+
     rebuilt: dict[Node, Node] = {}
     for node in order:
         new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
-        if node.op is MATMUL and weight_bytes.get(right := node.inputs[1]) and right.op is not PACKED:
-            stays_small = (
-                int(right.size) <= 2 * weight_bytes[right] if narrow else _is_compact(right, weight_bytes)
-            )
+        if node.op is MATMUL and (right := node.inputs[1]).op is not PACKED:
             with on_behalf_of(node):
-                new = (stays_small and pack(new)) or new
+                if nbytes := weight_bytes.get(right):
+                    new = (stays_small(right, nbytes) and pack(new)) or new
+                else:
+                    new = with_picked(new) or new
         rebuilt[node] = new
     return graph.with_roots([rebuilt[root] for root in graph.roots])
 

@@ -15,7 +15,9 @@ from graphc.ir.dtypes import is_complex
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import UNKNOWN, Origin, place_of
 from graphc.ir.origins import Origins
+from graphc.ir.sources import ARGUMENT
 from graphc.ir.verify import verify
+from graphc.locks import cached_property
 from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import Firing
 from graphc.passes.loop_products import with_batched_products
@@ -67,7 +69,9 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     weights = {*recipe.frozen, *(recipe.graph.updated if layouts.packs_updated_weights else ())}
     graph = simplify(split_complex(recipe.graph), disabled, firings)
     if "prepare_weights" not in disabled:
-        graph = pack_weights(graph, weights, layouts.pack_narrow, narrow=True)
+        graph = pack_weights(
+            graph, weights, layouts.pack_narrow, narrow=True, may_pick=layouts.picks_packed_matrices
+        )
     graph = to_primitives(
         graph,
         disabled,
@@ -79,7 +83,7 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
         graph = layouts.for_convolutions(graph)
     preparations: list[Preparation] = []
     if "prepare_weights" not in disabled:
-        graph = pack_weights(graph, weights, layouts.pack)
+        graph = pack_weights(graph, weights, layouts.pack, may_pick=layouts.picks_packed_matrices)
         graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
     verify(graph.roots)
     return graph, preparations
@@ -224,14 +228,26 @@ class Compilation:
 
     @property
     def prepared_bytes(self) -> int:
-        return sum(int(step.recipe.graph.outputs[0].nbytes) for step, _ in self._preparations)
+        return sum(step._output_bytes for step, _ in self._preparations)
+
+    @cached_property
+    def _output_bytes(self) -> int:
+        return sum(int(output.nbytes) for output in self.recipe.graph.outputs)
+
+    @cached_property
+    def arguments_read(self) -> frozenset[int]:
+        """By a run. The others, if by anything, are read by preparations."""
+        graph = self.plan.graph
+        return frozenset([*(x["number"] for x in walk(graph.roots) if x.op is ARGUMENT), *graph.updated])
 
     def prepared(self, contents: Sequence[Contents | None], threads: int | None) -> list[Any]:
         """The further arguments that this reads, made from the frozen arguments' `contents`."""
-        buffers = []
-        for step, sources in self._preparations:
-            buffers += step._derive([value for at in sources if (value := contents[at])], threads)
-        return buffers
+        made, steps = {}, self._preparations
+        # The largest first, while there is the most room for its source.
+        for number in sorted(range(len(steps)), key=lambda at: -steps[at][0]._output_bytes):
+            step, sources = steps[number]
+            made[number] = step._derive([value for at in sources if (value := contents[at])], threads)
+        return [buffer for number in range(len(steps)) for buffer in made[number]]
 
     def _derive(self, sources: Sequence[Contents], threads: int | None) -> list[Any]:
         """The outputs, kept with the first source so that programs share them and a write drops them."""
@@ -239,7 +255,7 @@ class Compilation:
         derived = sources[0].derived
         kept_versions, buffers = derived.pop(self.recipe, (None, None))
         if kept_versions != versions:
-            held = self.executable.hold([source.on(self.recipe.device.memory) for source in sources])
+            held = self.executable.hold([source.once_on(self.recipe.device.memory) for source in sources])
             buffers = self.executable.at(Evaluator({}), threads).prepare(held)
         derived[self.recipe] = versions, buffers
         for stale in list(derived)[:-_DERIVED_KEPT]:  # programs that still use one hold it themselves

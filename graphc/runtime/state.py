@@ -57,7 +57,8 @@ class State:
         for number in range(len(contents)) if is_first else changed:
             if value := contents[number]:
                 value.has_dependants |= number in self.frozen  # weights may be prepared from it
-                buffers[number] = value.on(self._memory)
+                is_unread = value.is_deferred and number not in compilation.arguments_read
+                buffers[number] = None if is_unread else value.on(self._memory)
         if is_first or not self.frozen.isdisjoint(changed):
             buffers[len(contents) :] = compilation.prepared(contents, threads)
         held.buffers = buffers

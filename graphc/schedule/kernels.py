@@ -212,6 +212,7 @@ class Product(Kernel):
     right: Node | None  # None where the right side is the buffer in slot `packed`, in the target's layout
     packed: int | None = None
     layout: Hashable = None  # what that back end's `Layouts` noted about the packed buffer
+    matrix: Node | None = None  # which of the packed matrices a batch takes, if not that of its own number
 
 
 @dataclass(frozen=True)
@@ -238,6 +239,8 @@ class Attention(Kernel):
     transposed: bool = False  # queries and keys have swapped roles, so a causal mask keeps the upper triangle
     second_q: Node | None = None
     second_k: Node | None = None
+    diagonal: Node | None = None  # the key that lines up with a batch's first query, where data says so
+    window: int = 0  # the score hides all but this many keys up to the diagonal, so others may be skipped
 
     @property
     def pairs(self) -> list[tuple[Node, Node, Axes]]:

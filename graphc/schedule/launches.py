@@ -10,11 +10,12 @@ from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform
 from graphc.ir.node import Node
-from graphc.ir.sources import PARAMETER
-from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, MATMUL, SCATTER
+from graphc.ir.sources import PARAMETER, constant
+from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER
 from graphc.ir.views import CONCAT, PACKED, Rearrangement
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
+from graphc.schedule.diagonals import with_diagonal
 from graphc.schedule.expressions import TOP, Expressions, converted, widened
 from graphc.schedule.fusion import Group
 from graphc.schedule.kernels import (
@@ -33,6 +34,7 @@ from graphc.schedule.kernels import (
     loads_in,
 )
 from graphc.schedule.layouts import by_stride, layout_for
+from graphc.schedule.policy import is_packed
 from graphc.schedule.target import Target
 from graphc.symbolic import (
     Dim,
@@ -208,6 +210,11 @@ class LaunchBuilder:
         inner = axes_of(inner_sizes, "k")
         built, (left, right) = Expressions(self._buffers), node.inputs
         sides: dict[str, Any] = {"left": widened(built.read(left, batch + rows + inner)), "right": None}
+        if right.op is GATHER and is_packed(right):
+            right, picks = right.inputs
+            # What an index out of range gives is never used, but it must not lead outside the weight.
+            picked, last = built.read(picks, batch), constant(right.shape[0] - 1, dtypes.int64)
+            sides["matrix"] = ew.MINIMUM(ew.MAXIMUM(picked, constant(0, dtypes.int64)), last)
         if right.op is PACKED:
             sides["packed"] = built.slot(self._buffers[right.inputs[0]])
             sides["layout"] = right["layout"]
@@ -251,6 +258,8 @@ class LaunchBuilder:
 
         parts["score"] = transform([node["modifier"]], in_kernel)[0]
         parts |= {field: node[name] for name, field in _ATTENTION_FLAGS.items() if name in node.attributes}
+        if node.op is ATTENTION and not node["causal"]:
+            parts |= with_diagonal(parts["score"], query, key)
         loops = {
             "batch": batch,
             "query": [query],

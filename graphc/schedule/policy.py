@@ -44,6 +44,11 @@ def is_buffer(node: Node) -> bool:
     return node.op is ARGUMENT
 
 
+def is_packed(node: Node) -> bool:
+    """A packed weight, or some of its matrices. Only a product can read those."""
+    return (node.inputs[0] if node.op is GATHER else node).op is PACKED
+
+
 def _only_moves(node: Node) -> bool:
     return isinstance(node.op, View) or (node.op is CONCAT and len(node.inputs) <= _MOST_INLINE_PARTS)
 
@@ -107,7 +112,7 @@ def _demands(
 
 
 def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusions: Collection[str]) -> bool:
-    if node.op is PACKED:
+    if is_packed(node):
         return False
     if expression.size > LARGEST_EXPRESSION or expression.loads > _MOST_LOADS:
         return True

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from graphc.weak import when_freed
+
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
 _SA_SIGINFO = 4
@@ -50,6 +52,16 @@ def prefer_huge(address: int, nbytes: int) -> None:
 def discarder(address: int, nbytes: int) -> Callable[[], object]:
     """A call that gives the pages back to the system. It runs no Python code, so it may be a finalizer."""
     return partial(_libc.madvise, address, nbytes, mmap.MADV_DONTNEED)
+
+
+def forgetting(view: Any) -> Any:
+    """A new view of a NumPy array. If that is of a read-only file, the process drops its pages as the view goes."""
+    mapping = view
+    while not isinstance(mapping, mmap.mmap | None):
+        mapping = mapping.obj if isinstance(mapping, memoryview) else getattr(mapping, "base", None)
+    if mapping is not None and memoryview(mapping).readonly:
+        when_freed(view, mapping.madvise, mmap.MADV_DONTNEED)
+    return view
 
 
 @contextmanager

@@ -277,6 +277,23 @@ def multiplied_inputs(node: Node) -> tuple[Node, ...]:
     return node.inputs[: 5 if node.attributes.get("paired") else 3]
 
 
+def attention_after(q: Tensor, k: Tensor, v: Tensor, past: Tensor, scale: float, window: int = 0) -> Tensor:
+    """Causal attention in which query i lines up with key `past + i`, and sees at most a `window` of keys.
+
+    `past` is int64 `[..., 1, 1, 1]`. Kernels skip the keys that no query of a batch sees.
+    """
+    queries, keys = q.shape[-2], k.shape[-2]
+    (*inputs, past), _, batch = attention_inputs(q, k, v, past, scale, is_mask=False)
+    indices = (stretch(x, past.shape, "") for x in (iota(queries)[:, None], iota(keys)))
+    edge, query, key = (parameter(number, dtypes.int64) for number in (2, 3, 4))
+    score = parameter(0, inputs[-1].dtype) * parameter(1, inputs[-1].dtype)
+    if window:
+        score = maths.where(edge - (window - 1) <= key - query, score, -math.inf)
+    modifier = maths.where(key - query <= edge, score, -math.inf).node
+    result = apply(ATTENTION, *inputs, past, *indices, modifier=modifier, causal=False, zero_if_masked=True)
+    return shapes.reshape(result, batch + result.shape[-2:])
+
+
 def from_first_key(
     mask: Tensor | None, causal: bool, queries: Size, keys: Size
 ) -> tuple[Tensor | None, bool]:
@@ -324,7 +341,7 @@ def _score_inputs(q: Tensor, mask: Operand | None, scale: Operand | None) -> tup
 
 
 def attention_inputs(
-    q: Operand, k: Operand, v: Operand, mask: Operand | None, scale: Operand | None
+    q: Operand, k: Operand, v: Operand, mask: Operand | None, scale: Operand | None, is_mask: bool = True
 ) -> tuple[list[Tensor], Node, Shape]:
     """The op's inputs and its modifier; and the result's batch shape, in which no heads are grouped."""
     q, k, v = promoted("attention", q, k, v, floating=True)
@@ -337,7 +354,9 @@ def attention_inputs(
     q = fit(q, (*q.shape[:-1], width), complaint)
     k = fit(k, (*k.shape[:-2], keys, width), complaint)
     v = fit(v, (*v.shape[:-2], keys, v.shape[-1]), complaint)
-    modifier, extras = _score_inputs(q, mask, scale)
+    modifier, extras = _score_inputs(q, mask if is_mask else None, scale)
+    if mask is not None and not is_mask:  # the caller's own modifier will read it
+        extras.append(as_tensor(mask, "attention"))
 
     (shared,), heads = common_shape([(_heads(k),), (_heads(v),)]), _heads(q)
     is_grouped = shared not in (0, 1, heads) and heads != 1

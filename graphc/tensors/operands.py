@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
@@ -49,11 +49,27 @@ _ON_SIZES: dict[Op, Callable[..., Size]] = {
 _serials = itertools.count()
 
 
+Kind = TypeVar("Kind", bound="Tensor")
+
+
 def wrap(node: Node, history: History = None) -> Tensor:
     """A node that exists already. The `history` of a tensor that it is part of tells its lines."""
     tensor = object.__new__(core.Tensor)
     tensor.node, tensor.history = node, history
     return tensor
+
+
+def as_kind(kind: type[Kind], x: Tensor) -> Kind:
+    """The same formula, as a subclass of `Tensor`."""
+    tensor = object.__new__(kind)
+    tensor.node, tensor.history = x.node, x.history
+    return tensor
+
+
+def as_parameter(leaf: Tensor) -> core.Parameter:
+    parameter = as_kind(core.Parameter, leaf)
+    parameter.requires_grad = True
+    return parameter
 
 
 def built(source: Node) -> Tensor:
@@ -118,9 +134,7 @@ def derived(result: Tensor, *operands: object) -> Tensor:
     from_dims = any(isinstance(value, Dim | core.DimScalar) for value in operands)
     if not from_dims or not all(is_scalar(value) or isinstance(value, core.DimScalar) for value in operands):
         return result
-    weak = object.__new__(core.DimScalar)
-    weak.node, weak.history = result.node, result.history
-    return weak
+    return as_kind(core.DimScalar, result)
 
 
 def scalar_dtype(value: object) -> DType:

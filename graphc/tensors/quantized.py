@@ -8,14 +8,44 @@ from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import checks, dtypes
 from graphc.ir.dtypes import DType, DTypeLike
 from graphc.ir.forms import Saved
+from graphc.ir.gradients import to_first
 from graphc.ir.node import Node
 from graphc.symbolic import ceil_div
-from graphc.tensors import shapes
+from graphc.tensors import maths, shapes
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import Operand, apply, as_float, as_tensor, cast, composite, fit
+from graphc.tensors.operands import Operand, apply, as_float, as_tensor, cast, composite, fit, widen
 
 if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
+
+
+RUN = 32  # activations that share a scale
+LEAST_PEAK = 1e-30  # so that 127 over it is finite
+
+
+def _check_rows(x: Node) -> None:
+    checks.floats(x)
+    checks.has_axes(x, 1)
+    checks.expect(isinstance(x.shape[-1], int), "its last axis is dynamic")
+
+
+@composite(check=_check_rows, gradient=to_first, saved=Saved(1))
+def ROUND_TO_BYTES(x: Tensor) -> Tensor:
+    """Each run along the last axis, as the nearest of 255 equal steps up to its largest magnitude."""
+    *rows, size = x.shape
+    count = ceil_div(size, RUN)
+    runs = shapes.pad_along(widen(x), len(rows), 0, count * RUN - size).reshape(*rows, count, RUN)
+    peak = maths.maximum(abs(runs).max(-1, keepdims=True), LEAST_PEAK)
+    rounded = shapes.flatten(maths.round(runs * (127 / peak)) * (peak / 127), -2)
+    return cast(shapes.narrow(rounded, len(rows), 0, size), x.dtype)
+
+
+def round_to_bytes(x: Operand) -> Tensor:
+    """8-bit activations, as the floats that they stand for. A product with codes then sums in integers."""
+    x = as_float(x, "round_to_bytes")
+    if not x.ndim or not isinstance(x.shape[-1], int):
+        raise ShapeError(f"round_to_bytes: it needs a last axis of a fixed size, not {x.shape}")
+    return apply(ROUND_TO_BYTES, x)
 
 
 def unpacked(codes: Tensor, bits: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, ClassVar, Protocol
 from weakref import ref
@@ -78,6 +79,23 @@ class _HostMemory(Memory):
 HOST: Memory = _HostMemory()
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """A value that takes no room until it is needed. `make` gives the same one every time."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    make: Callable[[], Array]
+
+
+class _Nowhere(_HostMemory):
+    def download(self, buffer: Any) -> Array:
+        return buffer.make()  # type: ignore[no-any-return]
+
+
+_NOWHERE: Memory = _Nowhere()
+
+
 class Contents:
     """One version of a value: the copy that was written, and whatever has been derived from it since."""
 
@@ -85,7 +103,7 @@ class Contents:
 
     def __init__(self, buffer: Buffer, memory: Memory = HOST) -> None:
         self.shape, self.dtype = buffer.shape, buffer.dtype
-        self._copies: dict[Memory, Any] = {memory: buffer}
+        self._copies: dict[Memory, Any] = {_NOWHERE if type(buffer) is Deferred else memory: buffer}
         self.derived: dict[Hashable, Any] = {}
         self.has_dependants = False  # copies or prepared weights, which an update in place leaves stale
 
@@ -97,6 +115,16 @@ class Contents:
             home, original = self.original
             buffer = self._copies[memory] = memory.upload(home.download(original))
         return buffer
+
+    @property
+    def is_deferred(self) -> bool:
+        return _NOWHERE in self._copies
+
+    def once_on(self, memory: Memory) -> Any:
+        """`on`, for a reader that derives all that it needs: a deferred value is not kept for it."""
+        if not self.is_deferred or (memory is not HOST and memory in self._copies):
+            return self.on(memory)
+        return memory.upload(self._copies[_NOWHERE].make())
 
     @property
     def original(self) -> tuple[Memory, Any]:

@@ -16,7 +16,7 @@ from graphc.symbolic import Dim, Evaluator, Fact, Shape, Size, dim, solved, subs
 from graphc.symbolic.assumptions import Example, assuming
 from graphc.tensors import creation
 from graphc.tensors.core import DimScalar
-from graphc.tensors.operands import rebuilt
+from graphc.tensors.operands import as_kind, rebuilt
 from graphc.transforms.tracing import Traced, traced
 
 
@@ -33,11 +33,7 @@ class Slot(NamedTuple):
         if self.shape is None:
             return substitute(dim(self.name), fixed) * self.sign
         x = creation.input(self.name, [substitute(size, fixed) for size in self.shape], self.dtype)
-        if not self.is_number:
-            return x
-        weak = object.__new__(DimScalar)
-        weak.node, weak.history = x.node, x.history
-        return weak
+        return as_kind(DimScalar, x) if self.is_number else x
 
 
 def _holds(fact: Fact, sizes: Evaluator) -> bool:

@@ -48,7 +48,7 @@ def _with_shared_heads_as_queries(kernel: Attention) -> tuple[Attention, int]:
     It also gives how many heads that is.
     """
     (query,), head = kernel.query, kernel.batch[-1]
-    key_side = variables(*map(formula_of, walk([kernel.k, kernel.v])))
+    key_side = variables(*map(formula_of, walk([kernel.k, kernel.v, kernel.diagonal or kernel.k])))
     if kernel.is_gradient or head in key_side or not isinstance(head.extent, int) or head.extent < 2:
         return kernel, 1
     both = axis("queries", query.extent * head.extent)
@@ -127,6 +127,7 @@ class _Attention:
         scope = self._in_lanes(scope, queries)
         scope.hoist([kernel.score])
         largest = k.variable(row_max)
+        edge = diagonal(scope, self._written, k.index(0)) if kernel.causal else None
         with scalar_loop(scope, keys) as (key_scope, key):
             key_scope = key_scope.with_products(
                 [k.load(pair.products, key * lanes, lanes) for pair in self.pairs]
@@ -134,8 +135,8 @@ class _Attention:
             for node, packed in masks.items():
                 key_scope.known[node] = k.convert(k.load(packed.data, key * lanes, lanes), node.dtype)
             score = key_scope.spread(kernel.score)
-            if kernel.causal:
-                query = keys.start + key - diagonal(scope, self._written, k.index(0))
+            if edge is not None:
+                query = keys.start + key - edge
                 lane = k.convert(query * self.heads - queries.start, dtypes.int32)
                 sees = (
                     k.ramp(lanes, dtypes.int32) <= lane

@@ -47,7 +47,7 @@ class CpuDevice(Device):
     def __init__(self, tiled_for: Host | None = None) -> None:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
-        layouts = PanelLayouts(self._host.panel_bytes, self._host.dots)
+        layouts = PanelLayouts(self._host.panel_bytes, self._host.dots, self._host.vector_bytes)
         self.target = Target(layouts, widest_attention=1024, integers_for_each_kernel=1024)
 
     @property

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphc.backends.llvm import microkernels
+from graphc.backends.llvm import block_product, microkernels
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
+from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.layouts.quantized import QuantizedLayout
 from graphc.backends.llvm.left_sides import left_side
@@ -70,7 +71,7 @@ class _Product:
         # The sums lie panel by panel, and each panel has room for full tiles.
         self.sums_per_column = k.select(self.right.is_gemv, 1, self.right.tile_count * self.right.tile_rows)
         # Without the operands' formulas, more of the axes merge: a convolution's rows are one run.
-        self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None))
+        self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None, matrix=None))
         self.values = [store.value for store in self.epilogue.stores]
         self.outputs = scope.at_offset(self.epilogue.batch, self.batch)
 
@@ -163,6 +164,8 @@ class _Product:
 
 
 def lower(template: Template, kernel: Product) -> Lowered:
+    if isinstance(kernel.layout, BlockLayout):
+        return block_product.lower(template, kernel, kernel.layout)
     product = _Product(template, kernel)
     product.run()
     left, right = product.left, product.right

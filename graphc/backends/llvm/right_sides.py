@@ -44,7 +44,8 @@ class RightSide:
 
     def __init__(self, left: LeftSide, batch: Value) -> None:
         self.template, self.kernel, self.k, self.host = left.template, left.kernel, left.k, left.template.host
-        self.scope, self.batch, self.rows = left.scope, batch, left.rows
+        self.scope, self.rows = left.scope, left.rows
+        self.matrix = batch if self.kernel.matrix is None else self.scope.value(self.kernel.matrix)
         self.width = self.host.panel_width(self.kernel.left.dtype)
         self.a_row, self.tile_rows = left.stride_in_words, self.host.tile_rows
         self.strides, self._left_arguments = left.layout(self.width)
@@ -202,7 +203,7 @@ class Weight(RightSide):
             int(layout.rows(k_size) if isinstance(layout, QuantizedLayout | DotProduct) else k_size)
             * self.width
         )
-        place = (self.batch * streams + number % streams) * length + number // streams
+        place = (self.matrix * streams + number % streams) * length + number // streams
         return place * size, self.k.index(size * length if streams > 1 else size)
 
     def panels(self, k_block: Span, strip: Span, slab: Span) -> Panels:

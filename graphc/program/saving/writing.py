@@ -19,9 +19,12 @@ from graphc.program.definition import Definition
 from graphc.program.saving.fields import ERRORS
 from graphc.program.saving.formulas import FormulaWriter, Guard
 from graphc.symbolic import Dim, Requirement
+from graphc.tensors.blocks import DECODE_BLOCKS
 from graphc.tensors.fourier import FOURIER
+from graphc.tensors.quantized import ROUND_TO_BYTES
 from graphc.tensors.storage import Storage
 
+_NEWER_OPS = (FOURIER, DECODE_BLOCKS, ROUND_TO_BYTES)  # than version 1
 _ERROR_NAMES = {error: name for name, error in ERRORS.items()}
 
 
@@ -127,7 +130,7 @@ def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Stora
     roots += sizes
     nodes = deep_walk(roots)
     is_newer = bool(sizes) or any(
-        isinstance(node.op, Control) or node.op is FOURIER or is_complex(node.dtype) for node in nodes
+        isinstance(node.op, Control) or node.op in _NEWER_OPS or is_complex(node.dtype) for node in nodes
     )
     writer = _Writer({node["dim"]: node["name"] for node in nodes if node.op is SIZE}, keeps_hints=is_newer)
     # Inputs come first, so that the reader makes them in their order.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphc.backends.llvm.layouts.blocks import with_blocks
 from graphc.backends.llvm.layouts.channels import with_channels_last
 from graphc.backends.llvm.layouts.dots import DotProduct, with_dots
-from graphc.backends.llvm.layouts.panels import with_panels
+from graphc.backends.llvm.layouts.panels import with_halves, with_panels
 from graphc.backends.llvm.layouts.quantized import with_quantized_panels
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
@@ -18,13 +19,17 @@ from graphc.schedule.target import Layouts
 class PanelLayouts(Layouts):
     panel_bytes: int  # the width of a packed weight's panels, in working precision
     dots: tuple[DotProduct, ...]  # the best first
-    packs_updated_weights = True
+    vector_bytes: int
+    packs_updated_weights = picks_packed_matrices = True
 
     def pack(self, matmul: Node) -> Node | None:
         return with_panels(matmul, self.panel_bytes // dtypes.working(matmul.dtype).itemsize)
 
     def pack_narrow(self, matmul: Node) -> Node | None:
         width = self.panel_bytes // 4
+        packed = with_blocks(matmul, self.vector_bytes // 4) or with_halves(matmul, width)
+        if packed or matmul.inputs[0].shape[: matmul["batch"]] != matmul.inputs[1].shape[: matmul["batch"]]:
+            return packed  # the others cannot pick matrices
         return with_quantized_panels(matmul, width) or with_dots(matmul, self.dots, width)
 
     def for_convolutions(self, graph: Graph) -> Graph:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.elementwise import CAST
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import PACKED
+from graphc.ir.views import PACKED, Rearrangement
 from graphc.symbolic import ceil_div, product
 from graphc.tensors import shapes
 from graphc.tensors.core import Tensor
-from graphc.tensors.operands import wrap
+from graphc.tensors.operands import cast, wrap
 
 # A product sums this much of K in registers, and then adds that to its total. It fixes the order of the sum,
 # so it must not depend on sizes or threads. One K block of a panel fits in the L1 cache.
@@ -39,7 +42,20 @@ def with_packed(matmul: Node, panels: Tensor, layout: object) -> Node:
     )
 
 
-def with_panels(matmul: Node, width: int) -> Node:
-    batch, _, k_size, columns = map(product, MATMUL.groups(matmul))
-    panels = interleaved_panels(wrap(matmul.inputs[1]).reshape(batch, k_size, columns), width)
-    return with_packed(matmul, panels, None)
+def with_panels(matmul: Node, width: int, dtype: DType | None = None) -> Node:
+    (_, _, k_size, columns), right = map(product, MATMUL.groups(matmul)), wrap(matmul.inputs[1])
+    matrices = cast(right, right.dtype if dtype is None else dtype).reshape(
+        product(right.shape[: matmul["batch"]]), k_size, columns
+    )
+    return with_packed(matmul, interleaved_panels(matrices, width), None)
+
+
+def with_halves(matmul: Node, width: int) -> Node | None:
+    """A 16-bit weight that is widened for the product stays as it is, and the microkernels widen it."""
+    source = matmul.inputs[1]
+    while isinstance(source.op, Rearrangement):
+        source = source.inputs[0]
+    is_widened = (
+        source.op is CAST and source.dtype == dtypes.float32 and source.inputs[0].dtype in dtypes.HALVES
+    )
+    return with_panels(matmul, width, source.inputs[0].dtype) if is_widened else None

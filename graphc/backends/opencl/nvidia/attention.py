@@ -184,12 +184,10 @@ class _Attention:
             lines_up = not kernel.causal or queries % self.keys == 0
             end_query = (block + 1) * queries - (0 if lines_up else blocks * queries - query_count)
             first_query, end_query = k.maximum(end_query - queries, 0), k.minimum(end_query, query_count)
-            start, stop = keys_seen(self.scope, kernel, first_query, end_query - first_query)
+            scope = self.scope.at_offset(kernel.batch, first_batch + within % members)
+            start, stop = keys_seen(scope, kernel, first_query, end_query - first_query)
             last = (k.maximum(stop, 1) - 1) // self.keys
-            scope, tiles = (
-                self.scope.at_offset(kernel.batch, first_batch + within % members),
-                last + 1 - start // self.keys,
-            )
+            tiles = last + 1 - start // self.keys
             if self.parts:
                 skipped = k.maximum(part, 0) * tiles // self.part_count
                 last -= skipped

@@ -74,15 +74,23 @@ class Decoding:
         scope, first_query = template.scope.at_offset(kernel.batch, task // blocks), task % blocks * QUERIES
         end_query = k.minimum(first_query + QUERIES, scope.size(extent(kernel.query)))
         lane, warp = k.item % ptx.WARP, ptx.uniform(k, k.item // ptx.WARP)
-        stop = keys_seen(scope, kernel, first_query, end_query - first_query)[1]
         stride = parts * (_WARPS * self._keys)
         if template.setting.overlaps:
-            self._prefetch(k, scope, part * _WARPS * self._keys, stop, stride)
+            # A diagonal from data may yet change, which costs no more than a wasted prefetch.
+            self._prefetch(
+                k,
+                scope,
+                part * _WARPS * self._keys,
+                keys_seen(scope, kernel, first_query, QUERIES)[1],
+                stride,
+            )
         template.await_inputs()
+        start, stop = keys_seen(scope, kernel, first_query, end_query - first_query)
+        skipped = start // stride * stride
         scores = Scores(k, kernel, scope, first_query, first_query + lane // 4, end_query)
         softmax, sums = Softmax(k, kernel, scores, exact=False), new_sums(k, self._width)
         queries = [self._runs(query, kernel.q, kernel.depth, lane) for query in scores.queries]
-        with k.unrolled((part * _WARPS + warp) * self._keys, stop, stride, times=1) as first_key:
+        with k.unrolled(skipped + (part * _WARPS + warp) * self._keys, stop, stride, times=1) as first_key:
             self._absorb(scope, lane, first_key, queries, scores, softmax, sums)
 
         # Each warp leaves a record for each query, as the parts of a split do.

@@ -1,0 +1,1 @@
+"""Language models. See docs/generation.md."""
