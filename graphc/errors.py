@@ -1,6 +1,10 @@
 """The errors that graphc raises. Each is also the built-in that a caller would catch."""
 
+import importlib.util
+
 import numpy as np
+
+_EXTRAS = {"onnx": "onnx", **dict.fromkeys(("gguf", "huggingface_hub", "jinja2", "tokenizers"), "hub")}
 
 
 class GraphcError(Exception):
@@ -41,3 +45,15 @@ class NaNError(GraphcError, FloatingPointError):
 
 class UsageError(GraphcError, ValueError, TypeError):
     """A call cannot work as written: a missing input, an unknown option, a habit from eager arrays."""
+
+
+class _MissingPackageError(GraphcError, ModuleNotFoundError):
+    pass
+
+
+def needed(package: str, caller: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        extra = f", which is graphc's `{_EXTRAS[package]}` extra" if package in _EXTRAS else ""
+        raise _MissingPackageError(
+            f"{caller} needs the {package} package{extra}: pip install {package}", name=package
+        )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Iterable
 
-from graphc.errors import FormatError, GraphcError, ShapeError
+from graphc.errors import FormatError, ShapeError
 
 LARGEST_FIXED = 64  # an input with more elements is data, and no shape
 
@@ -21,15 +20,3 @@ class UnsupportedError(FormatError, NotImplementedError):
 
 class DataDependentError(UnsupportedError, ShapeError):
     """A shape, a branch or a loop depends on data."""
-
-
-class _MissingPackageError(GraphcError, ModuleNotFoundError):
-    pass
-
-
-def needed(package: str, caller: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        extra = ", which is graphc's `onnx` extra" * (package == "onnx")
-        raise _MissingPackageError(
-            f"{caller} needs the {package} package{extra}: pip install {package}", name=package
-        )

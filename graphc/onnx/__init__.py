@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from graphc.errors import UsageError
+from graphc.errors import UsageError, needed
 from graphc.importing.model import Model
-from graphc.importing.refusals import UnsupportedError, needed
+from graphc.importing.refusals import UnsupportedError
 from graphc.onnx.providers import get_all_providers, get_available_providers, get_device
 from graphc.onnx.session import InferenceSession, ModelMetadata, NodeArg
 from graphc.onnx.session_options import (

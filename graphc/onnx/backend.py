@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from graphc.importing.refusals import UnsupportedError, needed
+from graphc.errors import needed
+from graphc.importing.refusals import UnsupportedError
 
 needed("onnx", __name__)
 # ruff: noqa: E402

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from graphc.errors import UsageError
-from graphc.importing.refusals import needed
+from graphc.errors import UsageError, needed
 from graphc.onnx.providers import Providers, chosen
 from graphc.onnx.session_options import RunOptions, SessionOptions
 

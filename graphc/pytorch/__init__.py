@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from graphc.errors import needed
 from graphc.importing.model import Model
-from graphc.importing.refusals import needed
 from graphc.program.program import Program
 
 __all__ = ["backend", "programs"]

@@ -1,4 +1,4 @@
-"""Weights on disk: one safetensors file, or a folder of shards with an index."""
+"""Weights on disk: one safetensors file, a folder of shards with an index, or GGUF."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from graphc.errors import UsageError
 from graphc.ir.dtypes import Array
-from graphc.weights import file, folder
+from graphc.weights import file, folder, gguf_file
 from graphc.weights.atomic import replacing
 from graphc.weights.kinds import Kind, kind_with
 
@@ -17,9 +17,17 @@ __all__ = ["load_weights", "save_weights"]
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """NumPy arrays by name, from a safetensors file, a shard index, or a folder that holds either."""
+    """NumPy arrays by name, from a safetensors or GGUF file, a shard index, or a folder that holds one."""
     source = folder.weights_in(Path(path)) if Path(path).is_dir() else Path(path)
+    if gguf_file.is_meant(source):
+        return gguf_file.read(source)
     return folder.read_shards(source) if source.suffix == ".json" else file.read(source)
+
+
+def map_weights(path: Path) -> dict[str, Array]:
+    """As `load_weights` for safetensors, but as read-only memory maps."""
+    source = folder.weights_in(path) if path.is_dir() else path
+    return (folder.read_shards if source.suffix == ".json" else file.read)(source, mapped=True)
 
 
 def save_weights(

@@ -7,6 +7,7 @@ in the processor's cache, and because that package writes metadata in another or
 from __future__ import annotations
 
 import json
+import mmap
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from io import BufferedReader
@@ -96,9 +97,6 @@ def _what_is_wrong(path: Path, expected: str, error: Exception) -> str:
 
 
 def _allocated(entries: Mapping[str, Any], path: Path) -> dict[str, Array]:
-    for name, entry in entries.items():
-        if entry["dtype"] not in _DTYPES:
-            raise FormatError(f"{path}: '{name}' has the dtype {entry['dtype']}, which graphc does not have")
     nbytes = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     host_memory.require(nbytes, f"loading {path}")
     return {
@@ -106,17 +104,36 @@ def _allocated(entries: Mapping[str, Any], path: Path) -> dict[str, Array]:
     }
 
 
+def _mapped(entries: Mapping[str, Any], stream: BufferedReader, path: Path) -> dict[str, Array]:
+    with host_memory.refusal_explained(path.stat().st_size, f"mapping {path}"):
+        whole = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    data = np.frombuffer(whole, dtypes.uint8)[stream.tell() :]
+    return {
+        name: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in sorted(entries.items())
+    }
+
+
+def _scratch_pieces(nbytes: int) -> Iterator[memoryview]:
+    """As `pieces`, but all in one buffer, so that summing a mapped file leaves none of it in the process."""
+    scratch = memoryview(bytearray(min(nbytes, _PIECE)))
+    return (scratch[: nbytes - start] for start in range(0, nbytes, _PIECE))
+
+
 def _read(
-    stream: BufferedReader, path: Path, check: Callable[[Mapping[str, str], Path], None]
+    stream: BufferedReader, path: Path, check: Callable[[Mapping[str, str], Path], None], mapped: bool
 ) -> tuple[dict[str, Array], dict[str, str]]:
     entries = read_header(stream)
     metadata, data_start = entries.pop(METADATA, None) or {}, stream.tell()
     check(metadata, path)
     checksums.check(metadata, _described(entries), metadata, path)
-    arrays, checksum = _allocated(entries, path), 0
-    for name, array in arrays.items():
+    for name, entry in entries.items():
+        if entry["dtype"] not in _DTYPES:
+            raise FormatError(f"{path}: '{name}' has the dtype {entry['dtype']}, which graphc does not have")
+    arrays, checksum = _mapped(entries, stream, path) if mapped else _allocated(entries, path), 0
+    for name, array in arrays.items() if CHECKSUM_KEY in metadata or not mapped else ():
         stream.seek(data_start + entries[name]["data_offsets"][0])
-        for piece in pieces(array):
+        for piece in _scratch_pieces(array.nbytes) if mapped else pieces(array):
             # Not mapped: a file that shrinks meanwhile is then an error, not a crash.
             if stream.readinto(piece) < len(piece):
                 raise ValueError(f"it ends within '{name}'")
@@ -132,7 +149,7 @@ def _read(
 
 
 def read(
-    path: Path, expected: str, check: Callable[[Mapping[str, str], Path], None]
+    path: Path, expected: str, check: Callable[[Mapping[str, str], Path], None], mapped: bool = False
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays, and the metadata, which has passed `check` before any array is read."""
     from safetensors import SafetensorError, safe_open
@@ -141,7 +158,7 @@ def read(
     try:
         # safe_open compares the sizes that the header claims with each other and with the file's.
         with path.open("rb") as stream, safe_open(path, "np", backend="pread"):
-            return _read(stream, path, check)
+            return _read(stream, path, check, mapped)
     except GraphcError:
         raise
     except MemoryError:

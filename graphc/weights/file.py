@@ -85,6 +85,6 @@ def _aliases(metadata: Mapping[str, str], arrays: Mapping[str, Array], path: Pat
         raise FormatError(f"{path}: its list of tied weights is damaged") from None
 
 
-def read(path: Path) -> dict[str, Array]:
-    arrays, metadata = container.read(path, "a safetensors file", check_weights_version)
+def read(path: Path, mapped: bool = False) -> dict[str, Array]:
+    arrays, metadata = container.read(path, "a safetensors file", check_weights_version, mapped)
     return arrays | _aliases(metadata, arrays, path)

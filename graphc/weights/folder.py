@@ -18,7 +18,7 @@ from pathlib import Path
 from graphc.backends import host_memory
 from graphc.errors import FormatError
 from graphc.ir.dtypes import Array
-from graphc.weights import checksums, container, file, foreign
+from graphc.weights import checksums, container, file, foreign, gguf_file
 from graphc.weights.atomic import check_replaceable, renaming, status_of
 from graphc.weights.kinds import Kind, kind_of
 
@@ -48,7 +48,11 @@ def _first_in(folder: Path, passed_over: Sequence[Kind]) -> Path | None:
 
 def weights_in(folder: Path) -> Path:
     """The file or index that holds a folder's weights. A checkpoint or a program does not hide them."""
-    if found := _first_in(folder, [Kind.CHECKPOINT, Kind.PROGRAM]) or _first_in(folder, []):
+    if (
+        found := _first_in(folder, [Kind.CHECKPOINT, Kind.PROGRAM])
+        or _first_in(folder, [])
+        or gguf_file.model_in(folder)
+    ):
         return found
     pickles = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth"))
     instead = f"; graphc does not open pickles such as {pickles[0]}" if pickles else ""
@@ -89,14 +93,17 @@ def _shards_of(index: Path) -> dict[str, list[str]]:
     return shards
 
 
-def read_shards(index: Path) -> dict[str, Array]:
+def read_shards(index: Path, mapped: bool = False) -> dict[str, Array]:
     shards = _shards_of(index)
     if missing := [shard for shard in shards if not foreign.beside(index, shard, "shard").is_file()]:
         raise FormatError(f"{index}: shards that it names are missing: {', '.join(map(repr, missing))}")
-    host_memory.require(sum((index.parent / shard).stat().st_size for shard in shards), f"loading {index}")
+    if not mapped:
+        host_memory.require(
+            sum((index.parent / shard).stat().st_size for shard in shards), f"loading {index}"
+        )
     weights: dict[str, Array] = {}
     for shard, names in shards.items():
-        arrays = file.read(index.parent / shard)
+        arrays = file.read(index.parent / shard, mapped)
         if absent := [name for name in names if name not in arrays]:
             raise FormatError(f"{index}: it puts '{absent[0]}' in {shard}, which does not hold it")
         # A tied value's other names are in its shard's metadata, where other readers do not look for data.
