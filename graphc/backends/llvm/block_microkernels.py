@@ -9,35 +9,35 @@ Every shape of tile does the same steps for a row, so its bits do not depend on 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
-from functools import cache, partial
+from functools import cache
 from operator import add
 
 from graphc.backends.llvm import byte_dots
 from graphc.backends.llvm.host import Host
-from graphc.backends.llvm.layouts.blocks import VECTORS, BlockLayout
-from graphc.backends.llvm.microkernels import multiply_add
+from graphc.backends.llvm.layouts.blocks import STEPS, BlockLayout
+from graphc.backends.llvm.microkernels import add_to, multiply_add
 from graphc.backends.llvm.template import LINE
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import decode, in_memory
-from graphc.codegen.loop_ir import Function, Operand, Value, Variable
+from graphc.codegen.loop_ir import Function, Value
 from graphc.ir.dtypes import DType, float32, int8, int32, int64, uint8, uint32
+from graphc.symbolic import ceil_div
 from graphc.tensors.quantized import LEAST_PEAK, RUN
 
-_STEP, _TOTAL, _STARTS = range(VECTORS, VECTORS + 3)
-_AHEAD = 4096  # bytes of weights that are on their way
-_CHAINS = 6  # rows whose dot products take turns, since each waits for the one before
+_STEP, _TOTAL, _STARTS = range(STEPS, STEPS + 3)
+_AHEAD = 1024  # bytes of each panel that are on their way
+_LEVEL = 2
 _ROUNDER = 1.5 * 2**23  # a sum with it holds the nearest integer in its last bits
 
 
 def record_words(layout: BlockLayout) -> int:
-    return VECTORS + 4 if layout.rounds else RUN
+    return STEPS + 4 if layout.rounds else RUN
 
 
 def heights(host: Host) -> list[int]:
-    return [height for height in (1, 2, 3, 4, 6, 8, 12) if height <= byte_dots.tile_rows(host)]
+    return [height for height in (1, 2, 3, 4, 6, 8) if height <= byte_dots.tile_rows(host)]
 
 
 def _largest_code(layout: BlockLayout) -> int:
@@ -83,116 +83,136 @@ def pack_row(host: Host, layout: BlockLayout) -> Function:
     return k.function
 
 
+def _moved(word: Value, down: int) -> Value:
+    return word >> down if down > 0 else word << -down if down else word
+
+
 class _Tile:
-    """`(a, panel, blocks, c, height)`: `c[row, lane] = a @ panel`."""
+    """`(a, height, the panels' addresses, their count, blocks, c)`: `c[panel, row, column] = a @ panel`.
+
+    Panels take turns run by run, since several streams get far more bandwidth from memory than one does. The
+    sums wait in `c`, which leaves the registers to those of one run.
+    """
 
     def __init__(self, host: Host, layout: BlockLayout) -> None:
         self.k = k = _builder("multiply_blocks", host, layout)
-        self._host, self._layout, self._lanes = host, layout, layout.lanes
-        self._a, self._panel = k.parameter(uint32, pointer=True), k.parameter(uint8, pointer=True)
-        self._blocks, c, height = k.parameter(int64), k.parameter(float32, pointer=True), k.parameter(int64)
-        for choice in heights(host):
-            with k.when(height.equals(choice)):
-                totals = [k.variable(k.constant(0, float32, self._lanes)) for _ in range(choice)]
-                self._multiply(totals)
-                for row, total in enumerate(totals):
-                    k.store(c, row * self._lanes, total.get())
+        self._host, self._layout, self._lanes = host, layout, layout.width // 2
+        self._columns, self._words = (0, self._lanes), record_words(layout)
+        a, height = k.parameter(uint32, pointer=True), k.parameter(int64)
+        panels, count, blocks = k.parameter(int64, pointer=True), k.parameter(int64), k.parameter(int64)
+        c, runs = k.parameter(float32, pointer=True), layout.size // RUN
+        share = ceil_div(layout.block_bytes, runs)
+        with k.loop(0, count * height) as row:
+            k.store(c, row * layout.width, k.constant(0, float32, layout.width))
+        for self._height in heights(host):
+            with (
+                k.when(height.equals(self._height)),
+                k.loop(0, blocks) as number,
+                k.loop(0, runs) as self._run,
+            ):
+                self._records = k.advance(a, (number * runs + self._run) * (self._height * self._words))
+                with k.loop(0, count) as panel:
+                    self._block = k.as_pointer(k.load(panels, panel) + number * layout.block_bytes, uint8)
+                    self._sums = k.advance(c, panel * (self._height * layout.width))
+                    for at in range(0, share, LINE):
+                        k.statement(
+                            "prefetch",
+                            k.advance(self._block, self._run * share),
+                            k.index(_AHEAD + at),
+                            level=_LEVEL,
+                        )
+                    for group in range(layout.groups_in_a_run):
+                        (self._add_bytes if layout.rounds else self._add_floats)(group)
 
-    def _load(self, block: Value, part: str, dtype: DType, first: Operand = 0, later: int = 0) -> Value:
-        """The part's vector number `first + later`."""
-        k, size = self.k, self._lanes * dtype.itemsize
-        start = k.advance(k.advance(block, first * size), self._layout.start_of(part) + later * size)
+    def _load(self, part: str, dtype: DType, for_each_run: int, number: int, column: int) -> Value:
+        """One of the part's vectors for this run."""
+        k, size = self.k, self._layout.width * dtype.itemsize
+        start = k.advance(self._block, self._run * (for_each_run * size))
+        start = k.advance(start, self._layout.start_of(part) + number * size + column * dtype.itemsize)
         return decode(k, k.load(k.as_pointer(start, in_memory(dtype)), 0, self._lanes), dtype)
 
-    def _codes(self, block: Value, run: Value) -> list[Value]:
+    def _factor(self, part: str, group: int, column: int) -> Value:
+        """A group's "scale" or "offset"."""
+        layout = self._layout
+        factor = self._load(part, layout.scale_dtype, 0, 0, column)
+        if not layout.groups:
+            return factor
+        return factor * self.k.convert(
+            self._load(f"group_{part}s", int8, layout.groups_in_a_run, group, column), float32
+        )
+
+    def _codes(self, step: int) -> Iterator[Value]:
         bits, table = self._layout.bits, self._layout.table
-        if bits == 8:
-            return [self._load(block, "low", uint32, run * VECTORS, at) for at in range(VECTORS)]
-        lows = [self._load(block, "low", uint32, run * (VECTORS // 2), at) for at in range(VECTORS // 2)]
-        codes = [
-            word >> shift & 0x0F0F0F0F if shift else word & 0x0F0F0F0F for shift in (0, 4) for word in lows
+        for column in self._columns:
+            if bits == 8:
+                yield self._load("low", uint32, STEPS, step, column)
+                continue
+            codes = (
+                _moved(self._load("low", uint32, STEPS // 2, step // 2, column), step % 2 * 4) & 0x0F0F0F0F
+            )
+            if more := bits - 4:
+                high = self._load("high", uint32, more, step * more // 8, column)
+                codes |= _moved(high, step * more % 8 - 4) & (2**more - 1) * 0x10101010
+            yield byte_dots.looked_up(self.k, self._host, table, codes) if table else codes
+
+    def _of_rows(self, word: int, dtype: DType = uint32) -> Iterator[Value]:
+        records = self.k.as_pointer(self._records, dtype)
+        return (self.k.load(records, row * self._words + word) for row in range(self._height))
+
+    def _steps(self, group: int) -> range:
+        each = STEPS // self._layout.groups_in_a_run
+        return range(group * each, (group + 1) * each)
+
+    def _add_bytes(self, group: int) -> None:
+        k, layout = self.k, self._layout
+        sums = [
+            [k.splat(start, self._lanes) for _ in self._columns]
+            for start in self._of_rows(_STARTS + group, int32)
         ]
-        if more := bits - 4:
-            highs = [self._load(block, "high", uint32, run * more, at) for at in range(more)]
-            for at in range(VECTORS):
-                word, shift = highs[at * more // 8], at * more % 8 - 4
-                moved = word >> shift if shift > 0 else word << -shift if shift else word
-                codes[at] |= moved & (2**more - 1) * 0x10101010
-        return [byte_dots.looked_up(self.k, self._host, table, x) for x in codes] if table else codes
+        byte_dots.add_products(
+            k, self._host, sums, self._steps(group), _largest_code(layout), self._codes, self._of_rows
+        )
+        scales = [self._factor("scale", group, column) for column in self._columns]
+        offsets = [self._factor("offset", group, column) for column in self._columns if layout.has_offset]
+        for row, (own, step, total) in enumerate(
+            zip(sums, self._of_rows(_STEP, float32), self._of_rows(_TOTAL, float32))
+        ):
+            for at, column in enumerate(self._columns):
+                so_far = k.load(self._sums, row * layout.width + column, self._lanes)
+                so_far = multiply_add(k, k.convert(own[at], float32), scales[at] * step, so_far)
+                k.store(
+                    self._sums,
+                    row * layout.width + column,
+                    multiply_add(k, offsets[at], total, so_far) if offsets else so_far,
+                )
 
-    @contextmanager
-    def _runs(self, height: int) -> Iterator[tuple[Value, Value, Value, dict[str, Value]]]:
-        """A loop over the runs: each one's records, its block, its number in that, and the block's factors."""
-        k, layout = self.k, self._layout
-        runs, words = layout.size // RUN, height * record_words(layout)
-        share = -(-layout.block_bytes // runs)
-        with k.loop(0, self._blocks) as number:
-            block = k.advance(self._panel, number * layout.block_bytes)
-            parts = ["scale", "offset"][: 1 + layout.has_offset]
-            factors = {part: self._load(block, part, layout.scale_dtype) for part in parts}
-            with k.loop(0, runs) as run:
-                for at in range(0, share, LINE):
-                    k.statement("prefetch", k.advance(block, run * share), k.index(_AHEAD + at), level=2)
-                yield k.advance(k.advance(self._a, number * (runs * words)), run * words), block, run, factors
-
-    def _multiply(self, totals: Sequence[Variable]) -> None:
-        k, layout = self.k, self._layout
-        count, each = layout.groups_in_a_run, VECTORS // layout.groups_in_a_run
-        with self._runs(len(totals)) as (records, block, run, of_block):
-            codes = self._codes(block, run)
-            for group in range(count):
-                factors = dict(of_block)
-                for part in factors if layout.groups else ():
-                    factors[part] *= k.convert(
-                        self._load(block, f"group_{part}s", int8, run * count, group), float32
-                    )
-                add_group = self._add_bytes if layout.rounds else self._add_floats
-                add_group(totals, records, group, codes[group * each :][:each], **factors)
-
-    def _add_bytes(
-        self,
-        totals: Sequence[Variable],
-        records: Value,
-        group: int,
-        codes: Sequence[Value],
-        scale: Value,
-        offset: Value | None = None,
-    ) -> None:
-        k, words, largest = self.k, record_words(self._layout), _largest_code(self._layout)
-
-        def load(row: int, first: int, at: int = 0, dtype: DType = uint32) -> Value:
-            return k.load(k.as_pointer(records, dtype), row * words + first + at)
-
-        for first in range(0, len(totals), _CHAINS):
-            rows = range(len(totals))[first : first + _CHAINS]
-            starts = [
-                (partial(load, row, group * len(codes)), load(row, _STARTS, group, int32)) for row in rows
-            ]
-            for row, sums in zip(rows, byte_dots.sums(k, self._host, codes, largest, starts)):
-                factor = scale * load(row, _STEP, dtype=float32)
-                total = multiply_add(k, k.convert(sums, float32), factor, totals[row].get())
-                if offset is not None:
-                    total = multiply_add(k, offset, load(row, _TOTAL, dtype=float32), total)
-                totals[row].set(total)
-
-    def _add_floats(
-        self,
-        totals: Sequence[Variable],
-        records: Value,
-        group: int,
-        codes: Sequence[Value],
-        scale: Value,
-        offset: Value | None = None,
-    ) -> None:
-        k, floats = self.k, self.k.as_pointer(records, float32)
-        offset = scale * -self._layout.zero if offset is None else offset
+    def _add_floats(self, group: int) -> None:
+        k, layout, records = self.k, self._layout, self.k.as_pointer(self._records, float32)
+        scales = [self._factor("scale", group, column) for column in self._columns]
+        offsets = [
+            self._factor("offset", group, column) if layout.has_offset else scale * -layout.zero
+            for column, scale in zip(self._columns, scales)
+        ]
+        sums = [
+            [k.variable(k.constant(0, float32, self._lanes)) for _ in scales] for _ in range(self._height)
+        ]
         with k.loop(0, 4) as byte:
-            for at, word in enumerate(codes, group * len(codes)):
-                code = k.bitcast(word >> k.convert(byte * 8, uint32) & 255, int32)
-                weights = multiply_add(k, k.convert(code, float32), scale, offset)
-                for row, total in enumerate(totals):
-                    factor = k.load(k.advance(floats, byte), row * RUN + 4 * at)
-                    total.set(multiply_add(k, factor, weights, total.get()))
+            for step in self._steps(group):
+                codes = (
+                    k.bitcast(word >> k.convert(byte * 8, uint32) & 255, int32) for word in self._codes(step)
+                )
+                weights = [
+                    multiply_add(k, k.convert(x, float32), *affine)
+                    for x, *affine in zip(codes, scales, offsets)
+                ]
+                for row, own in enumerate(sums):
+                    factor = k.load(k.advance(records, byte), row * RUN + 4 * step)
+                    for total, weight in zip(own, weights):
+                        total.set(multiply_add(k, factor, weight, total.get()))
+        places = {
+            row * layout.width + at: x for row, own in enumerate(sums) for at, x in zip(self._columns, own)
+        }
+        add_to(k, self._sums, places, k.index(1))
 
 
 @cache

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from graphc.backends.llvm import block_microkernels
-from graphc.backends.llvm.layouts.blocks import BlockLayout
+from graphc.backends.llvm.layouts.blocks import MOST_STREAMS, BlockLayout, streams_for
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -30,27 +30,32 @@ from graphc.tensors.quantized import RUN
 
 _PACKED_WORDS = 96 << 10  # of a block of rows, which stays in the L2 cache
 _TASK_WORK = 1 << 20  # multiply-adds
+_FEW_TILES = 4
 _MEMORY_COST = 8  # of a weight, in multiply-adds
 
 
 @dataclass(frozen=True)
 class RowBlocks:
     rows: Size
+    matrices: int  # roughly: many, if rows pick theirs
     panels: int
     weights_in_a_panel: int
     most_rows: int
     tile_rows: int
 
-    def at(self, sizes: Evaluator, threads: int) -> tuple[int, int, int]:
-        """The number of tasks, the rows in a block, and the panels in a task."""
+    def at(self, sizes: Evaluator, threads: int) -> tuple[int, int, int, int]:
+        """The number of tasks, the rows in a block, and the panels in a task and in a microkernel's call."""
         rows = sizes(self.rows)
         blocks = max(ceil_div(rows, self.most_rows), 1)
-        if rows >= 4 * self.tile_rows * threads:  # then no two threads pack the same rows
+        if rows >= _FEW_TILES * self.tile_rows * threads:  # then no two threads pack the same rows
             blocks = round_up(blocks, threads)
         length = round_up(max(ceil_div(rows, blocks), 1), self.tile_rows)
+        # Many rows read a panel again and again, from the cache.
+        at_once = 1 if length > _FEW_TILES * self.tile_rows * self.matrices else streams_for(self.panels)[0]
         work = (min(length, rows) + _MEMORY_COST) * self.weights_in_a_panel
-        panels = ceil_div(_TASK_WORK, work) if threads > 1 else self.panels
-        return ceil_div(rows, length) * ceil_div(self.panels, panels), length, panels
+        share = ceil_div(self.panels, ceil_div(threads, blocks))
+        panels = ceil_div(share, ceil_div(share, round_up(ceil_div(_TASK_WORK, work), at_once)))
+        return ceil_div(rows, length) * ceil_div(self.panels, panels), length, panels, at_once
 
 
 class _Product:
@@ -59,7 +64,7 @@ class _Product:
         self.length, self.heights = int(extent(kernel.inner)), block_microkernels.heights(template.host)
         self.row_words = self.length // RUN * block_microkernels.record_words(layout)
         self.most_rows = max(_PACKED_WORDS // self.row_words // self.heights[-1], 2) * self.heights[-1]
-        self.panels = ceil_div(int(extent(kernel.columns)), layout.lanes)
+        self.panels = ceil_div(int(extent(kernel.columns)), layout.width)
         self.packed = template.scratch(dtypes.float32, self.most_rows * self.row_words)
         # For each row its matrix, and for a tile's first row its height.
         self.matrices, self.tiles = (template.scratch(dtypes.int64, self.most_rows + 1) for _ in range(2))
@@ -89,7 +94,7 @@ class _Product:
         floats = self.template.scratch(dtypes.float32, self.length + RUN)
         inner = all_of(row, self.kernel.inner)
         vector_loop(
-            row, inner, self.layout.lanes, lambda lanes, at: k.store(floats, at, lanes.spread(left)), [left]
+            row, inner, self.layout.width, lambda lanes, at: k.store(floats, at, lanes.spread(left)), [left]
         )
         pack = block_microkernels.pack_row(self.template.host, self.layout)
         k.call(pack, floats, self.length // RUN, records, stride)
@@ -110,7 +115,7 @@ class _Product:
             going.set(first + height < rows.count)
 
     def _finish(self, first_row: Value, height: Value, panel: Value, sums: Value) -> None:
-        k, scope, lanes = self.k, self.template.scope, self.layout.lanes
+        k, scope, lanes = self.k, self.template.scope, self.layout.width
         kernel = with_simple_axes(replace(self.kernel, left=constant(0, dtypes.float32), matrix=None))
         values = [store.value for store in kernel.stores]
         places = loads_in([*values, *(store.place for store in kernel.stores)])
@@ -126,39 +131,41 @@ class _Product:
         columns = block_of(scope, kernel.columns, scope.size(extent(kernel.columns)), panel, lanes)
         vector_loop(scope, columns, lanes, store, values)
 
-    def multiply(self, rows: Span, panel: Value) -> None:
+    def multiply(self, rows: Span, first_panel: Value, count: Value) -> None:
         k, layout, blocks = self.k, self.layout, self.length // self.layout.size
         assert self.kernel.packed is not None
-        sums = self.template.scratch(dtypes.float32, (self.heights[-1] + 1) * layout.lanes)
-        done, weight = k.variable(k.index(0)), self.template.scope.buffers[self.kernel.packed]
+        sums = self.template.scratch(dtypes.float32, (MOST_STREAMS * self.heights[-1] + 1) * layout.width)
+        addresses, (streams, length) = (
+            self.template.scratch(dtypes.int64, MOST_STREAMS),
+            streams_for(self.panels),
+        )
+        done, weight = k.variable(k.index(0)), k.address_of(self.template.scope.buffers[self.kernel.packed])
         with k.repeat(rows.count > 0) as going:
-            height = k.load(self.tiles, first := done.get())
-            place = (k.load(self.matrices, first) * self.panels + panel) * (blocks * layout.block_bytes)
+            height, matrix = k.load(self.tiles, first := done.get()), k.load(self.matrices, first)
+            with k.loop(first_panel, first_panel + count) as panel:
+                place = (matrix * streams + panel % streams) * length + panel // streams
+                k.store(addresses, panel - first_panel, weight + place * (blocks * layout.block_bytes))
             tile = block_microkernels.multiply_tile(self.template.host, layout)
             k.call(
-                tile,
-                k.advance(self.packed, first * self.row_words),
-                k.advance(weight, place),
-                blocks,
-                sums,
-                height,
+                tile, k.advance(self.packed, first * self.row_words), height, addresses, count, blocks, sums
             )
-            self._finish(rows.start + first, height, panel, sums)
+            with k.loop(0, count) as at:
+                self._finish(
+                    rows.start + first, height, first_panel + at, k.advance(sums, at * height * layout.width)
+                )
             done.set(first + height)
             going.set(first + height < rows.count)
 
 
 def lower(template: Template, kernel: Product, layout: BlockLayout) -> Lowered:
     k, scope, product = template.k, template.scope, _Product(template, kernel, layout)
-    length, panels, axes = template.argument(), template.argument(), kernel.batch + kernel.rows
+    (length, panels, at_once), axes = (template.argument() for _ in range(3)), kernel.batch + kernel.rows
     tasks = (panels + (product.panels - 1)) // panels
     block, first = template.task // tasks, template.task % tasks * panels
     rows = block_of(scope, axes, scope.size(extent(axes)), block, length)
     with k.when((template.previous < 0) | (template.previous // tasks).differs(block)):
         product.pack(rows)
-    with k.loop(first, k.minimum(first + panels, product.panels)) as panel:
-        product.multiply(rows, panel)
-    weights = product.length * layout.lanes
-    return template.finish(
-        RowBlocks(extent(axes), product.panels, weights, product.most_rows, product.heights[-1])
-    )
+    with k.loop(first, stop := k.minimum(first + panels, product.panels), at_once) as panel:
+        product.multiply(rows, panel, k.minimum(at_once, stop - panel))
+    shape = 1 if kernel.matrix is None else product.most_rows, product.panels, product.length * layout.width
+    return template.finish(RowBlocks(extent(axes), *shape, product.most_rows, product.heights[-1]))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from operator import add
+from itertools import product
 
 from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.layouts.dots import DotProduct
@@ -19,8 +19,8 @@ _X86 = {
     32: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx2.pshuf.b"),
     16: ("ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd", "ssse3.pshuf.b.128"),
 }
-# The word of a row's bytes that goes with the vector of this number.
-Words = Callable[[int], Value]
+# Given a step along K: the vectors of codes, side by side; or each row's word of bytes.
+Operands = Callable[[int], Iterable[Value]]
 
 
 def _x86_names(host: Host) -> list[str]:
@@ -37,8 +37,8 @@ def _as(k: Builder, value: Value, dtype: DType) -> Value:
 
 
 def tile_rows(host: Host) -> int:
-    """Their float sums fit in registers beside a run's decoded weights."""
-    return 12 if host.vector_bytes == 64 or not host.is_x86 else 6
+    """Their sums fit in registers, at two vectors each."""
+    return 8 if host.vector_bytes == 64 or not host.is_x86 else 4
 
 
 def looked_up(k: Builder, host: Host, table: Sequence[int], words: Value) -> Value:
@@ -66,52 +66,54 @@ def shift_of(host: Host, largest: int) -> int:
 
 
 def _through_shorts(
-    k: Builder, names: Sequence[str], vectors: Sequence[Value], largest: int, words: Words
-) -> list[Value]:
-    """Pairs of products are added up in 16 bits for as long as those cannot overflow."""
-    halves = [(vectors, 1)]
-    if largest > 127:
-        halves = [([x >> shift & 0x0F0F0F0F for x in vectors], 1 << shift) for shift in (0, 4)]
-        largest = 15
-    terms, count, lanes = [], 32767 // (2 * 127 * largest), vectors[0].lanes
-    for own, weight in halves:
-        pairs = [
-            k.pure(
-                "intrinsic",
-                _as(k, vector, uint8),
-                _as(k, k.splat(words(at), lanes), int8),
-                dtype=int16,
-                lanes=2 * lanes,
-                name=names[0],
-            )
-            for at, vector in enumerate(own)
-        ]
-        for first in range(0, len(pairs), count):
-            operands = reduce(add, pairs[first : first + count]), k.constant(weight, int16, 2 * lanes)
-            terms.append(k.pure("intrinsic", *operands, dtype=int32, lanes=lanes, name=names[1]))
-    return terms
+    k: Builder,
+    names: Sequence[str],
+    totals: list[list[Value]],
+    steps: range,
+    largest: int,
+    codes: Operands,
+    words: Operands,
+) -> None:
+    """Pairs of products are added up in 16 bits for as long as those cannot overflow. So a byte is two codes."""
+    count, lanes = 32767 // (2 * 127 * (15 if largest > 127 else largest)), totals[0][0].lanes
+    shorts: dict[tuple[int, int], Value] = {}
+    for shift, step in product((0, 4) if largest > 127 else (0,), steps):
+        vectors = [(x >> shift if shift else x) & 0x0F0F0F0F if largest > 127 else x for x in codes(step)]
+        for row, word in enumerate(words(step)):
+            for column, vector in enumerate(vectors):
+                operands = _as(k, vector, uint8), _as(k, k.splat(word, lanes), int8)
+                pairs = k.pure("intrinsic", *operands, dtype=int16, lanes=2 * lanes, name=names[0])
+                if (row, column) in shorts:
+                    pairs = k.pure(
+                        "opaque", shorts.pop((row, column)) + pairs
+                    )  # or LLVM adds them all at the end
+                if (step + 1 - steps[0]) % count and step != steps[-1]:
+                    shorts[row, column] = pairs
+                    continue
+                operands = pairs, k.constant(1 << shift, int16, 2 * lanes)
+                widened = k.pure("intrinsic", *operands, dtype=int32, lanes=lanes, name=names[1])
+                totals[row][column] = k.pure("opaque", totals[row][column] + widened)
 
 
-def sums(
-    k: Builder, host: Host, vectors: Sequence[Value], largest: int, rows: Sequence[tuple[Words, Value]]
-) -> list[Value]:
-    """For each row: its start, plus its words' products with the `vectors` of codes. It has no -128."""
-    totals, dots = [k.splat(start, vectors[0].lanes) for _, start in rows], _instruction(host)
+def add_products(
+    k: Builder,
+    host: Host,
+    totals: list[list[Value]],
+    steps: range,
+    largest: int,
+    codes: Operands,
+    words: Operands,
+) -> None:
+    """To `totals[row][vector]`. No code is above `largest`, and no row has a byte of -128."""
+    dots = _instruction(host)
     if dots is None and host.is_x86 and (names := _x86_names(host)):
-        return [
-            reduce(add, _through_shorts(k, names, vectors, largest, words), total)
-            for (words, _), total in zip(rows, totals)
-        ]
-    for at, vector in enumerate(vectors):
-        if shift_of(host, largest):
-            vector ^= 0x80808080
-        for row, (words, _) in enumerate(rows):
-            word = words(at)
-            if dots:
-                totals[row] = dot(k, dots, vector, k.splat(word, vector.lanes), totals[row])
-                continue
-            for shift in range(0, 32, 8):
-                totals[row] += k.bitcast(vector >> shift & 255, int32) * (
-                    k.bitcast(word, int32) << 24 - shift >> 24
-                )
-    return totals
+        return _through_shorts(k, names, totals, steps, largest, codes, words)
+    for step in steps:
+        vectors = [x ^ 0x80808080 if shift_of(host, largest) else x for x in codes(step)]
+        for own, word in zip(totals, words(step)):
+            for column, vector in enumerate(vectors):
+                if dots:
+                    own[column] = dot(k, dots, vector, k.splat(word, vector.lanes), own[column])
+                for shift in () if dots else range(0, 32, 8):
+                    byte = k.bitcast(word, int32) << 24 - shift >> 24
+                    own[column] += k.bitcast(vector >> shift & 255, int32) * byte

@@ -27,7 +27,7 @@ class PanelLayouts(Layouts):
 
     def pack_narrow(self, matmul: Node) -> Node | None:
         width = self.panel_bytes // 4
-        packed = with_blocks(matmul, self.vector_bytes // 4) or with_halves(matmul, width)
+        packed = with_blocks(matmul, self.vector_bytes // 2) or with_halves(matmul, width)
         if packed or matmul.inputs[0].shape[: matmul["batch"]] != matmul.inputs[1].shape[: matmul["batch"]]:
             return packed  # the others cannot pick matrices
         return with_quantized_panels(matmul, width) or with_dots(matmul, self.dots, width)

@@ -16,18 +16,19 @@ from graphc.tensors.creation import iota
 from graphc.tensors.operands import cast, wrap
 from graphc.tensors.quantized import DEQUANTIZE, ROUND_TO_BYTES, RUN, unpacked
 
-VECTORS = RUN // 4  # of a run's codes, at four to a word
+STEPS = RUN // 4
+MOST_STREAMS = 8
 
 
 @dataclass(frozen=True)
 class BlockLayout:
-    """A panel is `lanes` columns, block after block. A block has its `parts`, in each of which columns run fastest.
+    """A panel is `width` columns, block after block. In each of a block's `parts`, the columns run fastest.
 
-    The codes come in words, of four neighbours along K. With fewer than 8 bits, a run's word `w` has the low
-    four bits of its vectors `w` and `w + 4`. Their further bits follow, from each byte's lowest up.
+    Codes come in words, each with four neighbours along K: a *step*. With fewer than 8 bits, a word has the
+    low bits of two steps, and their further bits follow in words of their own, from each byte's lowest up.
     """
 
-    lanes: int
+    width: int  # two vectors
     size: int  # a multiple of `RUN`
     bits: int
     zero: int
@@ -52,7 +53,7 @@ class BlockLayout:
 
     @property
     def block_bytes(self) -> int:
-        return sum(self.parts.values()) * self.lanes
+        return sum(self.parts.values()) * self.width
 
     @property
     def groups_in_a_run(self) -> int:
@@ -60,7 +61,17 @@ class BlockLayout:
 
     def start_of(self, part: str) -> int:
         names = list(self.parts)
-        return sum(self.parts[name] for name in names[: names.index(part)]) * self.lanes
+        return sum(self.parts[name] for name in names[: names.index(part)]) * self.width
+
+
+def streams_for(panels: int) -> tuple[int, int]:
+    """The number of streams, and the panels in each. Panel `p` lies in stream `p % streams`."""
+    streams = (
+        min(range(MOST_STREAMS, 3, -1), key=lambda count: -panels % count * 64 // panels)
+        if panels > MOST_STREAMS
+        else panels
+    )
+    return streams, ceil_div(panels, streams)
 
 
 def _bytes_of(x: Tensor) -> Tensor:
@@ -69,30 +80,30 @@ def _bytes_of(x: Tensor) -> Tensor:
     return cast(bits[..., None] >> cast(iota(x.dtype.itemsize) * 8, bits.dtype), dtypes.uint8)
 
 
-def _joined(codes: Tensor, bits: int, stride: int) -> Tensor:
-    """`[..., 4]`: words in which a byte holds codes that are `stride` apart."""
+def _joined(codes: Tensor, bits: int) -> Tensor:
+    """`[..., 4]`: words, which hold the low `bits` of as many steps as fit."""
     *leading, size = map(int, codes.shape)
-    apart = codes.reshape(*leading, size * bits // 8 // stride, 8 // bits, stride) & 2**bits - 1
+    apart = codes.reshape(*leading, size * bits // 32, 8 // bits, 4) & 2**bits - 1
     joined = apart[..., 0, :]
     for at in range(1, 8 // bits):
         joined |= apart[..., at, :] << at * bits
-    return joined.reshape(*leading, size * bits // 32, 4)
+    return joined
 
 
 def _panels(fields: Fields, layout: BlockLayout) -> Tensor:
     """Of fields that are `[matrices, columns, blocks, count]`."""
     codes, bits = fields.codes, layout.bits
     parts = [_bytes_of(x) for x in fields[1:] if x is not None]
-    parts.append(_joined(codes, 8, 4) if bits == 8 else _joined(codes, 4, RUN // 2))
+    parts.append(_joined(codes, 8 if bits == 8 else 4))
     if 4 < bits < 8:
-        parts.append(_joined(codes >> 4, bits - 4, 4))
+        parts.append(_joined(codes >> 4, bits - 4))
     matrices, columns = map(int, codes.shape[:2])
-    panels = ceil_div(columns, layout.lanes)
+    streams, length = streams_for(ceil_div(columns, layout.width))
 
     def across_lanes(part: Tensor) -> Tensor:
-        padded = shapes.pad_along(part, 1, 0, panels * layout.lanes - columns)
-        lanes = padded.reshape(matrices, panels, layout.lanes, *part.shape[2:])
-        return shapes.flatten(shapes.moveaxis(lanes, 2, -2), 3)
+        padded = shapes.pad_along(part, 1, 0, streams * length * layout.width - columns)
+        panels = padded.reshape(matrices, length, streams, layout.width, *part.shape[2:])
+        return shapes.flatten(panels.transpose(0, 2, 1, 4, 5, 3, 6), 4)
 
     return shapes.concat(list(map(across_lanes, parts)), -1)
 
@@ -121,21 +132,21 @@ def _before_rounding(left: Node) -> Node | None:
     return inner and left.with_inputs((inner,))
 
 
-def with_blocks(matmul: Node, lanes: int) -> Node | None:
+def with_blocks(matmul: Node, width: int) -> Node | None:
     """The matmul by packed blocks. One matrix of `DEQUANTIZE` by plain floats is left to its own layout."""
     (left, right), batch = matmul.inputs, matmul["batch"]
     if batch > 1 or right.op is not TRANSPOSE or right["axes"] != (*range(batch), batch + 1, batch):
         return None
     (weight,), unrounded = right.inputs, _before_rounding(left)
     is_ours = weight.op is DECODE_BLOCKS or (weight.op is DEQUANTIZE and (unrounded or batch))
-    if not is_ours or matmul["inner"] != 1 or weight.dtype != dtypes.float32:
+    if not is_ours or 0 in weight.shape or matmul["inner"] != 1 or weight.dtype != dtypes.float32:
         return None
     if (found := _unpacked(weight)) is None:
         return None
     fields = found[0]
     groups = 0 if fields.group_scales is None else int(fields.group_scales.shape[-1])
     layout = BlockLayout(
-        lanes,
+        width,
         int(fields.codes.shape[-1]),
         *found[1:],
         scale_dtype=fields.scale.dtype,
