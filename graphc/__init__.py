@@ -201,4 +201,4 @@ __all__ = [
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # or every misspelt name would pass
-    __getattr__ = module_getattr(__name__, lazy=["array_api"])
+    __getattr__ = module_getattr(__name__, lazy=["array_api", "llm"])

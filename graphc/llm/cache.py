@@ -8,13 +8,13 @@ import numpy as np
 
 from graphc.backends import host_memory
 from graphc.ir.structured import ASSIGN, SCATTER
-from graphc.symbolic import dim
+from graphc.symbolic import Size, dim
 from graphc.tensors import Tensor, creation, shapes
 from graphc.tensors.operands import apply, require
 from graphc.tensors.storage import Contents
 
 
-def _part(leaf: Tensor, axis: int, first: object, count: object) -> Tensor:
+def _part(leaf: Tensor, axis: int, first: Size, count: Size) -> Tensor:
     """Unlike a slice's, its size is just `count`."""
     fitted = require(leaf, first + count, "<=", leaf.shape[axis], "the cache is too small")
     return shapes.narrow(fitted, axis, first, count)
@@ -50,7 +50,7 @@ class Cache:
         return list(shapes.split(own.swapaxes(0, 1), 2, 1))
 
     def keeping(self, rows: Tensor) -> Tensor:
-        """Have each call leave its `[texts, size]` in its slots, for another program to read as this tensor."""
+        """Each call leaves its `[texts, size]` in its slots. Another program reads them as this tensor."""
         leaf = self._leaf(("slots", int(rows.shape[1])), rows)
         fitted = require(leaf, dim("first") + rows.shape[0], "<=", leaf.shape[0], "the cache is too small")
         self.updates[leaf] = apply(ASSIGN, fitted, rows, starts=(dim("first"), 0), steps=(1, 1))
@@ -59,7 +59,7 @@ class Cache:
     def allocate(self, slots: int, length: int) -> None:
         """What it held is lost."""
         sizes = {"slots": slots, "length": length}
-        shapes_of = {leaf: [sizes.get(str(size), size) for size in leaf.shape] for leaf in self.updates}
+        shapes_of = {leaf: [sizes.get(str(size)) or int(size) for size in leaf.shape] for leaf in self.updates}
         nbytes = sum(math.prod(shape) * leaf.dtype.itemsize for leaf, shape in shapes_of.items())
         host_memory.require(nbytes, f"a cache for {slots} texts of {length:,} tokens")
         self.slots = self.length = 0  # until all are there

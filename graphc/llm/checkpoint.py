@@ -29,7 +29,7 @@ _CHUNK = 1 << 20  # weights that are converted at once
 
 
 class Stored(NamedTuple):
-    """A weight as a file holds it, mapped into memory: floats, or with a `format`, the bytes of its blocks."""
+    """A weight in a file that is mapped into memory: floats, or with a `format`, the bytes of its blocks."""
 
     array: Array
     format: str | None = None
@@ -107,7 +107,7 @@ class Checkpoint:
             and first.array.flags.aligned
         ):
             self._progress(first.array.nbytes)
-            return forgetting(first.array.reshape(shape))
+            return forgetting(first.array.reshape(shape))  # type: ignore[no-any-return]
         rows = np.empty((math.prod(shape[:-1]), shape[-1]), dtype)
         for chunk in self._chunks(parts):
             rows[done : (done := done + len(chunk))] = dtypes.convert(chunk, dtype)
@@ -143,6 +143,11 @@ class Checkpoint:
             self._vector([self._take(f"{name}.weight", width)]) + self.config.norm_offset
         )
         return layer.astype(self.precision.dtype)
+
+    def optional_norms(self, prefix: str, names: Sequence[str], width: int) -> list[RMSNorm | None]:
+        """All of them or none."""
+        has_them = f"{prefix}{names[0]}.weight" in self
+        return [self.norm(prefix + name, width) if has_them else None for name in names]
 
     def router(self, name: str) -> Parameter:
         stored = self._take(f"{name}.weight", self.config.experts, self.config.width)

@@ -1,4 +1,4 @@
-"""From prompts' tokens to the tokens that follow. One program runs prompts, single tokens and batches of them."""
+"""The tokens that follow prompts. One program runs a prompt, a single token, or one for each of a batch."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Text:
     def __init__(self, prompt: Sequence[int], most: int, seed: int | None) -> None:
         self.tokens, self.prompt_length, self.most = list(prompt), len(prompt), most
         self.ending: str | None = None  # "max_tokens", "context", or a caller's own
-        self.key = random.keys.draw() if seed is None else seed % 2**64
+        self.key = random.keys.draw() if seed is None else int(seed) % 2**64
 
     @property
     def new_tokens(self) -> list[int]:
@@ -47,7 +47,7 @@ class Decoder:
     def __init__(
         self, model: Transformer, context: int | None = None, batch: int = 32, **options: Any
     ) -> None:
-        """`context` is the most tokens in a text, and `batch` the most texts at once. `options` are `compile`'s."""
+        """At most `batch` texts run at once, of at most `context` tokens. The options are `gc.compile`'s."""
         self.context, self._batch, self._options = model.config.context(context), batch, options
         self._vocabulary, self._cache = model.config.vocabulary, Cache()
         self._short_length = max((x.rotary.short_length for x in model.config.layers if x.rotary), default=0)
@@ -58,20 +58,24 @@ class Decoder:
         self._slots: list[_Slot] = []
         self._lock = threading.RLock()
 
-    def text(self, prompt: Sequence[int], max_tokens: int | None = None, seed: int | None = None) -> Text:
+    def warm_up(self) -> None:
+        """A first run packs or uploads the weights."""
+        next(self.run([Text([0], 1, seed=0)]))
+
+    def text(self, prompt: Sequence[int], max_tokens: int | None = None, sampling: Sampling = _GREEDY) -> Text:
         if not len(prompt):
             raise UsageError("the prompt is empty")
         if len(prompt) >= self.context:
             raise UsageError(f"the prompt has {len(prompt)} tokens, and the context only {self.context}")
         if not 0 <= min(prompt) <= max(prompt) < self._vocabulary:
             raise UsageError(f"the prompt has a token that is not one of the model's {self._vocabulary}")
-        text = Text(prompt, self.context if max_tokens is None else max_tokens, seed)
+        text = Text(prompt, self.context if max_tokens is None else max_tokens, sampling.seed if sampling.temperature else 0)
         text.ending = None if text.most else "max_tokens"
         return text
 
     def generate(self, prompt: Sequence[int], sampling: Sampling = _GREEDY) -> Iterator[int]:
         """The tokens that follow, until the context is full."""
-        return (text.tokens[-1] for text in self.run([self.text(prompt, seed=sampling.seed)], sampling))
+        return (text.tokens[-1] for text in self.run([self.text(prompt, None, sampling)], sampling))
 
     def run(self, texts: Iterable[Text], sampling: Sampling = _GREEDY) -> Iterator[Text]:
         """Each text, whenever it has gained a token. As one ends, a waiting one takes its slot."""
@@ -96,7 +100,7 @@ class Decoder:
         self._slots += (_Slot() for _ in range(cache.slots - len(self._slots)))
 
     def _lacking(self, number: int, text: Text) -> int:
-        """How many of its tokens must run. What the slot holds from an earlier text is kept where it is the same."""
+        """How many of its tokens must run. The slot keeps what it has in common with an earlier text."""
         slot, is_long = self._slots[number], 0 < self._short_length < len(text.tokens)
         if slot.text is not text or slot.is_long != is_long:
             pairs = zip(slot.tokens if slot.is_long == is_long else (), text.tokens[:-1])

@@ -95,7 +95,7 @@ def rotary_of(rope: Settings, head_dim: int) -> Rotary:
             frequencies /= positive(rope, "factor", float)
         case _ if kind not in ("default", "dynamic"):  # the second differs only beyond the longest context
             raise FormatError(
-                f"the model's rope_type is {kind!r:.60}; graphc has linear, dynamic, llama3, yarn and longrope"
+                f"the model's rope_type is {kind!r:.60}; graphc has linear, dynamic, llama3, yarn, longrope"
             )
     return Rotary(tuple(frequencies.tolist()))
 
@@ -115,9 +115,8 @@ class Rotation:
         self._cos, self._sin = maths.cos(angles) * rotary.gain, maths.sin(angles) * rotary.gain
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Of `[texts, tokens, heads, dim]`, with all tokens or the last. Feature i pairs with i + pairs."""
-        pairs, is_whole = int(self._cos.shape[-1]), x.shape[1] == self._cos.shape[1]
-        cos, sin = (part if is_whole else part[:, -1][:, None] for part in (self._cos, self._sin))
+        """Of `[texts, tokens, heads, dim]`. Feature i pairs with i + pairs."""
+        pairs = int(self._cos.shape[-1])
         halves = x[..., : 2 * pairs].reshape(*x.shape[:-1], 2, pairs)
-        turned = (halves * cos + shapes.flip(halves, -2) * sin).astype(x.dtype).flatten(-2)
+        turned = (halves * self._cos + shapes.flip(halves, -2) * self._sin).astype(x.dtype).flatten(-2)
         return turned if 2 * pairs == x.shape[-1] else shapes.concat([turned, x[..., 2 * pairs :]], -1)

@@ -1,9 +1,8 @@
-"""The decoder that every family is. Attributes are named as the published weights are, or as Phi-3 joins them."""
+"""The model that every family is. Its layers have their published names, joined as Phi-3 joins them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 from graphc.ir.structured import GATHER
@@ -30,7 +29,7 @@ def _results(layers: Module, *inputs: Tensor) -> Tensor:
         shapes.concat([layer(*inputs) for layer in layers], -1)
         if isinstance(layers, ModuleList)
         else layers(*inputs)
-    )  # type: ignore[no-any-return]
+    )
 
 
 def _last(x: Tensor) -> Tensor:
@@ -48,21 +47,18 @@ class Attention(Module):
         self.window, queries, keys = window, config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.qkv_proj = _alone(weights.joined(prefix, "qkv_proj", parts, config.width))
-        self.q_norm, self.k_norm = (
-            weights.norm(prefix + name, config.head_dim) if f"{prefix}q_norm.weight" in weights else None
-            for name in ("q_norm", "k_norm")
-        )
+        self.q_norm, self.k_norm = weights.optional_norms(prefix, ("q_norm", "k_norm"), config.head_dim)
         self.o_proj = weights.linear(f"{prefix}o_proj", queries, config.width)
 
     def forward(self, x: Tensor, rotation: Rotation | None, cache: Cache | None, only_last: bool) -> Any:
-        config, counts = self.config, (self.config.heads, self.config.kv_heads, self.config.kv_heads)
-        qkv = _results(self.qkv_proj, x).reshape(*x.shape[:2], sum(counts), config.head_dim)
-        q, k, v = shapes.split(qkv, list(accumulate(counts[:2])), 2)
-        q, past = _last(q) if only_last else q, cache.past if cache else zeros(x.shape[:1], "int64")
+        config, turned = self.config, self.config.heads + self.config.kv_heads
+        qkv = _results(self.qkv_proj, x).reshape(*x.shape[:2], turned + config.kv_heads, config.head_dim)
+        both, v = shapes.split(qkv, [turned], 2)
         if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if rotation:
-            q, k = rotation(q), rotation(k)
+            q, k = shapes.split(both, [config.heads], 2)
+            both = shapes.concat([self.q_norm(q), self.k_norm(k)], 2)
+        q, k = shapes.split(rotation(both) if rotation else both, [config.heads], 2)
+        q, past = _last(q) if only_last else q, cache.past if cache else zeros(x.shape[:1], "int64")
         k, v = cache.extended(k, v) if cache else (k.swapaxes(1, 2), v.swapaxes(1, 2))
         before = (past + (x.shape[1] - q.shape[1]))[:, None, None, None]
         mixed = attention_after(q.swapaxes(1, 2), k, v, before, config.score_scale, self.window)
@@ -135,10 +131,8 @@ class Layer(Module):
         self.input_layernorm = weights.norm(f"{prefix}input_layernorm", config.width)
         self.self_attn = Attention(weights, f"{prefix}self_attn.", config.layers[number].window)
         self.post_attention_layernorm = weights.norm(f"{prefix}post_attention_layernorm", config.width)
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = (
-            weights.norm(f"{prefix}{side}_feedforward_layernorm", config.width) if has_both else None
-            for has_both in [f"{prefix}pre_feedforward_layernorm.weight" in weights]
-            for side in ("pre", "post")
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = weights.optional_norms(
+            prefix, ("pre_feedforward_layernorm", "post_feedforward_layernorm"), config.width
         )
         kind: Callable[..., Module] = Mixture if f"{prefix}mlp.gate.weight" in weights else Mlp
         self.mlp = kind(weights, f"{prefix}mlp.")
@@ -167,7 +161,7 @@ class Transformer(Module):
 
     def embedded(self, ids: Tensor) -> Tensor:
         assert self.norm.weight is not None
-        return self.embed_tokens(ids).astype(self.norm.weight.dtype) * self.config.embedding_scale  # type: ignore[no-any-return]
+        return self.embed_tokens(ids).astype(self.norm.weight.dtype) * self.config.embedding_scale
 
     def rotations(self, ids: Tensor, cache: Cache | None = None) -> list[Rotation | None]:
         """For each layer."""

@@ -60,11 +60,13 @@ class QuantizedWeight(Tensor):
 
     def giving(self, dtype: DType) -> Self:
         """The same leaves, dequantized to another float type."""
-        return type(self)(*(*self._arguments, dtype, self.activation_bits))
+        arguments: tuple[Any, ...] = (*self._arguments, dtype, self.activation_bits)
+        return type(self)(*arguments)
 
     def of_leaves(self, pick: Callable[[Tensor], Tensor]) -> Self:
         """With some rows or matrices, which are picked first, so that a product still reads codes."""
-        return type(self)(*(pick(x) if isinstance(x, Tensor) else x for x in self.__reduce__()[1]))
+        arguments: list[Any] = [pick(x) if isinstance(x, Tensor) else x for x in self.__reduce__()[1]]
+        return type(self)(*arguments)
 
     def embedded(self, ids: Tensor) -> Tensor:
         """The rows that `ids` name. Only those are dequantized."""

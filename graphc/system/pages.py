@@ -55,7 +55,7 @@ def discarder(address: int, nbytes: int) -> Callable[[], object]:
 
 
 def forgetting(view: Any) -> Any:
-    """A new view of a NumPy array. If that is of a read-only file, the process drops its pages as the view goes."""
+    """Takes a new view of an array. If that maps a read-only file, its pages leave the process with it."""
     mapping = view
     while not isinstance(mapping, mmap.mmap | None):
         mapping = mapping.obj if isinstance(mapping, memoryview) else getattr(mapping, "base", None)

@@ -74,7 +74,7 @@ def _through_shorts(
     codes: Operands,
     words: Operands,
 ) -> None:
-    """Pairs of products are added up in 16 bits for as long as those cannot overflow. So a byte is two codes."""
+    """Products are added up in 16 bits for as long as those cannot overflow. 8-bit codes go as two of 4."""
     count, lanes = 32767 // (2 * 127 * (15 if largest > 127 else largest)), totals[0][0].lanes
     shorts: dict[tuple[int, int], Value] = {}
     for shift, step in product((0, 4) if largest > 127 else (0,), steps):

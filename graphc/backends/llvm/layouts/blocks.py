@@ -84,7 +84,7 @@ def _joined(codes: Tensor, bits: int) -> Tensor:
     """`[..., 4]`: words, which hold the low `bits` of as many steps as fit."""
     *leading, size = map(int, codes.shape)
     apart = codes.reshape(*leading, size * bits // 32, 8 // bits, 4) & 2**bits - 1
-    joined = apart[..., 0, :]
+    joined: Tensor = apart[..., 0, :]
     for at in range(1, 8 // bits):
         joined |= apart[..., at, :] << at * bits
     return joined
