@@ -34,7 +34,7 @@ def _types(signature: str, inputs: Sequence[Node]) -> list[Type]:
     for x, labels in zip(inputs, taken):
         own = [sizes.setdefault(*pair) for pair in zip(labels.lstrip("|"), x.shape[len(batch) :])]
         fits = len(own) == len(labels.lstrip("|")) and (x.shape, x.dtype) == type_of(labels)
-        expect(fits, f"its inputs are not like {signature}")
+        expect(fits, f"its inputs are not like {signature.replace('|', '').replace('*', '')}")
     sizes["k"] = smallest(*inputs[0].shape[-2:])
     return list(map(type_of, given))
 

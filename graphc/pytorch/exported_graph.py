@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from graphc.errors import ShapeError
 from graphc.importing.refusals import UnsupportedError
-from graphc.ir.node import built_at
+from graphc.ir.node import built_at, place_of
 from graphc.ir.sources import EFFECT, SHAPED_BY
 from graphc.pytorch.arrays import copied_leaf
 from graphc.pytorch.examples import example_of
@@ -76,12 +75,13 @@ class ExportedGraph:
                 x = fit(x, shape, f"input {name!r} has shape {x.shape}, which the module uses as {shape}")
             interpreter.values[self.inputs[name]] = x
             interpreter.witness = apply(SHAPED_BY, interpreter.witness, x)  # a program takes every input
-        for fact, file, line in self.guards:
-            names = {str(x): str(symbols.values.get(x, x)) for x in fact.free_symbols}
-            shown = "".join(names.get(word, word) for word in re.split(r"(\w+)", str(fact)))
-            complaint = f"{self._name} was traced at sizes for which {shown}"
-            with built_at((file, line)):
-                interpreter.witness = symbols.required(interpreter.witness, fact, complaint)
+        for guard in self.guards:
+            complaint = f"{self._name} was traced at sizes for which {guard.shown(symbols.values)}"
+            try:
+                with built_at(origin := (guard.file, guard.line)):
+                    interpreter.witness = symbols.required(interpreter.witness, guard.fact, complaint)
+            except ShapeError as error:  # fixed sizes break it now, and no traceback leads to its line
+                raise ShapeError(f"{error}{place_of(origin)}") from None
         return interpreter
 
     def build(self, inputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

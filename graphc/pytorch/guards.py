@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,11 @@ _LIBRARIES = ("torch", "transformers")
 _LARGEST_TRIED = 4096
 
 
+class _AsPython(sympy.StrPrinter):  # type: ignore[misc]
+    def _print_Relational(self, fact: Any) -> str:
+        return f"{self._print(fact.lhs)} {fact.rel_op} {self._print(fact.rhs)}"
+
+
 class Guard(NamedTuple):
     fact: Any
     file: str
@@ -31,6 +37,11 @@ class Guard(NamedTuple):
             return bool(self.fact.xreplace({key: sympy.Integer(x) for key, x in sizes.items()}))
         except (ZeroDivisionError, AssertionError):  # PyTorch's formulas assert that sizes are not negative
             return False
+
+    def shown(self, sizes: Mapping[Any, object]) -> str:
+        """The fact, with `sizes` in the place of PyTorch's symbols."""
+        names = {str(x): str(sizes.get(x, x)) for x in self.fact.free_symbols}
+        return "".join(names.get(word, word) for word in re.split(r"(\w+)", _AsPython().doprint(self.fact)))
 
     @property
     def is_a_librarys(self) -> bool:

@@ -30,9 +30,8 @@ def read_array(value: Any, what: str, wanted: DType | None = None) -> Array:
         return array.astype(dtypes.as_dtype(array.dtype), copy=False)
     except DTypeError:
         found = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.60}"
-        raise DTypeError(
-            f"{what}: expected numbers whose parts have at most 64 bits, but got {found}"
-        ) from None
+        kinds = "numbers of at most 64 bits a part" if array.dtype.kind in "fc" else "numbers"
+        raise DTypeError(f"{what}: expected {kinds}, but got {found}") from None
 
 
 def _may_have_lost_integers(array: Array) -> bool:

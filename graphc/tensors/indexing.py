@@ -224,6 +224,7 @@ class Selection(_Combining):
     """The part of a tensor that an index names: a box cut by slices, then what index tensors pick from it."""
 
     def __init__(self, x: Tensor, index: Any) -> None:
+        self._shape = x.shape  # a mask without axes adds one to `x`
         x, items = _with_masks_as_indices(x, _completed(index, x.ndim))
         is_basic = list(map(_is_basic, items))
         picking = not all(basic or _is_position(item) for basic, item in zip(is_basic, items))
@@ -308,12 +309,10 @@ class Selection(_Combining):
 
     def _with_box(self, box: Tensor) -> Tensor:
         box = shapes.reshape(shapes.transpose(box, inverse_permutation(self._order)), self._counts)
-        if (
-            self._indices
-            and shapes.region(self._whole, self._starts, self._steps, self._counts) is self._whole
-        ):
-            return box
-        return apply(ASSIGN, self._whole, box, starts=self._starts, steps=self._steps)
+        region = shapes.region(self._whole, self._starts, self._steps, self._counts)
+        if not self._indices or region is not self._whole:
+            box = apply(ASSIGN, self._whole, box, starts=self._starts, steps=self._steps)
+        return box if box.ndim == len(self._shape) else shapes.reshape(box, self._shape)
 
 
 class MaskedSelection(_Combining):

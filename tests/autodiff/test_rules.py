@@ -222,9 +222,15 @@ def test_every_primitive_that_passes_floats_on_has_a_rule():
         if getattr(op.gradient, "__func__", None) is Op.gradient
         if any(map(is_float, getattr(op, "takes", [gc.float32]))) and getattr(op, "gives", None) is None
     }
-    # The first three give integers, and the last is made only after gradients are taken. A size is an
-    # integer too, and the reverse walk takes loops, branches and host calls, which have several results.
-    assert missing - {"size", "loop", "branch", "host_call"} == {"iota", "formula", "argsort", "packed"}
+    # The first three give integers, and the others are made only after gradients are taken. A size is
+    # an integer too, and the reverse walk takes loops, branches and host calls, which have several results.
+    assert missing - {"size", "loop", "branch", "host_call"} == {
+        "iota",
+        "formula",
+        "argsort",
+        "packed",
+        "fourier_passes",
+    }
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])

@@ -235,7 +235,7 @@ def write_bad_files():
         ("run model.onnx -i twice.json", 3, "gives 'ids' twice"),
         ("run model.onnx -i ids=.", 2, "Is a directory"),
         ("run model.onnx -i ids=floats.npy", 2, "floats.npy: input 'ids' is int64"),
-        ("run model.onnx -i ids=words.npy", 2, "expected real numbers"),
+        ("run model.onnx -i ids=words.npy", 2, "expected numbers"),
         ("run model.onnx -i ids=[1,2]", 2, "has shape (batch, seq)"),
         ("run model.onnx -i ids=[[1,2]", 2, "not JSON"),
         ("run model.onnx -i ids=[[7]] --dim seq=1", 2, "index 7 is out of range"),

@@ -53,7 +53,7 @@ def doubled_with(device, read_shift=0, write_shift=0, write_to_input=False):
 @pytest.mark.parametrize("shift", [1, -1])
 def test_a_stray_read_or_write_is_caught(device, shift):
     np.testing.assert_array_equal(doubled_with(device), DATA * 2)
-    byte = 148 if shift > 0 else -4
+    byte = "(148|151)" if shift > 0 else "-4"  # some processors report a masked store's last byte
     with pytest.raises(gc.DeviceError, match=rf"kernel 0 at n = 37 (touched|wrote) byte {byte} "):
         doubled_with(device, write_shift=shift)
     with pytest.raises(gc.DeviceError, match=f"touched byte {byte} |read outside"):

@@ -30,7 +30,7 @@ def test_every_unsupported_node_is_listed_at_once(parse):
     assert refusals(parse(text)) == [
         "own.Mine 'first', 'third': graphc does not have this op",
         "own.Custom 'second': graphc does not have this op",
-        "Cast 'to_complex': graphc has no complex64 type",
+        "Cast 'to_complex': an import has no complex64 type",
         "Relu 'flag': the attribute 'newer' is not supported",
         "own.Deep 'inner': graphc does not have this op",
     ]

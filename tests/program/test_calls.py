@@ -103,7 +103,7 @@ def test_the_environment_names_the_default_device(monkeypatch):
         ({"ids": [1], "mask": [1], "seq": -1}, gc.ShapeError, "cannot be negative"),
         ({"ids": [[1]], "mask": [1]}, gc.ShapeError, r"input 'ids' has shape .* \(1, 1\)"),
         ({"ids": [1, [2]], "mask": [1]}, gc.ShapeError, "input 'ids'.*not a regular array"),
-        ({"ids": "one", "mask": [1]}, gc.DTypeError, "input 'ids': expected real numbers"),
+        ({"ids": "one", "mask": [1]}, gc.DTypeError, "input 'ids': expected numbers"),
         ([[1], [1]], gc.UsageError, "no value for the input 'mask'"),
     ],
 )

@@ -69,7 +69,7 @@ def test_axes_with_one_name_have_one_size_in_a_call_on_tensors():
     module = Of(lambda x: x[0].sum() if x[0].shape[0] >= x[1].shape[0] else x[1].sum())
     model = gc.from_torch(module, {"x": [torch.ones(3), torch.ones(3)]}, {"x": {0: "n"}})
     assert model([1, 1], [2, 2])["output"].item() == 2
-    with pytest.raises(gc.ShapeError, match="a name in dynamic"):
+    with pytest.raises(gc.ShapeError, match=r"3 == 2 .*a name in dynamic"):
         model([1, 1], [2, 2, 2])
 
 

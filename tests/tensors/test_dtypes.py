@@ -28,7 +28,7 @@ def test_a_dtype_is_a_name_an_attribute_or_numpys(name):
     assert of(name).dtype == of(getattr(gc, name)).dtype == of(np.dtype(name).type).dtype == np.dtype(name)
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "float8", None, 3, object])
+@pytest.mark.parametrize("dtype", ["complex32", "float8", None, 3, object])
 def test_an_unknown_dtype_is_refused(dtype):
     with pytest.raises(gc.DTypeError, match="not a dtype"):
         of(dtype)

@@ -90,7 +90,7 @@ REFUSED = {
         ("gc.repeat(w, w[0], 1)", "repeat", "integer"),
         ("gc.zeros(w[0, 0])", "a size", "integer"),
         ("w[: w[0, 0]]", "bound", "integer"),
-        ("x + 1j", "add", "1j"),
+        ("x + b'1'", "add", "b'1'"),
         ("gc.exp('one')", "exp", "'one'"),
         ("ids.set([0.5] * 4)", "'ids'", "int64", "float64"),
         ("gc.random.normal(2, dtype='int32')", "normal", "int32"),

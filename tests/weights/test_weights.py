@@ -251,7 +251,7 @@ def test_a_folder_that_is_incomplete_or_ambiguous_is_refused(tmp_path):
         ({1: np.ones(1)}, "w", None, "1 cannot be a name"),
         ({"__metadata__": np.ones(1)}, "w", None, "cannot be a name"),
         ({"\ud800": np.ones(1)}, "w", None, "cannot be a name"),
-        ({"a": "text"}, "w", None, "'a': expected real numbers"),
+        ({"a": "text"}, "w", None, "'a': expected numbers"),
         (OLD, "w", "5GB", "number of bytes"),
         (OLD, "w.safetensors", 32, "shards go into a folder"),
         (OLD, INDEX, None, "names an index"),

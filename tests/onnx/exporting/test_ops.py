@@ -25,7 +25,10 @@ from tests.onnx.exporting.round_trip import RUNNERS, Exported
 WITHOUT_A_NODE = {
     sources.LEAF, sources.ARGUMENT, sources.PARAMETER,
     sources.REQUIRE, sources.SHAPED_BY, sources.EFFECT, sources.AFTER, STOP_GRADIENT,
+    OPS["complex"], OPS["real"], OPS["imag"],
 }  # fmt: skip
+# A file has no complex inputs.
+COMPLEX_CASES = {name for name, case in CASES.items() if set(case.dtypes) <= set(dtypes.COMPLEX)}
 # Within a few units in the last place. All others are exact.
 APPROXIMATE = {"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt"}
 
@@ -54,7 +57,7 @@ def seeded(rng, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(CASES.keys() - {"random", "attention_dropout", "solve", "check_nans"})
+    "name", sorted(CASES.keys() - {"random", "attention_dropout", "solve", "check_nans", *COMPLEX_CASES})
 )
 def test_a_case_of_graphc_diff_gives_the_same_at_several_sizes(name, rng):
     case = CASES[name]
