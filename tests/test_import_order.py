@@ -30,7 +30,7 @@ ROWS = [
     ["transforms"],
     ["array_api"],
     ["nn"],
-    ["optim"],
+    ["llm", "optim"],
     ["training"],
     ["importing"],
     ["onnx", "pytorch"],

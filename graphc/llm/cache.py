@@ -59,7 +59,9 @@ class Cache:
     def allocate(self, slots: int, length: int) -> None:
         """What it held is lost."""
         sizes = {"slots": slots, "length": length}
-        shapes_of = {leaf: [sizes.get(str(size)) or int(size) for size in leaf.shape] for leaf in self.updates}
+        shapes_of = {
+            leaf: [sizes.get(str(size)) or int(size) for size in leaf.shape] for leaf in self.updates
+        }
         nbytes = sum(math.prod(shape) * leaf.dtype.itemsize for leaf, shape in shapes_of.items())
         host_memory.require(nbytes, f"a cache for {slots} texts of {length:,} tokens")
         self.slots = self.length = 0  # until all are there

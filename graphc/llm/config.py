@@ -50,11 +50,9 @@ _GEMMA = {
     "sliding_window": 4096, "rope_theta": 1e6, "rope_local_base_freq": 10000, "norm_offset": 1,
 }  # fmt: skip
 _SMOLLM = {
-    "use_sliding_window": False,
-    "no_rope_layer_interval": 4,
-    "rope_theta": 2e6,
-    "tie_word_embeddings": True,
-}
+    "use_sliding_window": False, "no_rope_layer_interval": 4, "rope_theta": 2e6, "tie_word_embeddings": True,
+    "max_position_embeddings": 32768,
+}  # fmt: skip
 # Biases, norms of queries and keys, norms after a block and experts are there if their weights are.
 FAMILIES = {
     "llama": Family({}),

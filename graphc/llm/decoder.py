@@ -27,7 +27,7 @@ class Text:
     """A prompt and what has followed it. Setting `ending` stops it."""
 
     def __init__(self, prompt: Sequence[int], most: int, seed: int | None) -> None:
-        self.tokens, self.prompt_length, self.most = list(prompt), len(prompt), most
+        self.tokens, self.prompt_length, self.most = list(map(int, prompt)), len(prompt), int(most)
         self.ending: str | None = None  # "max_tokens", "context", or a caller's own
         self.key = random.keys.draw() if seed is None else int(seed) % 2**64
 
@@ -62,14 +62,20 @@ class Decoder:
         """A first run packs or uploads the weights."""
         next(self.run([Text([0], 1, seed=0)]))
 
-    def text(self, prompt: Sequence[int], max_tokens: int | None = None, sampling: Sampling = _GREEDY) -> Text:
+    def text(
+        self, prompt: Sequence[int], max_tokens: int | None = None, sampling: Sampling = _GREEDY
+    ) -> Text:
         if not len(prompt):
             raise UsageError("the prompt is empty")
         if len(prompt) >= self.context:
             raise UsageError(f"the prompt has {len(prompt)} tokens, and the context only {self.context}")
         if not 0 <= min(prompt) <= max(prompt) < self._vocabulary:
             raise UsageError(f"the prompt has a token that is not one of the model's {self._vocabulary}")
-        text = Text(prompt, self.context if max_tokens is None else max_tokens, sampling.seed if sampling.temperature else 0)
+        text = Text(
+            prompt,
+            self.context if max_tokens is None else max_tokens,
+            sampling.seed if sampling.temperature else 0,
+        )
         text.ending = None if text.most else "max_tokens"
         return text
 

@@ -61,8 +61,8 @@ def load(
 
     `bits`, 8 or 4, quantizes its matrices, and `head_bits` the embeddings and the head apart. On the CPU,
     quantized matrices take 8-bit activations unless `activation_bits` is None. `dtype` is that of all other
-    work: float32, but on a GPU 16 bits unless the weights are float32. A text has at most `context` tokens, and
-    at most `batch` texts are decoded together. `progress` is told what share of the loading is done.
+    work: float32, but on a GPU 16 bits unless the weights are float32. At most `batch` texts are decoded
+    together, of at most `context` tokens. `progress` is told what share of the loading is done.
     """
     for name, value, allowed in (
         ("bits", bits, (8, 4, None)),
@@ -81,8 +81,13 @@ def load(
     wanted = _dtype_for(opened, device, bool(bits)) if dtype is None else dtypes.as_dtype(dtype)
     if activation_bits == "auto":
         activation_bits = 8 if device == "cpu" and wanted == dtypes.float32 else None
-    precision, progress = Precision(wanted, bits, head_bits, activation_bits), progress or (lambda share: None)
-    network = Transformer(Checkpoint(config, opened.weights, precision, _counter(opened, precision, progress)))
+    precision, progress = (
+        Precision(wanted, bits, head_bits, activation_bits),
+        progress or (lambda share: None),
+    )
+    network = Transformer(
+        Checkpoint(config, opened.weights, precision, _counter(opened, precision, progress))
+    )
     decoder = Decoder(network, context, batch, device=device, threads=threads)
     decoder.warm_up()
     progress(1.0)

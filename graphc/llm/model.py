@@ -90,7 +90,7 @@ class Model:
         return self.decoder.program
 
     @overload
-    def generate(self, prompt: str, max_tokens: int | None = ..., **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str, max_tokens: int | None = ..., **options: Any) -> str: ...
 
     @overload
     def generate(self, prompt: Sequence[str], max_tokens: int | None = ..., **options: Any) -> list[str]: ...
@@ -101,14 +101,16 @@ class Model:
             return self.generate([prompt], max_tokens, **options)[0]
         return self._whole([self._encoded(own) for own in prompt], True, max_tokens, **options)
 
-    def stream(self, prompt: str | Sequence[Message], max_tokens: int | None = MAX_TOKENS, **options: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str | Sequence[Message], max_tokens: int | None = MAX_TOKENS, **options: Any
+    ) -> Iterator[str]:
         """The text of `generate`, or for a list of messages that of `chat`, piece by piece as it is made."""
         is_chat = _is_conversation(prompt)
         tokens = self._chat_tokens(prompt) if is_chat else self._encoded(prompt)
         return (piece for _, piece in self._pieces([tokens], not is_chat, max_tokens, **options))
 
     def chat(self, messages: Any, max_tokens: int | None = MAX_TOKENS, **options: Any) -> Any:
-        """The reply to a user's message, or to a list of `{"role": ..., "content": ...}`. Several give a list."""
+        """The reply to a str, or to a list of `{"role": ..., "content": ...}`. Several chats give a list."""
         if not isinstance(messages, list | tuple) or _is_conversation(messages):
             return self.chat([messages], max_tokens, **options)[0]
         return self._whole(list(map(self._chat_tokens, messages)), False, max_tokens, **options)
@@ -122,7 +124,9 @@ class Model:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         if not (_is_conversation(messages) and all("role" in message for message in messages)):
-            raise UsageError(f"a chat is a str, or a list of dicts with a role and a content, not {messages!r:.60}")
+            raise UsageError(
+                f"a chat is a str, or a list of dicts with a role and a content, not {messages!r:.60}"
+            )
         return self.codec.encode_chat(messages)
 
     def _whole(self, prompts: Sequence[list[int]], *arguments: Any, **options: Any) -> list[str]:
@@ -132,14 +136,23 @@ class Model:
         return list(map("".join, replies))
 
     def _pieces(
-        self, prompts: Sequence[list[int]], continues: bool, max_tokens: int | None, stop: object = None, **options: Any
+        self,
+        prompts: Sequence[list[int]],
+        continues: bool,
+        max_tokens: int | None,
+        stop: object = None,
+        **options: Any,
     ) -> Iterator[tuple[int, str]]:
         """Each with its prompt's number. All arguments are checked before any runs."""
         if not (max_tokens is None or (isinstance(max_tokens, Integral) and max_tokens >= 0)):
             raise UsageError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}")
         sampling, stops, codec = _sampling(options), _stop_strings(stop), self.codec
         texts = {
-            self.decoder.text(prompt, max_tokens, sampling): (number, codec.stream(prompt if continues else ()), _Reply(stops))
+            self.decoder.text(prompt, max_tokens, sampling): (
+                number,
+                codec.stream(prompt if continues else ()),
+                _Reply(stops),
+            )
             for number, prompt in enumerate(prompts)
         }
         self.usage = usage = Usage(sum(map(len, prompts)), endings=[text.ending for text in texts])

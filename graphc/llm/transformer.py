@@ -161,7 +161,8 @@ class Transformer(Module):
 
     def embedded(self, ids: Tensor) -> Tensor:
         assert self.norm.weight is not None
-        return self.embed_tokens(ids).astype(self.norm.weight.dtype) * self.config.embedding_scale
+        rows: Tensor = self.embed_tokens(ids)
+        return rows.astype(self.norm.weight.dtype) * self.config.embedding_scale
 
     def rotations(self, ids: Tensor, cache: Cache | None = None) -> list[Rotation | None]:
         """For each layer."""

@@ -113,7 +113,7 @@ def _before_picking(right: Node) -> tuple[Node, Node] | None:
     found = [pair for pair in map(_before_picking, right.inputs) if pair]
     if len(found) < len(right.inputs) or len({(whole.shape[0], picks) for whole, picks in found}) > 1:
         return None
-    return right.with_inputs(tuple(whole for whole, _ in found)), found[0][1]
+    return right.op(*(whole for whole, _ in found), **right.attributes), found[0][1]
 
 
 def pack_weights(

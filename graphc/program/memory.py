@@ -41,7 +41,7 @@ def memory_use(runner: Runner, dims: Mapping[str, int], threads: int | None) -> 
             state += nbytes
         elif storage.name:
             inputs += nbytes
-        else:
+        elif number in compilation.arguments_read or not (storage.contents and storage.contents.is_deferred):
             weights += nbytes
     table = compilation.plan.table
     if unbounded := sorted(map(str, variables(compilation.plan.peak_memory) - set(map(dim, dims)))):

@@ -12,6 +12,7 @@ import graphc as gc
 from graphc.backends import open_device
 from graphc.backends.opencl.routines import RoutineBuilder
 from graphc.runtime.compilation import compiled
+from graphc.tensors.attention import attention_after
 from graphc.tensors.quantized import dequantize
 
 DTYPES = ["float16", "bfloat16", "float32"]
@@ -197,3 +198,17 @@ def test_a_float32_product_keeps_infinities_and_nan(product):
     a, b = np.pad(values[:, None], ((0, 0), (0, 70))), np.pad(values[None], ((0, 70), (0, 0)))
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(product(a=a, b=b), values[:, None] * values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_attention_after_a_past_that_differs_from_text_to_text(tier, window, rng):
+    q, k, v = (
+        gc.input(name, (3, heads, size, 64), "float16") for name, heads, size in zip("qkv", (4, 2, 2), "nmm")
+    )
+    past = gc.input("past", (3, 1, 1, 1), "int64")
+    y = attention_after(q, k, v, past, 0.125, window)
+    program, reference = gc.compile(y, "opencl"), gc.compile(y, "reference", optimize=False)
+    for n, m, pasts in [(1, 1200, [-1, 1100, 600]), (150, 400, [0, 250, 77]), (2, 9, [2**40, -(2**40), 8])]:
+        values = [rng.standard_normal((3, heads, size, 64)) for heads, size in zip((4, 2, 2), (n, m, m))]
+        values.append(np.reshape(pasts, past.shape))
+        assert gc.testing.nmse(reference(*values), program(*values)) < 1e-6, (n, m)
