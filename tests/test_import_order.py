@@ -9,8 +9,9 @@ from pathlib import Path
 import graphc
 
 ROWS = [
+    ["weak"],
     ["system"],
-    ["errors", "weak"],
+    ["errors"],
     ["locks"],
     ["interrupts"],
     ["symbolic"],

@@ -11,13 +11,17 @@ import numpy as np
 
 import graphc as gc
 from graphc import nn
+from graphc.llm.checkpoint import Checkpoint, Precision, Stored
+from graphc.llm.config import Config
+from graphc.llm.decoder import Decoder
+from graphc.llm.transformer import Transformer
+from graphc.tensors.blocks import FORMATS
 from graphc.testing.cases import CASES
 from graphc.testing.trial import Case
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import embed
 import gpt
-import llama
 
 Sample = Callable[..., object]  # takes `device=`, and compiles for it
 
@@ -66,16 +70,28 @@ def _minilm(device: str) -> None:
     embed.MiniLM(embed.Config(vocab_size=500, num_hidden_layers=1)).compile(device=device)
 
 
-def _decoder(bits: int | None, device: str) -> None:
-    sizes = {
-        "hidden_size": 256,
-        "intermediate_size": 512,
-        "vocab_size": 1000,
-        "max_position_embeddings": 2048,
-    }
+def _decoder(kind: int | str | None, device: str) -> None:
+    """`kind` is the weights' bits, or their block format."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1000}
     counts = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = llama.Llama(llama.Config.from_dict({"model_type": "llama", **sizes, **counts})).astype("bfloat16")
-    llama.Decoder(nn.quantize(model, bits) if bits else model, device=device)
+    config = Config.from_dict({"model_type": "llama", "tie_word_embeddings": True, **sizes, **counts})
+    matrices = {
+        "embed_tokens": (1000, 256),
+        "layers.0.mlp.gate_up_proj": (1024, 256),
+        "layers.0.mlp.down_proj": (256, 512),
+    }
+    matrices |= {"layers.0.self_attn.qkv_proj": (512, 256), "layers.0.self_attn.o_proj": (256, 256)}
+    own = FORMATS.get(str(kind))
+    weights = {
+        f"{name}.weight": Stored(np.ones((rows, length // own.size * own.nbytes), "uint8"), own.name)
+        if own
+        else Stored(np.ones((rows, length), gc.bfloat16))
+        for name, (rows, length) in matrices.items()
+    }
+    for name in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
+        weights[f"{name}.weight"] = Stored(np.ones(256, "float32"))
+    precision = Precision(gc.bfloat16, kind if isinstance(kind, int) else None)
+    Decoder(Transformer(Checkpoint(config, weights, precision)), device=device)
 
 
 def _training_step(device: str) -> None:

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import embed
-import llama
 import ml_dtypes
 import numpy as np
 import train_gpt
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from suite.work import Arrays, Chain, Shape
 
 from gpu.rows import Row
+from graphc.llm.config import Config
 
 CHECKED_TOKENS = 64
 CHECKED_STEPS = 5
@@ -97,12 +97,12 @@ def resnet_inputs(row: Row) -> Arrays:
     return {"images": images.astype(np.float16)}
 
 
-def llama_config(row: Row) -> llama.Config:
+def llama_config(row: Row) -> Config:
     """Llama-3.2-1B's."""
     names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads".split()  # noqa: SIM905
     sizes = (512, 128, 256, 2, 8) if row.is_tiny else (128256, 2048, 8192, 16, 32)
     rope = {"rope_type": "llama3", "factor": 32, "original_max_position_embeddings": 8192}
-    return llama.Config.from_dict(
+    return Config.from_dict(
         {
             **dict(zip(names, sizes)),
             "model_type": "llama",
@@ -116,10 +116,10 @@ def llama_config(row: Row) -> llama.Config:
     )
 
 
-def llama_matrices(config: llama.Config) -> Iterator[tuple[str, Shape]]:
-    """Named as the modules of examples/llama.py are. The norms' weights are all 1."""
+def llama_matrices(config: Config) -> Iterator[tuple[str, Shape]]:
+    """Named as graphc's layers are. The norms' weights are all 1."""
     yield "embed_tokens", (config.vocabulary, config.width)
-    for layer in (f"layers.{number}" for number in range(config.layers)):
+    for layer in (f"layers.{number}" for number in range(len(config.layers))):
         qkv_width = (config.heads + 2 * config.kv_heads) * config.head_dim
         yield f"{layer}.self_attn.qkv_proj", (qkv_width, config.width)
         yield f"{layer}.self_attn.o_proj", (config.width, config.heads * config.head_dim)

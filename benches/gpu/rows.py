@@ -57,6 +57,8 @@ ROWS = {
         Row("resnet-32", "resnet", 1, FLOAT16, batch=32, size=224),
         Row("llama-decode", "llama", 1.15, TOKENS, size=512, decoded=128),
         Row("llama-decode-4bit", "llama-4bit", 1.5, TOKENS, size=512, decoded=128, baseline="llama-decode"),
+        # 32 texts at 20 times the rate of one.
+        Row("llama-decode-32", "llama", 20 / 32, TOKENS, 32, size=512, decoded=128, baseline="llama-decode"),
         Row("llama-prompt", "llama", 1, TOKENS, size=512),
         # Long enough for the clock to settle at what the power limit allows.
         Row("chain", "chain", 1.45, FLOAT16, size=7200, turn_seconds=0.8),

@@ -6,14 +6,12 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import embed
-import llama
 import numpy as np
 import train_gpt
 from suite.peers.with_graphc import XP
@@ -21,6 +19,9 @@ from suite.peers.with_graphc import XP
 import graphc as gc
 from gpu import models
 from gpu.rows import ROWS, Row
+from graphc.llm.checkpoint import Checkpoint, Precision, Stored
+from graphc.llm.decoder import Decoder
+from graphc.llm.transformer import Transformer
 from graphc.nn.quantized_weight import QuantizedWeight
 
 _NEW_SIZES = 24
@@ -92,42 +93,60 @@ class Llama(Model):
     """In bfloat16, or with the same weights as 4-bit codes."""
 
     def __init__(self, row: Row, quantized: bool = False) -> None:
-        config, self._context = models.llama_config(row), 2 * row.size + _NEW_SIZES
-        # Its own first weights would take long to draw, so the large ones start at size 1.
-        self._module = llama.Llama(dataclasses.replace(config, vocabulary=1, inner_width=1))
-        self._module.config, modules = config, dict(self._module.named_modules())
-        for name, shape in models.llama_matrices(config):
-            if quantized:
-                leaves = (gc.tensor(models.llama_matrix(name, shape, part)) for part in ("codes", "scales"))
-                modules[name].weight = QuantizedWeight(*leaves, 4, shape[1], gc.bfloat16)
-            else:
-                modules[name].weight = gc.Parameter(models.llama_matrix(name, shape))
-        self._module.lm_head.weight = self._module.embed_tokens.weight
-        self._module.astype("bfloat16")
+        config = models.llama_config(row)
+        matrices = dict(models.llama_matrices(config))
+        norms = (
+            f"layers.{at}.{x}_layernorm"
+            for at in range(len(config.layers))
+            for x in ("input", "post_attention")
+        )
+        weights = {name: np.ones(config.width, "float32") for name in ("norm", *norms)} | {
+            name: np.empty(shape, gc.bfloat16) if quantized else models.llama_matrix(name, shape)
+            for name, shape in matrices.items()
+        }
+        stored = {f"{name}.weight": Stored(values) for name, values in weights.items()}
+        self._network = Transformer(Checkpoint(config, stored, Precision(gc.bfloat16)))
+        for name, module in self._network.named_modules():
+            if quantized and name in matrices:
+                leaves = (
+                    gc.tensor(models.llama_matrix(name, matrices[name], x)) for x in ("codes", "scales")
+                )
+                module.weight = QuantizedWeight(*leaves, 4, matrices[name][1], gc.bfloat16)
+        self._network.lm_head.weight = self._network.embed_tokens.weight
 
     def compile(self, device: str) -> None:
-        self._decoder = llama.Decoder(self._module, self._context, device=device)
+        self._decoder = Decoder(self._network, device=device)
         self.program = self._decoder.program
 
     def case(self, row: Row) -> Case:
-        prompt = models.llama_text(row)[: row.size]
-        prompt_inputs, checked = {"ids": prompt, "past": 0}, models.llama_checked_calls(row)
+        decoder, text = self._decoder, models.llama_text(row).tolist()
+        decoder.make_room(row.batch, 2 * row.size + 1024)
+
+        def run(prompt: list[int], count: int) -> int:
+            """The last text's first token."""
+            texts = [decoder.text(prompt, count) for _ in range(row.batch)]
+            list(decoder.run(texts))
+            return texts[-1].new_tokens[0]
 
         def outputs() -> Any:
-            self.program(prompt_inputs)
-            tokens = np.array([self.program(inputs) for inputs in checked])
-            self._decoder.cached.clear()
-            return tokens
+            calls = models.llama_checked_calls(row)
+            return np.array([run([*text[: call["past"]], *call["ids"]], 1) for call in calls])
+
+        def inputs(tokens: int, past: int) -> dict[str, Any]:
+            ids, pasts = np.ones((row.batch, tokens), np.int64), np.full(row.batch, past)
+            return {"ids": ids, "past": pasts, "first": 0, "keys": past + tokens}
+
+        def read_prompt() -> None:
+            decoder.forget()
+            run(text[: row.size], 1)
 
         if not row.decoded:
-            return Case(self.program, prompt_inputs, partial(self.program, **prompt_inputs), outputs)
-
-        def decode() -> object:
-            """After the first time the cache holds the prompt, so every step is one token."""
-            return list(itertools.islice(self._decoder.generate(prompt.tolist()), row.decoded))
-
-        later = [{"ids": prompt[:1], "past": row.size + row.decoded + step} for step in range(_NEW_SIZES)]
-        return Case(self.program, checked[0], decode, outputs, later)
+            return Case(self.program, inputs(row.size, 0), read_prompt, outputs)
+        # After the first time the cache holds the prompt, so every step is one token.
+        later = [inputs(1, row.size + row.decoded + step) for step in range(_NEW_SIZES)]
+        return Case(
+            self.program, inputs(1, row.size), partial(run, text[: row.size], row.decoded), outputs, later
+        )
 
 
 def _written_out_attention(q: gc.Tensor, k: gc.Tensor, v: gc.Tensor) -> gc.Tensor:

@@ -149,10 +149,10 @@ class _Llama:
         self.weights = {name: _placed(models.llama_matrix(name, shape)) for name, shape in matrices}
         self.ones = torch.ones(config.width, dtype=torch.bfloat16, device=PLACE)
         self.positions = torch.arange(row.size + row.decoded, device=PLACE)
-        angles = self.positions[:, None] * _placed(config.frequencies.astype(np.float32))
+        angles = self.positions[:, None] * _placed(np.array(config.layers[0].rotary.frequencies, np.float32))
         self.cos, self.sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
         shape = (config.kv_heads, len(self.positions), config.head_dim)
-        self.keys, self.values = ([self.ones.new_zeros(shape) for _ in range(config.layers)] for _ in "kv")
+        self.keys, self.values = ([self.ones.new_zeros(shape) for _ in config.layers] for _ in "kv")
 
     def _norm(self, x: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(x, (self.config.width,), self.ones, self.config.eps)
@@ -179,7 +179,7 @@ class _Llama:
     def next_token(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         weights = self.weights
         x = functional.embedding(ids, weights["embed_tokens"])
-        for layer in range(self.config.layers):
+        for layer in range(len(self.config.layers)):
             qkv = functional.linear(self._norm(x), weights[f"layers.{layer}.self_attn.qkv_proj"])
             mixed = self._attention(layer, qkv, positions)
             x = x + functional.linear(mixed, weights[f"layers.{layer}.self_attn.o_proj"])

@@ -15,12 +15,26 @@ from pathlib import Path
 from rich.console import Console
 
 from graphc import DeviceError, FormatError, GraphcError, __version__
-from graphc.cli import bench, cache, compare, compile, demo, devices, diff, explain, profile, run, tune
+from graphc.cli import (
+    bench,
+    cache,
+    chat,
+    compare,
+    compile,
+    demo,
+    devices,
+    diff,
+    explain,
+    generate,
+    profile,
+    run,
+    tune,
+)
 from graphc.cli.options import targets
 from graphc.cli.terminal import as_json, note, printable
 from graphc.weights.atomic import write_text
 
-_COMMANDS = (run, compare, bench, profile, tune, explain, compile, diff, cache, devices, demo)
+_COMMANDS = (chat, generate, run, compare, bench, profile, tune, explain, compile, diff, cache, devices, demo)
 
 
 class Exit(IntEnum):

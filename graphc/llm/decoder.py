@@ -93,17 +93,22 @@ class Decoder:
                 if slot not in running and waiting:
                     running[slot] = waiting.popleft()
             with self._lock:
-                self._make_room(count, max(wanted, *(len(text.tokens) for text in running.values())))
+                self.make_room(count, max(wanted, *(len(text.tokens) for text in running.values())))
                 stepped = self._step(running, steps)
             yield from stepped
 
-    def _make_room(self, slots: int, length: int) -> None:
+    def make_room(self, slots: int, length: int) -> None:
         """A cache that grows starts empty. Its length doubles, so texts are seldom run again."""
         cache = self._cache
         if slots > cache.slots or min(length, self.context) > cache.length:
             self._slots = []
             cache.allocate(slots, min(max(1 << (length - 1).bit_length(), _KEY_STEP), self.context))
         self._slots += (_Slot() for _ in range(cache.slots - len(self._slots)))
+
+    def forget(self) -> None:
+        """Later prompts run whole, whatever they have in common with earlier texts."""
+        with self._lock:
+            self._slots = [_Slot() for _ in self._slots]
 
     def _lacking(self, number: int, text: Text) -> int:
         """How many of its tokens must run. The slot keeps what it has in common with an earlier text."""

@@ -33,7 +33,7 @@ def test_a_row_agrees_with_pytorch(gpu, name):
 
 
 def test_a_decoder_without_rotary_positions_fails_the_check(gpu, monkeypatch):
-    monkeypatch.setattr("llama.Rotation.__call__", lambda self, x, count: x)
+    monkeypatch.setattr("graphc.llm.rotary.Rotation.__call__", lambda self, x: x)
     assert error_against_pytorch(gpu, "llama-prompt") > 1
 
 
