@@ -122,6 +122,7 @@ SAMPLES: dict[str, Sample] = {
     **{f"block-{dtype}": partial(_transformer_block, dtype) for dtype in ("float16", "float32")},
     **{f"convolutions-{dtype}": partial(_convolutions, dtype) for dtype in ("float16", "float32")},
     **{f"decoder-{bits or 16}-bit": partial(_decoder, bits) for bits in (None, 8, 4)},
+    "decoder-Q6_K": partial(_decoder, "Q6_K"),
     "minilm": _minilm,
     "training-step": _training_step,
 }

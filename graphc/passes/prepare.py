@@ -116,9 +116,7 @@ def _before_picking(right: Node) -> tuple[Node, Node] | None:
     return right.op(*(whole for whole, _ in found), **right.attributes), found[0][1]
 
 
-def pack_weights(
-    graph: Graph, weights: Collection[int], pack: Packer, *, narrow: bool = False, may_pick: bool = False
-) -> Graph:
+def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow: bool = False) -> Graph:
     """Have products read their weights packed. One that each run updates is packed once a run."""
     order = walk(graph.roots)
     weight_bytes = _weight_bytes(order, weights)
@@ -129,7 +127,7 @@ def pack_weights(
         return 0 < int(right.size) <= (2 * nbytes if narrow else nbytes // right.dtype.itemsize)
 
     def with_picked(matmul: Node) -> Node | None:
-        if not (may_pick and matmul["batch"] == 1 and (found := _before_picking(matmul.inputs[1]))):
+        if not (matmul["batch"] == 1 and (found := _before_picking(matmul.inputs[1]))):
             return None
         whole, picks = found
         nbytes = _weight_bytes(walk([whole]), weights).get(whole)

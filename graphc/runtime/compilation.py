@@ -69,9 +69,7 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     weights = {*recipe.frozen, *(recipe.graph.updated if layouts.packs_updated_weights else ())}
     graph = simplify(split_complex(recipe.graph), disabled, firings)
     if "prepare_weights" not in disabled:
-        graph = pack_weights(
-            graph, weights, layouts.pack_narrow, narrow=True, may_pick=layouts.picks_packed_matrices
-        )
+        graph = pack_weights(graph, weights, layouts.pack_narrow, narrow=True)
     graph = to_primitives(
         graph,
         disabled,
@@ -83,7 +81,7 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
         graph = layouts.for_convolutions(graph)
     preparations: list[Preparation] = []
     if "prepare_weights" not in disabled:
-        graph = pack_weights(graph, weights, layouts.pack, may_pick=layouts.picks_packed_matrices)
+        graph = pack_weights(graph, weights, layouts.pack)
         graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
     verify(graph.roots)
     return graph, preparations

@@ -25,6 +25,7 @@ from graphc.ir.views import (
     View,
     only_unit_axes_differ,
 )
+from graphc.schedule.block_weights import FROM_PLANES
 from graphc.schedule.channels import ROW_MAJOR
 from graphc.symbolic import nominal
 from graphc.tensors.attention import TILED, multiplied_inputs
@@ -112,7 +113,7 @@ def _demands(
 
 
 def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusions: Collection[str]) -> bool:
-    if is_packed(node):
+    if is_packed(node) or node.op is FROM_PLANES:
         return False
     if expression.size > LARGEST_EXPRESSION or expression.loads > _MOST_LOADS:
         return True
@@ -169,7 +170,7 @@ def name_values(
             sum(part.loads for part in parts),
             isinstance(node.op, ew.Elementwise | Rearrangement)
             and any(part.follows_a_kernel for part in parts),
-            any(part.reads_codes for part in parts),
+            node.op is FROM_PLANES or any(part.reads_codes for part in parts),
         )
         must_be_stored = node in roots or any(
             reader.op in READ_ROW_MAJOR and reader.inputs[-1] is node for reader in readers[node]

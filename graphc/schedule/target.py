@@ -33,10 +33,12 @@ class Layouts:
     """A back end's own ways of laying out weights and images. These leave everything as it is."""
 
     packs_updated_weights: ClassVar[bool] = False  # once a run
-    picks_packed_matrices: ClassVar[bool] = False  # a product's batches may gather them
 
     def pack(self, matmul: Node) -> Node | None:
-        """The matmul, with its right side in the layout that the kernels read fastest."""
+        """The matmul, with its right side in the layout that the kernels read fastest.
+
+        That side may have other matrices than the left has, of which a gather then picks some.
+        """
         return None
 
     def pack_narrow(self, matmul: Node) -> Node | None:

@@ -224,7 +224,11 @@ def test_another_kind_of_model_gets_a_message(settings, message, copy):
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [("", "no chat template.*--raw"), ("{% if", "template has a mistake"), ("{{ messages.pop() }}", "unsafe")],
+    [
+        ("", "no chat template.*--raw"),
+        ("{% if", "template has a mistake"),
+        ("{{ messages.pop() }}", "unsafe"),
+    ],
 )
 def test_a_template_that_cannot_be_used_gets_a_message(template, message, copy):
     folder = copy()

@@ -19,6 +19,7 @@ from graphc.backends.opencl.cuda.sharing import SharedMemory
 from graphc.backends.opencl.executable import Executable
 from graphc.backends.opencl.hardware import GROUP, LOCAL_BYTES, Hardware, uuid_of
 from graphc.backends.opencl.launcher import Launcher
+from graphc.backends.opencl.layouts import PlaneLayouts
 from graphc.backends.opencl.memory import DeviceMemory
 from graphc.backends.opencl.nvidia import MMA
 from graphc.backends.opencl.nvidia.layouts import TensorCoreLayouts
@@ -34,7 +35,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.schedule.kernels import Kernel
 from graphc.schedule.plan import Plan
-from graphc.schedule.target import Layouts, Target
+from graphc.schedule.target import Target
 from graphc.symbolic import Evaluator
 from graphc.tensors.storage import Memory
 
@@ -59,7 +60,7 @@ def _launcher_for(context: cl.Context, hardware: Hardware) -> Launcher:
 
 
 def target_for(hardware: Hardware) -> Target:
-    layouts = TensorCoreLayouts() if MMA.suits(hardware) else Layouts()
+    layouts = TensorCoreLayouts() if MMA.suits(hardware) else PlaneLayouts()
     return Target(layouts, WIDEST_ATTENTION, hardware.has_float64, splits_reductions=True)
 
 

@@ -13,7 +13,9 @@ from graphc.backends import open_device
 from graphc.backends.opencl.routines import RoutineBuilder
 from graphc.runtime.compilation import compiled
 from graphc.tensors.attention import attention_after
+from graphc.tensors.blocks import FORMATS, decode_blocks
 from graphc.tensors.quantized import dequantize
+from tests.tensors.test_blocks import random_blocks
 
 DTYPES = ["float16", "bfloat16", "float32"]
 pytestmark = pytest.mark.filterwarnings(
@@ -165,6 +167,26 @@ def test_a_few_rows_by_quantized_weights_which_stay_small(tier, bits, rng):
     weights = dequantize(codes, gc.tensor(rng.random((72, 5), "float32")), bits=bits)
     program = check({"y": gc.input("x", (2, 160)) @ weights.T}, [{}], rng)
     assert program.stats.kernels == 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rows_by_weights_in_blocks_which_stay_small(tier, name, rng):
+    blocks = gc.tensor(random_blocks(rng, name, 72, 512)[0])
+    y = gc.input("x", (3, 512), "float16") @ decode_blocks(blocks, name, "float16").T
+    program = check({"y": y}, [{}], rng)
+    assert program.stats.kernels == 1 and uses_tensor_cores(program) == (tier != "portable")
+    assert program.memory().weights < 2.1 * blocks.size
+
+
+def test_many_rows_by_blocks_and_rows_that_pick_theirs(tier, rng):
+    blocks, x = gc.tensor(random_blocks(rng, "Q4_K", 3, 72, 256)[0]), gc.input("x", (140, 256), "bfloat16")
+    picks = gc.input("picks", (2,), "int64").set([2, 0])
+    picked = x[:2, None] @ decode_blocks(blocks[picks], "Q4_K", "bfloat16").mT
+    values = {"x": rng.standard_normal(x.shape)}
+    for y in (picked, x @ decode_blocks(blocks[1], "Q4_K", "bfloat16").T):
+        program = gc.compile(y, "opencl")
+        assert gc.testing.nmse(gc.compile(y, "reference")(values), program(values)) < 1e-4
+        assert program.peak_memory() < 2 * y.size + 99
 
 
 def test_attention_survives_huge_scores(tier, rng):

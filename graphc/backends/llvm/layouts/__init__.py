@@ -20,7 +20,7 @@ class PanelLayouts(Layouts):
     panel_bytes: int  # the width of a packed weight's panels, in working precision
     dots: tuple[DotProduct, ...]  # the best first
     vector_bytes: int
-    packs_updated_weights = picks_packed_matrices = True
+    packs_updated_weights = True
 
     def pack(self, matmul: Node) -> Node | None:
         return with_panels(matmul, self.panel_bytes // dtypes.working(matmul.dtype).itemsize)

@@ -8,13 +8,14 @@ from graphc.backends.llvm.layouts.panels import with_packed
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.ir.views import RESHAPE, TRANSPOSE
+from graphc.ir.views import RESHAPE
+from graphc.schedule.block_weights import as_fields, quantized_side
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.blocks import DECODE_BLOCKS, FORMATS, Fields, fields_of
+from graphc.tensors.blocks import DECODE_BLOCKS, Fields
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import cast, wrap
-from graphc.tensors.quantized import DEQUANTIZE, ROUND_TO_BYTES, RUN, unpacked
+from graphc.tensors.operands import cast
+from graphc.tensors.quantized import ROUND_TO_BYTES, RUN
 
 STEPS = RUN // 4
 MOST_STREAMS = 8
@@ -108,22 +109,6 @@ def _panels(fields: Fields, layout: BlockLayout) -> Tensor:
     return shapes.concat(list(map(across_lanes, parts)), -1)
 
 
-def _unpacked(weight: Node) -> tuple[Fields, int, int, tuple[int, ...]] | None:
-    """Its fields, and its codes' bits, zero and table."""
-    first, *others = (x if x.ndim == 3 else x[None] for x in map(wrap, weight.inputs))
-    if weight.op is DECODE_BLOCKS:
-        own = FORMATS[weight["format"]]
-        return fields_of(first, own), own.bits, own.zero, own.table
-    (scales, *zeros), bits, group = others, weight["bits"], weight["group"]
-    if group % RUN or weight["size"] % group or scales.dtype == dtypes.float64:
-        return None
-    codes, scales = unpacked(first, bits).reshape(*scales.shape, group), scales[..., None]
-    if not zeros:
-        return Fields(codes, scales), bits, 2 ** (bits - 1), ()
-    scales = cast(scales, dtypes.float32)
-    return Fields(codes, scales, -cast(zeros[0], scales.dtype)[..., None] * scales), bits, 0, ()
-
-
 def _before_rounding(left: Node) -> Node | None:
     if left.op is ROUND_TO_BYTES:
         return left.inputs[0]
@@ -134,21 +119,22 @@ def _before_rounding(left: Node) -> Node | None:
 
 def with_blocks(matmul: Node, width: int) -> Node | None:
     """The matmul by packed blocks. One matrix of `DEQUANTIZE` by plain floats is left to its own layout."""
-    (left, right), batch = matmul.inputs, matmul["batch"]
-    if batch > 1 or right.op is not TRANSPOSE or right["axes"] != (*range(batch), batch + 1, batch):
+    (left, right), weight = matmul.inputs, quantized_side(matmul)
+    unrounded = _before_rounding(left)
+    if (
+        not weight
+        or weight.dtype != dtypes.float32
+        or not (unrounded or matmul["batch"] or weight.op is DECODE_BLOCKS)
+    ):
         return None
-    (weight,), unrounded = right.inputs, _before_rounding(left)
-    is_ours = weight.op is DECODE_BLOCKS or (weight.op is DEQUANTIZE and (unrounded or batch))
-    if not is_ours or 0 in weight.shape or matmul["inner"] != 1 or weight.dtype != dtypes.float32:
+    if (found := as_fields(weight)) is None:
         return None
-    if (found := _unpacked(weight)) is None:
-        return None
-    fields = found[0]
+    fields, coding = found
     groups = 0 if fields.group_scales is None else int(fields.group_scales.shape[-1])
     layout = BlockLayout(
         width,
         int(fields.codes.shape[-1]),
-        *found[1:],
+        *coding,
         scale_dtype=fields.scale.dtype,
         has_offset=fields.offset is not None,
         groups=groups,

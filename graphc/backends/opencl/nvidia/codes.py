@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.runs import depends_on, has_aligned_runs
+from graphc.codegen.conversions import decode
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -14,7 +16,8 @@ from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, constant, value_of
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes
+from graphc.schedule.block_weights import FROM_PLANES, factor, high_shift
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, loads_in
 
 # With a byte in the second lowest place, this is the float 32768 + byte. Converting is far slower.
 _BIAS, _BIAS_BITS = 32768, 0x47000000
@@ -33,9 +36,15 @@ class Codes(NamedTuple):
     def run(self) -> int:
         return 128 // self.bits
 
-    def decoded(self, place: Scope, words: Value, is_inside: Value) -> list[Value]:
+    @property
+    def small_loads(self) -> list[tuple[Node, int]]:
+        """What a run needs beside its codes, and how far into the run."""
+        return [(load, 0) for load in loads_in([self.zero, self.scale])]
+
+    def decoded(self, place: Scope, words: Value, small: Sequence[Value], is_inside: Value) -> list[Value]:
         """Pairs of weights, or zeros unless `is_inside`."""
         k = place.k
+        place.known.update(zip((load for load, _ in self.small_loads), small))
         assert isinstance(k, GroupBuilder)
         if self._goes_in_pairs:
             return self._decoded_in_pairs(
@@ -89,12 +98,63 @@ class Codes(NamedTuple):
         return is_middle and self.scale.op is ew.CAST and self.scale.inputs[0].dtype in dtypes.HALVES
 
 
+class Planes:
+    """As `Codes`, for a `FROM_PLANES`."""
+
+    def __init__(self, node: Node) -> None:
+        self._coding, self._dtype, planes = node["coding"], node.dtype, dict(zip(node["planes"], node.inputs))
+        self.load, self.run = planes.pop("low"), 16 if self._coding.bits == 8 else 32
+        self._planes = {name: x for name, x in planes.items() if name != "number"}
+        # Only with 6 bits do the halves of a run differ in their high words and their groups.
+        self._starts = (0, 16) if self._coding.bits == 6 else (0,)
+        self.small_loads = [(load, start) for start in self._starts for load in self._planes.values()]
+
+    def _bytes(
+        self, k: GroupBuilder, word: Value, number: int, high: Value | None
+    ) -> list[tuple[Value, int]]:
+        """For each code of the run's word of this `number`: a word that has its value, and in which byte."""
+        bits, table = self._coding.bits, self._coding.table
+        if bits == 8:
+            return [(word, byte) for byte in range(4)]
+        if table:
+            halves = [ptx.looked_up(k, table, word), ptx.looked_up(k, table, word >> 16)]
+            return [(half, byte) for half in halves for byte in range(4)]
+        sources = [word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F]
+        for odd in (0, 1) if high is not None else ():
+            assert high is not None
+            down = high_shift(8 * number + odd, bits - 4) - 4
+            sources[odd] |= (high >> down if down > 0 else high << -down) & (2 ** (bits - 4) - 1) * 0x10101010
+        return [(source, byte) for byte in range(4) for source in sources]
+
+    def decoded(self, place: Scope, words: Value, small: Sequence[Value], is_inside: Value) -> list[Value]:
+        k, values, weights = place.k, iter(small), []
+        assert isinstance(k, GroupBuilder)
+        halves = [
+            {name: decode(k, next(values), x.dtype) for name, x in self._planes.items()} for _ in self._starts
+        ]
+        for number, word in enumerate(ptx.lanes_of(k, words)):
+            own = halves[number * len(halves) // 4]
+            scale = k.select(is_inside, factor(k, own, "scale"), 0)
+            offset = k.select(is_inside, factor(k, own, "offset"), 0) if "offset" in own else None
+            for source, byte in self._bytes(k, word, number, own.get("high")):
+                value = ptx.byte_in_float(k, source, byte, _BIAS_BITS) - (_BIAS + self._coding.zero)
+                weights.append(value * scale if offset is None else k.fma(value, scale, offset))
+        return [ptx.pack_pair(k, low, high, self._dtype) for low, high in zip(weights[::2], weights[1::2])]
+
+    def in_order(self, k: GroupBuilder, words: Value) -> list[Value]:
+        return ptx.lanes_of(k, words)
+
+
 def _inputs_of(node: Node, op: object) -> tuple[Node, ...]:
     return node.inputs if node.op is op else ()
 
 
-def codes_in(value: Node, inner: Axes) -> Codes | None:
-    """Recognises what `dequantize` becomes in a kernel."""
+def codes_in(value: Node, inner: Axes) -> Codes | Planes | None:
+    """Recognises what `dequantize` becomes in a kernel, and `with_planes`."""
+    # A gather gives 0 for a matrix that there is not, as the loads under it do.
+    node = value.inputs[1] if value.op is ew.WHERE else value
+    if node.op is FROM_PLANES:
+        return Planes(node) if node.inputs[0].op is LOAD else None
     try:
         (product,) = _inputs_of(value, ew.CAST)
         difference, scale = _inputs_of(product, ew.MULTIPLY)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
-from graphc.backends.opencl.nvidia.codes import Codes, codes_in
+from graphc.backends.opencl.nvidia.codes import Codes, Planes, codes_in
 from graphc.backends.opencl.nvidia.runs import CHUNK, Stream, load_of_runs, load_words, words_of
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template
@@ -36,28 +36,31 @@ _STRIDE = SIDE + 4  # of a row of sums in local memory, so that a warp's stores 
 class _Weights:
     """How a thread fetches one run of a column's weights, and makes pairs of 16-bit floats of it."""
 
-    def __init__(self, inner: Axes, value: Node, codes: Codes | None) -> None:
+    def __init__(self, inner: Axes, value: Node, codes: Codes | Planes | None) -> None:
         self._inner, self._value, self.codes = inner, value, codes
         self.run = codes.run if codes else CHUNK
-        self._group_loads = loads_in([codes.zero, codes.scale]) if codes else []
 
-    def _place(self, column: Scope, first: Value) -> tuple[Scope, Value]:
+    def _place(self, column: Scope, first: Value, later: int = 0) -> tuple[Scope, Value]:
         length = column.size(extent(self._inner))
-        return column.at_offset(self._inner, column.k.minimum(first, length - self.run)), first < length
+        return column.at_offset(
+            self._inner, column.k.minimum(first, length - self.run) + later
+        ), first < length
 
     def fetch(self, column: Scope, first: Value, wanted: Value, stream: Stream) -> list[Value]:
         if self.codes is None:
             return [words_of(column, self._value, self._inner, first, wanted, stream)]
         place, is_inside = self._place(column, first)
         words = load_words(place, self.codes.load, is_inside & wanted, stream)
-        return [words, *map(place.value, self._group_loads)]
+        return [
+            words,
+            *(self._place(column, first, at)[0].value(load) for load, at in self.codes.small_loads),
+        ]
 
     def pairs(self, k: GroupBuilder, column: Scope, first: Value, fetched: Sequence[Value]) -> list[Value]:
         if self.codes is None:
             return ptx.lanes_of(k, fetched[0])
         place, is_inside = self._place(column, first)
-        place.known.update(zip(self._group_loads, fetched[1:]))
-        return self.codes.decoded(place, fetched[0], is_inside)
+        return self.codes.decoded(place, fetched[0], fetched[1:], is_inside)
 
 
 class _Task(NamedTuple):

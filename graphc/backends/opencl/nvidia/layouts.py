@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphc.backends.opencl.layouts import PlaneLayouts
 from graphc.backends.opencl.nvidia.runs import CHUNK
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
@@ -13,7 +14,6 @@ from graphc.ir.views import WINDOW, Rearrangement, View
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument, stored_channels_last
 from graphc.schedule.kernels import at_start, flat_index
-from graphc.schedule.target import Layouts
 from graphc.symbolic import Dim, Index, at_most, axes_of, product, ravel, variables
 from graphc.tensors import shapes
 from graphc.tensors.operands import apply, wrap
@@ -73,7 +73,7 @@ def _store_image_in_runs(node: Node) -> Node | None:
 
 
 @dataclass(frozen=True)
-class TensorCoreLayouts(Layouts):
+class TensorCoreLayouts(PlaneLayouts):
     def pack(self, matmul: Node) -> Node | None:
         return _with_weights_along_sum(matmul)
 

@@ -80,6 +80,15 @@ def byte_in_float(k: GroupBuilder, source: Value, byte: int, bits: int) -> Value
     return k.bitcast(_one(k, f"prmt.b32 $0,$1,{bits},{0x7604 | byte << 4};", uint32, source), float32)
 
 
+def looked_up(k: GroupBuilder, table: tuple[int, ...], codes: Value) -> Value:
+    """The bytes that the lowest four 4-bit `codes` name in a table of sixteen."""
+    words = [int.from_bytes(table[at : at + 4], "little") for at in range(0, 16, 4)]
+    low, high = (
+        _one(k, f"prmt.b32 $0,{a},{b},$1;", uint32, codes & 0x7777) for a, b in (words[:2], words[2:])
+    )
+    return _one(k, "prmt.b32 $0,$1,$2,$3;", uint32, low, high, codes >> 1 & 0x4444 | 0x3210)
+
+
 def halves_from(k: GroupBuilder, low: Value, high: Value, half: int) -> Value:
     """A word of the same half of two words."""
     return _one(k, f"prmt.b32 $0,$1,$2,{0x7632 if half else 0x5410};", uint32, low, high)
