@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-export test-torch test-array-api test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
+.PHONY: demo test test-onnx test-export test-torch test-array-api test-gguf test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -28,6 +28,11 @@ test-torch: .venv/installed-test
 test-array-api: .venv/installed-test
 	GRAPHC_TEST_EXAMPLES=$(or $(EXAMPLES),100) $(BIN)/python -m pytest -n 2 tests/array_api
 	SCIPY_ARRAY_API=1 $(BIN)/python tests/array_api/libraries.py --all
+
+# Every family through llama.cpp's own tools. LLAMA_CPP is its source, with its programs in build/bin.
+test-gguf: .venv/installed-test
+	$(BIN)/python -m pip install --quiet sentencepiece
+	$(BIN)/python -m tests.llm.against_llama_cpp $(LLAMA_CPP) $(LLAMA_CPP)/build/bin
 
 # On an NVIDIA GPU, under each launcher. It needs PyTorch, CuPy and JAX built for CUDA.
 # The driver opens processes' contexts one at a time, and runs out at about 20 processes.
