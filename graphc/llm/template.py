@@ -44,6 +44,8 @@ def _tojson(
 
 @lru_cache(8)
 def _compiled(source: str) -> Template:
+    if not source.strip():
+        raise FormatError("the model's chat template is empty")
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )

@@ -230,6 +230,7 @@ def test_the_stop_tokens_are_those_of_all_files(tmp_path):
         ({"chat_template": "{{ messages.append(1) }}"}, UsageError, "failed.*unsafe"),
         ({"chat_template": "{{ ''.__class__.__mro__ }}"}, UsageError, "failed.*unsafe"),
         ({"chat_template": "\n{% if %}"}, FormatError, "mistake in line 2"),
+        ({"files": {"chat_template.jinja": ""}}, FormatError, "template is empty"),
         ({"chat_template": [3]}, FormatError, "chat_template must be a string"),
         ({"eos_token": 2}, FormatError, "a token is a string"),
         ({"added_tokens_decoder": {"x": "y"}}, FormatError, "added tokens are damaged"),
