@@ -9,8 +9,9 @@ from pathlib import Path
 import graphc
 
 ROWS = [
+    ["weak"],
     ["system"],
-    ["errors", "weak"],
+    ["errors"],
     ["locks"],
     ["interrupts"],
     ["symbolic"],
@@ -30,7 +31,7 @@ ROWS = [
     ["transforms"],
     ["array_api"],
     ["nn"],
-    ["optim"],
+    ["llm", "optim"],
     ["training"],
     ["importing"],
     ["onnx", "pytorch"],
