@@ -1,167 +1,162 @@
-"""Decoding one text, token by token: examples/llama.py in float32, 8 bits and 4 bits, against llama.cpp.
+"""graphc.llm against llama.cpp on the same GGUF files: decoding, a prompt, a batch, and a mixture of experts.
 
-graphc's time includes choosing each token and handing it to Python; llama-bench's includes neither.
+graphc's time includes choosing each token and handing it to Python; llama.cpp's includes neither.
 llama.cpp always runs on the CPU. Give it a build for this processor: conda-forge's 9222 uses no AVX.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import decode_peer
 import harness
 import machine
 import numpy as np
+from decode_peer import LlamaCpp, Shape, Work, write_gguf
 
 import graphc as gc
+from graphc import llm
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import llama
-from mistakes import Mistake, mistakes_as_messages
-from model_files import model_folder
-
-FORMATS = {"float32": (None, "F32"), "int8": (8, "Q8_0"), "int4": (4, "Q4_0")}  # bits, and llama.cpp's name
+SHAPES = {
+    "smol": Shape(49152, 576, 1536, 30, 9, 3),  # SmolLM2-135M's
+    "llama-1b": Shape(128256, 2048, 8192, 16, 32, 8),  # Llama-3.2-1B's
+    "experts": Shape(8192, 1024, 384, 16, 16, 4, tied=False, experts=64, active_experts=8),
+    "dense": Shape(8192, 1024, 8 * 384, 16, 16, 4, tied=False),  # of the same active size
+    "tiny": Shape(300, 64, 128, 2, 2, 1),
+}
+WORK = {
+    "decode": Work(1, 1, 128),
+    "prompt": Work(1, 512, 0),
+    "batch": Work(8, 1, 128),
+    "deep": Work(1, 1024, 64),
+}
 _PAUSE = 0.25  # seconds for the last contender's threads to stop spinning
 _NEAR_TIE = 1e-3  # logits that are closer may swap places with the order of a sum
+_CHECKED_TOKENS = 24
 
 
-@dataclass
-class Entry:
-    """A contender that times itself."""
-
-    seconds: Callable[[], float]
-    bytes_read: float = 0  # for each token
-    samples: list[float] = field(default_factory=list)
-
-
-def _bytes_read(model: llama.Llama, options: argparse.Namespace) -> float:
-    """For an average token: every weight that is multiplied, and the keys and values so far."""
-    config = model.config
-    looked_up = 0 if config.tied else llama.weight_bytes(model.embed_tokens)
-    position = 2 * config.layers * config.kv_heads * config.head_dim * 4
-    return llama.weight_bytes(model) - looked_up + position * (options.depth + (options.tokens + 1) / 2)
+def _file(shape: str, kind: str, peer: LlamaCpp | None, folder: Path) -> Path:
+    source, path = (folder / f"{shape}-{own}.gguf" for own in ("F16", kind))
+    if not (path.exists() or source.exists()):
+        write_gguf(draft := source.with_suffix(".part"), SHAPES[shape])
+        draft.rename(source)
+    if not path.exists():
+        if peer is None:
+            sys.exit(f"error: {path} takes llama.cpp's quantizer to make")
+        peer.quantize(source, path, kind)
+    return path
 
 
-def _logits_of_transformers(folder: Path, ids: list[int]) -> Any:
-    import torch
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.inference_mode():
-        return model(torch.tensor([ids])).logits[0].numpy()
-
-
-def _ours(folder: Path, name: str, options: argparse.Namespace) -> Entry:
-    """Each token must be the likeliest by transformers; if quantized, by the model without its cache."""
-    bits, _ = FORMATS[name]
-    model = llama.load(folder, bits)
-    context = options.depth + options.tokens + 1
-    decoder = llama.Decoder(model, context, device=options.device, threads=options.threads)
-    prompt = np.random.default_rng(0).integers(model.config.vocabulary, size=options.depth + 1).tolist()
-    tokens = list(decoder.generate(prompt))
-    ids = [*prompt, *tokens[:-1]]
-    logits = (
-        model(gc.tensor(ids)).numpy(device=options.device) if bits else _logits_of_transformers(folder, ids)
+def _prompts(model: llm.Model, work: Work) -> list[list[int]]:
+    return (
+        np.random.default_rng(0)
+        .integers(model.network.config.vocabulary, size=(work.texts, work.prompt))
+        .tolist()
     )
-    logits = logits[options.depth :]
-    behind = logits.max(-1) - logits[np.arange(len(tokens)), tokens]
-    if not behind.max() <= _NEAR_TIE:
-        raise Mistake(f"graphc's {name} token {behind.argmax()} is {behind.max():.3g} behind the likeliest")
-
-    def seconds() -> float:
-        """The cache holds the prompt by now, so every step is one token."""
-        begin = time.perf_counter()
-        list(decoder.generate(prompt))
-        return time.perf_counter() - begin
-
-    return Entry(seconds, _bytes_read(model, options))
 
 
-def _contenders(options: argparse.Namespace, scratch: Path, say: Callable[[str], None]) -> dict[Any, Entry]:
-    """By format and library, in the order in which they take turns."""
-    work = options.threads, options.tokens, options.depth
-    peer = None if options.no_peer else decode_peer.LlamaCpp(options.llama_cpp, *work)
-    folder, source = model_folder(options.model, llama.FILES), scratch / "F32.gguf"
-    if peer:
-        decode_peer.write_gguf(source, llama.read_config(folder), gc.load_weights(folder))
-    entries = {}
-    for name in dict.fromkeys(options.formats):
-        say(f"checking graphc in {name}")
-        entries[name, "graphc"] = _ours(folder, name, options)
-        if peer:
-            bits, kind = FORMATS[name]
-            say(f"finding llama.cpp's fastest settings for {kind}")
-            path = peer.quantized(source, kind) if bits else source
-            settings = "" if options.peer_defaults else peer.fastest_settings(path)
-            entries[name, "llama.cpp"] = Entry(partial(peer.seconds, path, settings))
-            peer.seconds(path, settings)
-            print(f"llama.cpp {peer.build}, {kind}: {settings or 'default settings'}")
-    return entries
+def _check(model: llm.Model, device: str) -> None:
+    """Each token of a batch must be the likeliest by the model without its cache."""
+    texts = [model.decoder.text(prompt, _CHECKED_TOKENS) for prompt in _prompts(model, Work(2, 9, 0))]
+    list(model.decoder.run(texts))
+    ids = np.array([text.tokens for text in texts])
+    logits = gc.compile(model.network(gc.input("ids", ("texts", "tokens"), "int64")), device)(ids[:, :-1])[
+        :, 8:
+    ]
+    behind = logits.max(-1) - np.take_along_axis(logits, ids[:, 9:, None], -1)[..., 0]
+    if not (harness.is_telling(logits) and behind.max() <= _NEAR_TIE):
+        sys.exit(f"error: one of graphc's tokens is {behind.max():.3g} behind the likeliest")
 
 
-def _show(entries: dict[Any, Entry], bandwidth: float, options: argparse.Namespace) -> None:
-    title = f"{options.model}: tokens/s over {options.tokens} tokens, after {options.depth}"
-    table = harness.table(title, "", "best", "median", "x peer", "x float32", "GB/s", "share")
-    rates = {key: options.tokens / statistics.median(entry.samples) for key, entry in entries.items()}
-    for (name, library), entry in entries.items():
-        rate = rates[name, library]
-        ratios = [
-            rate / rates[key] if key in rates else 0 for key in ((name, "llama.cpp"), ("float32", library))
-        ]
-        read = rate * entry.bytes_read
-        figures = *ratios, read / 1e9, read / bandwidth if bandwidth else 0
-        table.add_row(
-            f"{library} {name if library == 'graphc' else FORMATS[name][1]}",
-            f"{options.tokens / min(entry.samples):.1f}",
-            f"{rate:.1f}",
-            *(f"{figure:.2f}" if figure else "" for figure in figures),
-        )
-    table.caption = "by medians" + (
-        f"; share: of the {bandwidth / 1e9:.1f} GB/s that can be read" if bandwidth else ""
-    )
-    harness.console.print(table)
+def _seconds(model: llm.Model, work: Work) -> float:
+    decoder, prompts = model.decoder, _prompts(model, work)
+    decoder.forget()
+    if work.decoded:  # then the cache holds the prompts, and every step is one token
+        decoder.make_room(work.texts, work.prompt + work.decoded)
+        list(decoder.run([decoder.text(prompt, 1) for prompt in prompts]))
+    texts, begin = [decoder.text(prompt, work.decoded or 1) for prompt in prompts], time.perf_counter()
+    list(decoder.run(texts))
+    return time.perf_counter() - begin
 
 
-@mistakes_as_messages()
-def bench(options: argparse.Namespace) -> None:
-    if options.depth < 0:
-        raise Mistake(f"--depth must be 0 or more, not {options.depth}")
-    with tempfile.TemporaryDirectory() as scratch, harness.progress() as bar:
-        task = bar.add_task("", total=None)
+def _bytes_read(path: Path, shape: Shape, work: Work) -> float:
+    """For an average step: the keys and values, and the file, all of which a tied model multiplies."""
+    position = 2 * shape.layers * shape.kv_heads * shape.width // shape.heads * 4
+    return path.stat().st_size + position * work.texts * (work.prompt + work.decoded / 2)
 
-        def say(description: str) -> None:
-            bar.update(task, description=description, refresh=True)
 
-        entries = _contenders(options, Path(scratch), say)
-        bandwidths = []
-        for number in range(1, options.runs + 1):
-            for (name, library), entry in entries.items():
-                say(f"round {number} of {options.runs}: {library} in {name}")
-                time.sleep(_PAUSE)
-                entry.samples.append(entry.seconds())
+def _settings(peer: LlamaCpp, path: Path, name: str, options: argparse.Namespace) -> str:
+    """The search is long, so its results are kept beside the model."""
+    kept, key = path.with_suffix(".json"), f"{name} on {options.threads} threads"
+    found = json.loads(kept.read_text()) if kept.exists() else {}
+    if key not in found and not options.peer_defaults:
+        found[key] = peer.fastest_settings(path, WORK[name]._replace(decoded=min(WORK[name].decoded, 32)))
+        kept.write_text(json.dumps(found))
+    return found.get(key, "")
+
+
+def _medians(contenders: dict[str, Callable[[], float]], runs: int) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(runs):
+        for name, measure in contenders.items():
             time.sleep(_PAUSE)
-            bandwidths.append(machine.read_bandwidth(options.threads) if options.device == "cpu" else 0)
-    _show(entries, statistics.median(bandwidths), options)
+            samples[name].append(measure())
+    return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def bench(options: argparse.Namespace) -> None:
+    peer = None if options.no_peer else LlamaCpp(options.llama_cpp, options.threads)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    load = partial(llm.load, device=options.device, threads=options.threads)
+    for shape, kind in ((shape, kind) for shape in options.shapes for kind in options.formats):
+        model = load(path := _file(shape, kind, peer, options.folder))
+        dense = load(_file("dense", kind, peer, options.folder)) if SHAPES[shape].experts else None
+        _check(model, options.device)
+        for name in options.work:
+            work, contenders = WORK[name], {"graphc": partial(_seconds, model, WORK[name])}
+            if dense:
+                contenders["dense"] = partial(_seconds, dense, work)
+            if peer:
+                settings = _settings(peer, path, name, options)
+                contenders[f"llama.cpp {settings}".strip()] = partial(peer.seconds, path, work, settings)
+            if work.decoded and SHAPES[shape].tied and options.device == "cpu":
+                nbytes = _bytes_read(path, SHAPES[shape], work) * work.decoded
+                contenders["the read bandwidth"] = lambda n=nbytes: (
+                    n / machine.read_bandwidth(options.threads, tries=1)
+                )
+            contenders["graphc"]()
+            times, tokens = _medians(contenders, options.runs), work.texts * (work.decoded or work.prompt)
+            own = times.pop("graphc")
+            others = (f"; {other} {tokens / x:.1f}, ratio {x / own:.2f}" for other, x in times.items())
+            print(f"{shape} {kind} {name}, tokens/s: graphc {tokens / own:.1f}{''.join(others)}", flush=True)
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     add = parser.add_argument
-    add("--model", default=llama.DEFAULT_MODEL, help="a folder or a hub name")
-    add("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="of the weights")
-    add("--tokens", type=harness.positive, default=128, help="decoded in each turn")
-    add("--depth", type=int, default=0, help="tokens that are in the cache before them")
-    add("--runs", type=harness.positive, default=7, help="timed rounds")
+    add(
+        "--shapes",
+        nargs="+",
+        choices=SHAPES,
+        default=["smol", "llama-1b", "experts"],
+        help="of random models",
+    )
+    add("--formats", nargs="+", default=["Q4_0", "Q4_K_M", "Q8_0"], help="F16, or any of llama-quantize's")
+    add(
+        "--work",
+        nargs="+",
+        choices=WORK,
+        default=["decode", "prompt", "batch"],
+        help="deep: after 1,024 tokens",
+    )
+    add("--runs", type=harness.positive, default=5, help="timed rounds")
+    add("--folder", type=Path, default=Path("build/gguf"), help="where the models are kept")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="where llama-bench is, if not on PATH")
     add("--peer-defaults", action="store_true", help="skip the search for llama.cpp's fastest settings")
     add("--no-peer", action="store_true", help="time graphc alone")
