@@ -59,7 +59,12 @@ class Attention(Module):
             both = shapes.concat([self.q_norm(q), self.k_norm(k)], 2)
         q, k = shapes.split(rotation(both) if rotation else both, [config.heads], 2)
         q, past = _last(q) if only_last else q, cache.past if cache else zeros(x.shape[:1], "int64")
-        k, v = cache.extended(k, v) if cache else (k.swapaxes(1, 2), v.swapaxes(1, 2))
+        if getattr(self.o_proj.weight, "activation_bits", None):  # beside that rounding, this is nothing
+            k, v = k.astype("float16"), v.astype("float16")
+        k, v = (
+            x.astype(q.dtype)
+            for x in (cache.extended(k, v) if cache else (k.swapaxes(1, 2), v.swapaxes(1, 2)))
+        )
         before = (past + (x.shape[1] - q.shape[1]))[:, None, None, None]
         mixed = attention_after(q.swapaxes(1, 2), k, v, before, config.score_scale, self.window)
         return self.o_proj(mixed.swapaxes(1, 2).flatten(2))

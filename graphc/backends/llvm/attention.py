@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from graphc.backends.llvm import microkernels
 from graphc.backends.llvm.packing import PackBuffer, in_panels, pack, row_major
-from graphc.backends.llvm.template import Lowered, Span, Template, all_of, block_of, scalar_loop, vector_loop
+from graphc.backends.llvm.template import (
+    LINE,
+    Lowered,
+    Span,
+    Template,
+    all_of,
+    block_of,
+    scalar_loop,
+    vector_loop,
+)
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Function, Value
 from graphc.codegen.scope import Scope
@@ -17,14 +27,15 @@ from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, extent, formula_of
-from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, round_up, substitute, variables
+from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, extent, formula_of, loads_in
+from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, linear_in, round_up, substitute, variables
 
 # Keys in one step of the softmax. It fixes the order of the sums, so it must not depend on sizes or threads.
 _KEY_BLOCK = 192
 # Each task packs every key anew, so it should have many queries.
 _FEW_QUERIES, _MOST_QUERIES = 256, 2048
 _ROOM = 1 << 18  # numbers of scratch, for a task's queries and outputs
+_STREAMS = 4  # of keys, and of values
 _TASK_WORK = 200_000  # multiply-adds below which a task is not worth handing to another thread
 
 
@@ -67,19 +78,21 @@ class _ScoreProduct(NamedTuple):
 
 
 class _Attention:
-    def __init__(self, template: Template, kernel: Attention) -> None:
+    def __init__(self, template: Template, kernel: Attention, is_narrow: bool = False) -> None:
+        """A narrow one takes at most one short vector of queries, as in decoding. It gives the same bits."""
         self.template, self.k, self._written = template, template.k, kernel
+        self._for_queries = template.tiled_for(template.host.narrow) if is_narrow else template
         self.kernel, self.heads = kernel, _ = _with_shared_heads_as_queries(kernel)
         self.dtype = dtype = kernel.q.dtype
-        self.lanes, self.width = template.host.panel_width(dtype), int(extent(kernel.width))
+        self.lanes, self.width = self._for_queries.host.panel_width(dtype), int(extent(kernel.width))
+        self.value_lanes = template.host.panel_width(dtype)
         self.numbers_per_query = self.width + sum(int(extent(axes)) for _, _, axes in kernel.pairs)
-        self.most_queries = most = min(
-            round_up(_ROOM // self.numbers_per_query + 1, _FEW_QUERIES), _MOST_QUERIES
-        )
+        most = min(round_up(_ROOM // self.numbers_per_query + 1, _FEW_QUERIES), _MOST_QUERIES)
+        self.most_queries = most = self.lanes if is_narrow else most
         self.pairs = [
             _ScoreProduct(
                 depth,
-                in_panels(template, dtype, depth, most),
+                in_panels(self._for_queries, dtype, depth, most),
                 row_major(template, dtype, _KEY_BLOCK, depth),
                 template.scratch(dtype, (_KEY_BLOCK + 1) * self.lanes),
             )
@@ -94,10 +107,10 @@ class _Attention:
         return self.k.constant(value, self.dtype, self.lanes)
 
     def _panel(self, buffer: PackBuffer, first: Value) -> Value:
-        return self.k.advance(buffer.data, first // self.lanes * buffer.panel_stride)
+        return self.k.advance(buffer.data, first // buffer.stride * buffer.panel_stride)
 
-    def _multiply(self, a_row: int, a_k: int, c_row: int) -> Function:
-        return microkernels.multiply(self.template.host, self.dtype, microkernels.Strides(a_row, a_k, c_row))
+    def _multiply(self, template: Template, *strides: int) -> Function:
+        return microkernels.multiply(template.host, self.dtype, microkernels.Strides(*strides))
 
     def _output_of(self, query: Value) -> Value:
         return self.k.advance(self.output.data, query * self.output.stride)
@@ -111,8 +124,8 @@ class _Attention:
         k.store(self.factors, 0, factors)
         with k.loop(0, count) as query:
             output, factor = self._output_of(first + query), k.load(self.factors, query)
-            with k.loop(0, self.width, self.lanes) as at:
-                k.store(output, at, k.load(output, at, self.lanes) * factor)
+            with k.loop(0, self.width, self.value_lanes) as at:
+                k.store(output, at, k.load(output, at, self.value_lanes) * factor)
 
     def _in_lanes(self, scope: Scope, queries: Span) -> Scope:
         mask = self.k.ramp(self.lanes, dtypes.int32) < self.k.convert(queries.count, dtypes.int32)
@@ -121,9 +134,9 @@ class _Attention:
     def _modify_scores(self, scope: Scope, queries: Span, keys: Span, row_max: Value) -> Value:
         """Turn the products into scores, and return the largest so far."""
         k, kernel, lanes = self.k, self.kernel, self.lanes
-        masks = {node: in_panels(self.template, self.dtype, _KEY_BLOCK, lanes) for node in _masks(kernel)}
+        masks = {node: in_panels(self._for_queries, self.dtype, _KEY_BLOCK, lanes) for node in _masks(kernel)}
         for node, packed in masks.items():
-            pack(self.template, scope, converted(node, self.dtype), keys, queries, packed)
+            pack(self._for_queries, scope, converted(node, self.dtype), keys, queries, packed)
         scope = self._in_lanes(scope, queries)
         scope.hoist([kernel.score])
         largest = k.variable(row_max)
@@ -173,15 +186,15 @@ class _Attention:
         k = self.k
         for pair in self.pairs:
             rows = k.advance(pair.keys.data, skipped * pair.keys.stride)
-            multiply = self._multiply(pair.keys.stride, 1, self.lanes)
+            multiply = self._multiply(self._for_queries, pair.keys.stride, 1, self.lanes)
             k.call(multiply, rows, self._panel(pair.queries, first), pair.products, pair.depth, 0, keys.count)
         old_max = k.load(self.row_maxima, first, self.lanes)
         row_max = self._modify_scores(scope, queries, keys, old_max)
         if not self.kernel.is_gradient:
             self._softmax_step(first, queries, keys, old_max, row_max)
-        multiply = self._multiply(1, self.lanes, self.output.stride)
-        with k.loop(0, self.width, self.lanes) as column:
-            values = k.advance(self._panel(self.values, column), skipped * self.lanes)
+        multiply = self._multiply(self.template, 1, self.lanes, self.output.stride)
+        with k.loop(0, self.width, self.value_lanes) as column:
+            values = k.advance(self._panel(self.values, column), skipped * self.value_lanes)
             output = k.advance(self._output_of(first), column)
             k.call(multiply, self.scores, values, output, keys.count, 1, queries.count)
 
@@ -201,13 +214,31 @@ class _Attention:
         with scalar_loop(scope, queries) as (row, query):
 
             def finish(lanes: Scope, at: Value) -> None:
-                total = k.load(self._output_of(first + query), at, self.lanes)
+                total = k.load(self._output_of(first + query), at, self.value_lanes)
                 result = total if self.kernel.is_gradient else total * k.load(self.factors, query)
                 lanes.with_result(result).store(stores)
 
             vector_loop(
-                row, all_of(scope, self.kernel.width), self.lanes, finish, [store.value for store in stores]
+                row,
+                all_of(scope, self.kernel.width),
+                self.value_lanes,
+                finish,
+                [store.value for store in stores],
             )
+
+    def _prefetch(self, scope: Scope, keys: Span) -> None:
+        """A few queries wait for memory, which gives several streams far more than it gives one."""
+        k, kernel, share = self.k, self.kernel, (keys.count + _STREAMS - 1) // _STREAMS
+        with k.loop(0, share) as step:
+            for stream, (value, (across,)) in product(
+                range(_STREAMS), ((kernel.k, kernel.depth), (kernel.v, kernel.width))
+            ):
+                key = keys.start + k.minimum(stream * share + step, keys.count - 1)
+                for load in loads_in([value]):
+                    if len(load.inputs) == 1 and linear_in(load["offset"], across) == 1:
+                        start = scope.at({kernel.key[0]: key, across: 0}).size(load["offset"])
+                        for at in range(0, int(across.extent), LINE // load.dtype.itemsize):
+                            k.statement("prefetch", scope.buffers[load["slot"]], start + at, level=2)
 
     def run(self, scope: Scope, queries: Span) -> None:
         k, kernel, template = self.k, self.kernel, self.template
@@ -216,7 +247,10 @@ class _Attention:
             return Span(kernel.query, queries.start + first, k.minimum(self.lanes, queries.count - first))
 
         for (q, _, depth), pair in zip(kernel.pairs, self.pairs):
-            pack(template, scope, q, all_of(scope, depth), queries, pair.queries)
+            # What scratch holds may be subnormal, which would slow down every lane.
+            with k.loop(0, pair.depth * self.lanes, self.lanes) as at:
+                k.store(self._panel(pair.queries, queries.count - 1), at, self._filled(0))
+            pack(self._for_queries, scope, q, all_of(scope, depth), queries, pair.queries)
         with k.loop(0, queries.count, self.lanes) as first:
             k.store(self.row_maxima, first, self._filled(-math.inf))
             k.store(self.row_sums, first, self._filled(0))
@@ -225,6 +259,8 @@ class _Attention:
         start, stop = self._keys_seen(scope, queries)
         with k.loop(start // _KEY_BLOCK * _KEY_BLOCK, stop, _KEY_BLOCK) as first_key:
             keys = Span(kernel.key, first_key, k.minimum(_KEY_BLOCK, stop - first_key))
+            if self._for_queries is not template:
+                self._prefetch(scope, keys)
             for (_, key_side, depth), pair in zip(kernel.pairs, self.pairs):
                 pack(template, scope, key_side, keys, all_of(scope, depth), pair.keys)
             pack(template, scope, kernel.v, keys, all_of(scope, kernel.width), self.values)
@@ -265,15 +301,25 @@ class QueryBlocks:
         return batches * ceil_div(queries, length), length
 
 
+def _may_decode(kernel: Attention) -> bool:
+    return kernel.causal and not kernel.is_gradient and extent(kernel.query) != extent(kernel.key)
+
+
 def lower(template: Template, kernel: Attention) -> Lowered:
     attention, block_queries = _Attention(template, kernel), template.argument()
+    narrow = _Attention(template, kernel, is_narrow=True) if _may_decode(kernel) else None
     kernel = attention.kernel
     query_count = template.scope.size(extent(kernel.query))
     blocks = (query_count + block_queries - 1) // block_queries
     scope = template.scope.at_offset(kernel.batch, template.task // blocks)
     # Under a causal mask the longest block goes first, so that short tasks even out the end.
     number = template.task % blocks if kernel.transposed else blocks - 1 - template.task % blocks
-    attention.run(scope, block_of(scope, kernel.query, query_count, number, block_queries))
+    k, queries = template.k, block_of(scope, kernel.query, query_count, number, block_queries)
+    is_few = query_count <= narrow.lanes if narrow else k.constant(False, dtypes.bool_)
+    for own, condition in ((narrow, is_few), (attention, is_few.equals(False))):
+        if own and condition.constant is not False:
+            with k.when(condition):
+                own.run(scope.at(), queries)
     extents = extent(kernel.batch), extent(kernel.query), extent(kernel.key)
     return template.finish(
         QueryBlocks(extents, attention.lanes, attention.most_queries, attention.numbers_per_query)

@@ -27,8 +27,7 @@ from graphc.symbolic import ceil_div
 from graphc.tensors.quantized import LEAST_PEAK, RUN
 
 _STEP, _TOTAL, _STARTS = range(STEPS, STEPS + 3)
-_AHEAD = 1024  # bytes of each panel that are on their way
-_LEVEL = 2
+_AHEAD = 512  # bytes of each panel that are on their way
 _ROUNDER = 1.5 * 2**23  # a sum with it holds the nearest integer in its last bits
 
 
@@ -119,7 +118,7 @@ class _Tile:
                             "prefetch",
                             k.advance(self._block, self._run * share),
                             k.index(_AHEAD + at),
-                            level=_LEVEL,
+                            level=1,
                         )
                     for group in range(layout.groups_in_a_run):
                         (self._add_bytes if layout.rounds else self._add_floats)(group)

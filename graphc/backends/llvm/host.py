@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -43,6 +43,12 @@ class Host:
     def lanes(self) -> int:
         """How many elements a loop takes at once: two registers' worth, which hides most latency."""
         return self.vector_bytes // 2
+
+    @property
+    def narrow(self) -> Host:
+        """With tiles of 32 bytes across."""
+        size = min(self.vector_bytes, 32)
+        return replace(self, vector_bytes=size, tile_vectors=32 // size, tile_rows=12 if size == 32 else 6)
 
     def panel_width(self, dtype: DType) -> int:
         return self.panel_bytes // dtype.itemsize

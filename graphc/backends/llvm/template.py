@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
+from itertools import count
 from typing import Protocol
 
 from graphc.backends.llvm.abi import KERNEL
@@ -54,7 +56,7 @@ class Template:
         )
         self.task, self._scratch = k.parameter(dtypes.int64), k.parameter(dtypes.uint8, pointer=True)
         self.previous = k.parameter(dtypes.int64)
-        self._arguments_taken = self._scratch_taken = 0
+        self._numbers, self._scratch_sizes = count(), list[int]()
         buffers = [
             k.as_pointer(k.load(bases, self.argument()) + self.argument(), in_memory(dtype))
             for dtype in kernel.slots
@@ -62,17 +64,22 @@ class Template:
         self.scope = Scope(k, buffers, {dim: self.argument() for dim in kernel.dims})
 
     def argument(self) -> Value:
-        self._arguments_taken += 1
-        return self.k.load(self._arguments, self._arguments_taken - 1)
+        return self.k.load(self._arguments, next(self._numbers))
+
+    def tiled_for(self, host: Host) -> Template:
+        """The same kernel, arguments and scratch, for a part that has other tiles."""
+        other = copy(self)
+        other.host = host
+        return other
 
     def scratch(self, dtype: DType, count: int) -> Value:
         """Memory of the running thread's own, on a cache line's boundary."""
-        start = self._scratch_taken
-        self._scratch_taken += round_up(count * dtype.itemsize, LINE)
+        start = sum(self._scratch_sizes)
+        self._scratch_sizes.append(round_up(count * dtype.itemsize, LINE))
         return self.k.as_pointer(self.k.advance(self._scratch, start), dtype)
 
     def finish(self, partition: Partition) -> Lowered:
-        return Lowered(self.k.function, self._scratch_taken, partition)
+        return Lowered(self.k.function, sum(self._scratch_sizes), partition)
 
 
 @dataclass(frozen=True)
