@@ -87,7 +87,7 @@ def _seconds(model: llm.Model, work: Work) -> float:
 
 def _bytes_read(path: Path, shape: Shape, work: Work) -> float:
     """For an average step: the keys and values, and the file, all of which a tied model multiplies."""
-    position = 2 * shape.layers * shape.kv_heads * shape.width // shape.heads * 4
+    position = 2 * shape.layers * shape.kv_heads * shape.width // shape.heads * 2
     return path.stat().st_size + position * work.texts * (work.prompt + work.decoded / 2)
 
 

@@ -10,7 +10,8 @@ from graphc.schedule.kernels import Attention, extent
 
 def diagonal(scope: Scope, kernel: Attention, query: Value) -> Value:
     """The key that a causal mask lines up with `query`: the last that it sees, or the first if transposed."""
-    k, keys, queries = scope.k, extent(kernel.key), extent(kernel.query)
+    k, keys, queries = scope.k, extent(kernel.key), extent(kernel.query) // kernel.heads
+    query //= kernel.heads
     if kernel.diagonal is None:
         return query + scope.size(keys - queries)
     # Further out it would hide or show no more, and might overflow an index.
@@ -29,4 +30,5 @@ def keys_seen(scope: Scope, kernel: Attention, first_query: Value, count: Value 
     if kernel.transposed:
         return k.maximum(edge, 0), keys
     start = k.maximum(k.minimum(edge, keys - 1) - (kernel.window - 1), 0) if kernel.window else k.index(0)
-    return start, k.minimum(edge + count, keys)
+    stop = edge + count if kernel.heads == 1 else diagonal(scope, kernel, first_query + count - 1) + 1
+    return start, k.minimum(stop, keys)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -13,7 +13,7 @@ from graphc.errors import DeviceError
 from graphc.ir.control import Region, deep_walk
 from graphc.ir.dtypes import is_complex
 from graphc.ir.graph import Graph, walk
-from graphc.ir.node import UNKNOWN, Origin, place_of
+from graphc.ir.node import UNKNOWN, Node, Op, Origin, place_of
 from graphc.ir.origins import Origins
 from graphc.ir.sources import ARGUMENT
 from graphc.ir.verify import verify
@@ -67,22 +67,25 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     tiled = "tile_attention" not in disabled
     layouts = device.target.layouts
     weights = {*recipe.frozen, *(recipe.graph.updated if layouts.packs_updated_weights else ())}
+
+    def opened(graph: Graph, whole: Collection[Op]) -> Graph:
+        def stays(node: Node) -> bool:
+            return node.op in whole or (tiled and device.target.has_attention_kernel(node))
+
+        return to_primitives(graph, disabled, stays, device.target.has_float64, firings)
+
     graph = simplify(split_complex(recipe.graph), disabled, firings)
     if "prepare_weights" not in disabled:
         graph = pack_weights(graph, weights, layouts.pack_narrow, narrow=True)
-    graph = to_primitives(
-        graph,
-        disabled,
-        lambda node: tiled and device.target.has_attention_kernel(node),
-        device.target.has_float64,
-        firings,
-    )
+    graph = opened(graph, layouts.packing_ops if recipe.frozen else ())
     if "store_channels_last" not in disabled:
         graph = layouts.for_convolutions(graph)
     preparations: list[Preparation] = []
     if "prepare_weights" not in disabled:
         graph = pack_weights(graph, weights, layouts.pack)
         graph, preparations = split_preparations(graph, recipe.frozen, recipe.arguments)
+    if any(node.op in layouts.packing_ops for node in walk(graph.roots)):  # of a weight that runs update
+        graph = opened(graph, ())
     verify(graph.roots)
     return graph, preparations
 

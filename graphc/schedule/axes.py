@@ -1,10 +1,12 @@
-"""Reshaping a kernel's loops so that its addresses are simple. The order of iteration does not change."""
+"""Reshaping a kernel's loops so that its addresses are simple. The order of a sum does not change."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
+from graphc.ir.graph import walk
 from graphc.schedule.kernels import Attention, Axes, Fourier, Kernel, Loops, Sort, formula_of
 from graphc.symbolic import Dim, Size, axis, linear_in, substitute, variables
 
@@ -74,3 +76,17 @@ def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
     refinement = _Refinement([formula_of(node) for node in kernel.nodes])
     refined = {name: refinement.merge(refinement.split(axes)) for name, axes in groups.items()}
     return kernel if refined == groups else kernel.with_formulas(refinement.current.__getitem__, refined)
+
+
+def with_shared_heads_as_queries(kernel: Attention) -> Attention:
+    """Interleave the heads that share their keys (GQA) with the queries, so that decoding reads those once."""
+    (query,), head = kernel.query, kernel.batch[-1]
+    key_side = variables(*map(formula_of, walk([kernel.k, kernel.v, kernel.diagonal or kernel.k])))
+    if kernel.is_gradient or head in key_side or not isinstance(head.extent, int) or head.extent < 2:
+        return kernel
+    both = axis("queries", query.extent * head.extent)
+    apart: dict[Dim, Size] = {query: both // head.extent, head: both % head.extent}
+    groups = {"batch": kernel.batch[:-1] or (axis("batch", 1),), "query": (both,)}
+    return replace(
+        kernel.with_formulas(lambda formula: substitute(formula, apart), groups), heads=head.extent
+    )

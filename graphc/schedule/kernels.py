@@ -240,6 +240,7 @@ class Attention(Kernel):
     second_q: Node | None = None
     second_k: Node | None = None
     diagonal: Node | None = None  # the key that lines up with a batch's first query, where data says so
+    heads: int = 1  # so many neighbouring queries stand at one position
     window: int = 0  # the score hides all but this many keys up to the diagonal, so others may be skipped
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphc.ir.graph import Graph
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op
 from graphc.tensors.attention import TILED, multiplied_inputs
 
 # Each has a stable name, so that it can be blamed and disabled.
@@ -33,6 +33,8 @@ class Layouts:
     """A back end's own ways of laying out weights and images. These leave everything as it is."""
 
     packs_updated_weights: ClassVar[bool] = False  # once a run
+    # Composites that stay whole until they are prepared, so that weights of one shape share one body.
+    packing_ops: ClassVar[tuple[Op, ...]] = ()
 
     def pack(self, matmul: Node) -> Node | None:
         """The matmul, with its right side in the layout that the kernels read fastest.

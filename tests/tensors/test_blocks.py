@@ -78,6 +78,19 @@ def test_a_product_with_rounded_activations_on_every_device(name, device, rng):
         assert gc.testing.nmse(rounded(x).astype("float64") @ weights.T, found) < 1e-11
 
 
+@pytest.mark.parametrize("matrices", [(), (5,)])
+def test_large_weights_are_packed_piece_by_piece_and_again_when_a_run_updates_them(
+    matrices, monkeypatch, rng
+):
+    monkeypatch.setattr("graphc.backends.llvm.layouts.blocks._PIECE", 4096)
+    (first, weights), (second, later) = (random_blocks(rng, "Q5_1", *matrices, 75, 96) for _ in range(2))
+    leaf, x = gc.tensor(first), rng.standard_normal((*matrices, 3, 96), "float32")
+    y = gc.input("x", x.shape) @ decode_blocks(leaf, "Q5_1").mT
+    reading, updating = gc.compile(y, "cpu"), gc.compile(y, "cpu", updates={leaf: gc.tensor(second)})
+    for program, own in ((reading, weights), (updating, weights), (updating, later), (reading, later)):
+        assert gc.testing.nmse(x @ own.mT, program(x)) < 1e-11
+
+
 def stacked_weights(kind, rng):
     if kind in FORMATS:
         blocks, weights = random_blocks(rng, kind, 4, 40, 256)

@@ -26,9 +26,10 @@ from graphc.codegen.visibility import diagonal, keys_seen
 from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.schedule.axes import with_shared_heads_as_queries
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, extent, formula_of, loads_in
-from graphc.symbolic import Dim, Evaluator, Size, axis, ceil_div, linear_in, round_up, substitute, variables
+from graphc.schedule.kernels import LOAD, RESULT, SIDE, Attention, extent, loads_in
+from graphc.symbolic import Evaluator, Size, ceil_div, linear_in, round_up, variables
 
 # Keys in one step of the softmax. It fixes the order of the sums, so it must not depend on sizes or threads.
 _KEY_BLOCK = 192
@@ -53,21 +54,6 @@ def _masks(kernel: Attention) -> list[Node]:
     return [node for node in used if node in loaded and node.dtype in (dtypes.bool_, kernel.q.dtype)]
 
 
-def _with_shared_heads_as_queries(kernel: Attention) -> tuple[Attention, int]:
-    """Interleave the heads that share their keys (GQA) with the queries, so that decoding fills more lanes.
-
-    It also gives how many heads that is.
-    """
-    (query,), head = kernel.query, kernel.batch[-1]
-    key_side = variables(*map(formula_of, walk([kernel.k, kernel.v, kernel.diagonal or kernel.k])))
-    if kernel.is_gradient or head in key_side or not isinstance(head.extent, int) or head.extent < 2:
-        return kernel, 1
-    both = axis("queries", query.extent * head.extent)
-    apart: dict[Dim, Size] = {query: both // head.extent, head: both % head.extent}
-    groups = {"batch": kernel.batch[:-1] or (axis("batch", 1),), "query": (both,)}
-    return kernel.with_formulas(lambda formula: substitute(formula, apart), groups), head.extent
-
-
 class _ScoreProduct(NamedTuple):
     """Scratch for one of the score's products."""
 
@@ -80,9 +66,8 @@ class _ScoreProduct(NamedTuple):
 class _Attention:
     def __init__(self, template: Template, kernel: Attention, is_narrow: bool = False) -> None:
         """A narrow one takes at most one short vector of queries, as in decoding. It gives the same bits."""
-        self.template, self.k, self._written = template, template.k, kernel
+        self.template, self.k, self.kernel = template, template.k, kernel
         self._for_queries = template.tiled_for(template.host.narrow) if is_narrow else template
-        self.kernel, self.heads = kernel, _ = _with_shared_heads_as_queries(kernel)
         self.dtype = dtype = kernel.q.dtype
         self.lanes, self.width = self._for_queries.host.panel_width(dtype), int(extent(kernel.width))
         self.value_lanes = template.host.panel_width(dtype)
@@ -116,8 +101,7 @@ class _Attention:
         return self.k.advance(self.output.data, query * self.output.stride)
 
     def _keys_seen(self, scope: Scope, queries: Span) -> tuple[Value, Value]:
-        first, last = (at // self.heads for at in (queries.start, queries.start + queries.count - 1))
-        return keys_seen(scope, self._written, first, last + 1 - first)
+        return keys_seen(scope, self.kernel, queries.start, queries.count)
 
     def _rescale(self, first: Value, count: Value, factors: Value) -> None:
         k = self.k
@@ -140,7 +124,7 @@ class _Attention:
         scope = self._in_lanes(scope, queries)
         scope.hoist([kernel.score])
         largest = k.variable(row_max)
-        edge = diagonal(scope, self._written, k.index(0)) if kernel.causal else None
+        edge = diagonal(scope, kernel, k.index(0)) if kernel.causal else None
         with scalar_loop(scope, keys) as (key_scope, key):
             key_scope = key_scope.with_products(
                 [k.load(pair.products, key * lanes, lanes) for pair in self.pairs]
@@ -150,7 +134,7 @@ class _Attention:
             score = key_scope.spread(kernel.score)
             if edge is not None:
                 query = keys.start + key - edge
-                lane = k.convert(query * self.heads - queries.start, dtypes.int32)
+                lane = k.convert(query * kernel.heads - queries.start, dtypes.int32)
                 sees = (
                     k.ramp(lanes, dtypes.int32) <= lane
                     if kernel.transposed
@@ -302,13 +286,15 @@ class QueryBlocks:
 
 
 def _may_decode(kernel: Attention) -> bool:
-    return kernel.causal and not kernel.is_gradient and extent(kernel.query) != extent(kernel.key)
+    return (
+        kernel.causal and not kernel.is_gradient and extent(kernel.query) != extent(kernel.key) * kernel.heads
+    )
 
 
 def lower(template: Template, kernel: Attention) -> Lowered:
+    kernel = with_shared_heads_as_queries(kernel)
     attention, block_queries = _Attention(template, kernel), template.argument()
     narrow = _Attention(template, kernel, is_narrow=True) if _may_decode(kernel) else None
-    kernel = attention.kernel
     query_count = template.scope.size(extent(kernel.query))
     blocks = (query_count + block_queries - 1) // block_queries
     scope = template.scope.at_offset(kernel.batch, template.task // blocks)

@@ -100,7 +100,6 @@ class _Tile:
         a, height = k.parameter(uint32, pointer=True), k.parameter(int64)
         panels, count, blocks = k.parameter(int64, pointer=True), k.parameter(int64), k.parameter(int64)
         c, runs = k.parameter(float32, pointer=True), layout.size // RUN
-        share = ceil_div(layout.block_bytes, runs)
         with k.loop(0, count * height) as row:
             k.store(c, row * layout.width, k.constant(0, float32, layout.width))
         for self._height in heights(host):
@@ -113,15 +112,32 @@ class _Tile:
                 with k.loop(0, count) as panel:
                     self._block = k.as_pointer(k.load(panels, panel) + number * layout.block_bytes, uint8)
                     self._sums = k.advance(c, panel * (self._height * layout.width))
-                    for at in range(0, share, LINE):
-                        k.statement(
-                            "prefetch",
-                            k.advance(self._block, self._run * share),
-                            k.index(_AHEAD + at),
-                            level=1,
-                        )
+                    self._prefetch()
                     for group in range(layout.groups_in_a_run):
                         (self._add_bytes if layout.rounds else self._add_floats)(group)
+
+    def _prefetch(self) -> None:
+        """What the next run needs."""
+        k, layout, runs = self.k, self._layout, self._layout.size // RUN
+        if runs == 1:
+            spans = [(k.index(_AHEAD), layout.block_bytes)]
+        else:
+            is_last = self._run.equals(runs - 1)
+            start, run = (
+                k.select(is_last, k.index(layout.block_bytes), 0),
+                k.select(is_last, 0, self._run + 1),
+            )
+            shares = {part: nbytes * layout.width // runs for part, nbytes in layout.parts.items() if nbytes}
+            spans = [
+                (start + run * shares[x] + layout.start_of(x), shares[x])
+                for x in ("low", "high")
+                if x in shares
+            ]
+            header = ceil_div(layout.start_of("low"), runs)
+            spans.append((self._run * header + layout.block_bytes, header))
+        for first, nbytes in spans:
+            for at in range(0, nbytes, LINE):
+                k.statement("prefetch", k.advance(self._block, first), k.index(at), level=1)
 
     def _load(self, part: str, dtype: DType, for_each_run: int, number: int, column: int) -> Value:
         """One of the part's vectors for this run."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from graphc.backends.llvm import block_microkernels
-from graphc.backends.llvm.layouts.blocks import MOST_STREAMS, BlockLayout, streams_for
+from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -31,6 +31,7 @@ from graphc.tensors.quantized import RUN
 _PACKED_WORDS = 96 << 10  # of a block of rows, which stays in the L2 cache
 _TASK_WORK = 1 << 20  # multiply-adds
 _FEW_TILES = 4
+_MOST_STREAMS = 8
 _MEMORY_COST = 8  # of a weight, in multiply-adds
 
 
@@ -51,11 +52,18 @@ class RowBlocks:
             blocks = round_up(blocks, threads)
         length = round_up(max(ceil_div(rows, blocks), 1), self.tile_rows)
         # Many rows read a panel again and again, from the cache.
-        at_once = 1 if length > _FEW_TILES * self.tile_rows * self.matrices else streams_for(self.panels)[0]
+        at_once = (
+            1 if length > _FEW_TILES * self.tile_rows * self.matrices else min(_MOST_STREAMS, self.panels)
+        )
         work = (min(length, rows) + _MEMORY_COST) * self.weights_in_a_panel
         share = ceil_div(self.panels, ceil_div(threads, blocks))
         panels = ceil_div(share, ceil_div(share, round_up(ceil_div(_TASK_WORK, work), at_once)))
-        return ceil_div(rows, length) * ceil_div(self.panels, panels), length, panels, at_once
+        return (
+            ceil_div(rows, length) * ceil_div(self.panels, panels),
+            length,
+            panels,
+            ceil_div(panels, ceil_div(panels, at_once)),
+        )
 
 
 class _Product:
@@ -134,16 +142,26 @@ class _Product:
     def multiply(self, rows: Span, first_panel: Value, count: Value) -> None:
         k, layout, blocks = self.k, self.layout, self.length // self.layout.size
         assert self.kernel.packed is not None
-        sums = self.template.scratch(dtypes.float32, (MOST_STREAMS * self.heights[-1] + 1) * layout.width)
-        addresses, (streams, length) = (
-            self.template.scratch(dtypes.int64, MOST_STREAMS),
-            streams_for(self.panels),
+        sums = self.template.scratch(dtypes.float32, (_MOST_STREAMS * self.heights[-1] + 1) * layout.width)
+        addresses, streams = (
+            self.template.scratch(dtypes.int64, _MOST_STREAMS),
+            min(_MOST_STREAMS, self.panels),
         )
+
+        def panel_of(number: Value) -> Value:
+            """Tasks count across a few equal parts of a matrix, so that a thread reads each in order."""
+            stream = number % streams
+            return (
+                stream * (self.panels // streams)
+                + k.minimum(stream, self.panels % streams)
+                + number // streams
+            )
+
         done, weight = k.variable(k.index(0)), k.address_of(self.template.scope.buffers[self.kernel.packed])
         with k.repeat(rows.count > 0) as going:
             height, matrix = k.load(self.tiles, first := done.get()), k.load(self.matrices, first)
             with k.loop(first_panel, first_panel + count) as panel:
-                place = (matrix * streams + panel % streams) * length + panel // streams
+                place = matrix * self.panels + panel_of(panel)
                 k.store(addresses, panel - first_panel, weight + place * (blocks * layout.block_bytes))
             tile = block_microkernels.multiply_tile(self.template.host, layout)
             k.call(
@@ -151,7 +169,10 @@ class _Product:
             )
             with k.loop(0, count) as at:
                 self._finish(
-                    rows.start + first, height, first_panel + at, k.advance(sums, at * height * layout.width)
+                    rows.start + first,
+                    height,
+                    panel_of(first_panel + at),
+                    k.advance(sums, at * height * layout.width),
                 )
             done.set(first + height)
             going.set(first + height < rows.count)

@@ -4,16 +4,21 @@ import dataclasses
 import re
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 import graphc as gc
-from graphc.backends.llvm import jit, microkernels
+from graphc.backends.llvm import block_microkernels, jit, microkernels
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
+from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.printer import Printer
-from graphc.tensors.quantized import dequantize
+from graphc.tensors.attention import attention_after
+from graphc.tensors.blocks import FORMATS, decode_blocks
+from graphc.tensors.quantized import dequantize, round_to_bytes
+from tests.tensors.test_blocks import random_blocks, rounded
 
 HOSTS = {
     "sse2": host_for("x86_64-unknown-linux-gnu", "x86-64", ""),
@@ -48,6 +53,49 @@ def test_products_are_right_across_every_block_edge(tiles, rng):
         wide = {name: value.astype("float64") for name, value in values.items()}
         assert close(wide["x"] @ weight, packed)
         assert close(wide["a"].T @ wide["b"].T, plain)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q6_K", "IQ4_NL"])
+def test_products_with_blocks_are_right_with_each_hosts_instructions(tiles, name, rng, request):
+    if name == "IQ4_NL" and "neon" in request.node.name:
+        name = "Q5_0"  # Arm's table look-up does not run here
+    blocks, x = random_blocks(rng, name, 70, 256)[0], rng.standard_normal((15, 256), "float32")
+    blocks[0, 2:18], x[0] = 127 if name == "Q8_0" else 255, 1  # the largest sums
+    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+    found = gc.compile(round_to_bytes(gc.input("x", ("m", 256))) @ decode_blocks(blocks, name).T)(x)
+    assert close(rounded(x) @ weights.T.astype("float64"), found)
+
+
+@pytest.mark.parametrize(
+    ("features", "instructions"), [("+neon", ["tbl"]), ("+neon,+dotprod", ["tbl", "sdot"])]
+)
+def test_arms_kernel_for_blocks_compiles(features, instructions):
+    host = host_for("aarch64-unknown-linux-gnu", "generic", features)
+    layout = BlockLayout(8, 32, 4, 128, FORMATS["IQ4_NL"].table, gc.float16, False, 0, rounds=True)
+    text = Printer(block_microkernels.multiply_tile(host, layout)).text
+    assembly = jit.target_machine(host).emit_assembly(jit.parse(text, host))
+    assert [name for name in ("tbl", "sdot") if name in assembly] == instructions
+
+
+@pytest.mark.parametrize("window", [0, 200])
+def test_a_query_after_a_past_has_the_bits_that_it_has_among_many(tiles, window, rng):
+    q, k = gc.input("q", (2, 4, "n", 24)), gc.input("k", (2, 2, "m", 24))
+    y = attention_after(q, k, k, gc.input("past", (2, 1, 1, 1), "int64"), 0.3, window)
+    queries, keys = (
+        rng.standard_normal((2, 4, 50, 24), "float32"),
+        rng.standard_normal((2, 2, 700, 24), "float32"),
+    )
+    past, program = np.reshape([3, 600], (2, 1, 1, 1)), gc.compile(y)
+    whole, behind = program(queries, keys, past), past + np.arange(50)[:, None] - np.arange(700)
+    mask = torch.tensor((behind >= 0) & (behind < (window or 700)))
+    twins = (torch.tensor(x).double() for x in (queries, keys, keys))
+    assert close(
+        torch.nn.functional.scaled_dot_product_attention(*twins, mask, scale=0.3, enable_gqa=True), whole
+    )
+    keys[0, :, 192:] = np.nan  # which no query of that text sees
+    for first, count in ((0, 1), (49, 1), (20, 4)):
+        own = np.s_[:, :, first : first + count]
+        assert np.array_equal(program(queries[own], keys, past + first), whole[own])
 
 
 def test_attention_is_right_across_every_block_edge(tiles, rng):

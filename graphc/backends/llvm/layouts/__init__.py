@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphc.backends.llvm.layouts.blocks import with_blocks
+from graphc.backends.llvm.layouts.blocks import PACK_BLOCKS, with_blocks
 from graphc.backends.llvm.layouts.channels import with_channels_last
 from graphc.backends.llvm.layouts.dots import DotProduct, with_dots
 from graphc.backends.llvm.layouts.panels import with_halves, with_panels
@@ -20,7 +20,7 @@ class PanelLayouts(Layouts):
     panel_bytes: int  # the width of a packed weight's panels, in working precision
     dots: tuple[DotProduct, ...]  # the best first
     vector_bytes: int
-    packs_updated_weights = True
+    packs_updated_weights, packing_ops = True, (PACK_BLOCKS,)
 
     def pack(self, matmul: Node) -> Node | None:
         return with_panels(matmul, self.panel_bytes // dtypes.working(matmul.dtype).itemsize)

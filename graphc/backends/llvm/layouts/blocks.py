@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from graphc.backends.llvm.layouts.panels import with_packed
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op
 from graphc.ir.views import RESHAPE
 from graphc.schedule.block_weights import as_fields, quantized_side
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, shapes
 from graphc.tensors.blocks import DECODE_BLOCKS, Fields
-from graphc.tensors.creation import iota
-from graphc.tensors.operands import cast
+from graphc.tensors.creation import iota, zeros
+from graphc.tensors.operands import apply, cast, composite, wrap
 from graphc.tensors.quantized import ROUND_TO_BYTES, RUN
 
 STEPS = RUN // 4
-MOST_STREAMS = 8
+_PIECE, _MOST_PIECES = 1 << 21, 32  # weights, and pieces of a matrix
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,6 @@ class BlockLayout:
         return sum(self.parts[name] for name in names[: names.index(part)]) * self.width
 
 
-def streams_for(panels: int) -> tuple[int, int]:
-    """The number of streams, and the panels in each. Panel `p` lies in stream `p % streams`."""
-    streams = (
-        min(range(MOST_STREAMS, 3, -1), key=lambda count: -panels % count * 64 // panels)
-        if panels > MOST_STREAMS
-        else panels
-    )
-    return streams, ceil_div(panels, streams)
-
-
 def _bytes_of(x: Tensor) -> Tensor:
     """With a further axis for them."""
     bits = x.bitcast(dtypes.unsigned(x.dtype))
@@ -99,14 +89,43 @@ def _panels(fields: Fields, layout: BlockLayout) -> Tensor:
     if 4 < bits < 8:
         parts.append(_joined(codes >> 4, bits - 4))
     matrices, columns = map(int, codes.shape[:2])
-    streams, length = streams_for(ceil_div(columns, layout.width))
+    panels = ceil_div(columns, layout.width)
 
     def across_lanes(part: Tensor) -> Tensor:
-        padded = shapes.pad_along(part, 1, 0, streams * length * layout.width - columns)
-        panels = padded.reshape(matrices, length, streams, layout.width, *part.shape[2:])
-        return shapes.flatten(panels.transpose(0, 2, 1, 4, 5, 3, 6), 4)
+        padded = shapes.pad_along(part, 1, 0, panels * layout.width - columns)
+        return shapes.flatten(
+            shapes.moveaxis(padded.reshape(matrices, panels, layout.width, *part.shape[2:]), 2, -2), 3
+        )
 
     return shapes.concat(list(map(across_lanes, parts)), -1)
+
+
+@composite()
+def PACK_BLOCKS(
+    *leaves: Tensor, op: Op, options: tuple[tuple[str, object], ...], layout: BlockLayout
+) -> Tensor:
+    """The panels of the weight that `op` makes, piece by piece, since unpacked codes take much room."""
+    leaves = tuple(x if x.ndim == 3 else x[None] for x in leaves)
+    (matrices, columns, length), result = map(int, apply(op, *leaves, **dict(options)).shape), None
+    axis, count, unit = (
+        (0, matrices, 1) if matrices > 1 else (1, ceil_div(columns, layout.width), layout.width)
+    )
+    step = ceil_div(count, min(ceil_div(matrices * columns * length, _PIECE), _MOST_PIECES))
+    for first in range(0, count, step):
+        own = (slice(None),) * axis + (slice(first * unit, (first + step) * unit),)
+        found = as_fields(apply(op, *(x[own] for x in leaves), **dict(options)).node)
+        assert found
+        piece = _panels(found[0], layout)
+        if step == count:
+            return piece
+        result = (
+            zeros((*piece.shape[:axis], count, *piece.shape[axis + 1 :]), piece.dtype)
+            if result is None
+            else result
+        )
+        result = result.at[(slice(None),) * axis + (slice(first, first + step),)].set(piece)
+    assert result is not None
+    return result
 
 
 def _before_rounding(left: Node) -> Node | None:
@@ -140,4 +159,7 @@ def with_blocks(matmul: Node, width: int) -> Node | None:
         groups=groups,
         rounds=unrounded is not None,
     )
-    return with_packed(matmul.with_inputs((unrounded or left, right)), _panels(fields, layout), layout)
+    panels = PACK_BLOCKS(
+        *weight.inputs, op=weight.op, options=tuple(weight.attributes.items()), layout=layout
+    )
+    return with_packed(matmul.with_inputs((unrounded or left, right)), wrap(panels), layout)

@@ -24,6 +24,7 @@ from graphc.codegen.scope import Scope
 from graphc.codegen.visibility import keys_seen
 from graphc.ir import dtypes
 from graphc.ir.node import Node
+from graphc.schedule.axes import with_shared_heads_as_queries
 from graphc.schedule.kernels import ALWAYS, Attention, Axes, extent
 from graphc.symbolic import ceil_div
 
@@ -43,6 +44,7 @@ def suits(kernel: Attention) -> bool:
 
 class Decoding:
     def __init__(self, kernel: Attention, setting: Setting) -> None:
+        kernel = with_shared_heads_as_queries(kernel)
         self._kernel, self._units = kernel, setting.hardware.units
         self._width = ceil_div(int(extent(kernel.width)), _STEP) * _STEP
         self._keys = (
