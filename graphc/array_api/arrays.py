@@ -73,8 +73,7 @@ def _with_ints(item: Any) -> Any:
 
 
 def _assigned(x: Tensor, key: Any, values: Any) -> Tensor:
-    has_axis_of_its_own = any(_is_mask(item) and not item.ndim for item in key) and np.ndim(values)
-    return (indexing.Selection(x, key) if has_axis_of_its_own else x.at[key]).set(values)
+    return x.at[key].set(values)
 
 
 def _is_mask(item: Any) -> bool:

@@ -357,7 +357,7 @@ class MaskedSelection(_Combining):
     def _has_one_for_each(self, values: Operand) -> bool:
         shape = () if is_scalar(values) else as_tensor(values, "at", self._whole.dtype).shape
         from_end = self._region.get().ndim - self._mask_rank + 1 - self._places_axis
-        size = shape[-from_end] if self._mask_rank and from_end <= len(shape) else 1
+        size = shape[-from_end] if from_end <= len(shape) else 1
         return size != 1 if isinstance(size, int) else is_from_data(size)
 
     def _spread(self, values: Operand, op: str) -> Tensor:
