@@ -3,13 +3,18 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-onnx test-export test-torch test-array-api test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
+.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
 
+# A file's tests share compiled programs, so one worker runs them all.
 test: .venv/installed-test opencl chromium espeak-ng
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The slow cases that `test` leaves out: see tests/slow.py.
+test-slow: .venv/installed-test opencl
+	GRAPHC_TEST_SLOW=1 $(BIN)/python -m pytest -n 2 --dist loadfile $$(grep -rl WITH_SLOW_CASES tests --include 'test_*.py')
 
 # Random ONNX nodes against ONNX Runtime. NODES=50:1000 runs 50 seeds of each op and opset, from seed 1000.
 test-onnx: .venv/installed-test opencl
@@ -33,7 +38,7 @@ test-array-api: .venv/installed-test
 # The driver opens processes' contexts one at a time, and runs out at about 20 processes.
 test-gpu: .venv/installed-test
 	for launcher in cuda opencl; do export GRAPHC_OPENCL_LAUNCHER=$$launcher && \
-		$(BIN)/python -m pytest -n 4 -k opencl && \
+		GRAPHC_TEST_SLOW=1 $(BIN)/python -m pytest -n 4 -k opencl && \
 		$(BIN)/python -m pytest tests/backends/nvidia/on_a_gpu.py && \
 		$(BIN)/python -m tests.property 2000 --device opencl --processes 5 || exit; done
 
@@ -41,7 +46,7 @@ test-gpu: .venv/installed-test
 emulate: .venv/installed-test
 	$(BIN)/python -m tests.backends.nvidia.emulator --tier wgmma -m graphc diff --device opencl
 	$(BIN)/python -m tests.backends.nvidia.emulator --tier mma -m graphc diff --device opencl
-	$(BIN)/python -m pytest -n 2 -p tests.backends.nvidia.everywhere tests/backends/tiers -k 'not portable'
+	GRAPHC_TEST_SLOW=1 $(BIN)/python -m pytest -n 2 -p tests.backends.nvidia.everywhere tests/backends/tiers -k 'not portable'
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check

@@ -46,13 +46,20 @@ def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]
     return done
 
 
+def _clang(source: str, *options: str) -> str:
+    clang = shutil.which("clang-15") or "clang"
+    target = "-x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_80 -w -DON_NVIDIA"
+    return _run([clang, *target.split(), *options, "-"], _BUILTINS + _INSTRUCTIONS + source).stdout
+
+
+def check(source: str) -> None:
+    """Its syntax, its types and the operands of its assembly, in a fraction of the time that PTX takes."""
+    _clang(source, "-fsyntax-only")
+
+
 def to_ptx(source: str, optimize: bool = True) -> str:
     """For sm_90a. Calls into the maths library stay calls."""
-    clang = shutil.which("clang-15") or "clang"
-    options = "-x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_80 -w -DON_NVIDIA -S -o - -"
-    ptx = _run(
-        [clang, "-O3" if optimize else "-O0", *options.split()], _BUILTINS + _INSTRUCTIONS + source
-    ).stdout
+    ptx = _clang(source, "-O3" if optimize else "-O0", "-S", "-o", "-")
     ptx = re.sub(r"\.version .*\n\.target \w+", ".version 8.5\n.target sm_90", ptx)
     # clang drops the size of a work-group, which decides how many registers a thread may have.
     for size, name in re.findall(r"reqd_work_group_size\((\d+), 1, 1\)\)\)\s*void (\w+)", source):

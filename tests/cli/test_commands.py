@@ -19,7 +19,8 @@ def no_driver(tmp_path):
     return {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": "", "COLUMNS": "300"}
 
 
-def test_the_demo_runs_every_size_on_every_compiled_device(capsys):
+def test_the_demo_runs_every_size_on_every_compiled_device(capsys, monkeypatch):
+    monkeypatch.setattr("graphc.cli.demo._SIZES", ((1, 3), (2, 5), (1, 9)))  # PoCL runs the real ones slowly
     main(["demo"])
     text = capsys.readouterr().out
     names = re.findall(r"^(cpu|opencl:\d+): ", text, re.MULTILINE)

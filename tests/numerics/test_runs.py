@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
 from graphc.tensors.indexing import embedding
+from tests.slow import WITH_SLOW_CASES
 
 both_ways = pytest.mark.parametrize("optimize", [True, False], ids=["optimized", "plain"])
 
@@ -76,6 +77,7 @@ def test_six_thousand_tensors_stack(device):
     assert_array_equal(gc.compile(gc.stack(parts), device)(), np.arange(6000)[:, None] * [1, -1])
 
 
+@pytest.mark.parametrize("device", ["cpu", *["reference", "opencl"] * WITH_SLOW_CASES])
 def test_a_chain_of_a_hundred_thousand_ops_runs(device):
     y = x = gc.input("x", ("n",), "int32")
     expected = data = np.array([1, 3, -5, 7, 11], "int32")

@@ -47,7 +47,9 @@ def reloaded(path):
     return reload
 
 
-def test_every_op_has_an_entry_or_a_reason_to_have_none():
+def test_every_op_has_an_entry_or_a_reason_to_have_none(request):
+    collector.unfreeze()  # or `get_objects` leaves out all that was imported
+    request.addfinalizer(collector.freeze)
     collector.collect()
     late = [
         vars(module).values()

@@ -12,6 +12,7 @@ import torch
 import graphc as gc
 from graphc.report.error import nmse, tolerance
 from tests.property import bounded
+from tests.slow import WITH_SLOW_CASES
 from tests.tensors.op_cases import GROUPS, OPERANDS, VIEWS
 
 FLOAT_EDGES = [
@@ -131,17 +132,19 @@ def is_exact(case):
     return case in VIEWS or "edges" in case.source or "bitcast" in case.source
 
 
-both_ways = pytest.mark.parametrize("optimize", [True, False], ids=["optimized", "plain"])
+WAYS = [("reference", "optimized"), ("reference", "plain"), ("cpu", "optimized"), ("cpu", "plain")]
+# Unfused, the table is thousands of kernels of one op each, which PoCL takes minutes to build.
+WAYS += [("opencl", "optimized"), *[("opencl", "plain")] * WITH_SLOW_CASES]
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in cast")
 
 
-@both_ways
+@pytest.mark.parametrize(("device", "way"), WAYS)
 @pytest.mark.parametrize(
     ("group", "case"),
     [pytest.param(name, case, id=str(case)) for name, group in GROUPS.items() for case in group.cases],
 )
-def test_an_op_equals_numpy(group, case, device, optimize):
-    sizes = GROUPS[group].sizes
+def test_an_op_equals_numpy(group, case, device, way):
+    sizes, optimize = GROUPS[group].sizes, way == "optimized"
     results, error = run_group(group, device, optimize)
     if error and case == GROUPS[group].cases[0]:
         raise error

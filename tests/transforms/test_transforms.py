@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import graphc as gc
+from tests.slow import WITH_SLOW_CASES
 
 
 def assert_close(found, expected):
@@ -47,7 +48,16 @@ def compositions(lib, jacobian, f):
     }
 
 
-@pytest.mark.parametrize("name", compositions(gc, gc.jacobian, recurrence))
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        (device, name)
+        for device in ("reference", "cpu", "opencl")
+        for name in compositions(gc, gc.jacobian, recurrence)
+        # A transform gives the same graph for every device.
+        if device != "opencl" or name == "per-sample gradients" or WITH_SLOW_CASES
+    ],
+)
 def test_they_nest_around_loops_at_any_size(name, device, rng):
     ours = gc.jit(compositions(gc, gc.jacobian, recurrence)[name], device=device)
     theirs = compositions(torch.func, torch.func.jacrev, their_recurrence)[name]

@@ -13,6 +13,7 @@ from graphc.backends import open_device
 from graphc.backends.opencl.routines import RoutineBuilder
 from graphc.runtime.compilation import compiled
 from graphc.tensors.quantized import dequantize
+from tests.slow import WITH_SLOW_CASES
 
 DTYPES = ["float16", "bfloat16", "float32"]
 pytestmark = pytest.mark.filterwarnings(
@@ -78,7 +79,9 @@ def test_products_with_any_layout_size_and_tail(tier, dtype, rng):
     assert uses_tensor_cores(program) == (tier != "portable")
 
 
-@pytest.mark.parametrize(("dtype", "width"), [("float16", 64), ("bfloat16", 128), ("float32", 40)])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("float16", 64), ("float32", 40), *[("bfloat16", 128)] * WITH_SLOW_CASES]
+)
 def test_attention_with_masks_and_shared_heads(tier, dtype, width, rng):
     given = functools.partial(gc.input, dtype=dtype)
     q, k, v = (
@@ -95,7 +98,7 @@ def test_attention_with_masks_and_shared_heads(tier, dtype, width, rng):
     assert uses_tensor_cores(program) == (tier != "portable")
 
 
-@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 64), ("float32", 24)])
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 24), *[("bfloat16", 64)] * WITH_SLOW_CASES])
 def test_the_gradients_of_attention(tier, dtype, width, rng):
     q, g = (gc.input(name, (3, "n", width), dtype) for name in "qg")
     k, v = (gc.input(name, (3, "m", width), dtype) for name in "kv")
