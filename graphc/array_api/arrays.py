@@ -17,7 +17,7 @@ from graphc.ir.node import Node, is_recording
 from graphc.ir.origins import History
 from graphc.linalg import matrix_transpose
 from graphc.symbolic import Shape, Size, product
-from graphc.tensors import Tensor, compaction, dlpack, indexing, maths, products, shapes
+from graphc.tensors import Tensor, compaction, dlpack, maths, products, shapes
 from graphc.tensors.data import array_for, converted_array, natural_array
 from graphc.tensors.operands import holds_formulas, leaf_of, wrap
 from graphc.tensors.storage import Contents
@@ -73,8 +73,7 @@ def _with_ints(item: Any) -> Any:
 
 
 def _assigned(x: Tensor, key: Any, values: Any) -> Tensor:
-    has_axis_of_its_own = any(_is_mask(item) and not item.ndim for item in key) and np.ndim(values)
-    return (indexing.Selection(x, key) if has_axis_of_its_own else x.at[key]).set(values)
+    return x.at[key].set(values)
 
 
 def _is_mask(item: Any) -> bool:

@@ -74,7 +74,8 @@ class Model:
     """What `load` gives. Each method takes `max_tokens`, `stop` strings, and the options of sampling:
 
     `temperature` (0, the default, takes the likeliest token), `top_k`, `top_p`, `min_p`, `repetition_penalty`
-    and `seed`. A text also ends at the model's own end token, or when the context is full.
+    and `seed`. A text also ends at the model's own end token, or when the context is full. A chat also
+    takes `variables` for its template, such as `tools` or `enable_thinking`.
     """
 
     def __init__(self, network: Transformer, decoder: Decoder, codec: Callable[[], Codec]) -> None:
@@ -106,28 +107,33 @@ class Model:
     ) -> Iterator[str]:
         """The text of `generate`, or for a list of messages that of `chat`, piece by piece as it is made."""
         is_chat = _is_conversation(prompt)
-        tokens = self._chat_tokens(prompt) if is_chat else self._encoded(prompt)
+        tokens = (
+            self._chat_tokens(prompt, options.pop("variables", None)) if is_chat else self._encoded(prompt)
+        )
         return (piece for _, piece in self._pieces([tokens], not is_chat, max_tokens, **options))
 
     def chat(self, messages: Any, max_tokens: int | None = MAX_TOKENS, **options: Any) -> Any:
         """The reply to a str, or to a list of `{"role": ..., "content": ...}`. Several chats give a list."""
         if not isinstance(messages, list | tuple) or _is_conversation(messages):
             return self.chat([messages], max_tokens, **options)[0]
-        return self._whole(list(map(self._chat_tokens, messages)), False, max_tokens, **options)
+        variables = options.pop("variables", None)
+        return self._whole(
+            [self._chat_tokens(own, variables) for own in messages], False, max_tokens, **options
+        )
 
     def _encoded(self, prompt: object) -> list[int]:
         if not isinstance(prompt, str):
             raise UsageError(f"a prompt is a str, not {prompt!r:.60}; messages go to chat")
         return self.codec.encode(prompt)
 
-    def _chat_tokens(self, messages: Any) -> list[int]:
+    def _chat_tokens(self, messages: Any, variables: Mapping[str, Any] | None) -> list[int]:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         if not (_is_conversation(messages) and all("role" in message for message in messages)):
             raise UsageError(
                 f"a chat is a str, or a list of dicts with a role and a content, not {messages!r:.60}"
             )
-        return self.codec.encode_chat(messages)
+        return self.codec.encode_chat(messages, **variables or {})
 
     def _whole(self, prompts: Sequence[list[int]], *arguments: Any, **options: Any) -> list[str]:
         replies: list[list[str]] = [[] for _ in prompts]

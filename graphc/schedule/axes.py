@@ -79,7 +79,7 @@ def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
 
 
 def with_shared_heads_as_queries(kernel: Attention) -> Attention:
-    """Interleave the heads that share their keys (GQA) with the queries, so that decoding reads those once."""
+    """Interleave the heads that share their keys (GQA) with the queries, so decoding reads those once."""
     (query,), head = kernel.query, kernel.batch[-1]
     key_side = variables(*map(formula_of, walk([kernel.k, kernel.v, kernel.diagonal or kernel.k])))
     if kernel.is_gradient or head in key_side or not isinstance(head.extent, int) or head.extent < 2:

@@ -79,6 +79,7 @@ def test_generate_stream_and_chat_give_the_texts_of_transformers(tiny, model):
     reply = tiny[2].decode(reply_of_transformers(tiny, messages, 9), skip_special_tokens=True)
     assert model.chat("Hi", 9) == model.chat(messages, 9) == "".join(model.stream(messages, 9)) == reply
     assert model.chat([messages, "Hi"], 9) == [reply] * 2
+    assert model.chat("Hi", 12, variables={"chat_template": "{{ word }}", "word": "Once"}) == expected[0]
 
 
 def test_a_text_ends_before_a_stop_string_that_spans_tokens(model):
