@@ -3,11 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-<<<<<<< HEAD
-.PHONY: demo test test-onnx test-export test-torch test-array-api test-gguf test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
-=======
-.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
->>>>>>> main
+.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo

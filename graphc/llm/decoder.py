@@ -11,7 +11,7 @@ import numpy as np
 
 from graphc.errors import UsageError
 from graphc.llm.cache import Cache
-from graphc.llm.sampling import Sampling, chosen
+from graphc.llm.sampling import Sampling, chosen, likeliest
 from graphc.llm.transformer import Transformer
 from graphc.program.program import Program
 from graphc.symbolic import round_up
@@ -53,7 +53,7 @@ class Decoder:
         self._short_length = max((x.rotary.short_length for x in model.config.layers if x.rotary), default=0)
         logits = model(creation.input("ids", ("texts", "tokens"), "int64"), self._cache, only_last=True)[:, 0]
         self._logits = self._cache.keeping(logits)
-        self.program = Program(logits.argmax(-1), updates=self._cache.updates, **options)
+        self.program = Program(likeliest(logits), updates=self._cache.updates, **options)
         self._samplers: dict[frozenset[str], Program] = {}
         self._slots: list[_Slot] = []
         self._lock = threading.RLock()

@@ -9,8 +9,10 @@ from typing import Any
 
 from graphc.errors import UsageError
 from graphc.ir import dtypes
-from graphc.tensors import Tensor, creation, maths, random
+from graphc.symbolic import ceil_div
+from graphc.tensors import Tensor, creation, maths, random, shapes
 
+_PART = 1024
 _BITS = 2  # of a threshold, that one pass over the logits finds
 
 
@@ -52,7 +54,16 @@ class Sampling:
         )
 
 
-def _likeliest(scores: Tensor, mass: Any, wanted: Tensor) -> Tensor:
+def likeliest(scores: Tensor) -> Tensor:
+    """`argmax` of `[texts, vocabulary]`, in parts, so that a whole GPU shares the work on one row."""
+    count = ceil_div(size := int(scores.shape[1]), _PART)
+    parts = shapes.pad(scores, [(0, 0), (0, count * _PART - size)], constant_values=-math.inf)
+    parts = parts.reshape(scores.shape[0], count, _PART)
+    part = parts.max(-1).argmax(-1, keepdims=True)
+    return maths.where(creation.iota(count) == part, part * _PART + parts.argmax(-1), 0).max(-1)
+
+
+def _kept(scores: Tensor, mass: Any, wanted: Tensor) -> Tensor:
     """The fewest of the highest scores whose `mass` is `wanted`. A search for the threshold needs no sort."""
     distances = abs(scores).bitcast(dtypes.uint32)  # in the same order, since no score is above 0
     found = creation.zeros((scores.shape[0], 1), dtypes.uint32)
@@ -76,18 +87,18 @@ def chosen(logits: Tensor, steps: frozenset[str]) -> Tensor:
         )
         scores = maths.where(is_seen, maths.where(scores < 0, scores * penalty, scores / penalty), scores)
     if "temperature" not in steps:
-        return scores.argmax(-1)
+        return likeliest(scores)
     scores = (scores - scores.max(-1, keepdims=True)) / setting["temperature"]
     if "top_k" in steps:
-        scores = _likeliest(scores, 1.0, setting["top_k"])
+        scores = _kept(scores, 1.0, setting["top_k"])
     if "top_p" in steps:
         shares = maths.exp(scores)
         wanted = maths.maximum(setting["top_p"] * shares.sum(-1, keepdims=True), 1)
-        scores = _likeliest(scores, shares[:, None], wanted)
+        scores = _kept(scores, shares[:, None], wanted)
     if "min_p" in steps:
         scores = maths.where(maths.exp(scores) < setting["min_p"], -math.inf, scores)
     bits = random.bits(
         logits.shape[1:], "sampling", creation.input("key", (logits.shape[0], 1), dtypes.uint64)
     )
     uniform = ((bits >> 41).astype(dtypes.float32) + 0.5) * 2.0**-23
-    return (scores - maths.log(-maths.log(uniform))).argmax(-1)
+    return likeliest(scores - maths.log(-maths.log(uniform)))

@@ -37,7 +37,9 @@ def _last(x: Tensor) -> Tensor:
 
 
 def _picked(table: Tensor, rows: Tensor) -> Tensor:
-    """With no index check, which would have to come before the first write to the cache."""
+    """With no index check, for which every write to the cache would wait."""
+    if isinstance(table, QuantizedWeight):
+        return table.of_leaves(lambda leaf: _picked(leaf, rows))
     return apply(GATHER, table, rows, axis=0)
 
 
@@ -92,13 +94,7 @@ class PickedLinear(Linear):
     """Each row of `x` by the matrix that `picks` names for it."""
 
     def forward(self, x: Operand, picks: Tensor) -> Tensor:  # type: ignore[override]
-        weight: Tensor = self.weight
-        own = (
-            weight.of_leaves(lambda leaf: _picked(leaf, picks))
-            if isinstance(weight, QuantizedWeight)
-            else _picked(weight, picks)
-        )
-        return linear(as_tensor(x, "experts")[:, None], own, None)[:, 0]
+        return linear(as_tensor(x, "experts")[:, None], _picked(self.weight, picks), None)[:, 0]
 
 
 class Mixture(Module):
@@ -164,9 +160,9 @@ class Transformer(Module):
         self.norm, self.lm_head = weights.norm("norm", config.width), head
         weights.finish()
 
-    def embedded(self, ids: Tensor) -> Tensor:
+    def embedded(self, ids: Tensor, are_valid: bool = False) -> Tensor:
         assert self.norm.weight is not None
-        rows: Tensor = self.embed_tokens(ids)
+        rows: Tensor = _picked(self.embed_tokens.weight, ids) if are_valid else self.embed_tokens(ids)
         return rows.astype(self.norm.weight.dtype) * self.config.embedding_scale
 
     def rotations(self, ids: Tensor, cache: Cache | None = None) -> list[Rotation | None]:
@@ -183,7 +179,7 @@ class Transformer(Module):
     def forward(self, ids: Operand, cache: Cache | None = None, only_last: bool = False) -> Any:
         if (ids := as_tensor(ids, "Transformer")).ndim == 1:
             return self(ids[None], cache, only_last)[0]
-        x = self.embedded(ids)
+        x = self.embedded(ids, are_valid=cache is not None)  # a decoder checks its prompts
         for layer, rotation in zip(self.layers, self.rotations(ids, cache)):
             x = layer(x, rotation, cache, only_last and layer is self.layers[-1])
         logits, cap = self.lm_head(self.norm(x)), self.config.logit_cap

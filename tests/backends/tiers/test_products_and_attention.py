@@ -15,11 +15,8 @@ from graphc.runtime.compilation import compiled
 from graphc.tensors.attention import attention_after
 from graphc.tensors.blocks import FORMATS, decode_blocks
 from graphc.tensors.quantized import dequantize
-<<<<<<< HEAD
-from tests.tensors.test_blocks import random_blocks
-=======
 from tests.slow import WITH_SLOW_CASES
->>>>>>> main
+from tests.tensors.test_blocks import random_blocks
 
 DTYPES = ["float16", "bfloat16", "float32"]
 pytestmark = pytest.mark.filterwarnings(
