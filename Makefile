@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch opencl chromium espeak-ng
+.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm opencl chromium espeak-ng
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -69,6 +69,10 @@ bench-gpu: .venv/installed-bench
 # For example: make bench-torch BENCH='minilm train-gpt2 --peers eager'. Inductor needs a C++ compiler.
 bench-torch: .venv/installed-bench
 	$(BIN)/python benches/torch_compile.py $(BENCH)
+
+# For example: make bench-llm BENCH='--llama-cpp path/to/bin --shapes smol'
+bench-llm: .venv/installed-bench
+	$(BIN)/python benches/decode.py $(BENCH)
 
 bench-transforms: .venv/installed-bench
 	$(BIN)/python benches/transforms.py $(BENCH)

@@ -91,9 +91,9 @@ def _bytes_read(path: Path, shape: Shape, work: Work) -> float:
     return path.stat().st_size + position * work.texts * (work.prompt + work.decoded / 2)
 
 
-def _settings(peer: LlamaCpp, path: Path, name: str, options: argparse.Namespace) -> str:
-    """The search is long, so its results are kept beside the model."""
-    kept, key = path.with_suffix(".json"), f"{name} on {options.threads} threads"
+def _settings(peer: LlamaCpp, shape: str, path: Path, name: str, options: argparse.Namespace) -> str:
+    """The search is long, so its results are kept, and serve all formats of a shape."""
+    kept, key = path.with_name(f"{shape}.json"), f"{name} on {options.threads} threads"
     found = json.loads(kept.read_text()) if kept.exists() else {}
     if key not in found and not options.peer_defaults:
         found[key] = peer.fastest_settings(path, WORK[name]._replace(decoded=min(WORK[name].decoded, 32)))
@@ -123,7 +123,7 @@ def bench(options: argparse.Namespace) -> None:
             if dense:
                 contenders["dense"] = partial(_seconds, dense, work)
             if peer:
-                settings = _settings(peer, path, name, options)
+                settings = _settings(peer, shape, path, name, options)
                 contenders[f"llama.cpp {settings}".strip()] = partial(peer.seconds, path, work, settings)
             if work.decoded and SHAPES[shape].tied and options.device == "cpu":
                 nbytes = _bytes_read(path, SHAPES[shape], work) * work.decoded

@@ -50,9 +50,10 @@ from graphc.tensors import (
 )
 from graphc.tensors.attention import attention
 from graphc.tensors.attention_dropout import attention_with_dropout
+from graphc.tensors.blocks import decode_blocks
 from graphc.tensors.encodings import NARROW_DTYPES, as_narrow
 from graphc.tensors.products import einsum
-from graphc.tensors.quantized import dequantize
+from graphc.tensors.quantized import dequantize, round_to_bytes
 from graphc.tensors.sorting import argsort, sort, topk
 from graphc.testing.trial import Case
 
@@ -216,6 +217,15 @@ _add("linear", lambda x, w, b: x @ w.T + b, [("tokens", 128), (200, 128), (200,)
 for _bits in (8, 4):
     _codes = np.random.default_rng(0).integers(256, size=(45, 16 * _bits), dtype=uint8)
     _add(f"linear_int{_bits}", _quantized_linear(_bits), [("n", 128), _codes, (45, 4)], _MODEL, weights=2)
+_blocks = np.random.default_rng(0).integers(256, size=(45, 176), dtype=uint8)
+_blocks[:, 1:4:2] = 20  # its two scales
+_add(
+    "linear_blocks",
+    lambda x, blocks: round_to_bytes(x) @ decode_blocks(blocks, "Q5_K", x.dtype).T,
+    [("n", 256), _blocks],
+    _MODEL,
+    weights=1,
+)
 _add("einsum", lambda x, y: einsum("abc,cda->db", x, y), [_CUBE, (14, 6, 3)], _MODEL)
 _add("conv2d", lambda x, w: convolution.conv2d(x, w, padding=1), [(2, 3, 9, 11), (7, 3, 3, 3)], _MODEL, 1)
 _add("max_pool2d", lambda x: pooling.max_pool2d(x, 3, 2), [(2, 3, 9, 11)], _MODEL)
