@@ -16,8 +16,8 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
 from graphc.llm.config import Config
 from graphc.nn import Embedding, Linear, RMSNorm
-from graphc.nn.quantization import quantized_rows
 from graphc.nn.quantized_weight import BlockWeight
+from graphc.nn.rounding import quantized_rows
 from graphc.system.pages import forgetting
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.blocks import FORMATS, decode_blocks
@@ -49,10 +49,7 @@ class Precision:
     bits: int | None = None  # to round float matrices to
     head_bits: int | None = None  # the same, for the embeddings and the head
     activation_bits: int | None = None
-
-
-def _deferred(shape: tuple[int, ...], dtype: DType, make: Callable[[], Array]) -> Tensor:
-    return leaf_of(Contents(Deferred(shape, dtype, make)))
+    is_calibrated: bool = False  # the matrices are left as floats, for `calibrate` to round
 
 
 class Checkpoint:
@@ -100,6 +97,7 @@ class Checkpoint:
                 yield chunk
 
     def _joined(self, parts: Sequence[Stored], shape: tuple[int, ...], dtype: DType) -> Array:
+        """Blocks are decoded if `dtype` is a float."""
         (first, *others), done = parts, 0
         if (
             not (others or first.pairs_neighbours)
@@ -109,26 +107,38 @@ class Checkpoint:
             self._progress(first.array.nbytes)
             return forgetting(first.array.reshape(shape))  # type: ignore[no-any-return]
         rows = np.empty((math.prod(shape[:-1]), shape[-1]), dtype)
-        for chunk in self._chunks(parts):
+        for chunk in (self._floats if dtypes.is_float(dtype) else self._chunks)(parts):
             rows[done : (done := done + len(chunk))] = dtypes.convert(chunk, dtype)
         return rows.reshape(shape)
 
+    def _deferred(self, parts: Sequence[Stored], shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return leaf_of(Contents(Deferred(shape, dtype, partial(self._joined, parts, shape, dtype))))
+
     def _floats(self, parts: Sequence[Stored]) -> Iterator[Array]:
-        for chunk in self._chunks(parts):
-            yield decode_blocks(chunk, own).numpy(device="cpu") if (own := parts[0].format) else chunk
+        for part in parts:
+            for chunk in self._chunks([part]):
+                yield decode_blocks(chunk, part.format).numpy(device="cpu") if part.format else chunk
+
+    def _kind(self, stored: Stored) -> object:
+        """Matrices of one kind can be joined, as all can that are rounded anew."""
+        return self.precision.bits or (stored.format, stored.array.dtype)
 
     def _matrix(self, name: str, parts: Sequence[Stored], rows: tuple[int, ...], bits: int | None) -> Tensor:
         """The parts' rows, one after another."""
         first, precision = parts[0], self.precision
         if bits:
-            shape = (*rows, first.shape[-1])
+            shape, dtype = (*rows, first.shape[-1]), first.array.dtype
+            if precision.is_calibrated:
+                if any(part.format or part.array.dtype != dtype for part in parts) or dtype.itemsize > 4:
+                    dtype = dtypes.float32
+                return as_parameter(self._deferred(parts, shape, dtype))
             chunks = partial(self._floats, parts)
             return quantized_rows(name, chunks, shape, precision.dtype, bits, None, precision.activation_bits)
         shape, dtype = (*rows, first.array.shape[-1]), first.array.dtype
         # Products widen 16-bit weights as they read them.
         if not first.format and dtype.itemsize >= precision.dtype.itemsize:
             dtype = precision.dtype
-        leaf = _deferred(shape, dtype, partial(self._joined, parts, shape, dtype))
+        leaf = self._deferred(parts, shape, dtype)
         if first.format:
             return BlockWeight(leaf, first.format, precision.dtype, precision.activation_bits)
         return as_parameter(leaf)
@@ -165,7 +175,7 @@ class Checkpoint:
             prefix + name: self._take(f"{prefix}{name}.weight", rows, inputs) for name, rows in parts.items()
         }
         layers = []
-        for _, group in groupby(stored, lambda name: (stored[name].format, stored[name].array.dtype)):
+        for _, group in groupby(stored, lambda name: self._kind(stored[name])):
             own = {name: stored[name] for name in group}
             rows = sum(part.shape[0] for part in own.values())
             layers.append(
@@ -191,27 +201,28 @@ class Checkpoint:
                     self._take(f"{prefix}{at}.{name}.weight", rows, inputs) for at in range(count)
                 ]
         weights = []
-        for _, group in groupby(stacks.values(), lambda stack: (stack[0].format, stack[0].array.dtype)):
+        for _, group in groupby(stacks.values(), lambda stack: self._kind(stack[0])):
             in_order = [part for expert in zip(*group) for part in expert]
             shape = count, sum(part.shape[0] for part in in_order) // count
             weights.append(self._matrix(prefix + whole, in_order, shape, self.precision.bits))
         return weights
 
-    def embeddings_and_head(self) -> tuple[Embedding, Linear]:
+    def _table(self, name: str) -> Tensor:
+        """A row for each token."""
         config, bits = self.config, self.precision.head_bits or self.precision.bits
+        stored = self._take(name, config.vocabulary, config.width)
+        return self._matrix(name, [stored], (config.vocabulary,), bits)
 
-        def matrix(name: str) -> Tensor:
-            stored = self._take(name, config.vocabulary, config.width)
-            return self._matrix(name, [stored], (config.vocabulary,), bits)
-
+    def embeddings_and_head(self) -> tuple[Embedding, Linear]:
+        config = self.config
         embedding = Embedding(0, 0)
         embedding.num_embeddings, embedding.embedding_dim = config.vocabulary, config.width
-        if config.tied and "embed_tokens.weight" not in self:
+        if config.tied and "embed_tokens.weight" not in self and "lm_head.weight" in self:
             self._left["embed_tokens.weight"] = self._take("lm_head.weight", config.vocabulary, config.width)
-        embedding.weight = matrix("embed_tokens.weight")  # type: ignore[assignment]
+        embedding.weight = self._table("embed_tokens.weight")  # type: ignore[assignment]
         if config.tied:
             self._left.pop("lm_head.weight", None)
-        return embedding, holding(Linear, embedding.weight if config.tied else matrix("lm_head.weight"))
+        return embedding, holding(Linear, embedding.weight if config.tied else self._table("lm_head.weight"))
 
 
 def holding(kind: type[_Layer], weight: Tensor) -> _Layer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -13,6 +14,8 @@ from graphc.errors import UsageError
 from graphc.llm.codec import Codec
 from graphc.llm.decoder import Decoder
 from graphc.llm.sampling import Sampling
+from graphc.llm.saving import save
+from graphc.llm.settings import Settings
 from graphc.llm.transformer import Transformer
 from graphc.program.program import Program
 
@@ -77,8 +80,8 @@ class Model:
     and `seed`. A text also ends at the model's own end token, or when the context is full.
     """
 
-    def __init__(self, network: Transformer, decoder: Decoder, codec: Callable[[], Codec]) -> None:
-        self.network, self.decoder, self._codec = network, decoder, codec
+    def __init__(self, network: Transformer, decoder: Decoder, codec: Callable[[], Codec], settings: Settings) -> None:
+        self.network, self.decoder, self._codec, self._settings = network, decoder, codec, settings
         self.usage = Usage()  # of the last call
 
     @cached_property
@@ -88,6 +91,10 @@ class Model:
     @property
     def program(self) -> Program:
         return self.decoder.program
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Keep a model that was loaded with `bits` in one file, tokenizer and all, which `load` opens."""
+        save(self.network, self._settings, self.codec, path)
 
     @overload
     def generate(self, prompt: str, max_tokens: int | None = ..., **options: Any) -> str: ...

@@ -1,4 +1,4 @@
-"""Where a model comes from: a folder, a GGUF file, or either on the Hugging Face hub."""
+"""Where a model comes from: a folder, a GGUF file, either on the Hugging Face hub, or a file of `Model.save`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from graphc.errors import FormatError, UsageError, needed
-from graphc.llm import gguf_source, hub
+from graphc.llm import gguf_source, hub, saving
 from graphc.llm.checkpoint import Stored
 from graphc.llm.codec import Codec
 from graphc.llm.files import read_object
 from graphc.weights import folder as folders
 from graphc.weights import foreign, gguf_file, map_weights
+from graphc.weights.kinds import Kind, kind_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Source:
     settings: dict[str, Any]  # as in config.json
     weights: dict[str, Stored]  # under transformers' names
     codec: Callable[[], Codec]  # a model without a tokenizer fails only here
+    is_quantized: bool = False  # the weights are the codes and scales that `Model.save` wrote
 
 
 def _folder_codec(folder: Path) -> Codec:
@@ -40,11 +42,13 @@ def _gguf_codec(model: gguf_file.GgufModel) -> Codec:
 
 
 def _open_file(path: Path) -> Source:
+    if kind_of(path) is Kind.LANGUAGE_MODEL:
+        return Source(*saving.read(path), is_quantized=True)
     if not gguf_file.is_meant(path):
         if (path.parent / "config.json").is_file():
             raise UsageError(f"{path} is one file of a model; pass its folder, {path.parent}")
         problem = foreign.mistaken_for(foreign.start_of(path), "a GGUF file") or "it is not a GGUF file"
-        raise FormatError(f"{path}: {problem}. A model is a GGUF file, or a folder with a config.json")
+        raise FormatError(f"{path}: {problem}. A model is a GGUF file, a file of Model.save, or a folder with a config.json")
     model = gguf_file.GgufModel(path)
     return Source(gguf_source.settings_of(model), gguf_source.weights_of(model), partial(_gguf_codec, model))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,16 +11,20 @@ import numpy as np
 from graphc.errors import UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
+from graphc.ir.control import PLACEHOLDER
+from graphc.ir.graph import walk
 from graphc.nn.attention import MultiheadAttention
 from graphc.nn.basic import Embedding, Linear
+from graphc.nn.gptq import Samples, assembled, recording, rounded_rows
 from graphc.nn.module import Module
 from graphc.nn.quantized_weight import QuantizedWeight
 from graphc.nn.recurrent import Recurrent
+from graphc.nn.rounding import GROUP_UNIT, SCALE_DTYPES, quantized_rows
 from graphc.program.program import Program
 from graphc.symbolic import ceil_div
 from graphc.tensors import Parameter, Tensor, creation, maths
 from graphc.tensors.indexing import take_along_axis
-from graphc.tensors.operands import as_int, leaf_of
+from graphc.tensors.operands import as_int, as_tensor
 from graphc.tensors.storage import Contents, Deferred
 
 Model = TypeVar("Model", bound=Module)
@@ -30,93 +34,17 @@ _MATRICES = {
     Embedding: ("weight",),
     MultiheadAttention: ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"),
 }
-_GROUP_UNIT = 32
-# Small groups have many scales. bfloat16 halves them and keeps float32's range.
-_SCALE_DTYPES = {4: dtypes.bfloat16, 8: dtypes.float32}
-# Where a group's largest weight is tried, in steps beyond the lowest code.
-_OVERSHOOTS = np.arange(-7, 9, dtype=np.float32) / 5
 
 
-def _steps(values: Tensor, bits: int) -> Tensor:
-    """The nearest codes, counted from the middle one."""
-    return maths.clip(maths.round(values), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _best_scales(groups: Tensor, bits: int) -> Tensor:
-    """For each row, of several roundings with their least-squares scales, the one with the least error.
-
-    An error counts by its weight's magnitude. Plain squares clip the large weights, and those matter most.
-    """
-    # There is one more code below the middle than above it, so the largest weight goes on that side.
-    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
-    peak = maths.where(high > -low, -high, -low)
-    unit = (groups / maths.where(peak == 0, 1, peak))[:, None]
-    steps = _steps(unit * (2 ** (bits - 1) + _OVERSHOOTS)[:, None], bits)
-    overlap = (abs(unit) * steps * unit).sum(-1)
-    scales = overlap / maths.maximum((abs(unit) * steps * steps).sum(-1), 1)
-    return peak * take_along_axis(scales, (scales * overlap).argmax(-1, keepdims=True))
-
-
-@cache
-def _scaler(bits: int) -> Program:
-    groups = creation.input("groups", ("count", "size"))
-    return Program(_best_scales(groups, bits).astype(_SCALE_DTYPES[bits]), "cpu")
-
-
-@cache
-def _rounder(bits: int) -> Program:
-    groups, scales = (
-        creation.input("groups", ("count", "size")),
-        creation.input("scales", ("count", 1), _SCALE_DTYPES[bits]),
-    )
-    steps = _steps(maths.where(scales == 0, 0, groups / scales), bits)
-    return Program((steps + 2 ** (bits - 1)).astype(dtypes.uint8), "cpu")
-
-
-def quantized_rows(
-    name: str,
-    chunks: Callable[[], Iterable[Array]],
-    shape: tuple[int, ...],
-    dtype: DType,
-    bits: int,
-    group_size: int | None,
-    activation_bits: int | None,
+def _quantized(
+    name: str, weight: Tensor, samples: Samples | None, bits: int, group_size: int | None, activation_bits: int | None
 ) -> QuantizedWeight:
-    """Of the rows that `chunks` gives, as often as it is called. Codes are made when they are needed."""
-    (*rows, width), group_size = shape, group_size or (_GROUP_UNIT if bits == 4 else None)
-    group = min(group_size, ceil_div(width, _GROUP_UNIT) * _GROUP_UNIT) if group_size else width
-
-    def groups() -> Iterator[Array]:
-        for chunk in chunks():
-            values = dtypes.convert(chunk, dtypes.float32)
-            if not np.isfinite(values).all():
-                raise UsageError(f"quantize: '{name}' holds NaN or infinity, which no code stands for")
-            yield (np.pad(values, [(0, 0), (0, -width % group)]) if width % group else values).reshape(
-                -1, group
-            )
-
-    scales = np.concatenate([_scaler(bits)(groups=values) for values in groups()])
-    packed = (*rows, ceil_div(width, group) * group * bits // 8)
-
-    def make_codes() -> Array:
-        codes, done = np.empty((len(scales), group * bits // 8), dtypes.uint8), 0
-        for values in groups():
-            own = slice(done, done := done + len(values))
-            found = _rounder(bits)(groups=values, scales=scales[own])
-            codes[own] = found[:, 0::2] | found[:, 1::2] << 4 if bits == 4 else found
-        return codes.reshape(packed)
-
-    leaves = (
-        leaf_of(Contents(x)) for x in (Deferred(packed, dtypes.uint8, make_codes), scales.reshape(*rows, -1))
-    )
-    return QuantizedWeight(next(leaves), next(leaves), bits, width, dtype, activation_bits)
-
-
-def _quantized(name: str, weight: Tensor, *options: Any) -> QuantizedWeight:
     values = weight.numpy()
-    result = quantized_rows(
-        name, lambda: [values.reshape(-1, values.shape[-1])], values.shape, weight.dtype, *options
-    )
+    if samples:
+        pieces = rounded_rows(name, values, samples, bits, group_size)
+        return assembled(pieces, weight, bits, weight.dtype, activation_bits)
+    rows = values.reshape(-1, values.shape[-1])
+    result = quantized_rows(name, lambda: [rows], values.shape, weight.dtype, bits, group_size, activation_bits)
     result.codes.set(result.codes.numpy())  # so that the floats can go
     return result
 
@@ -138,8 +66,32 @@ def _matrices(model: Module) -> dict[Tensor, str]:
     return found
 
 
+def _samples(model: Module, batches: Iterable[Any]) -> dict[Tensor, Samples]:
+    """For the float weight of each `Linear` that the model calls."""
+    if not isinstance(batches, Iterable) or isinstance(batches, str | bytes | Mapping | np.ndarray | Tensor):
+        raise UsageError(f"quantize: calibration is a list of batches, not a {type(batches).__name__}")
+    layers = [x for x in model.modules() if isinstance(x, Linear) and type(x).forward is Linear.forward and isinstance(x.weight, Parameter)]
+    found: dict[Tensor, Samples] = {}
+    for batch in batches:
+        with recording(layers) as calls:
+            model(*(as_tensor(x, 'quantize') if isinstance(x, np.ndarray) else x for x in (batch if isinstance(batch, tuple) else (batch,))))
+        inputs = [(x.weight, as_tensor(call[0], "quantize")) for x in layers for call in calls[x] if x.weight.size != 0]
+        # Inside a loop's body, a tensor has no value to read.
+        inputs = [(weight, x) for weight, x in inputs if all(node.op is not PLACEHOLDER for node in walk([x.node]))]
+        if not inputs:
+            raise UsageError(f"quantize: {type(model).__name__} calls no float Linear outside a loop, so none can be calibrated")
+        for (weight, _), rows in zip(inputs, Program([x.astype("float32") for _, x in inputs], "cpu")()):
+            if weight not in found:
+                found[weight] = Samples(rows.shape[-1])
+            found[weight].add(rows.reshape(-1, rows.shape[-1]))
+    if not found:
+        raise UsageError("quantize: calibration has no batches")
+    return found
+
+
 def quantize(
-    model: Model, bits: int = 8, *, group_size: int | None = None, activation_bits: int | None = None
+    model: Model, bits: int = 8, *, group_size: int | None = None, activation_bits: int | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Model:
     """Keep the matrices of `model`'s Linear, Embedding, attention and recurrent layers in 8 or 4 bits.
 
@@ -147,19 +99,20 @@ def quantize(
     32 in 4. Graphs built afterwards dequantize inside their products. Weights that are already quantized
     stay as they are, so parts of a model can be given more bits first. After an error nothing has changed.
     With `activation_bits=8`, layers also round their inputs, and the CPU multiplies in integers.
-    It returns the model.
+    `calibration` is batches of sample inputs, each an array or a tuple of the model's arguments. `Linear` layers
+    then get the codes that best keep their results on those. It returns the model.
     """
     if not isinstance(model, Module):
         raise UsageError(f"quantize: it takes a gc.nn.Module, not a {type(model).__name__}")
     bits = as_int(bits, "quantize", "bits")
-    if bits not in _SCALE_DTYPES:
+    if bits not in SCALE_DTYPES:
         raise UsageError(f"quantize: bits is 8 or 4, not {bits}")
     if activation_bits not in (None, 8):
         raise UsageError(f"quantize: activation_bits is 8 or None, not {activation_bits!r}")
     if group_size is not None and (
-        (group_size := as_int(group_size, "quantize", "group_size")) < 1 or group_size % _GROUP_UNIT
+        (group_size := as_int(group_size, "quantize", "group_size")) < 1 or group_size % GROUP_UNIT
     ):
-        raise UsageError(f"quantize: group_size is a positive multiple of {_GROUP_UNIT}, not {group_size}")
+        raise UsageError(f"quantize: group_size is a positive multiple of {GROUP_UNIT}, not {group_size}")
     matrices = _matrices(model)
     if not matrices:
         raise UsageError(
@@ -167,9 +120,10 @@ def quantize(
         )
     if all(isinstance(weight, QuantizedWeight) for weight in matrices):
         raise UsageError("quantize: the model is already quantized; start again from its float weights")
+    samples = {} if calibration is None else _samples(model, calibration)
     model._replace(
         {
-            weight: _quantized(name, weight, bits, group_size, activation_bits)
+            weight: _quantized(name, weight, samples.get(weight), bits, group_size, activation_bits)
             for weight, name in matrices.items()
             if isinstance(weight, Parameter)
         }

@@ -1,4 +1,4 @@
-"""Weights, checkpoints and programs are all safetensors files. Their headers tell them apart."""
+"""Weights, checkpoints, programs and language models are all safetensors files, told apart by their headers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import IO, Any
 
 PROGRAM_KEY = "graphc.program"
 CHECKPOINT_PART = "graphc.checkpoint"
+LANGUAGE_MODEL_PART = "graphc.llm"
 METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000  # the format's limit
 
@@ -19,6 +20,7 @@ class Kind(Enum):
     WEIGHTS = "weights"
     CHECKPOINT = "a checkpoint"
     PROGRAM = "a saved program"
+    LANGUAGE_MODEL = "a saved language model"
 
 
 def read_header(stream: IO[bytes]) -> dict[str, Any]:
@@ -32,6 +34,8 @@ def read_header(stream: IO[bytes]) -> dict[str, Any]:
 def kind_with(names: Container[str], metadata: Container[str] = ()) -> Kind:
     if PROGRAM_KEY in metadata:
         return Kind.PROGRAM
+    if LANGUAGE_MODEL_PART in names:
+        return Kind.LANGUAGE_MODEL
     return Kind.CHECKPOINT if f"{CHECKPOINT_PART}/version" in names else Kind.WEIGHTS
 
 
