@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphc.ir.graph import Graph
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op
 from graphc.tensors.attention import TILED, multiplied_inputs
 
 # Each has a stable name, so that it can be blamed and disabled.
@@ -33,10 +33,14 @@ class Layouts:
     """A back end's own ways of laying out weights and images. These leave everything as it is."""
 
     packs_updated_weights: ClassVar[bool] = False  # once a run
-    picks_packed_matrices: ClassVar[bool] = False  # a product's batches may gather them
+    # Composites that stay whole until they are prepared, so that weights of one shape share one body.
+    packing_ops: ClassVar[tuple[Op, ...]] = ()
 
     def pack(self, matmul: Node) -> Node | None:
-        """The matmul, with its right side in the layout that the kernels read fastest."""
+        """The matmul, with its right side in the layout that the kernels read fastest.
+
+        That side may have other matrices than the left has, of which a gather then picks some.
+        """
         return None
 
     def pack_narrow(self, matmul: Node) -> Node | None:
