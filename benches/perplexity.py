@@ -56,7 +56,7 @@ def _load(name: str, options: argparse.Namespace, source: str | None = None, **p
 def _scores(
     model: llm.Model, windows: list[list[int]], name: str, options: argparse.Namespace, first: int = 0
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """For each token of a window after number `first`: its loss, and the token that the model found likeliest."""
+    """For each token of a window after number `first`: its loss, and the model's likeliest token."""
     ids, labels = (gc.input(name, ("tokens",), "int64") for name in ("ids", "labels"))
     logits = model.network(ids).astype("float32")
     outputs = gc.nn.cross_entropy(logits, labels, reduction="none"), logits.argmax(-1)
@@ -125,7 +125,9 @@ def _compare_with_llama_cpp(text: str, options: argparse.Namespace) -> None:
     model.codec.tokenizer.encode_special_tokens = True  # it reads their names as plain text
     tokens, start = model.codec.encode(text), model.codec.encode("")
     if len(tokens) < 2 * length or length < 3:
-        sys.exit(f"error: llama-perplexity needs two windows of 3 tokens or more, and the text has {len(tokens)}")
+        sys.exit(
+            f"error: llama-perplexity needs two windows of 3 tokens or more, and the text has {len(tokens)}"
+        )
     count = max(min(len(tokens), options.tokens) // length, 1)
     theirs = _of_llama_cpp(text, count, options)
     chunks = [start + tokens[at + len(start) : at + length] for at in range(0, count * length, length)]
@@ -149,6 +151,12 @@ if __name__ == "__main__":
     add("--tokens", type=harness.positive, default=4096, help="how many to score, at most")
     add("--window", type=harness.positive, default=512, help="tokens in each window")
     add("--calibration", type=Path, metavar="FILE", help="another text, for a row of calibrated 4 bits")
-    add("--saved", action="append", default=[], metavar="FILE", help="a row for the model as Model.save kept it")
+    add(
+        "--saved",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a row for the model as Model.save kept it",
+    )
     add("--llama-cpp", type=Path, metavar="FOLDER", help="where llama-perplexity is")
     harness.start(bench, parser)

@@ -1,14 +1,14 @@
 """Quantizing a language model by a text, one matrix after another.
 
-The text runs through the layers twice: with the float weights, and with those that are already rounded. A matrix
-is rounded for the inputs that it will really get. One that adds to the residual stream also aims at the float
-model's stream, and so takes back some of the earlier matrices' errors.
+The text runs through the layers twice: with the float weights, and with those that are already rounded. A
+matrix is rounded for the inputs that it will really get. One that adds to the residual stream also aims at
+the float model's stream, and so takes back some of the earlier matrices' errors.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from graphc.llm.checkpoint import Precision
 from graphc.llm.codec import Codec
 from graphc.llm.config import Config
 from graphc.llm.files import read_text
-from graphc.llm.transformer import Layer, Mixture, Transformer
+from graphc.llm.transformer import Mixture, Transformer
 from graphc.nn import Linear
 from graphc.nn.gptq import DAMPING, Samples, assembled, recording, rounded_rows
 from graphc.program.program import Program
@@ -31,6 +31,7 @@ from graphc.tensors.storage import HOST
 
 _WINDOW = 512  # tokens
 _LONGEST_TOKEN = 32  # characters, on average over a window
+_STEPS = 10  # of a layer: two runs of it, and a run and a rounding for each of four matrices
 _TIED_DAMPING = 0.5  # as embeddings, the rows are read in every direction
 
 
@@ -39,7 +40,9 @@ def windows_of(path: str | os.PathLike[str], codec: Codec, config: Config, token
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"llm.load: calibration is the path of a text file, not {path!r:.60}")
     if not os.path.exists(file := os.path.expanduser(path)) or os.path.isdir(file):
-        raise UsageError(f"llm.load: calibration is the path of a text file, and there is no file {file!r:.200}")
+        raise UsageError(
+            f"llm.load: calibration is the path of a text file, and there is no file {file!r:.200}"
+        )
     if "\0" in (text := read_text(Path(file))):
         raise FormatError(f"{file}: it holds NUL bytes, so it is not UTF-8 text")
     start, length = codec.encode("")[:1], min(_WINDOW, config.positions)
@@ -66,23 +69,44 @@ def _values(weight: Tensor) -> Any:
 
 
 class _Calibration:
-    def __init__(self, network: Transformer, windows: Array, precision: Precision, threads: int | None) -> None:
+    def __init__(
+        self,
+        network: Transformer,
+        windows: Array,
+        precision: Precision,
+        threads: int | None,
+        progress: Callable[[float], object],
+    ) -> None:
         self.network, self.precision, self.threads = network, precision, threads
-        ids = creation.input("ids", (1, windows.shape[1]), "int64")
-        self.x, self.rotations = creation.input("x", (*ids.shape, network.config.width)), network.rotations(ids)
-        embed = self._program(network.embedded(ids))
-        self.floats = [embed(window[None]) for window in windows]  # each window's residual stream
+        self._progress, self._steps_done = progress, 0.0
+        self.ids, self.windows = creation.input("ids", (1, windows.shape[1]), "int64"), windows
+        self.x = creation.input("x", (*self.ids.shape, network.config.width))
+        self.rotations = network.rotations(self.ids)
+        self.floats = self._embedded()  # each window's residual stream
         self.rounded = list(self.floats)
+
+    def _embedded(self) -> list[Array]:
+        return list(map(self._program(self.network.embedded(self.ids)), self.windows[:, None]))
 
     def _program(self, outputs: object) -> Program:
         return Program(outputs, "cpu", threads=self.threads)
 
+    def _advance(self, steps: float) -> None:
+        self._steps_done += steps
+        self._progress(self._steps_done / _STEPS / (len(self.network.layers) + 1))
+
+    def _step(self, items: Collection[Array]) -> Iterator[Array]:
+        for item in items:
+            yield item
+            self._advance(1 / len(items))
+
     def _graph(self, number: int, linear: Linear | None = None) -> tuple[Any, ...]:
         """With the weights as they are now: the layer's result, its aims, and the arguments of `linear`.
 
-        An *aim* is what a matrix's result is last added to: the stream, or in Gemma nothing, before a norm.
+        A matrix's *aim* is the stream once its result is added. In Gemma a norm comes first, so it is the
+        result itself. Experts have none, since the float model may pick others.
         """
-        layer: Layer = self.network.layers[number]
+        layer: Any = self.network.layers[number]
         after_attention, after_mlp = layer.post_attention_layernorm, layer.post_feedforward_layernorm
         with recording(filter(None, (after_attention, after_mlp, linear))) as calls:
             result = layer(self.x, self.rotations[number])
@@ -91,12 +115,22 @@ class _Calibration:
             aims[layer.mlp.down_proj] = calls[after_mlp][0][0] if after_mlp else result
         return result, aims, calls[linear][0] if linear else ()
 
+    def _run_floats(self, number: int) -> dict[Linear, list[Array]]:
+        """It gives the values of the aims."""
+        result, aims, _ = self._graph(number)
+        program = self._program([result, *aims.values()])
+        wanted: dict[Linear, list[Array]] = {linear: [] for linear in aims}
+        for at, x in enumerate(self._step(self.floats)):
+            self.floats[at], *values = program(x)
+            for own, value in zip(wanted.values(), values):
+                own.append(value)
+        return wanted
+
     def _samples(self, number: int, linear: Linear, wanted: list[Array] | None) -> Iterator[Samples]:
         """For its matrix, or for each of its experts'."""
         _, aims, (inputs, *picks) = self._graph(number, linear)
         if picks:
-            program = self._program((inputs, *picks))
-            found = [program(x) for x in self.rounded]
+            found = list(map(self._program((inputs, *picks)), self._step(self.rounded)))
             for expert in range(int(linear.weight.shape[0])):
                 samples = Samples(linear.in_features, self.threads)
                 samples.add(np.concatenate([rows[chosen == expert] for rows, chosen in found]))
@@ -104,69 +138,67 @@ class _Calibration:
             return
         samples = Samples(linear.in_features, self.threads)
         if wanted is None:
-            program = self._program(inputs[0])
-            for x in self.rounded:
-                samples.add(program(x))
+            for rows in map(self._program(inputs[0]), self._step(self.rounded)):
+                samples.add(rows)
         else:
             # A norm comes next, so relative errors count. Otherwise a few huge first tokens would be all.
             aim = creation.input("aim", self.x.shape)
             size = maths.sqrt((aim * aim).mean(-1, keepdims=True) + self.network.config.eps)
             program = self._program([(rows / size)[0] for rows in (inputs, aim - aims[linear])])
-            for x, own in zip(self.rounded, wanted):
+            for x, own in zip(self._step(self.rounded), wanted):
                 samples.add(*program(x=x, aim=own))
         yield samples
 
-    def round_layer(self, number: int) -> Iterator[None]:
-        """It yields after each matrix."""
-        bits, (result, aims, _) = self.precision.bits, self._graph(number)
-        assert bits
-        program = self._program([result, *aims.values()])
-        self.floats, *found = map(list, zip(*map(program, self.floats)))
-        wanted = dict(zip(aims, found))
-        del program, result, aims  # which hold the float weights
-        for name, linear in self.network.layers[number].named_modules():
+    def _quantized(
+        self, weight: Tensor, pieces: list[tuple[Array, Array]], bits: int
+    ) -> dict[Tensor, Tensor]:
+        return {weight: assembled(pieces, weight, bits, dtypes.float32, self.precision.activation_bits)}
+
+    def round_layer(self, number: int, bits: int) -> None:
+        layer, wanted = self.network.layers[number], self._run_floats(number)
+        for name, linear in layer.named_modules():  # in the order in which they run
             if isinstance(linear, Linear):
                 matrices = _values(linear.weight).reshape(-1, linear.out_features, linear.in_features)
-                pieces = [
-                    piece
-                    for matrix, samples in zip(matrices, self._samples(number, linear, wanted.get(linear)))
-                    for piece in rounded_rows(f"layers.{number}.{name}", matrix, samples, bits)
-                ]
-                self._put(linear, pieces, bits)
-                yield
+                each = zip(self._step(matrices), self._samples(number, linear, wanted.pop(linear, None)))
+                pieces = [x for own in each for x in rounded_rows(f"layers.{number}.{name}", *own, bits)]
+                layer._replace(self._quantized(linear.weight, pieces, bits))
         program = self._program(self._graph(number)[0])
-        self.rounded = list(map(program, self.rounded))
+        for at, x in enumerate(self._step(self.rounded)):
+            self.rounded[at] = program(x)
 
-    def _put(self, layer: Any, pieces: list[tuple[Array, Array]], bits: int) -> None:
-        new = assembled(pieces, layer.weight, bits, dtypes.float32, self.precision.activation_bits)
-        self.network._replace({layer.weight: new})
+    def _round_table(self, name: str, samples: Samples, bits: int) -> None:
+        weight, config, pieces = getattr(self.network, name).weight, self.network.config, []
+        damping, steps = (_TIED_DAMPING, _STEPS - 1) if config.tied else (DAMPING, (_STEPS - 1) / 2)
+        for codes, scales in rounded_rows(name, _values(weight), samples, bits, damping=damping):
+            pieces.append((codes, scales))
+            self._advance(steps * len(codes) / config.vocabulary)
+        self.network._replace(self._quantized(weight, pieces, bits))
 
-    def round_head(self) -> Iterator[float]:
-        """And the embeddings. It yields the share that is done."""
-        network, bits = self.network, self.precision.head_bits or self.precision.bits
-        assert bits
-        config, program = network.config, self._program(network.norm(self.x)[0])
-        samples = Samples(config.width, self.threads)
-        for x in self.rounded:
-            samples.add(program(x))
+    def round_embeddings(self, bits: int) -> None:
+        self._round_table("embed_tokens", Samples(self.network.config.width, self.threads), bits)
+        self.rounded = self._embedded()
+
+    def round_head(self, bits: int) -> None:
+        samples = Samples(self.network.config.width, self.threads)
+        for rows in map(self._program(self.network.norm(self.x)[0]), self._step(self.rounded)):
+            samples.add(rows)
         self.floats = self.rounded = []
-        jobs: dict[str, tuple[Any, Samples]] = {"lm_head": (network.lm_head, samples)}
-        if not config.tied:
-            jobs["embed_tokens"] = network.embed_tokens, Samples(config.width, self.threads)
-        done, damping = 0, _TIED_DAMPING if config.tied else DAMPING
-        for name, (layer, own) in jobs.items():
-            pieces = []
-            for piece in rounded_rows(name, _values(layer.weight), own, bits, damping=damping):
-                pieces.append(piece)
-                yield (done := done + len(piece[0])) / (len(jobs) * config.vocabulary)
-            self._put(layer, pieces, bits)
+        self._round_table("lm_head", samples, bits)
 
 
-def calibrate(network: Transformer, windows: Array, precision: Precision, threads: int | None) -> Iterator[float]:
-    """Round the float32 `network`'s matrices, on the CPU. As it goes, it yields the share that is done."""
-    calibration, parts = _Calibration(network, windows, precision, threads), len(network.layers) + 1
-    for number in range(parts - 1):
-        for done, _ in enumerate(calibration.round_layer(number), 1):
-            yield (number + done / 4) / parts
-    for share in calibration.round_head():
-        yield (parts - 1 + share) / parts
+def calibrate(
+    network: Transformer,
+    windows: Array,
+    precision: Precision,
+    threads: int | None,
+    progress: Callable[[float], object],
+) -> None:
+    """Round the float32 `network`'s matrices, on the CPU. `progress` is told what share is done."""
+    assert precision.bits
+    calibration = _Calibration(network, windows, precision, threads, progress)
+    head_bits = precision.head_bits or precision.bits
+    if not network.config.tied:
+        calibration.round_embeddings(head_bits)
+    for number in range(len(network.layers)):
+        calibration.round_layer(number, precision.bits)
+    calibration.round_head(head_bits)

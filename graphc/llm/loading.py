@@ -62,13 +62,13 @@ def load(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """The language model of a hub name, a folder, a GGUF file or a file of `Model.save`, compiled for `device`.
+    """The language model of a hub name, a folder, a GGUF file or a saved one, compiled for `device`.
 
-    `bits`, 8 or 4, quantizes its matrices, and `head_bits` the embeddings and the head apart. With a text file
-    for `calibration`, the codes are those that best keep the results on `calibration_tokens` of it. On the CPU,
-    quantized matrices take 8-bit activations unless `activation_bits` is None. `dtype` is that of all other
-    work: float32, but on a GPU 16 bits unless the weights are float32. At most `batch` texts are decoded
-    together, of at most `context` tokens. `progress` is told what share of the loading is done.
+    `bits`, 8 or 4, quantizes its matrices, and `head_bits` the embeddings and the head apart. With a text
+    file for `calibration`, the codes are those that best keep the results on `calibration_tokens` of it.
+    On the CPU, quantized matrices take 8-bit activations unless `activation_bits` is None. `dtype` is that of
+    all other work: float32, but on a GPU 16 bits unless the weights are float32. At most `batch` texts are
+    decoded together, of at most `context` tokens. `progress` is told what share of the loading is done.
     """
     for name, value, allowed in (
         ("bits", bits, (8, 4, None)),
@@ -82,13 +82,21 @@ def load(
     if dtype is not None and not dtypes.is_float(dtypes.as_dtype(dtype)):
         raise DTypeError(f"llm.load: dtype is a float type, not {dtypes.as_dtype(dtype)}")
     if calibration is not None and not bits:
-        raise UsageError("llm.load: calibration chooses how weights are rounded, so it needs bits=4 or bits=8")
+        raise UsageError(
+            "llm.load: calibration chooses how weights are rounded, so it needs bits=4 or bits=8"
+        )
     device, opened = open_device(device).name, open_source(source)
     if opened.is_quantized and (bits or head_bits):
-        raise UsageError(f"llm.load: {source} is already quantized; leave out bits, or start from float weights")
+        raise UsageError(
+            f"llm.load: {source} is already quantized; leave out bits, or start from float weights"
+        )
     config = Config.from_dict(opened.settings)
     context = config.context(None if context is None else as_int(context, "llm.load", "context"))
-    wanted = _dtype_for(opened, device, bool(bits) or opened.is_quantized) if dtype is None else dtypes.as_dtype(dtype)
+    wanted = (
+        _dtype_for(opened, device, bool(bits) or opened.is_quantized)
+        if dtype is None
+        else dtypes.as_dtype(dtype)
+    )
     if activation_bits == "auto":
         activation_bits = 8 if device == "cpu" and wanted == dtypes.float32 else None
     precision, progress = (
@@ -103,8 +111,7 @@ def load(
         windows = windows_of(calibration, opened.codec(), config, tokens)
         precision = replace(precision, dtype=dtypes.float32, is_calibrated=True)
         network = Transformer(Checkpoint(config, opened.weights, precision))
-        for share in calibrate(network, windows, precision, threads):
-            progress(0.99 * share)
+        calibrate(network, windows, precision, threads, lambda share: progress(0.99 * share))
         network.astype(wanted)
     decoder = Decoder(network, context, batch, device=device, threads=threads)
     decoder.warm_up()

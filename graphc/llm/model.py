@@ -80,7 +80,9 @@ class Model:
     and `seed`. A text also ends at the model's own end token, or when the context is full.
     """
 
-    def __init__(self, network: Transformer, decoder: Decoder, codec: Callable[[], Codec], settings: Settings) -> None:
+    def __init__(
+        self, network: Transformer, decoder: Decoder, codec: Callable[[], Codec], settings: Settings
+    ) -> None:
         self.network, self.decoder, self._codec, self._settings = network, decoder, codec, settings
         self.usage = Usage()  # of the last call
 

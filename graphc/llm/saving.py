@@ -37,7 +37,8 @@ _CODEC = {
 def save(network: Transformer, settings: Settings, codec: Codec, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike) or not os.path.basename(path):
         raise UsageError(f"save: it takes the path of a file, not {path!r:.200}")
-    if any(type(x.weight) is not QuantizedWeight for x in network.modules() if isinstance(x, Linear)):
+    matrices: list[Tensor] = [x.weight for x in network.modules() if isinstance(x, Linear)]
+    if any(type(matrix) is not QuantizedWeight for matrix in matrices):
         raise UsageError("save: it keeps quantized weights, so load the model with bits=4 or bits=8")
     description = {
         "version": _VERSION,
@@ -68,7 +69,9 @@ def _codec(path: Path, description: Mapping[str, Any]) -> Codec:
     except Exception as error:  # tokenizers raises nothing narrower
         raise FormatError(f"{path}: its tokenizer is damaged: {error}") from None
     tokenizer.encode_special_tokens = description["splits_special_tokens"]
-    return Codec(tokenizer, *(description[name] for name in ("templates", "special", "stop", "cleans_spaces")))
+    return Codec(
+        tokenizer, *(description[name] for name in ("templates", "special", "stop", "cleans_spaces"))
+    )
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Stored], Callable[[], Codec]]:
@@ -102,13 +105,17 @@ class SavedCheckpoint(Checkpoint):
         groups = ceil_div(width, group := group_of(width, bits, None))
         codes = self._leaf(f"{name}.codes{bits}", dtypes.uint8, *rows, groups * group * bits // 8)
         scales = self._leaf(f"{name}.scales", SCALE_DTYPES[bits], *rows, groups)
-        return QuantizedWeight(codes, scales, bits, width, self.precision.dtype, self.precision.activation_bits)
+        return QuantizedWeight(
+            codes, scales, bits, width, self.precision.dtype, self.precision.activation_bits
+        )
 
     def joined(self, prefix: str, whole: str, parts: Mapping[str, int], inputs: int) -> list[Linear]:
         name, rows = prefix + whole, sum(parts.values())
         layer = holding(Linear, self._quantized(f"{name}.weight", (rows,), inputs))
         if f"{name}.bias" in self:
-            layer.bias = Parameter(self._vector([self._take(f"{name}.bias", rows)]), dtype=self.precision.dtype)
+            layer.bias = Parameter(
+                self._vector([self._take(f"{name}.bias", rows)]), dtype=self.precision.dtype
+            )
         return [layer]
 
     def experts(self, prefix: str, whole: str, parts: Mapping[str, int], inputs: int) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Where a model comes from: a folder, a GGUF file, either on the Hugging Face hub, or a file of `Model.save`."""
+"""Where a model comes from: a folder, a GGUF file, either on the Hugging Face hub, or a saved file."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ def _open_file(path: Path) -> Source:
         if (path.parent / "config.json").is_file():
             raise UsageError(f"{path} is one file of a model; pass its folder, {path.parent}")
         problem = foreign.mistaken_for(foreign.start_of(path), "a GGUF file") or "it is not a GGUF file"
-        raise FormatError(f"{path}: {problem}. A model is a GGUF file, a file of Model.save, or a folder with a config.json")
+        raise FormatError(
+            f"{path}: {problem}. A model is a GGUF file, a file of Model.save, or a folder with a config.json"
+        )
     model = gguf_file.GgufModel(path)
     return Source(gguf_source.settings_of(model), gguf_source.weights_of(model), partial(_gguf_codec, model))
 

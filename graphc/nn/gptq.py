@@ -1,8 +1,8 @@
 """GPTQ: rounding a matrix column by column, so that the later columns make up for the earlier ones' errors.
 
 A row's error `e` costs `e @ H @ e`, where the Hessian `H` is the sum of `outer(x, x)` over sample inputs.
-With `H = L.T @ D @ L` and `L` unit lower triangular, that is the sum of `D[j] * (L[j] @ e) ** 2`. So column `j`
-takes the code that brings `L[j] @ e` nearest to 0, and `D[j]` is what its rounding costs.
+With `H = L.T @ D @ L` and `L` unit lower triangular, that is the sum of `D[j] * (L[j] @ e) ** 2`. So
+column `j` takes the code that brings `L[j] @ e` nearest to 0, and `D[j]` is what its rounding costs.
 """
 
 from __future__ import annotations
@@ -82,7 +82,7 @@ class Samples:
     def damped(self, damping: float) -> Array:
         """The fewer the samples, the nearer to the identity, which stands for plain rounding."""
         powers = self.hessian.diagonal()
-        # A few inputs have most of the power, so the mean is too large. Its share keeps this positive definite.
+        # A few inputs have most of the power, so the mean is too large. Its share is for a median of 0.
         usual = max(np.median(powers), 1e-3 * powers.mean()) or 1.0
         hessian = self.hessian.astype(np.float64)
         np.fill_diagonal(hessian, powers + usual * (damping + len(powers) / max(self.count, 1)))
@@ -112,7 +112,9 @@ def rounded_rows(
 ) -> Iterator[tuple[Array, Array]]:
     """The codes and scales of a few rows at a time."""
     if not all(np.isfinite(sums).all() for sums in (samples.hessian, samples.pull) if sums is not None):
-        raise UsageError(f"quantize: in calibration, the inputs of '{name}' or its results hold NaN or infinity")
+        raise UsageError(
+            f"quantize: in calibration, the inputs of '{name}' or its results hold NaN or infinity"
+        )
     hessian, width = samples.damped(damping), matrix.shape[1]
     shift = None if samples.pull is None else np.linalg.solve(hessian, samples.pull).T.astype(np.float32)
     # The strongest inputs go first, while most columns are left to make up for them.
@@ -138,6 +140,7 @@ def assembled(
 ) -> QuantizedWeight:
     *rows, width = map(int, like.shape)
     codes, scales = (
-        leaf_of(Contents(np.ascontiguousarray(np.concatenate(parts)).reshape(*rows, -1))) for parts in zip(*pieces)
+        leaf_of(Contents(np.ascontiguousarray(np.concatenate(parts)).reshape(*rows, -1)))
+        for parts in zip(*pieces)
     )
     return QuantizedWeight(codes, scales, bits, width, dtype, activation_bits)

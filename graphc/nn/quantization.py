@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from graphc.errors import UsageError
-from graphc.ir import dtypes
-from graphc.ir.dtypes import Array, DType
 from graphc.ir.control import PLACEHOLDER
 from graphc.ir.graph import walk
 from graphc.nn.attention import MultiheadAttention
@@ -21,11 +18,8 @@ from graphc.nn.quantized_weight import QuantizedWeight
 from graphc.nn.recurrent import Recurrent
 from graphc.nn.rounding import GROUP_UNIT, SCALE_DTYPES, quantized_rows
 from graphc.program.program import Program
-from graphc.symbolic import ceil_div
-from graphc.tensors import Parameter, Tensor, creation, maths
-from graphc.tensors.indexing import take_along_axis
+from graphc.tensors import Parameter, Tensor
 from graphc.tensors.operands import as_int, as_tensor
-from graphc.tensors.storage import Contents, Deferred
 
 Model = TypeVar("Model", bound=Module)
 
@@ -37,14 +31,21 @@ _MATRICES = {
 
 
 def _quantized(
-    name: str, weight: Tensor, samples: Samples | None, bits: int, group_size: int | None, activation_bits: int | None
+    name: str,
+    weight: Tensor,
+    samples: Samples | None,
+    bits: int,
+    group_size: int | None,
+    activation_bits: int | None,
 ) -> QuantizedWeight:
     values = weight.numpy()
     if samples:
         pieces = rounded_rows(name, values, samples, bits, group_size)
         return assembled(pieces, weight, bits, weight.dtype, activation_bits)
     rows = values.reshape(-1, values.shape[-1])
-    result = quantized_rows(name, lambda: [rows], values.shape, weight.dtype, bits, group_size, activation_bits)
+    result = quantized_rows(
+        name, lambda: [rows], values.shape, weight.dtype, bits, group_size, activation_bits
+    )
     result.codes.set(result.codes.numpy())  # so that the floats can go
     return result
 
@@ -70,16 +71,34 @@ def _samples(model: Module, batches: Iterable[Any]) -> dict[Tensor, Samples]:
     """For the float weight of each `Linear` that the model calls."""
     if not isinstance(batches, Iterable) or isinstance(batches, str | bytes | Mapping | np.ndarray | Tensor):
         raise UsageError(f"quantize: calibration is a list of batches, not a {type(batches).__name__}")
-    layers = [x for x in model.modules() if isinstance(x, Linear) and type(x).forward is Linear.forward and isinstance(x.weight, Parameter)]
+    layers = [
+        x
+        for x in model.modules()
+        if isinstance(x, Linear) and type(x).forward is Linear.forward and isinstance(x.weight, Parameter)
+    ]
     found: dict[Tensor, Samples] = {}
     for batch in batches:
         with recording(layers) as calls:
-            model(*(as_tensor(x, 'quantize') if isinstance(x, np.ndarray) else x for x in (batch if isinstance(batch, tuple) else (batch,))))
-        inputs = [(x.weight, as_tensor(call[0], "quantize")) for x in layers for call in calls[x] if x.weight.size != 0]
+            model(
+                *(
+                    as_tensor(x, "quantize") if isinstance(x, np.ndarray) else x
+                    for x in (batch if isinstance(batch, tuple) else (batch,))
+                )
+            )
+        inputs = [
+            (x.weight, as_tensor(call[0], "quantize"))
+            for x in layers
+            for call in calls[x]
+            if x.weight.size != 0
+        ]
         # Inside a loop's body, a tensor has no value to read.
-        inputs = [(weight, x) for weight, x in inputs if all(node.op is not PLACEHOLDER for node in walk([x.node]))]
+        inputs = [
+            (weight, x) for weight, x in inputs if all(node.op is not PLACEHOLDER for node in walk([x.node]))
+        ]
         if not inputs:
-            raise UsageError(f"quantize: {type(model).__name__} calls no float Linear outside a loop, so none can be calibrated")
+            raise UsageError(
+                f"quantize: {type(model).__name__} calls no float Linear outside a loop to calibrate"
+            )
         for (weight, _), rows in zip(inputs, Program([x.astype("float32") for _, x in inputs], "cpu")()):
             if weight not in found:
                 found[weight] = Samples(rows.shape[-1])
@@ -90,7 +109,11 @@ def _samples(model: Module, batches: Iterable[Any]) -> dict[Tensor, Samples]:
 
 
 def quantize(
-    model: Model, bits: int = 8, *, group_size: int | None = None, activation_bits: int | None = None,
+    model: Model,
+    bits: int = 8,
+    *,
+    group_size: int | None = None,
+    activation_bits: int | None = None,
     calibration: Iterable[Any] | None = None,
 ) -> Model:
     """Keep the matrices of `model`'s Linear, Embedding, attention and recurrent layers in 8 or 4 bits.
@@ -99,8 +122,8 @@ def quantize(
     32 in 4. Graphs built afterwards dequantize inside their products. Weights that are already quantized
     stay as they are, so parts of a model can be given more bits first. After an error nothing has changed.
     With `activation_bits=8`, layers also round their inputs, and the CPU multiplies in integers.
-    `calibration` is batches of sample inputs, each an array or a tuple of the model's arguments. `Linear` layers
-    then get the codes that best keep their results on those. It returns the model.
+    `calibration` is batches of sample inputs, each an array or a tuple of the model's arguments.
+    `Linear` layers then get the codes that best keep their results on those. It returns the model.
     """
     if not isinstance(model, Module):
         raise UsageError(f"quantize: it takes a gc.nn.Module, not a {type(model).__name__}")

@@ -114,5 +114,3 @@ def quantized_rows(
         leaf_of(Contents(x)) for x in (Deferred(sizes, dtypes.uint8, make_codes), scales.reshape(*rows, -1))
     )
     return QuantizedWeight(next(leaves), next(leaves), bits, width, dtype, activation_bits)
-
-

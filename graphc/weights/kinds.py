@@ -1,4 +1,4 @@
-"""Weights, checkpoints, programs and language models are all safetensors files, told apart by their headers."""
+"""Weights, checkpoints, programs and language models are safetensors files. Their headers tell them apart."""
 
 from __future__ import annotations
 

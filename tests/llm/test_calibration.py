@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+from itertools import islice
 from pathlib import Path
 
 import gguf
@@ -16,13 +17,14 @@ import graphc as gc
 from graphc import llm
 from graphc.errors import FormatError, UsageError
 from graphc.llm.calibration import windows_of
-from tests.llm.families import FAMILIES, logits, saved
+from tests.llm.families import FAMILIES, greedy, logits, saved
 from tests.llm.test_sources import METADATA, ROPE, tensors_of
+from tests.nn.test_quantize import stored_matrix
 from tests.weights.gguf_files import written
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/language_model_v1.safetensors"
-WORDS = "the cat sat on a mat and the café had no name\n".split(" ")
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "the", "café", "had", "no", "name\n"]
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 
 
@@ -73,16 +75,17 @@ def error(theirs, model):
     ("kind", "options"),
     [("gemma3_text", {"bits": 4}), ("qwen3_moe", {"bits": 4, "head_bits": 8}), ("qwen2", {"bits": 8})],
 )
-def test_calibration_is_nearer_on_another_text_and_its_file_gives_the_same_model(kind, options, book, tmp_path):
+def test_calibration_is_nearer_on_another_text_and_its_file_gives_the_same_model(
+    kind, options, book, tmp_path
+):
     """They have norms after their blocks and in their weights an offset; experts and a head apart; biases."""
     settings = FAMILIES[kind] | {"num_hidden_layers": 1, "mlp_only_layers": []}
     theirs, shares = with_tokenizer(tmp_path, kind, **settings), []
     options = options | {"activation_bits": None}
     model = llm.load(tmp_path, "cpu", calibration=book, progress=shares.append, **options)
-    print(error(theirs, model) , error(theirs, llm.load(tmp_path, "reference", **options)))
     assert error(theirs, model) < 0.7 * error(theirs, llm.load(tmp_path, "reference", **options))
     assert (shares, shares[-1]) == (sorted(set(shares)), 1)
-    assert len(shares) > 5
+    assert np.diff([0, *shares]).max() < 0.5 and shares[-2] == pytest.approx(0.99)
     model.save(tmp_path / "small.safetensors")
     again = llm.load(tmp_path / "small.safetensors", "cpu", activation_bits=None)
     assert state_of(again) == state_of(model)
@@ -90,7 +93,7 @@ def test_calibration_is_nearer_on_another_text_and_its_file_gives_the_same_model
 
 
 def test_a_gguf_file_of_mixed_types_calibrates_and_saves(book, tmp_path):
-    theirs = saved(tmp_path, rope_parameters=dict(ROPE), num_hidden_layers=1, tie_word_embeddings=True)
+    theirs = saved(tmp_path, rope_parameters=dict(ROPE), num_hidden_layers=1)
     tensors = tensors_of(theirs, "llama")
     for name in ("blk.0.attn_q.weight", "token_embd.weight"):
         tensors[name] = gguf.quantize(tensors[name], gguf.GGMLQuantizationType.Q8_0), "Q8_0"
@@ -140,7 +143,17 @@ def test_a_bad_calibration_is_refused(content, options, message, tiny, tmp_path)
 
 def test_a_file_of_version_1_still_opens(device):
     """Its reply is that of transformers, with the weights that the documented format stands for."""
-    assert llm.load(FIXTURE, device, dtype="float32", activation_bits=None).chat("a café", 12) == REPLY
+    stored = gc.load_weights(FIXTURE)
+    config = transformers.AutoConfig.for_model(**json.loads(stored["graphc.llm"].tobytes())["config"])
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for full_name, weight in theirs.named_parameters():
+        name = full_name.removeprefix("model.")
+        values = stored[name] if name in stored else stored_matrix(stored, name, weight.shape[1])
+        weight.data = torch.tensor(values)
+    model = llm.load(FIXTURE, device, dtype="float32", activation_bits=None)
+    prompt = model.codec.encode_chat([{"role": "user", "content": "a café"}])
+    assert (prompt[0], len(prompt), model.codec.decode(prompt), model.codec.stop) == (257, 8, "a café", {256})
+    assert list(islice(model.decoder.generate(prompt), 9)) == greedy(theirs, prompt, 9)
 
 
 def test_a_save_replaces_only_a_saved_model(tiny, calibrated, tmp_path):
@@ -171,7 +184,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
         (described(version=2), "a newer graphc"),
         (described(stop=None), "no stop"),
         ({"graphc.llm": np.zeros(3, np.uint8)}, "description is damaged"),
-        ({"embed_tokens.weight.scales": np.ones((260, 1), np.float32)}, "should be bfloat16"),
+        ({"embed_tokens.weight.scales": np.ones((260, 2), np.float32)}, r"should be float32 \(260, 1\)"),
     ]:
         gc.save_weights(weights | changes, path)
         with pytest.raises(FormatError, match=message):
@@ -179,7 +192,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
     whole = FIXTURE.read_bytes()
     for content in (whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1])):
         path.write_bytes(content)
-        with pytest.raises(FormatError, match="truncated|damaged|checksum"):
+        with pytest.raises(FormatError, match=r"truncated|damaged|checksum"):
             llm.load(path)
 
 
@@ -206,7 +219,15 @@ def test_the_benchmark_agrees_with_transformers(tiny, book, calibrated, perplexi
     (tmp_path / "text.txt").write_text(text := "A café,\nand 20 more", "utf-8-sig", newline="\r\n")
     calibrated.save(tmp_path / "kept")
     rows = perplexities(
-        tmp_path / "text.txt", "--model", tiny[0], "--window", 10, "--calibration", book, "--saved", tmp_path / "kept"
+        tmp_path / "text.txt",
+        "--model",
+        tiny[0],
+        "--window",
+        10,
+        "--calibration",
+        book,
+        "--saved",
+        tmp_path / "kept",
     )
     ids = calibrated.codec.encode(text)
     expected = np.exp(np.mean([losses(tiny[1], part) for part in (ids[:11], ids[10:])]))
@@ -215,7 +236,9 @@ def test_the_benchmark_agrees_with_transformers(tiny, book, calibrated, perplexi
 
 
 def test_the_benchmark_scores_the_chunks_of_llama_cpp(tiny, book, calibrated, perplexities, tmp_path):
-    (peer := tmp_path / "llama-perplexity").write_text("#!/bin/sh\necho 'Final estimate: PPL = 2.5 +/- 1' >&2")
+    (peer := tmp_path / "llama-perplexity").write_text(
+        "#!/bin/sh\necho 'Final estimate: PPL = 2.5 +/- 1' >&2"
+    )
     peer.chmod(0o755)
     rows = perplexities(book, "--model", tiny[0], "--window", 10, "--tokens", 29, "--llama-cpp", tmp_path)
     ids = calibrated.codec.encode(book.read_text("utf-8"))

@@ -8,13 +8,17 @@ from tests.nn.test_quantize import Tied, holding, stored_matrix
 
 
 def correlated(rng, count, width):
-    return (rng.normal(size=(count, width)) @ (rng.normal(size=(width, width)) * 0.8 ** np.arange(width)[:, None])).astype("f")
+    return (
+        rng.normal(size=(count, width)) @ (rng.normal(size=(width, width)) * 0.8 ** np.arange(width)[:, None])
+    ).astype("f")
 
 
 @pytest.mark.parametrize(("bits", "width", "group_size"), [(4, 96, None), (4, 70, 64), (8, 45, None)])
 def test_the_codes_are_those_of_the_published_update_by_the_inverse_hessian(bits, width, group_size, rng):
     values, x = rng.normal(size=(9, width)).astype("f"), correlated(rng, 400, width)
-    layer = nn.quantize(holding(values), bits, group_size=group_size, calibration=[x[:100].reshape(4, 25, -1), (x[100:],)])
+    layer = nn.quantize(
+        holding(values), bits, group_size=group_size, calibration=[x[:100].reshape(4, 25, -1), (x[100:],)]
+    )
     samples = Samples(width)
     samples.add(x)
     np.testing.assert_allclose(samples.hessian, x.T @ x, rtol=1e-3, atol=1e-2)
@@ -32,7 +36,9 @@ def test_the_codes_are_those_of_the_published_update_by_the_inverse_hessian(bits
 def test_calibration_lowers_the_error_on_other_inputs(device, rng):
     values, x = rng.normal(size=(20, 64)).astype("f"), correlated(rng, 600, 64)
     plain, calibrated = (
-        gc.testing.nmse(x[500:] @ values.T, nn.quantize(holding(values), 4, calibration=own)(x[500:]).numpy(device=device))
+        gc.testing.nmse(
+            x[500:] @ values.T, nn.quantize(holding(values), 4, calibration=own)(x[500:]).numpy(device=device)
+        )
         for own in (None, iter([x[:500]]))
     )
     assert calibrated < plain / 4
