@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import compress
@@ -35,6 +35,7 @@ _lock_of = attrgetter("update_lock")
 
 # A call that only handed arrays to the kernels: the leaves' values, each input's name, number, shape and
 # dtype, and what ran.
+Repeater = Callable[[Sequence[Any]], list[Any] | None]
 _Repeat = tuple[Held, list[tuple[str, int, tuple[int, ...], DType]], SizedRun]
 
 
@@ -81,6 +82,25 @@ class Runner:
             if not is_plain(value, dtype) or value.shape != shape:
                 return None
         return sized.repeat(held.arguments, fed)
+
+    def repeater(self, names: list[str]) -> Repeater | None:
+        """`repeated` at the last call's sizes, for these inputs in order; None if there is no such way."""
+        if (repeat := self._repeat) is None or [own[0] for own in repeat[1]] != names:
+            return None
+        held, inputs, sized = repeat
+        count = len(inputs)
+
+        def repeated(values: Sequence[Any]) -> list[Any] | None:
+            if self._repeat is not repeat or held.as_of is not Storage.last_write or len(values) != count:
+                return None
+            fed = {}
+            for value, (_, number, shape, dtype) in zip(values, inputs):
+                if not is_plain(value, dtype) or value.shape != shape:
+                    return None
+                fed[number] = value
+            return sized.repeat(held.arguments, fed)
+
+        return repeated
 
     def run(
         self,

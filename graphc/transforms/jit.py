@@ -18,6 +18,7 @@ from graphc.errors import UsageError
 from graphc.ir import dtypes
 from graphc.ir.node import is_recording
 from graphc.program.program import Program
+from graphc.runtime.runner import Repeater
 from graphc.symbolic import Dim, Evaluator, dim
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.data import read_array
@@ -125,6 +126,7 @@ class Jitted:
             key for pair in enumerate(self._in_order) if self._static & {*pair} for key in pair
         )
         self._ready: dict[Hashable, _Ready] = {}
+        self._last: tuple[Repeater, Tree | None] | None = None
         self._known: dict[tuple[Tree, tuple[Any, ...]], list[Specialization]] = {}
         self.traces: list[str] = []
         self.programs: list[Program] = []
@@ -135,6 +137,10 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_recording():
             return self._f(*args, **kwargs)
+        # A loop of calls with arrays alone, and at the same sizes, need not look its program up.
+        if (last := self._last) and not kwargs and (results := last[0](args)):
+            return results[0] if last[1] is None else last[1].holding(results)
+        self._last = None  # it may hold weights that have since been replaced
         leaves: Sequence[Any] = args
         ready = None if kwargs else self._ready.get(tuple(map(_exactly, args)))
         if ready is None:
@@ -157,7 +163,10 @@ class Jitted:
         values = dims.copy()
         for at, name, dtype in inputs:
             values[name] = leaves[at] if dtype is None else np.array(leaves[at], dtype)
-        results = program._runner.repeated(values) or program(values)
+        if not (results := program._runner.repeated(values)):
+            results = program(values)
+        elif leaves is args and len(inputs) == len(args) and all(type(x) is np.ndarray for x in args):
+            self._last = (repeater, outputs) if (repeater := program._runner.repeater(list(values))) else None
         return results[0] if outputs is None else outputs.holding(results)
 
     def _prepared(self, tree: Tree, arguments: Any, leaves: Sequence[Any]) -> _Ready:

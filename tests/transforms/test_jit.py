@@ -135,3 +135,23 @@ def test_threads_share_one_function():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda n: jitted(np.ones(n)), sizes)) == [1, 2, 6, 4] * 20
     assert len(jitted.traces) == 2
+
+
+def test_a_call_that_follows_many_alike_may_differ_in_any_way():
+    scale = gc.Parameter(2.0)
+    function, x = gc.jit(lambda a, b=1: {"y": a * scale + b}), np.arange(4, dtype="float32")
+
+    def settle():
+        for _ in range(5):
+            assert function(x, x)["y"].tolist() == (x * (scale.item() + 1)).tolist()
+
+    for a, b in [(x[:3], x[:3]), (x[::-1], x), (x.astype("float64"), x), (x, 0.5), (x, x[:1])]:
+        settle()
+        assert function(a, b)["y"].tolist() == (a * 2 + b).tolist()
+    settle()
+    assert function(x)["y"].tolist() == [1, 3, 5, 7]
+    settle()
+    assert isinstance(function(gc.tensor(x), x)["y"], gc.Tensor)
+    settle()
+    scale.set(5.0)
+    settle()
