@@ -87,6 +87,8 @@ def value(name: str, shape: tuple[int, ...], dtype: DType, limit: int | None, se
     rng = np.random.default_rng([seed % 2**64, *name.encode()])  # the same in a file of any kind
     if _is_mask(name) and limit is None:
         return np.ones(shape, dtype)
+    if dtypes.is_complex(dtype):
+        return np.asarray(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), dtype)
     if dtypes.is_float(dtype) and limit is None:
         return np.asarray(rng.standard_normal(shape, np.float32), dtype)
     count = max(limit or (256 if dtype == dtypes.uint8 else 2), 1)

@@ -36,7 +36,7 @@ def _plain(array: Array) -> Array:
         return array.astype(str)
     return (
         array
-        if array.dtype in dtypes.ALL
+        if array.dtype in dtypes.WITH_COMPLEX
         else array.astype("int8" if "int" in array.dtype.name else "float32")
     )
 
@@ -48,7 +48,8 @@ def _values(array: Array) -> Any:
 def _row(name: str, array: Array) -> list[object]:
     def shown(values: Any) -> str:
         return " ".join(
-            f"{x:.5g}" if isinstance(x, float) else str(x) for x in _values(np.array(values, array.dtype))
+            f"{x:.5g}" if isinstance(x, float | complex) else str(x)
+            for x in _values(np.array(values, array.dtype))
         )
 
     with np.errstate(invalid="ignore"):

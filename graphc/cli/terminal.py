@@ -74,6 +74,8 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def _finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, complex):
+        value = value.real, value.imag
     if isinstance(value, list | tuple):
         return list(map(_finite, value))
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

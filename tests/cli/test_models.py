@@ -18,7 +18,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphc as gc
-from graphc.cli import peer, terminal
+from graphc.cli import made_up, peer, terminal
 
 TABLE = np.arange(21, dtype="float32").reshape(7, 3) / 10
 IDS, MASK = np.array([[6, 0, 3], [1, 2, 2]]), np.array([[1, 1, 0], [1, 1, 1]])
@@ -423,3 +423,17 @@ def test_an_axis_of_1_broadcasts(name, command):
     assert (done.code, done.json["dims"]) == (0, {"batch": 2, "other": 1, "seq": 3})
     if name == "run":
         assert_allclose(np.load("out.npz")["hidden"], np.tanh(TABLE[IDS]) * MASK[:1, :, None], rtol=1e-6)
+
+
+def test_complex_inputs_and_outputs_keep_both_parts(command):
+    model = saved({"y": gc.input("z", ("n",), "complex64") * 1j})
+    np.save("z.npy", np.array([1 + 2j, 3]))
+    assert "-2+1j 0+3j" in command("run", model, "-i", "z=z.npy").out
+    assert command("run", model, "-i", "z=z.npy", "--json").json["outputs"]["y"]["values"] == [
+        [-2, 1],
+        [0, 3],
+    ]
+    for name, read in [("y.npz", np.load), ("y.safetensors", gc.load_weights)]:
+        assert command("run", model, "-i", "z=z.npy", "-o", name).code == 0
+        assert read(name)["y"].tolist() == [-2 + 1j, 3j]
+    assert made_up.value("z", (3,), gc.complex64, None, 0).imag.all()
