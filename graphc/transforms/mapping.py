@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from graphc.control.prints import after_print
 from graphc.control.regions import placeholder
 from graphc.control.trees import Tree, flattened
 from graphc.errors import ShapeError, UsageError
@@ -64,7 +65,7 @@ def vmap(
         numbers = fit(iota(list(sizes.values())[-1]), (size,), complaint)
         own_args, own_kwargs = tree.holding(leaves)
         call = traced(lambda: f(*own_args, **own_kwargs), "vmap")
-        places = _spread(call.tree, out_axes, "out_axes")
+        places, outputs = _spread(call.tree, out_axes, "out_axes"), call.results or call.prints
 
         def placed(result: Mapped, axis: int | None) -> Tensor:
             if axis is None and result.is_batched:
@@ -74,9 +75,14 @@ def vmap(
         def work() -> list[Any]:
             keys = (node for node in call.made if node.op is LEAF and node["storage"].random)
             given.update({key: Mapped(random.folded(wrap(key), numbers), True) for key in keys})
-            results = Batcher(size).run([x.node for x in call.results], given, call.is_outside)
+            results = Batcher(size).run([x.node for x in outputs], given, call.is_outside)
+            if not call.results:
+                return [done.value.node for done in results]
             return [placed(*pair).node for pair in zip(results, places)]
 
-        return call.tree.holding(rebuilt([*batches.values(), *call.results], work))
+        found = rebuilt([*batches.values(), *outputs], work)
+        for done in [] if call.results else found:  # no result carries the prints to the caller
+            after_print([], done)
+        return call.tree.holding(found)
 
     return like(f, "vmap", mapped)

@@ -78,7 +78,7 @@ class Specialization:
         self.facts: dict[Fact, str] = {}  # what it needs of a call's sizes, and why
         self._sizes, self._fixed = sizes, dict[Dim, Size]()
         result = self._fitting_trace(call, slots)
-        self.tree, outputs = result.tree, result.results
+        self.tree, outputs = result.tree, result.results or result.prints
         # Kernels are better for knowing that two dims are one, or that one is a number.
         if equal := solved(self.facts, list(map(dim, sizes))):
             roots = [x.node for x in outputs]

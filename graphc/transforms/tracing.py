@@ -23,6 +23,7 @@ class Traced(NamedTuple):
     tree: Tree
     results: list[Tensor]
     made: set[Node]
+    prints: list[Tensor]  # the results wait for these, if there are any results
 
     def is_outside(self, node: Node) -> bool:
         return node not in self.made or node.op in (LEAF, PLACEHOLDER)
@@ -36,7 +37,7 @@ def tensors_of(value: Any, op: str) -> tuple[Tree, list[Tensor]]:
 def traced(call: Callable[[], Any], op: str) -> Traced:
     with recording() as recorder:
         tree, results = tensors_of(call(), op)
-        return Traced(tree, with_prints(recorder, results), recorder.made)
+        return Traced(tree, with_prints(recorder, results), recorder.made, recorder.prints)
 
 
 def like(f: Callable[..., Any], op: str, transformed: Callable[..., Any]) -> Callable[..., Any]:

@@ -97,3 +97,14 @@ def test_formats(lines):
 def test_bad_arguments(arguments, words):
     with pytest.raises(gc.UsageError, match=words):
         show(*arguments)
+
+
+@pytest.mark.parametrize(("wrap", "expected"), [(lambda f: f, ["[1 2]"]), (gc.vmap, ["1", "2"])])
+def test_a_jitted_function_that_only_prints(wrap, expected, lines):
+    def report(x):
+        show("{}", x)
+
+    function = gc.jit(wrap(report))
+    for _ in range(4):
+        assert function(np.array([1, 2])) is None
+        assert lines() == expected
