@@ -46,6 +46,7 @@ from graphc.program.rules import rule
 from graphc.program.saving import load
 from graphc.pytorch import from_torch
 from graphc.symbolic import Dim, dim
+from graphc.system.imports import import_after as _import_after
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_norm, silu, softmax
 from graphc.tensors.attention import attention
@@ -199,6 +200,8 @@ __all__ = [
     "uint32", "uint64", "unique", "value_and_grad", "var", "vjp", "vmap", "where", "while_loop", "zeros",
     "zeros_like",
 ]  # fmt: skip
+
+_import_after("einops", "graphc.array_api.einops_backend")
 
 if not TYPE_CHECKING:  # or every misspelt name would pass
     __getattr__ = module_getattr(__name__, lazy=["array_api"])

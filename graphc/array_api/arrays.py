@@ -17,7 +17,7 @@ from graphc.ir.node import Node, is_recording
 from graphc.ir.origins import History
 from graphc.linalg import matrix_transpose
 from graphc.symbolic import Shape, Size, product
-from graphc.tensors import Tensor, compaction, dlpack, indexing, maths, products, shapes
+from graphc.tensors import Tensor, compaction, dlpack, maths, products, shapes
 from graphc.tensors.data import array_for, converted_array, natural_array
 from graphc.tensors.operands import holds_formulas, leaf_of, wrap
 from graphc.tensors.storage import Contents

@@ -7,9 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import einops
+import einops.array_api
 import numpy as np
 import pytest
-from einops import array_api as einops
 
 import graphc as gc
 import graphc.array_api as xp
@@ -129,7 +130,8 @@ def test_bad_input_is_refused_and_changes_nothing(call, error):
     assert x.tolist() == [1, 2, 3]
 
 
-def test_einops_on_dynamic_tensors():
+@pytest.mark.parametrize("einops", [einops, einops.array_api])
+def test_einops_on_dynamic_tensors(einops):
     def layer(x):
         heads = einops.rearrange(x, "b n (h d) -> (b h) n d", h=2)
         pooled = einops.reduce(heads, "g n d -> g d", "max")
@@ -140,6 +142,12 @@ def test_einops_on_dynamic_tensors():
     for shape in [(1, 2, 6), (3, 5, 6)]:
         value = np.random.default_rng(0).standard_normal(shape)
         assert np.array_equal(program(value), layer(value))
+
+
+@pytest.mark.parametrize("imports", ["einops, graphc as gc", "graphc as gc, einops"])
+def test_einops_takes_tensors_whichever_is_imported_first(imports):
+    code = f"import {imports}; x = gc.tensor([[1, 2]]); print(einops.einsum(x, x, 'a b, a b -> b').tolist())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[1, 4]\n"
 
 
 def test_scipy_and_scikit_learn():
