@@ -354,6 +354,7 @@ def agree(name, found, expected):
     info = np.finfo(expected.dtype)
     is_sum = "." in name or name in ("pow", "prod", "cumulative_prod", "var", "std", "expm1")
     size = np.abs(expected[np.isfinite(expected)]).max(initial=0) if is_sum else 0
+    size += name == "log1p" and expected.dtype.kind == "c"  # NumPy rounds 1 + z
     parts = [(part(found), part(expected)) for part in (np.real, np.imag)]
     allowed = 32 * info.eps * (size_of(expected) + size) + info.tiny
     return all(((abs(a - b) <= allowed) | (a == b) | (np.isnan(a) & np.isnan(b))).all() for a, b in parts)

@@ -99,12 +99,23 @@ def _statistics(draws):
     return torch.cat([x[:, :: math.ceil(x.shape[1] / 32)], *means], 1).sort(0).values
 
 
-def distributed_otherwise(actual, expected):
-    """The two-sample Kolmogorov-Smirnov test, at a level of 1e-8. Each side has the results of every draw."""
+def rounding_error(narrow, wide):
+    """Of draws from one seed, against the same in float64. It is 0 if the dtype changes what is drawn."""
+    pairs = (pair for draws in zip(narrow, wide) for pair in zip(*draws) if pair[0].numel())
+    error = max((float(((x - y).abs() / (1 + y.abs())).nan_to_num(0).max()) for x, y in pairs), default=0)
+    return error if error < 1e-3 else 0
+
+
+def distributed_otherwise(actual, expected, noise=0):
+    """The two-sample Kolmogorov-Smirnov test, at a level of 1e-8. Each side has the results of every draw.
+
+    Dropout gives few values, each of them often, so the test would notice even `noise` from rounding.
+    """
     shift = math.ceil(math.sqrt(-math.log(1e-8 / 2) * len(actual)))
     for at, (ours, theirs) in enumerate(zip(zip(*actual), zip(*expected))):
         if ours[0].numel():
-            slack, x, y = TOLERANCES.get(ours[0].dtype, 1e-9), _statistics(ours), _statistics(theirs)
+            slack = TOLERANCES.get(ours[0].dtype, 1e-9) + 4 * noise
+            x, y = _statistics(ours), _statistics(theirs)
             for low, high in ((x[:-shift], y[shift:]), (y[:-shift], x[shift:])):
                 if (low - high > slack * (1 + high.abs())).any():
                     return f"result {at} has another distribution"

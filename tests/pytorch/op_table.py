@@ -170,14 +170,26 @@ class Trial:
             draws = [[function(inputs) for _ in range(DRAWS)] for function in (fast, self.eager)]
         for at, ((sample, expected, is_random), actual) in enumerate(zip(cases, observed)):
             if is_random:
-                fault = op_results.unlike(actual, expected) or op_results.distributed_otherwise(
-                    *([_tensors(draw[at]) for draw in side] for side in draws)
-                )
+                sides = ([_tensors(draw[at]) for draw in side] for side in draws)
+                fault = op_results.unlike(actual, expected) or self.distributed_otherwise(sample, *sides)
             else:
                 fault = op_results.different(self.name, sample, actual, expected, self._exact(sample))
             if fault:
                 self.findings.setdefault("wrong", f"{fault}, for {op_results.described(sample)}")
         return True
+
+    def eager_draws(self, sample, widened):
+        with torch.random.fork_rng(), torch.no_grad():
+            torch.manual_seed(self.mode.seed)
+            inputs = _copied([sample], widened)
+            return [_tensors(self.eager(inputs)) for _ in range(DRAWS)]
+
+    def distributed_otherwise(self, sample, actual, expected):
+        """Beyond eager's own rounding error, which a saturated softmax makes large."""
+        if not op_results.distributed_otherwise(actual, expected):
+            return None
+        noise = op_results.rounding_error(*(self.eager_draws(sample, widened) for widened in (False, True)))
+        return op_results.distributed_otherwise(actual, expected, noise)
 
     def _fails_anyway(self, samples):
         """Whether PyTorch's own traced graph raises too."""

@@ -7,7 +7,8 @@ import torch
 
 from graphc.pytorch import registry
 from graphc.tensors import random
-from tests.pytorch.op_table import Mode, chosen, outcome_of
+from tests.pytorch import op_results
+from tests.pytorch.op_table import Mode, Trial, chosen, outcome_of
 
 # The float32 entries that do not pass, by their outcome.
 LINES = Path(__file__).with_name("op_table_misses.txt").read_text().split("\n\n")
@@ -54,3 +55,14 @@ def test_a_faulty_lowering_is_found(name, op, fault, monkeypatch):
     monkeypatch.delitem(registry._LOWERINGS, op)
     registry.lowers(op)(fault)
     assert outcome_of(name, Mode())[0] == "wrong"
+
+
+def test_a_distribution_may_differ_by_eagers_rounding_error_and_no_more():
+    trial = Trial("nn.functional.dropout", Mode())
+    trial.eager = lambda samples: torch.nn.functional.dropout((samples[0] + 4096) - 4096)
+    sample = torch.tensor([0.3])
+    narrow, wide = (trial.eager_draws(sample, widened) for widened in (False, True))
+    exact, off = ([[x.float() * scale] for (x,) in wide] for scale in (1, 1.02))
+    assert op_results.distributed_otherwise(exact, narrow)
+    assert not trial.distributed_otherwise(sample, exact, narrow)
+    assert trial.distributed_otherwise(sample, off, narrow)
