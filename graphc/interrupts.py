@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums, at many times the cost
-import signal
 import threading
 from collections.abc import Callable
 from functools import wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
+from graphc.system.signals import INTERRUPTS
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Those whose handlers commonly raise, or save a checkpoint.
-_SIGNALS = tuple(map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)))
+_SIGNALS = tuple(map(int, INTERRUPTS))
 
 
 class Deferral:

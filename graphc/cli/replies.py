@@ -14,6 +14,7 @@ from graphc.cli.terminal import note, printable, step
 from graphc.errors import UsageError
 from graphc.llm.model import MAX_TOKENS, Message
 from graphc.llm.sampling import Sampling
+from graphc.system.signals import END_OF_INPUT
 
 _LOADING = ("device", "bits", "head_bits", "calibration", "context", "threads")
 
@@ -59,7 +60,7 @@ def _sampling(options: argparse.Namespace) -> dict[str, object]:
 def _lines() -> Iterator[str]:
     """The user's, up to the end of the input."""
     if at_terminal := sys.stdin.isatty():
-        note("[Ctrl-C stops a reply, and Ctrl-D ends the chat]")
+        note(f"[Ctrl-C stops a reply, and {END_OF_INPUT} ends the chat]")
         with suppress(ImportError):
             import readline  # noqa: F401  # gives `input` editing and history
     with suppress(EOFError):

@@ -27,6 +27,7 @@ from graphc.backends import disk_cache
 from graphc.ir.graph import postorder
 from graphc.ir.node import Node, Op, restored
 from graphc.symbolic import Atom, Dim
+from graphc.system.files import changed_at
 
 Result = TypeVar("Result")
 _PACKAGE = Path(__file__).parents[1]
@@ -40,7 +41,7 @@ _INTERNED = Node, Op, Dim, Atom, np.dtype, type, FunctionType
 def _change_times() -> dict[str, float]:
     paths = (os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names)
     with suppress(OSError):
-        return {path: os.stat(path).st_ctime for path in paths if path.endswith(".py")}
+        return {path: changed_at(os.stat(path)) for path in paths if path.endswith(".py")}
     return {}
 
 

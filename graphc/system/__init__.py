@@ -1,1 +1,1 @@
-"""All that graphc asks of the operating system beyond portable Python. These are Linux's answers."""
+"""All that graphc asks of the operating system beyond portable Python: of Linux, macOS and Windows."""

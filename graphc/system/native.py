@@ -1,7 +1,12 @@
-"""The C functions that generated code calls in order to wait and to tell the time."""
+"""Native code: how it is linked into this process, the C functions that it calls, and drivers' libraries."""
 
 from __future__ import annotations
 
+import ctypes
+import re
+import sys
+import time
+from functools import cache
 from typing import NamedTuple
 
 
@@ -13,6 +18,46 @@ class Clock(NamedTuple):
     nanoseconds: tuple[int, ...]  # the unit of each integer
 
 
-YIELD = "sched_yield"  # lets another thread have the core; it takes no arguments
-# CLOCK_MONOTONIC_COARSE, which is read without a system call or a hardware timer.
-CLOCK = Clock("clock_gettime", (6,), (10**9, 1))
+class Linking(NamedTuple):
+    """By llvmlite's names."""
+
+    jit_link: bool
+    code_model: str
+    relocations: str
+
+
+if sys.platform == "win32":
+    YIELD = "SwitchToThread"
+    CLOCK = Clock("QueryUnbiasedInterruptTime", (), (100,))
+    # llvmlite has only the older linker here, which may put constants far from their code. This model is the
+    # large one, which reaches them, in ELF objects, whose sections may lie in any order, unlike COFF's.
+    LINKING = Linking(jit_link=False, code_model="jitdefault", relocations="static")
+    CUDA_DRIVER = "nvcuda.dll"
+else:
+    YIELD = "sched_yield"  # lets another thread have the core; it takes no arguments
+    _MONOTONIC_COARSE = 6  # Linux reads it without a system call or a hardware timer
+    CLOCK = Clock(
+        "clock_gettime", (_MONOTONIC_COARSE if sys.platform == "linux" else time.CLOCK_MONOTONIC,), (10**9, 1)
+    )
+    # JITLink places an object in one piece, so that short addresses reach all of it.
+    LINKING = Linking(jit_link=True, code_model="small", relocations="pic")
+    CUDA_DRIVER = "libcuda.so.1"
+
+
+@cache
+def _in_c_runtime(name: str) -> int | None:
+    return ctypes.cast(getattr(ctypes.CDLL("ucrtbase"), name, None), ctypes.c_void_p).value  # type: ignore[arg-type]
+
+
+def pinned_functions(llvm_ir: str) -> dict[str, int]:
+    """The addresses of functions that a search of the process might find in the wrong library.
+
+    A Windows process has several of `sin` and `pow`, and those of ntdll and msvcrt are less accurate.
+    """
+    names = re.findall(r"^declare \w+ @(\w+)\(", llvm_ir, re.MULTILINE) if sys.platform == "win32" else []
+    return {name: address for name in names if (address := _in_c_runtime(name))}
+
+
+def opencl_loader(extension: str) -> ctypes.CDLL:
+    """The one that pyopencl's extension uses. Windows does not look for names in a library's dependencies."""
+    return ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else extension)

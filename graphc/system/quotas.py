@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -66,8 +67,15 @@ def _field(path: Path, name: str) -> int:
 def memory_headroom() -> Iterator[tuple[int, str]]:
     """For each limit, the bytes that are left under it, and a phrase that names it.
 
-    Swap does not count as room, and files that are merely cached do.
+    Swap does not count as room, and files that are merely cached do. macOS and Windows compress or
+    page out other processes on demand, so there the room is all of the machine's memory.
     """
+    if sys.platform == "win32":
+        from graphc.system.windows.pages import memory_limits
+
+        yield from zip(memory_limits(), ("on this machine", "under Windows' commit limit"))
+    if sys.platform == "darwin":
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "on this machine"
     with suppress(OSError):
         yield 1024 * _field(ROOT / "proc/meminfo", "MemAvailable"), "on this machine"
     for version, group in _groups("memory"):

@@ -34,9 +34,7 @@ def renaming(target: Path, like: os.stat_result | None) -> Iterator[Path]:
         draft = Path(scratch.name, "draft")
         yield draft
         files.flush(draft)
-        if like:
-            files.copy_access(like, draft)
-        draft.replace(target)
+        files.replace(draft, target, like)
     files.flush(target.parent)
 
 

@@ -97,7 +97,7 @@ def host_for(triple: str, cpu: str, features: str) -> Host:
 @enters_llvm
 def this_host() -> Host:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
-    if triple.startswith("aarch64"):
+    if triple.startswith(("aarch64", "arm64")):
         features = ",".join(filter(None, [features, *(f"+{name}" for name in processor.arm_dot_features())]))
     if "+amx-tile" in features and not processor.enable_amx():
         features = features.replace("+amx", "-amx")

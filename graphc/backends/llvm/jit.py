@@ -15,6 +15,7 @@ from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.printer import Printer
 from graphc.codegen.loop_ir import Function
+from graphc.system.native import LINKING, pinned_functions
 from graphc.weak import WeakValues, when_freed
 
 _library_numbers = count()
@@ -38,6 +39,8 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, library in imports.items():
             builder.import_symbol(name, library.address(name))
+        for name, address in pinned_functions(text).items():
+            builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
         number = next(_library_numbers)
@@ -69,7 +72,7 @@ def target_machine(host: Host) -> Any:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(host.triple)
     return target.create_target_machine(
-        host.cpu, host.features, opt=2, reloc="pic", codemodel="small", jit=True
+        host.cpu, host.features, opt=2, reloc=LINKING.relocations, codemodel=LINKING.code_model, jit=True
     )
 
 
@@ -80,8 +83,7 @@ def _engine(generation: int) -> Any:
     Its libraries keep it alive.
     """
     target_machine(this_host())
-    # JITLink places an object in one piece. The older linker may put its constants out of its code's reach.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=LINKING.jit_link)
 
 
 def parse(text: str, host: Host) -> Any:

@@ -19,6 +19,7 @@ from typing import Any
 
 from graphc.backends.opencl.hardware import Hardware
 from graphc.system.quotas import usable_cores
+from graphc.system.signals import DEAF_TO_CTRL_C
 
 _MOST = 12
 _MEMORY_FOR_EACH = 8 << 30  # its contexts take about an eighth of this, while it lasts
@@ -80,7 +81,7 @@ class BuildProcesses:
                 stderr=subprocess.DEVNULL,
                 # A busy driver may refuse it this launcher, and another's binaries give wrong results here.
                 env=os.environ | {"GRAPHC_OPENCL_LAUNCHER": self._launcher_name},
-                process_group=0,  # it ends when its input does, and needs no Ctrl-C
+                **DEAF_TO_CTRL_C,  # it ends when its input does
             ) as process:
                 assert process.stdin and process.stdout
                 pickle.load(process.stdout)  # once it is ready

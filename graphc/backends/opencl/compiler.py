@@ -137,8 +137,8 @@ class Compiler:
 
     def _failure(self, text: str, log: str) -> DeviceError:
         folder = Path(tempfile.mkdtemp(prefix="graphc-build-"))
-        (folder / "source.cl").write_text(text)
-        (folder / "build.log").write_text(log)
+        (folder / "source.cl").write_text(text, "utf-8")
+        (folder / "build.log").write_text(log, "utf-8")
         lines = log.splitlines()
         reason = next((line for line in lines if "error" in line), lines[0]).strip()
         return DeviceError(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
+from graphc.system.native import opencl_loader
+
 # What every current GPU offers. Other devices are held to the same, so that they run what GPUs run.
 GROUP = 256
 WARP = 32  # NVIDIA's
@@ -58,7 +60,7 @@ class Hardware:
 
 def uuid_of(device: cl.Device) -> bytes:
     """Zeros, where the driver does not say. pyopencl has no name for this query."""
-    found, query = ctypes.create_string_buffer(16), ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    found, query = ctypes.create_string_buffer(16), opencl_loader(cl._cl.__file__).clGetDeviceInfo
     query(ctypes.c_void_p(device.int_ptr), _DEVICE_UUID, ctypes.c_size_t(len(found)), found, None)
     return found.raw
 

@@ -19,10 +19,10 @@ from graphc.backends.opencl.shutdown import driver_lock
 from graphc.errors import DeviceError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
+from graphc.system.native import opencl_loader
 
-# pyopencl asks for an event with each launch, which costs NVIDIA's GPUs 2 µs. This is looked up through its
-# extension, so that it is the function of the loader which pyopencl uses.
-_enqueue = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+# pyopencl asks for an event with each launch, which costs NVIDIA's GPUs 2 µs.
+_enqueue = opencl_loader(cl._cl.__file__).clEnqueueNDRangeKernel
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_uint
 _enqueue.argtypes = [_POINTER, _POINTER, _COUNT, _POINTER, _POINTER, _POINTER, _COUNT, _POINTER, _POINTER]
 

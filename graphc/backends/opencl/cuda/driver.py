@@ -8,6 +8,7 @@ from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from graphc.errors import DeviceError
+from graphc.system.native import CUDA_DRIVER
 
 _OUT_OF_MEMORY = 2
 # Each argument is an int (i), or a pointer, handle or size (p).
@@ -72,7 +73,7 @@ class OutOfMemory(DeviceError):
 
 
 def open_library() -> Any:
-    library = ctypes.CDLL("libcuda.so.1")
+    library = ctypes.CDLL(CUDA_DRIVER)
     for name, signature in _SIGNATURES.items():
         getattr(library, name).argtypes = [c_int if letter == "i" else c_void_p for letter in signature]
     return library

@@ -1,0 +1,1 @@
+"""The answers of Windows. Only Windows can import these modules."""
