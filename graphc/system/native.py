@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -59,5 +60,8 @@ def pinned_functions(llvm_ir: str) -> dict[str, int]:
 
 
 def opencl_loader(extension: str) -> ctypes.CDLL:
-    """The one that pyopencl's extension uses. Windows does not look for names in a library's dependencies."""
-    return ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else extension)
+    """The one that pyopencl's extension uses."""
+    if sys.platform == "win32":  # it looks for no names in a library's dependencies
+        in_the_wheel = Path(extension).parents[1].glob("pyopencl.libs/opencl*.dll")
+        return ctypes.CDLL(str(next(in_the_wheel, "OpenCL.dll")))
+    return ctypes.CDLL(extension)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import sys
 from collections.abc import Iterator
 from ctypes import byref, c_int32, c_uint32, c_void_p, c_wchar_p
 from functools import cache
 from pathlib import Path
 
 from graphc.system.windows.api import advapi32, declared, kernel32, require
-
-assert sys.platform == "win32"
 
 _OWNER, _ACCESS_LIST = 1, 4  # parts of a security descriptor
 _FILE_OBJECT, _TOKEN_USER, _THIS_PROCESS_TOKEN = 1, 1, -4

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from typing import Any
-
-assert sys.platform == "win32"
 
 kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)

@@ -7,7 +7,6 @@ import errno
 import msvcrt
 import os
 import stat
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -17,8 +16,6 @@ from typing import BinaryIO
 
 from graphc.system.windows import access
 from graphc.system.windows.api import declared, kernel32
-
-assert sys.platform == "win32"
 
 _GENERIC_READ, _SHARE_READ_AND_WRITE, _OPEN_EXISTING, _INVALID_HANDLE = 1 << 31, 3, 3, -1
 _FOLDERS_TOO, _LINK_ITSELF = 0x02000000, 0x00200000

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32, c_size_t, c_uint32, c_uint64, c_void_p
@@ -15,8 +14,6 @@ import numpy as np
 
 from graphc.system.windows.api import declared, kernel32, require
 from graphc.weak import when_freed
-
-assert sys.platform == "win32"
 
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _MEM_RESET = 0x1000, 0x2000, 0x8000, 0x80000
 _PAGE_NOACCESS, _PAGE_READWRITE = 1, 4
