@@ -1,9 +1,9 @@
-#!/bin/sh
+#!/usr/bin/env bash
 # Runs the Python of Windows under Wine, or that of 64-bit ARM Linux under QEMU, with this graphc importable:
 #     tools/emulated.sh windows|arm [Python's arguments]
 # The first use installs the emulator with apt, that Python with micromamba, and its wheels with pip, the last
 # two under $GRAPHC_EMULATED. QEMU_CPU chooses the ARM processor. Emulation shows what is right, not what is fast.
-set -eu
+set -euo pipefail
 platform=${1:-}
 case $platform in
 windows) emulator=wine debs="wine wine64" subdir=win-64 tags="win_amd64" ;;
@@ -51,5 +51,5 @@ unset PYTHONDONTWRITEBYTECODE
 if [ "$platform" = arm ]; then
     PYTHONPATH=$project exec "$home/python/bin/python-emulated" "$@"
 fi
-# Wine's Python cannot start on every kind of standard input.
-PYTHONPATH="Z:$project" exec wine "$home/python/python.exe" "$@" </dev/null
+# Under Wine 8, Python does not start if a standard stream is a file.
+PYTHONPATH="Z:$project" wine "$home/python/python.exe" "$@" </dev/null 2>&1 | cat

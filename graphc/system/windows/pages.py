@@ -84,13 +84,13 @@ def evicter(file: mmap.mmap) -> Callable[[], object]:
 
 @contextmanager
 def catching_faults(repair: Callable[[int], bool]) -> Iterator[None]:
-    @_Handler
     def on_exception(records: Any) -> int:
         record = records[0][0]
         is_repaired = record.code == _ACCESS_VIOLATION and repair(record.address)
         return _CONTINUE_EXECUTION if is_repaired else _CONTINUE_SEARCH
 
-    require(handle := _add_handler(True, on_exception))  # ahead of all others
+    handler = _Handler(on_exception)
+    require(handle := _add_handler(True, handler))  # ahead of all others
     try:
         yield
     finally:
