@@ -91,12 +91,14 @@ def test_large_weights_are_packed_piece_by_piece_and_again_when_a_run_updates_th
         assert gc.testing.nmse(x @ own.mT, program(x)) < 1e-11
 
 
-def stacked_weights(kind, rng):
+def stacked_weights(kind, rng, columns=40):
     if kind in FORMATS:
-        blocks, weights = random_blocks(rng, kind, 4, 40, 256)
+        blocks, weights = random_blocks(rng, kind, 4, columns, 256)
         return BlockWeight(gc.tensor(blocks), kind, gc.float32), weights
     layer = gc.nn.Linear(0, 0)
-    layer.weight = gc.Parameter(rng.standard_normal((4, 40, 256)), dtype="float32" if kind == 4 else kind)
+    layer.weight = gc.Parameter(
+        rng.standard_normal((4, columns, 256)), dtype="float32" if kind == 4 else kind
+    )
     return (gc.nn.quantize(layer, 4) if kind == 4 else layer).weight, layer.weight.numpy().astype("float64")
 
 
@@ -112,6 +114,14 @@ def test_rows_pick_matrices_that_stay_packed(kind, rng):
     assert program._runner.compilation.plan.launches[-1].kernel.matrix and program.peak_memory(m=1) < 1000
     with pytest.raises(gc.IndexRangeError):
         program(x[:1], [10**12])
+
+
+@pytest.mark.parametrize("kind", ["Q5_K", 4, "bfloat16"])
+def test_a_narrow_weight_may_have_one_column(kind, rng):
+    (weight, values), x = stacked_weights(kind, rng, 1), rng.standard_normal((2, 3, 256), "float32")
+    left, picks = gc.input("x", x.shape), gc.input("picks", (2,), "int64").set([3, 0])
+    found = gc.compile([left @ weight[picks].mT, round_to_bytes(left) @ weight[:2].mT], "cpu")(x)
+    assert max(map(gc.testing.nmse, [x @ values[[3, 0]].mT, rounded(x) @ values[:2].mT], found)) < 1e-11
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from graphc.backends.llvm.layouts.quantized import with_quantized_panels
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
+from graphc.ir.structured import MATMUL
 from graphc.schedule.target import Layouts
+from graphc.symbolic import product
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class PanelLayouts(Layouts):
         return with_panels(matmul, self.panel_bytes // dtypes.working(matmul.dtype).itemsize)
 
     def pack_narrow(self, matmul: Node) -> Node | None:
+        if product(MATMUL.groups(matmul)[-1]) == 1:  # one column is left to `sum_thin_product`
+            return None
         width = self.panel_bytes // 4
         packed = with_blocks(matmul, self.vector_bytes // 2) or with_halves(matmul, width)
         if packed or matmul.inputs[0].shape[: matmul["batch"]] != matmul.inputs[1].shape[: matmul["batch"]]:

@@ -124,8 +124,8 @@ def _without_zero_points(matmul: Node, dots: DotProduct, width: int) -> Node | N
 
 def with_dots(matmul: Node, choices: Sequence[DotProduct], width: int) -> Node | None:
     """The matmul by a weight that is packed for the first of `choices` which its operands fit."""
-    _, _, k_size, columns = map(product, MATMUL.groups(matmul))
-    for dots in choices if k_size != 0 and columns != 1 else ():
+    _, _, k_size, _ = map(product, MATMUL.groups(matmul))
+    for dots in choices if k_size != 0 else ():
         if _fits(matmul.inputs[0], dots.left) and _fits(matmul.inputs[1], dots.right):
             return _packed(matmul, dots, width)
         takes_bytes = dots.left.itemsize == 1 and matmul.dtype == dtypes.int32

@@ -64,7 +64,7 @@ def with_quantized_panels(matmul: Node, width: int) -> Node | None:
     fits_blocks = groups == 1 or BLOCK_K % group == 0 or group % BLOCK_K == 0
     fits_words = group % layout.k_per_word == weight["size"] % layout.k_per_word == 0
     has_whole_zeros = all(zero.dtype == dtypes.uint8 for zero in zeros)
-    if weight.dtype != dtypes.float32 or columns == 1 or not (fits_blocks and fits_words and has_whole_zeros):
+    if weight.dtype != dtypes.float32 or not (fits_blocks and fits_words and has_whole_zeros):
         return None
     middle, lift = 2 ** (layout.bits - 1), 2.0 ** (32 - layout.bits)
     header = [cast(scales, weight.dtype) / lift, *((cast(x, weight.dtype) - middle) * lift for x in zeros)]
