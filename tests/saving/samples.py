@@ -1,6 +1,6 @@
 """Small programs that between them hold every op of the format.
 
-`python -m tests.saving.samples FOLDER` writes those of the newest version as one file, with its results.
+`python -m tests.saving.samples FOLDER` writes those of the fixture of that name, with their results.
 A fixture that has been released is never written again: a new op gets a new one.
 """
 
@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import graphc as gc
-from graphc.tensors.quantized import dequantize
+from graphc.tensors.blocks import decode_blocks
+from graphc.tensors.encodings import NARROW_DTYPES, as_narrow
+from graphc.tensors.quantized import dequantize, round_to_bytes
 
 
 def data(*shape, dtype="float32"):
@@ -120,11 +122,31 @@ def sizes_from_data(x, ids):
     return [rows, fewer[::2], sums, again, gc.grad(sums.sum() + fewer.sum(), x)]
 
 
-OF_VERSION = {
-    1: [elements, views, indexing, folds, layers, attention, state],
-    2: [scans, branches, rounds_with_state, sizes_from_data],
+def complex_values(x, ids):
+    z = gc.fft.fft(gc.complex(x, x[::-1]) * gc.tensor(data(4) + 1j, "complex64") + 2j)
+    return [z, z.real - z.imag, gc.fft.rfft(gc.tensor(data(128)) + x[0, 0])]
+
+
+def blocks(x, ids):
+    stored = np.arange(3 * 18, dtype="uint8").reshape(3, 18) * 37
+    stored[:, 1] = 48  # the high byte of each scale
+    return [round_to_bytes(gc.tile(x, (1, 8))) @ decode_blocks(stored, "Q4_0").T]
+
+
+def host_calls(x, ids):
+    return [gc.debug.check_nans(gc.linalg.inv(x.T @ x + 9 * gc.eye(4)))]
+
+
+def encodings(x, ids):
+    return [as_narrow((ids % 8).astype("uint8"), NARROW_DTYPES["int4"]) + 1]
+
+
+OF_FIXTURE = {
+    "program_v1": [elements, views, indexing, folds, layers, attention, state],
+    "program_v2": [scans, branches, rounds_with_state, sizes_from_data],
+    "program_v2_more_ops": [complex_values, blocks, host_calls, encodings],
 }
-SAMPLES = [sample for own in OF_VERSION.values() for sample in own]
+SAMPLES = [sample for own in OF_FIXTURE.values() for sample in own]
 
 
 def compiled(*samples, device="reference"):
@@ -146,6 +168,6 @@ def second_run(program):
 
 
 if __name__ == "__main__":
-    whole = compiled(*OF_VERSION[max(OF_VERSION)])
+    whole = compiled(*OF_FIXTURE[Path(sys.argv[1]).name])
     whole.save(Path(sys.argv[1], "program.graphc"))
     gc.save_weights(second_run(whole), Path(sys.argv[1], "results.safetensors"))

@@ -31,17 +31,17 @@ def copied(request, path):
     return ways[request.param]
 
 
-@pytest.mark.parametrize(
-    ("version", "sample"), [(1, samples.views), *((2, sample) for sample in samples.OF_VERSION[2])]
-)
-def test_a_file_has_the_oldest_version_that_holds_it(version, sample, path):
+@pytest.mark.parametrize("sample", samples.SAMPLES)
+def test_a_file_has_the_oldest_version_that_holds_it(sample, path):
     samples.compiled(sample).save(path)
     with safe_open(path, "numpy") as file:
-        assert file.metadata()["graphc.program"] == str(version)
+        assert file.metadata()["graphc.program"] == (
+            "1" if sample in samples.OF_FIXTURE["program_v1"] else "2"
+        )
 
 
 def test_a_copy_gives_the_same_bits_and_has_state_of_its_own(copied):
-    program = samples.compiled(*samples.OF_VERSION[2])
+    program = samples.compiled(*samples.OF_FIXTURE["program_v2"])
     found, expected = map(samples.second_run, (copied(program), program))
     for name, value in expected.items():
         assert_array_equal(found[name], value, strict=True, err_msg=name)

@@ -21,6 +21,7 @@ import safetensors.numpy
 import graphc as gc
 from graphc.backends import checked
 from graphc.ir import structured, views
+from graphc.ir.checks import Malformed
 from graphc.ir.control import deep_walk
 from graphc.ir.graph import walk
 from graphc.ir.node import OPS
@@ -33,7 +34,15 @@ from tests.saving import samples
 
 ROUNDS, COMPILE_EVERY = map(int, os.environ.get("GRAPHC_TEST_DAMAGE", "120:10").split(":"))
 # Not DeviceError, which is how the checked mode reports a stray access.
-REFUSALS = gc.FormatError, gc.ShapeError, gc.DTypeError, gc.IndexRangeError, gc.LimitError, gc.UsageError
+REFUSALS = (
+    gc.FormatError,
+    gc.ShapeError,
+    gc.DTypeError,
+    gc.IndexRangeError,
+    gc.LimitError,
+    gc.UsageError,
+    Malformed,
+)
 ODD_VALUES = [None, True, 0.5, "", "\ud800", [], [[]], {}, {"formula": 0}, -1, 2**31, 2**62, -(2**63), 2**64]
 
 

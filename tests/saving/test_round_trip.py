@@ -85,10 +85,9 @@ def forms_of_ops():
     return {(name, *sorted([*x.attributes, *hints])) for name, x in forms.items() for hints in ((), x.hints)}
 
 
-def test_the_fixtures_hold_the_released_ops_in_the_forms_that_they_still_have():
+def test_the_fixtures_hold_every_op_in_the_forms_that_it_has():
     released = set().union(*(forms_in(saving.read(folder / "program.graphc")[0]) for folder in FIXTURES))
-    assert len(released) >= 89
-    assert released <= forms_of_ops()
+    assert released == forms_of_ops()
 
 
 def test_every_op_that_can_be_saved_comes_back_from_a_sample_or_a_case():

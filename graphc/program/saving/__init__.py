@@ -29,7 +29,7 @@ _DOCUMENT, _VARIANTS = "program", "variants"
 
 
 def _version_of(document: object) -> int:
-    """The oldest that can hold it. Only a program with steps, complex numbers or a transform has `sizes`."""
+    """The oldest that can hold it. Only a program that needs version 2 has `sizes`."""
     return 2 if isinstance(document, dict) and "sizes" in document else 1
 
 
