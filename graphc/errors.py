@@ -1,10 +1,12 @@
 """The errors that graphc raises. Each is also the built-in that a caller would catch."""
 
 import importlib.util
+from contextlib import suppress
 
 import numpy as np
 
 _EXTRAS = {"onnx": "onnx", **dict.fromkeys(("gguf", "huggingface_hub", "jinja2", "tokenizers"), "hub")}
+_SERIES = {"gguf": "0.19.", "tokenizers": "0."}  # other versions have another interface
 
 
 class GraphcError(Exception):
@@ -40,7 +42,7 @@ class LinAlgError(GraphcError, np.linalg.LinAlgError):
 
 
 class NaNError(GraphcError, FloatingPointError):
-    """`check_nans` has found one."""
+    """`check_nans` has found one, or a language model's logits are not finite."""
 
 
 class UsageError(GraphcError, ValueError, TypeError):
@@ -52,8 +54,14 @@ class _MissingPackageError(GraphcError, ModuleNotFoundError):
 
 
 def needed(package: str, caller: str) -> None:
+    series = _SERIES.get(package)
+    remedy = f"pip install '{package}=={series}*'" if series else f"pip install {package}"
     if importlib.util.find_spec(package) is None:
         extra = f", which is graphc's `{_EXTRAS[package]}` extra" if package in _EXTRAS else ""
-        raise _MissingPackageError(
-            f"{caller} needs the {package} package{extra}: pip install {package}", name=package
-        )
+        raise _MissingPackageError(f"{caller} needs the {package} package{extra}: {remedy}", name=package)
+    if series:
+        from importlib.metadata import PackageNotFoundError, version  # slow to import
+
+        with suppress(PackageNotFoundError):
+            if not (found := version(package)).startswith(series):
+                raise _MissingPackageError(f"{caller} cannot use {package} {found}: {remedy}", name=package)
