@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
 
 from graphc import llm
+from graphc.backends import open_device
 from graphc.cli.options import positive
 from graphc.cli.terminal import note, printable, step
 from graphc.errors import UsageError
-from graphc.llm.model import MAX_TOKENS, Message
+from graphc.llm.codec import Message
+from graphc.llm.model import MAX_TOKENS
 from graphc.llm.sampling import Sampling
+from graphc.llm.sources import located, open_source
 from graphc.system.signals import END_OF_INPUT
 
 _LOADING = ("device", "bits", "head_bits", "calibration", "context", "threads")
@@ -49,6 +53,8 @@ def _sampling(options: argparse.Namespace) -> dict[str, object]:
     for name in ("max_tokens", "context", "threads"):
         if (count := getattr(options, name)) is not None and count < 1:
             raise UsageError(f"--{name.replace('_', '-')} must be at least 1, not {count}")
+    if "" in (options.stop or ()):
+        raise UsageError("--stop must not be empty")
     settings = {own.name: getattr(options, own.name) for own in fields(Sampling)}
     try:
         Sampling(**settings)
@@ -59,6 +65,8 @@ def _sampling(options: argparse.Namespace) -> dict[str, object]:
 
 def _lines() -> Iterator[str]:
     """The user's, up to the end of the input."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # as in arguments, which the codec refuses by name
     if at_terminal := sys.stdin.isatty():
         note(f"[Ctrl-C stops a reply, and {END_OF_INPUT} ends the chat]")
         with suppress(ImportError):
@@ -70,13 +78,21 @@ def _lines() -> Iterator[str]:
 
 
 class Writer:
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, without_template: str | None = None) -> None:
+        """For a chat, `without_template` names what to use with a model that has none."""
         self._max_tokens, self._options = options.max_tokens, _sampling(options) | {"stop": options.stop}
-        with step("loading, in percent") as advance:
+        # What can be refused is, before the long waits. A download has its own bar.
+        open_device(options.device)
+        path = located(options.model)
+        with step("loading" if options.calibration is None else "calibrating", "{}%") as advance:
+            codec = open_source(path).codec()
+            if without_template and not codec.template:
+                raise UsageError(
+                    f"{options.model} has no chat template; have it continue a text with {without_template}"
+                )
             settings = {name: value for name in _LOADING if (value := getattr(options, name)) is not None}
-            self.model = llm.load(
-                options.model, progress=lambda share: advance(int(100 * share), 100), **settings
-            )
+            self.model = llm.load(path, progress=lambda share: advance(int(100 * share), 100), **settings)
+        self.model.codec = codec
 
     def write(self, prompt: str | Sequence[Message]) -> str:
         """A note then gives the speed, and the limit that cut the text off, if one did."""
@@ -121,10 +137,9 @@ class Writer:
                 note(f"\n[{str(reason) or 'stopped'}; that message is forgotten]")
 
 
-def chat(options: argparse.Namespace, message: str | None, alternative: str) -> None:
+def chat(options: argparse.Namespace, message: str | None, without_template: str) -> None:
     if message is not None and not message.strip():
         raise UsageError("the prompt is empty; leave it out to have a conversation")
-    writer = Writer(options)
-    if not writer.model.codec.template:
-        raise UsageError(f"{options.model} has no chat template; have it continue a text with {alternative}")
-    writer.converse(options.system, message)
+    if message is None and sys.stdin is None:
+        raise UsageError("standard input is closed, so give a message to reply to")
+    Writer(options, without_template).converse(options.system, message)

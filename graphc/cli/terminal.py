@@ -34,8 +34,8 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def step(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """A spinner and a clock on a terminal; in a log, a line now and then. It takes (done, total)."""
+def step(doing: str, count: str = "{} of {}") -> Iterator[Callable[[int, int], None]]:
+    """A spinner and a clock on a terminal; in a log, a line now and then. `count` shows (done, total)."""
     latest, is_over, is_terminal = [doing], threading.Event(), sys.stderr.isatty()
     progress = Progress(
         SpinnerColumn("line"),
@@ -48,7 +48,7 @@ def step(doing: str) -> Iterator[Callable[[int, int], None]]:
     task = progress.add_task(printable(doing))
 
     def advance(done: int, total: int) -> None:
-        latest[0] = f"{doing}: {done} of {total}"
+        latest[0] = f"{doing}: {count.format(done, total)}"
         progress.update(task, description=printable(latest[0]))
 
     def log() -> None:

@@ -25,7 +25,7 @@ from graphc.tensors.operands import as_parameter, leaf_of
 from graphc.tensors.storage import Contents, Deferred
 
 _Layer = TypeVar("_Layer", bound=Linear)
-_CHUNK = 1 << 20  # weights that are converted at once
+_CHUNK = 1 << 18  # weights that are converted at once
 
 
 class Stored(NamedTuple):

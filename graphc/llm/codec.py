@@ -67,9 +67,8 @@ class Codec:
         try:
             text.encode()
         except UnicodeEncodeError as error:  # as for the bytes of an argument that Python could not decode
-            raise UsageError(
-                f"the prompt is not valid text at character {error.start}; pass it as UTF-8"
-            ) from None
+            place = text[max(error.start - 12, 0) : error.end]  # a number would count a template's text too
+            raise UsageError(f"the prompt is not valid text at {place!r}; pass it as UTF-8") from None
         try:
             return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:  # tokenizers raises nothing narrower

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from graphc.errors import UsageError
+from graphc.errors import NaNError, UsageError
 from graphc.llm.cache import Cache
-from graphc.llm.sampling import Sampling, chosen, likeliest
+from graphc.llm.sampling import NO_TOKEN, Sampling, chosen, likeliest
 from graphc.llm.transformer import Transformer
 from graphc.program.program import Program
 from graphc.symbolic import round_up
@@ -56,11 +58,15 @@ class Decoder:
         self.program = Program(likeliest(logits), updates=self._cache.updates, **options)
         self._samplers: dict[frozenset[str], Program] = {}
         self._slots: list[_Slot] = []
+        self._claims: dict[object, list[int]] = {}  # the slots of each run that has not ended
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
         """A first run packs or uploads the weights."""
-        next(self.run([Text([0], 1, seed=0)]))
+        with self._lock:
+            self.make_room(1, 1)
+            self._call({0: Text([0], 1, seed=0)}, 1)
+            self.forget()
 
     def text(
         self, prompt: Sequence[int], max_tokens: int | None = None, sampling: Sampling = _GREEDY
@@ -86,21 +92,36 @@ class Decoder:
     def run(self, texts: Iterable[Text], sampling: Sampling = _GREEDY) -> Iterator[Text]:
         """Each text, whenever it has gained a token. As one ends, a waiting one takes its slot."""
         waiting, running = deque(text for text in texts if not text.ending), dict[int, Text]()
-        count, steps = min(len(waiting), self._batch), sampling.steps
         wanted = max((len(text.tokens) + min(text.most, _ROOM_AHEAD) for text in waiting), default=0)
-        while (running := {slot: text for slot, text in running.items() if not text.ending}) or waiting:
-            for slot in range(count if waiting else 0):
-                if slot not in running and waiting:
-                    running[slot] = waiting.popleft()
+        with self._claimed(len(waiting)) as slots:
+            while (running := {slot: text for slot, text in running.items() if not text.ending}) or waiting:
+                for slot in slots:
+                    if waiting and slot not in running:
+                        running[slot] = waiting.popleft()
+                with self._lock:
+                    self.make_room(slots[-1] + 1, max(wanted, *(len(x.tokens) for x in running.values())))
+                    stepped = self._step(running, sampling.steps)
+                yield from stepped
+
+    @contextmanager
+    def _claimed(self, count: int) -> Iterator[list[int]]:
+        """Slots that no other run has. With none free it shares one, whose texts then run anew in turn."""
+        owner = object()
+        try:
             with self._lock:
-                self.make_room(count, max(wanted, *(len(text.tokens) for text in running.values())))
-                stepped = self._step(running, steps)
-            yield from stepped
+                taken = set().union(*self._claims.copy().values())
+                free = list(islice((slot for slot in range(self._batch) if slot not in taken), count))
+                self._claims[owner] = slots = free or [0]
+            yield slots
+        finally:
+            self._claims.pop(owner, None)
 
     def make_room(self, slots: int, length: int) -> None:
         """A cache that grows starts empty. Its length doubles, so texts are seldom run again."""
         cache = self._cache
         if slots > cache.slots or min(length, self.context) > cache.length:
+            if len(self._claims) > 1:  # or the runs would take turns at undoing each other's room
+                slots, length = max(slots, cache.slots), max(length, cache.length)
             self._slots = []
             cache.allocate(slots, min(max(1 << (length - 1).bit_length(), _KEY_STEP), self.context))
         self._slots += (_Slot() for _ in range(cache.slots - len(self._slots)))
@@ -131,16 +152,21 @@ class Decoder:
             rows = {behind: running[behind]}
             while lacking := len(running[behind].tokens) - len(self._slots[behind].tokens):
                 tokens = self._call(rows, min(lacking, _CHUNK))
-        stepped = []
-        for text, token in zip(rows.values(), (self._sampled(rows, steps) if steps else tokens).tolist()):
-            if text:
-                text.tokens.append(token)
-                if len(text.tokens) >= text.prompt_length + text.most:
-                    text.ending = "max_tokens"
-                elif len(text.tokens) >= self.context:
-                    text.ending = "context"
-                stepped.append(text)
-        return stepped
+        tokens = self._sampled(rows, steps) if steps else tokens
+        stepped = {text: token for text, token in zip(rows.values(), tokens.tolist()) if text}
+        for text, token in stepped.items():
+            if token == NO_TOKEN:
+                self._cache.slots = 0  # so it is made anew: a NaN may spread even from a masked key's value
+                raise NaNError(
+                    f"the model's logits hold NaN or infinity after {len(text.tokens)} tokens of a text: "
+                    "its weights are damaged, or its activations overflow their dtype"
+                )
+            text.tokens.append(token)
+            if len(text.tokens) >= text.prompt_length + text.most:
+                text.ending = "max_tokens"
+            elif len(text.tokens) >= self.context:
+                text.ending = "context"
+        return list(stepped)
 
     def _call(self, rows: dict[int, Text | None], count: int) -> Any:
         """Run the next `count` tokens of each. Slots between them are idle."""

@@ -14,6 +14,7 @@ from graphc.llm.files import read_object
 from graphc.weights import gguf_file
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?", re.ASCII | re.IGNORECASE)
+_QUIET_SECONDS = 2
 _FILES = (
     "model*.safetensors*",
     "config.json",
@@ -37,7 +38,6 @@ def is_name(source: str) -> bool:
 
 
 def _ask(function: str, repository: str, **options: Any) -> Any:
-    needed("huggingface_hub", f"{repository} is no file or folder, and fetching it")
     import huggingface_hub
 
     try:
@@ -47,7 +47,19 @@ def _ask(function: str, repository: str, **options: Any) -> Any:
 
 
 def _download(repository: str, patterns: Sequence[str]) -> Path:
-    return Path(_ask("snapshot_download", repository, allow_patterns=list(patterns)))
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Files that the hub's cache has are found before it shows."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS, "leave": False})  # type: ignore[no-untyped-call]
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            if self.format_dict["elapsed"] >= _QUIET_SECONDS:
+                super().refresh(*arguments, **options)
+
+    return Path(_ask("snapshot_download", repository, allow_patterns=list(patterns), tqdm_class=LateBar))
 
 
 def _choice(repository: str, problem: str, files: Sequence[str]) -> UsageError:
@@ -64,6 +76,7 @@ def _fetch_gguf(repository: str, name: str) -> Path:
 
 def fetch(name: str) -> Path:
     """The folder or the GGUF file, in the hub's cache."""
+    needed("huggingface_hub", f"{name} is no file or folder, and fetching it")
     owner, model, *inner = name.split("/", 2)
     repository = f"{owner}/{model}"
     if inner:

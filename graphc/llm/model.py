@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any, overload
 
 from graphc.errors import UsageError
-from graphc.llm.codec import Codec
+from graphc.llm.codec import Codec, Message
 from graphc.llm.decoder import Decoder
 from graphc.llm.sampling import Sampling
 from graphc.llm.saving import save
@@ -19,7 +19,6 @@ from graphc.llm.settings import Settings
 from graphc.llm.transformer import Transformer
 from graphc.program.program import Program
 
-Message = Mapping[str, Any]  # a role and a content
 MAX_TOKENS = 512
 
 

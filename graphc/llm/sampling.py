@@ -12,8 +12,14 @@ from graphc.ir import dtypes
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, creation, maths, random, shapes
 
+NO_TOKEN = -1
 _PART = 1024
 _BITS = 2  # of a threshold, that one pass over the logits finds
+
+
+def _within_float32(factor: float) -> float:
+    """Beyond these limits, the logits that it scales would overflow, or all round to 0."""
+    return min(max(factor, 1e-30), 1e30)
 
 
 @dataclass(frozen=True)
@@ -42,25 +48,32 @@ class Sampling:
     @property
     def steps(self) -> dict[str, float]:
         """The settings that change anything. With none, the likeliest token is taken."""
-        found = {"repetition_penalty": self.repetition_penalty} if self.repetition_penalty != 1 else {}
-        if not self.temperature:
-            return found
-        filters = {"top_k": min(self.top_k or 0, 2**24), "top_p": self.top_p % 1, "min_p": self.min_p}
-        # A lower temperature would round to 0.
-        return (
-            found
-            | {"temperature": max(self.temperature, 1e-30)}
-            | {name: x for name, x in filters.items() if x}
-        )
+        found = {}
+        if self.repetition_penalty != 1:
+            found["repetition_penalty"] = _within_float32(self.repetition_penalty)
+        if self.temperature:
+            found["temperature"] = _within_float32(self.temperature)
+            if self.top_k:
+                found["top_k"] = min(self.top_k, 2**24)
+            if self.top_p < 1:
+                found["top_p"] = self.top_p
+            if self.min_p:
+                found["min_p"] = self.min_p
+        return found
 
 
 def likeliest(scores: Tensor) -> Tensor:
-    """`argmax` of `[texts, vocabulary]`, in parts, so that a whole GPU shares the work on one row."""
+    """`argmax` of `[texts, vocabulary]`, or `NO_TOKEN` for a row whose largest is not finite.
+
+    It goes in parts, so that a whole GPU shares the work on one row.
+    """
     count = ceil_div(size := int(scores.shape[1]), _PART)
     parts = shapes.pad(scores, [(0, 0), (0, count * _PART - size)], constant_values=-math.inf)
     parts = parts.reshape(scores.shape[0], count, _PART)
-    part = parts.max(-1).argmax(-1, keepdims=True)
-    return maths.where(creation.iota(count) == part, part * _PART + parts.argmax(-1), 0).max(-1)
+    tops = parts.max(-1)
+    part = tops.argmax(-1, keepdims=True)
+    is_best = (creation.iota(count) == part) & (abs(tops) < math.inf)
+    return maths.where(is_best, part * _PART + parts.argmax(-1), NO_TOKEN).max(-1)
 
 
 def _kept(scores: Tensor, mass: Any, wanted: Tensor) -> Tensor:

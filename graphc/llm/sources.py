@@ -67,7 +67,8 @@ def _open_folder(folder: Path) -> Source:
     return Source(settings, weights, partial(_folder_codec, folder.absolute()))
 
 
-def _located(source: str | os.PathLike[str]) -> Path:
+def located(source: str | os.PathLike[str]) -> Path:
+    """The file or folder, which for a hub name is fetched."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise UsageError(f"a model is a hub name, a folder or a GGUF file, not {source!r:.60}")
     if os.path.exists(path := Path(os.path.expanduser(source))):
@@ -88,5 +89,5 @@ def _located(source: str | os.PathLike[str]) -> Path:
 
 def open_source(source: str | os.PathLike[str]) -> Source:
     """Its weights are read-only memory maps, so this reads little."""
-    path = _located(source)
+    path = located(source)
     return _open_folder(path) if path.is_dir() else _open_file(path)

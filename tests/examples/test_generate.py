@@ -13,6 +13,7 @@ import transformers
 
 import graphc as gc
 from graphc import cli, llm
+from graphc.llm.sources import open_source
 from tests.llm.families import greedy, saved
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
@@ -159,6 +160,18 @@ def test_a_conversation_gives_the_replies_of_transformers(tiny, capsys, monkeypa
     printed = capsys.readouterr()
     assert printed.out == replies
     assert printed.err.count("cut off by --max-tokens") == 2
+
+
+def test_a_version_of_tokenizers_with_another_interface_gets_a_message(tiny, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: "1.0.1")
+    with pytest.raises(ImportError, match=r"cannot use tokenizers 1\.0\.1: pip install 'tokenizers==0\.\*'"):
+        open_source(tiny[0]).codec()
+
+
+def test_input_that_is_not_utf8_gets_a_message(tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), "utf-8"))
+    with pytest.raises(SystemExit, match="not valid text"):
+        run(tiny[0])
 
 
 def test_a_long_conversation_forgets_its_start(tiny, capsys, monkeypatch):

@@ -253,7 +253,7 @@ def test_a_bad_argument_is_named(tmp_path):
     codec = folder_tokenizer.codec_of(folder_with(tmp_path))
     for call, argument, message in [
         (codec.encode, b"a", "a prompt is a str"),
-        (codec.encode, "a\udcff", "not valid text at character 1"),
+        (codec.encode, "a\udcff", "not valid text at .a.udcff"),
         (codec.encode_chat, [], "one or more messages"),
         (codec.encode_chat, ["hello"], "a message is a dict"),
         (codec.decode, [1.0], "sequence of integers"),

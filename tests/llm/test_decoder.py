@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -125,8 +126,35 @@ def test_on_the_cpu_a_text_has_the_same_bits_alone_and_in_any_batch(kind, bits, 
     assert rows_of_logits(prompts, counts) == [rows_of_logits([x], [n])[0] for x, n in zip(prompts, counts)]
 
 
-def test_streams_and_threads_may_take_turns_at_one_decoder(tiny):
-    decoder, prompts = llm.load(tiny[0], "cpu").decoder, [[1, 2, 3], [1, 2, 9, 9], [7]]
+def test_streams_that_take_turns_keep_their_own_slots(tiny, monkeypatch):
+    decoder, counts = llm.load(tiny[0], "cpu").decoder, []
+    prompts, program = [[1] * 9, [2] * 600, [3, 4]], decoder.program
+    streams = [
+        decoder.run([decoder.text(prompt, 6) for prompt in own]) for own in (prompts[::2], prompts[1:2])
+    ]
+    for stream in streams * 3:  # the cache grows for the second, once
+        next(stream)
+    monkeypatch.setattr(decoder, "program", lambda x: counts.append(x["ids"].shape[1]) or program(x))
+    texts = dict.fromkeys(text for turn in zip_longest(*streams) for text in turn if text)
+    assert set(counts) == {1} and not decoder._claims
+    assert sorted(text.tokens for text in texts) == [x + greedy(tiny[1], x, 6) for x in prompts]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.5}])
+def test_a_nan_in_the_logits_is_an_error_and_spoils_no_later_text(device, options, tmp_path):
+    theirs = saved(tmp_path)
+    theirs.model.embed_tokens.weight.data[9] = np.nan
+    theirs.save_pretrained(tmp_path)
+    decoder = llm.load(tmp_path, device).decoder
+    with pytest.raises(gc.NaNError, match="after 5 tokens"):
+        decoded(decoder, [[1, 2, 3, 4, 9], [5]], [3, 3], Sampling(**options))
+    assert decoded(decoder, [[1, 2, 3]], [3]) == [greedy(theirs, [1, 2, 3], 3)]
+
+
+@pytest.mark.parametrize("batch", [2, 32])
+def test_streams_and_threads_may_take_turns_at_one_decoder(tiny, batch):
+    decoder, prompts = llm.load(tiny[0], "cpu", batch=batch).decoder, [[1, 2, 3], [1, 2, 9, 9], [7]]
     expected, streams = (
         [greedy(tiny[1], prompt, 6) for prompt in prompts],
         list(map(decoder.generate, prompts)),
@@ -150,6 +178,8 @@ def test_a_step_neither_copies_the_cache_nor_launches_much(tiny, device):
         ("cpu", {"temperature": 0.5}),
         ("cpu", {"temperature": 1e-60, "top_p": 1e-60}),
         ("cpu", {"temperature": 2, "top_k": 3}),
+        ("cpu", {"temperature": 1e300, "top_k": 3}),
+        ("cpu", {"temperature": 9, "min_p": 1}),
         ("cpu", {"temperature": 1, "top_p": 0.7}),
         ("cpu", {"temperature": 1, "min_p": 0.3, "top_k": 99}),
         ("cpu", {"repetition_penalty": 3}),

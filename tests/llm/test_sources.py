@@ -189,7 +189,7 @@ class Hub:
             raise OSError("404")
         return [str(path.relative_to(self.folder)) for path in self.folder.rglob("*.*")]
 
-    def snapshot_download(self, repository, allow_patterns):
+    def snapshot_download(self, repository, allow_patterns, tqdm_class=None):
         for name in self.list_repo_files(repository):
             if any(fnmatch.fnmatch(name, pattern) for pattern in allow_patterns):
                 (self.cache / name).parent.mkdir(parents=True, exist_ok=True)
