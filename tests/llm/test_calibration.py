@@ -245,3 +245,12 @@ def test_the_benchmark_scores_the_chunks_of_llama_cpp(tiny, book, calibrated, pe
     halves = [losses(tiny[1], chunk)[5:] for chunk in (ids[:10], [257, *ids[11:20]])]
     assert float(rows["graphc"][0]) == pytest.approx(np.exp(np.mean(halves)), 1e-4)
     assert float(rows["llama.cpp"][0]) == 2.5
+
+
+def test_the_codes_do_not_depend_on_the_dtype_of_activations(tiny, book):
+    wide, narrow = (
+        llm.load(tiny[0], "reference", 4, calibration=book, dtype=x) for x in ("float32", "bfloat16")
+    )
+    assert narrow.network(np.arange(3)).dtype == "bfloat16"
+    assert narrow.network.lm_head.weight is narrow.network.embed_tokens.weight
+    assert all(state_of(narrow)[name] == x for name, x in state_of(wide).items() if "norm" not in name)
