@@ -6,7 +6,7 @@
 set -euo pipefail
 platform=${1:-}
 case $platform in
-windows) emulator=wine debs="wine wine64" subdir=win-64 tags="win_amd64" ;;
+windows) emulator=wine debs="wine wine64 binutils" subdir=win-64 tags="win_amd64" ;;
 arm) emulator=qemu-aarch64 debs="qemu-user libc6-arm64-cross" subdir=linux-aarch64
     tags="manylinux_2_28_aarch64 manylinux2014_aarch64" ;;
 *) echo "usage: $0 windows|arm [Python's arguments]" >&2; exit 2 ;;
@@ -34,6 +34,11 @@ install() {
         $(printf -- '--platform %s ' $tags) --upgrade --target "$site" --requirement /dev/stdin colorama
     if [ "$platform" = windows ]; then
         wine winecfg -v win10
+        # safetensors takes random bytes from a library of Windows 10's that Wine 8 lacks. This one only
+        # passes the call on to its older equal.
+        random=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
+        printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$home/random.def"
+        [ -e "$random" ] || ld -m i386pep --shared --entry 0 -o "$random" "$home/random.def"
     else
         # Tests start Python again, and this machine cannot run ARM's programs by itself.
         printf '#!/bin/sh\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 "$0" "%s" "$@"\n' \

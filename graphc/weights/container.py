@@ -105,8 +105,10 @@ def _allocated(entries: Mapping[str, Any], path: Path) -> dict[str, Array]:
 
 
 def _mapped(entries: Mapping[str, Any], stream: BufferedReader, path: Path) -> dict[str, Array]:
+    position = stream.raw.tell()
     with host_memory.refusal_explained(path.stat().st_size, f"mapping {path}"):
         whole = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    stream.raw.seek(position)  # on Windows, mapping a file rewinds it
     data = np.frombuffer(whole, dtypes.uint8)[stream.tell() :]
     return {
         name: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])

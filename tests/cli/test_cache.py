@@ -41,6 +41,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
+@pytest.mark.linux
 def test_it_is_private_whatever_the_umask(folder):
     before = os.umask(0)
     try:
@@ -51,6 +52,7 @@ def test_it_is_private_whatever_the_umask(folder):
 
 
 @pytest.mark.parametrize("mode", [0o620, 0o602])
+@pytest.mark.linux
 def test_an_entry_that_others_can_write_is_not_loaded_but_replaced(mode, entry):
     entry.chmod(mode)
     assert disk_cache.read(KEY) is None
@@ -59,6 +61,7 @@ def test_an_entry_that_others_can_write_is_not_loaded_but_replaced(mode, entry):
 
 
 @pytest.mark.parametrize("fault", ["owner", "mode"])
+@pytest.mark.linux
 def test_a_folder_that_is_not_private_is_neither_read_nor_changed(fault, entry, folder, monkeypatch, command):
     if fault == "owner":
         monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
@@ -73,6 +76,7 @@ def test_a_folder_that_is_not_private_is_neither_read_nor_changed(fault, entry, 
 
 
 @pytest.mark.parametrize("impostor", ["link", "pipe", "folder", "renamed", "empty"])
+@pytest.mark.linux
 def test_what_only_has_an_entrys_name_is_a_miss(impostor, entry, tmp_path):
     moved = entry.rename(tmp_path / "moved")
     other = disk_cache.key_for("other")
@@ -110,6 +114,7 @@ def test_writers_readers_and_clearing_may_all_meet(folder):
     assert all(whole) and sum(hits) > 150 and not list(folder.glob("draft*"))
 
 
+@pytest.mark.linux
 def test_a_full_disk_and_a_kill_leave_the_old_entry(entry, folder):
     script = f"""
 import os, resource, signal
@@ -137,6 +142,7 @@ def test_a_read_only_disk_still_gives_its_entries(entry, monkeypatch):
     assert disk_cache.read(KEY) == b"code"
 
 
+@pytest.mark.linux
 def test_a_user_without_a_home_compiles_without_the_cache(command, monkeypatch, tmp_path):
     def unknown(uid):
         raise KeyError(uid)
@@ -152,6 +158,7 @@ def test_a_user_without_a_home_compiles_without_the_cache(command, monkeypatch, 
 
 
 @pytest.mark.parametrize("home", [None, "/dev/null/home"], ids=["no home", "a home that cannot be made"])
+@pytest.mark.linux
 def test_opencl_runs_without_a_folder_for_the_users_caches(home, tmp_path):
     script = """
 import pwd, graphc as gc

@@ -135,8 +135,9 @@ def test_an_entry_that_is_damaged_or_does_not_load_is_replaced(checked, tmp_path
     assert is_worked_out_and_then_found(checked)
     damage(lambda entry: disk_cache.write(entry.stem, b"sealed, but no pickle"))
     assert is_worked_out_and_then_found(checked)
-    damage(lambda entry: entry.chmod(0o666))
-    assert is_worked_out_and_then_found(checked)
+    if sys.platform != "win32":  # tests/system/on_windows.py has its access lists
+        damage(lambda entry: entry.chmod(0o666))
+        assert is_worked_out_and_then_found(checked)
 
 
 def test_a_users_rule_changes_the_key(afresh):
@@ -223,6 +224,7 @@ def import_again(monkeypatch, seconds_ago=0):
     ],
     ids=["edited", "deleted", "linked to another release"],
 )
+@pytest.mark.linux
 def test_entries_belong_to_the_source_that_a_process_is_running(package, change, monkeypatch):
     import_again(monkeypatch)
     assert answers(1, 2) == [1, 1]
@@ -232,6 +234,7 @@ def test_entries_belong_to_the_source_that_a_process_is_running(package, change,
     assert answers(5, 6) == [5, 5]
 
 
+@pytest.mark.linux
 def test_source_that_changed_during_the_import_or_is_missing_has_no_entries(package, monkeypatch):
     import_again(monkeypatch, seconds_ago=60)
     assert answers(1, 2) == [1, 2]

@@ -13,9 +13,16 @@ from graphc.backends import open_device
 LAYERS = 100
 
 
+def send(number):
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident, number)
+    else:
+        signal.raise_signal(number)  # Windows' Ctrl-C, too, arrives on another thread
+
+
 @contextmanager
 def signal_soon(number=signal.SIGINT, seconds=0.05):
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.main_thread().ident, number))
+    timer = threading.Timer(seconds, send, (number,))
     timer.start()
     try:
         yield
@@ -76,6 +83,7 @@ def test_ctrl_c_waits_once_state_has_been_written():
     assert early.tolist()[0] == late.item() == 1
 
 
+@pytest.mark.linux
 def test_ctrl_c_at_any_moment_leaves_steps_whole(rng):
     leaves = [gc.tensor(np.zeros((2, 2), "int64")) for _ in range(6)]
     step = gc.compile((), updates={leaf: (leaf.T if at % 2 else leaf) + 1 for at, leaf in enumerate(leaves)})

@@ -54,6 +54,7 @@ def in_a_forked_child(function):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.linux
 def test_a_child_forked_while_other_threads_run_and_compile_can_do_both(rng):
     x, data, done = gc.input("x", (300, 300)), rng.normal(size=(300, 300)), threading.Event()
     program = gc.compile(x @ x, threads=3)
@@ -78,6 +79,7 @@ def test_a_child_forked_while_other_threads_run_and_compile_can_do_both(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.linux
 def test_a_child_forked_in_the_middle_of_another_threads_scheduling_can_compile(monkeypatch):
     inside, forked, schedule = threading.Event(), threading.Event(), plan._schedule
 
@@ -97,6 +99,7 @@ def test_a_child_forked_in_the_middle_of_another_threads_scheduling_can_compile(
             forked.set()
 
 
+@pytest.mark.linux
 def test_idle_workers_sleep():
     x = gc.input("x", (500, 500))
     gc.compile(x @ x, threads=3)(x=np.ones((500, 500)))

@@ -250,6 +250,7 @@ def test_what_could_not_be_loaded_is_not_saved(path):
     assert not list(path.parent.iterdir())
 
 
+@pytest.mark.linux
 def test_a_save_that_is_killed_leaves_the_old_file(path):
     gc.compile(gc.tensor([7]), "reference").save(path)
     script = f"""

@@ -119,6 +119,7 @@ def test_files_that_cannot_be_resumed_say_why(path):
         gc.save_checkpoint(path, model=model.state_dict())
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(path):
     gc.save_checkpoint(path, model=nn.Linear(2, 2), step=1)
     before = path.read_bytes()

@@ -23,6 +23,7 @@ def metadata_of(path):
 
 
 @pytest.mark.parametrize("kind", SAVES)
+@pytest.mark.linux
 def test_every_flipped_bit_is_found(kind, tmp_path):
     SAVES[kind](tmp_path / kind)
     assert_whole(kind, tmp_path / kind)

@@ -103,6 +103,7 @@ def test_a_failed_save_of_the_same_shards_keeps_them(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("old", ["weights", "shards"])
 @pytest.mark.parametrize("new", ["weights", "shards"])
+@pytest.mark.linux
 def test_a_folder_of_links_to_another_model_leaves_that_model_alone(old, new, tmp_path):
     base, copy = tmp_path / "base", tmp_path / "copy"
     base.mkdir()
@@ -114,6 +115,7 @@ def test_a_folder_of_links_to_another_model_leaves_that_model_alone(old, new, tm
     assert contents(base) == before
 
 
+@pytest.mark.linux
 def test_private_weights_stay_private_in_every_layout(tmp_path):
     gc.save_weights({"a": np.ones(2)}, tmp_path)
     (tmp_path / "model.safetensors").chmod(0o640)
@@ -123,6 +125,7 @@ def test_private_weights_stay_private_in_every_layout(tmp_path):
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.linux
 def test_a_links_target_is_written(exists, write, expected, tmp_path):
     target, link = tmp_path / "disk" / "target", tmp_path / "link"
     target.parent.mkdir()
@@ -134,6 +137,7 @@ def test_a_links_target_is_written(exists, write, expected, tmp_path):
     assert link.readlink() == Path("between") and target.read_bytes() == expected
 
 
+@pytest.mark.linux
 def test_a_circle_of_links_is_refused(write, tmp_path):
     (tmp_path / "link").symlink_to("link")
     with pytest.raises(OSError, match="symbolic links"):
@@ -141,6 +145,7 @@ def test_a_circle_of_links_is_refused(write, tmp_path):
     assert (tmp_path / "link").is_symlink()
 
 
+@pytest.mark.linux
 def test_permissions_and_owners_are_kept(write, tmp_path):
     path = tmp_path / "file"
     path.touch()
@@ -152,6 +157,7 @@ def test_permissions_and_owners_are_kept(write, tmp_path):
     assert status.st_size and (stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid) == (0o604, *owner)
 
 
+@pytest.mark.linux
 def test_a_named_pipe_gets_the_bytes(write, expected, tmp_path):
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
@@ -164,6 +170,7 @@ def test_a_named_pipe_gets_the_bytes(write, expected, tmp_path):
     assert pipe.is_fifo()
 
 
+@pytest.mark.linux
 def test_an_open_log_is_added_to(write, expected, tmp_path):
     """As in `--output /dev/stdout >> log`."""
     log, link = tmp_path / "log", tmp_path / "stdout"
