@@ -81,7 +81,7 @@ def test_a_save_waits_a_moment_for_a_reader(tmp_path):
 def test_a_save_over_a_mapped_file_says_why_it_fails_and_leaves_the_file(tmp_path):
     gc.save_weights({"a": np.ones(2)}, path := tmp_path / "weights")
     mapped = map_weights(path)["a"]
-    with pytest.raises(PermissionError, match="open or mapped.*weights"):
+    with pytest.raises(PermissionError, match=r"open or mapped.*weights"):
         gc.save_weights({"a": np.zeros(3)}, path)
     assert pages.forgetting(mapped[:]).tolist() == mapped.tolist() == [1, 1]
     assert os.listdir(tmp_path) == ["weights"]
@@ -100,7 +100,7 @@ def test_an_edit_in_place_counts_as_a_change(tmp_path):
 
 def test_a_run_larger_than_the_machine_is_refused():
     assert 0 < host_memory.available()[0] < 1 << 44
-    with pytest.raises(gc.LimitError, match="on this machine|commit limit"):
+    with pytest.raises(gc.LimitError, match=r"on this machine|commit limit"):
         gc.compile(gc.arange(gc.dim("n")) * 2)(n=2**44)
 
 
