@@ -17,7 +17,7 @@ _ACTIVATIONS = {
     "gelu_new": "tanh",
     "gelu": "none",
 }
-_MOST_LAYERS = 4096
+_ABSURD = 4096  # layers, or features in a head
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class Config:
             raise FormatError(
                 f"config.json has {heads} heads of {head_dim} on {kv_heads}, which do not pair up"
             )
-        if max(depth, head_dim) > _MOST_LAYERS:
+        if max(depth, head_dim) > _ABSURD:
             raise FormatError(
                 f"config.json describes {depth:,} layers with heads of {head_dim:,}, which is absurd"
             )
@@ -196,5 +196,7 @@ class Config:
     def context(self, wanted: int | None = None) -> int:
         """The most tokens that a text may have."""
         if wanted is not None and not 0 < wanted <= self.positions:
-            raise UsageError(f"the model takes a context of at most {self.positions} tokens, not {wanted}")
+            raise UsageError(
+                f"the model takes a context of at least 1 and at most {self.positions} tokens, not {wanted}"
+            )
         return wanted or self.positions

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,14 @@ def _download(repository: str, patterns: Sequence[str]) -> Path:
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS, "leave": False})  # type: ignore[no-untyped-call]
+            bars.callback(self.close)  # the hub leaves some on the screen
 
         def refresh(self, *arguments: Any, **options: Any) -> None:
             if self.format_dict["elapsed"] >= _QUIET_SECONDS:
                 super().refresh(*arguments, **options)
 
-    return Path(_ask("snapshot_download", repository, allow_patterns=list(patterns), tqdm_class=LateBar))
+    with ExitStack() as bars:
+        return Path(_ask("snapshot_download", repository, allow_patterns=list(patterns), tqdm_class=LateBar))
 
 
 def _choice(repository: str, problem: str, files: Sequence[str]) -> UsageError:

@@ -141,9 +141,11 @@ class Model:
             raise UsageError(
                 f"a chat is a str, or a list of dicts with a role and a content, not {messages!r:.60}"
             )
+        if not isinstance(variables, Mapping | None) or not all(isinstance(x, str) for x in variables or ()):
+            raise UsageError(f"variables is a dict of names for the template, not {variables!r:.60}")
         return self.codec.encode_chat(messages, **variables or {})
 
-    def _whole(self, prompts: Sequence[list[int]], *arguments: Any, **options: Any) -> list[str]:
+    def _whole(self, prompts: Sequence[list[int]], /, *arguments: Any, **options: Any) -> list[str]:
         replies: list[list[str]] = [[] for _ in prompts]
         for number, piece in self._pieces(prompts, *arguments, **options):
             replies[number].append(piece)
@@ -154,10 +156,14 @@ class Model:
         prompts: Sequence[list[int]],
         continues: bool,
         max_tokens: int | None,
+        /,
         stop: object = None,
         **options: Any,
     ) -> Iterator[tuple[int, str]]:
-        """Each with its prompt's number. All arguments are checked before any runs."""
+        """Each with its prompt's number. All arguments are checked before any runs.
+
+        A text that `continues` its prompt is decoded after it, and so keeps the space that it starts with.
+        """
         if not (max_tokens is None or (isinstance(max_tokens, Integral) and max_tokens >= 0)):
             raise UsageError(f"max_tokens must be a whole number, 0 or more, not {max_tokens!r}")
         sampling, stops, codec = _sampling(options), _stop_strings(stop), self.codec

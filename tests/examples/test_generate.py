@@ -111,6 +111,8 @@ def test_draws_differ_unless_they_have_a_seed(model):
         (lambda model: model.generate("a", stop=""), "stop is a string that is not empty"),
         (lambda model: model.generate("a", top_k=0.5), "top_k must be a whole number"),
         (lambda model: model.chat([{"content": "a"}]), "a role and a content"),
+        (lambda model: model.chat("a", variables=["tools"]), "variables is a dict"),
+        (lambda model: model.generate("a", continues=True), "no option 'continues'"),
         (lambda model: model.decoder.generate([260]), "not one of the model's 260"),
         (lambda model: llm.load("absent", bits=3), "bits is one of"),
     ],

@@ -60,7 +60,7 @@ def looked_up(k: Builder, host: Host, table: Sequence[int], words: Value) -> Val
 
 
 def shift_of(host: Host, largest: int) -> int:
-    """What `sums` takes off each code, where its instruction is for signed bytes."""
+    """What `add_products` takes off each code, where its instruction is for signed bytes."""
     dots = _instruction(host)
     return 128 if dots and dots.left == int8 and largest > 127 else 0
 
@@ -84,9 +84,8 @@ def _through_shorts(
                 operands = _as(k, vector, uint8), _as(k, k.splat(word, lanes), int8)
                 pairs = k.pure("intrinsic", *operands, dtype=int16, lanes=2 * lanes, name=names[0])
                 if (row, column) in shorts:
-                    pairs = k.pure(
-                        "opaque", shorts.pop((row, column)) + pairs
-                    )  # or LLVM adds them all at the end
+                    # Opaque, or LLVM adds them all at the end.
+                    pairs = k.pure("opaque", shorts.pop((row, column)) + pairs)
                 if (step + 1 - steps[0]) % count and step != steps[-1]:
                     shorts[row, column] = pairs
                     continue
