@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+INTEL_OPENCL := $(CURDIR)/.venv/intel-opencl
+ARM_TESTS := -k 'not opencl and not reference and not random_graph' tests/system/on_arm.py
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm opencl chromium espeak-ng
+.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu test-windows test-arm test-oclgrind test-intel-opencl emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm opencl chromium espeak-ng oclgrind
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -46,6 +48,33 @@ test-gpu: .venv/installed-test
 		GRAPHC_TEST_SLOW=1 $(BIN)/python -m pytest -n 4 -k opencl && \
 		$(BIN)/python -m pytest tests/backends/nvidia/on_a_gpu.py && \
 		$(BIN)/python -m tests.property 2000 --device opencl --processes 5 || exit; done
+
+# Windows' own Python, under Wine. tests/portable.txt lists tests that need neither Linux, PyTorch nor OpenCL.
+test-windows: | $(BIN)/python
+	tools/emulated.sh windows -m graphc diff --device cpu
+	tools/emulated.sh windows -m pytest @tests/portable.txt tests/system/on_windows.py \
+		tests/tensors/test_blocks.py tests/numerics/test_values.py
+
+# ARM's own Python, under QEMU: with sdot, then with no dot product, then with bfdot too.
+test-arm: | $(BIN)/python
+	QEMU_CPU=neoverse-n1 tools/emulated.sh arm -m graphc diff --device cpu
+	QEMU_CPU=neoverse-n1 tools/emulated.sh arm -m pytest $(ARM_TESTS) tests/tensors/test_blocks.py \
+		tests/program/test_threads.py tests/program/test_caching.py tests/saving/test_round_trip.py
+	QEMU_CPU=cortex-a72 tools/emulated.sh arm -m pytest $(ARM_TESTS)
+	QEMU_CPU=max,sve=off,pauth=off tools/emulated.sh arm -m pytest $(ARM_TESTS)
+
+# Oclgrind interprets kernels, and logs each stray access, data race and divergent barrier. For example: OPS=matmul
+test-oclgrind: export OCL_ICD_VENDORS = /usr/lib/oclgrind/liboclgrind-rt-icd.so
+test-oclgrind: export OCLGRIND_DATA_RACES = 1
+test-oclgrind: .venv/installed oclgrind
+	$(BIN)/graphc diff --device opencl $(OPS) 2>.venv/oclgrind.log; status=$$?; \
+		! grep . .venv/oclgrind.log && exit $$status
+
+# Intel's driver for CPUs, from conda-forge. It needs a newer libstdc++ than the system may have.
+test-intel-opencl: export OCL_ICD_VENDORS = $(INTEL_OPENCL)/etc/OpenCL/vendors
+test-intel-opencl: .venv/installed-test $(INTEL_OPENCL)
+	export LD_PRELOAD=$(INTEL_OPENCL)/lib/libstdc++.so.6 && $(BIN)/graphc diff --device opencl && \
+		$(BIN)/python -m pytest tests/backends/opencl tests/backends/tiers -k 'not mma'
 
 # Far more of the tensor-core kernels than `test` runs, on an emulated H100.
 emulate: .venv/installed-test
@@ -106,6 +135,15 @@ espeak-ng:
 		echo "Installing espeak-ng."; \
 		$(SUDO) apt-get update && \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends espeak-ng; }
+
+oclgrind:
+	@command -v oclgrind >/dev/null || { \
+		echo "Installing oclgrind."; \
+		$(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends oclgrind; }
+
+$(INTEL_OPENCL): | $(BIN)/python
+	micromamba create --quiet --yes --prefix $@ -c conda-forge intel-opencl-rt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
