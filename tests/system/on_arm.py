@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 
 import graphc as gc
 from graphc.backends.llvm.host import this_host
@@ -37,9 +38,19 @@ def test_a_product_of_bytes_takes_sdot_where_there_is_one(rng):
     assert used_by(program) == expected()[:1]
 
 
-def test_a_product_with_blocks_takes_sdot_and_a_table_look_up(rng):
-    blocks, weights = random_blocks(rng, "IQ4_NL", 20, 64)
-    program = gc.compile(round_to_bytes(gc.input("x", ("m", 64))) @ decode_blocks(blocks, "IQ4_NL").T)
-    x = rng.choice([-127, 127], (3, 64)).astype("float32")  # which rounding leaves as they are
+@pytest.mark.parametrize(("name", "look_ups"), [("IQ4_NL", ["tbl"]), ("Q8_0", []), ("Q4_K", [])])
+def test_a_product_with_blocks_takes_sdot_and_any_table_look_up(name, look_ups, rng):
+    blocks, weights = random_blocks(rng, name, 20, 256)
+    program = gc.compile(round_to_bytes(gc.input("x", ("m", 256))) @ decode_blocks(blocks, name).T)
+    x = rng.choice([-127, 127], (3, 256)).astype("float32")  # which rounding leaves as they are
     assert gc.testing.nmse(x.astype("float64") @ weights.T, program(x)) < 1e-11
-    assert used_by(program) == [*expected()[:1], "tbl"]
+    assert used_by(program) == expected()[:1] + look_ups
+
+
+def test_a_product_of_bfloat16_takes_bfdot_where_there_is_one(rng):
+    x, weight = (rng.integers(-1, 2, shape).astype(gc.bfloat16) for shape in [(7, 70), (70, 33)])
+    program = gc.compile(gc.input("x", ("m", 70), "bfloat16") @ gc.tensor(weight))
+    np.testing.assert_array_equal(
+        program(x).astype("float32"), x.astype("float32") @ weight.astype("float32")
+    )
+    assert used_by(program) == expected()[1:]
