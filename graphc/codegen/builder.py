@@ -209,7 +209,7 @@ class Builder:
         """One of the functions of `codegen/maths.py`, or the template's shortcut for it."""
         if name in self.shortcuts and operands[0].dtype == dtypes.float32:
             return self.shortcuts[name](*operands)
-        return maths.power(self, *operands) if name == "pow" else maths.function(self, name, *operands)
+        return maths.function(self, name, *self.matched(*operands))
 
     def advance(self, pointer: Value, offset: Operand) -> Value:
         """The pointer, `offset` elements on."""
@@ -232,7 +232,7 @@ class Builder:
         return self.effect("load", pointer, self.index(offset), *masks, like=pointer, lanes=lanes)
 
     def load_strided(self, pointer: Value, offset: Value, step: int, lanes: int, mask: Value | None) -> Value:
-        """Elements that are -1 or 2 apart. It touches nothing outside the first and the last."""
+        """Elements that are -1, or a few, apart. It touches nothing outside the first and the last."""
         if step == -1:
             order = range(lanes - 1, -1, -1)
             loaded = self.load(
@@ -242,15 +242,18 @@ class Builder:
                 None if mask is None else self.shuffle(mask, mask, order),
             )
             return self.shuffle(loaded, loaded, order)
-        halves, none = [], self.constant(False, dtypes.bool_, lanes)
-        for start in (0, lanes - 1):
-            wanted = [lanes if at % 2 else at // 2 for at in range(start, start + lanes)]
-            halves.append(
-                self.load(
-                    pointer, offset + start, lanes, None if mask is None else self.shuffle(mask, none, wanted)
-                )
+        # The last part ends at the last element, and so overlaps the one before it.
+        none, result = self.constant(False, dtypes.bool_, lanes), self.constant(0, pointer.dtype, lanes)
+        for start in (*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)):
+            wanted = [lanes if at % step else at // step for at in range(start, start + lanes)]
+            part = self.load(
+                pointer, offset + start, lanes, None if mask is None else self.shuffle(mask, none, wanted)
             )
-        return self.shuffle(halves[0], halves[1], [at + (at >= lanes) for at in range(0, 2 * lanes, 2)])
+            taken = [
+                lanes + at * step - start if 0 <= at * step - start < lanes else at for at in range(lanes)
+            ]
+            result = self.shuffle(result, part, taken)
+        return result
 
     def store(self, pointer: Value, offset: Operand, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == pointer.dtype

@@ -1,6 +1,6 @@
-"""float32 functions as polynomials, which run on vectors. float64 goes to the platform's library.
+"""Maths functions as polynomials, which run on vectors.
 
-Each is within 4 units in the last place everywhere, and uses nothing wider than float32. A lane's result
+Each is within 4 units in the last place everywhere, and uses nothing wider than its argument. A lane's result
 depends on that lane alone. Clamps put the value on the right, which lets NaN through.
 """
 
@@ -10,35 +10,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from graphc.codegen import coefficients
 from graphc.codegen.loop_ir import Operand, Value
-from graphc.ir.dtypes import float32, int32, uint32
+from graphc.codegen.precisions import PRECISIONS
+from graphc.ir.dtypes import DType, float32, int32, signed, unsigned
 
 if TYPE_CHECKING:
     from graphc.codegen.builder import Builder
 
-
-def _float32_parts(number: float, count: int) -> list[float]:
-    parts: list[float] = []
-    for _ in range(count):
-        parts.append(float(np.float32(number - sum(parts))))
-    return parts
-
-
-_SIGN = 1 << 31
-_BIAS = 127
-_ROUNDER = 1.5 * 2**23  # adding this rounds a small float to a whole number, which it leaves in the low bits
 _LN2 = math.log(2)
-_LN2_PARTS = (355 / 512, _LN2 - 355 / 512)  # the first is so short that its small multiples are exact
-# cos(pi / 2), in float64, is what float64's pi / 2 lacks.
-_HALF_PI_PARTS = (
-    *_float32_parts(math.pi / 2, 2),
-    math.pi / 2 - sum(_float32_parts(math.pi / 2, 2)) + math.cos(math.pi / 2),
-)
 _LARGEST_ANGLE = 2.0**19  # beyond it, three parts of pi / 2 are too few
-_ROOT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
+
+
+def _bits(k: Builder, x: Value) -> Value:
+    return k.bitcast(x, unsigned(x.dtype))
+
+
+def _sign_bit(dtype: DType) -> int:
+    return 1 << 8 * int(dtype.itemsize) - 1
 
 
 def _polynomial(k: Builder, x: Value, terms: Sequence[float]) -> Value:
@@ -54,71 +43,75 @@ def _clamp(k: Builder, low: float, high: float, x: Value) -> Value:
 
 def _flip_sign(k: Builder, value: Value, bits: Value) -> Value:
     """`value`, negated where the top one of `bits` is set."""
-    return k.bitcast(k.bitcast(value, uint32) ^ (k.bitcast(bits, uint32) & _SIGN), float32)
+    return k.bitcast(_bits(k, value) ^ (_bits(k, bits) & _sign_bit(value.dtype)), value.dtype)
 
 
 def _itself_if_tiny(k: Builder, x: Value, otherwise: Value) -> Value:
     """For a function that leaves 0 with slope 1: keeps -0 and the subnormals' last bits."""
-    return k.select(k.pure("abs", x) < 2.0**-25, x, otherwise)
+    return k.select(k.pure("abs", x) < 2.0 ** -(PRECISIONS[x.dtype].digits + 2), x, otherwise)
 
 
 def _reduce(k: Builder, x: Value, period: Sequence[float], bias: int) -> tuple[Value, Value]:
     """`(r, n + bias)` with `x = r + n * sum(period)` and the least `|r|`. Only the low bits of n count."""
-    shifted = k.fma(x, 1 / sum(period), _ROUNDER + bias)
-    whole = shifted - (_ROUNDER + bias)
+    rounder = PRECISIONS[x.dtype].rounder + bias
+    shifted = k.fma(x, 1 / sum(period), rounder)
+    whole = shifted - rounder
     for part in period:
         x = k.fma(whole, -part, x)
-    return x, k.bitcast(shifted, uint32)
+    return x, _bits(k, shifted)
 
 
-def _power_of_two(k: Builder, biased: Value) -> Value:
-    return k.bitcast(biased << 23, float32)
+def _power_of_two(k: Builder, biased: Value, dtype: DType) -> Value:
+    return k.bitcast(biased << PRECISIONS[dtype].digits, dtype)
 
 
 def _scaled(k: Builder, value: Value, twice_biased: Value) -> Value:
-    """In two steps, since neither a subnormal result's scale nor the largest one is a normal float32."""
+    """In two steps, since neither a subnormal result's scale nor the largest one is a normal number."""
     half = twice_biased >> 1
-    return value * _power_of_two(k, half) * _power_of_two(k, twice_biased - half)
+    return value * _power_of_two(k, half, value.dtype) * _power_of_two(k, twice_biased - half, value.dtype)
 
 
 def _exp(k: Builder, x: Value) -> Value:
-    rest, exponent = _reduce(k, _clamp(k, -105, 89, x), _LN2_PARTS, 2 * _BIAS)
-    return _scaled(k, _polynomial(k, rest, (1, *coefficients.EXP)), exponent)
+    p = PRECISIONS[x.dtype]
+    rest, exponent = _reduce(k, _clamp(k, *p.exp_range, x), p.ln2, 2 * p.bias)
+    return _scaled(k, _polynomial(k, rest, (1, *p.exp)), exponent)
 
 
 def softmax_weight(k: Builder, x: Value) -> Value:
     """`exp(x)` for `x <= 0` or NaN, where what would be subnormal may be 0: it is added to at least 1."""
     if x.dtype != float32:
-        return k.library("exp", x)
+        return _exp(k, x)
     # One part of ln 2 will do: it errs by far less than the rounding of x itself.
-    rest, exponent = _reduce(k, k.maximum(-88.0, x), [_LN2], _BIAS)
-    return _polynomial(k, rest, (1, *coefficients.EXP)) * _power_of_two(k, exponent)
+    rest, exponent = _reduce(k, k.maximum(-88.0, x), [_LN2], PRECISIONS[float32].bias)
+    return _polynomial(k, rest, (1, *coefficients.EXP)) * _power_of_two(k, exponent, float32)
 
 
 def _sigmoid(k: Builder, x: Value) -> Value:
     """`2**n / (2**n + exp(-r))`, with every term lifted so that only the quotient can be subnormal."""
-    lift = 32
-    rest, exponent = _reduce(k, _clamp(k, -105, 20, x), _LN2_PARTS, _BIAS + lift)
-    terms = [term * (-1) ** degree * 2**lift for degree, term in enumerate((1, *coefficients.EXP))]
-    scale = _power_of_two(k, exponent)
+    p, lift = PRECISIONS[x.dtype], 8 * x.dtype.itemsize
+    rest, exponent = _reduce(k, _clamp(k, p.exp_range[0], p.saturation, x), p.ln2, p.bias + lift)
+    terms = [term * (-1) ** degree * 2.0**lift for degree, term in enumerate((1, *p.exp))]
+    scale = _power_of_two(k, exponent, x.dtype)
     return k.quotient(scale, scale + _polynomial(k, rest, terms))
 
 
 def _small_expm1(k: Builder, x: Value) -> Value:
-    return k.fma(x * x, _polynomial(k, x, coefficients.EXPM1), x)
+    return k.fma(x * x, _polynomial(k, x, PRECISIONS[x.dtype].expm1), x)
 
 
 def _expm1(k: Builder, x: Value) -> Value:
-    rest, exponent = _reduce(k, _clamp(k, -18, 89, x), _LN2_PARTS, _BIAS - 1)
-    half_scale = _power_of_two(k, exponent)  # the whole may be 2**128
+    p = PRECISIONS[x.dtype]
+    rest, exponent = _reduce(k, _clamp(k, -p.saturation, p.exp_range[1], x), p.ln2, p.bias - 1)
+    half_scale = _power_of_two(k, exponent, x.dtype)  # the whole may overflow
     return _itself_if_tiny(k, x, 2 * k.fma(half_scale, _small_expm1(k, rest), half_scale - 0.5))
 
 
 def _tanh(k: Builder, x: Value) -> Value:
     """`e / (e + 2)`, with `e = expm1(2 |x|)`."""
-    size = k.minimum(10.0, k.pure("abs", x))
-    rest, exponent = _reduce(k, size + size, [_LN2], _BIAS)
-    scale = _power_of_two(k, exponent)
+    p = PRECISIONS[x.dtype]
+    size = k.minimum(p.saturation / 2, k.pure("abs", x))
+    rest, exponent = _reduce(k, size + size, [_LN2], p.bias)
+    scale = _power_of_two(k, exponent, x.dtype)
     grown = k.fma(scale, _small_expm1(k, rest), scale - 1)
     return _flip_sign(k, k.quotient(grown, grown + 2), x)
 
@@ -138,26 +131,42 @@ def _erf(k: Builder, x: Value) -> Value:
 
 def _binade(k: Builder, x: Value) -> Value:
     """The n that brings `x / 2**n` between sqrt(1/2) and sqrt(2), for a positive, normal x."""
-    return ((k.bitcast(x, int32) & _SIGN - 1) - _ROOT_HALF_BITS) >> 23
+    whole = signed(x.dtype)
+    root_half = int(x.dtype.type(math.sqrt(0.5)).view(whole))
+    return ((k.bitcast(x, whole) & _sign_bit(whole) - 1) - root_half) >> PRECISIONS[x.dtype].digits
+
+
+def _as_float(k: Builder, binade: Value, dtype: DType) -> Value:
+    """Through 32 bits, since few CPUs convert vectors of 64-bit integers."""
+    return k.convert(k.convert(binade, int32), dtype)
 
 
 def _log_parts(k: Builder, x: Value) -> tuple[Value, Value]:
     """`(m, n)` with `x = m * 2**n` and m near 1, for a positive, finite x."""
-    subnormal = x < 2.0**-126
-    normal = k.select(subnormal, x * 2.0**23, x)
+    p = PRECISIONS[x.dtype]
+    subnormal = x < 2.0 ** (1 - p.bias)
+    normal = k.select(subnormal, x * 2.0**p.digits, x)
     binade = _binade(k, normal)
-    mantissa = k.bitcast(k.bitcast(normal, uint32) - (k.bitcast(binade, uint32) << 23), float32)
-    exponent = k.convert(binade, float32)
-    return mantissa, k.select(subnormal, exponent - 23, exponent)
+    mantissa = k.bitcast(_bits(k, normal) - (_bits(k, binade) << p.digits), x.dtype)
+    exponent = _as_float(k, binade, x.dtype)
+    return mantissa, k.select(subnormal, exponent - p.digits, exponent)
 
 
 def _log_from_parts(k: Builder, excess: Value, exponent: Value) -> Value:
     """`log((1 + excess) * 2**exponent)`."""
-    return k.fma(exponent, _LN2, k.fma(excess * excess, _polynomial(k, excess, coefficients.LOG1P), excess))
+    if excess.dtype == float32:
+        return k.fma(
+            exponent, _LN2, k.fma(excess * excess, _polynomial(k, excess, coefficients.LOG1P), excess)
+        )
+    # 2 atanh(ratio), where 2 ratio = excess - excess * ratio keeps the first term exact.
+    p, ratio = PRECISIONS[excess.dtype], excess / (excess + 2)
+    series = _polynomial(k, square := ratio * ratio, [2 * term for term in (1 / 3, *p.atanh[:-2])])
+    small = k.fma(ratio, k.fma(square, series, -excess), exponent * p.ln2[1])
+    return k.fma(exponent, p.ln2[0], excess + small)
 
 
 def _with_log_edges(k: Builder, x: Value, ordinary: Value) -> Value:
-    not_positive = k.select(x.equals(0), k.constant(-math.inf, float32), math.nan)
+    not_positive = k.select(x.equals(0), k.constant(-math.inf, x.dtype), math.nan)
     return k.select(x > 0, k.select(x < math.inf, ordinary, x), not_positive)
 
 
@@ -169,19 +178,22 @@ def _log(k: Builder, x: Value) -> Value:
 def _log1p(k: Builder, x: Value) -> Value:
     """`1 + x` is rounded, so it gives only the exponent."""
     binade = _binade(k, x + 1)
-    scale = _power_of_two(k, k.bitcast(_BIAS + 2 - binade, uint32))  # 4 / 2**n, which is never subnormal
+    # 4 / 2**n, which is never subnormal.
+    scale = _power_of_two(k, _bits(k, PRECISIONS[x.dtype].bias + 2 - binade), x.dtype)
     excess = k.fma(x * 0.25, scale, k.fma(scale, 0.25, -1))
-    ordinary = _log_from_parts(k, excess, k.convert(binade, float32))
+    ordinary = _log_from_parts(k, excess, _as_float(k, binade, x.dtype))
     return _itself_if_tiny(k, x, _with_log_edges(k, x + 1, ordinary))
 
 
 def _sine(k: Builder, angle: Value, quarter_turns: int) -> Value:
     """`sin(angle + quarter_turns * pi / 2)`."""
-    rest, quadrant = _reduce(k, angle, _HALF_PI_PARTS, quarter_turns)
+    p = PRECISIONS[angle.dtype]
+    rest, quadrant = _reduce(k, angle, p.half_pi, quarter_turns)
     square = rest * rest
-    sine = k.fma(rest * square, _polynomial(k, square, coefficients.SIN), rest)
-    cosine = _polynomial(k, square, (1, *coefficients.COS))
-    return _flip_sign(k, k.select((quadrant & 1).equals(0), sine, cosine), quadrant << 30)
+    sine = k.fma(rest * square, _polynomial(k, square, p.sin), rest)
+    cosine = _polynomial(k, square, (1, *p.cos))
+    half_turns = quadrant << 8 * angle.dtype.itemsize - 2
+    return _flip_sign(k, k.select((quadrant & 1).equals(0), sine, cosine), half_turns)
 
 
 def _library_if_huge(k: Builder, name: str, angle: Value, otherwise: Value) -> Value:
@@ -210,54 +222,66 @@ def _product_and_error(k: Builder, a: Value, b: Operand) -> tuple[Value, Value]:
 
 
 def _precise_log(k: Builder, x: Value) -> tuple[Value, Value]:
-    """The logarithm as the sum of two floats, good to 32 bits: `log(m) = 2 atanh((m - 1) / (m + 1))`."""
-    mantissa, exponent = _log_parts(k, x)
+    """The logarithm as the sum of two floats, with 9 more bits: `log(m) = 2 atanh((m - 1) / (m + 1))`."""
+    p, (mantissa, exponent) = PRECISIONS[x.dtype], _log_parts(k, x)
     excess, reciprocal = mantissa - 1, 1 / (mantissa + 1)
     ratio = excess * reciprocal
     ratio_error = k.fma(-ratio, excess, k.fma(ratio, -2, excess)) * reciprocal
     square, square_error = _product_and_error(k, ratio, ratio)
     cube, cube_error = _product_and_error(k, square, ratio)
-    third, third_error = _float32_parts(1 / 3, 2)
+    third, third_error = p.third
     atanh = k.fma(cube, third, ratio)
     small = k.fma(cube, third, ratio - atanh) + k.fma(ratio_error, square, ratio_error)
     small = k.fma(k.fma(square_error, ratio, cube_error), third, small)
-    small = k.fma(cube, _polynomial(k, square, (third_error, *coefficients.ATANH)), small)
-    high, low = _sum_and_error(exponent * _LN2_PARTS[0], 2 * atanh)
-    return _sum_and_error(high, k.fma(exponent, _LN2_PARTS[1], k.fma(small, 2, low)))
+    small = k.fma(cube, _polynomial(k, square, (third_error, *p.atanh)), small)
+    high, low = _sum_and_error(exponent * p.ln2[0], 2 * atanh)
+    return _sum_and_error(high, k.fma(exponent, p.ln2[1], k.fma(small, 2, low)))
 
 
 def _precise_exp(k: Builder, high: Value, low: Value) -> Value:
     """`exp(high + low)`, close enough that a result such as 10**2 comes out exact."""
-    inside = _clamp(k, -105, 89, high)
-    shifted = k.fma(inside, 1 / _LN2, _ROUNDER + 2 * _BIAS)
-    whole = shifted - (_ROUNDER + 2 * _BIAS)
+    p = PRECISIONS[high.dtype]
+    inside = _clamp(k, *p.exp_range, high)
+    shifted = k.fma(inside, 1 / _LN2, p.rounder + 2 * p.bias)
+    whole = shifted - (p.rounder + 2 * p.bias)
     rest, error = _sum_and_error(
-        k.fma(whole, -_LN2_PARTS[0], inside),
-        k.fma(whole, -_LN2_PARTS[1], k.select(inside.equals(high), low, 0)),
+        k.fma(whole, -p.ln2[0], inside),
+        k.fma(whole, -p.ln2[1], k.select(inside.equals(high), low, 0)),
     )
     leading, small = _sum_and_error(1, rest)
-    small = k.fma(rest * rest, _polynomial(k, rest, coefficients.EXPM1), k.fma(error, leading, small))
-    return _scaled(k, leading + small, k.bitcast(shifted, uint32))
+    small = k.fma(rest * rest, _polynomial(k, rest, p.expm1), k.fma(error, leading, small))
+    return _scaled(k, leading + small, _bits(k, shifted))
 
 
-def power(k: Builder, base: Value, exponent: Value) -> Value:
+def _power(k: Builder, base: Value, exponent: Value) -> Value:
     """With the special cases of C's pow."""
-    if base.dtype != float32:
-        return k.library("pow", base, exponent)
-    base, exponent = k.matched(base, exponent)
     size = k.pure("abs", base)
     log_high, log_low = _precise_log(k, size)
     high, low = _product_and_error(k, _with_log_edges(k, size, log_high), exponent)
     magnitude = _precise_exp(k, high, k.fma(log_low, exponent, low))
     magnitude = k.select(size.equals(1) | exponent.equals(0), 1, magnitude)
     is_whole, half = k.pure("round", exponent).equals(exponent), exponent * 0.5
-    signed = k.select(
+    with_sign = k.select(
         is_whole & k.pure("round", half).differs(half), _flip_sign(k, magnitude, base), magnitude
     )
-    return k.select(~is_whole & (base < 0) & (size < math.inf), math.nan, signed)
+    return k.select(~is_whole & (base < 0) & (size < math.inf), math.nan, with_sign)
 
 
-_FLOAT32: dict[str, Callable[[Builder, Value], Value]] = {
+def _fmod(k: Builder, a: Value, b: Value) -> Value:
+    """Exact. A quotient that is small enough to be whole is right, or was rounded up to one too many."""
+    size, divisor = k.pure("abs", a), k.pure("abs", b)
+    quotient = k.pure("floor", size / divisor)
+    rest = k.fma(-quotient, divisor, size)
+    result = k.variable(_flip_sign(k, k.select(rest < 0, rest + divisor, rest), a))
+    is_hard = ~(
+        (quotient < 2.0 ** (PRECISIONS[a.dtype].digits - 3)) & (divisor < math.inf) & (rest < divisor)
+    )
+    with k.when(k.any(is_hard)):
+        result.set(k.library("fmod", a, b))
+    return result.get()
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "softmax_weight": softmax_weight,
     "expm1": _expm1,
@@ -268,11 +292,12 @@ _FLOAT32: dict[str, Callable[[Builder, Value], Value]] = {
     "tanh": _tanh,
     "erf": _erf,
     "sigmoid": _sigmoid,
+    "pow": _power,
+    "fmod": _fmod,
 }
 
 
-def function(k: Builder, name: str, x: Value) -> Value:
-    """exp, expm1, log, log1p, sin, cos, tanh, erf, sigmoid or softmax_weight."""
-    if x.dtype == float32 or name == "softmax_weight":
-        return _FLOAT32[name](k, x)
-    return 1 / (1 + function(k, "exp", -x)) if name == "sigmoid" else k.library(name, x)
+def function(k: Builder, name: str, *operands: Value) -> Value:
+    if name == "erf" and operands[0].dtype != float32:
+        return k.library(name, *operands)
+    return _FUNCTIONS[name](k, *operands)

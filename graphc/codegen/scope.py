@@ -141,7 +141,7 @@ class Scope:
         if node.op is LOAD:
             return k.convert(self._load(node), in_registers(node.dtype))
         load = load_under_zero_padding(node) if k.zero_bytes else None
-        if load and self.known[load.inputs[0]].lanes == 1:
+        if load and self.value(load.inputs[0]).lanes == 1:
             return operands[1]
         return meaning.emit(k, node, operands)
 
@@ -165,7 +165,7 @@ class Scope:
         if condition is None:
             if k.shuffles_strides and self.vector is not None and lanes >= 4 and len(place.inputs) == 1:
                 step = linear_in(place["offset"], self.vector)
-                if isinstance(step, int) and step in (-1, 2) and pointer.dtype.itemsize >= 4:
+                if isinstance(step, int) and step in (-1, 2, 3, 4) and pointer.dtype.itemsize >= 4:
                     return k.load_strided(pointer, self.size(place["offset"], True), step, lanes, mask)
             return k.load(pointer, offset, lanes, mask)
         if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):

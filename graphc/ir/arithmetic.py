@@ -24,7 +24,7 @@ def _with_sign_of(k: Builder, magnitude: Value, source: Value) -> Value:
 
 def _float_divmod(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
     """As Python's: from the exact remainder, so that the two results agree."""
-    zero, rest = k.constant(0, a.dtype), k.library("fmod", a, b)
+    zero, rest = k.constant(0, a.dtype), k.maths("fmod", a, b)
     wrong_side = rest.differs(0) & ((rest < 0) ^ (b < 0))
     quotient = (a - rest) / b
     quotient = k.select(wrong_side, quotient - 1, quotient)

@@ -9,14 +9,14 @@ from graphc.ir.elementwise import STOP_GRADIENT
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
 from graphc.ir.structured import SCATTER, Composite
-from graphc.passes import algebra, recognise, views
+from graphc.passes import algebra, less_work, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
 from graphc.symbolic import at_most, nominal
 from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, SIDE_RESULT
 from graphc.tensors.operands import apply, cast, wrap
 
 _FEW_TERMS, _SMALL_TABLE = 256, 1 << 20
-SIMPLIFIERS = [*views.RULES, *algebra.RULES]
+SIMPLIFIERS = [*views.RULES, *algebra.RULES, *less_work.RULES]
 RULES = [*recognise.RULES, *SIMPLIFIERS]
 
 

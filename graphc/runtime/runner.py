@@ -102,6 +102,12 @@ class Runner:
 
         return repeated
 
+    def bare_run(self) -> SizedRun | None:
+        """The last run's kernels, if they need nothing but the leaves' arrays."""
+        sized, has_more = self._last_sized, self._state.updated or self._streams or self._no_faults
+        is_bare = not (has_more or self.trace.dims or self.compilation.prepared_bytes)
+        return sized if is_bare and sized and sized.can_repeat else None
+
     def run(
         self,
         values: Mapping[str, Any],

@@ -113,7 +113,7 @@ def _demands(
 
 
 def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusions: Collection[str]) -> bool:
-    if is_packed(node) or node.op is FROM_PLANES:
+    if is_packed(node) or node.op in (FROM_PLANES, ROW_MAJOR):
         return False
     if expression.size > LARGEST_EXPRESSION or expression.loads > _MOST_LOADS:
         return True

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from graphc.errors import ShapeError, UsageError
 from graphc.ir.views import WINDOW
-from graphc.symbolic import Size, ceil_div
+from graphc.symbolic import Size, ceil_div, largest
 from graphc.tensors import shapes
+from graphc.tensors.creation import zeros
 from graphc.tensors.operands import (
     Operand,
     apply,
@@ -68,6 +70,11 @@ def windows(
     return x
 
 
+def by_group(patches: Tensor, groups: Size, depth: Size) -> Tensor:
+    """Channels go innermost: a result is stored that way, so the next layer reads whole runs of it."""
+    return shapes.moveaxis(patches.reshape(shapes.replaced(patches.shape, 1, groups, depth)), (1, 2), (0, -1))
+
+
 def correlate(patches: Tensor, weight: Tensor, groups: int) -> Tensor:
     """`[n, channels, positions..., taps...]` and `[filters, channels / groups, taps...]`, channels last."""
     rank = weight.ndim - 2
@@ -77,10 +84,8 @@ def correlate(patches: Tensor, weight: Tensor, groups: int) -> Tensor:
         taps = shapes.moveaxis(weight[:, 0], 0, -1)
         terms = widen(shapes.moveaxis(patches, 1, -1)) * widen(taps)
         return terms.sum(range(rank + 1, 2 * rank + 1), dtype=terms.dtype)
-    patches = shapes.reshape(patches, shapes.replaced(patches.shape, 1, groups, depth))
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, filters // groups))
-    # Channels go innermost: a result is stored that way, so the next layer reads whole runs of it.
-    left, right = shapes.moveaxis(patches, (1, 2), (0, -1)), shapes.moveaxis(weight, (2, 1), (-2, -1))
+    left, right = by_group(patches, groups, depth), shapes.moveaxis(weight, (2, 1), (-2, -1))
     result = contract(left, right, batch=1, inner=rank + 1)
     return shapes.flatten(shapes.moveaxis(result, 0, -2), -2)
 
@@ -173,41 +178,100 @@ def conv3d(
     return convolve(3, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _phases(weight: Tensor, axis: int, step: int, gap: int) -> Tensor:
-    """The taps along `axis` as (taps, phase): the outputs at `phase` modulo `step` meet only their own."""
-    if gap > 1:
-        spread = shapes.pad_along(shapes.expand_dims(weight, axis + 1), axis + 1, 0, gap - 1)
-        weight = shapes.narrow(
-            shapes.flatten(spread, axis, axis + 1), axis, 0, (weight.shape[axis] - 1) * gap + 1
-        )
-    weight = shapes.pad_along(weight, axis, 0, -weight.shape[axis] % step)
-    return shapes.flip(
-        shapes.reshape(weight, shapes.replaced(weight.shape, axis, weight.shape[axis] // step, step)), axis
-    )
+class _Phases(NamedTuple):
+    """Along one axis, the outputs at neighbouring places modulo the stride that meet equally many taps."""
+
+    number: int
+    first_tap: int  # the first phase's
+    taps: Size
+    delay: int  # how many inputs before an output's own its first tap reads
 
 
-def _by_phases(
-    x: Tensor, weight: Tensor, steps: Sequence[int], gaps: Sequence[int], extras: Sequence[int], groups: int
+def _phases_of(taps: Size, step: int, gap: int) -> list[_Phases]:
+    """A dynamic number of taps is filled out with zeros to a multiple of the period."""
+    period = step // math.gcd(step, gap)
+    first_taps, found = {tap * gap % step: tap for tap in range(period)}, list[_Phases]()
+    for phase in range(step):
+        first = first_taps.get(phase, 0)
+        met = ceil_div(taps - first if isinstance(taps, int) else taps, period) * (phase in first_taps)
+        own = _Phases(1, first, met, first * gap // step)
+        if found and found[-1]._replace(number=1, first_tap=found[-1].first_tap + found[-1].number) == own:
+            own = found[-1]._replace(number=found.pop().number + 1)
+        found.append(own)
+    return found
+
+
+def _some_phases(
+    x: Tensor,
+    weight: Tensor,
+    phases: Sequence[_Phases],
+    places: Sequence[tuple[Size, Size]],
+    steps: Sequence[int],
+    gaps: Sequence[int],
+    groups: int,
 ) -> Tensor:
-    """A transposed convolution, channels last and not yet cropped.
-
-    One plain convolution gives each phase of the stride as its own filters, with no zeros between inputs.
-    """
-    rank, channels, filters = len(steps), weight.shape[0], weight.shape[1] * groups
+    """`[n, places..., groups, phases..., filters / groups]`, by a convolution with filters for each."""
+    rank, (channels, filters) = len(steps), weight.shape[:2]
+    shape = (x.shape[0], *(count for _, count in places), groups, *(own.number for own in phases), filters)
+    if any(own.taps == 0 for own in phases):
+        return zeros(shape, x.dtype)
+    dilation, margins = (
+        [gap // math.gcd(step, gap) for step, gap in zip(steps, gaps)],
+        list[tuple[Size, Size]](),
+    )
     for at in reversed(range(rank)):
-        weight = _phases(weight, at + 2, steps[at], gaps[at])
-    taps = weight.shape[2::2]
+        axis, own, (first, count), period = (
+            at + 2,
+            phases[at],
+            places[at],
+            steps[at] * dilation[at] // gaps[at],
+        )
+        weight = shapes.pad_along(weight, axis, 0, -weight.shape[axis] % period)
+        weight = weight.reshape(shapes.replaced(weight.shape, axis, weight.shape[axis] // period, period))
+        weight = shapes.narrow(shapes.narrow(weight, axis, 0, own.taps), axis + 1, own.first_tap, own.number)
+        weight = shapes.flip(weight, axis)
+        before = own.delay + (own.taps - 1) * dilation[at] - first
+        margins.insert(0, (before, first + count - own.delay - x.shape[axis]))
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, channels // groups))
     tap_axes, phase_axes = range(3, weight.ndim, 2), range(4, weight.ndim, 2)
     weight = shapes.flatten(shapes.transpose(weight, (0, *phase_axes, 2, 1, *tap_axes)), 0, rank + 1)
-    margins = [(size - 1, size - 1 + ceil_div(extra, step)) for size, extra, step in zip(taps, extras, steps)]
-    patches = windows(x, taps, [1] * rank, [1] * rank, margins, 0, f"conv_transpose{rank}d")
-    phases = correlate(patches, weight, groups)
-    n, *space, _ = phases.shape
-    phases = phases.reshape(n, *space, groups, *steps, filters // groups)
+    x = shapes.pad(
+        x, [(0, 0), (0, 0), *((largest(before, 0), largest(after, 0)) for before, after in margins)]
+    )
+    for axis, (before, after) in enumerate(margins, 2):
+        x = shapes.narrow(
+            x, axis, largest(-before, 0), x.shape[axis] - largest(-before, 0) - largest(-after, 0)
+        )
+    patches = windows(x, weight.shape[2:], [1] * rank, dilation, [(0, 0)] * rank, 0, f"conv_transpose{rank}d")
+    return correlate(patches, weight, groups).reshape(shape)
+
+
+def by_phases(
+    x: Tensor,
+    weight: Tensor,
+    steps: Sequence[int],
+    gaps: Sequence[int],
+    crops: Sequence[Size],
+    wanted: Sequence[Size],
+    groups: int,
+) -> Tensor:
+    """A transposed convolution, channels last. No zeros stand between inputs or taps, to spread a NaN."""
+    rank, kinds = len(steps), list(map(_phases_of, weight.shape[2:], steps, gaps))
+    places = [
+        (crop // step, ceil_div(crop % step + size, step)) for crop, size, step in zip(crops, wanted, steps)
+    ]
+
+    def joined(*chosen: _Phases) -> Tensor:
+        if len(chosen) == rank:
+            return _some_phases(x, weight, chosen, places, steps, gaps, groups)
+        return shapes.concat([joined(*chosen, own) for own in kinds[len(chosen)]], rank + 2 + len(chosen))
+
     interleaved = [axis for at in range(1, rank + 1) for axis in (at, rank + 1 + at)]
-    phases = shapes.transpose(phases, (0, *interleaved, rank + 1, -1))
-    return phases.reshape(n, *(size * step for size, step in zip(space, steps)), filters)
+    n, filters = x.shape[0], weight.shape[1] * groups
+    whole = shapes.transpose(joined(), (0, *interleaved, rank + 1, -1))
+    whole = whole.reshape(n, *(count * step for (_, count), step in zip(places, steps)), filters)
+    starts = (0, *(crop % step for crop, step in zip(crops, steps)), 0)
+    return shapes.region(whole, starts, (1,) * whole.ndim, (n, *wanted, filters))
 
 
 def convolve_transposed(
@@ -237,9 +301,7 @@ def convolve_transposed(
     ]
     for size in (*images.shape[2:], *wanted):
         images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
-    whole = _by_phases(images, weight, steps, gaps, extras, groups)
-    shape = (whole.shape[0], *wanted, whole.shape[-1])
-    return _finished(shapes.region(whole, (0, *crops, 0), (1,) * whole.ndim, shape), bias, x, op)
+    return _finished(by_phases(images, weight, steps, gaps, crops, wanted, groups), bias, x, op)
 
 
 def conv_transpose1d(

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from graphc.errors import DTypeError
 from graphc.ir import checks, dtypes
 from graphc.ir import elementwise as ew
-from graphc.ir.dtypes import DTypeLike, as_dtype
+from graphc.ir.dtypes import DType, DTypeLike, as_dtype
 from graphc.ir.forms import OF_X, Saved, Signature
 from graphc.ir.gradients import Gradients, to_none, widened
-from graphc.ir.sources import value_of
+from graphc.ir.sources import CONSTANT, value_of
 from graphc.symbolic import Dim
 from graphc.tensors import core
 from graphc.tensors.operands import (
@@ -30,6 +31,7 @@ from graphc.tensors.operands import (
     promoted,
     scalar,
     widen,
+    wrap,
 )
 
 if TYPE_CHECKING:
@@ -76,10 +78,24 @@ def _arithmetic_on_halves(op: ew.Elementwise, given: Sequence[Operand], rounded:
     return cast(apply(op, *broadcast(op.name, *operands)), rounded[0].dtype)
 
 
+@lru_cache(maxsize=256)
+def _bits_of(number: float, dtype: DType, op: str) -> int:
+    """Not for 0.0, which equals -0.0."""
+    return int(scalar(number, dtype, op).node["bits"])
+
+
 def _of_two(
     op: ew.Elementwise, summary: str, on_bool: ew.Elementwise | None = None
 ) -> Callable[[Operand, Operand], Tensor]:
     def function(x: Operand, y: Operand) -> Tensor:
+        if (
+            (type(y) is int or type(y) is float)
+            and y
+            and type(x) is core.Tensor
+            and x.node.dtype in (dtypes.float32, dtypes.float64)
+        ):
+            number = CONSTANT(bits=_bits_of(y, x.node.dtype, op.name), shape=x.node.shape, dtype=x.node.dtype)
+            return apply(op, x, wrap(number))  # the commonest case, by a shorter way
         operands = promoted(op.name, x, y, floating=op.takes == dtypes.FLOATS)
         if operands[0].dtype in dtypes.HALVES and op in _ARITHMETIC:
             return _arithmetic_on_halves(op, (x, y), operands)

@@ -349,9 +349,9 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any
     return x
 
 
-def pad_along(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
-    """`pad` with zeros, along one axis."""
-    return pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)])
+def pad_along(x: Tensor, axis: int, before: Size, after: Size, fill: Any = 0) -> Tensor:
+    """`pad` with a constant, along one axis."""
+    return pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)], constant_values=fill)
 
 
 def _triangle(value: Operand, k: Size, op: str) -> Tensor:

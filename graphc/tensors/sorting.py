@@ -45,6 +45,12 @@ def sort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable:
     return pick_along(x, argsort(x, axis, descending=descending), axis, distinct=True)
 
 
+def first_in_order(x: Tensor, count: Size, axis: int, descending: bool) -> Tensor:
+    """The start of `argsort`, in the form that `select_before_sorting` looks for."""
+    order = argsort(shapes.swapaxes(x, axis, -1), descending=descending)
+    return shapes.swapaxes(shapes.narrow(order, x.ndim - 1, 0, count), axis, -1)
+
+
 class TopK(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -58,7 +64,7 @@ def topk(x: Operand, k: Size, axis: int = -1) -> TopK:
     x = require(
         x, count, "<=", x.shape[axis], f"topk: k = {count} is more than axis {axis} of {x.shape} holds"
     )
-    indices = shapes.narrow(argsort(x, axis, descending=True), axis, 0, count)
+    indices = first_in_order(x, count, axis, descending=True)
     return TopK(pick_along(x, indices, axis, distinct=True), indices)
 
 

@@ -24,6 +24,12 @@ def _arctan_remainder(t: float) -> float:
     return (math.atan(math.sqrt(square)) / math.sqrt(square) - 1) / square
 
 
+def _acute_angle(ratio: Tensor, is_steep: Tensor) -> Tensor:
+    """From the shorter side's ratio to the longer."""
+    angle = ratio + ratio * (ratio * ratio) * _arctan_remainder(2 * ratio * ratio - 1)
+    return maths.where(is_steep, math.pi / 2 - angle, angle)
+
+
 def _sides(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The larger size, and the smaller one's ratio to it."""
     long, short = maths.maximum(abs(x), abs(y)), maths.minimum(abs(x), abs(y))
@@ -49,9 +55,7 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 )
 def arctan2(y: Tensor, x: Tensor) -> Tensor:
     """The angle of the point (x, y), from -pi to pi."""
-    _, ratio = _sides(x, y)
-    angle = ratio + ratio * (ratio * ratio) * _arctan_remainder(2 * ratio * ratio - 1)
-    angle = maths.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = _acute_angle(_sides(x, y)[1], abs(y) > abs(x))
     return copysign(maths.where(signbit(x), math.pi - angle, angle), y)
 
 
@@ -80,7 +84,8 @@ def arccos(x: Tensor) -> Tensor:
 @formula(lambda y, x: 1 / (1 + x * x), takes_complex=True)
 def arctan(x: Tensor) -> Tensor:
     """The inverse of `tan`."""
-    return arctan2(x, 1)
+    is_steep = abs(x) > 1
+    return copysign(_acute_angle(maths.where(is_steep, 1 / abs(x), abs(x)), is_steep), x)
 
 
 @formula(lambda y, x: sinh(x), takes_complex=True)

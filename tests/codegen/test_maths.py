@@ -1,4 +1,4 @@
-"""The float32 polynomials, against float64."""
+"""The polynomials, against a wider type."""
 
 import itertools
 import math
@@ -143,3 +143,47 @@ def test_whole_powers_that_fit_are_exact():
     cases += [(2, n, 2.0**n) for n in range(-149, 128)] + [(x * x, 0.5, x) for x in range(4097)]
     base, exponent, expected = np.array(cases, np.float32).T
     np.testing.assert_array_equal(power(base, exponent), expected)
+
+
+FLOAT64 = np.finfo(np.float64)
+SPECIAL_FLOAT64 = [0, FLOAT64.smallest_subnormal, FLOAT64.tiny, 0.5, 1, 2, 3, 2**53 - 1, FLOAT64.max, np.inf]
+SPECIAL_FLOAT64 = np.array([*SPECIAL_FLOAT64, *np.negative(SPECIAL_FLOAT64), np.nan])
+
+
+def assert_near_in_float64(function, exact, device, *arguments):
+    found = gc.jit(function, device=device)(*arguments)
+    with np.errstate(all="ignore"):
+        expected = exact(*(x.astype(np.longdouble) for x in arguments)).astype(np.float64)
+    is_number = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.isnan(found), ~is_number)
+    np.testing.assert_array_equal(np.signbit(found[is_number]), np.signbit(expected[is_number]))
+    assert np.abs(found[is_number].view(np.int64) - expected[is_number].view(np.int64)).max() <= 3
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+@pytest.mark.parametrize("name", [name for name in EXACT if name != "erf"])
+def test_float64_within_four_ulps_everywhere(name, device, rng):
+    anywhere = rng.integers(2**64, size=2**16, dtype=np.uint64).view(np.float64)
+    spread = [rng.uniform(-reach, reach, 2**16) for reach in (0.5, 4, 50, 750)]
+    x = np.concatenate([anywhere, *spread, SPECIAL_FLOAT64, np.arange(1, 400_000, 7) * math.pi / 2])
+    assert_near_in_float64(getattr(gc, name), EXACT[name], device, x)
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+def test_float64_pow_within_four_ulps_everywhere(device, rng):
+    count = 2**16
+    bases = [
+        np.exp(rng.uniform(-740, 700, count)),
+        rng.uniform(0.5, 2, count),
+        1 + rng.normal(0, 1e-9, count),
+    ]
+    pairs = [(x, rng.uniform(-750, 715, count) / np.log(x)) for x in bases]
+    pairs += [(rng.uniform(-9, 9, count), rng.integers(-40, 40, count))]
+    pairs += [np.array(list(itertools.product(SPECIAL_FLOAT64, repeat=2))).T]
+    assert_near_in_float64(pow, np.power, device, *map(np.concatenate, zip(*pairs)))
+
+
+def test_whole_powers_that_fit_float64_are_exact():
+    cases = [(x, n, x**n) for x in range(-4096, 4097) for n in range(54) if abs(x**n) <= 2**53]
+    base, exponent, expected = np.array(cases + [(2, n, 2.0**n) for n in range(-1074, 1024)], np.float64).T
+    np.testing.assert_array_equal(gc.jit(pow, device="cpu")(base, exponent), expected)

@@ -36,6 +36,14 @@ CASES = {
     "multiply_out_small_power": (lambda x: x**2, lambda x: x**0.5),
     "drop_single_term_reduction": (lambda x: x[:, :1].max(1), lambda x: x[:, :1].sum(1)),
     "sum_thin_product": (lambda x: x @ x[0], lambda x: x @ x.T),
+    "select_before_sorting": (
+        lambda x: gc.topk(gc.tile(x, (1, 30)), 5)[0],
+        lambda x: gc.argsort(gc.tile(x, (1, 30)))[:, 1:6].astype("float32"),
+    ),
+    "fold_windows_axis_by_axis": (
+        lambda x: gc.max_pool2d(abs(x[None]), 5, 1, 2),
+        lambda x: gc.max_pool2d(abs(x[None]), 2),
+    ),
     "fold_view_of_constant": (lambda x: x + gc.ones((4, 3)).T, lambda x: x.T + 1),
     "drop_unchanged_view": (lambda x: x.T.T, lambda x: x[:, :3].T),
     "merge_reshapes": (lambda x: x.reshape(12).reshape(2, 6), lambda x: x.reshape(4, 3).T.reshape(2, 6)),

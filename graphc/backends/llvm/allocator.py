@@ -68,10 +68,11 @@ def _rounded(nbytes: int) -> int:
 
 def _remove(idle: list[Allocation], allocation: Allocation) -> bool:
     """False if another thread has taken it."""
-    with suppress(ValueError):
+    try:
         idle.remove(allocation)
-        return True
-    return False
+    except ValueError:
+        return False
+    return True
 
 
 class Allocator:
@@ -98,18 +99,25 @@ class Allocator:
     def for_run(self, arena_bytes: int, result_bytes: Sequence[int], what: str) -> list[Allocation]:
         """An arena, and memory for each result. Raises `LimitError` unless there is room for all."""
         sizes = [_rounded(nbytes) for nbytes in (arena_bytes, *result_bytes)]
-        found = [self.arena(arena_bytes), *map(self._idle_result, sizes[1:])]
+        found = [self.arena(arena_bytes), *map(self._take_idle, sizes[1:])]
         if missing := [at for at, allocation in enumerate(found) if allocation is None]:
             for at, allocation in zip(missing, self._new([sizes[at] for at in missing], what)):
                 found[at] = allocation
         return found  # type: ignore[return-value]
 
-    def lend(self, allocation: Allocation, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-        return np.asarray(_Loan(self.idle_results, allocation, nbytes)).view(dtype).reshape(shape)
+    def idle_result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array | None:
+        """A result that needs no new memory, by a shorter way than `for_run`."""
+        allocation = self._take_idle(_rounded(nbytes))
+        return self.lend(allocation, shape, dtype, nbytes) if allocation else None
 
-    def _idle_result(self, nbytes: int) -> Allocation | None:
-        fitting = (allocation for allocation in self.idle_results[::-1] if allocation.nbytes == nbytes)
-        return next((allocation for allocation in fitting if _remove(self.idle_results, allocation)), None)
+    def lend(self, allocation: Allocation, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
+        return np.ndarray(shape, dtype, np.asarray(_Loan(self.idle_results, allocation, nbytes)))
+
+    def _take_idle(self, nbytes: int) -> Allocation | None:
+        for allocation in self.idle_results[::-1]:
+            if allocation.nbytes == nbytes and _remove(self.idle_results, allocation):
+                return allocation
+        return None
 
     def _new(self, sizes: Sequence[int], what: str) -> list[Allocation]:
         total = owed = sum(sizes)

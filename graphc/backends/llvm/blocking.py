@@ -18,7 +18,7 @@ from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 # A slab is as much of the left side as is packed at once, for the L2 cache. This is its rows times K blocks.
 SLAB = 288
 MOST_COLUMNS = 1024  # of a block that takes several slabs, whose partial sums then wait in scratch
-STRIP = 128  # columns of the right side that are packed together; no fewer than a GEMV takes at once
+STRIP = 128  # columns of the right side that are packed together, unless a GEMV takes more at once
 # Costs, in multiply-adds.
 _PACKING_COST = 12  # of one element; or of loading one of the left side from beyond the L2 cache
 _STREAMING_COST = 2  # of one prepacked weight

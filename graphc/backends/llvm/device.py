@@ -9,7 +9,7 @@ from typing import Any
 
 from graphc.backends import open_device
 from graphc.backends.interface import Device
-from graphc.backends.llvm import attention, fourier, jit, loops, product
+from graphc.backends.llvm import attention, fourier, jit, loops, product, sorting
 from graphc.backends.llvm.executable import Executable
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.layouts import PanelLayouts
@@ -23,7 +23,7 @@ from graphc.tensors.storage import HOST
 _TEMPLATES: dict[type[Kernel], Callable[[Template, Any], Lowered]] = {
     Loops: loops.lower_loops,
     Serial: loops.lower_serial,
-    Sort: loops.lower_sort,
+    Sort: sorting.lower,
     Fourier: fourier.lower,
     Product: product.lower,
     Attention: attention.lower,
@@ -47,8 +47,7 @@ class CpuDevice(Device):
     def __init__(self, tiled_for: Host | None = None) -> None:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
-        layouts = PanelLayouts(self._host.panel_bytes, self._host.dots, self._host.vector_bytes)
-        self.target = Target(layouts, widest_attention=1024, integers_for_each_kernel=1024)
+        self.target = Target(PanelLayouts(self._host), widest_attention=1024, integers_for_each_kernel=1024)
 
     @property
     def identity(self) -> Host:

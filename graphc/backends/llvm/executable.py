@@ -79,11 +79,17 @@ class SizedTable(SizedRun):
         return self._arena_bytes - sum(map(self._sizes, self._executable.plan.table.slots))
 
     def _allocate(self) -> tuple[Allocation, list[Array]]:
-        if not self._large_results and (arena := ALLOCATOR.arena(self._arena_bytes)):
+        if arena := ALLOCATOR.arena(self._arena_bytes):
             results = []
-            for shape, dtype, size in self._results:  # quicker than a comprehension, for so few
-                results.append(small_result(shape, dtype, size))
-            return arena, results
+            for shape, dtype, size in self._results:
+                make = small_result if size < SMALL_RESULT else ALLOCATOR.idle_result
+                if (result := make(shape, dtype, size)) is None:
+                    break
+                results.append(result)
+            else:
+                return arena, results
+            results.clear()
+            ALLOCATOR.idle_arenas.append(arena)
         arena, *large = ALLOCATOR.for_run(
             self._arena_bytes, self._large_results, f"the run{self._sizes.place}"
         )

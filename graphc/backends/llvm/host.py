@@ -11,6 +11,7 @@ from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
+from graphc.symbolic import Size, round_up
 from graphc.system import processor
 
 
@@ -49,6 +50,16 @@ class Host:
         """With tiles of 32 bytes across."""
         size = min(self.vector_bytes, 32)
         return replace(self, vector_bytes=size, tile_vectors=32 // size, tile_rows=12 if size == 32 else 6)
+
+    def for_columns(self, columns: Size, dtype: DType) -> Host:
+        """With tiles twice as wide, if the columns fill them. Half as high, they have row pointers."""
+        width = self.panel_width(dtype)
+        wastes = isinstance(columns, int) and 16 * round_up(columns, 2 * width) > 17 * round_up(
+            columns, width
+        )
+        if self.has_row_pointers or wastes:
+            return self
+        return replace(self, tile_rows=self.tile_rows // 2, tile_vectors=2 * self.tile_vectors)
 
     def panel_width(self, dtype: DType) -> int:
         return self.panel_bytes // dtype.itemsize

@@ -25,10 +25,11 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Loops, Serial, Sort, extent
+from graphc.schedule.kernels import Axes, Loops, Serial, extent
 from graphc.symbolic import at_most, axis, ceil_div
 
 _SHORT = 64  # so few terms need no wider total
+_MANY_TERMS = 27
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 
 
@@ -115,7 +116,9 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
 def lower_loops(template: Template, kernel: Loops) -> Lowered:
     outer, inner, most = kernel.outer[-1], kernel.inner[-1], template.host.lanes
     passes, is_long = fold_passes(kernel), lanes_for(inner, most) >= min(most, 8)
-    suits_vectors = is_long and contiguity(kernel.roots, inner) >= contiguity(kernel.roots, outer)
+    along_inner, along_outer = contiguity(kernel.roots, inner), contiguity(kernel.roots, outer)
+    slides = along_outer > 0 and at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
+    suits_vectors = is_long and along_inner >= along_outer and not slides
     if kernel.is_ragged or (passes and suits_vectors):
         rows, partition = own_rows(template, kernel, 1)
         reduce_rows(template, kernel, rows, lanes_for(inner, most))
@@ -126,6 +129,8 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         return transposed
     if at_most(most, outer.extent) and at_most(outer.extent, SHORT_RUN) and stencils.is_stencil(kernel):
         return _in_pairs(template, kernel, most)
+    if passes and not at_most(extent(kernel.inner), _MANY_TERMS) and not at_most(outer.extent, 3 * most):
+        most *= 2  # more totals at once, since each waits for its last term
     rows, partition = own_rows(template, kernel, most)
     needs = [store.value for store in kernel.stores]
     vector_loop(template.scope, rows, lanes_for(outer, most), lambda row, _: _reduce_row(row, kernel), needs)
@@ -140,11 +145,4 @@ def lower_serial(template: Template, kernel: Serial) -> Lowered:
     )
     rows, partition = own_rows(template, kernel, lanes)
     vector_loop(template.scope, rows, lanes, lambda row, _: serial.run_in_order(row, kernel, dtypes.float64))
-    return template.finish(partition)
-
-
-def lower_sort(template: Template, kernel: Sort) -> Lowered:
-    rows, partition = own_rows(template, kernel, 1)
-    with template.k.loop(rows.start, rows.start + rows.count) as row:
-        serial.sort_row(template.scope, kernel, row)
     return template.finish(partition)

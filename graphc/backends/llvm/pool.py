@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from contextlib import suppress
 from functools import cache
 
 from graphc.backends.llvm import jit
@@ -60,8 +59,10 @@ class Pool:
             self._start_workers(threads - 1)
         for wakeup in self._wakeups[: threads - 1]:
             if wakeup.locked():
-                with suppress(RuntimeError):  # another run got there first
+                try:  # noqa: SIM105 (quicker)
                     wakeup.release()
+                except RuntimeError:  # another run got there first
+                    pass
 
 
 @enters_llvm

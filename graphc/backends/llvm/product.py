@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphc.backends.llvm import block_product, microkernels
+from graphc.backends.llvm import block_product, direct_product, inner_products, microkernels
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
 from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.layouts.panels import STREAMS
@@ -166,6 +166,11 @@ class _Product:
 def lower(template: Template, kernel: Product) -> Lowered:
     if isinstance(kernel.layout, BlockLayout):
         return block_product.lower(template, kernel, kernel.layout)
+    for unpacked in (direct_product, inner_products):
+        if unpacked.suits(kernel):
+            return unpacked.lower(template, kernel)  # type: ignore[no-any-return]
+    if not kernel.layout and (kernel.packed is None or kernel.slots[kernel.packed] == kernel.left.dtype):
+        template = template.tiled_for(template.host.for_columns(extent(kernel.columns), kernel.left.dtype))
     product = _Product(template, kernel)
     product.run()
     left, right = product.left, product.right

@@ -59,7 +59,7 @@ class RightSide:
 
     @property
     def strip_columns(self) -> Value:
-        return self.k.index(STRIP)
+        return self.k.maximum(self.panel_columns, STRIP)
 
     @property
     def tile_count(self) -> Value:
@@ -76,7 +76,7 @@ class RightSide:
         """Prepare one K block of a strip."""
         k, value = self.k, self.kernel.right
         assert value
-        right = in_panels(self.template, value.dtype, BLOCK_K, STRIP)
+        right = in_panels(self.template, value.dtype, BLOCK_K, max(STRIP, STREAMS * self.width))
         self._pack(value, k_block, strip, right)
 
         def panel(columns: Span, along: Value) -> Panel:

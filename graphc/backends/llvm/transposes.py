@@ -34,7 +34,7 @@ def _transposed_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
     loads = [
         load
         for load in loads_in(kernel.roots)
-        if load.inputs == (ALWAYS,)
+        if not loads_in(load.inputs)
         and load.dtype.itemsize >= 2
         and linear_in(load["offset"], last) not in (0, 1)
     ]

@@ -70,6 +70,8 @@ class GroupBuilder(Builder):
 
     def quotient(self, a: Value, b: Value) -> Value:
         """The hardware's rough reciprocal and one correction: a third of a full division's instructions."""
+        if b.dtype == dtypes.float64:
+            return a / b
         reciprocal = self.library("native_recip", b)
         rough = a * reciprocal
         return self.fma(self.fma(-rough, b, a), reciprocal, rough)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from graphc.ir.graph import Graph
 from graphc.onnx.exporting import layers, products, windows
 from graphc.onnx.exporting.translation import has_export
-from graphc.passes import algebra, recognise, views
+from graphc.passes import algebra, less_work, recognise, views
 from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import rewrite
 from graphc.passes.pipeline import simplify, to_primitives
 
-# Attention that is written out is in ONNX's form already, and a product stays a product.
+# Attention that is written out is in ONNX's form already, and a product, a pool and `topk` stay one op each.
 _DISABLED = {recognise.recognise_attention.name, algebra.sum_thin_product.name}
+_DISABLED |= {rule.name for rule in less_work.RULES}
 
 
 def lowered(graph: Graph, standard: bool) -> Graph:

@@ -13,6 +13,7 @@ from graphc.onnx.registry import op
 from graphc.symbolic import product
 from graphc.tensors import Tensor, cumulative, reductions, shapes
 from graphc.tensors.operands import as_axes, as_axis, cast, require, widen
+from graphc.tensors.sorting import first_in_order
 
 Axes = tuple[int, ...]
 
@@ -83,5 +84,5 @@ _register_running("CumProd", cumulative.cumprod, 1)
 def top(x: Tensor, k: Given, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     axis, count = as_axis(axis, x.ndim, "TopK"), data_sizes.size(k, "TopK")
     x = require(x, count, "<=", x.shape[axis], f"TopK: k = {count} is more than axis {axis} of {x.shape}")
-    indices = shapes.narrow(x.argsort(axis, descending=bool(largest)), axis, 0, count)
+    indices = first_in_order(x, count, axis, bool(largest))
     return x.take_along_axis(indices, axis), indices

@@ -66,7 +66,7 @@ def stable_sort(x: Tensor, *, stable: bool | None, dim: int, descending: bool) -
 def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool, *, call: Call) -> tuple[Tensor, Tensor]:
     x, axis = with_axis(x, dim)
     count = call.shape[axis] if call.shape else 1
-    order = sorting.argsort(x, axis, descending=largest)[(slice(None),) * axis + (slice(count),)]
+    order = sorting.first_in_order(x, count, axis, largest)
     return indexing.pick_along(x, order, axis), order
 
 

@@ -390,3 +390,26 @@ def test_arms_dot_products_come_from_the_kernels_capability_words(monkeypatch, w
         "llvmlite.binding.get_host_cpu_features", lambda: SimpleNamespace(flatten=lambda: "+neon,-sve")
     )
     assert [dots.instruction.split(".")[2] for dots in this_host.__wrapped__().dots] == instructions
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 6, 9, 45), (4, 3, 3, 3), {"padding": 1, "groups": 2}),
+        ((1, 40, 7, 64), (29, 40, 3, 3), {"padding": 2, "dilation": 2}),  # its last rows overlap
+        ((3, 5, 4, 61), (13, 5, 1, 4), {"stride": 2}),
+        ((2, 8, 3, 300), (2, 8, 1, 1), {}),
+        ((1, 3, 8, 130), (3, 1, 7, 7), {"padding": 3, "groups": 3}),
+    ],
+)
+def test_convolutions_along_an_images_rows_and_their_gradients(
+    tiles, shape, weight, options, rng, monkeypatch
+):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    arrays = [rng.standard_normal(own, "float32") for own in (shape, weight)]
+    x, w = gc.input("x", ("n", *shape[1:])), gc.input("w", weight)
+    y = gc.conv2d(x, w, **options)
+    found = gc.compile([y, *gc.grad((y * y).sum(), [x, w])], threads=3)(*arrays)
+    leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    exact = torch.conv2d(*leaves, **options)
+    assert all(map(close, [exact.detach(), *torch.autograd.grad((exact * exact).sum(), leaves)], found))

@@ -75,7 +75,7 @@ def test_other_convolutions_and_pools_need_no_gather_of_windows(images, draw):
     ]
     outputs += [gc.max_pool2d(x, 3, 2, ceil_mode=True), gc.avg_pool2d(x, 3, 2, 1, True, False)]
     ops = Exported(outputs).agrees(*images).ops
-    assert (ops["Conv"], ops["MaxPool"], ops["AveragePool"], ops["MatMul"]) == (2, 1, 2, 0)
+    assert (ops["Conv"], ops["MaxPool"], ops["AveragePool"], ops["MatMul"]) == (3, 1, 2, 0)
 
 
 def test_a_pool_keeps_nan_and_infinities(draw):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from graphc.backends.llvm.layouts.blocks import PACK_BLOCKS, with_blocks
 from graphc.backends.llvm.layouts.channels import with_channels_last
-from graphc.backends.llvm.layouts.dots import DotProduct, with_dots
+from graphc.backends.llvm.layouts.direct import with_direct_convolutions
+from graphc.backends.llvm.layouts.dots import with_dots
 from graphc.backends.llvm.layouts.panels import with_halves, with_panels
 from graphc.backends.llvm.layouts.quantized import with_quantized_panels
 from graphc.ir import dtypes
@@ -16,25 +18,28 @@ from graphc.ir.structured import MATMUL
 from graphc.schedule.target import Layouts
 from graphc.symbolic import product
 
+if TYPE_CHECKING:
+    from graphc.backends.llvm.host import Host
+
 
 @dataclass(frozen=True)
 class PanelLayouts(Layouts):
-    panel_bytes: int  # the width of a packed weight's panels, in working precision
-    dots: tuple[DotProduct, ...]  # the best first
-    vector_bytes: int
+    host: Host
     packs_updated_weights, packing_ops = True, (PACK_BLOCKS,)
 
     def pack(self, matmul: Node) -> Node | None:
-        return with_panels(matmul, self.panel_bytes // dtypes.working(matmul.dtype).itemsize)
+        dtype, columns = dtypes.working(matmul.dtype), product(MATMUL.groups(matmul)[-1])
+        host = self.host.for_columns(columns, dtype) if matmul.dtype == dtype else self.host
+        return with_panels(matmul, host.panel_width(dtype))
 
     def pack_narrow(self, matmul: Node) -> Node | None:
         if product(MATMUL.groups(matmul)[-1]) == 1:  # one column is left to `sum_thin_product`
             return None
-        width = self.panel_bytes // 4
-        packed = with_blocks(matmul, self.vector_bytes // 2) or with_halves(matmul, width)
+        width = self.host.panel_width(dtypes.float32)
+        packed = with_blocks(matmul, self.host.lanes) or with_halves(matmul, width)
         if packed or matmul.inputs[0].shape[: matmul["batch"]] != matmul.inputs[1].shape[: matmul["batch"]]:
             return packed  # the others cannot pick matrices
-        return with_quantized_panels(matmul, width) or with_dots(matmul, self.dots, width)
+        return with_quantized_panels(matmul, width) or with_dots(matmul, self.host.dots, width)
 
     def for_convolutions(self, graph: Graph) -> Graph:
-        return with_channels_last(graph)
+        return with_channels_last(with_direct_convolutions(graph, self.host.lanes))

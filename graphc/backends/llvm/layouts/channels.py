@@ -21,7 +21,7 @@ def _pad_image_once(node: Node) -> Node | None:
     image = image_under(patches)
     if image is None or node["inner"] < 2:
         return None
-    is_done = image.op is TRANSPOSE and image.inputs[0].op is ROW_MAJOR
+    is_done = (image.inputs[0] if image.op is TRANSPOSE else image).op is ROW_MAJOR
     if is_done or not (at_most(image.shape[1], _FEW_CHANNELS) or is_argument(image)):
         return None
     return node.with_inputs((stored_channels_last(patches, image), weight))

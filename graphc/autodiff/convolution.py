@@ -1,0 +1,52 @@
+"""The gradient of a convolution's image as a convolution. Op by op, each window's gradient is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from graphc.ir import dtypes
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT
+from graphc.ir.structured import MATMUL
+from graphc.ir.views import BROADCAST, CONCAT, WINDOW, Rearrangement
+from graphc.symbolic import Size
+from graphc.tensors import Tensor
+from graphc.tensors.convolution import by_group, by_phases
+from graphc.tensors.operands import wrap
+
+
+def _is_constant(node: Node) -> bool:
+    return (node.inputs[0] if node.op is BROADCAST else node).op is CONSTANT
+
+
+def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tuple[Node, Tensor] | None:
+    """The image and its gradient, if the node is the product of a convolution whose windows overlap most."""
+    if node.op is not MATMUL or node["batch"] != 1 or node["inner"] < 2 or not dtypes.is_float(node.dtype):
+        return None
+    (left, right), rank = node.inputs, node["inner"] - 1
+    if len(right.shape) != rank + 3:
+        return None
+    (groups, *taps, depth, filters), image, passed = right.shape, left, list[Node]()
+    while isinstance(image.op, Rearrangement):
+        passed, (image,) = [*passed, image], image.inputs
+    patches, gaps = image, list[int]()
+    while image.op is WINDOW and (image["axis"], image["step"]) == (rank + 1 - len(gaps), 1):
+        passed, gaps, (image,) = [*passed, image], [image["dilation"], *gaps], image.inputs
+    is_fixed = all(isinstance(size, int) and size for size in taps) and isinstance(groups, int)
+    if not is_fixed or set(taps) == {1} or (len(gaps), len(image.shape)) != (rank, rank + 2):
+        return None
+    if patches.shape[1] != groups * depth or by_group(wrap(patches), groups, depth).node is not left:
+        return None
+    crops: list[Size] = [0] * rank
+    while image.op is CONCAT and image["axis"] > 1:
+        unknown = [at for at, part in enumerate(image.inputs) if not _is_constant(part)]
+        if len(unknown) != 1:
+            break
+        crops[image["axis"] - 2] += sum(part.shape[image["axis"]] for part in image.inputs[: unknown[0]])
+        passed, image = [*passed, image], image.inputs[unknown[0]]
+    if any(skipped in sources for skipped in passed):
+        return None
+    weight = wrap(right).moveaxis((-1, -2), (1, 2)).reshape(groups * filters, depth, *taps)
+    planes = gradient.moveaxis((0, -1), (1, 2)).flatten(1, 2)
+    result = by_phases(planes, weight, [1] * rank, gaps, crops, image.shape[2:], int(groups))
+    return image, result.moveaxis(-1, 1)

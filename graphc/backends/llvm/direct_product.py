@@ -1,0 +1,104 @@
+"""A product of few rows whose right side is read in place: a direct convolution, with positions in the lanes.
+
+Nothing is packed. A vector of the right side is loaded once for several rows, whose sums stay in registers.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from graphc.backends.llvm import microkernels
+from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW
+from graphc.backends.llvm.layouts.panels import BLOCK_K
+from graphc.backends.llvm.partitions import EqualParts, own_part
+from graphc.backends.llvm.template import (
+    Lowered,
+    Template,
+    block_of,
+    lanes_for,
+    prefetch_ahead,
+    scalar_loop,
+    vector_loop,
+)
+from graphc.codegen import serial
+from graphc.codegen.loop_ir import Value
+from graphc.codegen.scope import Scope
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Product, extent, loads_in, with_formulas
+from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, substitute
+
+_VECTORS_AHEAD, _TASKS_PER_THREAD = 4, 8
+_PIECE = 256  # of a row of the image: no task has less
+
+
+def suits(kernel: Product) -> bool:
+    rows, terms, along = extent(kernel.rows), extent(kernel.inner), kernel.columns[-1]
+    if kernel.right is None or not isinstance(rows, int) or not isinstance(terms, int) or rows < 2:
+        return False
+    if [linear_in(load["offset"], along) for load in loads_in([kernel.right])] not in ([1], [2]):
+        return False
+    if len(kernel.inner) == 1:
+        return rows <= FEW_FILTERS and terms <= BLOCK_K
+    slides = any(_is_tap(kernel.right, inner) for inner in kernel.inner[1:])
+    return (
+        (slides or rows <= FEW_FILTERS)
+        and at_most(extent(kernel.inner[1:]), BLOCK_K)
+        and not at_most(along.extent, SHORT_ROW)
+    )
+
+
+def _is_tap(right: Node, inner: Dim) -> bool:
+    """Whether its steps read what neighbouring lanes do."""
+    return any(linear_in(load["offset"], inner) in range(1, SHORT_ROW) for load in loads_in([right]))
+
+
+def _some_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, totals: Value) -> None:
+    """The last rows of all overlap those before them, and are stored once."""
+    k, (outer, *inner), right = lanes.k, kernel.inner, kernel.right
+    assert right
+    start = k.minimum(first_row, int(extent(kernel.rows)) - count)
+    length, block = int(outer.extent), max(BLOCK_K // max(int(extent(tuple(inner))), 1), 1)
+    with k.loop(0, max(length, 1), block) as first:
+        sums = [k.variable(k.constant(0, right.dtype, lanes.lanes)) for _ in range(count)]
+        with k.loop(first, k.minimum(first + block, length)) as at:
+            corner = lanes.at({outer: at} | dict.fromkeys(inner, 0))
+            prefetch_ahead(corner, [right], kernel.columns[-1], _VECTORS_AHEAD * lanes.lanes)
+            with serial.every_index(lanes.at({outer: at}), tuple(inner)) as term:
+                numbers = term.spread(right)
+                for row, total in enumerate(sums):
+                    factor = _in_row(term, kernel, start, row)
+                    total.set(microkernels.multiply_add(k, factor, numbers, total.get()))
+        microkernels.add_to(k, totals, {at * lanes.lanes: total for at, total in enumerate(sums)}, first)
+    with k.loop(first_row - start, count) as at:
+        result = k.load(totals, at * lanes.lanes, lanes.lanes)
+        lanes.at_offset(kernel.rows, start + at).with_result(result).store(kernel.stores)
+
+
+def _in_row(term: Scope, kernel: Product, start: Value, row: int) -> Value:
+    """The left side. With the row written into its formulas, all rows' loads share one address register."""
+    if len(kernel.rows) > 1:
+        return term.at_offset(kernel.rows, start + row).value(kernel.left)
+    (own,) = kernel.rows
+    (left,) = with_formulas([kernel.left], partial(substitute, replacements={own: own + row}))
+    return term.at({own: start}).value(left)
+
+
+def lower(template: Template, kernel: Product) -> Lowered:
+    host, rows, dtype = template.host, int(extent(kernel.rows)), kernel.left.dtype
+    at_once = ceil_div(rows, ceil_div(rows, host.tile_rows))
+    # Few sums would wait for each other, so they take longer vectors.
+    width = host.panel_width(dtype) * (2 if 4 * at_once <= host.tile_rows else 1)
+    (*leading, along), k = kernel.batch + kernel.columns, template.k
+    width = lanes_for(along, width)
+    totals = template.scratch(dtype, at_once * width)
+
+    def multiply(lanes: Scope, _: Value) -> None:
+        with k.loop(0, rows, at_once) as first:
+            _some_rows(lanes, kernel, first, at_once, totals)
+
+    pieces = (*leading, axis("piece", ceil_div(along.extent, _PIECE)))
+    with scalar_loop(template.scope, own_part(template, pieces)) as (scope, _):
+        piece = block_of(scope, (along,), scope.size(along.extent), scope.bound[pieces[-1]], _PIECE)
+        vector_loop(scope, piece, width, multiply)
+    work = extent(kernel.batch + kernel.columns) * extent(kernel.inner) * rows
+    return template.finish(EqualParts(extent(pieces), 1, work, _TASKS_PER_THREAD))

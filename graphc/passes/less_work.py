@@ -1,0 +1,80 @@
+"""Rules that reach the same result by a shorter way."""
+
+from __future__ import annotations
+
+import math
+
+from graphc.ir import dtypes
+from graphc.ir.node import Node
+from graphc.ir.structured import ARGSORT, GATHER, MAX, MIN, SUM
+from graphc.ir.views import SLICE, WINDOW
+from graphc.passes.engine import rule
+from graphc.symbolic import Size, at_most, ceil_div, largest, smallest
+from graphc.tensors import Tensor, shapes
+from graphc.tensors.creation import iota
+from graphc.tensors.indexing import pick_along
+from graphc.tensors.operands import apply, wrap
+
+_LONGEST_BLOCK = 64
+_PASS_COST = 5  # of storing a value and reading it again, in taps
+
+
+def _first(keys: Tensor, count: Size, levels: int = 2) -> Tensor:
+    """The start of the stable order. It lies in the `count` blocks whose own lowest keys come first."""
+    *rows, length = keys.shape
+    last, share = len(rows), length // largest(count, 1)
+    if not levels or at_most(share, 8):
+        return apply(GATHER, apply(ARGSORT, keys), iota(count), axis=last)  # a slice would be rewritten again
+    size = (
+        min(1 << round(math.log2(share) / 2), _LONGEST_BLOCK)
+        if isinstance(share, int)
+        else smallest(share // 16 + 1, 32)
+    )
+    blocks = largest(ceil_div(length, size), count)
+    padded = shapes.pad_along(keys, last, 0, blocks * size - length, dtypes.limits(keys.dtype)[1])
+    chosen = _first(apply(MIN, padded.reshape(*rows, blocks, size), axes=(last + 1,)), count, levels - 1)
+    places = (pick_along(chosen, apply(ARGSORT, chosen), last)[..., None] * size + iota(size)).flatten(-2)
+    return pick_along(places, _first(pick_along(padded, places, last), count, levels - 1), last)
+
+
+@rule(SLICE)
+def select_before_sorting(node: Node) -> Node | None:
+    """`topk` needs only the start of each row's order."""
+    (order,) = node.inputs
+    if (
+        order.op is not ARGSORT
+        or any(node["starts"])
+        or set(node["steps"]) != {1}
+        or node.shape[:-1] != order.shape[:-1]
+    ):
+        return None
+    count = node.shape[-1]
+    if not isinstance(count, int) or not count or at_most(order.shape[-1] // count, 8):
+        return None
+    return _first(wrap(order.inputs[0]), count).node
+
+
+@rule(MAX, MIN, SUM)
+def fold_windows_axis_by_axis(node: Node) -> Node | None:
+    """Overlapping boxes share their folds along one side."""
+    (outer,) = node.inputs
+    if outer.op is not WINDOW or outer.inputs[0].op is not WINDOW or node.dtype in dtypes.HALVES:
+        return None
+    (inner,), rank = outer.inputs, len(outer.shape)
+    taps = outer.shape[len(node.shape) :]
+    if (
+        node["axes"] != tuple(range(len(node.shape), rank))
+        or len(taps) < 2
+        or outer["axis"] >= len(node.shape)
+    ):
+        return None
+    if not all(isinstance(size, int) for size in taps):
+        return None
+    others, own, step = math.prod(map(int, taps[:-1])), int(taps[-1]), outer["step"]
+    if step * (others + _PASS_COST) + own >= others * own:
+        return None
+    folded = node.op(inner, axes=node["axes"][:-1])
+    return node.op(WINDOW(folded, **outer.attributes), axes=node["axes"][:1])
+
+
+RULES = [select_before_sorting, fold_windows_axis_by_axis]

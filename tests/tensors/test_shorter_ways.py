@@ -1,0 +1,92 @@
+"""Ops that do less work at some sizes give what the plain way does."""
+
+import operator
+
+import numpy as np
+import pytest
+import torch
+
+import graphc as gc
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "dilation"),
+    [(3, 2, 1, 1), (4, 2, 0, 1), (2, 3, 1, 1), (3, 1, 3, 2), (4, 2, 2, 3), (3, 4, 5, 2)],
+)
+def test_a_transposed_convolution_spreads_nan_only_under_its_taps(
+    device, taps, stride, padding, dilation, rng
+):
+    x, weight = rng.standard_normal((2, 4, 7, 6), "float32"), rng.standard_normal((4, 3, taps, 2), "float32")
+    x[0, 1, 3, 2] = np.nan
+    options = {
+        "stride": stride,
+        "padding": padding,
+        "output_padding": stride - 1,
+        "dilation": dilation,
+        "groups": 2,
+    }
+    found = gc.compile(gc.conv_transpose2d(gc.input("x", (2, 4, "h", "w")), weight, **options), device)(x)
+    expected = torch.conv_transpose2d(torch.tensor(x).double(), torch.tensor(weight).double(), **options)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_padded_image_has_its_own_gradient(rng):
+    x, weight = gc.tensor(rng.standard_normal((1, 2, 4, 4))), rng.standard_normal((3, 2, 3, 3))
+    padded = gc.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)])
+    total = gc.conv2d(padded, weight).sum()
+    whole, inside = gc.retrieve(gc.grad(total, padded), gc.grad(total, x))
+    np.testing.assert_allclose(whole[..., 1:5, :4], inside)
+    assert whole[0, 0, 0, 0] == pytest.approx(weight[:, 0, 0, 0].sum())
+
+
+def test_topk_has_the_order_of_a_stable_sort_at_every_length(device, rng):
+    program = gc.compile(gc.topk(gc.input("x", ("n", 2)), 7, axis=0).indices, device)
+    for length in (7, 8, 60, 449, 20_011):
+        x = rng.choice(np.float32([-np.inf, 0, -0.0, *range(length // 9)]), (length, 2))
+        x[length // 2, 1], x[:, 0] = np.nan, x[:, 0] if length > 100 else -np.inf
+        expected = torch.sort(torch.tensor(x), dim=0, descending=True, stable=True).indices[:7]
+        np.testing.assert_array_equal(program(x), expected)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float32", "float64"]
+)
+def test_long_rows_sort_stably(dtype, rng):
+    program = gc.compile(gc.argsort(gc.input("x", (3, "n"), dtype)), "cpu")
+    for length in (11, 97, 5000):
+        values = rng.integers(256, size=(length, np.dtype(dtype).itemsize), dtype="uint8").view(dtype)[:, 0]
+        x = rng.choice(values.view("uint8") > 99 if dtype == "bool" else values, (3, length))
+        x[2] = x[2, 0]
+        np.testing.assert_array_equal(program(x), np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_remainders_are_exact(device, dtype, rng):
+    y = rng.standard_normal(4096).astype(dtype)
+    multiples = y * np.round(rng.standard_normal(4096) * np.geomspace(1, 1e18, 4096)).astype(dtype)
+    special = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 3, -3], dtype)
+    x = np.concatenate([multiples, np.nextafter(multiples, 0), np.repeat(special, 8)])
+    y = np.concatenate([y, y, np.tile(special, 8)])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(gc.jit(operator.mod, device=device)(x, y), x % y)
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_a_strided_row_is_read_no_further_than_its_end(step, monkeypatch):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    program = gc.compile(gc.input("x", ("n",))[::step] + 1, "cpu")
+    for x in (np.arange(length, dtype="float32") for length in (1, 31 * step + 1, 200)):
+        np.testing.assert_array_equal(program(x), x[::step] + 1)
+
+
+def test_a_small_graph_runs_on_its_own_leaves_whatever_ran_before():
+    a, b = gc.tensor([1.0, 2.0]), gc.tensor([10.0, 20.0])
+    for _ in range(3):
+        assert (a - b * 2).numpy().tolist() == [-19, -38]
+        assert (b - a * 2).numpy().tolist() == [8, 16]
+        assert (a - a * 2).realize().numpy().tolist() == [-1, -2]
+        assert [x.tolist() for x in gc.retrieve(b + 1, a * 3, b + 1)] == [[11, 21], [3, 6], [11, 21]]
+    assert [(a * factor).numpy()[0] for factor in (2, 3, 4, 2, 3)] == [2, 3, 4, 2, 3]
+    a.set([5.0, 6.0])
+    assert (a - b * 2).numpy().tolist() == [-15, -34]
+    assert len({float((gc.random.uniform(()) * 2).numpy()) for _ in range(4)}) == 4
