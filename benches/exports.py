@@ -10,6 +10,7 @@ import contextlib
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,27 @@ def path(name: str, exporter: str = "dynamo") -> Path:
         with tempfile.TemporaryDirectory(dir=target.parent) as workspace:
             _export(name, exporter, Path(workspace, target.name))
             Path(workspace, target.name).replace(target)
+    return target
+
+
+def int8_path(name: str) -> Path:
+    """Quantized by ONNX Runtime's tools, as they advise: a transformer dynamically, and a CNN statically."""
+    from onnxruntime import quantization as tools
+
+    source = path(name)
+    target = platformdirs.user_cache_path("graphc") / "exports" / f"{name}-int8.onnx"
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as workspace:
+            made, batches = Path(workspace, target.name), iter([inputs(name, 4, 0)])
+            if name == "minilm":
+                tools.quantize_dynamic(source, made, extra_options={"MatMulConstBOnly": True})
+            else:
+                reader = SimpleNamespace(get_next=lambda: next(batches, None))
+                tools.quantize_static(
+                    source, made, reader, per_channel=True, activation_type=tools.QuantType.QUInt8
+                )
+            made.replace(target)
     return target
 
 

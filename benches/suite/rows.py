@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from suite.peers import GPU_PEERS, PEERS
-from suite.work import KERNELS, Chain, Embedding, FeedForward, Kernel, Model, Product, Work
+from suite.work import KERNELS, Chain, Embedding, FeedForward, Int8Model, Kernel, Model, Product, Work
 
 FASTEST, BLAS, LIMIT = "fastest peer", "best BLAS", "limit"
 TEAMS = {FASTEST: PEERS, BLAS: ("numpy", "torch")}
@@ -64,6 +64,7 @@ _PRODUCTS = (
     *(Product(*sizes) for sizes in ((1, 4096, 4096), (16, 4096, 4096), (4096, 16, 4096), (4096, 4096, 16))),
     Product(64, 64, 16384),
     *(Product(*sizes) for sizes in ((127, 129, 131), (1001, 999, 1003), (197, 3071, 769))),
+    *(Product(*sizes) for sizes in ((5003, 769, 61), (5003, 61, 769), (1237, 1403, 911))),
     *(Product(*sizes) for sizes in ((32, 32, 32, 512), (128, 128, 64, 96), (512, 512, 512, 8))),
     *(Product(1024, 1024, 1024, transposed=sides) for sides in ("a", "b")),
     Product(512, 512, 64, 12, "b"),
@@ -71,6 +72,8 @@ _PRODUCTS = (
 _STREAM = tuple(np.random.default_rng(0).integers(4, 129, 200).tolist())
 _CHAIN = (_ahead(1.15), Target("share of peak", 0.8, (LIMIT,)))
 _ONNX = (_ahead(1.0, "onnxruntime"),)
+_RUNTIMES = ("onnxruntime", "openvino")
+_FAST = Target(FASTEST, 1.3, (FASTEST,), ("graphc, fast math",))
 _STATIC = Target("static size", 1 / 1.05, ("graphc, static",))
 _THREADS = Target("bare loop's gain", 0.95, ("graphc, one thread", "loop"), ("graphc", "loop, one thread"))
 _START = (
@@ -89,9 +92,20 @@ CPU_ROWS = (
         "minilm-32x128", MODELS, Model("minilm", 32, (128,)), (_ahead(1.2), *_ONNX), qualifier="minilm-1x128"
     ),
     Row("minilm-stream", MODELS, Model("minilm", 1, _STREAM), (_ahead(1.2),), qualifier="minilm-1x128"),
+    Row("minilm-3x97", MODELS, Model("minilm", 3, (97,)), (_ahead(1.2),), qualifier="minilm-1x128"),
     Row("embed-1x128", MODELS, Embedding("minilm", 1, (128,)), (_ahead(None),), peers=("torch",)),
     Row("resnet50-1", MODELS, Model("resnet50", 1), (_ahead(1.0), *_ONNX)),
     Row("resnet50-8", MODELS, Model("resnet50", 8), (_ahead(1.0),), qualifier="resnet50-1", margin=2),
+    Row(
+        "fast-resnet50",
+        MODELS,
+        Model("resnet50", 1),
+        (_FAST,),
+        forms=("", "fast math"),
+        qualifier="resnet50-1",
+    ),
+    Row("int8-resnet50", MODELS, Int8Model("resnet50", 1), (_ahead(1.0),), _RUNTIMES),
+    Row("int8-minilm", MODELS, Int8Model("minilm", 1, (128,)), (_ahead(1.0),), _RUNTIMES),
     Row("vit-1", MODELS, Model("vit", 1), (_ahead(1.0),), qualifier="block-1024"),
     Row("vit-8", MODELS, Model("vit", 8), (_ahead(1.0),), qualifier="vit-1", margin=2),
     Row("mobilenet-1", MODELS, Model("mobilenet", 1), (_ahead(1.0),), qualifier="resnet50-1"),

@@ -296,6 +296,7 @@ class Model(Work):
 
     whole_model = from_host = True
     is_stream = property(lambda self: len(self.lengths) > 1)
+    path = property(lambda self: exports.path(self.name))
 
     @property
     def flops(self) -> int:
@@ -312,7 +313,7 @@ class Model(Work):
         """With static shapes, unless it is a stream."""
         import onnx
 
-        model = onnx.load(exports.path(self.name))
+        model = onnx.load(self.path)
         if not self.is_stream:
             shapes = self.shapes()
             for value in model.graph.input:
@@ -324,6 +325,14 @@ class Model(Work):
         return replace(
             self, batch=1, lengths=tuple(min(length, 16) - n for n, length in enumerate(self.lengths[:3]))
         )
+
+
+@dataclass(frozen=True)
+class Int8Model(Model):
+    """A rounding that falls the other way changes the later ones, so libraries agree only roughly."""
+
+    path = property(lambda self: exports.int8_path(self.name))
+    tolerance = 0.02
 
 
 @dataclass(frozen=True)

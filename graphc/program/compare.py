@@ -120,6 +120,7 @@ def compare(
     disable: Iterable[str] = (),
     rules: Iterable[UserRule] = (),
     tolerance: float | None = None,
+    math: str = "default",
 ) -> Report:
     """Run `outputs` optimized and unoptimized, on the inputs and dims in `values`, and report on both.
 
@@ -140,10 +141,12 @@ def compare(
             raise UsageError("compare: a program has its own updates; pass its outputs to compare others")
         definition, device, threads = outputs._written, device or outputs.device, threads or outputs._threads
         own, variants = outputs._choice, outputs._variants
-        choice = chosen(optimize and outputs._optimize, disable, (*own.rules, *checked_rules(rules)))
+        choice = chosen(
+            optimize and outputs._optimize, disable, (*own.rules, *checked_rules(rules)), own.math
+        )
         choice = choice.only(set(choice.names) - own.off)
     else:
-        definition, choice = define(outputs, updates), chosen(optimize, disable, rules)
+        definition, choice = define(outputs, updates), chosen(optimize, disable, rules, math)
         variants = Variants(definition)
     values = Codecs(definition).encoded(values or {}, {})
     experiment = Experiment(

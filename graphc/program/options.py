@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from graphc.errors import UsageError
+from graphc.passes.fast_math import NAMES as FAST
+from graphc.passes.fast_math import waiver
 from graphc.passes.pipeline import RULES
 from graphc.program.rules import UserRule, checked_rules, suggestions
 from graphc.runtime.compilation import OPTIMIZATIONS
@@ -20,12 +23,16 @@ class Optimizations:
 
     @property
     def disabled(self) -> frozenset[str]:
-        """Of graphc's own."""
-        return OPTIMIZATIONS - set(self.names)
+        """Of graphc's own, and with the waivers of fast math."""
+        return OPTIMIZATIONS - set(self.names) | {waiver(name) for name in FAST if name in self.names}
+
+    @property
+    def math(self) -> str:
+        return "default" if set(FAST).isdisjoint(self.names) else "fast"
 
     @property
     def off(self) -> frozenset[str]:
-        return (OPTIMIZATIONS | {rule.name for rule in self.rules}) - set(self.names)
+        return (OPTIMIZATIONS | {*FAST} | {rule.name for rule in self.rules}) - set(self.names)
 
     @property
     def active_rules(self) -> list[UserRule]:
@@ -35,16 +42,29 @@ class Optimizations:
         return Optimizations(self.rules, tuple(filter(set(names).__contains__, self.names)))
 
 
-def chosen(optimize: bool, disable: Iterable[str], rules: Iterable[UserRule]) -> Optimizations:
+def chosen(optimize: bool, disable: Iterable[str], rules: Iterable[UserRule], math: str) -> Optimizations:
     """What `compile`'s options ask for."""
+    if math not in ("default", "fast"):
+        raise UsageError(f"math is 'default' or 'fast', not {math!r}")
     checked = checked_rules(rules)
-    known = [*(rule.name for rule in checked), *(rule.name for rule in RULES), *FUSIONS]
+    known = [*(rule.name for rule in checked), *(rule.name for rule in RULES), *FUSIONS, *FAST]
     known += sorted(OPTIMIZATIONS - set(known))
     given = [disable] if isinstance(disable, str) else disable or ()
     off = {str(getattr(name, "name", name)) for name in given}
     for name in sorted(off - set(known)):
         raise UsageError(f"disable: there is no rule or fusion {name!r}; try {suggestions(name, known)}")
+    off |= set() if math == "fast" else set(FAST)
     return Optimizations(checked, tuple(name for name in known if optimize and name not in off))
+
+
+def options_for(disabled: Collection[str]) -> dict[str, Any]:
+    """`compile`'s, from what was stored. A rule that a later release has dropped is as good as disabled."""
+    unused = {name for name in FAST if waiver(name) not in disabled}
+    is_fast = len(unused) < len(FAST)
+    return {
+        "disable": OPTIMIZATIONS.intersection(disabled) | (unused if is_fast else set()),
+        "math": "fast" if is_fast else "default",
+    }
 
 
 def check_threads(threads: int | None) -> None:

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from graphc.program.options import options_for
 from graphc.program.program import Program
 from graphc.program.saving.variants import definitions_of, documents_of
 from graphc.program.saving.writing import document_of
-from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.storage import Storage
 
 
@@ -33,8 +33,6 @@ def _restored(
 ) -> Program:
     definition, *others = definitions_of(document, variants or [], storages)
     outputs, updates = definition.tensors()
-    program = Program(
-        outputs, device, optimize, updates=updates, threads=threads, disable=disabled & OPTIMIZATIONS
-    )
+    program = Program(outputs, device, optimize, updates=updates, threads=threads, **options_for(disabled))
     program._variants.in_use = others
     return program

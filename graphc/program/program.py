@@ -65,10 +65,11 @@ class Program:
         threads: int | None = None,
         disable: Iterable[str] = (),
         rules: Iterable[UserRule] = (),
+        math: str = "default",
     ) -> None:
         check_threads(threads)
         self._optimize, self._threads = bool(optimize), threads
-        self._choice = chosen(optimize, disable, rules)
+        self._choice = chosen(optimize, disable, rules, math)
         self._disabled = self._choice.disabled
         self._written = define(outputs, updates)
         self._codecs = Codecs(self._written)
@@ -254,12 +255,16 @@ def compile(
     threads: int | None = None,
     disable: Iterable[str] = (),
     rules: Iterable[UserRule] = (),
+    math: str = "default",
 ) -> Program:
     """Compile a tensor, or a tuple, list or dict of them, once for every size.
 
     `device` is one of `gc.devices()`; by default `$GRAPHC_DEVICE`, or else "cpu". `optimize=False` runs one
     kernel for each op, and `disable` turns off single rules and fusions by name. Each run overwrites the
     leaves in `updates` together, from their old values. `threads` defaults to the cores this process may use.
-    `rules` are rewrites made with `gc.rule`, which come before graphc's own.
+    `rules` are rewrites made with `gc.rule`, which come before graphc's own. `math="fast"` allows Winograd's
+    convolution and folded batch norms, which round otherwise.
     """
-    return Program(outputs, device, optimize, updates=updates, threads=threads, disable=disable, rules=rules)
+    return Program(
+        outputs, device, optimize, updates=updates, threads=threads, disable=disable, rules=rules, math=math
+    )

@@ -17,7 +17,8 @@ def backend(
 ) -> Any:
     """What `torch.compile(model, backend="graphc")` calls. Inductor's `mode` has no meaning here.
 
-    `options` may have `strict`, which makes an op that graphc lacks an error, `device` and `pack_weights`.
+    `options` may have `strict`, which makes an op that graphc lacks an error, `device`, `math` and
+    `pack_weights`.
     """
     from graphc.pytorch.compiler import Options, compiled
 

@@ -38,6 +38,7 @@ class Options:
     strict: bool = False
     device: str | None = None
     pack_weights: bool = True
+    math: str = "default"
 
     @staticmethod
     def of(given: Mapping[str, Any] | None) -> Options:
@@ -86,7 +87,9 @@ def _compiled_graph(
         changing |= {node for node in weights if kind == "forward" and matrices.get(node.meta["desc"])}
     # A buffer may be a cache.
     packed = {node for node in weights - changing if options.pack_weights and node.meta["desc"] in matrices}
-    around = Surroundings(module, {}, weights, packed, options.device or _device_of(module.graph))
+    around = Surroundings(
+        module, {}, weights, packed, options.device or _device_of(module.graph), options.math
+    )
     partition = Partition(around, is_training=kind != "inference")
     if options.strict and partition.refusals:
         raise report("graphc cannot run all of this graph, and strict is set", partition.refusals)

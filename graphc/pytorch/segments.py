@@ -52,6 +52,7 @@ class Surroundings:
     weights: Collection[Node]
     packed: Collection[Node]
     device: str
+    math: str
 
     def note_symbols_of(self, node: Node) -> None:
         example = example_of(node)
@@ -142,7 +143,7 @@ class Segment:
                     x.storage.name = None  # only a leaf that no call can replace is prepared
             else:
                 inputs[node] = Input(str(x.name), order)
-        program = Program(values, around.device, threads=torch.get_num_threads())
+        program = Program(values, around.device, threads=torch.get_num_threads(), math=around.math)
         given = {str(size) for node in inputs for size in self._inputs[node].shape}
         dims = {key: x for key, x in self._dims.items() if key.name in program.dims and key.name not in given}
         outputs = [

@@ -20,6 +20,7 @@ from graphc.ir.verify import verify
 from graphc.locks import cached_property
 from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import Firing
+from graphc.passes.fast_math import with_fast_math
 from graphc.passes.loop_products import with_batched_products
 from graphc.passes.loops import views_weights_through_dims, with_better_edges
 from graphc.passes.pipeline import RULES, simplify, to_primitives
@@ -78,6 +79,9 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     if "prepare_weights" not in disabled:
         graph = pack_weights(graph, weights, layouts.pack_narrow, narrow=True)
     graph = opened(graph, layouts.packing_ops if recipe.frozen else ())
+    if "prepare_weights" not in disabled:
+        pack = layouts.pack if device.target.gains_by_winograd else None
+        graph = with_fast_math(graph, disabled, recipe.frozen, pack, firings)
     if "store_channels_last" not in disabled:
         graph = layouts.for_convolutions(graph)
     preparations: list[Preparation] = []

@@ -235,6 +235,7 @@ def jit(
     static_argnames: str | Sequence[str] = (),
     device: str | None = None,
     threads: int | None = None,
+    math: str = "default",
 ) -> Any:
     """Compile a function of arrays, once for every size. It gives arrays; of tensors, it is `f` itself.
 
@@ -248,8 +249,9 @@ def jit(
             static_argnames=static_argnames,
             device=device,
             threads=threads,
+            math=math,
         )
     check_functions("jit", f=f)
     numbers = [static_argnums] if isinstance(static_argnums, int) else static_argnums
     names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
-    return Jitted(f, numbers, names, device=device, threads=threads)
+    return Jitted(f, numbers, names, device=device, threads=threads, math=math)

@@ -7,7 +7,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import exports
 import numpy as np
 from harness import Contender
 
@@ -34,7 +33,7 @@ def _graph(
         model.load_state_dict(work.weights(model))
         return model(gc.input("ids", ("batch", "seq"), "int64"), gc.input("mask", ("batch", "seq"), "bool"))
     if isinstance(work, Model):
-        return next(iter(gc.onnx.load(work.onnx() if static else exports.path(work.name)).outputs.values()))
+        return next(iter(gc.onnx.load(work.onnx() if static else work.path).outputs.values()))
     shapes = {name: list(shape) for name, shape in work.shapes().items()}
     for name in () if static else shapes.keys() - {"b"}:
         shapes[name][work.dynamic_axis] = "size"
@@ -75,8 +74,8 @@ def forms(work: Work, options: Namespace) -> Forms:
         calls = [{name: gc.tensor(x).realize(device=options.device) for name, x in calls[0].items()}]
     to_host = from_host or work.read_back
 
-    def compiled(graph: gc.Tensor, threads: int = options.threads) -> gc.Program:
-        return gc.compile(graph, options.device, threads=threads)
+    def compiled(graph: gc.Tensor, threads: int = options.threads, math: str = "default") -> gc.Program:
+        return gc.compile(graph, options.device, threads=threads, math=math)
 
     def facts(program: gc.Program) -> dict[str, int]:
         found = {"kernels": program.stats.kernels}
@@ -86,8 +85,10 @@ def forms(work: Work, options: Namespace) -> Forms:
                 program(x=np.zeros((1, tokens, work.width), work.dtype))
         return found | {"compilations": program.stats.compilations}
 
-    def whole(threads: int = options.threads, layers: Any = layers, **changes: Any) -> Contender:
-        program = compiled(_graph(work, layers, **changes), threads)
+    def whole(
+        threads: int = options.threads, layers: Any = layers, math: str = "default", **changes: Any
+    ) -> Contender:
+        program = compiled(_graph(work, layers, **changes), threads, math)
         call = program if to_host else program.realize
         run = partial(call, calls[0]) if len(calls) == 1 else lambda: [call(inputs) for inputs in calls]
         return Contender(run, facts=partial(facts, program))
@@ -109,6 +110,7 @@ def forms(work: Work, options: Namespace) -> Forms:
     return {
         "": whole,
         "static": partial(whole, static=True),
+        "fast math": partial(whole, math="fast"),
         "one thread": partial(whole, threads=1),
         "a sync each block": block_by_block,
         "bfloat16": partial(converted, lambda w: w.astype("bfloat16").realize(), dtype="bfloat16"),

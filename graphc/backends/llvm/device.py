@@ -47,7 +47,12 @@ class CpuDevice(Device):
     def __init__(self, tiled_for: Host | None = None) -> None:
         """The code is for this processor, but its tiles may be another's, so any host can test them."""
         self._host = tiled_for or this_host()
-        self.target = Target(PanelLayouts(self._host), widest_attention=1024, integers_for_each_kernel=1024)
+        self.target = Target(
+            PanelLayouts(self._host),
+            widest_attention=1024,
+            gains_by_winograd=True,
+            integers_for_each_kernel=1024,
+        )
 
     @property
     def identity(self) -> Host:

@@ -28,6 +28,7 @@ from graphc.schedule.kernels import Product, extent, loads_in, with_formulas
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, substitute
 
 _VECTORS_AHEAD, _TASKS_PER_THREAD = 4, 8
+_FEW_TERMS = 36
 _PIECE = 256  # of a row of the image: no task has less
 
 
@@ -39,6 +40,8 @@ def suits(kernel: Product) -> bool:
         return False
     if len(kernel.inner) == 1:
         return rows <= FEW_FILTERS and terms <= BLOCK_K
+    if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):  # a small transform, such as Winograd's
+        return not at_most(along.extent, SHORT_ROW)
     slides = any(_is_tap(kernel.right, inner) for inner in kernel.inner[1:])
     return (
         (slides or rows <= FEW_FILTERS)

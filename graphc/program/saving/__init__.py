@@ -13,12 +13,12 @@ import numpy as np
 from graphc.errors import FormatError, GraphcError, UsageError
 from graphc.ir.dtypes import Array, uint8
 from graphc.program.definition import Definition
+from graphc.program.options import options_for
 from graphc.program.program import Program
 from graphc.program.rules import UserRule
 from graphc.program.saving import fields
 from graphc.program.saving.variants import definitions_of, documents_of, parts_of
 from graphc.program.saving.writing import document_of
-from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.storage import HOST, between_updates
 from graphc.weights import container, file, foreign
 from graphc.weights.atomic import replacing
@@ -96,8 +96,7 @@ def _saved_options(value: object) -> dict[str, Any]:
     threads = None if saved["threads"] is None else fields.integer(saved["threads"], range(1, 2**63))
     return {
         "optimize": fields.typed(saved["optimize"], bool),
-        # A rule that a later release has dropped is as good as disabled.
-        "disable": OPTIMIZATIONS.intersection(map(fields.text, fields.items(saved["disable"]))),
+        **options_for(set(map(fields.text, fields.items(saved["disable"])))),
         "threads": threads and min(threads, os.cpu_count() or 1),
     }
 
@@ -121,13 +120,14 @@ def load(
     threads: int | None = None,
     disable: Iterable[str] | None = None,
     rules: Iterable[UserRule] = (),
+    math: str | None = None,
 ) -> Program:
     """The program that `Program.save` wrote, compiled for `device`, with weights and state of its own.
 
     The options are `compile`'s. Those that are left out are as they were saved, but for the device.
     """
     (definition, *variants), options = _read_definitions(Path(path))
-    given = {"optimize": optimize, "threads": threads, "disable": disable}
+    given = {"optimize": optimize, "threads": threads, "disable": disable, "math": math}
     options |= {name: value for name, value in given.items() if value is not None}
     outputs, updates = definition.tensors()
     program = Program(outputs, device, updates=updates, rules=rules, **options)
