@@ -33,6 +33,8 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
     wide = cast(x, dtypes.float32 if dtypes.is_float(x.dtype) else dtypes.int32)
+    if zero is not None and dtypes.is_integer(x.dtype) and (known := folding.fixed(zero)) is not None:
+        zero = zero if known.any() else None  # then the codes fit the narrowest products
     return wide if zero is None else wide - cast(spread(zero, x, axis, block_size), wide.dtype)
 
 

@@ -9,17 +9,21 @@ from graphc.importing import windows
 from graphc.importing.refusals import UnsupportedError
 from graphc.importing.windows import flat_places
 from graphc.ir import dtypes
+from graphc.ir.elementwise import CAST, MULTIPLY, SUBTRACT
+from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, constant, value_of
 from graphc.ir.structured import MAX
 from graphc.onnx import folding
 from graphc.onnx.registry import Call, chosen, op, ops
-from graphc.symbolic import Shape, at_most, largest, product, smallest
-from graphc.tensors import Tensor, creation, maths
-from graphc.tensors.operands import cast, widen
+from graphc.symbolic import Shape, Size, at_most, largest, product, smallest
+from graphc.tensors import Tensor, creation, maths, shapes
+from graphc.tensors.operands import before_broadcast, cast, widen, wrap
 from graphc.tensors.reductions import reduce
 from graphc.tensors.shapes import along
 from graphc.tensors.windows import Windows
 
 Ints = Sequence[int] | None
+_MOST_BYTE_PRODUCTS = 2**31 // 383**2  # whose sum fits in int32, whatever the zero points
 PLACEMENT = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")
 
 
@@ -28,10 +32,36 @@ def _placed(space: Shape, auto_pad: str = "NOTSET", **placement: Any) -> Windows
     return Windows(space, odd_first=chosen("auto_pad", auto_pad, modes), **placement)
 
 
+def _steps_and_scale(x: Tensor, count: Size) -> tuple[Tensor, Tensor] | None:
+    """If `x` is dequantized bytes, with one scale or `count` along its first axis: those bytes."""
+    if x.node.op is not MULTIPLY or x.dtype != dtypes.float32 or x.node.inputs[0].op is not CAST:
+        return None
+    (steps,), scale = x.node.inputs[0].inputs, wrap(before_broadcast(x.node.inputs[1]))
+    parts = map(before_broadcast, steps.inputs) if steps.op is SUBTRACT else [steps]
+    if steps.dtype != dtypes.int32 or not all(map(_is_byte, parts)):
+        return None
+    if scale.node.op is CONSTANT:
+        scale = wrap(constant(value_of(scale.node), x.dtype))
+    is_by_filter = scale.shape == (count,) + (1,) * (x.ndim - 1)
+    return (wrap(steps, x.history), scale.ravel()) if scale.size == 1 or is_by_filter else None
+
+
+def _is_byte(node: Node) -> bool:
+    if node.op is CONSTANT:
+        return -128 <= value_of(node) <= 255  # type: ignore[no-any-return]
+    return node.op is CAST and node.inputs[0].dtype in (dtypes.int8, dtypes.uint8)
+
+
 @op("Conv", also=PLACEMENT)
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int, **placement: Any
 ) -> Tensor:
+    sides = _steps_and_scale(x, 1), _steps_and_scale(weight, weight.shape[0])
+    if sides[0] and sides[1] and at_most(product(weight.shape[1:]), _MOST_BYTE_PRODUCTS):
+        (steps, scale), (codes, scales) = sides[0], sides[1]
+        totals = cast(convolve(steps, codes, group=group, **placement), x.dtype)
+        result = totals * shapes.along(scale * scales, 1, x.ndim)
+        return result if bias is None else result + shapes.along(bias, 1, x.ndim)
     placement["kernel_shape"] = weight.shape[2:]
     return windows.convolve(x, weight, bias, group, _placed(x.shape[2:], **placement, is_convolution=True))
 
