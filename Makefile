@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INTEL_OPENCL := $(CURDIR)/.venv/intel-opencl
-ARM_TESTS := -k 'not opencl and not reference and not random_graph' tests/system/on_arm.py
+# QEMU 7.2 itself aborts when a forked child of several threads starts one.
+ARM_TESTS := -k 'not opencl and not reference and not random_graph and not forked_while' tests/system/on_arm.py
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
 .PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu test-windows test-arm test-oclgrind test-intel-opencl emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm bench-ops opencl chromium espeak-ng oclgrind
