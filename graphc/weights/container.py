@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import mmap
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from io import BufferedReader
@@ -108,7 +109,7 @@ def _mapped(entries: Mapping[str, Any], stream: BufferedReader, path: Path) -> d
     position = stream.raw.tell()
     with host_memory.refusal_explained(path.stat().st_size, f"mapping {path}"):
         whole = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    stream.raw.seek(position)  # on Windows, mapping a file rewinds it
+    stream.raw.seek(position, os.SEEK_SET)  # on Windows, mapping a file rewinds it
     data = np.frombuffer(whole, dtypes.uint8)[stream.tell() :]
     return {
         name: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
