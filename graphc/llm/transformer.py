@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from graphc.ir.dtypes import HALVES
 from graphc.ir.structured import GATHER
 from graphc.llm.cache import Cache
 from graphc.llm.checkpoint import Checkpoint, holding
@@ -72,8 +73,7 @@ class Attention(Module):
         return self.o_proj(mixed.swapaxes(1, 2).flatten(2))
 
 
-def _gated(config: Config, both: Tensor) -> Tensor:
-    gate, up = shapes.split(both, 2, -1)
+def _gated(config: Config, gate: Tensor, up: Tensor) -> Tensor:
     return (
         activations.silu(gate) if config.activation == "silu" else activations.gelu(gate, config.activation)
     ) * up
@@ -87,7 +87,12 @@ class Mlp(Module):
         self.down_proj = weights.linear(f"{prefix}down_proj", config.inner_width, config.width)
 
     def forward(self, x: Tensor) -> Any:
-        return self.down_proj(_gated(self.config, _results(self.gate_up_proj, x)))
+        both = self.gate_up_proj
+        if x.dtype not in HALVES or isinstance(both, ModuleList) or isinstance(both.weight, QuantizedWeight):
+            return self.down_proj(_gated(self.config, *shapes.split(_results(both, x), 2, -1)))
+        # As two products, the second has the gating as its epilogue. On a GPU, that keeps weights streaming.
+        biases = [None] * 2 if both.bias is None else shapes.split(both.bias, 2)
+        return self.down_proj(_gated(self.config, *map(linear, (x, x), shapes.split(both.weight, 2), biases)))
 
 
 class PickedLinear(Linear):
@@ -121,7 +126,8 @@ class Mixture(Module):
             shares /= shares.sum(-1, keepdims=True)
         order = sorting.argsort(experts.flatten())
         picks = _picked(experts.flatten(), order)
-        inner = _gated(self.config, _results(self.gate_up_proj, _picked(tokens, order // each), picks))
+        both = _results(self.gate_up_proj, _picked(tokens, order // each), picks)
+        inner = _gated(self.config, *shapes.split(both, 2, -1))
         results = _picked(self.down_proj(inner, picks), sorting.argsort(order).reshape(experts.shape))
         return (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape)
 

@@ -26,11 +26,15 @@ from graphc.symbolic import ceil_div, nominal
 
 SIDE = 16  # a task's rows, and its columns
 _QUAD = 4  # threads that share a row or column
-_LOADS = 4  # of each of a thread's two columns, in flight
+_LOADS = 4  # of each of a thread's two columns, in flight; twice as many of a large weight, half of codes
 _WARPS = 8  # in a work-group, unless there are few tasks
-_RESIDENTS, _DECODING_RESIDENTS = 3, 2  # work-groups whose registers fit a compute unit
+_RESIDENTS, _FEW_RESIDENTS = 3, 2  # work-groups that fit a compute unit; fewer take more registers each
 _MANY_WEIGHTS = 1 << 22
 _STRIDE = SIDE + 4  # of a row of sums in local memory, so that a warp's stores meet no bank twice
+
+
+def _is_large(kernel: Product) -> bool:
+    return nominal(extent(kernel.batch + kernel.inner + kernel.columns)) >= _MANY_WEIGHTS
 
 
 class _Weights:
@@ -79,8 +83,7 @@ class _Gemv:
         self.rows, self.columns = (self.scope.size(extent(axes)) for axes in (kernel.rows, kernel.columns))
         self.down, self.across = k.ceil_div(self.rows, SIDE), k.ceil_div(self.columns, SIDE)
         self.count = self.scope.size(extent(kernel.batch)) * self.down * self.across
-        weight_count = nominal(extent(kernel.batch + kernel.inner + kernel.columns))
-        self.stream = Stream(k, is_large=weight_count >= _MANY_WEIGHTS)
+        self.stream = Stream(k, is_large=_is_large(kernel))
         # Two, so that one barrier for each task is enough.
         self.exchange = k.local(dtypes.float32, 2 * self.warps * SIDE * _STRIDE)
         with k.when(template.argument().equals(0)):
@@ -188,14 +191,14 @@ class Gemv:
         across, down = (ceil_div(extent(axes), SIDE) for axes in (kernel.columns, kernel.rows))
         steps, loads = (
             ceil_div(nominal(length), _QUAD * weights.run),
-            _LOADS // 2 if weights.codes else _LOADS,
+            _LOADS // 2 if weights.codes else _LOADS << _is_large(kernel),
         )
         has_few_tasks = nominal(across) <= setting.hardware.units
         warps = 2 * _WARPS if has_few_tasks and steps > _WARPS * loads else _WARPS
         loads = max(min(ceil_div(steps, warps), loads), 1) if isinstance(length, int) else loads
         self._tasks, self._most = (
             extent(kernel.batch) * across * down,
-            setting.hardware.units * (_DECODING_RESIDENTS if weights.codes else _RESIDENTS),
+            setting.hardware.units * (_FEW_RESIDENTS if weights.codes or _is_large(kernel) else _RESIDENTS),
         )
         write = partial(_Gemv, kernel, weights, loads)
         self.stages = [Stage(kernel, setting, write, warps * ptx.WARP, starts_early=True)]
