@@ -105,17 +105,15 @@ def _exponent_bits(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
     return maths.where(x.isnan(), 255, code)
 
 
-def _whole(x: Tensor, element_type: int) -> Tensor:
-    """Halves go away from 0, as in ONNX Runtime. What is out of range gives 0, as in ml_dtypes."""
-    low, high = int(limits_of(element_type).min), int(limits_of(element_type).max)
-    nearest = maths.where(abs(x) % 1 == 0.5, x + x.sign() / 2, x.round())
-    return maths.where((x > low - 1) & (x < high + 1), nearest.clip(low, high), 0)
+def _whole(x: Tensor) -> Tensor:
+    """Halves go away from 0, as in ONNX Runtime."""
+    return maths.where(abs(x) % 1 == 0.5, x + x.sign() / 2, x.round())
 
 
 def to_bits(x: Tensor, element_type: int, saturate: bool = False, round_mode: str = "up") -> Tensor:
     """The bits of `x` in a narrow type, as uint8. Integers wrap around."""
     if "int" in type_name(element_type):
-        x = _whole(cast(x, dtypes.float32), element_type) if dtypes.is_float(x.dtype) else x
+        x = _whole(cast(x, dtypes.float32)) if dtypes.is_float(x.dtype) else x
         bits = cast(x, dtypes.int64) & (2 ** limits_of(element_type).bits - 1)
     elif element_type == TensorProto.FLOAT8E8M0:
         bits = _exponent_bits(cast(x, dtypes.float32), saturate, round_mode)

@@ -23,6 +23,7 @@ from graphc.tensors.operands import (
     as_int,
     as_tensor,
     broadcast,
+    built,
     cast,
     composite,
     derived,
@@ -31,7 +32,6 @@ from graphc.tensors.operands import (
     promoted,
     scalar,
     widen,
-    wrap,
 )
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def _of_two(
             and x.node.dtype in (dtypes.float32, dtypes.float64)
         ):
             number = CONSTANT(bits=_bits_of(y, x.node.dtype, op.name), shape=x.node.shape, dtype=x.node.dtype)
-            return apply(op, x, wrap(number))  # the commonest case, by a shorter way
+            return apply(op, x, built(number))  # the commonest case, by a shorter way
         operands = promoted(op.name, x, y, floating=op.takes == dtypes.FLOATS)
         if operands[0].dtype in dtypes.HALVES and op in _ARITHMETIC:
             return _arithmetic_on_halves(op, (x, y), operands)

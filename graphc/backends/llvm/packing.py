@@ -112,13 +112,13 @@ def _pack_then_transpose(
     template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer
 ) -> None:
     k, width = template.k, template.host.panel_width(value.dtype)
-    staging = row_major(template, value.dtype, width, buffer.majors)
+    staging = row_major(template, buffer.data.dtype, width, buffer.majors)
     with k.loop(0, minor.count, width) as first:
         strip = Span(minor.axes, minor.start + first, k.minimum(width, minor.count - first))
         _pack_along(template, scope, value, strip, major, staging)
         target = k.advance(buffer.data, first // width * buffer.panel_stride)
         k.call(
-            microkernels.transpose(template.host, value.dtype),
+            microkernels.transpose(template.host, buffer.data.dtype),
             staging.data,
             staging.stride,
             target,
