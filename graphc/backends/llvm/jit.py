@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import count
 from typing import Any
+from weakref import proxy
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -44,14 +45,16 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         number = next(_library_numbers)
-        self._linked = builder.link(_engine(number // _LIBRARIES_FOR_EACH_ENGINE), f"library{number}")
-        when_freed(self, _dropped.append, self._linked)
+        linked = builder.link(_engine(number // _LIBRARIES_FOR_EACH_ENGINE), f"library{number}")
+        # The collector may free this long after it has called back, so this does not own the code.
+        self._addresses, self._linked = {name: int(linked[name]) for name in exports}, proxy(linked)
+        when_freed(self, _dropped.append, linked)
 
     def __reduce__(self) -> tuple[object, ...]:
         return load_text, (self.text, self._exports, self._imports)
 
     def address(self, name: str) -> int:
-        return int(self._linked[name])
+        return self._addresses[name]
 
     def claim(self) -> bool:
         """True, for the first to ask, if this or something that it calls had to be compiled."""
