@@ -92,7 +92,10 @@ def _pack_transposing(
     """Square by square, transposed in registers."""
     k, width = template.k, template.host.panel_width(buffer.data.dtype)
     side = microkernels.transpose_block(template.host, value.dtype)
-    with k.loop(0, minor.count, side) as first:
+    # A panel is multiplied whole, so none of it is left as it was.
+    with k.loop(
+        0, minor.count if buffer.panel_stride == width else minor.count + width - 1 & -width, side
+    ) as first:
         rows = [
             scope.at_offset(minor.axes, minor.start + k.minimum(first + at, minor.count - 1))
             for at in range(side)
@@ -116,6 +119,9 @@ def _pack_then_transpose(
     with k.loop(0, minor.count, width) as first:
         strip = Span(minor.axes, minor.start + first, k.minimum(width, minor.count - first))
         _pack_along(template, scope, value, strip, major, staging)
+        # What scratch last held may read as subnormal numbers, which multiply dozens of times slower.
+        with k.loop(strip.count, width) as row, k.loop(0, major.count, width) as at:
+            k.store(staging.data, row * staging.stride + at, k.constant(0, staging.data.dtype, width))
         target = k.advance(buffer.data, first // width * buffer.panel_stride)
         k.call(
             microkernels.transpose(template.host, buffer.data.dtype),
