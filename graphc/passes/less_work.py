@@ -43,7 +43,7 @@ def select_before_sorting(node: Node) -> Node | None:
     (order,) = node.inputs
     if (
         order.op is not ARGSORT
-        or any(node["starts"])
+        or set(node["starts"]) != {0}
         or set(node["steps"]) != {1}
         or node.shape[:-1] != order.shape[:-1]
     ):

@@ -90,3 +90,8 @@ def test_a_small_graph_runs_on_its_own_leaves_whatever_ran_before():
     a.set([5.0, 6.0])
     assert (a - b * 2).numpy().tolist() == [-15, -34]
     assert len({float((gc.random.uniform(()) * 2).numpy()) for _ in range(4)}) == 4
+
+
+def test_an_order_may_be_cut_from_a_dynamic_start():
+    program = gc.compile(gc.argsort(gc.input("x", ("n",)))[::-1], "cpu")
+    assert program(np.float32([3, 1, 2])).tolist() == [0, 2, 1]
