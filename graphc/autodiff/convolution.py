@@ -8,15 +8,11 @@ from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, CONCAT, WINDOW, Rearrangement
+from graphc.ir.views import CONCAT, WINDOW, Rearrangement
 from graphc.symbolic import Size
 from graphc.tensors import Tensor
-from graphc.tensors.convolution import by_group, by_phases
-from graphc.tensors.operands import wrap
-
-
-def _is_constant(node: Node) -> bool:
-    return (node.inputs[0] if node.op is BROADCAST else node).op is CONSTANT
+from graphc.tensors.convolution import by_phases, is_by_group
+from graphc.tensors.operands import before_broadcast, wrap
 
 
 def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tuple[Node, Tensor] | None:
@@ -35,11 +31,11 @@ def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tu
     is_fixed = all(isinstance(size, int) and size for size in taps) and isinstance(groups, int)
     if not is_fixed or set(taps) == {1} or (len(gaps), len(image.shape)) != (rank, rank + 2):
         return None
-    if patches.shape[1] != groups * depth or by_group(wrap(patches), groups, depth).node is not left:
+    if not is_by_group(left, patches):
         return None
     crops: list[Size] = [0] * rank
     while image.op is CONCAT and image["axis"] > 1:
-        unknown = [at for at, part in enumerate(image.inputs) if not _is_constant(part)]
+        unknown = [at for at, part in enumerate(image.inputs) if before_broadcast(part).op is not CONSTANT]
         if len(unknown) != 1:
             break
         crops[image["axis"] - 2] += sum(part.shape[image["axis"]] for part in image.inputs[: unknown[0]])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from graphc.codegen.builder import Builder
 from graphc.codegen.loop_ir import Value
 from graphc.ir.dtypes import DType
@@ -29,6 +31,13 @@ def only_folds(kernel: Kernel) -> bool:
     return len(fold_passes(kernel)) == 1 and not kernel.element_stores
 
 
+def folded_lanes(total: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """The lanes folded into one, half onto half."""
+    while half := total.lanes // 2:
+        total = combine(*(total.builder.shuffle(total, total, range(at, at + half)) for at in (0, half)))
+    return total
+
+
 class Accumulator:
     """A running fold in each lane. A float sum is kept in `wide`, if that is given."""
 
@@ -51,11 +60,7 @@ class Accumulator:
         self.running.set(after if mask is None else self._k.select(mask, after, before))
 
     def across_lanes(self) -> Value:
-        """The lanes folded into one, half onto half."""
-        total = self.running.get()
-        while half := total.lanes // 2:
-            total = self.combine(*(self._k.shuffle(total, total, range(at, at + half)) for at in (0, half)))
-        return total
+        return folded_lanes(self.running.get(), self.combine)
 
     def result(self) -> Value:
         return self._k.convert(self.running.get(), self._fold.dtype)

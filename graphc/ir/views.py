@@ -42,6 +42,12 @@ class Rearrangement(View):
         raise NotImplementedError
 
 
+def before_rearrangements(node: Node) -> Node:
+    while isinstance(node.op, Rearrangement):
+        (node,) = node.inputs
+    return node
+
+
 class _Reshape(Rearrangement):
     saved = Saved(1, shape="sizes")
 

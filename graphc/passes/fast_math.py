@@ -11,12 +11,12 @@ from graphc.ir.graph import Graph, readers, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT, constant
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, PACKED, WINDOW, Rearrangement
+from graphc.ir.views import BROADCAST, PACKED, WINDOW, Rearrangement, before_rearrangements
 from graphc.passes.engine import Firing, Rule, rewrite, rule
 from graphc.passes.prepare import Packer
 from graphc.symbolic import at_most, axis, ceil_div
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.convolution import by_group
+from graphc.tensors.convolution import is_by_group
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import apply, cast, wrap
 from graphc.tensors.products import contract
@@ -68,19 +68,13 @@ def _winograd(is_weight: Callable[[Node], bool], pack: Packer) -> Rule:
         left, weight = node.inputs
         if node.dtype != dtypes.float32 or len(weight.shape) != 5 or weight.shape[:3] != (1, 3, 3):
             return None
-        patches, (channels, filters) = left, weight.shape[3:]
-        while isinstance(patches.op, Rearrangement):
-            (patches,) = patches.inputs
-        image = patches
+        channels, filters = weight.shape[3:]
+        image = patches = before_rearrangements(left)
         for at in (3, 2):
             if image.op is not WINDOW or (image["axis"], image["step"], image["dilation"]) != (at, 1, 1):
                 return None
             (image,) = image.inputs
-        if (
-            not is_weight(weight)
-            or image.shape[1] != channels
-            or by_group(wrap(patches), 1, channels).node is not left
-        ):
+        if not is_weight(weight) or not is_by_group(left, patches):
             return None
         if min(int(channels), int(filters)) < _FEWEST_CHANNELS:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.ir.graph import replace
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import ARGUMENT, CONSTANT
-from graphc.ir.views import CONCAT, WINDOW, Rearrangement
+from graphc.ir.views import CONCAT, WINDOW, before_rearrangements
 from graphc.tensors.operands import apply, wrap
 from graphc.tensors.shapes import moveaxis
 
@@ -15,8 +15,7 @@ ROW_MAJOR = Op("row_major")
 
 def image_under(patches: Node) -> Node | None:
     """The padded image, if these are its windows and they overlap."""
-    while isinstance(patches.op, Rearrangement):
-        (patches,) = patches.inputs
+    patches = before_rearrangements(patches)
     overlap = False
     while patches.op is WINDOW:
         overlap |= patches["size"] != 1

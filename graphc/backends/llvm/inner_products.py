@@ -7,12 +7,14 @@ cache for the task's other tiles.
 from __future__ import annotations
 
 import itertools
+import operator
 from dataclasses import replace
 
 from graphc.backends.llvm import microkernels
 from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW
 from graphc.backends.llvm.partitions import EqualParts, own_part
 from graphc.backends.llvm.template import Lowered, Span, Template, block_of, scalar_loop, vector_loop
+from graphc.codegen.folds import folded_lanes
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.codegen.scope import Scope
 from graphc.ir.node import Node
@@ -62,10 +64,7 @@ def _add_tile(
 
     vector_loop(scope, terms, lanes, multiply)
     for total, place in zip(sums, totals):
-        folded = total.get()
-        while half := folded.lanes // 2:
-            folded = k.shuffle(folded, folded, range(half)) + k.shuffle(folded, folded, range(half, 2 * half))
-        k.store(place, 0, k.load(place, 0) + folded)
+        k.store(place, 0, k.load(place, 0) + folded_lanes(total.get(), operator.add))
 
 
 def lower(template: Template, kernel: Product) -> Lowered:

@@ -7,13 +7,13 @@ from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, CONCAT, WINDOW, Rearrangement
+from graphc.ir.views import BROADCAST, CONCAT, WINDOW, before_rearrangements
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument
 from graphc.schedule.policy import is_packed
 from graphc.symbolic import at_most, product, round_up
 from graphc.tensors import Tensor
-from graphc.tensors.convolution import by_group
+from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import wrap
 from graphc.tensors.products import contract
 
@@ -23,15 +23,9 @@ _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must
 
 
 def _last_window(patches: Node) -> Node | None:
-    while isinstance(patches.op, Rearrangement):
-        (patches,) = patches.inputs
+    patches = before_rearrangements(patches)
     suits_vectors = patches.op is WINDOW and patches["step"] <= 2 and not at_most(patches["count"], SHORT_ROW)
     return patches if suits_vectors else None
-
-
-def _sums_taps(patches: Node, window: Node) -> bool:
-    groups, depth = patches.shape[0], patches.shape[-1]
-    return window.shape[1] == groups * depth and by_group(wrap(window), groups, depth).node is patches
 
 
 def _swapped(node: Node, patches: Node) -> Node:
@@ -72,7 +66,7 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
         while image.op is WINDOW:
             (image,) = image.inputs
         stored = replace([patches], {image: image if image.op is ROW_MAJOR else ROW_MAJOR(image)})[0]
-        if not _sums_taps(patches, window):  # the filters' gradient, whose terms run along the image
+        if not is_by_group(patches, window):  # the filters' gradient, whose terms run along the image
             is_direct = filters <= (2 * FEW_FILTERS if is_argument(image) else FEW_FILTERS)
             return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
         if not isinstance(terms, int):

@@ -7,7 +7,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CAST
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import PACKED, Rearrangement
+from graphc.ir.views import PACKED, before_rearrangements
 from graphc.symbolic import ceil_div, product
 from graphc.tensors import shapes
 from graphc.tensors.core import Tensor
@@ -52,9 +52,7 @@ def with_panels(matmul: Node, width: int, dtype: DType | None = None) -> Node:
 
 def with_halves(matmul: Node, width: int) -> Node | None:
     """A 16-bit weight that is widened for the product stays as it is, and the microkernels widen it."""
-    source = matmul.inputs[1]
-    while isinstance(source.op, Rearrangement):
-        source = source.inputs[0]
+    source = before_rearrangements(matmul.inputs[1])
     is_widened = (
         source.op is CAST and source.dtype == dtypes.float32 and source.inputs[0].dtype in dtypes.HALVES
     )
