@@ -1,8 +1,6 @@
 """A whole random graph, and checking a device's results for it."""
 
-import faulthandler
 import itertools
-import traceback
 from unittest.mock import patch
 
 import numpy as np
@@ -116,18 +114,3 @@ class RandomGraph(Builder):
                 f"gc.compile([{outputs}], {device!r}, {optimize}, updates={{{updates}}})\nsizes: {self.sizes}"
             )
             raise
-
-
-def problem_with(seed, device, patience):
-    """For the long mode. A graph that takes more than `patience` seconds ends the process."""
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(patience, exit=True)
-    try:
-        graph = RandomGraph(seed, device.startswith("opencl"))
-        for optimize in (True, False) if seed % 5 == 0 else (True,):
-            graph.check(device, optimize)
-    except Exception:
-        return traceback.format_exc(limit=-4)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    return None
