@@ -7,7 +7,7 @@ from typing import Any
 
 from graphc.control.prints import is_print, split_off_prints
 from graphc.control.regions import Body, note_absorbed, with_effects
-from graphc.control.trees import Tree
+from graphc.control.trees import Tree, tree_map
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.control import BRANCH, DEFINITIONS, result_of
@@ -133,8 +133,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     """
     check_functions("cond", true_fun=true_fun, false_fun=false_fun)
     condition, bodies, results = as_condition(pred, "cond", "pred"), (Body(), Body()), []
-    given = Tree.of(operands)
-    operands = given.holding([as_tensor(value, "cond") for _, value in given.leaves(operands, "operands")])
+    operands = tree_map(lambda value: as_tensor(value, "cond"), operands)
     for body, function in zip(bodies, (true_fun, false_fun)):
         with body:
             results.append(function(*operands))
@@ -143,7 +142,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     tree = Tree.of(results[0])
     try:
         true, false = (tree.leaves(result, "the result") for result in results)
-    except ValueError as error:
+    except UsageError as error:
         raise UsageError(f"cond: from false_fun {error} from true_fun") from None
     agreed = [
         x

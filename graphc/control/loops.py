@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphc.control.branches import as_condition, check_functions
 from graphc.control.prints import split_off_prints, with_prints
 from graphc.control.regions import Body, note_absorbed, placeholder, with_effects
-from graphc.control.trees import Tree
+from graphc.control.trees import Tree, flattened
 from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.control import LOOP, result_of
@@ -101,8 +101,7 @@ class _Widened(Exception):
 
 class _Carries:
     def __init__(self, op: str, init: Any) -> None:
-        self._op, self.tree = op, Tree.of(init)
-        self._given = [value for _, value in self.tree.leaves(init, "the carry")]
+        self._op, (self.tree, self._given) = op, flattened(init)
         self.starts = [as_tensor(value, op) for value in self._given]
         self._are_open = list(map(is_scalar, self._given))
 
@@ -110,7 +109,7 @@ class _Carries:
         """What the body gave, as the next round's carries."""
         try:
             leaves = self.tree.leaves(carry, "the carry")
-        except ValueError as error:
+        except UsageError as error:
             raise UsageError(f"{self._op}: after a round {error}") from None
         starts = self.starts.copy()
         for at, (_, value) in enumerate(leaves):
@@ -186,8 +185,9 @@ def scan(
         pair = f(carries.tree.holding(before), rows.holding(row))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise UsageError(f"scan: f must return a pair (carry, y), not {Tree.of(pair)}; y may be None")
-        outputs.append(Tree.of(pair[1]))
-        return carries.checked(pair[0]), [as_tensor(y, "scan") for _, y in outputs[-1].leaves(pair[1], "y")]
+        tree, ys = flattened(pair[1])
+        outputs.append(tree)
+        return carries.checked(pair[0]), [as_tensor(y, "scan") for y in ys]
 
     finals, stacks = carries.settled(lambda: loop(step, carries.starts, sequences, count, bool(reverse)))
     return carries.tree.holding(finals), outputs[-1].holding(stacks)

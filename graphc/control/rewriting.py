@@ -61,14 +61,14 @@ def deep_transform(
 def opened(region: Region, values: Sequence[Node]) -> list[Node]:
     """A body's outputs over these values, as if the user had built them outside it."""
     graph = region.inlined(values)
-    return deep_transform(graph.outputs, lambda node: node, values, {x["dim"]: x for x in graph.sizes}.get)
+    return deep_transform(graph.outputs, lambda node: node, values, graph.defined.get)
 
 
 def _changed_body(region: Region, stand_ins: Sequence[Node], change: Change) -> Graph:
     graph = region.inlined(stand_ins)
     # Its own sizes are among its roots, so they follow their data under the same dims.
     graph = graph.with_roots(deep_transform(graph.roots, change, size_of=lambda variable: None))
-    known = region.dims | {size["dim"] for size in graph.sizes}
+    known = region.dims.union(graph.defined)
     order = walk_with_sizes(graph.roots, lambda x: None if x in known else DEFINITIONS.size_of(x))
     return changed(graph, sizes=tuple(node for node in order if node.op is SIZE))
 

@@ -44,10 +44,10 @@ class Tree(NamedTuple):
         return _tree_of(value, [])
 
     def leaves(self, value: Any, name: str) -> list[tuple[str, Any]]:
-        """Each with its path. Raises `ValueError` if `value` is built otherwise. A list may be a tuple."""
+        """Each with its path. Raises `UsageError` if `value` is built otherwise. A list may be a tuple."""
         kind, parts = _opened(value)
         if not self._is_like(kind, parts):
-            raise ValueError(f"{name} is {Tree.of(value)}, where it was {self}")
+            raise UsageError(f"{name} is {Tree.of(value)}, where it was {self}")
         if self.kind is None:
             return [(name, value)]
         is_indexed = issubclass(self.kind, dict | tuple | list)
@@ -65,7 +65,7 @@ class Tree(NamedTuple):
         if kind in (None, _EMPTY):
             return [prefix] * self.size
         if not self._is_like(kind, parts):
-            raise ValueError(f"{name} is {Tree.of(prefix)}, but it stands for {self}")
+            raise UsageError(f"{name} is {Tree.of(prefix)}, but it stands for {self}")
         found = (child.spread(parts[key], f"{name}[{key!r}]") for key, child in zip(self.keys, self.children))
         return [item for part in found for item in part]
 
@@ -131,10 +131,7 @@ def _tree_of(value: Any, leaves: list[Any]) -> Tree:
 
 
 def leaves_like(tree: Tree, value: Any, op: str, name: str) -> list[Any]:
-    try:
-        return [leaf for _, leaf in tree.leaves(value, name)]
-    except ValueError as error:
-        raise UsageError(f"{op}: {error}") from None
+    return [leaf for _, leaf in tree.leaves(value, f"{op}: {name}")]
 
 
 def tree_map(f: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from graphc.control.prints import after_print
 from graphc.control.rewriting import deep_transform
-from graphc.control.trees import Tree
+from graphc.control.trees import flattened
 from graphc.errors import NaNError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.checks import expect
@@ -30,7 +30,7 @@ from graphc.ir.graph import NO_FAULT, Graph, transform, walk
 from graphc.ir.host import HostFunction
 from graphc.ir.node import Node, Origin, Type, on_behalf_of, place_of
 from graphc.ir.origins import building_order
-from graphc.ir.sources import AFTER, ARGUMENT, CONSTANT, EFFECT, LEAF, REQUIRE, SHAPED_BY, constant
+from graphc.ir.sources import ARGUMENT, CONSTANT, LEAF, MARKERS, constant
 from graphc.ir.structured import CUSTOM_GRADIENT, DISTINCT
 from graphc.ir.views import View
 from graphc.passes.faults import with_faults_as_results
@@ -41,7 +41,7 @@ from graphc.tensors.operands import origins_of, rebuilt, wrap
 
 Outputs = TypeVar("Outputs")
 # These only pass values on. For a constant NaN, the op that lets it into its result is named.
-_MAKE_NONE = {AFTER, ARGUMENT, CONSTANT, CUSTOM_GRADIENT, DISTINCT, EFFECT, REQUIRE, SHAPED_BY}
+_MAKE_NONE = {ARGUMENT, CONSTANT, CUSTOM_GRADIENT, DISTINCT, *MARKERS}
 
 
 def _results(number: Node, *others: Node, texts: Sequence[str], places: Sequence[Origin]) -> list[Type]:
@@ -127,8 +127,7 @@ def check_nans(outputs: Outputs) -> Outputs:
 
     The error names the op and its line, or an input that has a NaN. Such a run writes no state.
     """
-    tree = Tree.of(outputs)
-    leaves: list[Any] = [leaf for _, leaf in tree.leaves(outputs, "outputs")]
+    tree, leaves = flattened(outputs)
     if not (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
         raise UsageError(f"check_nans: it takes tensors that are built, not a {type(outputs).__name__}")
     search = _Search(tensors)

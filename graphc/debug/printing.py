@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.control.prints import after_print
-from graphc.control.trees import Tree
+from graphc.control.trees import flattened, tree_map
 from graphc.errors import UsageError
 from graphc.ir import dtypes
 from graphc.ir.checks import expect
@@ -69,12 +69,8 @@ class _Gap:
         return "\0<value>\0"
 
 
-def _leaves(value: object) -> list[Any]:
-    return [leaf for _, leaf in Tree.of(value).leaves(value, "")]
-
-
 def _waits_for_a_run(value: object) -> bool:
-    return any(isinstance(leaf, Tensor | Dim) for leaf in _leaves(value))
+    return any(isinstance(leaf, Tensor | Dim) for leaf in flattened(value)[1])
 
 
 class _Fields(Formatter):
@@ -89,7 +85,7 @@ class _Fields(Formatter):
     def format_field(self, value: Any, format_spec: str) -> Any:
         if not _waits_for_a_run(value):
             return format(value, format_spec)
-        return repr(Tree.of(value).holding([self._gap_for(leaf, format_spec) for leaf in _leaves(value)]))
+        return repr(tree_map(lambda leaf: self._gap_for(leaf, format_spec), value))
 
     def _gap_for(self, leaf: object, spec: str) -> object:
         if not isinstance(leaf, Tensor | Dim):
@@ -117,7 +113,7 @@ def print(format: str, /, *tensors: Any, **named: Any) -> Any:
         first, *words = fields.vformat(format, tensors, named).split(repr(_Gap()))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"print: cannot fill in {format!r}: {type(error).__name__}: {error}") from None
-    given = [x for x in _leaves([*tensors, *named.values()]) if isinstance(x, Tensor)][:1]
+    given = [x for x in flattened((tensors, named))[1] if isinstance(x, Tensor)][:1]
     if not given and not recording.innermost():
         raise UsageError("print: outside a traced function it needs a tensor, and only that result prints")
     texts = [first, *(text for pair in zip(fields.specs, words, strict=True) for text in pair)]

@@ -40,9 +40,8 @@ class Region:
     @cached_property
     def dims(self) -> frozenset[Dim]:
         """Those that it uses, and does not define itself."""
-        facts = (side for fact, _ in self.graph.requirements for side in (fact.left, fact.right))
-        used = variables(*facts).union(*map(dims_of, walk(self.graph.roots)))
-        return used - {size["dim"] for size in self.graph.sizes}
+        required = frozenset(x for fact, _ in self.graph.requirements for x in fact.dims)
+        return required.union(*map(dims_of, walk(self.graph.roots))).difference(self.graph.defined)
 
     def inlined(self, values: Sequence[Node]) -> Graph:
         """Its graph, over these values in place of its arguments."""
@@ -53,7 +52,7 @@ class Region:
     @staticmethod
     def over(values: Sequence[Node], graph: Graph) -> Region:
         """The graph, with arguments in place of these values."""
-        arguments = tuple(ARGUMENT(number=at, shape=x.shape, dtype=x.dtype) for at, x in enumerate(values))
+        arguments = tuple(ARGUMENT.like(x, number=at) for at, x in enumerate(values))
         return Region(arguments, graph.with_roots(replace(graph.roots, dict(zip(values, arguments)))))
 
 
@@ -75,10 +74,7 @@ def _check_edge(region: Region, given: Sequence[Type]) -> None:
     are_numbered = (x.op is ARGUMENT and x["number"] == at for at, x in enumerate(region.arguments))
     expect(all(are_numbered), "its body's arguments are out of order")
     crossing = variables(*(size for x in (*region.arguments, *region.graph.outputs) for size in x.shape))
-    expect(
-        crossing.isdisjoint(size["dim"] for size in region.graph.sizes),
-        "a size that its body defines is used outside it",
-    )
+    expect(crossing.isdisjoint(region.graph.defined), "a size that its body defines is used outside it")
 
 
 class _Loop(Control):
@@ -181,6 +177,11 @@ SIZE = _Size("size")
 PLACEHOLDER = Source("placeholder")  # a body's argument, with a `serial`, while the user's function runs
 
 
+def is_step(node: Node) -> bool:
+    """Whether it has no value of its own, and a run stops for it."""
+    return node.op is SIZE or isinstance(node.op, Control)
+
+
 def loop_parts(loop: Node, values: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
     """Its inputs or its body's arguments, as constants, carries and sequences."""
     first, second = loop["constants"], loop["constants"] + loop["carries"]
@@ -210,7 +211,7 @@ def dims_of(node: Node) -> frozenset[Dim]:
     if node.op is SIZE:
         return frozenset() if node["most"] is None else variables(node["most"])
     if node.op is REQUIRE:
-        return variables(*node.shape, node["requirement"].left, node["requirement"].right)
+        return variables(*node.shape).union(node["requirement"].dims)
     own = variables(*node.formulas)
     return own.union(*(region.dims for region in node["regions"])) if isinstance(node.op, Control) else own
 
@@ -292,6 +293,10 @@ class _Definitions:
             return None
         with on_behalf_of(found.scalar):
             return SIZE(found.scalar, dim=variable, name=found.name, most=found.most)
+
+    def sizes_under(self, roots: Iterable[Node]) -> list[Node]:
+        """The `SIZE` nodes that they need, each after its own needs."""
+        return [x for x in walk_with_sizes(roots, self.size_of) if x.op is SIZE] if self.exist else []
 
     def with_lines(self, origins: Origins) -> Origins:
         """The table, which learns the lines that built its nodes' sizes."""

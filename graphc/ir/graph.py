@@ -12,7 +12,7 @@ from threading import get_ident
 from typing import TypeVar
 
 from graphc.ir.node import Node
-from graphc.symbolic import Requirement
+from graphc.symbolic import Dim, Requirement
 from graphc.system import forks
 
 Item = TypeVar("Item", bound=Hashable)
@@ -38,6 +38,11 @@ class Graph:
     @property
     def roots(self) -> tuple[Node, ...]:
         return self.outputs + self.updates + self.checks + self.sizes
+
+    @property
+    def defined(self) -> dict[Dim, Node]:
+        """Its dims from data, each with its `SIZE` node."""
+        return {size["dim"]: size for size in self.sizes}
 
     def with_roots(self, roots: Sequence[Node]) -> Graph:
         first, second = len(self.outputs), len(self.outputs) + len(self.updates)

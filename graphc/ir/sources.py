@@ -26,6 +26,10 @@ class Source(Op):
     def infer(self, node: Node) -> Type:
         return node["shape"], node["dtype"]
 
+    def like(self, value: Node, **attributes: Any) -> Node:
+        """One with the shape and dtype of `value`."""
+        return self(shape=value.shape, dtype=value.dtype, **attributes)
+
 
 class _Leaf(Source):
     """Data, in its `storage`. It is only in graphs that users hold."""
@@ -121,12 +125,17 @@ AFTER = _marker(
     check=lambda value, done: expect(done.dtype == dtypes.bool_, "what it waits for is no bool"),
     saved=Saved(2),
 )
+MARKERS = (REQUIRE, SHAPED_BY, EFFECT, AFTER)
 
 
 def constant(value: object, dtype: DType, shape: Shape = ()) -> Node:
     with np.errstate(all="ignore"):
         bits = int.from_bytes(np.array(value, dtype).tobytes(), sys.byteorder)
     return CONSTANT(bits=bits, shape=shape, dtype=dtype)
+
+
+def constant_with_shape(node: Node, shape: Shape) -> Node:
+    return CONSTANT(bits=node["bits"], shape=shape, dtype=node.dtype)
 
 
 @lru_cache(maxsize=256)

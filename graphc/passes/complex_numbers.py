@@ -14,7 +14,7 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.graph import Graph, walk
 from graphc.ir.node import Node, Op, on_behalf_of
-from graphc.ir.sources import ARGUMENT, CONSTANT, constant, scalar_of
+from graphc.ir.sources import ARGUMENT, CONSTANT, constant, constant_with_shape, scalar_of
 from graphc.ir.structured import MATMUL, Composite
 from graphc.ir.views import View
 from graphc.passes.algebra import SMALL_POWERS
@@ -65,7 +65,7 @@ def _split(node: Node, inputs: Sequence[Any]) -> Any:
 
     def same(*operands: Tensor) -> Tensor:
         if isinstance(op, View) and operands[0].node.op is CONSTANT:
-            return wrap(CONSTANT(bits=operands[0].node["bits"], shape=node.shape, dtype=operands[0].dtype))
+            return wrap(constant_with_shape(operands[0].node, node.shape))
         return apply(op, *operands, **node.attributes)
 
     if op in (ew.COMPLEX, ew.REAL, ew.IMAG):

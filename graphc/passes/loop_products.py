@@ -31,13 +31,13 @@ class _Scan:
         self._carries, rows = own[: len(self._starts)], own[len(self._starts) :]
         self._sequence_of = dict(zip(rows, sequences))
         self._graph = region.inlined([*self._constants, *own])
-        self._local = {size["dim"] for size in self._graph.sizes}
+        self._local = set(self._graph.defined)
         self._room = _GROWTH * sum(row.size for row in rows)
         self._stacked: list[Node] = []
 
-    def _stand_in(self, like: Node) -> Node:
+    def _stand_in(self, value: Node) -> Node:
         self._count += 1
-        return PLACEHOLDER(serial=-self._count, shape=like.shape, dtype=like.dtype)
+        return PLACEHOLDER.like(value, serial=-self._count)
 
     def _order(self) -> list[Node]:
         return walk(self._graph.roots, stop=set(self._constants))

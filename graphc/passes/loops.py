@@ -11,10 +11,10 @@ from graphc.ir.control import (
     LOOP,
     PLACEHOLDER,
     RESULT_OF,
-    SIZE,
     Control,
     Region,
     dims_of,
+    is_step,
     walk_with_sizes,
 )
 from graphc.ir.elementwise import CAST, Elementwise
@@ -78,8 +78,7 @@ class _Pruned:
 
 def pruned(graph: Graph) -> Graph:
     """Without the results, carries, arguments and sizes that nothing needs. No result is then a history."""
-    sizes = {size["dim"]: size for size in graph.sizes}
-    facts = variables(*(side for fact, _ in graph.requirements for side in (fact.left, fact.right)))
+    sizes, facts = graph.defined, {x for fact, _ in graph.requirements for x in fact.dims}
     roots = [*graph.outputs, *graph.updates, *graph.checks, *(x for x in graph.sizes if x["dim"] in facts)]
     order, needed = walk_with_sizes(roots, sizes.get), set(roots)
     live: dict[Node, set[_Key]] = defaultdict(set)
@@ -157,10 +156,7 @@ def _with_better_edge(token: Node, fixed: Collection[Node], hoists: bool) -> Nod
     count = len(token.inputs) - 1 if first else token["constants"]
     outside, regions = token.inputs[first : first + count], token["regions"]
     # Stand-ins that are no node of the graph outside, so that it and the bodies can be one graph for a while.
-    own = [
-        PLACEHOLDER(serial=-1 - at, shape=x.shape, dtype=x.dtype)
-        for at, x in enumerate(regions[0].arguments[count:])
-    ]
+    own = [PLACEHOLDER.like(x, serial=-1 - at) for at, x in enumerate(regions[0].arguments[count:])]
     graphs = [region.inlined([*outside, *own]) for region in regions]
 
     def is_edge(node: Node) -> bool:
@@ -171,12 +167,12 @@ def _with_better_edge(token: Node, fixed: Collection[Node], hoists: bool) -> Nod
     edge = {x for x in postorder(outside, lambda x: () if is_edge(x) else x.inputs) if is_edge(x)}
     roots = [root for graph in graphs for root in graph.roots]
     if hoists and token.op is LOOP:
-        local, steady, order = {size["dim"] for size in graphs[0].sizes}, set(edge), walk(roots, stop=edge)
+        local, steady, order = set(graphs[0].defined), set(edge), walk(roots, stop=edge)
         are_weights = edge.intersection(fixed)
         for node in order:
-            if node in edge or node in own or node.op is SIZE or not local.isdisjoint(dims_of(node)):
+            if node in edge or node in own or is_step(node) or not local.isdisjoint(dims_of(node)):
                 continue
-            if steady.issuperset(node.inputs) and not isinstance(node.op, Control):
+            if steady.issuperset(node.inputs):
                 steady.add(node)
                 if are_weights.issuperset(node.inputs) and not node.formulas:
                     are_weights.add(node)

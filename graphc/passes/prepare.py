@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from graphc.ir.control import Region
 from graphc.ir.elementwise import CAST
 from graphc.ir.graph import Graph, postorder, readers, replace, walk
 from graphc.ir.node import Node, on_behalf_of
@@ -62,10 +63,8 @@ def _related(values: Sequence[Node]) -> list[list[Node]]:
 
 def _standalone(values: Sequence[Node]) -> Preparation:
     arguments = [source for source in walk(values) if source.op is ARGUMENT]
-    renumbered = {
-        old: ARGUMENT(number=at, shape=old.shape, dtype=old.dtype) for at, old in enumerate(arguments)
-    }
-    return Preparation(Graph(tuple(replace(values, renumbered))), tuple(old["number"] for old in arguments))
+    region = Region.over(arguments, Graph(tuple(values)))
+    return Preparation(region.graph, tuple(old["number"] for old in arguments))
 
 
 def _live(order: list[Node], frozen: Collection[int]) -> set[Node]:
@@ -183,5 +182,5 @@ def split_preparations(
     prepared: dict[Node, Node] = {}
     for number, node in enumerate(chain.from_iterable(groups), first_number):
         with on_behalf_of(node):
-            prepared[node] = ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
+            prepared[node] = ARGUMENT.like(node, number=number)
     return graph.with_roots(replace(graph.roots, prepared)), list(map(_standalone, groups))

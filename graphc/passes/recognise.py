@@ -16,7 +16,7 @@ from graphc.tensors.activations import SOFTMAX
 from graphc.tensors.attention import ATTENTION, parameter
 from graphc.tensors.core import Tensor
 from graphc.tensors.maths import ISNAN, where
-from graphc.tensors.operands import cast, widen, wrap
+from graphc.tensors.operands import before_broadcast, cast, widen, wrap
 
 # How many elementwise steps may stand between the scores and their softmax.
 _MODIFIER_STEPS = 12
@@ -24,7 +24,7 @@ _MODIFIER_STEPS = 12
 
 def _spread_reduction(node: Node, op: Reduce, terms: Node) -> tuple[int, ...] | None:
     """The axes, if `node` is `op` over `terms`, broadcast back along those axes."""
-    kept = node.inputs[0] if node.op is BROADCAST else node
+    kept = before_broadcast(node)
     total = kept.inputs[0] if kept.op is RESHAPE else kept
     if total.op is not op or total.inputs[0] is not terms:
         return None
@@ -51,7 +51,7 @@ def softmax_total(total: Node) -> tuple[Node, tuple[int, ...]] | None:
 def recognise_softmax(node: Node) -> Node | None:
     """exp(x - max(x)) over its own sum. Without the max it overflows where softmax does not, and stays."""
     weights, total = node.inputs
-    found = softmax_total(total.inputs[0] if total.op is BROADCAST else total)
+    found = softmax_total(before_broadcast(total))
     if found is None or weights.op is not ew.EXP or weights.inputs[0] is not found[0]:
         return None
     return SOFTMAX(found[0].inputs[0], axes=found[1])

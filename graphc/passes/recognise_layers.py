@@ -10,12 +10,12 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, value_of
-from graphc.ir.views import BROADCAST, RESHAPE
+from graphc.ir.views import RESHAPE
 from graphc.passes.engine import rule, rules_in
 from graphc.tensors import activations
 from graphc.tensors.activations import GELU, GELU_CUBIC, GELU_SLOPE, RMS_NORM, SILU
 from graphc.tensors.maths import RSQRT
-from graphc.tensors.operands import wrap
+from graphc.tensors.operands import before_broadcast, wrap
 from graphc.tensors.reductions import MEAN
 
 # The factor of each term, by the powers of x and of the gate in it.
@@ -44,7 +44,7 @@ def _is_square(node: Node | None, x: Node) -> bool:
 
 def _radicand(scale: Node, divides: bool) -> Node | None:
     """y, if to divide or else multiply by `scale` is to divide by sqrt(y)."""
-    scale = scale.inputs[0] if scale.op is BROADCAST else scale
+    scale = before_broadcast(scale)
     if not divides and scale.op is ew.DIVIDE and value_of(scale.inputs[0]) == 1:
         scale, divides = scale.inputs[1], True
     return scale.inputs[0] if scale.op is (ew.SQRT if divides else RSQRT) else None
@@ -75,7 +75,7 @@ def recognise_layer_norm(node: Node) -> Node | None:
     if centred.op is not ew.SUBTRACT:
         return None
     x, mean = centred.inputs
-    if _row_mean_of(mean.inputs[0] if mean.op is BROADCAST else mean) is not x:
+    if _row_mean_of(before_broadcast(mean)) is not x:
         return None
     return activations.LAYER_NORM(x, *rest, **node.attributes)
 

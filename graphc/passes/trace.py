@@ -11,16 +11,14 @@ from graphc.ir.control import (
     DEFINITIONS,
     LOOP,
     PLACEHOLDER,
-    SIZE,
     Control,
     Region,
     deep_walk,
-    walk_with_sizes,
 )
 from graphc.ir.graph import Graph, collector_paused, replace, transform, walk
 from graphc.ir.node import Node, Origin, on_behalf_of
 from graphc.ir.origins import Origins
-from graphc.ir.sources import AFTER, ARGUMENT, EFFECT, LEAF, REQUIRE, SHAPED_BY
+from graphc.ir.sources import AFTER, ARGUMENT, EFFECT, LEAF, MARKERS, REQUIRE
 from graphc.ir.structured import CUSTOM_GRADIENT, DISTINCT
 from graphc.passes.faults import IndexCheck, check_after, with_checks
 from graphc.passes.loops import pruned
@@ -80,7 +78,7 @@ class _Scope:
             self._formulas.setdefault(size, node)
         if node.op is LEAF:
             number = self.numbers.setdefault(node, len(self.numbers))
-            argument = ARGUMENT(number=number, shape=node.shape, dtype=node.dtype)
+            argument = ARGUMENT.like(node, number=number)
             self._origins[argument] = self._origins.of(node)
             return argument
         if node.op is REQUIRE:
@@ -99,15 +97,14 @@ class _Scope:
             regions = tuple(self._region(region, node.op is LOOP) for region in node["regions"])
             with on_behalf_of(node):
                 return node.op(*node.inputs, **node.attributes | {"regions": regions})
-        is_marker = node.op in (REQUIRE, EFFECT, AFTER, SHAPED_BY, DISTINCT, CUSTOM_GRADIENT)
-        return node.inputs[0] if is_marker else node
+        return node.inputs[0] if node.op in MARKERS or node.op in (DISTINCT, CUSTOM_GRADIENT) else node
 
     def _region(self, region: Region, is_loop: bool) -> Region:
         """A branch keeps its requirements, so that it can fail only when it is taken."""
         inner = _Scope(self._origins)
         graph = region.graph.with_roots(transform(region.graph.roots, inner.stripped))
         graph = changed(graph, requirements=tuple(inner.requirements().items()))
-        self.dims |= inner.mentioned() - {size["dim"] for size in graph.sizes}
+        self.dims |= inner.mentioned().difference(graph.defined)
         if is_loop:
             graph, known_before = _without_early_requirements(graph)
             self._requirements |= known_before
@@ -121,21 +118,19 @@ class _Scope:
         return self._requirements
 
     def mentioned(self) -> set[Dim]:
-        sides = (side for fact in self._requirements for side in (fact.left, fact.right))
-        return self.dims | variables(*self._formulas, *sides)
+        return self.dims.union(variables(*self._formulas), *(fact.dims for fact in self._requirements))
 
 
 def _without_early_requirements(graph: Graph) -> tuple[Graph, dict[Requirement, str]]:
     """Those that need none of the graph's sizes from data."""
-    later = {size["dim"] for size in graph.sizes}
-    early = {x: place for x, place in graph.requirements if later.isdisjoint(variables(x.left, x.right))}
+    later = graph.defined.keys()
+    early = {x: place for x, place in graph.requirements if later.isdisjoint(x.dims)}
     return changed(graph, requirements=tuple(x for x in graph.requirements if x[0] not in early)), early
 
 
 def _trace(outputs: Sequence[Node], updates: Mapping[Node, Node], origins: Origins) -> Trace:
     scope, given = _Scope(origins), [*outputs, *updates.values(), *updates]
-    reached = walk_with_sizes(given, DEFINITIONS.size_of) if DEFINITIONS.exist else []
-    sizes = [node for node in reached if node.op is SIZE]
+    sizes = DEFINITIONS.sizes_under(given)
     roots = transform([*given, *sizes], scope.stripped)
     results, rest = roots[: len(outputs)], roots[len(outputs) : len(given)]
     written = implied_updates(scope.effects) | dict(zip(rest[len(updates) :], rest))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT
+from graphc.ir.sources import CONSTANT, constant_with_shape
 from graphc.ir.views import BROADCAST, RELABEL, RESHAPE, SLICE, TRANSPOSE, View
 from graphc.passes.engine import rule, rules_in
 
@@ -12,9 +12,7 @@ from graphc.passes.engine import rule, rules_in
 def fold_view_of_constant(node: Node) -> Node | None:
     """A constant looks the same from every side."""
     (source,) = node.inputs
-    return (
-        CONSTANT(bits=source["bits"], shape=node.shape, dtype=node.dtype) if source.op is CONSTANT else None
-    )
+    return constant_with_shape(source, node.shape) if source.op is CONSTANT else None
 
 
 @rule(RESHAPE, RELABEL, BROADCAST, TRANSPOSE)

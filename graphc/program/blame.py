@@ -19,14 +19,14 @@ from graphc.ir.control import (
     HOST_CALL,
     RESULT_OF,
     SIZE,
-    Control,
+    is_step,
     loop_parts,
     result_of,
     walk_with_sizes,
 )
 from graphc.ir.node import Node, Origin
 from graphc.ir.origins import Origins
-from graphc.ir.sources import AFTER, EFFECT, REQUIRE, SHAPED_BY
+from graphc.ir.sources import MARKERS
 from graphc.ir.views import BROADCAST
 from graphc.program.definition import define
 from graphc.program.experiment import Experiment
@@ -90,7 +90,7 @@ def _harmful_firing(experiment: Experiment, choice: Optimizations, rule: str) ->
 
 def _computed(node: Node) -> Node:
     """What stands under markers and broadcasts, which would cost memory to fetch and show nothing more."""
-    while node.op in (BROADCAST, REQUIRE, SHAPED_BY, EFFECT, AFTER):
+    while node.op in (BROADCAST, *MARKERS):
         node = node.inputs[0]
     return node
 
@@ -119,7 +119,7 @@ class _Search:
             return None
         # A loop or a branch has no value, and each of its results reads its inputs.
         nodes = [x for x in walk_with_sizes(roots, DEFINITIONS.size_of, sound.__contains__) if x not in sound]
-        order = [x for x in nodes if not isinstance(x.op, Control) and x.op is not SIZE]
+        order = [x for x in nodes if not is_step(x)]
         kept = [*roots, *(x.inputs[0] for x in nodes if x.op is SIZE)]
 
         def breaks(count: int) -> bool:

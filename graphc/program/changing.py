@@ -13,7 +13,7 @@ from typing import NamedTuple
 from graphc.ir.elementwise import POW
 from graphc.ir.graph import walk
 from graphc.ir.node import Node, on_behalf_of
-from graphc.ir.sources import CONSTANT, LEAF, REQUIRE, scalar_of, value_of
+from graphc.ir.sources import CONSTANT, LEAF, REQUIRE, constant_with_shape, scalar_of, value_of
 from graphc.ir.structured import ASSIGN, CUSTOM_GRADIENT, DISTINCT
 from graphc.ir.views import CONCAT, SLICE
 from graphc.locks import fork_waits_for
@@ -59,8 +59,7 @@ def _padding_step(node: Node) -> _Step | None:
         return None
     (inner,) = (part for part in node.inputs if part.op is not CONSTANT)
     before = sum(int(part.shape[axis]) for part in node.inputs[: node.inputs.index(inner)])
-    fill = CONSTANT(bits=fills[0]["bits"], shape=(), dtype=node.dtype)
-    return _Step((inner, fill), (axis,), {axis: before})
+    return _Step((inner, constant_with_shape(fills[0], ())), (axis,), {axis: before})
 
 
 def _step(node: Node) -> _Step:

@@ -16,12 +16,11 @@ from graphc.errors import DTypeError, ShapeError, UsageError
 from graphc.ir.forms import Signature
 from graphc.ir.node import OPS, Node, Op, on_behalf_of
 from graphc.ir.sources import SHAPED_BY
-from graphc.ir.views import BROADCAST
 from graphc.passes.engine import Firing
 from graphc.program.definition import Definition
 from graphc.runtime.compilation import OPTIMIZATIONS
 from graphc.tensors.core import Tensor
-from graphc.tensors.operands import wrap
+from graphc.tensors.operands import before_broadcast, wrap
 
 Rewrite = Callable[..., "Tensor | None"]
 _Parameter = inspect.Parameter
@@ -158,7 +157,7 @@ def apply_rules(
                 log.append(Firing(candidate.name, node.origin))
                 # Each level has one rule fewer, so rules that undo each other come to an end.
                 others = [other for other in rules if other is not candidate]
-                given = {*node.inputs, *(x.inputs[0] for x in node.inputs if x.op is BROADCAST)}
+                given = {*node.inputs, *map(before_broadcast, node.inputs)}
                 (result,) = rewritten([result], others, given)
                 # The program keeps the inputs, checks of sizes and effects that the replacement drops.
                 with on_behalf_of(node):

@@ -17,7 +17,7 @@ from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL, Reduce
 from graphc.report.explain import family, fused_ops
 from graphc.schedule.buffers import Launch
-from graphc.schedule.kernels import LOAD, extent, formula_of
+from graphc.schedule.kernels import extent, formula_of, loads_in
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, Size, product, variables
 from graphc.tensors.attention import TILED, multiplied_inputs
@@ -95,7 +95,7 @@ def _bytes(launch: Launch, sizes: Evaluator) -> int:
     touched: Counter[int] = Counter()
     if not any(variables(axis.extent) & loops for axis in loops):
         own_sizes = kernel.sizes_at(sizes.shape(launch.sizes))
-        for load in (node for node in kernel.nodes if node.op is LOAD):
+        for load in loads_in(kernel.roots):
             moving = variables(*map(formula_of, walk([load]))) & loops
             touched[load["slot"]] += own_sizes(extent(tuple(moving))) * load.dtype.itemsize
     wholes = (sizes(buffer.nbytes) for buffer in launch.buffers)

@@ -97,7 +97,7 @@ class OverflowGuard:
 
     def __init__(self, graph: Graph, origins: Origins | None = None) -> None:
         kinds = {(node.shape, node.dtype, *node.formulas): node for node in walk(graph.roots)[::-1]}
-        later = {size["dim"] for size in graph.sizes}
+        later = set(graph.defined)
         self._nodes = [
             x for x in reversed(kinds.values()) if not later or later.isdisjoint(variables(*x.formulas))
         ]

@@ -25,7 +25,7 @@ from graphc.runtime.binding import OverflowGuard
 from graphc.schedule.plan import Plan
 from graphc.schedule.stepped_plan import SteppedPlan
 from graphc.schedule.steps import Branch, HostCall, Loop, ReadSize, Step, Stretch
-from graphc.symbolic import Evaluator, product, variables
+from graphc.symbolic import Evaluator, product
 from graphc.tensors.storage import HOST, Memory
 
 _SIZES_KEPT = 64  # for each size from data
@@ -114,7 +114,7 @@ class _SizedSteps(SizedRun):
     def __init__(self, executable: SteppedExecutable, sizes: Evaluator, threads: int | None) -> None:
         self.executable, self.sizes, self.threads = executable, sizes, threads
         for requirement, place in executable.plan.graph.requirements:
-            if all(str(x) in sizes.values for x in variables(requirement.left, requirement.right)):
+            if all(str(x) in sizes.values for x in requirement.dims):
                 requirement.check(sizes, place)
         self._callees: dict[tuple[int, int], SizedRun] = {}
         self._continuations: dict[int, _SizedSteps] = {}

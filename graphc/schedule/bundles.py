@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphc.ir import dtypes
 from graphc.ir.elementwise import LESS
 from graphc.ir.graph import transform
 from graphc.ir.node import Node
-from graphc.ir.sources import FORMULA, constant
+from graphc.ir.sources import FORMULA
 from graphc.schedule.buffers import Buffer, Launch
-from graphc.schedule.expressions import both
+from graphc.schedule.expressions import both, number
 from graphc.schedule.kernels import ALWAYS, FOLD, LOAD, LOOKUP, Loops, Store, extent, formula_of
 from graphc.symbolic import Dim, Size, axis, substitute, unravel, variables
 
@@ -31,7 +30,7 @@ def _stores_along(step: Dim, launch: Launch, slots: Sequence[Buffer]) -> list[St
     kernel = launch.kernel
     assert isinstance(kernel, Loops)
     length = extent(kernel.outer)
-    inside = ALWAYS if length == step.extent else LESS(FORMULA(formula=step), constant(length, dtypes.int64))
+    inside = ALWAYS if length == step.extent else LESS(number(step), number(length))
     index: dict[Dim, Size] = dict(zip(kernel.outer, unravel(step, tuple(own.extent for own in kernel.outer))))
 
     def moved(node: Node) -> Node:

@@ -5,17 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT, FORMULA, constant, value_of
+from graphc.ir.sources import CONSTANT, value_of
+from graphc.schedule.expressions import number
 from graphc.schedule.kernels import RESULT, SIDE, formula_of
 from graphc.symbolic import Size, variables
-
-
-def _is_index(node: Node, at: Size) -> bool:
-    return node is (constant(at, dtypes.int64) if isinstance(at, int) else FORMULA(formula=at))
 
 
 def with_diagonal(score: Node, query: Size, key: Size) -> dict[str, Any]:
@@ -37,7 +33,7 @@ def with_diagonal(score: Node, query: Size, key: Size) -> dict[str, Any]:
     is_steady = variables(*map(formula_of, steps)).isdisjoint(variables(query, key)) and not any(
         step.op in (RESULT, SIDE) for step in steps
     )
-    if not (is_steady and distance.op is ew.SUBTRACT and all(map(_is_index, distance.inputs, (key, query)))):
+    if not (is_steady and distance.op is ew.SUBTRACT and distance.inputs == (number(key), number(query))):
         return {}
     fields = {"score": inner, "causal": True, "diagonal": diagonal}
     if (sides := kept_if(inner)) and sides[1] is distance and sides[0].op is ew.SUBTRACT:

@@ -9,13 +9,14 @@ from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT, FORMULA, IOTA, constant
+from graphc.ir.sources import CONSTANT, FORMULA, IOTA, constant, constant_with_shape
 from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, View
 from graphc.schedule.buffers import Buffer
 from graphc.schedule.channels import ROW_MAJOR
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP
 from graphc.symbolic import Index, Shape, Size, at_most, axis, variables
+from graphc.tensors.shapes import replaced
 
 
 class Context(NamedTuple):
@@ -43,7 +44,7 @@ def _lookups_for(formula: Size, context: Context) -> list[Node]:
     return [lookup for lookup in context.lookups if lookup["variable"] in used]
 
 
-def _number(formula: Size, context: Context = TOP) -> Node:
+def number(formula: Size, context: Context = TOP) -> Node:
     if isinstance(formula, int):
         return constant(formula, dtypes.int64)
     return FORMULA(*_lookups_for(formula, context), formula=formula)
@@ -85,9 +86,9 @@ class Expressions:
         """The element from the node's inputs, whether or not the node itself is stored."""
         op = node.op
         if op is CONSTANT:
-            return CONSTANT(bits=node["bits"], shape=(), dtype=node.dtype)
+            return constant_with_shape(node, ())
         if op is IOTA or op is FORMULA:
-            return _number(index[0] if op is IOTA else node["formula"], context)
+            return number(index[0] if op is IOTA else node["formula"], context)
         if isinstance(op, View):
             value = self.read(node.inputs[0], op.source_index(node, index), context)
         elif op is CONCAT:
@@ -110,11 +111,11 @@ class Expressions:
                 from_start = (
                     ALWAYS
                     if start == 0 or at_most(start, at)
-                    else ew.LESS_EQUAL(_number(start), _number(at, context))
+                    else ew.LESS_EQUAL(number(start), number(at, context))
                 )
                 is_last = stop == node.shape[along] or at_most(at + 1, stop)
-                inside = both(from_start, ALWAYS if is_last else ew.LESS(_number(at, context), _number(stop)))
-                shifted = (*index[:along], 0 if part.shape[along] == 1 else at - start, *index[along + 1 :])
+                inside = both(from_start, ALWAYS if is_last else ew.LESS(number(at, context), number(stop)))
+                shifted = replaced(index, along, 0 if part.shape[along] == 1 else at - start)
                 choices.append(
                     (inside, self.read(part, shifted, context._replace(guard=both(context.guard, inside))))
                 )
@@ -139,7 +140,7 @@ class Expressions:
                 continue
             # As unsigned numbers, negative indices are too large.
             inside = both(
-                inside, ew.LESS(*(ew.BITCAST(x, dtype=dtypes.uint64) for x in (value, _number(size))))
+                inside, ew.LESS(*(ew.BITCAST(x, dtype=dtypes.uint64) for x in (value, number(size))))
             )
             if (value, size) not in self._lookups:
                 self._lookups[value, size] = LOOKUP(value, variable=axis(f"g{len(self._lookups)}", size))
@@ -163,4 +164,4 @@ def _applied(node: Node, operands: list[Node]) -> Node:
     (index,) = operands
     if not node["wrap"] or (index.op is FORMULA and at_most(0, index["formula"])):
         return index
-    return ew.WHERE(ew.LESS(index, _number(0)), ew.ADD(index, _number(node["size"])), index)
+    return ew.WHERE(ew.LESS(index, number(0)), ew.ADD(index, number(node["size"])), index)

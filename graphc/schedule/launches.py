@@ -12,7 +12,7 @@ from graphc.ir.graph import transform
 from graphc.ir.node import Node
 from graphc.ir.sources import PARAMETER, constant
 from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER
-from graphc.ir.views import CONCAT, PACKED, Rearrangement
+from graphc.ir.views import CONCAT, PACKED, SLICE, Rearrangement
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.diagonals import with_diagonal
@@ -49,6 +49,7 @@ from graphc.symbolic import (
     variables,
 )
 from graphc.tensors.attention import ATTENTION, ATTENTION_GRADIENT, SIDE_RESULT, multiplied_inputs
+from graphc.tensors.shapes import replaced
 
 # From the graph's names, which the saved format fixes, to the kernels'.
 _ATTENTION_FLAGS = {"causal": "causal", "zero_if_masked": "zero_if_masked", "turned": "transposed"}
@@ -318,21 +319,13 @@ class LaunchBuilder:
 
     def _assign(self, group: Group, node: Node) -> None:
         self._start_from_base(node)
-        cuts = list(zip(node["starts"], node["steps"]))
-        self._write(
-            node,
-            node.inputs[1],
-            lambda index: tuple(start + at * step for at, (start, step) in zip(index, cuts)),
-        )
+        self._write(node, node.inputs[1], lambda index: SLICE.source_index(node, index))
 
     def _concat(self, group: Group, node: Node) -> None:
         along, start = node["axis"], 0
         for part in node.inputs:
             self._write(
-                node,
-                part,
-                lambda index: (*index[:along], index[along] + _START, *index[along + 1 :]),
-                {_START: start},
+                node, part, lambda index: replaced(index, along, index[along] + _START), {_START: start}
             )
             start += part.shape[along]
 

@@ -21,6 +21,7 @@ from graphc.ir.control import (
     Region,
     deep_walk,
     dims_of,
+    is_step,
     types_given,
     walk_with_sizes,
 )
@@ -103,8 +104,7 @@ def _in_order_of_effects(graph: Graph) -> list[Node]:
 class _Cutter:
     def __init__(self, graph: Graph, arguments: int, frozen: Collection[int]) -> None:
         self._graph, self._count = graph, arguments
-        sizes = {size["dim"]: size for size in graph.sizes}
-        self._order = walk_with_sizes([*_in_order_of_effects(graph), *graph.roots], sizes.get)
+        self._order = walk_with_sizes([*_in_order_of_effects(graph), *graph.roots], graph.defined.get)
         self._read_by, self._fixed = readers(self._order), work_on_weights(self._order, frozen)
         self._registers = {node: node["number"] for node in self._order if node.op is ARGUMENT}
 
@@ -140,10 +140,7 @@ class _Cutter:
 
     def _last(self) -> Stretch:
         graph = self._graph
-        written = [
-            ARGUMENT(number=number, shape=value.shape, dtype=value.dtype)
-            for number, value in zip(graph.updated, graph.updates)
-        ]
+        written = [ARGUMENT.like(value, number=number) for number, value in zip(graph.updated, graph.updates)]
         self._registers |= {argument: argument["number"] for argument in written}
         sources = list(
             dict.fromkeys([*written, *self._stored_under(graph.outputs + graph.updates + graph.checks)])
@@ -153,21 +150,20 @@ class _Cutter:
 
     def _checks_before(self) -> dict[Node, list[Node]]:
         """For each step that may fail, the checks that nothing holds up. A bad index may be the cause."""
-        sizes = {size["dim"]: size for size in self._graph.sizes}
+        sizes = self._graph.defined
         fallible = [node for node in self._order if node.op in (SIZE, HOST_CALL)]
         if not fallible or not self._graph.checks:
             return {}
         waits: dict[Node, int] = {}  # the place of the last step that a node needs
         for at, node in enumerate(self._order):
             needs = [*node.inputs, *filter(None, map(sizes.get, dims_of(node)))]
-            is_step = node.op is SIZE or isinstance(node.op, Control)
-            waits[node] = at if is_step else max(map(waits.__getitem__, needs), default=-1)
+            waits[node] = at if is_step(node) else max(map(waits.__getitem__, needs), default=-1)
         return {step: [x for x in self._graph.checks if waits[x] < waits[step]] for step in fallible}
 
     def steps(self) -> Iterator[Step]:
         checks = self._checks_before()
         for node in self._order:
-            if node.op is SIZE or isinstance(node.op, Control):
+            if is_step(node):
                 yield from self._stretch_for([*node.inputs, *checks.get(node, ())])
                 reads = tuple(map(self._registers.__getitem__, node.inputs))
                 if node.op is SIZE:

@@ -18,7 +18,7 @@ _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
-_ON_FORMULAS: dict[str, Callable[[Size, Size], Size]] = {
+ON_FORMULAS: dict[str, Callable[[Size, Size], Size]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "min": smallest,
@@ -99,7 +99,7 @@ def _substituted(size: Dim, pairs: frozenset[tuple[Dim, Size]]) -> Size:
             known[atom] = (
                 replacements[atom.size]
                 if atom.is_variable
-                else _ON_FORMULAS[atom.op](*map(rebuilt, atom.args))
+                else ON_FORMULAS[atom.op](*map(rebuilt, atom.args))
             )
         return known[atom]
 

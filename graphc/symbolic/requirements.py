@@ -22,6 +22,10 @@ class Requirement:
     complaint: str  # what to say if it fails, starting with the op's name
     error: type[GraphcError] = ShapeError
 
+    @property
+    def dims(self) -> frozenset[Dim]:
+        return variables(self.left, self.right)
+
     def is_open(self) -> bool:
         """False if it holds at every size. Raises if it holds at none."""
         if equal(self.left, self.right) if self.relation == "==" else at_most(self.left, self.right):
@@ -38,7 +42,7 @@ class Requirement:
         except ShapeError as error:
             raise ShapeError(f"{self.complaint}; {error}{origin}") from None
         if left != right if self.relation == "==" else left > right:
-            values = ", ".join(sorted(f"{name} = {sizes(name)}" for name in variables(self.left, self.right)))
+            values = ", ".join(sorted(f"{name} = {sizes(name)}" for name in self.dims))
             raise self.error(
                 f"{self.complaint}; it needs {self.left} {self.relation} {self.right}, but {values}{origin}"
             )

@@ -25,7 +25,7 @@ from graphc.ir.control import (
 from graphc.ir.elementwise import CHECK_INDEX
 from graphc.ir.host import HOST_FUNCTIONS
 from graphc.ir.node import Node, on_behalf_of
-from graphc.ir.sources import AFTER, EFFECT, PARAMETER, REQUIRE, SHAPED_BY
+from graphc.ir.sources import EFFECT, MARKERS, PARAMETER
 from graphc.ir.structured import CUSTOM_GRADIENT, Composite
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, maths
@@ -92,7 +92,7 @@ class Batcher(NamedTuple):
                 f"vmap: each example would write its own value to a layer's statistics{node.place}; "
                 "call eval() on the layer, or give it the whole batch"
             )
-        if op in (REQUIRE, SHAPED_BY, EFFECT, AFTER):
+        if op in MARKERS:
             return first._replace(value=wrap(op(*(x.value.node for x in inputs), **node.attributes)))
         if op is CHECK_INDEX and self.live is not None:
             index = first.whole(self.size)
@@ -104,7 +104,7 @@ class Batcher(NamedTuple):
             return Mapped(rule(node, self.size, *inputs), True)
         if not isinstance(op, Composite):
             raise UsageError(f"vmap: {op.name} has no batching rule{node.place}")
-        stand_ins = [PARAMETER(number=at, shape=x.shape, dtype=x.dtype) for at, x in enumerate(node.inputs)]
+        stand_ins = [PARAMETER.like(x, number=at) for at, x in enumerate(node.inputs)]
         return self.run([op.body(node.with_inputs(tuple(stand_ins)))], dict(zip(stand_ins, inputs)))[0]
 
     def _host_call(self, token: Node, inputs: list[Mapped]) -> Results:

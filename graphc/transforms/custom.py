@@ -83,7 +83,7 @@ class custom_vjp:
             seeds = [own.get(at, zeros(x.shape, x.dtype)) for at, x in enumerate(results)]
             with recording() as recorder:
                 given = self._gradients(arguments(tensors), outputs.holding(seeds))
-            parts = tree.spread(given, "what bwd gives")
+            parts = tree.spread(given, "custom_vjp: what bwd gives")
             gradients = (_as_gradient(parts[at], x) for at, x in zip(places, tensors))
             return [None if x is None else with_prints(recorder, [x])[0] for x in gradients]
 

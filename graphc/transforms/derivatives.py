@@ -126,24 +126,20 @@ def grad(loss: Any, tensors: Any = None, *, argnums: Argnums = 0, has_aux: bool 
     return tree.holding(autodiff.grad(loss, leaves))
 
 
-def _vjp(f: Function, primals: Any, has_aux: bool, op: str) -> tuple[Any, ...]:
-    tree, variables = _variables(primals, op, "primals")
-    with recording() as recorder:
-        result, aux = _split(f(*tree.holding(variables)), has_aux, op)
-    outputs, results = tensors_of(result, op)
-    results = with_prints(recorder, results)
-
-    def pull_back(cotangents: Any) -> Any:
-        seeds = _conformed(cotangents, outputs, results, op, "cotangents")
-        return tree.holding(gradients(results, seeds, variables))
-
-    return outputs.holding(results), pull_back, *aux
-
-
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function from cotangents like that result to a tuple of them like `primals`."""
     check_functions("vjp", f=f)
-    return _vjp(f, primals, has_aux, "vjp")
+    tree, variables = _variables(primals, "vjp", "primals")
+    with recording() as recorder:
+        result, aux = _split(f(*tree.holding(variables)), has_aux, "vjp")
+    outputs, results = tensors_of(result, "vjp")
+    results = with_prints(recorder, results)
+
+    def pull_back(cotangents: Any) -> Any:
+        seeds = _conformed(cotangents, outputs, results, "vjp", "cotangents")
+        return tree.holding(gradients(results, seeds, variables))
+
+    return outputs.holding(results), pull_back, *aux
 
 
 def jvp(

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphc.control.prints import after_print
 from graphc.control.regions import placeholder
-from graphc.control.trees import Tree, flattened
+from graphc.control.trees import flattened
 from graphc.errors import ShapeError, UsageError
 from graphc.ir.sources import LEAF
 from graphc.symbolic import Size
@@ -17,13 +17,6 @@ from graphc.tensors.operands import as_axis, as_size, as_tensor, fit, rebuilt, s
 from graphc.transforms.batching import Batcher
 from graphc.transforms.batching_rules import Mapped
 from graphc.transforms.tracing import like, traced
-
-
-def _spread(tree: Tree, axes: Any, name: str) -> list[Any]:
-    try:
-        return tree.spread(axes, name)
-    except ValueError as error:
-        raise UsageError(f"vmap: {error}") from None
 
 
 def _batch_first(value: Any, axis: int, name: str) -> Tensor:
@@ -45,7 +38,7 @@ def vmap(
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         tree, leaves = flattened((args, kwargs))
-        axes = _spread(tree.children[0], in_axes, "in_axes") + [0] * tree.children[1].size
+        axes = tree.children[0].spread(in_axes, "vmap: in_axes") + [0] * tree.children[1].size
         named = tree.children[0].leaves(args, "args") + tree.children[1].leaves(kwargs, "kwargs")
         names = [name for name, _ in named]
         batches = {at: _batch_first(leaves[at], x, names[at]) for at, x in enumerate(axes) if x is not None}
@@ -65,7 +58,7 @@ def vmap(
         numbers = fit(iota(list(sizes.values())[-1]), (size,), complaint)
         own_args, own_kwargs = tree.holding(leaves)
         call = traced(lambda: f(*own_args, **own_kwargs), "vmap")
-        places, outputs = _spread(call.tree, out_axes, "out_axes"), call.results or call.prints
+        places, outputs = call.tree.spread(out_axes, "vmap: out_axes"), call.results or call.prints
 
         def placed(result: Mapped, axis: int | None) -> Tensor:
             if axis is None and result.is_batched:

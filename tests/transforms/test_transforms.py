@@ -219,6 +219,13 @@ def test_one_custom_rule_gets_all_results_gradients_and_outer_tensors_keep_their
     assert_close(gc.load(tmp_path / "p")(x=[1, 1, 1]), [np.array([1.5, 1.5, 2]), 3])
 
 
+def test_a_custom_gradient_in_another_structure_is_a_usage_error():
+    f = gc.custom_vjp(lambda x: x["v"] * 2)
+    f.defvjp(lambda x: (f(x), None), lambda _, g: ({"w": g},))
+    with pytest.raises(gc.UsageError, match=r"custom_vjp: what bwd gives\[0\] is a dict of \['w'\]"):
+        gc.grad(f)({"v": 1.0})
+
+
 def test_remat_gives_the_same_gradients_in_less_memory(device, rng):
     blocks = [gc.nn.Sequential(gc.nn.Linear(8, 64), gc.nn.GELU(), gc.nn.Linear(64, 8)) for _ in range(8)]
     x = gc.input("x", ("n", 5, 8))

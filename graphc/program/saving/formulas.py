@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import math
-import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from graphc.ir.checks import in_int64, not_zero
 from graphc.ir.control import DEFINITIONS
 from graphc.ir.graph import postorder
 from graphc.program.saving import fields
-from graphc.symbolic import Dim, Fact, Requirement, Size, dim, largest, product, smallest
+from graphc.symbolic import Dim, Fact, Requirement, Size, dim, product
+from graphc.symbolic.evaluation import ON_FORMULAS
 from graphc.symbolic.polynomial import collect, terms_of
 
-_OF_TWO: dict[str, Callable[[Size, Size], Size]] = {
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "min": smallest,
-    "max": largest,
-}
 # A few bytes can spell a formula that takes for ever to multiply out, or too many frames to evaluate.
 _MOST_TERMS, _MOST_BITS, _MOST_DEPTH = 1024, 4096, 100
 # A size from data has a serial in its name, which means nothing to another process. A file's messages have
@@ -135,7 +129,7 @@ class FormulaReader:
             return _Formula(size, 62, 1)
         if kind == "sum":
             return self._sum([list(map(self._operand, fields.items(term))) for term in rest])
-        combine = fields.named(kind, _OF_TWO, "kind of formula")
+        combine = fields.named(kind, ON_FORMULAS, "kind of formula")
         left, right = map(self._operand, fields.items(rest, 2))
         fields.expect(kind in ("min", "max") or right.size != 0, "a size's formula divides by 0")
         bits, depth = max(left.bits, right.bits), max(left.depth, right.depth)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from graphc.ir.control import RESULT_OF, SIZE, Control, dims_of, walk_with_sizes
+from graphc.ir.control import RESULT_OF, SIZE, dims_of, is_step, walk_with_sizes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import AFTER, ARGUMENT, EFFECT, LEAF, PARAMETER
@@ -30,8 +30,7 @@ def _in_order(roots: Sequence[Node], sizes: Sequence[Node]) -> list[Node]:
 def _nodes(roots: Sequence[Node], sizes: Sequence[Node], arguments: Collection[Node]) -> list[Node]:
     order = _in_order(roots, sizes)
     for value in (*roots, *(x for node in order if node.op is not RESULT_OF for x in node.inputs)):
-        is_value = value.op is not SIZE and not isinstance(value.op, Control)
-        expect(is_value, "a loop, a branch or a size is used as a value")
+        expect(not is_step(value), "a loop, a branch or a size is used as a value")
     for node in order:
         expect(node.op is not PARAMETER, "a parameter stands outside its modifier")
         expect(node.op is not ARGUMENT or node in arguments, "an argument stands outside its body")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphc.errors import UsageError
-from graphc.ir.control import DEFINITIONS, SIZE, Control, Region, deep_walk, walk_with_sizes
+from graphc.ir.control import DEFINITIONS, SIZE, Control, Region, deep_walk
 from graphc.ir.dtypes import is_complex
 from graphc.ir.forms import Kind
 from graphc.ir.graph import postorder, walk
@@ -126,8 +126,7 @@ def _structure(outputs: Any) -> Any:
 def document_of(definition: Definition) -> tuple[dict[str, Any], dict[str, Storage]]:
     """The document, and the leaves' storages under their nodes' numbers."""
     roots = [*definition.roots, *definition.updates]
-    reached = walk_with_sizes(roots, DEFINITIONS.size_of) if DEFINITIONS.exist else []
-    sizes = [node for node in reached if node.op is SIZE]
+    sizes = DEFINITIONS.sizes_under(roots)
     roots += sizes
     nodes = deep_walk(roots)
     is_newer = bool(sizes) or any(
