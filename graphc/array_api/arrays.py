@@ -19,7 +19,7 @@ from graphc.linalg import matrix_transpose
 from graphc.symbolic import Shape, Size, product
 from graphc.tensors import Tensor, compaction, dlpack, maths, products, shapes
 from graphc.tensors.data import array_for, converted_array, natural_array
-from graphc.tensors.operands import holds_formulas, leaf_of, wrap
+from graphc.tensors.operands import as_kind, holds_formulas, leaf_of
 from graphc.tensors.storage import Contents
 
 Operator = Callable[["Array", Any], Any]
@@ -284,7 +284,7 @@ def holding(device: str, data: dtypes.Array) -> Array:
 
 
 def standing_for(device: str, formula: Tensor) -> Array:
-    return _made(device, None, wrap(formula.node, formula.history))
+    return _made(device, None, as_kind(Tensor, formula))
 
 
 def from_data(

@@ -18,7 +18,7 @@ from graphc.program.implicit import retrieve
 from graphc.symbolic import Dim, Evaluator
 from graphc.tensors import Tensor
 from graphc.tensors.data import converted_array
-from graphc.tensors.operands import as_tensor, fit, is_from_data, promoted, scalar_dtype, wrap
+from graphc.tensors.operands import as_kind, as_tensor, fit, is_from_data, promoted, scalar_dtype
 from graphc.tensors.storage import HOST
 from graphc.transforms.jit import Jitted, jit
 
@@ -104,7 +104,7 @@ def call(function: Function, running: Running, *arguments: Any, **options: Any) 
     if is_data and running == "dynamic":
         return _each(partial(arrays.holding, device), _jitted(function, template, device)(*data))
     # An array may be assigned to later, so no formula holds the object itself.
-    plain = (wrap(x.node, x.history) if isinstance(x, arrays.Array) else x for x in operands)
+    plain = (as_kind(Tensor, x) if isinstance(x, arrays.Array) else x for x in operands)
     result = _applied(function, template, *plain)
     if not is_data:
         return _each(lambda x: arrays.standing_for(device, _with_known_sizes(device, x)), result)

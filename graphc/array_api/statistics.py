@@ -54,8 +54,7 @@ def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdim
 
 
 def _after(initial: int, x: Tensor, axis: int | None, is_wanted: bool) -> Tensor:
-    at = as_axis(axis or 0, x.ndim, "cumulative")
-    return shapes.pad(x, [(int(is_wanted and own == at), 0) for own in range(x.ndim)], "constant", initial)
+    return shapes.pad_along(x, as_axis(axis or 0, x.ndim, "cumulative"), int(is_wanted), 0, initial)
 
 
 @on_arrays

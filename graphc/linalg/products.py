@@ -89,8 +89,7 @@ def _contracted(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int],
     if (count := len(left)) != len(right):
         raise ShapeError(complaint)
     inner = tuple(simplest([x.shape[a], y.shape[b]]) for a, b in zip(left, right))
-    x = shapes.transpose(x, [*(axis for axis in range(x.ndim) if axis not in left), *left])
-    y = shapes.transpose(y, [*right, *(axis for axis in range(y.ndim) if axis not in right)])
+    x, y = shapes.moveaxis(x, left, range(-count, 0)), shapes.moveaxis(y, right, range(count))
     x, y = fit(x, x.shape[: x.ndim - count] + inner, complaint), fit(y, inner + y.shape[count:], complaint)
     return products.contract(x, y, batch=0, inner=count)
 

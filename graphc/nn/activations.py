@@ -20,11 +20,13 @@ def _relu6(x: Tensor) -> Tensor:
     return maths.where(x >= 6, 6, activations.relu(x))  # unlike clip, it has no gradient at its bounds
 
 
-class _Pointwise(Module, ABC):
-    """A formula of several steps. It works in float32 or wider, and rounds once."""
-
+class _TakesInplace(Module):
     def __init__(self, inplace: bool = False) -> None:
         pass
+
+
+class _Pointwise(_TakesInplace, ABC):
+    """A formula of several steps. It works in float32 or wider, and rounds once."""
 
     @abstractmethod
     def formula(self, x: Tensor) -> Tensor: ...
@@ -34,11 +36,8 @@ class _Pointwise(Module, ABC):
         return cast(self.formula(widen(x)), x.dtype)
 
 
-class ReLU(Module):
+class ReLU(_TakesInplace):
     """`maximum(x, 0)`."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        pass
 
     def forward(self, x: Operand) -> Tensor:
         return activations.relu(x)
@@ -54,11 +53,8 @@ class GELU(Module):
         return activations.gelu(x, self.approximate)
 
 
-class SiLU(Module):
+class SiLU(_TakesInplace):
     """`x * sigmoid(x)`."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        pass
 
     def forward(self, x: Operand) -> Tensor:
         return activations.silu(x)

@@ -12,14 +12,14 @@ from graphc.nn import activations as layers
 from graphc.nn import basic, losses, norm_functions
 from graphc.nn.convolution import PAD_MODES
 from graphc.nn.losses import binary_cross_entropy, binary_cross_entropy_with_logits, mse_loss
-from graphc.nn.norm_functions import Running, machine_epsilon, over_last_axes
+from graphc.nn.norm_functions import Running, over_last_axes
 from graphc.nn.pooling import refuse_indices
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, activations, convolution, maths, pooling, resizing, shapes, statistics
 from graphc.tensors.attention import attention, from_first_key
 from graphc.tensors.attention_dropout import attention_with_dropout
 from graphc.tensors.convolution import PerAxis
-from graphc.tensors.operands import Operand, as_float, as_sizes, as_tensor, promoted, require
+from graphc.tensors.operands import Operand, as_sizes, as_tensor, promoted, require
 from graphc.tensors.pooling import OutputSize
 
 __all__ = [
@@ -186,16 +186,13 @@ def layer_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    x = as_float(input, "layer_norm")
-    return over_last_axes(activations.layer_norm, x, normalized_shape, weight, bias, eps, "layer_norm")
+    return over_last_axes(activations.layer_norm, input, normalized_shape, weight, bias, eps, "layer_norm")
 
 
 def rms_norm(
     input: Operand, normalized_shape: Sequence[Size], weight: Operand | None = None, eps: float | None = None
 ) -> Tensor:
-    x = as_float(input, "rms_norm")
-    eps = machine_epsilon(x) if eps is None else eps
-    return over_last_axes(activations.rms_norm, x, normalized_shape, weight, None, eps, "rms_norm")
+    return norm_functions.rms_norm(input, normalized_shape, weight, eps, "rms_norm")
 
 
 def group_norm(

@@ -11,8 +11,7 @@ from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.sources import EFFECT
 from graphc.symbolic import Size, product
-from graphc.tensors import Tensor, maths, shapes
-from graphc.tensors.activations import layer_norm
+from graphc.tensors import Tensor, activations, maths, shapes
 from graphc.tensors.operands import (
     Operand,
     apply,
@@ -27,20 +26,16 @@ from graphc.tensors.operands import (
 )
 
 
-def machine_epsilon(x: Tensor) -> float:
-    return float(np.finfo(dtypes.working(x.dtype)).eps)
-
-
 def over_last_axes(
     norm: Callable[..., Tensor],
-    x: Tensor,
+    value: Operand,
     normalized_shape: Size | Sequence[Size],
     weight: Operand | None,
     bias: Operand | None,
     eps: float,
     op: str,
 ) -> Tensor:
-    sizes = as_sizes(normalized_shape, op)
+    x, sizes = as_float(value, op), as_sizes(normalized_shape, op)
     x = fit(x, x.shape[: -len(sizes)] + sizes, f"{op}: the input {x.shape} does not end in {sizes}")
     complaint = f"{op}: the weight and bias must have the shape {sizes}"
     affine = (
@@ -48,6 +43,14 @@ def over_last_axes(
         for part in (weight, bias)
     )
     return norm(x.flatten(-len(sizes)), *affine, eps).reshape(x.shape)
+
+
+def rms_norm(
+    value: Operand, shape: Size | Sequence[Size], weight: Operand | None, eps: float | None, op: str
+) -> Tensor:
+    x = as_float(value, op)
+    eps = float(np.finfo(dtypes.working(x.dtype)).eps) if eps is None else eps
+    return over_last_axes(activations.rms_norm, x, shape, weight, None, eps, op)
 
 
 def _with_channels(value: Operand, least_rank: int, op: str) -> Tensor:
@@ -63,7 +66,7 @@ def _per_channel(value: Operand, x: Tensor, op: str) -> Tensor:
 
 
 def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.reshape(vector.shape + (1,) * (x.ndim - 2))
+    return shapes.along(vector, 0, x.ndim - 1)
 
 
 def _affine(normalised: Tensor, weight: Operand | None, bias: Operand | None, x: Tensor, op: str) -> Tensor:
@@ -76,7 +79,7 @@ def _affine(normalised: Tensor, weight: Operand | None, bias: Operand | None, x:
 
 def normalised_groups(x: Tensor, groups: Size, eps: float) -> Tensor:
     grouped = widen(x).reshape(shapes.replaced(x.shape, 1, groups, x.shape[1] // groups))
-    return layer_norm(grouped.flatten(2), eps=eps).reshape(x.shape)
+    return activations.layer_norm(grouped.flatten(2), eps=eps).reshape(x.shape)
 
 
 def group_norm(
@@ -156,4 +159,4 @@ def instance_norm(
     if running:
         rows = require(rows, 1, "<=", x.shape[0], f"{op}: an empty batch has no statistics")
         rows = running.moved(rows, rows.mean(2).mean(0), rows.var(2).mean(0), count, op)
-    return _affine(layer_norm(rows, eps=eps).reshape(x.shape), weight, bias, x, op)
+    return _affine(activations.layer_norm(rows, eps=eps).reshape(x.shape), weight, bias, x, op)

@@ -12,16 +12,9 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
 from graphc.nn.module import Module
-from graphc.nn.norm_functions import (
-    Running,
-    batch_norm,
-    group_norm,
-    instance_norm,
-    machine_epsilon,
-    over_last_axes,
-)
+from graphc.nn.norm_functions import Running, batch_norm, group_norm, instance_norm, over_last_axes, rms_norm
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.activations import layer_norm, rms_norm
+from graphc.tensors.activations import layer_norm
 from graphc.tensors.operands import Operand, as_float, cast, fit
 
 
@@ -54,7 +47,6 @@ class LayerNorm(_FeatureNorm):
         self.bias = initial.constant(self.normalized_shape, 0, dtype) if elementwise_affine and bias else None
 
     def forward(self, x: Operand) -> Tensor:
-        x = as_float(x, "LayerNorm")
         return over_last_axes(
             layer_norm, x, self.normalized_shape, self.weight, self.bias, self.eps, "LayerNorm"
         )
@@ -75,9 +67,7 @@ class RMSNorm(_FeatureNorm):
         self.eps = eps
 
     def forward(self, x: Operand) -> Tensor:
-        x = as_float(x, "RMSNorm")
-        eps = machine_epsilon(x) if self.eps is None else self.eps
-        return over_last_axes(rms_norm, x, self.normalized_shape, self.weight, None, eps, "RMSNorm")
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps, "RMSNorm")
 
 
 class GroupNorm(Module):

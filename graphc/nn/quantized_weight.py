@@ -12,7 +12,7 @@ from graphc.ir.dtypes import DType
 from graphc.tensors import Tensor
 from graphc.tensors.blocks import decode_blocks
 from graphc.tensors.indexing import embedding
-from graphc.tensors.operands import wrap
+from graphc.tensors.operands import as_kind
 from graphc.tensors.quantized import dequantize
 from graphc.tensors.storage import Storage
 
@@ -70,8 +70,7 @@ class QuantizedWeight(Tensor):
 
     def embedded(self, ids: Tensor) -> Tensor:
         """The rows that `ids` name. Only those are dequantized."""
-        rows = self.of_leaves(partial(embedding, ids))
-        return wrap(rows.node, rows.history)
+        return as_kind(Tensor, self.of_leaves(partial(embedding, ids)))
 
     def __getitem__(self, index: object) -> Tensor:
         if isinstance(index, slice | Tensor) and self.ndim > 1:

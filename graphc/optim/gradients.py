@@ -40,6 +40,16 @@ def trainable(parameters: Sequence[Tensor], caller: str) -> list[Tensor]:
     return found
 
 
+def gradients_of(loss: Tensor, trained: list[Tensor], caller: str) -> list[Tensor]:
+    gradients = grad(loss, trained)
+    if set(walk([loss.node])).isdisjoint(parameter.node for parameter in trained):
+        raise UsageError(
+            f"{caller}: the loss uses none of these parameters, so nothing would be trained. "
+            "A model's astype makes new ones: call it before model.parameters()"
+        )
+    return gradients
+
+
 def _listed(grads: Iterable[Gradient] | None, caller: str) -> list[Gradient]:
     if isinstance(grads, Tensor | Mapping) or not isinstance(grads, Iterable):
         raise UsageError(f"{caller}: grads is a list of gradients, not a {type(grads).__name__}")
@@ -54,13 +64,7 @@ def paired_gradients(
         raise UsageError(f"{caller}: give either a loss, as in updates(loss), or updates(grads=[...])")
     trained = trainable(parameters, caller)
     if loss is not None:
-        gradients = grad(loss, trained)
-        if set(walk([loss.node])).isdisjoint(parameter.node for parameter in trained):
-            raise UsageError(
-                f"{caller}: the loss uses none of these parameters, so nothing would be trained. "
-                "A model's astype makes new ones: call it before model.parameters()"
-            )
-        return dict(zip(trained, gradients))
+        return dict(zip(trained, gradients_of(loss, trained, caller)))
     given = _listed(grads, caller)
     if len(given) not in (len(parameters), len(trained)):
         frozen = f", {len(trained)} of them trainable" * (len(trained) < len(parameters))

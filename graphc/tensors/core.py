@@ -15,7 +15,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType, DTypeLike
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.ir.origins import History, history_of
+from graphc.ir.origins import History
 from graphc.ir.sources import LEAF
 from graphc.symbolic import Dim, Shape, Size
 from graphc.tensors import (
@@ -39,7 +39,7 @@ from graphc.tensors import (
     trigonometry,
 )
 from graphc.tensors.data import array_for
-from graphc.tensors.operands import Operand, as_int, as_tensor, derived
+from graphc.tensors.operands import Operand, as_int, as_kind, as_tensor, built, derived
 from graphc.tensors.storage import Contents, Storage
 
 if TYPE_CHECKING:
@@ -396,10 +396,7 @@ class Tensor:
 
 
 def _leaf_on(kind: type[Tensor], shape: Shape, dtype: DType, storage: Storage) -> Tensor:
-    leaf = object.__new__(kind)
-    leaf.node = LEAF(storage=storage, shape=shape, dtype=dtypes.as_dtype(dtype))
-    leaf.history = history_of(leaf.node, ())
-    return leaf
+    return as_kind(kind, built(LEAF(storage=storage, shape=shape, dtype=dtypes.as_dtype(dtype))))
 
 
 def _leaf(

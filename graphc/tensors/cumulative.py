@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from graphc.ir.dtypes import DTypeLike
 from graphc.ir.structured import GATHER
 from graphc.symbolic import at_most
-from graphc.tensors import maths
+from graphc.tensors import maths, shapes
 from graphc.tensors.creation import iota, positions
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.indexing import pick_along
@@ -41,7 +41,7 @@ def running(
         earlier, joins = maths.maximum(at - distance, 0), at >= distance
         if groups is not None:
             joins &= apply(GATHER, groups, earlier, axis=0) == groups
-        joins = joins.reshape(at.shape + (1,) * (x.ndim - axis - 1))
+        joins = shapes.along(joins, 0, x.ndim - axis)
         x = maths.where(joins, combine(apply(GATHER, x, earlier, axis=axis), x), x)
     return x
 

@@ -222,7 +222,7 @@ def meshgrid(*vectors: Operand, sparse: bool = False, indexing: str = "xy") -> t
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
     shape = [lines[at].shape[0] for at in axes]
-    lines = [reshape(line, replaced((1,) * len(axes), at, line.shape[0])) for line, at in zip(lines, axes)]
+    lines = [along(line, at, len(axes)) for line, at in zip(lines, axes)]
     return tuple(line if sparse else broadcast_to(line, shape) for line in lines)
 
 

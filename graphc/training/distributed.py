@@ -19,14 +19,13 @@ from typing import Any
 
 import numpy as np
 
-from graphc.autodiff import grad
-from graphc.backends import devices, open_device
+from graphc.backends import gpus
 from graphc.errors import DeviceError, GraphcError, UsageError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array
 from graphc.nn import Module
 from graphc.optim import Optimizer, clip_by_global_norm
-from graphc.optim.gradients import as_weight, trainable
+from graphc.optim.gradients import as_weight, gradients_of, trainable
 from graphc.program.program import Program
 from graphc.system.quotas import allowed_cores, cpu_quota, usable_cores
 from graphc.tensors import Tensor, creation
@@ -107,11 +106,8 @@ class World:
     def device(self, name: str | None = None) -> str:
         """The device for this rank. For "opencl", the ranks on a machine take its GPUs in turn."""
         name = name or os.environ.get("GRAPHC_DEVICE") or "cpu"
-        if name != "opencl":
-            return name
-        listed: list[Any] = [open_device(found) for found in devices() if found.startswith("opencl:")]
-        gpus: list[str] = [found.name for found in listed if found.hardware.is_gpu]
-        return gpus[self._local_rank % len(gpus)] if gpus else name
+        found = gpus() if name == "opencl" else []
+        return found[self._local_rank % len(found)] if found else name
 
     def broadcast(self, model: Module) -> None:
         """Give every rank the weights, buffers and random state of rank 0."""
@@ -195,7 +191,7 @@ class DataParallel:
     ) -> None:
         self._world = world = init()
         parameters = trainable(optimizer.parameters(), "DataParallel")
-        gradients, count = grad(loss, parameters), as_weight(weight, "DataParallel")
+        gradients, count = gradients_of(loss, parameters, "DataParallel"), as_weight(weight, "DataParallel")
 
         def compiled(outputs: object, applied: Sequence[Tensor] = ()) -> Program:
             if applied and max_norm is not None:

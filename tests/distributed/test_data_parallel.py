@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,14 +49,16 @@ def test_a_failure_in_one_rank_ends_the_job_with_its_error(tmp_path, trouble, me
     assert message in result.stderr
 
 
+def test_an_optimizer_of_other_parameters_is_refused():
+    model = gc.nn.Linear(2, 2)
+    optimizer = gc.optim.SGD(model.parameters(), 0.1)
+    loss = model.astype("float64")(gc.input("x", (3, 2))).sum()
+    with pytest.raises(gc.UsageError, match="DataParallel: the loss uses none of these parameters"):
+        distributed.DataParallel(loss, optimizer, weight=3)
+
+
 def test_the_ranks_on_a_machine_take_its_gpus_in_turn(monkeypatch):
-    is_gpu = {"opencl:0": True, "opencl:1": True, "opencl:2": False}
-    monkeypatch.setattr(distributed, "devices", lambda: ["cpu", "opencl", *is_gpu])
-    monkeypatch.setattr(
-        distributed,
-        "open_device",
-        lambda name: SimpleNamespace(name=name, hardware=SimpleNamespace(is_gpu=is_gpu[name])),
-    )
+    monkeypatch.setattr(distributed, "gpus", lambda: ["opencl:0", "opencl:1"])
     world = distributed.World()
     for world._local_rank, expected in enumerate(["opencl:0", "opencl:1", "opencl:0"]):
         assert [world.device(name) for name in ("opencl", "opencl:2", None)] == [expected, "opencl:2", "cpu"]
