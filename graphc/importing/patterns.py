@@ -17,9 +17,10 @@ from graphc.ir.node import Node, Op
 from graphc.ir.sources import CONSTANT, FORMULA, IOTA, REQUIRE, constant, value_of
 from graphc.ir.views import BROADCAST, CONCAT, View
 from graphc.symbolic import Dim, Index, Size, at_most, axes_of, nonnegative, variables
-from graphc.tensors import Tensor, shapes
-from graphc.tensors.operands import apply, built, common_shape, require, wrap
+from graphc.tensors import Tensor, indexing, shapes
+from graphc.tensors.operands import apply, built, cast, common_shape, require, wrap
 
+Fixed = Callable[[Tensor], Array | None]  # a tensor's value, if the import knows it
 _ARITHMETIC: dict[Op, Callable[[Size, Size], Size]] = {ew.ADD: operator.add, ew.MULTIPLY: operator.mul}
 
 
@@ -40,9 +41,7 @@ def _formula(node: Node, index: Index, depth: int = 12) -> Size | None:
     return None
 
 
-def is_in_range(
-    indices: Tensor, size: Size, fixed: Callable[[Tensor], Array | None] = lambda x: None
-) -> bool:
+def _is_in_range(indices: Tensor, size: Size, fixed: Fixed) -> bool:
     """Whether these indices need no check in each run: they are formulas, or a view of `fixed` values."""
     source = indices.node
     if (formula := _formula(source, axes_of(source.shape))) is not None:
@@ -51,6 +50,15 @@ def is_in_range(
         (source,) = source.inputs
     values = fixed(wrap(source))
     return values is not None and bool((values >= 0).all()) and at_most(int(values.max(initial=0)) + 1, size)
+
+
+def checked(
+    indices: Tensor, size: Size, caller: str, wrap: bool = False, fixed: Fixed = lambda x: None
+) -> Tensor:
+    """`indexing.checked`, without the check where they are known to be in range."""
+    if _is_in_range(indices, size, fixed):
+        return cast(indices, dtypes.int64)
+    return indexing.checked(indices, size, caller, wrap=wrap)
 
 
 def gathered_as_view(x: Tensor, indices: Sequence[Tensor], axis: int, caller: str) -> Tensor | None:

@@ -14,6 +14,7 @@ from graphc.ir.dtypes import Array, DType
 from graphc.onnx import narrow
 from graphc.onnx.reading import Source, dtype_of
 from graphc.tensors import Tensor, encodings
+from graphc.tensors.operands import as_kind
 
 
 class Labelled(Tensor):
@@ -28,8 +29,8 @@ class Labelled(Tensor):
 
 
 def labelled(x: Tensor, labels: list[int] | list[str]) -> Labelled:
-    result = object.__new__(Labelled)
-    result.node, result.history, result.labels = x.node, x.history, labels
+    result = as_kind(Labelled, x)
+    result.labels = labels
     return result
 
 

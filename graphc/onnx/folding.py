@@ -271,9 +271,9 @@ def literal(array: Array, copy: bool = True) -> Tensor:
     return leaf
 
 
-def from_sizes(sizes: Iterable[Size], dtype: dtypes.DType = dtypes.int64) -> Tensor:
-    parts = [scalar(size, dtype, "Shape") for size in sizes]
-    return shapes.stack(parts) if parts else creation.zeros(0, dtype)
+def from_sizes(sizes: Iterable[Size]) -> Tensor:
+    parts = [scalar(size, dtypes.int64, "Shape") for size in sizes]
+    return shapes.stack(parts) if parts else creation.zeros(0, dtypes.int64)
 
 
 def folded(x: Tensor) -> Tensor:

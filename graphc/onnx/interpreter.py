@@ -263,13 +263,12 @@ class Interpreter:
         readers: _Readers,
         inputs: list[Any],
     ) -> list[Any]:
-        expanded = partial(self._expanded, node, schema, inputs, given, frame)
         if lowering is None and node.op_type in _SUMMED_IN_FLOAT32:
             wide = [None if x is None else widen(x) for x in inputs]
             results = self._expanded(node, schema, wide, given, frame)
             return [None if x is None else cast(x, inputs[0].dtype) for x in results]
         if lowering is None:
-            return _enough(expanded(), node)
+            return _enough(self._expanded(node, schema, inputs, given, frame), node)
         known, version = _attributes_of(lowering, schema) or (), schema.since_version if schema else 1
         attributes = _defaults(schema) | given if schema else given
         values = {key: self._attribute(item, frame) for key, item in attributes.items() if key in known}
@@ -277,13 +276,7 @@ class Interpreter:
             inputs, values = legacy.upgraded(node.op_type, version, inputs, values)
         if "call" in lowering.attributes:
             values["call"] = Call(
-                version,
-                node.output,
-                readers,
-                expanded,
-                self._attempt,
-                self._source.strings,
-                frame.values.__getitem__,
+                version, node.output, readers, self._attempt, self._source.strings, frame.values.__getitem__
             )
         bound = lowering.signature.bind(*inputs, **values)
         found = lowering.function(*bound.args, **bound.kwargs)

@@ -21,7 +21,7 @@ from graphc.onnx.folding import literal
 from graphc.onnx.registry import chosen
 from graphc.tensors import Tensor, maths
 from graphc.tensors.encodings import NARROW_DTYPES
-from graphc.tensors.operands import apply, cast
+from graphc.tensors.operands import apply, as_kind, cast
 
 _ONE, _HALF = 1 << 23, 1 << 22  # of float32's exponent, in its bits
 
@@ -32,8 +32,8 @@ class Narrow(Tensor):
 
 
 def narrowed(x: Tensor, element_type: int) -> Narrow:
-    result = object.__new__(Narrow)
-    result.node, result.history, result.element_type = x.node, x.history, element_type
+    result = as_kind(Narrow, x)
+    result.element_type = element_type
     return result
 
 

@@ -33,7 +33,6 @@ class Call:
     version: int  # the opset in which the op last changed
     outputs: Sequence[str]
     readers: Mapping[str, Sequence[NodeProto]]  # of each value in the graph
-    expanded: Callable[[], list[Any]]  # the results by way of the schema's own body
     # Whatever goes wrong inside, in subgraphs too, is one `UnsupportedError`, so another way can be tried.
     attempt: Callable[[], AbstractContextManager[None]]
     strings: Callable[[Iterable[str]], Tensor]  # a vector of them
@@ -65,9 +64,9 @@ def op(*names: str, domain: str = "", also: Iterable[str] = ()) -> Callable[[Fun
     return register
 
 
-def ops(table: Mapping[str, Callable[..., Any]], domain: str = "") -> None:
+def ops(table: Mapping[str, Callable[..., Any]]) -> None:
     for name, function in table.items():
-        op(name, domain=domain)(function)
+        op(name)(function)
 
 
 def chosen(attribute: str, value: object, options: Mapping[Any, Option]) -> Option:

@@ -26,7 +26,7 @@ from graphc.pytorch.ops.recurrent import WholeRecurrentLayers
 _DEEPEST_STATE = 4  # enough for a cache that a module keeps
 
 
-def _example(name: str, value: Any) -> Any:
+def _example(value: Any) -> Any:
     """An array or a list of numbers is one tensor."""
     if isinstance(value, int | float | str | None) or tensors_in(value):
         return value
@@ -34,8 +34,8 @@ def _example(name: str, value: Any) -> Any:
         return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):
         if isinstance(value, dict):
-            return {key: _example(name, item) for key, item in value.items()}
-        return [_example(name, item) for item in value] if isinstance(value, list | tuple) else value
+            return {key: _example(item) for key, item in value.items()}
+        return [_example(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _with_tensors(arguments: dict[str, Any], tensors: Sequence[Any]) -> Any:
@@ -51,7 +51,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         """The first `in_order` inputs are passed by position. By default all are, or none."""
         super().__init__()
         self.module = module
-        arguments = {name: _example(name, value) for name, value in inputs.items()}
+        arguments = {name: _example(value) for name, value in inputs.items()}
         self.examples = partial(tensors_in, arguments)  # export would take a tensor in an attribute for state
         self._arguments = partial(_with_tensors, arguments)
         parameters = inspect.signature(module.forward).parameters

@@ -12,8 +12,7 @@ from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 
-_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
-DTYPES = {getattr(torch, name): dtypes.as_dtype(name) for name in _NAMES.split()}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ANY_SIZE = 1009  # for a size that has no example
 

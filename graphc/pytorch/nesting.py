@@ -67,7 +67,7 @@ def _mapped(
     return new
 
 
-def tensors_in(value: Any, name: str = "") -> dict[str, Any]:
+def tensors_in(value: Any) -> dict[str, Any]:
     """By their paths, such as "past_key_values.layers_0.keys"."""
     found: dict[str, Any] = {}
 
@@ -77,5 +77,5 @@ def tensors_in(value: Any, name: str = "") -> dict[str, Any]:
         found[path] = tensor
         return tensor
 
-    mapped(value, name, note)
+    mapped(value, "", note)
     return found

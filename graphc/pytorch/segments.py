@@ -17,7 +17,7 @@ from graphc.ir.views import RESHAPE, inverse_permutation
 from graphc.program.program import Program
 from graphc.pytorch.arrays import copied_leaf
 from graphc.pytorch.calls import Dim, Input, Output, ProgramCall
-from graphc.pytorch.examples import dtype_of, example_of, formula_of, is_dense, memory_order
+from graphc.pytorch.examples import SYMBOLIC, dtype_of, example_of, formula_of, is_dense, memory_order
 from graphc.pytorch.interpreter import Interpreter
 from graphc.pytorch.symbols import Symbols
 from graphc.pytorch.weights import Weight
@@ -58,7 +58,7 @@ class Surroundings:
         example = example_of(node)
         sizes = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
         for axis, size in sizes:
-            if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+            if isinstance(size, SYMBOLIC):
                 self.sources.setdefault(formula_of(size), Source(node, axis))
 
 

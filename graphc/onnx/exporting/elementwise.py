@@ -12,7 +12,8 @@ from graphc.ir.node import Node, Op
 from graphc.ir.sources import CONSTANT, FORMULA, IOTA, scalar_of
 from graphc.onnx.exporting import arithmetic, conversions
 from graphc.onnx.exporting.builder import Value
-from graphc.onnx.exporting.translation import Compact, Translation, broadcast_of, exports
+from graphc.onnx.exporting.translation import Compact, Translation, exports
+from graphc.tensors.operands import common_shape
 
 _SAME_IN_ONNX = (ew.FLOOR, ew.CEIL, ew.ROUND, ew.SQRT, ew.EXP, ew.LOG, ew.SIN, ew.COS, ew.TANH, ew.SIGMOID)
 
@@ -52,7 +53,7 @@ def mapped(t: Translation, node: Node, formula: Callable[..., Value]) -> Compact
     """`formula` of the node's inputs, none of which is expanded for it."""
     operands = [t.compact(x) for x in node.inputs]
     result = formula(*(x.value.widened() for x in operands))
-    return Compact(result.cast(node.dtype), broadcast_of(*(x.shape for x in operands)))
+    return Compact(result.cast(node.dtype), common_shape([x.shape for x in operands]))
 
 
 @exports(*_FORMULAS)

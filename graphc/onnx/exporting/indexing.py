@@ -19,10 +19,10 @@ from graphc.ir.views import SLICE, TRANSPOSE, View
 from graphc.onnx.exporting.builder import Value
 from graphc.onnx.exporting.elementwise import mapped
 from graphc.onnx.exporting.kernels import kernel_dtype
-from graphc.onnx.exporting.translation import Compact, Translation, broadcast_of, exports, shortcut
+from graphc.onnx.exporting.translation import Compact, Translation, exports, shortcut
 from graphc.onnx.exporting.views import joined, narrowed, reshaped
 from graphc.symbolic import Shape, Size, at_most, product
-from graphc.tensors.operands import wrap
+from graphc.tensors.operands import common_shape, wrap
 from graphc.tensors.shapes import replaced
 from graphc.tensors.sorting import sort_keys
 
@@ -69,7 +69,7 @@ def _addressed(t: Translation, table: Node, indices: Sequence[Node], axis: int) 
     if outside:
         places = places.unless(reduce(operator.or_, outside), t.sizes.scalar(shape[axis]))
         rows = joined([rows, t.expanded(Compact(rows.like(0), ()), replaced(shape, axis, 1))], axis)
-    return _Addressed(rows, shape, Compact(places, broadcast_of(*(x.shape for x in given))), bool(outside))
+    return _Addressed(rows, shape, Compact(places, common_shape([x.shape for x in given])), bool(outside))
 
 
 @shortcut(GATHER)

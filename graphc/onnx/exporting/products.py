@@ -9,13 +9,13 @@ from graphc.ir.sources import Source
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import TRANSPOSE
 from graphc.onnx.exporting.builder import Value
-from graphc.onnx.exporting.translation import Compact, Translation, broadcast_of, exports, shortcut
+from graphc.onnx.exporting.translation import Compact, Translation, exports, shortcut
 from graphc.onnx.exporting.views import reshaped
 from graphc.passes.engine import rule
 from graphc.symbolic import Shape, product
 from graphc.tensors import shapes
 from graphc.tensors.fourier import FOURIER
-from graphc.tensors.operands import cast, wrap
+from graphc.tensors.operands import cast, common_shape, wrap
 from graphc.tensors.quantized import DEQUANTIZE
 
 CONTRIBUTED = "com.microsoft"
@@ -37,7 +37,7 @@ def _matmul(t: Translation, node: Node) -> Compact:
     lines = rows if rows and not batch else (product(rows),)
     left = _matrices(t, node.inputs[0], len(batch), (*lines, product(inner)))
     right = _matrices(t, node.inputs[1], len(batch), (product(inner), product(columns)))
-    kept = broadcast_of(left.shape, right.shape)
+    kept = common_shape([left.shape, right.shape])
     result, shape = left.value.combined("MatMul", right.value), kept + rows + columns
     return Compact(reshaped(t, result, (*kept, *lines, product(columns)), shape), shape)
 

@@ -29,12 +29,6 @@ class Compact(NamedTuple):
         return Compact(value, (1,) * missing + self.shape)
 
 
-def broadcast_of(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    by_axis = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in by_axis)
-
-
 Export = Callable[["Translation", Node], Value | Compact | None]
 Function = TypeVar("Function", bound=Export)
 

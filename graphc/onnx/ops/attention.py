@@ -6,7 +6,6 @@ import functools
 import math
 
 from graphc.ir import dtypes
-from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import Call, chosen, op
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, maths, shapes
@@ -22,6 +21,10 @@ def split_heads(x: Tensor, heads: int | None) -> Tensor:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
+def merge_heads(x: Tensor) -> Tensor:
+    return x.swapaxes(1, 2).flatten(2)
+
+
 def full_mask(mask: Tensor | None, keys: Size, allowed: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
     """A bool mask, or a float one to add, that also hides the keys which are not `allowed`."""
     if mask is not None:
@@ -29,7 +32,7 @@ def full_mask(mask: Tensor | None, keys: Size, allowed: list[Tensor], dtype: dty
         mask = mask if is_bool else cast(mask, dtype)
         if mask.shape[-1] != keys:  # keys beyond the mask's end are hidden
             missing = largest(keys - mask.shape[-1], 0)
-            mask = pad_axis(mask, mask.ndim - 1, 0, missing, False if is_bool else -math.inf)
+            mask = shapes.pad_along(mask, mask.ndim - 1, 0, missing, False if is_bool else -math.inf)
         if not is_bool:
             return functools.reduce(lambda bias, kept: maths.where(kept, bias, -math.inf), allowed, mask)
         allowed = [mask, *allowed]
@@ -98,4 +101,4 @@ def attend(
         extra = [
             cast(chosen("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(steps))), q.dtype)
         ]
-    return cast(result.swapaxes(1, 2).flatten(2) if merges_heads else result, q.dtype), k, v, *extra
+    return cast(merge_heads(result) if merges_heads else result, q.dtype), k, v, *extra

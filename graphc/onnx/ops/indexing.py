@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from graphc.errors import ShapeError
-from graphc.importing.patterns import gathered_as_view, is_in_range
+from graphc.importing.patterns import checked, gathered_as_view
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.onnx import data_sizes, folding
 from graphc.onnx.registry import chosen, op
-from graphc.symbolic import Shape, Size, product
-from graphc.tensors import Tensor, creation, indexing, maths, shapes
+from graphc.symbolic import Shape, product
+from graphc.tensors import Tensor, creation, maths, shapes
 from graphc.tensors.operands import apply, as_axis, cast, fit, require, stretch
 from graphc.tensors.scattering import Reduction, scatter_reduce
 from graphc.tensors.shapes import along
 
 _REDUCTIONS: dict[str, Reduction] = {"mul": "prod", "max": "max", "min": "min"}
-
-
-def _checked(indices: Tensor, size: Size, caller: str) -> Tensor:
-    return (
-        cast(indices, dtypes.int64)
-        if is_in_range(indices, size, folding.fixed)
-        else indexing.checked(indices, size, caller)
-    )
+_checked = partial(checked, wrap=True, fixed=folding.fixed)
 
 
 def grid(shape: Shape) -> list[Tensor]:
     """For each axis, every element's place along it."""
-    return [
-        along(creation.iota(size), axis, len(shape)).broadcast_to(shape) for axis, size in enumerate(shape)
-    ]
+    return [creation.positions(shape, [axis]).broadcast_to(shape) for axis in range(len(shape))]
 
 
 def _all_checked(x: Tensor, indices: list[Tensor], axis: int, caller: str) -> list[Tensor]:

@@ -10,6 +10,7 @@ from onnx import TensorProto
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.nn.rounding import packed
 from graphc.onnx import folding
 from graphc.onnx.narrow import Narrow, is_narrow, narrowed, numpy_dtype, rounded_to, type_name
 from graphc.onnx.ops.windows import PLACEMENT, convolve
@@ -75,7 +76,7 @@ def _as_product_weight(
     )
     zeros = (zeros.astype(np.int32) + shift).astype(np.uint8)
     weight = quantized.dequantize(
-        codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4,
+        packed(codes, bits),
         creation.tensor(scales),
         None if (zeros == middle).all() else zeros,
         bits=bits,

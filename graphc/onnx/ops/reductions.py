@@ -8,7 +8,6 @@ from graphc.ir import dtypes
 from graphc.ir.structured import MAX, MIN
 from graphc.onnx import data_sizes, folding
 from graphc.onnx.folding import Given
-from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import op
 from graphc.symbolic import product
 from graphc.tensors import Tensor, cumulative, reductions, shapes
@@ -64,7 +63,7 @@ _register_position("ArgMin", reductions.argmin)
 
 
 def _shifted(x: Tensor, axis: int, distance: int, fill: int) -> Tensor:
-    return shapes.narrow(pad_axis(x, axis, distance, 0, fill), axis, 0, x.shape[axis])
+    return shapes.narrow(shapes.pad_along(x, axis, distance, 0, fill), axis, 0, x.shape[axis])
 
 
 def _register_running(name: str, running: Callable[[Tensor, int], Tensor], identity: int) -> None:

@@ -50,12 +50,6 @@ ops(
 )
 
 
-def pad_axis(
-    x: Tensor, axis: int, before: Size, after: Size, fill: Any = 0, mode: str = "constant"
-) -> Tensor:
-    return shapes.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.ndim)], mode, fill)
-
-
 @op("Constant")
 def constant(
     *,
@@ -236,7 +230,7 @@ def _padded_by_data(x: Tensor, axis: int, before: Any, after: Any, fill: Any, mo
     if mode == "constant":
         places = creation.iota(data_sizes.size(size, "Pad")) - before
         places = maths.where((places >= 0) & (places < own), places, own)
-        return apply(GATHER, pad_axis(x, axis, 0, 1, fill), places, axis=axis)
+        return apply(GATHER, shapes.pad_along(x, axis, 0, 1, fill), places, axis=axis)
     kept = own + maths.minimum(before, 0) + maths.minimum(after, 0)
     size = maths.where((kept > 0) | (size == 0), size, -1)  # there is nothing to repeat
     places, last = creation.iota(data_sizes.size(size, "Pad")) - maths.maximum(before, 0), kept - 1
@@ -257,9 +251,10 @@ def pad(x: Tensor, pads: Given, value: Any = None, axes: Given = None, *, mode: 
             continue
         margins = largest(before, 0), largest(after, 0)
         if mode == "constant":  # a negative width on one side may reach into the other side's padding
-            x = _cropped(pad_axis(x, axis, *margins, fill), axis, before, after)
+            x = _cropped(shapes.pad_along(x, axis, *margins, fill), axis, before, after)
         else:
-            x = pad_axis(_cropped(x, axis, before, after), axis, *margins, mode=mode)
+            pairs = [margins if at == axis else (0, 0) for at in range(x.ndim)]
+            x = shapes.pad(_cropped(x, axis, before, after), pairs, mode)
     return x
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from graphc.importing.refusals import UnsupportedError
@@ -31,10 +32,6 @@ def as_given(mask: Tensor) -> Tensor:
     return mask
 
 
-def is_learnt(mask: Tensor) -> bool:
-    return as_given(mask) is mask and dtypes.is_float(mask.dtype)
-
-
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Any
 ) -> Tensor:
@@ -44,7 +41,7 @@ def _attention(
     return attention(q, k, v, *from_first_key(mask, causal, q.shape[-2], k.shape[-2]), scale)
 
 
-def own_node(result: Tensor) -> Node:
+def _own_node(result: Tensor) -> Node:
     """Under the reshape of grouped heads."""
     return result.node.inputs[0] if result.node.op is RESHAPE else result.node
 
@@ -58,7 +55,7 @@ def _forward(call: Call, *arguments: Any) -> list[Tensor | None]:
     """The result, the logarithm of each row's total, and zeros for the state of a dropout that it has not."""
     result = _attention(*arguments)
     top, normaliser = rebuilt(
-        [result], lambda: [_statistic(own_node(result), x) for x in ("top", "normaliser")]
+        [result], lambda: [_statistic(_own_node(result), x) for x in ("top", "normaliser")]
     )
     totals = (top - maths.log(normaliser)).reshape(result.shape[:-1])
     wanted = call.shape_of(1)  # some kernels pad it, and some give it another axis
@@ -70,19 +67,24 @@ def _forward(call: Call, *arguments: Any) -> list[Tensor | None]:
     return [result, totals.reshape(wanted) if call.uses(1) else None, *rest]
 
 
+def attention_gradients(attend: Callable[..., Tensor], g: Tensor, *given: Any) -> tuple[list[Tensor], Node]:
+    """Those of q, k, v and a float mask, and the node under them that works the result out again."""
+    (q, k, v, mask, *options), made = given, list[Node]()
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = mask) -> Tensor:
+        result = attend(q, k, v, mask, *options)
+        made.append(_own_node(result))
+        return result
+
+    learnt = [mask] if mask is not None and as_given(mask) is mask and dtypes.is_float(mask.dtype) else []
+    return gradients(forward, [q, k, v, *learnt], g), made[0]
+
+
 def _backward(
     g: Tensor, y: Tensor, totals: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any
 ) -> list[Tensor]:
     """graphc's gradient, reading the forward pass's results where it would work them out again."""
-    made: list[Node] = []
-
-    def forward(q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
-        result = _attention(q, k, v, own[0] if own else mask, *options)
-        made.append(own_node(result))
-        return result
-
-    parts = gradients(forward, [q, k, v, mask] if mask is not None and is_learnt(mask) else [q, k, v], g)
-    (node,) = made
+    parts, node = attention_gradients(_attention, g, q, k, v, mask, *options)
     totals = shapes.narrow(totals.flatten(2), 2, 0, q.shape[2]).reshape(node.shape[:-1])
     known = {
         node: y.reshape(node.shape).node,

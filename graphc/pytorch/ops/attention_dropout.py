@@ -14,9 +14,7 @@ import torch
 
 from graphc.ir import dtypes
 from graphc.ir.graph import replace
-from graphc.ir.node import Node
-from graphc.pytorch.ops.arguments import gradients
-from graphc.pytorch.ops.attention import as_given, is_learnt, own_node
+from graphc.pytorch.ops.attention import as_given, attention_gradients
 from graphc.pytorch.registry import lowers
 from graphc.tensors import Tensor
 from graphc.tensors.attention import from_first_key
@@ -49,14 +47,8 @@ lowers("graphc.attention_with_dropout")(lambda like, *arguments: _attention(*arg
 def _backward(
     g: Tensor, y: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any
 ) -> list[Tensor | None]:
-    known: dict[Node, Node] = {}
-
-    def forward(q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
-        result = _attention(q, k, v, own[0] if own else mask, *options)
-        known[own_node(result)] = y.reshape(own_node(result).shape).node
-        return result
-
-    parts = gradients(forward, [q, k, v, mask] if mask is not None and is_learnt(mask) else [q, k, v], g)
+    parts, node = attention_gradients(_attention, g, q, k, v, mask, *options)
+    known = {node: y.reshape(node.shape).node}
     parts = rebuilt([*parts, y], lambda: replace([part.node for part in parts], known))
     return [*parts, None][: 3 + (mask is not None)]
 

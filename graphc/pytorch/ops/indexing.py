@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphc.importing.patterns import gathered_as_view, is_in_range
+from graphc.importing.patterns import checked, gathered_as_view
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.pytorch.ops.arguments import typed, with_axis
@@ -13,12 +13,6 @@ from graphc.pytorch.registry import Call, lower_all, lowers
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, compaction, creation, indexing, maths, shapes
 from graphc.tensors.operands import apply, broadcast, cast, require
-
-
-def _checked(indices: Tensor, size: Size, op: str, wrap: bool = False) -> Tensor:
-    if is_in_range(indices, size):
-        return cast(indices, dtypes.int64)
-    return indexing.checked(indices, size, op, wrap=wrap)
 
 
 def _items(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -37,7 +31,7 @@ def unchecked_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 @lowers("index")
-def index(x: Tensor, indices: Sequence[Tensor | None], safe: Callable[..., Tensor] = _checked) -> Tensor:
+def index(x: Tensor, indices: Sequence[Tensor | None], safe: Callable[..., Tensor] = checked) -> Tensor:
     axes = [at for at, item in enumerate(indices) if item is not None]
     picks = [item for item in indices if item is not None and item.dtype.kind == "i"]
     if len(picks) < len(axes) or axes[-1] - axes[0] >= len(axes):
@@ -57,14 +51,14 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
 
 
 @lowers("index_select")
-def index_select(x: Tensor, dim: int, indices: Tensor, op: str = "index_select") -> Tensor:
+def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     x, axis = with_axis(x, dim)
-    return _rows(x, indices.flatten(), axis, op)
+    return _rows(x, indices.flatten(), axis, "index_select")
 
 
 def _rows(x: Tensor, indices: Tensor, axis: int, op: str) -> Tensor:
     view = gathered_as_view(x, [indices], axis, op)
-    return apply(GATHER, x, _checked(indices, x.shape[axis], op), axis=axis) if view is None else view
+    return apply(GATHER, x, checked(indices, x.shape[axis], op), axis=axis) if view is None else view
 
 
 @lowers("embedding")
@@ -87,7 +81,7 @@ def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool, call: Cal
         return creation.zeros(call.shape, x.dtype)
     (x, axis), (indices, _) = with_axis(x, dim), with_axis(indices, dim)
     x = corner(x, shapes.replaced(indices.shape, axis, x.shape[axis]), "gather")
-    return indexing.pick_along(x, _checked(indices, x.shape[axis], "gather"), axis)
+    return indexing.pick_along(x, checked(indices, x.shape[axis], "gather"), axis)
 
 
 def scatter(x: Tensor, dim: int, indices: Tensor, values: Any, add: bool = False) -> Tensor:
@@ -96,7 +90,7 @@ def scatter(x: Tensor, dim: int, indices: Tensor, values: Any, add: bool = False
     (x, axis), (indices, _) = with_axis(x, dim), with_axis(indices, dim)
     values = typed(values, x.dtype)
     values = corner(values, indices.shape, "scatter") if values.ndim else values.broadcast_to(indices.shape)
-    indices = _checked(indices, x.shape[axis], "scatter")
+    indices = checked(indices, x.shape[axis], "scatter")
     if indices.shape == shapes.replaced(x.shape, axis, 1):  # one place in each row, as a loss's gradient has
         return maths.where(creation.positions(x.shape, [axis]) == indices, x + values if add else values, x)
     grid = [indices if at == axis else creation.positions(indices.shape, [at]) for at in range(x.ndim)]

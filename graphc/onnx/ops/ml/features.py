@@ -10,7 +10,6 @@ from graphc.onnx.boundary import labelled
 from graphc.onnx.narrow import is_text, narrowed
 from graphc.onnx.ops.indexing import gather
 from graphc.onnx.ops.ml.scores import Floats, Ints, Strings, as_rows, labels_of, looked_up, ml, table
-from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.reading import element_type_of
 from graphc.onnx.registry import Call, chosen
 from graphc.tensors import Tensor, indexing, maths, shapes
@@ -58,7 +57,7 @@ def pick(x: Tensor, indices: Tensor) -> Tensor:
 def join(*parts: Tensor, inputdimensions: list[int]) -> Tensor:
     rows = (as_rows(x).flatten(1)[:, :width] for x, width in zip(parts, inputdimensions, strict=True))
     return shapes.concat(
-        [pad_axis(x, 1, 0, width - x.shape[1]) for x, width in zip(rows, inputdimensions)], 1
+        [shapes.pad_along(x, 1, 0, width - x.shape[1]) for x, width in zip(rows, inputdimensions)], 1
     )
 
 

@@ -10,28 +10,24 @@ from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER
 from graphc.onnx import data_sizes
-from graphc.onnx.ops.attention import full_mask, split_heads, step_by_step
+from graphc.onnx.ops.attention import full_mask, merge_heads, split_heads, step_by_step
 from graphc.onnx.ops.indexing import unchecked_gather
 from graphc.onnx.ops.onnxruntime.embeddings import rotated
 from graphc.onnx.ops.onnxruntime.fusions import biased, contributed
 from graphc.onnx.ops.onnxruntime.quantized import scaled_integer_product
-from graphc.onnx.ops.shapes import pad_axis, pieces
+from graphc.onnx.ops.shapes import pieces
 from graphc.onnx.registry import Call, chosen
 from graphc.symbolic import Size, largest
 from graphc.tensors import Tensor, activations, maths, shapes
 from graphc.tensors.attention import attention
 from graphc.tensors.creation import iota
 from graphc.tensors.operands import apply, cast, require, widen
-from graphc.tensors.shapes import along
+from graphc.tensors.shapes import along, pad_along
 
 _SELF_ATTENTION = (
     *("num_heads", "unidirectional", "scale", "mask_filter_value"),
     *("do_rotary", "rotary_embedding_dim", "past_present_share_buffer"),
 )
-
-
-def _merged(heads: Tensor) -> Tensor:
-    return heads.swapaxes(1, 2).flatten(2)
 
 
 def _kept_keys(mask: Tensor, batch: Size, keys: Size) -> Tensor:
@@ -76,9 +72,9 @@ def _attended(
         is_seen = (iota(keys) <= iota(queries)[:, None] + past) | maths.equal(queries, 1)
         bias = maths.where(is_seen, 0.0 if bias is None else bias, -math.inf)
     if not gives_scores:
-        return (_merged(attention(q, k, v, bias, is_causal, scale or None)),)
+        return (merge_heads(attention(q, k, v, bias, is_causal, scale or None)),)
     result, steps = step_by_step(q, k, v, bias, scale or None, 0)
-    return cast(_merged(result), q.dtype), cast(steps[2], q.dtype)
+    return cast(merge_heads(result), q.dtype), cast(steps[2], q.dtype)
 
 
 def _self_attention(
@@ -193,8 +189,8 @@ def _appended(cache: Tensor | None, new: Tensor, starts: Tensor, length: Size) -
 def _with_sink(k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """One more key, which comes first: its value is 0, and its score is the head's sink."""
     bias = maths.where(mask, 0.0, -math.inf) if mask.dtype == dtypes.bool_ else widen(mask)
-    bias = maths.where(iota(k.shape[2] + 1) == 0, along(widen(sinks), 1, 4), pad_axis(bias, 3, 1, 0))
-    return pad_axis(k, 2, 1, 0), pad_axis(v, 2, 1, 0), bias
+    bias = maths.where(iota(k.shape[2] + 1) == 0, along(widen(sinks), 1, 4), pad_along(bias, 3, 1, 0))
+    return pad_along(k, 2, 1, 0), pad_along(v, 2, 1, 0), bias
 
 
 @contributed("GroupQueryAttention")
@@ -261,7 +257,8 @@ def attend_by_groups(
     if has_sink := sinks is not None or smooth_softmax == 1:
         k, v, mask = _with_sink(k, v, mask, cast(iota(1), q.dtype) if sinks is None else sinks)
     if not softcap and not qk_output:
-        return _merged(attention(q, k, v, mask, bool(causal), scale or None)), *present
+        return merge_heads(attention(q, k, v, mask, bool(causal), scale or None)), *present
     result, steps = step_by_step(q, k, v, mask, scale or None, softcap)
     scores = chosen("qk_output", qk_output, {0: steps[3], 1: steps[2], 2: steps[3]})
-    return cast(_merged(result), q.dtype), *present, cast(scores[..., has_sink : has_sink + total], q.dtype)
+    scores = cast(scores[..., has_sink : has_sink + total], q.dtype)
+    return cast(merge_heads(result), q.dtype), *present, scores

@@ -13,9 +13,8 @@ from graphc.backends.llvm.host import this_host
 from graphc.errors import ShapeError
 from graphc.onnx.ops import sampling, windows
 from graphc.onnx.ops.onnxruntime.fusions import fused_convolution
-from graphc.onnx.ops.shapes import pad_axis
 from graphc.onnx.registry import Call, op
-from graphc.tensors import Tensor
+from graphc.tensors import Tensor, shapes
 
 _nchwc = partial(op, domain="com.microsoft.nchwc")
 
@@ -45,7 +44,7 @@ def _blocked(x: Tensor) -> Tensor:
 @_nchwc("ReorderInput")
 def to_blocks(x: Tensor, *, channels_last: int = 0) -> Tensor:
     x = x.moveaxis(-1, 1) if channels_last else x
-    return _blocked(pad_axis(x, 1, 0, -x.shape[1] % _block()))
+    return _blocked(shapes.pad_along(x, 1, 0, -x.shape[1] % _block()))
 
 
 @_nchwc("ReorderOutput")

@@ -6,7 +6,7 @@ import math
 
 from graphc.ir import dtypes
 from graphc.onnx import data_sizes
-from graphc.onnx.ops.attention import split_heads
+from graphc.onnx.ops.attention import merge_heads, split_heads
 from graphc.onnx.ops.indexing import gather
 from graphc.onnx.ops.onnxruntime.fusions import contributed
 from graphc.onnx.ops.onnxruntime.quantized import real
@@ -94,7 +94,7 @@ def rotate(
         places = places.reshape(1, 1) + creation.iota(heads.shape[2])
     half = (rotary_embedding_dim or heads.shape[-1]) // 2
     result = rotated(heads, places, cosines[:, :half], sines[:, :half], interleaved)
-    return result if x.ndim == 4 else result.swapaxes(1, 2).flatten(2)
+    return result if x.ndim == 4 else merge_heads(result)
 
 
 @contributed("RelativePositionBias")
