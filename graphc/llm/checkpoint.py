@@ -20,9 +20,10 @@ from graphc.nn.quantized_weight import BlockWeight
 from graphc.nn.rounding import quantized_rows
 from graphc.system.pages import forgetting
 from graphc.tensors import Parameter, Tensor
-from graphc.tensors.blocks import FORMATS, decode_blocks
+from graphc.tensors.blocks import decode_blocks
 from graphc.tensors.operands import as_parameter, leaf_of
 from graphc.tensors.storage import Contents, Deferred
+from graphc.weights.gguf_file import decoded_shape
 
 _Layer = TypeVar("_Layer", bound=Linear)
 _CHUNK = 1 << 18  # weights that are converted at once
@@ -37,10 +38,7 @@ class Stored(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.format is None:
-            return self.array.shape
-        own = FORMATS[self.format]
-        return (*self.array.shape[:-1], self.array.shape[-1] // own.nbytes * own.size)
+        return decoded_shape(self.array, self.format)
 
 
 @dataclass(frozen=True)
@@ -68,10 +66,13 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
-    def _take(self, name: str, *shape: int) -> Stored:
+    def _pop(self, name: str) -> Stored:
         if name not in self._left:
             raise FormatError(f"the model's weights lack '{name}'")
-        stored = self._left.pop(name)
+        return self._left.pop(name)
+
+    def _take(self, name: str, *shape: int) -> Stored:
+        stored = self._pop(name)
         if stored.shape != shape:
             raise FormatError(f"config.json describes '{name}' as {shape}, but its shape is {stored.shape}")
         if not (stored.format or dtypes.is_float(stored.array.dtype)):

@@ -18,8 +18,7 @@ def read_text(path: Path) -> str:
 
 
 def not_json(path: Path, error: Exception, expected: str = "valid JSON") -> FormatError:
-    problem = foreign.mistaken_for(foreign.start_of(path), expected)
-    return FormatError(f"{path}: {problem or f'it is not {expected}: {error}'}")
+    return FormatError(f"{path}: {foreign.why_not(path, expected, f': {error}')}")
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -93,9 +93,7 @@ class SavedCheckpoint(Checkpoint):
     """Its matrices are joined and quantized already."""
 
     def _leaf(self, name: str, dtype: dtypes.DType, *shape: int) -> Tensor:
-        if name not in self:
-            raise FormatError(f"the model's weights lack '{name}'")
-        array = (stored := self._left.pop(name)).array
+        array = (stored := self._pop(name)).array
         if (array.dtype, array.shape) != (dtype, shape):
             raise FormatError(f"'{name}' should be {dtype} {shape}, but it is {array.dtype} {array.shape}")
         return self._deferred([stored], shape, dtype)

@@ -47,7 +47,7 @@ def _open_file(path: Path) -> Source:
     if not gguf_file.is_meant(path):
         if (path.parent / "config.json").is_file():
             raise UsageError(f"{path} is one file of a model; pass its folder, {path.parent}")
-        problem = foreign.mistaken_for(foreign.start_of(path), "a GGUF file") or "it is not a GGUF file"
+        problem = foreign.why_not(path, "a GGUF file")
         raise FormatError(
             f"{path}: {problem}. A model is a GGUF file, a file of Model.save, or a folder with a config.json"
         )

@@ -89,12 +89,9 @@ def write(arrays: Mapping[str, Array], metadata: Mapping[str, str], draft: Path,
 
 
 def _what_is_wrong(path: Path, expected: str, error: Exception) -> str:
-    start = foreign.start_of(path)
-    if foreign.is_safetensors(start):
+    if foreign.is_safetensors(foreign.start_of(path)):
         return f"the file is truncated or damaged: it has {path.stat().st_size:,} bytes ({error})"
-    return (
-        foreign.mistaken_for(start, expected) or f"it is not {expected}, or is truncated or damaged ({error})"
-    )
+    return foreign.why_not(path, expected, f", or is truncated or damaged ({error})")
 
 
 def _allocated(entries: Mapping[str, Any], path: Path) -> dict[str, Array]:

@@ -48,6 +48,11 @@ def mistaken_for(start: bytes, expected: str) -> str | None:
     return found and f"it is not {expected}: it is {found}"
 
 
+def why_not(path: Path, expected: str, otherwise: str = "") -> str:
+    """As `mistaken_for`, for a file that is known not to be that. `otherwise` ends the plainest answer."""
+    return mistaken_for(start_of(path), expected) or f"it is not {expected}{otherwise}"
+
+
 def beside(model: Path, name: str, what: str) -> Path:
     """The file that `model` calls `name`. Neither its path nor a link may lead out of the model's folder."""
     place, folder = PureWindowsPath(name), model.parent.resolve()  # Windows' rules cover both separators

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -55,10 +56,8 @@ def model_in(folder: Path) -> Path | None:
 
 class _Part:
     def __init__(self, path: Path) -> None:
-        if not (start := foreign.start_of(path)).startswith(b"GGUF"):
-            raise FormatError(
-                f"{path}: {foreign.mistaken_for(start, 'a GGUF file') or 'it is not a GGUF file'}"
-            )
+        if not foreign.start_of(path).startswith(b"GGUF"):
+            raise FormatError(f"{path}: {foreign.why_not(path, 'a GGUF file')}")
         needed("gguf", f"reading {path}")
         from graphc.weights.gguf_reader import Reader
 
@@ -132,11 +131,11 @@ class GgufModel:
         return value
 
 
-def _allocated(array: Array, format: str | None) -> Array:
+def decoded_shape(array: Array, format: str | None) -> tuple[int, ...]:
     if format is None:
-        return np.empty(array.shape, array.dtype)
+        return array.shape
     own = FORMATS[format]
-    return np.empty((*array.shape[:-1], array.shape[-1] // own.nbytes * own.size), dtypes.float32)
+    return (*array.shape[:-1], array.shape[-1] // own.nbytes * own.size)
 
 
 def _fill(target: Array, array: Array, format: str | None) -> None:
@@ -156,13 +155,13 @@ def _fill(target: Array, array: Array, format: str | None) -> None:
 def read(path: Path) -> dict[str, Array]:
     """Floats as they are stored, and blocks as float32."""
     stored = GgufModel(path).arrays
-    nbytes = sum(
-        array.nbytes // FORMATS[format].nbytes * FORMATS[format].size * 4 if format else array.nbytes
-        for array, format in stored.values()
-    )
+    types = [
+        (decoded_shape(x, format), dtypes.float32 if format else x.dtype) for x, format in stored.values()
+    ]
+    nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
     host_memory.require(nbytes, f"loading {path}")
     with host_memory.refusal_explained(nbytes, f"loading {path}"):
-        arrays = {name: _allocated(*stored[name]) for name in stored}
+        arrays = {name: np.empty(*own) for name, own in zip(stored, types)}
     for name, array in arrays.items():
         _fill(array, *stored[name])
     return arrays

@@ -39,7 +39,7 @@ class Alignment:
     def _of_result(self, instruction: Instruction) -> int:
         factors = [self._factor(operand) for operand in instruction.operands]
         match instruction.op:
-            case "add" | "subtract" | "rest" | "or" | "xor" | "bitcast" | "convert" | "as_pointer":
+            case "add" | "subtract" | "rest" | "or" | "xor" | "bitcast" | "convert":
                 return min(factors)
             case "select":
                 return min(factors[1:])

@@ -45,9 +45,9 @@ class GroupBuilder(Builder):
         body.insert(at + 1, Instruction("load", value, (pointer, self.index(offset)), {}))
         return value
 
-    def barrier(self, memory: str = "local") -> None:
-        """Wait for the whole group, and for its writes to "local" or "global" memory."""
-        self.statement("barrier", memory=memory)
+    def barrier(self) -> None:
+        """Wait for the whole group, and for its writes to local memory."""
+        self.statement("barrier")
 
     def address(self, pointer: Value, dtype: DType = dtypes.uint64) -> Value:
         return self.pure("address", pointer, dtype=dtype)

@@ -94,10 +94,13 @@ class Compiler:
             program.elsewhere = self._processes.offer(text, rewrite)
         return program
 
+    def _load(self, kept: bytes) -> Functions:
+        return self._launcher.load(kept.decode() if self._hardware.keeps_binaries else kept)
+
     def cached(self, key: str) -> Functions | None:
         if binary := disk_cache.read(key):
             with suppress(cl.Error, DeviceError):  # a driver may turn down its own old binary
-                return self._launcher.load(binary.decode() if self._hardware.keeps_binaries else binary)
+                return self._load(binary)
         return None
 
     def finish(self, program: Program) -> Functions:
@@ -109,9 +112,7 @@ class Compiler:
             if binary is None:
                 binary, program.functions = self.compile(program.text, program.rewrite)
             else:
-                program.functions = self._launcher.load(
-                    binary.decode() if self._hardware.keeps_binaries else binary
-                )
+                program.functions = self._load(binary)
             disk_cache.write(program.key, binary)
         return program.functions
 

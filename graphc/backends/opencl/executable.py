@@ -327,7 +327,7 @@ class SizedCalls(SizedRun):
             places, stride = self._executable.places, self._executable.hardware.buffer_alignment // 8
             no_faults = np.full(len(self._executable.plan.graph.checks) * stride, NO_FAULT, np.int64)
             blocks = [_NOTHING] * (places.arena + len(self._arena))
-            blocks[places.table] = memory.upload(np.frombuffer(variant.packed(*self._table), np.uint8)).data
+            blocks[places.table] = self._table_on_device.data
             blocks[places.all_checks] = memory.upload(no_faults).data
             for place, space in spaces.items():
                 blocks[place] = space.data

@@ -21,12 +21,13 @@ from graphc.backends.opencl.cuda.driver import OutOfMemory
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Launcher
 from graphc.backends.opencl.shutdown import Process, claim_process, driver_lock
+from graphc.backends.opencl.sizes import power_of_two
 from graphc.backends.opencl.transfers import SMALL, Loans, Mailbox, bytes_of
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
 from graphc.ir.dtypes import Array, DType
-from graphc.symbolic import Evaluator
+from graphc.symbolic import Evaluator, round_up
 from graphc.tensors.storage import Memory
 
 _PINNED_BYTES = 128 << 20
@@ -48,8 +49,8 @@ class DeviceArray:
 
 def _with_room_to_grow(nbytes: int, least: int) -> int:
     """Moving a slot of the arena costs every step that uses it, which counts where runs are short."""
-    whole = 1 << (max(nbytes, least) - 1).bit_length()
-    return whole if whole <= 4 << 20 else nbytes + -nbytes % (whole // 16) if whole <= 1 << 28 else nbytes
+    whole = power_of_two(max(nbytes, least))
+    return whole if whole <= 4 << 20 else round_up(nbytes, whole // 16) if whole <= 1 << 28 else nbytes
 
 
 class DeviceMemory(Memory):
@@ -167,7 +168,7 @@ class DeviceMemory(Memory):
         start = self._pinned_used
         if start + nbytes > _PINNED_BYTES:
             return None
-        self._pinned_used += nbytes + -nbytes % _PINNED_ALIGNMENT
+        self._pinned_used += round_up(nbytes, _PINNED_ALIGNMENT)
         return self._pinned[start : start + nbytes]
 
     def upload(self, array: Array) -> DeviceArray:

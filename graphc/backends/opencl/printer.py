@@ -264,8 +264,8 @@ class Printer:
     def _leave(self) -> None:
         self._line("return;")
 
-    def _barrier(self, memory: str) -> None:
-        self._line(f"barrier(CLK_{memory.upper()}_MEM_FENCE);")
+    def _barrier(self) -> None:
+        self._line("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def _array(self, result: Value, space: str, count: int, alignment: int) -> None:
         self._spaces[result.number] = space
@@ -278,11 +278,6 @@ class Printer:
         self._spaces[result.number] = self._spaces[pointer.number]
         target, base, step = map(self._name, (result, pointer, offset))
         self._line(f"{self._pointer_type(result)}{target} = {base} + {step};")
-
-    def _as_pointer(self, result: Value, pointer: Value) -> None:
-        self._spaces[result.number] = self._spaces[pointer.number]
-        kind = self._pointer_type(result)
-        self._line(f"{kind}{self._name(result)} = ({kind}){self._name(pointer)};")
 
     def _asm(
         self,

@@ -17,6 +17,10 @@ Question: TypeAlias = tuple[Size, Callable[[int], int]]
 _is_positive = (0).__lt__
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
 @cache
 def _rounding(bits: int) -> Callable[[int], int]:
     return lambda size: size + -size % (1 << max(size.bit_length() - bits, 0))

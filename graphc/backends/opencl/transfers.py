@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 
 from graphc.backends.opencl.launcher import Block, Launcher
+from graphc.backends.opencl.sizes import power_of_two
 from graphc.ir.dtypes import Array
 
 SMALL = 64 << 10  # bytes; such arrays travel together
@@ -40,7 +41,7 @@ class Mailbox:
 
     def take(self, nbytes: int) -> Block:
         """The next bytes, from `used` on. Room is rounded up, so that a new size seldom moves a part."""
-        place = self.used, 1 << (max(nbytes, self._alignment) - 1).bit_length()
+        place = self.used, power_of_two(max(nbytes, self._alignment))
         self.used += place[1]
         return self._parts.get(place) or self._parts.setdefault(
             place, self._launcher.part(self.whole, *place)
@@ -56,7 +57,7 @@ class Loans:
 
     def lend(self, nbytes: int) -> Array | None:
         """None, where the user keeps so many results that they should be in ordinary memory."""
-        room = 1 << (nbytes - 1).bit_length()
+        room = power_of_two(nbytes)
         loans = self._by_size.setdefault(room, [])
         at = next((at for at, (_, user) in enumerate(loans) if user() is None), len(loans))
         if at == len(loans):

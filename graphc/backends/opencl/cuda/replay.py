@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 from graphc.backends.opencl.cuda.driver import Driver, KernelNode
 from graphc.backends.opencl.launcher import Block, Replay, Step
+from graphc.backends.opencl.sizes import power_of_two
 
 # A CUgraphEdgeData that lets a kernel start once the one before has said `griddepcontrol.launch_dependents`.
 _PROGRAMMATIC_EDGE = 0x010001
@@ -16,7 +17,7 @@ _PADDED_GRID = 1024
 
 
 def _padded(groups: int) -> int:
-    return 1 << (groups - 1).bit_length() if groups < _PADDED_GRID else groups
+    return power_of_two(groups) if groups < _PADDED_GRID else groups
 
 
 class _Graph:

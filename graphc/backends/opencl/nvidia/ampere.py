@@ -73,9 +73,7 @@ class Ampere(Engine):
             + swizzled(line + self.lane % 8, element % PANEL // CHUNK)
         )
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * tile.box.terms_are_lines}.shared.b16 {{$0}},[$1];"
-        return self.k.asm(text, ptx.word(self.k, address), results=[(dtypes.uint32, 4)], touches_memory=True)[
-            0
-        ]
+        return ptx.load_four(self.k, text, dtypes.uint32, ptx.word(self.k, address))
 
     def multiply(self, sums: Sums, left: Tile | Value, right: Tile, step: int, fresh: bool) -> None:
         k = self.k

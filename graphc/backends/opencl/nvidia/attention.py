@@ -240,9 +240,7 @@ class _Attention:
         for step in range(len(scores) // 2):
             rest = [value for block in scores[2 * step :][:2] for value in ptx.lanes_of(k, block.get())]
             for part in weights:
-                words = [
-                    ptx.pack_pair(k, rest[at], rest[at + 1], self.precision.dtype) for at in range(0, 8, 2)
-                ]
+                words = ptx.pack_pairs(k, rest, self.precision.dtype)
                 part[step].set(k.joined(words))
                 if part is not weights[-1]:
                     kept = [

@@ -60,9 +60,7 @@ class Codes(NamedTuple):
             weights = [k.fma(code, scale, -(zero + _BIAS) * scale) for code in codes]
         else:
             weights = [(code - _BIAS - zero) * scale for code in codes]
-        return [
-            ptx.pack_pair(k, weights[at], weights[at + 1], self.dtype) for at in range(0, len(weights), 2)
-        ]
+        return ptx.pack_pairs(k, weights, self.dtype)
 
     def _decoded_in_pairs(self, k: GroupBuilder, words: Value, scale: Value) -> list[Value]:
         """A word's codes i and i + 4 go in the last bits of two floats whose last bit is worth 1."""
@@ -139,7 +137,7 @@ class Planes:
             for source, byte in self._bytes(k, word, number, own.get("high")):
                 value = ptx.byte_in_float(k, source, byte, _BIAS_BITS) - (_BIAS + self._coding.zero)
                 weights.append(value * scale if offset is None else k.fma(value, scale, offset))
-        return [ptx.pack_pair(k, low, high, self._dtype) for low, high in zip(weights[::2], weights[1::2])]
+        return ptx.pack_pairs(k, weights, self._dtype)
 
     def in_order(self, k: GroupBuilder, words: Value) -> list[Value]:
         return ptx.lanes_of(k, words)

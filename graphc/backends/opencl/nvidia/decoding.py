@@ -179,9 +179,7 @@ class Decoding:
         softmax.shrink(sums)
         for at in range(0, len(products), 2):
             weights = [value for block in products[at : at + 2] for value in ptx.lanes_of(k, block.get())]
-            fragment = k.joined(
-                [ptx.pack_pair(k, weights[pair], weights[pair + 1], dtype) for pair in range(0, 8, 2)]
-            )
+            fragment = k.joined(ptx.pack_pairs(k, weights, dtype))
             for block, *pairs in zip(sums, values[at], values[at + 1]):
                 ptx.multiply_fragments(
                     k, dtype, block, fragment, k.joined([ptx.transposed(k, x) for x in pairs])

@@ -65,7 +65,7 @@ class Epilogue:
             byte = (number * 8 + lane % 4 * 2) * dtype.itemsize
             for half in (0, 1):
                 pair = ptx.lanes_of(k, block)[2 * half :][:2]
-                words = [ptx.pack_pair(k, pair[0], pair[1], dtype)] if dtype in dtypes.HALVES else pair
+                words = ptx.pack_pairs(k, pair, dtype) if dtype in dtypes.HALVES else pair
                 ptx.store_local(
                     k,
                     self._exchange + swizzled(lane // 4, byte // 16) + byte % 16 + half * 8 * LINE_BYTES,

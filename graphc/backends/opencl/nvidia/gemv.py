@@ -14,6 +14,7 @@ from typing import NamedTuple
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.codes import Codes, Planes, codes_in
+from graphc.backends.opencl.nvidia.engine import new_sums
 from graphc.backends.opencl.nvidia.runs import CHUNK, Stream, load_of_runs, load_words, words_of
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template
@@ -120,10 +121,7 @@ class _Gemv:
         result = task.scope.at_offset(kernel.rows, k.minimum(row, self.rows - 1))
         result = result.at_offset(kernel.columns, k.minimum(column, self.columns - 1))
         result.hoist(loads_in([store.value for store in kernel.stores]))
-        sums, length = (
-            [k.variable(k.constant(0, dtypes.float32, 4)) for _ in (0, 8)],
-            self.scope.size(extent(kernel.inner)),
-        )
+        sums, length = new_sums(k, SIDE), self.scope.size(extent(kernel.inner))
         stride = self.warps * self.loads * self.step
         with k.unrolled(0, length, stride, times=1) as base:
             is_last = base + stride >= length

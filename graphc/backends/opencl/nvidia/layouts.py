@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphc.backends.opencl.layouts import PlaneLayouts
-from graphc.backends.opencl.nvidia.runs import CHUNK
+from graphc.backends.opencl.nvidia.runs import CHUNK, stride_along
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
@@ -13,7 +13,6 @@ from graphc.ir.structured import MATMUL
 from graphc.ir.views import WINDOW, Rearrangement, View
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument, stored_channels_last
-from graphc.schedule.kernels import at_start, flat_index
 from graphc.symbolic import Dim, Index, at_most, axes_of, product, ravel, variables
 from graphc.tensors import shapes
 from graphc.tensors.operands import apply, wrap
@@ -37,7 +36,7 @@ def _with_weights_along_sum(matmul: Node) -> Node | None:
     base, there = _under(right, index, View)
     offset = ravel(there, base.shape)
     is_matrix = len(terms) == 1 and at_most(_MANY_ROWS + 1, product(rows))
-    if is_matrix or offset - at_start(offset, terms) == flat_index(terms) or variables(product(columns)):
+    if is_matrix or stride_along(offset, terms) == 1 or variables(product(columns)):
         return None
     summed = list(range(len(batch), len(batch + inner)))
     last = list(range(-len(inner), 0))

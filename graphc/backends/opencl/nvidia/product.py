@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 
 from graphc.backends.opencl.nvidia import epilogue, gemv, ptx, tiling
@@ -22,6 +21,7 @@ from graphc.backends.opencl.nvidia.operands import (
 from graphc.backends.opencl.nvidia.runs import CHUNK
 from graphc.backends.opencl.nvidia.tiling import Choice, Problem, Tiling
 from graphc.backends.opencl.portable import PORTABLE
+from graphc.backends.opencl.portable.product import transposed
 from graphc.backends.opencl.portable.split_sums import SplitSums
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Workspace
@@ -161,11 +161,6 @@ class _Tiled:
         return [*self._staging.calls(sizes), gemm, *[self._split.join(self._joining, parts)] * (parts > 1)]
 
 
-def _transposed(kernel: Product) -> Product:
-    assert kernel.right is not None
-    return replace(kernel, rows=kernel.columns, columns=kernel.rows, left=kernel.right, right=kernel.left)
-
-
 class _Product:
     """The sizes choose among a GEMV, tiles, and the portable kernels."""
 
@@ -178,7 +173,7 @@ class _Product:
         self._sides = extent(kernel.rows), extent(kernel.columns)
         self._products = product(map(extent, kernel.axis_groups.values()))
         self._results = extent(kernel.batch + kernel.rows + kernel.columns)
-        thin = _transposed(kernel) if at_most(self._sides[1], gemv.SIDE) else kernel
+        thin = transposed(kernel) if at_most(self._sides[1], gemv.SIDE) else kernel
         self._thin_side, self._gemv = extent(thin.rows), None
         # With few columns too, a GEMV or tiles would leave most of the device idle.
         is_wide = precision.parts == 1 and at_most(PANEL, extent(thin.columns))

@@ -57,6 +57,10 @@ def pack_pair(k: GroupBuilder, low: Value, high: Value, dtype: DType) -> Value:
     return _one(k, f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0,$1,$2;", uint32, high, low)
 
 
+def pack_pairs(k: GroupBuilder, values: Sequence[Value], dtype: DType) -> list[Value]:
+    return [pack_pair(k, low, high, dtype) for low, high in zip(values[::2], values[1::2])]
+
+
 def to_bfloat16(k: GroupBuilder, x: Value) -> Value:
     return lanewise(k, lambda lane: _one(k, "cvt.rn.bf16.f32 $0,$1;", uint16, lane), x)
 
@@ -151,8 +155,10 @@ def store_local(k: GroupBuilder, address: Value, words: Sequence[Value]) -> None
     k.asm(f"st.shared{shape};", word(k, address), k.joined(words), touches_memory=True)
 
 
+def load_four(k: GroupBuilder, text: str, dtype: DType, *inputs: Value) -> Value:
+    """An instruction that loads sixteen bytes, as four words."""
+    return k.asm(text, *inputs, results=[(dtype, 4)], touches_memory=True)[0]
+
+
 def load_local(k: GroupBuilder, address: Value, dtype: DType) -> Value:
-    """Sixteen bytes, as four words."""
-    return k.asm("ld.shared.v4.b32 {$0},[$1];", word(k, address), results=[(dtype, 4)], touches_memory=True)[
-        0
-    ]
+    return load_four(k, "ld.shared.v4.b32 {$0},[$1];", dtype, word(k, address))

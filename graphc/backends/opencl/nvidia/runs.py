@@ -72,7 +72,7 @@ def load_words(scope: Scope, load: Node, wanted: Value, stream: Stream | None = 
         text = "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {$0},[$1],$2;"
         inputs.append(stream.policy)
     if is_read.constant:
-        return k.asm(text, *inputs, results=[(dtypes.uint32, 4)], touches_memory=True)[0]
+        return ptx.load_four(k, text, dtypes.uint32, *inputs)
     words = k.variable(k.constant(0, dtypes.uint32, 4))
     guarded = f"{{ .reg .pred p; setp.ne.u32 p,${len(inputs) + 1},0; @p {text} }}"
     k.asm(guarded, *inputs, ptx.word(k, is_read), updates=[words], touches_memory=True)

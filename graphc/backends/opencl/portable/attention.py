@@ -10,8 +10,8 @@ from functools import cache, reduce
 
 from graphc.backends.opencl.portable.split_kv import Split, SplitKV, may_split, parts_at_most
 from graphc.backends.opencl.portable.tiles import Panel, Side, Sums, coordinates_in
-from graphc.backends.opencl.portable.vectors import Vectors, power_of_two
-from graphc.backends.opencl.sizes import Sizes
+from graphc.backends.opencl.portable.vectors import Vectors
+from graphc.backends.opencl.sizes import Sizes, power_of_two
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, lowering_of
 from graphc.codegen import maths
 from graphc.codegen.loop_ir import Value

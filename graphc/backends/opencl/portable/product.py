@@ -67,13 +67,17 @@ def _as_reduction(kernel: Product) -> Loops:
     return Loops(kernel.slots, stores, outer, kernel.inner)
 
 
+def transposed(kernel: Product) -> Product:
+    assert kernel.right is not None
+    return replace(kernel, rows=kernel.columns, columns=kernel.rows, left=kernel.right, right=kernel.left)
+
+
 def _oriented(kernel: Product) -> Product:
     """The product or its transpose, whichever stores along its columns."""
-    assert kernel.right is not None
     places = [store.place for store in kernel.stores]
     if contiguity(places, kernel.columns[-1]) >= contiguity(places, kernel.rows[-1]):
         return kernel
-    return replace(kernel, rows=kernel.columns, columns=kernel.rows, left=kernel.right, right=kernel.left)
+    return transposed(kernel)
 
 
 class _Product:

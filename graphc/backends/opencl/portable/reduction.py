@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import cache, partial, reduce
 
 from graphc.backends.opencl.hardware import GROUP, WARP
-from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along, power_of_two
-from graphc.backends.opencl.sizes import Sizes
+from graphc.backends.opencl.portable.vectors import Vectors, contiguity, lanes_along
+from graphc.backends.opencl.sizes import Sizes, power_of_two
 from graphc.backends.opencl.template import (
     Call,
     Lowering,

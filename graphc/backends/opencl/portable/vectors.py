@@ -17,10 +17,6 @@ from graphc.symbolic import Dim, Size, ceil_div, linear_in, nominal, variables
 _MOST_LANES = 8
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
 class Place(NamedTuple):
     """A place beyond the end stands at the last real one, so that loading there needs no branch."""
 

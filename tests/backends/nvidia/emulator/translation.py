@@ -57,7 +57,6 @@ _EXPRESSIONS = {
     "any": "{}.any(0, keepdims=True)",
     "library": "library({name!r}, {all})",
     "undefined": "undefined({lanes}, warp.width, {type})",
-    "as_pointer": "{}",
     "advance": "{} + {}.astype(np.int64) * {itemsize}",
 }
 _LIBRARY = {"native_recip": np.reciprocal, "pow": np.power}
@@ -245,7 +244,7 @@ class Kernel:
     def _on_leave(self):
         self._line(f"if warp.leave({self._mask}): return")
 
-    def _on_barrier(self, memory):
+    def _on_barrier(self):
         self._line("yield from warp.synchronize()")
 
     def _on_array(self, result, space, count, alignment):
