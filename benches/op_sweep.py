@@ -6,6 +6,7 @@ It prints the worst ratios, and fails if one is under the goal. ONNX Runtime run
 from __future__ import annotations
 
 import argparse
+import ctypes
 import io
 import statistics
 import sys
@@ -28,6 +29,7 @@ from op_draws import KINDS, Draw
 import graphc as gc
 
 GOAL = 0.8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _WEIGHTS = ("w", "b")
 _TOLERANCES = {"float64": 1e-20, "float32": 1e-8, "float16": 1e-4, "bfloat16": 1e-2}
 _QUICK, _CAREFUL = (1, 0.03), (3, 0.05)  # rounds, and the seconds of a turn and of the pause before it
@@ -86,7 +88,13 @@ def _pytorch(draw: Draw, arrays: dict[str, Any]) -> Call:
     if not draw.is_backward:
         return lambda: [eval(code, names)]
     leaves = [x.requires_grad_() for name, x in tensors.items() if name not in ("ids", "g")]
-    return lambda: [y := eval(code, names), *torch.autograd.grad(y, leaves, tensors["g"])]
+    given = tensors["g"]
+
+    def owned(gradient: Any) -> Any:
+        """One that is only a view of `g` is copied, as `backward` would before a leaf gets it."""
+        return gradient.clone() if gradient.data_ptr() == given.data_ptr() else gradient
+
+    return lambda: [y := eval(code, names), *map(owned, torch.autograd.grad(y, leaves, given))]
 
 
 def _onnxruntime(draw: Draw, arrays: dict[str, Any], threads: int) -> Call:
@@ -141,6 +149,9 @@ def ratio_of(draw: Draw, threads: int) -> tuple[float, str]:
 
 def bench(options: argparse.Namespace) -> None:
     torch.set_num_threads(options.threads)
+    with suppress(AttributeError, TypeError):  # glibc's, so that the peers do not wait for fresh pages
+        for setting in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(*setting)
     results = []
     for seed in options.seeds or range(options.first, options.first + options.draws):
         kind, draw = drawn(seed)

@@ -8,7 +8,7 @@ from functools import partial
 from graphc.autodiff.accumulation import total_in_body, total_of
 from graphc.autodiff.control import gradients_of
 from graphc.autodiff.convolution import image_gradient
-from graphc.autodiff.windows import fold_windows
+from graphc.autodiff.windows import fold_windows, pooled_gradient
 from graphc.ir import dtypes
 from graphc.ir.control import RESULT_OF, Control
 from graphc.ir.gradients import Gradients, to_none
@@ -60,8 +60,10 @@ def pull_back_all(
                     of_results.setdefault(node.inputs[0], {})[node["kind"], node["number"]] = total
                     continue
                 parts = gradient_parts(node, total)
-                if node.inputs[0] in varying and (shortcut := image_gradient(node, total, wanted)):
-                    (image, whole), parts = shortcut, [None, parts[1]]
+                if node.inputs[0] in varying and (
+                    shortcut := image_gradient(node, total, wanted) or pooled_gradient(node, total, wanted)
+                ):
+                    (image, whole), parts = shortcut, [None, *parts[1:]]
                     arriving.setdefault(image, []).append(as_cotangent(whole, image.dtype))
             for source, part in zip(node.inputs, parts, strict=True):
                 if part is not None and source in varying:

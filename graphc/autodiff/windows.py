@@ -5,40 +5,48 @@ Each input element adds up the taps that read it, in a fixed order. Nothing is s
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Callable, Container
+from functools import partial, reduce
 
-from graphc.ir.structured import GATHER
+from graphc.ir import dtypes
+from graphc.ir.node import Node
+from graphc.ir.structured import GATHER, MAX
+from graphc.ir.views import WINDOW
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import iota
-from graphc.tensors.operands import apply, broadcast, widen
+from graphc.tensors.operands import apply, broadcast, cast, widen, wrap
+from graphc.tensors.reductions import ARGMAX
 
 # Each shifted copy is code of its own, so a longer window is summed in a loop.
 _MOST_SHIFTS = 16
 
 
+def _run(step: int, dilation: int) -> int:
+    """That many neighbouring taps never meet those of the next window, so they move as one."""
+    return step if dilation == 1 else 1
+
+
 def fold_windows(windows: Tensor, length: Size, axis: int, size: Size, step: int, dilation: int) -> Tensor:
     """The transpose of the window view over an axis of `length`, also known as col2im."""
     taps = shapes.moveaxis(windows, -1, axis + 1)
-    # That many neighbouring taps never meet those of the next window, so they move as one.
-    run = step if dilation == 1 else 1
-    if isinstance(size, int) and 0 < size <= run * _MOST_SHIFTS:
-        covered = _shifted_sum(taps, axis, size, step, dilation, run)
-        return shapes.pad_along(covered, axis, 0, length - covered.shape[axis])
+    if isinstance(size, int) and 0 < size <= _run(step, dilation) * _MOST_SHIFTS:
+        return _shifted_sum(partial(shapes.narrow, taps, axis + 1), axis, length, size, step, dilation)
     return _gathered_sum(taps, axis, length, step, dilation)
 
 
-def _shifted_sum(taps: Tensor, axis: int, size: int, step: int, dilation: int, run: int) -> Tensor:
-    """`[..., windows, taps, ...]` summed into the stretch of the input from the first tap to the last."""
-    firsts = range(0, size, run)
-    terms = []
+def _shifted_sum(
+    some_taps: Callable[[int, int], Tensor], axis: int, length: Size, size: int, step: int, dilation: int
+) -> Tensor:
+    """`some_taps(first, count)` gives `[..., windows, count, ...]`."""
+    run = _run(step, dilation)
+    firsts, terms = range(0, size, run), []
     for first in firsts:
-        width = min(run, size - first)
-        strided = shapes.pad_along(shapes.narrow(taps, axis + 1, first, width), axis + 1, 0, step - width)
-        line = shapes.flatten(strided, axis, axis + 1)
+        taps = some_taps(first, width := min(run, size - first))
+        line = shapes.flatten(shapes.pad_along(taps, axis + 1, 0, step - width), axis, axis + 1)
         terms.append(widen(shapes.pad_along(line, axis, first * dilation, (firsts[-1] - first) * dilation)))
     reach = (taps.shape[axis] - 1) * step + (size - 1) * dilation + 1
-    return shapes.narrow(reduce(maths.add, terms), axis, 0, reach)
+    return shapes.pad_along(shapes.narrow(reduce(maths.add, terms), axis, 0, reach), axis, 0, length - reach)
 
 
 def _gathered_sum(taps: Tensor, axis: int, length: Size, step: int, dilation: int) -> Tensor:
@@ -47,3 +55,39 @@ def _gathered_sum(taps: Tensor, axis: int, length: Size, step: int, dilation: in
     start = iota(length)[:, None] - tap * dilation
     position = start if step == 1 else maths.where(start % step == 0, start // step, -1)
     return apply(GATHER, taps, *broadcast("grad", position, tap), axis=axis).sum(axis + 1)
+
+
+def _to_winners(gradient: Tensor, windows: Node) -> Tensor:
+    """The gradient of a max pool along one axis."""
+    (x,), axis = windows.inputs, windows["axis"]
+    winners = cast(apply(ARGMAX, wrap(windows), axes=(gradient.ndim,)), dtypes.int32)
+
+    def some_taps(first: int, count: int) -> Tensor:
+        taps = shapes.along(cast(iota(count) + first, dtypes.int32), axis + 1, gradient.ndim + 1)
+        return maths.where(winners.expand_dims(axis + 1) == taps, gradient.expand_dims(axis + 1), 0)
+
+    return _shifted_sum(some_taps, axis, x.shape[axis], windows["size"], windows["step"], windows["dilation"])
+
+
+def pooled_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tuple[Node, Tensor] | None:
+    """The image and its gradient, if the node is a max pool whose windows overlap.
+
+    It goes axis by axis, so nothing is stored for each tap. A box's first maximum is in its first best row.
+    """
+    rank, views = len(node.shape), list[Node]()
+    if node.op is not MAX or node["axes"] != tuple(range(rank, len(node.inputs[0].shape))):
+        return None
+    (image,) = node.inputs
+    for _ in node["axes"]:
+        if image.op is not WINDOW or image in sources or image["axis"] >= rank:
+            return None
+        if not isinstance(image["size"], int) or not 0 < image["size"] <= _MOST_SHIFTS:
+            return None
+        views, (image,) = [*views, image], image.inputs
+    if len({view["axis"] for view in views}) < len(views) or all(x["size"] <= x["step"] for x in views):
+        return None
+    pooled, stages = image, []
+    for view in views:
+        stages.append(WINDOW(pooled, **view.attributes))
+        pooled = MAX(stages[-1], axes=(rank,))
+    return image, reduce(_to_winners, reversed(stages), gradient)

@@ -109,7 +109,7 @@ class SizedRun(Protocol):
         """The outputs of a run without inputs, which later runs read again and again. It need not wait."""
 
     def repeat(self, held: Any, fed: Mapping[int, Any]) -> list[Any] | None:
-        """The outputs of a run without updates or checks; or None, to ask for an ordinary run."""
+        """The outputs of a run without updates; or None, as after a failed check, for an ordinary run."""
         return None
 
 

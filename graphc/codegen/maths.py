@@ -188,8 +188,8 @@ def _log1p(k: Builder, x: Value) -> Value:
 def _sine(k: Builder, angle: Value, quarter_turns: int) -> Value:
     """`sin(angle + quarter_turns * pi / 2)`."""
     p = PRECISIONS[angle.dtype]
-    rest, quadrant = _reduce(k, angle, p.half_pi, quarter_turns)
-    square = rest * rest
+    rest, quadrant = _reduce(k, angle, p.half_pi, 0)  # so that an angle's sine and cosine share their work
+    square, quadrant = rest * rest, quadrant + quarter_turns
     sine = k.fma(rest * square, _polynomial(k, square, p.sin), rest)
     cosine = _polynomial(k, square, (1, *p.cos))
     half_turns = quadrant << 8 * angle.dtype.itemsize - 2

@@ -194,18 +194,19 @@ class Scope:
                 k.store(pointer, offset, k.splat(k.convert(value, pointer.dtype), lanes), mask)
 
 
-def _conjuncts(condition: Node) -> set[Node]:
+def conjuncts(condition: Node) -> list[Node]:
     nodes = postorder([condition], lambda node: node.inputs if node.op is AND else ())
-    return {node for node in nodes if node.op is not AND}
+    return [node for node in nodes if node.op is not AND]
 
 
 def load_under_zero_padding(node: Node) -> Node | None:
     """The load, if `node` chooses 0 in its place only where its guard makes it 0 anyway."""
     conditions: set[Node] = set()
     while node.op is WHERE and node.inputs[2].op is CONSTANT and node.inputs[2]["bits"] == 0:
-        conditions |= _conjuncts(node.inputs[0])
+        conditions.update(conjuncts(node.inputs[0]))
         node = node.inputs[1]
-    return node if conditions and node.op is LOAD and conditions <= _conjuncts(node.inputs[0]) else None
+    is_guarded = node.op is LOAD and conditions.issubset(conjuncts(node.inputs[0]))
+    return node if conditions and is_guarded else None
 
 
 def _slowest_first(value: Value) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from graphc.codegen.loop_ir import Value
@@ -20,20 +20,22 @@ def every_index(scope: Scope, axes: Axes) -> Iterator[Scope]:
         yield scope
 
 
-def run_in_order(row: Scope, kernel: Serial, float_total: DType) -> None:
-    """A scan, whose floats add up in `float_total`, or a scatter."""
-    k, term = row.k, kernel.term
+def run_in_order(rows: Sequence[Scope], kernel: Serial, float_total: DType) -> None:
+    """A scatter in one row, or scans of rows side by side, whose floats add up in `float_total`."""
+    k, term = rows[0].k, kernel.term
     if term is None:
-        with every_index(row, kernel.inner) as step:
+        with every_index(rows[0], kernel.inner) as step:
             step.store(kernel.stores)
         return
     wide = (
         float_total if term.dtype.kind == "f" and term.dtype.itemsize < float_total.itemsize else term.dtype
     )
-    total = k.variable(k.constant(-0.0, wide, row.lanes))
-    with every_index(row, kernel.inner) as step:
-        total.set(total.get() + k.convert(step.value(term), wide))
-        step.with_result(k.convert(total.get(), term.dtype)).store(kernel.stores)
+    totals = [k.variable(k.constant(-0.0, wide, row.lanes)) for row in rows]
+    with every_index(rows[0], kernel.inner) as place:
+        for row, total in zip(rows, totals):
+            step = row.at({axis: place.bound[axis] for axis in kernel.inner})
+            total.set(total.get() + k.convert(step.value(term), wide))
+            step.with_result(k.convert(total.get(), term.dtype)).store(kernel.stores)
 
 
 def _merge_pass(scope: Scope, keys: Value, source: Value, target: Value, length: Value, width: Value) -> None:

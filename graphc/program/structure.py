@@ -22,12 +22,13 @@ def flatten(outputs: object, name: str = "output") -> tuple[list[tuple[str, Tens
         )
     keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
     parts = [flatten(outputs[key], f"{name}[{key!r}]") for key in keys]
-    assemblers, kind = [assemble for _, assemble in parts], type(outputs)
+    assemblers, is_mapping = [assemble for _, assemble in parts], isinstance(outputs, Mapping)
+    make: Any = getattr(outputs, "_make", type(outputs))  # a named tuple stays one
 
     def assemble(results: Iterator[Any]) -> Any:
-        items = [assemble_part(results) for assemble_part in assemblers]
-        if issubclass(kind, Mapping):
-            return dict(zip(keys, items))
-        return getattr(kind, "_make", kind)(items)  # a named tuple stays one
+        items = []
+        for assemble_part in assemblers:  # quicker than a comprehension, which is a call of its own
+            items.append(assemble_part(results))
+        return dict(zip(keys, items)) if is_mapping else make(items)
 
     return [named for tensors, _ in parts for named in tensors], assemble

@@ -219,9 +219,7 @@ class Runner:
     def _repeat_of(
         self, values: Mapping[str, Any], fed: Mapping[int, Any], held: Held, sized: SizedRun
     ) -> _Repeat | None:
-        if sized is not self._last_sized or self._state.updated or self._streams or self._no_faults:
-            return None
-        if not sized.can_repeat:
+        if sized is not self._last_sized or self._state.updated or self._streams or not sized.can_repeat:
             return None
         if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
             return None

@@ -105,10 +105,12 @@ def _binned(x: Tensor, axis: int, bins: Size, is_mean: bool) -> Tensor:
     at = iota(bins)[:, None]
     starts, stops = at * size // bins, ((at + 1) * size + (bins - 1)) // bins
     places = starts + iota(ceil_div(size, bins) + 1)
-    taken = apply(GATHER, shapes.moveaxis(x, axis, -1), maths.minimum(places, stops - 1), axis=x.ndim - 1)
-    taken = maths.where(places < stops, taken, 0 if is_mean else dtypes.limits(x.dtype)[0])
-    folded = taken.sum(-1) / (stops - starts)[:, 0] if is_mean else reduce(MAX, taken, -1, False)
-    return shapes.moveaxis(folded, -1, axis)
+    taken, after = apply(GATHER, x, maths.minimum(places, stops - 1), axis=axis), (1,) * (x.ndim - axis - 1)
+    is_inside = (places < stops).reshape(places.shape + after)
+    taken = maths.where(is_inside, taken, 0 if is_mean else dtypes.limits(x.dtype)[0])
+    if not is_mean:
+        return reduce(MAX, taken, axis + 1, False)
+    return taken.sum(axis + 1) / (stops - starts).reshape(bins, *after)
 
 
 def adapted(x: Tensor, sizes: Sequence[Size], *, is_mean: bool) -> Tensor:

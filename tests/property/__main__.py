@@ -4,34 +4,14 @@ It goes on after a wrong result, a crash or a hang, and exits with 1 if there wa
 """
 
 import argparse
-import faulthandler
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-import traceback
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 
-from tests.property.graphs import RandomGraph
-from tests.property.transforms import check_jvp, check_vmap
-
-
-def problem_with(seed, device, patience):
-    """A graph that takes more than `patience` seconds ends the process."""
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(patience, exit=True)
-    try:
-        graph = RandomGraph(seed, device.startswith("opencl"))
-        for optimize in (True, False) if seed % 5 == 0 else (True,):
-            graph.check(device, optimize)
-        if transformed := {1: check_vmap, 2: check_jvp}.get(seed % 5):
-            transformed(seed, device)
-    except Exception:
-        return traceback.format_exc(limit=-4)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    return None
+from tests.property.trial import problem_with
 
 
 def work_through(seeds, options, deadline, outcomes):

@@ -51,12 +51,12 @@ def test_topk_has_the_order_of_a_stable_sort_at_every_length(device, rng):
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float32", "float64"]
 )
-def test_long_rows_sort_stably(dtype, rng):
+def test_short_and_long_rows_sort_stably(dtype, rng):
     program = gc.compile(gc.argsort(gc.input("x", (3, "n"), dtype)), "cpu")
-    for length in (11, 97, 5000):
+    for length in (0, 1, 11, 97, 400, 5000):
         values = rng.integers(256, size=(length, np.dtype(dtype).itemsize), dtype="uint8").view(dtype)[:, 0]
         x = rng.choice(values.view("uint8") > 99 if dtype == "bool" else values, (3, length))
-        x[2] = x[2, 0]
+        x[2] = x[2, :1]
         np.testing.assert_array_equal(program(x), np.argsort(x, stable=True))
 
 
@@ -95,3 +95,43 @@ def test_a_small_graph_runs_on_its_own_leaves_whatever_ran_before():
 def test_an_order_may_be_cut_from_a_dynamic_start():
     program = gc.compile(gc.argsort(gc.input("x", ("n",)))[::-1], "cpu")
     assert program(np.float32([3, 1, 2])).tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint8"])
+def test_columns_near_and_far_are_picked_from_every_row(dtype, monkeypatch, rng):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    x, columns = gc.input("x", ("rows", "n"), dtype), gc.input("columns", ("m",), "int64")
+    program = gc.compile((gc.pad(gc.take(x, columns, 1), [(1, 2), (3, 0)]), gc.repeat(x, 3, 1)[:, 1:]), "cpu")
+    for rows, n in [(1, 1), (9, 70), (19, 2100)]:
+        x = rng.integers(1, 99, (rows, n)).astype(dtype)
+        for columns in (np.arange(n)[::-2], np.arange(2 * n) // 2, np.arange(0, n, 3), rng.permutation(n)):
+            picked, repeated = program(x=x, columns=columns)
+            np.testing.assert_array_equal(picked, np.pad(x[:, columns], [(1, 2), (3, 0)]))
+            np.testing.assert_array_equal(repeated, x.repeat(3, 1)[:, 1:])
+
+
+@pytest.mark.parametrize("options", [(3, 2, 1, 1), (5, 1, 2, 1), ((2, 3), (2, 1), 0, 2)], ids=str)
+def test_the_first_maximum_of_overlapping_windows_takes_the_gradient(device, options, rng):
+    x, leaf = (
+        gc.input("x", (2, 3, "h", "w")),
+        torch.tensor(rng.integers(3, size=(2, 3, 9, 21)), dtype=torch.float32),
+    )
+    pooled = torch.max_pool2d(leaf.requires_grad_(), *options)
+    weights = rng.integers(99, size=pooled.shape).astype("float32")
+    y = gc.max_pool2d(x, *options)
+    program = gc.compile(gc.grad((y * gc.input("g", y.shape)).sum(), x), device)
+    (expected,) = torch.autograd.grad(pooled, leaf, torch.tensor(weights))
+    np.testing.assert_array_equal(program(x=leaf.detach().numpy(), g=weights), expected)
+
+
+def test_rows_side_by_side_each_have_their_own_running_sum(rng):
+    program = gc.compile(gc.input("x", ("rows", "n"), "int64").cumsum(1), "cpu", threads=2)
+    for x in (rng.integers(99, size=shape) for shape in [(0, 3), (1, 3), (2, 1), (7, 5), (333, 400)]):
+        np.testing.assert_array_equal(program(x), x.cumsum(1))
+
+
+def test_a_repeated_call_still_checks_its_indices():
+    program = gc.compile(gc.take(gc.tensor([5, 6]), gc.input("at", (1,), "int64")), "cpu")
+    assert [program(np.array([at])).item() for at in (0, 1, 0, 1)] == [5, 6, 5, 6]
+    with pytest.raises(gc.IndexRangeError, match="index 2 is out of range"):
+        program(np.array([2]))

@@ -124,8 +124,8 @@ class SizedTable(SizedRun):
         if checked.enabled:
             return None
         arena, results = self._allocate()
-        self._walk(held[0], fed, results, arena, None, None)
-        return results
+        bases, checks = self._walk(held[0], fed, results, arena, None, None), self._executable.checks
+        return results if checks.stop == FIRST_CHECK or bases[checks] == held[0][checks] else None
 
     def call(
         self, held: tuple[Any, Sequence[Array]], fed: Mapping[int, Array], pause: Pause | None

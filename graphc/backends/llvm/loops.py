@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphc.backends.llvm import stencils, transposes
+from graphc.backends.llvm import permutes, stencils, transposes
 from graphc.backends.llvm.partitions import SHORT_RUN, in_equal_parts, own_part, own_rows
 from graphc.backends.llvm.row_reductions import reduce_rows
 from graphc.backends.llvm.template import (
@@ -23,10 +23,11 @@ from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
-from graphc.ir import dtypes
+from graphc.ir.dtypes import float64
+from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Loops, Serial, extent
-from graphc.symbolic import at_most, axis, ceil_div
+from graphc.schedule.kernels import Axes, Loops, Serial, extent, formula_of, loads_in
+from graphc.symbolic import at_most, axis, ceil_div, variables
 
 _SHORT = 64  # so few terms need no wider total
 _MANY_TERMS = 27
@@ -34,7 +35,7 @@ _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 
 
 def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumulator]:
-    wide = None if at_most(extent(axes), _SHORT) else dtypes.float64
+    wide = None if at_most(extent(axes), _SHORT) else float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
     row.hoist(folds)
     rolled = len(axes)
@@ -84,7 +85,7 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
     k, scope = template.k, template.scope
     own, partition = own_rows(template, kernel, template.host.lanes, tasks_per_thread=1)
     length = scope.size(extent(kernel.inner))
-    kinds = [Accumulator.dtype_for(fold, dtypes.float64) for fold in folds]
+    kinds = [Accumulator.dtype_for(fold, float64) for fold in folds]
     kept = [template.scratch(in_memory(dtype), _COLUMNS_AT_ONCE + lanes) for dtype in kinds]
     with (
         k.loop(0, own.count, _COLUMNS_AT_ONCE) as done,
@@ -94,7 +95,7 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
         rows = Span(kernel.inner, first, k.minimum(_ROWS_AT_ONCE, length - first))
 
         def accumulate(column: Scope, at: Value) -> None:
-            totals = [Accumulator(k, fold, column.lanes, dtypes.float64) for fold in folds]
+            totals = [Accumulator(k, fold, column.lanes, float64) for fold in folds]
             with k.when(first > 0):
                 for total, memory, dtype in zip(totals, kept, kinds):
                     total.running.set(k.convert(k.load(memory, at, column.lanes), dtype))
@@ -116,7 +117,10 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
 def lower_loops(template: Template, kernel: Loops) -> Lowered:
     outer, inner, most = kernel.outer[-1], kernel.inner[-1], template.host.lanes
     passes, is_long = fold_passes(kernel), lanes_for(inner, most) >= min(most, 8)
-    along_inner, along_outer = contiguity(kernel.roots, inner), contiguity(kernel.roots, outer)
+    loads = loads_in(kernel.roots)
+    if not at_most(extent(kernel.inner), _SHORT):  # what is read once for a long row hardly counts
+        loads = [x for x in loads if not variables(*map(formula_of, walk([x]))).isdisjoint(kernel.inner)]
+    along_inner, along_outer = contiguity(loads, inner), contiguity(loads, outer)
     slides = along_outer > 0 and at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
     suits_vectors = is_long and along_inner >= along_outer and not slides
     if kernel.is_ragged or (passes and suits_vectors):
@@ -125,8 +129,10 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         return template.finish(partition)
     if only_folds(kernel) and not at_most(extent(kernel.inner), _SHORT) and not at_most(outer.extent, most):
         return _down_columns(template, kernel, passes[0], most)
-    if transposed := transposes.lower(template, kernel):
-        return transposed
+    if extent(kernel.inner) == 1 and not passes:
+        scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
+        if moved := transposes.lower(template, scope, kernel) or permutes.lower(template, scope, kernel):
+            return moved
     if at_most(most, outer.extent) and at_most(outer.extent, SHORT_RUN) and stencils.is_stencil(kernel):
         return _in_pairs(template, kernel, most)
     if passes and not at_most(extent(kernel.inner), _MANY_TERMS) and not at_most(outer.extent, 3 * most):
@@ -144,5 +150,11 @@ def lower_serial(template: Template, kernel: Serial) -> Lowered:
         else 1
     )
     rows, partition = own_rows(template, kernel, lanes)
-    vector_loop(template.scope, rows, lanes, lambda row, _: serial.run_in_order(row, kernel, dtypes.float64))
+    k, scope = template.k, template.scope
+    if lanes == 1 and kernel.term is not None and not at_most(extent(kernel.outer), 3):
+        # Each sum waits for the one before it, so two rows go side by side.
+        with k.loop(rows.start, rows.start + rows.count - 1, 2) as first:
+            serial.run_in_order([scope.at_offset(rows.axes, first + at) for at in (0, 1)], kernel, float64)
+        rows = Span(rows.axes, rows.start + (rows.count & -2), rows.count & 1)
+    vector_loop(scope, rows, lanes, lambda row, _: serial.run_in_order([row], kernel, float64))
     return template.finish(partition)

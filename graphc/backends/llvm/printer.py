@@ -4,6 +4,7 @@ Besides the loop IR's instructions, it has these of its own:
 
     intrinsic command                     a function of LLVM's or C's, by `name`, with a result and without
     multiply_add                          a * b + c, fused where the host can
+    permute                               a vector's lanes, at the places that another holds
     address_of opaque                     a pointer as an integer; a value that LLVM may not see through
     zeros stack                           pointers to constant zeros, and to room in the function's frame
     atomic_load atomic_store atomic_add compare_exchange    with an `ordering`, by LLVM's name for it
@@ -272,6 +273,15 @@ class Printer:
     def _shuffle(self, result: Value, first: Value, second: Value, order: Sequence[int]) -> str:
         lanes = f"<{len(order)} x i32> {_listed('i32', order)}"
         return f"shufflevector {self._typed(first)}, {self._typed(second)}, {lanes}"
+
+    def _permute(self, result: Value, source: Value, places: Value) -> str:
+        """LLVM makes one instruction of these, where the machine has one."""
+        vector, element = "poison", _element(result.dtype)
+        for lane in range(result.lanes):
+            place = self._emit(self._lane(places, places, lane))
+            value = self._emit(f"extractelement {self._typed(source)}, i32 {place}")
+            vector = self._emit(f"insertelement {_type(result)} {vector}, {element} {value}, i32 {lane}")
+        return vector
 
     def _lane(self, result: Value, value: Value, lane: int) -> str:
         return self._name(value) if value.lanes == 1 else f"extractelement {self._typed(value)}, i32 {lane}"

@@ -1,19 +1,20 @@
-"""Sorting rows: short ones by merging, and long ones digit by digit, from the lowest."""
+"""Sorting rows: short ones by counting, and long ones digit by digit, from the lowest."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 from graphc.backends.llvm.partitions import own_rows
-from graphc.backends.llvm.template import Lowered, Template
+from graphc.backends.llvm.template import Lowered, Template, lanes_for
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
 from graphc.codegen.loop_ir import Function, Value
 from graphc.ir import dtypes
-from graphc.ir.dtypes import DType, int64, uint32, uint64
+from graphc.ir.dtypes import DType, int32, int64, uint32, uint64
 from graphc.schedule.kernels import Sort, extent
 
-_SHORTEST = 12  # for each byte of a key: a shorter row has too few elements for its buckets
+_RANKED = 6  # for each byte of a vector: a longer row of wide keys has enough elements for its buckets
 _LONG, _WIDE_DIGIT = 1 << 12, 11  # a longer row has wider digits, and so fewer passes
 
 
@@ -68,14 +69,47 @@ def _radix_sort(dtype: DType) -> Function:
     return k.function
 
 
+@cache
+def _rank_sort(dtype: DType, lanes: int) -> Function:
+    """`(keys, order, length)`. An element's place is the number of those that come before it."""
+    k = Builder(f"rank_sort_{dtype}_{lanes}")
+    keys, order, length = (
+        k.parameter(dtype, pointer=True),
+        k.parameter(int64, pointer=True),
+        k.parameter(int64),
+    )
+    counting = int64 if dtype.itemsize == 8 else int32
+    with k.loop(0, length, lanes) as first:
+        own_places, end = (
+            k.ramp(lanes, counting) + k.convert(first, counting),
+            k.minimum(first + lanes, length),
+        )
+        own = k.load(keys, first, lanes, mask := own_places < k.convert(length, counting))
+        before = k.variable(k.constant(0, counting, lanes))
+        stretches: list[tuple[Value | int, Value, Callable[[Value, Value], Value]]] = [
+            (0, first, lambda key, at: key <= own),
+            (first, end, lambda key, at: (key < own) | (key.equals(own) & (at < own_places))),
+            (end, length, lambda key, at: key < own),
+        ]
+        for start, stop, comes_before in stretches:
+            with k.loop(start, stop) as at:
+                counts = comes_before(k.load(keys, at), k.convert(at, counting))
+                before.set(before.get() + k.convert(counts, counting))
+        k.store(order, k.convert(before.get(), int64), k.convert(own_places, int64), mask)
+    return k.function
+
+
 def lower(template: Template, kernel: Sort) -> Lowered:
     (rows, partition), k, scope = own_rows(template, kernel, 1), template.k, template.scope
     length, dtype = scope.size(extent(kernel.inner)), kernel.slots[0]
-    suits_digits = (length >= _SHORTEST * dtype.itemsize) & (length < 2**32)
+    is_short = length <= _RANKED * template.host.vector_bytes * min(dtype.itemsize, 4) // 4
+    lanes = max(lanes_for(kernel.inner[-1], template.host.vector_bytes // max(dtype.itemsize // 2, 2)), 2)
     with k.loop(rows.start, rows.start + rows.count) as row:
-        with k.when(suits_digits):
-            buffers = (k.advance(buffer, row * length) for buffer in scope.buffers)
-            k.call(_radix_sort(dtype), *buffers, length, template.scratch(uint32, 1 << _WIDE_DIGIT))
-        with k.when(~suits_digits):
+        keys, order, spare = (k.advance(buffer, row * length) for buffer in scope.buffers)
+        with k.when(is_short):
+            k.call(_rank_sort(dtype, lanes), keys, order, length)
+        with k.when(~is_short & (length < 2**32)):
+            k.call(_radix_sort(dtype), keys, order, spare, length, template.scratch(uint32, 1 << _WIDE_DIGIT))
+        with k.when(length >= 2**32):
             serial.sort_row(scope, kernel, row)
     return template.finish(partition)

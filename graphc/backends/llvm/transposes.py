@@ -16,7 +16,6 @@ from graphc.backends.llvm.template import (
     vector_loop,
 )
 from graphc.codegen.conversions import in_memory
-from graphc.codegen.folds import fold_passes
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.graph import walk
@@ -119,11 +118,8 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
     return template.finish(in_equal_parts(kernel, count, lanes))
 
 
-def lower(template: Template, kernel: Loops) -> Lowered | None:
+def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     """None if the kernel is not of this kind."""
-    if extent(kernel.inner) != 1 or fold_passes(kernel):
-        return None
-    scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
     if transposed := _transposed_loads(kernel):
         return _in_tiles(template, scope, kernel, *transposed)
     return _interleaved(template, scope, kernel) if _interleaves(kernel) else None

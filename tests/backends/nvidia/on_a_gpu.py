@@ -83,7 +83,7 @@ def test_jaxs_arrays(doubling):
 
 
 def test_a_process_that_has_run_many_programs_exits_cleanly():
-    script = "from tests.property.__main__ import *\nfor seed in range(14): problem_with(seed, 'opencl', 99)"
+    script = "from tests.property.trial import *\nfor seed in range(14): problem_with(seed, 'opencl', 99)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
