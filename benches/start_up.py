@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -12,16 +13,20 @@ import exports
 import harness
 import numpy as np
 
+import graphc
+
 _SCRIPT = """
-import sys, numpy, {module} as ort
+import os, sys, numpy, {module} as ort
 model, inputs, output, threads = sys.argv[1:]
 options = ort.SessionOptions()
 options.intra_op_num_threads = int(threads)
 numpy.save(output, ort.InferenceSession(model, options).run(None, dict(numpy.load(inputs)))[0])
+os._exit(0)  # only the way to the result is timed
 """
 
 
 def bench(options: argparse.Namespace) -> None:
+    compileall.compile_dir(Path(graphc.__file__).parent, quiet=1)  # as pip has for the peer
     with tempfile.TemporaryDirectory() as folder:
         inputs, output = Path(folder, "inputs.npz"), Path(folder, "output.npy")
         np.savez(inputs, **exports.inputs(options.model))
