@@ -16,7 +16,7 @@ from graphc.tensors.operands import before_broadcast, wrap
 
 
 def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tuple[Node, Tensor] | None:
-    """The image and its gradient, if the node is the product of a convolution whose windows overlap most."""
+    """The image and its gradient, if the node is the product of a convolution whose windows overlap."""
     if node.op is not MATMUL or node["batch"] != 1 or node["inner"] < 2 or not dtypes.is_float(node.dtype):
         return None
     (left, right), rank = node.inputs, node["inner"] - 1
@@ -25,11 +25,14 @@ def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tu
     (groups, *taps, depth, filters), image, passed = right.shape, left, list[Node]()
     while isinstance(image.op, Rearrangement):
         passed, (image,) = [*passed, image], image.inputs
-    patches, gaps = image, list[int]()
-    while image.op is WINDOW and (image["axis"], image["step"]) == (rank + 1 - len(gaps), 1):
-        passed, gaps, (image,) = [*passed, image], [image["dilation"], *gaps], image.inputs
+    patches, steps, gaps = image, list[int](), list[int]()
+    while image.op is WINDOW and image["axis"] == rank + 1 - len(gaps):
+        steps, gaps = [image["step"], *steps], [image["dilation"], *gaps]
+        passed, (image,) = [*passed, image], image.inputs
+    if all(size <= step for size, step in zip(taps, steps) if isinstance(size, int)):
+        return None
     is_fixed = all(isinstance(size, int) and size for size in taps) and isinstance(groups, int)
-    if not is_fixed or set(taps) == {1} or (len(gaps), len(image.shape)) != (rank, rank + 2):
+    if not is_fixed or (len(gaps), len(image.shape)) != (rank, rank + 2):
         return None
     if not is_by_group(left, patches):
         return None
@@ -44,5 +47,5 @@ def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tu
         return None
     weight = wrap(right).moveaxis((-1, -2), (1, 2)).reshape(groups * filters, depth, *taps)
     planes = gradient.moveaxis((0, -1), (1, 2)).flatten(1, 2)
-    result = by_phases(planes, weight, [1] * rank, gaps, crops, image.shape[2:], int(groups))
+    result = by_phases(planes, weight, steps, gaps, crops, image.shape[2:], int(groups))
     return image, result.moveaxis(-1, 1)

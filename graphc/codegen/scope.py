@@ -11,7 +11,7 @@ from graphc.codegen.conversions import in_registers
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.ir import dtypes
 from graphc.ir.arithmetic import floor_divmod
-from graphc.ir.elementwise import AND, WHERE, Elementwise
+from graphc.ir.elementwise import AND, LESS, LESS_EQUAL, WHERE, Elementwise
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
@@ -140,10 +140,35 @@ class Scope:
             return operands[0]
         if node.op is LOAD:
             return k.convert(self._load(node), in_registers(node.dtype))
+        if (
+            node.op in (LESS, LESS_EQUAL)
+            and k.shuffles_strides
+            and (mask := self._leading_lanes(node)) is not None
+        ):
+            return mask
         load = load_under_zero_padding(node) if k.zero_bytes else None
         if load and self.value(load.inputs[0]).lanes == 1:
             return operands[1]
         return meaning.emit(k, node, operands)
+
+    def _leading_lanes(self, comparison: Node) -> Value | None:
+        """A bound on the vector variable, as a count of lanes: those take half the room that indices do."""
+        if self.vector is None or comparison.inputs[0].dtype != dtypes.int64:
+            return None
+        if not all(x.op in (FORMULA, CONSTANT) for x in comparison.inputs):
+            return None
+        left, right = (x["formula"] if x.op is FORMULA else int(value_of(x)) for x in comparison.inputs)
+        room = right - left + (comparison.op is LESS_EQUAL)  # it holds where this is positive
+        step = linear_in(room, self.vector)
+        if (
+            not isinstance(step, int)
+            or abs(step) != 1
+            or max(abs(x) for x in (left, right, 0) if isinstance(x, int)) > 2**61
+        ):
+            return None
+        k, lanes = self.k, self.k.ramp(self.lanes, dtypes.int32)
+        count = k.maximum(k.minimum(self.size(room, first_lane=True), self.lanes), -self.lanes)
+        return lanes * -step < k.convert(count, dtypes.int32)
 
     def _access(self, place: Node) -> tuple[Value, int, Value | None, Value | None]:
         """How to reach `place`: the offset, the lanes, a mask for them, and a condition for all of them."""

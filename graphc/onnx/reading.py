@@ -107,7 +107,7 @@ class Source:
             size = self._path.stat().st_size
             # NumPy's memory lies on huge pages, so it fills sooner than `bytes` would.
             data = np.fromfile(self._path, np.uint8) if size < _LARGEST_FILE else foreign.start_of(self._path)
-            source = self._parsed(memoryview(data), size)
+            source = self._parsed(data.data if isinstance(data, np.ndarray) else memoryview(data), size)
         elif isinstance(source, bytes):
             source = self._parsed(memoryview(source), len(source))
         if not isinstance(source, onnx.ModelProto):

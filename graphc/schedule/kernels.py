@@ -214,6 +214,12 @@ class Product(Kernel):
     layout: Hashable = None  # what that back end's `Layouts` noted about the packed buffer
     matrix: Node | None = None  # which of the packed matrices a batch takes, if not that of its own number
 
+    @property
+    def transposed(self) -> Product:
+        """With its sides exchanged. Each sum has the same terms in the same order."""
+        assert self.right is not None
+        return replace(self, rows=self.columns, columns=self.rows, left=self.right, right=self.left)
+
 
 @dataclass(frozen=True)
 class Attention(Kernel):

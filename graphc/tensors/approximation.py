@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from graphc.ir import dtypes
 from graphc.ir.elementwise import COMPLEX
 from graphc.ir.gradients import widened
@@ -55,20 +57,26 @@ def _significant(coefficients: Sequence[float], sizes: Sequence[float], x: Tenso
     return coefficients[: max(at for at, size in enumerate(sizes) if size > least) + 1]
 
 
-def series(coefficients: Sequence[float], x: Tensor, reach: float) -> Tensor:
-    """A power series, from its constant term, for `abs(x) <= reach`."""
-    sizes = [abs(coefficient) * reach**power for power, coefficient in enumerate(coefficients)]
-    *others, last = _significant(coefficients, sizes, x)
-    # On the unit interval, no coefficient underflows.
-    unit = 2.0 ** math.ceil(math.log2(reach))
-    total: Any = last * unit ** len(others)
-    for power in reversed(range(len(others))):
-        total = maths.add(total * (x if unit == 1 else x / unit), others[power] * unit**power)
+def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    total: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = maths.add(total * x, coefficient)
     return total  # type: ignore[no-any-return]
 
 
+def series(coefficients: Sequence[float], x: Tensor, reach: float) -> Tensor:
+    """A power series, from its constant term, for `abs(x) <= reach`."""
+    sizes = [abs(coefficient) * reach**power for power, coefficient in enumerate(coefficients)]
+    unit = 2.0 ** math.ceil(math.log2(reach))  # on the unit interval, no coefficient underflows
+    scaled = [term * unit**power for power, term in enumerate(_significant(coefficients, sizes, x))]
+    return _horner(scaled, x if unit == 1 else x / unit)
+
+
 def interpolant(function: Callable[[float], float]) -> Callable[[Tensor], Tensor]:
-    """Chebyshev's interpolant of a smooth function on (-1, 1), as exact as its argument's dtype."""
+    """Chebyshev's interpolant of a smooth function on (-1, 1), as exact as its argument's dtype.
+
+    It is evaluated in powers, so its coefficients must fall fast: by more than 1 + sqrt(2) for each degree.
+    """
 
     @functools.cache
     def coefficients() -> list[float]:
@@ -84,11 +92,7 @@ def interpolant(function: Callable[[float], float]) -> Callable[[Tensor], Tensor
         ]
 
     def evaluate(t: Tensor) -> Tensor:
-        constant, *others = _significant(coefficients(), list(map(abs, coefficients())), t)
-        last: Any = 0.0
-        before: Any = 0.0
-        for coefficient in reversed(others):  # Clenshaw's recurrence
-            last, before = (coefficient - before) + (t + t) * last, last
-        return maths.add(t * last - before, constant)
+        terms = _significant(coefficients(), list(map(abs, coefficients())), t)
+        return _horner(np.polynomial.chebyshev.cheb2poly(terms).tolist(), t)
 
     return evaluate

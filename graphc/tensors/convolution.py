@@ -250,8 +250,9 @@ def _some_phases(
         x = shapes.narrow(
             x, axis, largest(-before, 0), x.shape[axis] - largest(-before, 0) - largest(-after, 0)
         )
-    patches = windows(x, weight.shape[2:], [1] * rank, dilation, [(0, 0)] * rank, 0, f"conv_transpose{rank}d")
-    return correlate(patches, weight, groups).reshape(shape)
+    for axis, (taps, gap, (_, count)) in enumerate(zip(weight.shape[2:], dilation, places), 2):
+        x = apply(WINDOW, x, axis=axis, size=taps, step=1, dilation=gap, count=count)  # there may be none
+    return correlate(x, weight, groups).reshape(shape)
 
 
 def by_phases(

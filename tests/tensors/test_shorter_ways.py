@@ -135,3 +135,22 @@ def test_a_repeated_call_still_checks_its_indices():
     assert [program(np.array([at])).item() for at in (0, 1, 0, 1)] == [5, 6, 5, 6]
     with pytest.raises(gc.IndexRangeError, match="index 2 is out of range"):
         program(np.array([2]))
+
+
+@pytest.mark.parametrize("channels", [2, 5, 7])
+def test_a_few_planes_are_interleaved(channels, rng):
+    x = rng.standard_normal((2, channels, 37), "float32")
+    program = gc.compile(gc.input("x", (2, channels, "n")).transpose(0, 2, 1) + 1, "cpu")
+    np.testing.assert_array_equal(program(x), x.transpose(0, 2, 1) + 1)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_large_depthwise_filter_is_right_up_to_the_edges(channels_last, monkeypatch, rng):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    x, weight = (rng.integers(9, size=shape).astype("float32") for shape in [(2, 35, 11, 37), (35, 1, 7, 7)])
+    given = np.moveaxis(x, 1, -1).copy() if channels_last else x
+    image = gc.input("x", given.shape).moveaxis(-1, 1 if channels_last else -1)
+    found = gc.compile(gc.conv2d(image, weight, padding=3, groups=35), "cpu")(given)
+    np.testing.assert_array_equal(
+        found, torch.conv2d(torch.tensor(x), torch.tensor(weight), padding=3, groups=35)
+    )

@@ -28,7 +28,7 @@ from graphc.schedule.kernels import Product, extent, loads_in, with_formulas
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, substitute
 
 _VECTORS_AHEAD, _TASKS_PER_THREAD = 4, 8
-_FEW_TERMS = 36
+_FEW_TERMS, _CACHED = 36, 1 << 18
 _PIECE = 256  # of a row of the image: no task has less
 
 
@@ -39,7 +39,9 @@ def suits(kernel: Product) -> bool:
     if [linear_in(load["offset"], along) for load in loads_in([kernel.right])] not in ([1], [2]):
         return False
     if len(kernel.inner) == 1:
-        return rows <= FEW_FILTERS and terms <= BLOCK_K
+        # Strips of a right side that has many long rows come too slowly from memory.
+        is_near = terms <= BLOCK_K or at_most(terms * extent(kernel.columns), _CACHED)
+        return rows <= 2 * FEW_FILTERS and is_near
     if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):  # a small transform, such as Winograd's
         return not at_most(along.extent, SHORT_ROW)
     slides = any(_is_tap(kernel.right, inner) for inner in kernel.inner[1:])

@@ -11,7 +11,7 @@ from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
-from graphc.symbolic import Size, round_up
+from graphc.symbolic import Size, at_most, round_up
 from graphc.system import processor
 
 
@@ -57,9 +57,10 @@ class Host:
         wastes = isinstance(columns, int) and 16 * round_up(columns, 2 * width) > 17 * round_up(
             columns, width
         )
-        if self.has_row_pointers or wastes:
+        if self.has_row_pointers or (wastes and not at_most(columns, width)):
             return self
-        return replace(self, tile_rows=self.tile_rows // 2, tile_vectors=2 * self.tile_vectors)
+        # With one panel, each row is used once, and so is not worth packing.
+        return replace(self, tile_rows=self.tile_rows // 2, tile_vectors=self.tile_vectors * (2 - wastes))
 
     def panel_width(self, dtype: DType) -> int:
         return self.panel_bytes // dtype.itemsize

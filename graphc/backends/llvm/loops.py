@@ -11,8 +11,8 @@ from graphc.backends.llvm.template import (
     Lowered,
     Span,
     Template,
+    all_of,
     contiguity,
-    is_whole_vectors,
     lanes_for,
     prefetch_ahead,
     scalar_loop,
@@ -23,11 +23,11 @@ from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
-from graphc.ir.dtypes import float64
+from graphc.ir.dtypes import bool_, float64
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Loops, Serial, extent, formula_of, loads_in
-from graphc.symbolic import at_most, axis, ceil_div, variables
+from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up, variables
 
 _SHORT = 64  # so few terms need no wider total
 _MANY_TERMS = 27
@@ -38,9 +38,7 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
     wide = None if at_most(extent(axes), _SHORT) else float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
     row.hoist(folds)
-    rolled = len(axes)
-    while rolled and row.mask is None and stencils.is_few(extent(axes[rolled - 1 :]), folds):
-        rolled -= 1
+    rolled = stencils.rolled(axes, folds) if row.mask is None else len(axes)
     with serial.every_index(row, axes[:rolled]) as outside:
         for index in stencils.each_index(axes[rolled:]):
             scope = outside.at(index)
@@ -63,21 +61,30 @@ def _reduce_row(row: Scope, kernel: Loops) -> None:
     row.store(kernel.row_stores)
 
 
-def _in_pairs(template: Template, kernel: Loops, lanes: int) -> Lowered:
+def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
-    pairs = (*leading, axis("pair", ceil_div(across.extent, 2)))
-    own = own_part(template, pairs)
-    with scalar_loop(scope, own) as (outside, _):
-        first, width = 2 * outside.bound[pairs[-1]], scope.size(across.extent)
-        whole = scope.size(last.extent // lanes * lanes)
-        paired = whole if across.extent % 2 == 0 else k.select(first + 1 < width, whole, 0)
-        with k.loop(0, paired, lanes) as at:
-            stencils.reduce_pair(outside.at({across: first}).along(last, at, lanes), kernel)
-        if across.extent % 2 != 0 or not is_whole_vectors(last, lanes):
-            rest = Span((last,), paired, scope.size(last.extent) - paired)
-            with k.loop(first, k.minimum(first + 2, width)) as alone:
-                vector_loop(outside.at({across: alone}), rest, lanes, lambda row, _: _reduce_row(row, kernel))
-    return template.finish(in_equal_parts(kernel, extent(pairs)))
+    count = stencils.neighbours(kernel)
+    groups, is_even = (*leading, axis("group", ceil_div(across.extent, count))), across.extent % count == 0
+    with scalar_loop(scope, own_part(template, groups)) as (outside, _):
+        first, width = count * outside.bound[groups[-1]], scope.size(across.extent)
+        is_whole = k.constant(True, bool_) if is_even else first + count <= width
+        with k.when(is_whole):
+            together = outside.at({across: first})
+            vector_loop(
+                together,
+                all_of(scope, (last,)),
+                lanes,
+                lambda row, _: stencils.reduce_neighbours(row, kernel),
+            )
+        if not is_even:
+            with k.when(~is_whole), k.loop(first, width) as alone:
+                vector_loop(
+                    outside.at({across: alone}),
+                    all_of(scope, (last,)),
+                    lanes,
+                    lambda row, _: _reduce_row(row, kernel),
+                )
+    return template.finish(in_equal_parts(kernel, extent(groups)))
 
 
 def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lanes: int) -> Lowered:
@@ -121,7 +128,9 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     if not at_most(extent(kernel.inner), _SHORT):  # what is read once for a long row hardly counts
         loads = [x for x in loads if not variables(*map(formula_of, walk([x]))).isdisjoint(kernel.inner)]
     along_inner, along_outer = contiguity(loads, inner), contiguity(loads, outer)
-    slides = along_outer > 0 and at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
+    is_strided = any(linear_in(load["offset"], outer) in (2, 3) for load in loads)
+    is_window = at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
+    slides = is_window and (along_outer > 0 or is_strided)
     suits_vectors = is_long and along_inner >= along_outer and not slides
     if kernel.is_ragged or (passes and suits_vectors):
         rows, partition = own_rows(template, kernel, 1)
@@ -133,8 +142,14 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
         if moved := transposes.lower(template, scope, kernel) or permutes.lower(template, scope, kernel):
             return moved
-    if at_most(most, outer.extent) and at_most(outer.extent, SHORT_RUN) and stencils.is_stencil(kernel):
-        return _in_pairs(template, kernel, most)
+    width = outer.extent
+    if passes and isinstance(width, int) and 5 * round_up(width, most // 2) < 4 * round_up(width, most):
+        most //= 2  # or much of the last vector would be empty
+    is_small = (
+        at_most(most // 2, width) and at_most(width, SHORT_RUN) and at_most(extent(kernel.inner), _SHORT)
+    )
+    if is_small and (stencil := stencils.as_stencil(kernel)):
+        return _by_neighbours(template, stencil, most)
     if passes and not at_most(extent(kernel.inner), _MANY_TERMS) and not at_most(outer.extent, 3 * most):
         most *= 2  # more totals at once, since each waits for its last term
     rows, partition = own_rows(template, kernel, most)

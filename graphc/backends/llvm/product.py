@@ -31,9 +31,9 @@ from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
-from graphc.symbolic import at_most, variables
+from graphc.symbolic import at_most, linear_in, variables
 
-_SMALL_K = 64
+_SMALL_K, _FEW_ROWS = 64, 15
 _SHORT_EPILOGUE = 16  # additions; a tile in registers has a copy for each row
 
 
@@ -163,9 +163,22 @@ class _Product:
                 self._accumulate(left.block(slab, done), left.k_block_of(slab, done), strip, slab, sums)
 
 
+def _stores_down_columns(kernel: Product) -> bool:
+    """As the gradient of a transposed operand does. Each vector of results would be scattered."""
+    if (
+        kernel.right is None
+        or len(kernel.rows + kernel.columns) > 2
+        or at_most(extent(kernel.rows), _FEW_ROWS)
+    ):
+        return False
+    return all(linear_in(store.place["offset"], kernel.rows[0]) == 1 for store in kernel.stores)
+
+
 def lower(template: Template, kernel: Product) -> Lowered:
     if isinstance(kernel.layout, BlockLayout):
         return block_product.lower(template, kernel, kernel.layout)
+    if _stores_down_columns(kernel):
+        kernel = kernel.transposed
     for unpacked in (direct_product, inner_products):
         if unpacked.suits(kernel):
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]

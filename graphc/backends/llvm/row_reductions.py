@@ -112,11 +112,12 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     # Only the first pass reads memory, so the busiest of the later ones fetches the next row.
     last_fold, storing = len(passes) - 1, len(passes)
     busiest = last_fold if kept and last_fold else storing
+    has_room = not at_most(_KEPT, extent(kernel.inner))  # in the cache, for other rows than this
 
     def meanwhile(number: int, scope: Scope) -> None:
-        if number and number == last_fold:
+        if has_room and number and number == last_fold:
             prefetch_ahead(scope, [store.place for store in whole], last, 0)
-        if number == busiest:
+        if has_room and number == busiest:
             prefetch_ahead(scope, first_terms, kernel.outer[-1], 1)
         for term, memory in kept.items() if number == last_fold else ():
             k.store(memory, k.select(fits, scope.bound[last], 0), scope.spread(term))

@@ -24,7 +24,7 @@ from graphc.schedule.kernels import ALWAYS, Loops, extent, loads_in
 from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal
 
 _TILE = 64
-_SMALL_EXPRESSION = 64  # additions, of which there is a copy for each channel
+_SMALL_EXPRESSION = 256  # additions, with a copy for each channel
 
 
 def _transposed_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
@@ -87,7 +87,7 @@ def _interleaves(kernel: Loops) -> bool:
         for store in kernel.stores
     )
     values = [store.value for store in kernel.stores]
-    is_small = last.extent in (2, 3, 4) and cost_of(walk(values)) <= _SMALL_EXPRESSION
+    is_small = last.extent in range(2, 8) and cost_of(walk(values)) * int(last.extent) <= _SMALL_EXPRESSION
     return is_dense and is_small and contiguity(values, along) > contiguity(values, last)
 
 
@@ -98,8 +98,10 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
     order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
 
     def interleave(planes: Sequence[Value]) -> Value:
-        a, b, c, d = (planes[at % channels] for at in range(4))
-        return k.shuffle(k.shuffle(a, b, range(2 * lanes)), k.shuffle(c, d, range(2 * lanes)), order)
+        parts = [planes[at % channels] for at in range(4 if channels <= 4 else 8)]
+        while len(parts) > 2:
+            parts = [k.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2])]
+        return k.shuffle(parts[0], parts[1], order)
 
     def write(pixel: Scope, _: Value) -> None:
         planes = [pixel.at({last: channel}) for channel in range(channels)]

@@ -21,7 +21,6 @@ from graphc.backends.opencl.nvidia.operands import (
 from graphc.backends.opencl.nvidia.runs import CHUNK
 from graphc.backends.opencl.nvidia.tiling import Choice, Problem, Tiling
 from graphc.backends.opencl.portable import PORTABLE
-from graphc.backends.opencl.portable.product import transposed
 from graphc.backends.opencl.portable.split_sums import SplitSums
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Workspace
@@ -173,7 +172,7 @@ class _Product:
         self._sides = extent(kernel.rows), extent(kernel.columns)
         self._products = product(map(extent, kernel.axis_groups.values()))
         self._results = extent(kernel.batch + kernel.rows + kernel.columns)
-        thin = transposed(kernel) if at_most(self._sides[1], gemv.SIDE) else kernel
+        thin = kernel.transposed if at_most(self._sides[1], gemv.SIDE) else kernel
         self._thin_side, self._gemv = extent(thin.rows), None
         # With few columns too, a GEMV or tiles would leave most of the device idle.
         is_wide = precision.parts == 1 and at_most(PANEL, extent(thin.columns))

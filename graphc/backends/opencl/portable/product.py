@@ -6,7 +6,7 @@ row or two, a product waits for memory alone, and runs as a reduction.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 from graphc.backends.opencl.portable import reduction
@@ -67,17 +67,12 @@ def _as_reduction(kernel: Product) -> Loops:
     return Loops(kernel.slots, stores, outer, kernel.inner)
 
 
-def transposed(kernel: Product) -> Product:
-    assert kernel.right is not None
-    return replace(kernel, rows=kernel.columns, columns=kernel.rows, left=kernel.right, right=kernel.left)
-
-
 def _oriented(kernel: Product) -> Product:
     """The product or its transpose, whichever stores along its columns."""
     places = [store.place for store in kernel.stores]
     if contiguity(places, kernel.columns[-1]) >= contiguity(places, kernel.rows[-1]):
         return kernel
-    return transposed(kernel)
+    return kernel.transposed
 
 
 class _Product:
