@@ -10,7 +10,7 @@ from functools import partial, reduce
 
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.ir.structured import GATHER, MAX
+from graphc.ir.structured import GATHER, MAX, SUM
 from graphc.ir.views import WINDOW
 from graphc.symbolic import Size
 from graphc.tensors import Tensor, maths, shapes
@@ -57,25 +57,29 @@ def _gathered_sum(taps: Tensor, axis: int, length: Size, step: int, dilation: in
     return apply(GATHER, taps, *broadcast("grad", position, tap), axis=axis).sum(axis + 1)
 
 
-def _to_winners(gradient: Tensor, windows: Node) -> Tensor:
-    """The gradient of a max pool along one axis."""
+def _unpooled(gradient: Tensor, pool: Node) -> Tensor:
+    """The gradient of a sum or a maximum over the windows along one axis."""
+    (windows,), rank = pool.inputs, gradient.ndim
     (x,), axis = windows.inputs, windows["axis"]
-    winners = cast(apply(ARGMAX, wrap(windows), axes=(gradient.ndim,)), dtypes.int32)
 
     def some_taps(first: int, count: int) -> Tensor:
-        taps = shapes.along(cast(iota(count) + first, dtypes.int32), axis + 1, gradient.ndim + 1)
-        return maths.where(winners.expand_dims(axis + 1) == taps, gradient.expand_dims(axis + 1), 0)
+        each = gradient.expand_dims(axis + 1)
+        if pool.op is SUM:
+            return each.broadcast_to(shapes.replaced(each.shape, axis + 1, count))
+        winners = cast(apply(ARGMAX, wrap(windows), axes=(rank,)), dtypes.int32)
+        taps = shapes.along(cast(iota(count) + first, dtypes.int32), axis + 1, rank + 1)
+        return maths.where(winners.expand_dims(axis + 1) == taps, each, 0)
 
     return _shifted_sum(some_taps, axis, x.shape[axis], windows["size"], windows["step"], windows["dilation"])
 
 
 def pooled_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tuple[Node, Tensor] | None:
-    """The image and its gradient, if the node is a max pool whose windows overlap.
+    """The image and its gradient, if the node is a pool whose windows overlap.
 
     It goes axis by axis, so nothing is stored for each tap. A box's first maximum is in its first best row.
     """
     rank, views = len(node.shape), list[Node]()
-    if node.op is not MAX or node["axes"] != tuple(range(rank, len(node.inputs[0].shape))):
+    if node.op not in (MAX, SUM) or node["axes"] != tuple(range(rank, len(node.inputs[0].shape))):
         return None
     (image,) = node.inputs
     for _ in node["axes"]:
@@ -88,6 +92,5 @@ def pooled_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> t
         return None
     pooled, stages = image, []
     for view in views:
-        stages.append(WINDOW(pooled, **view.attributes))
-        pooled = MAX(stages[-1], axes=(rank,))
-    return image, reduce(_to_winners, reversed(stages), gradient)
+        stages.append(pooled := node.op(WINDOW(pooled, **view.attributes), axes=(rank,)))
+    return image, reduce(_unpooled, reversed(stages), gradient)

@@ -11,7 +11,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.graph import transform
 from graphc.ir.node import Node
 from graphc.ir.sources import PARAMETER, constant
-from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER
+from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
 from graphc.ir.views import CONCAT, PACKED, SLICE, Rearrangement
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
@@ -144,12 +144,17 @@ class LaunchBuilder:
         built.computed[anchor] = None
         built.at_hand[anchor] = converted(_result(anchor.dtype), anchor.dtype)
         self._compute_members(group, built)
-        return self._stores(group, built, self._order_of_reading(group))
+        return self._stores(group, built, self._order_of_reading(group, built))
 
-    def _order_of_reading(self, group: Group) -> Axes:
+    def _order_of_reading(self, group: Group, built: Expressions) -> Axes:
         """A layout that suits the one view of the result, if it keeps the rows whole: merged heads, say."""
         axes = _loops(group.axes, "i")
         node = [node for node, member in group.members.items() if not member.per_row][-1]
+        if any(isinstance(reader.op, Reduce) for reader in self._readers[node]):
+            # That reader's other operands are likely to lie as this kernel's do, as in a norm's gradient.
+            for load in loads_in([built.at_hand[node]]):
+                if variables(load["offset"]).issuperset(axes):
+                    return by_stride(axes, load["offset"])
         position = group.members[node].position
         while (
             len(views := [reader for reader in self._readers[node] if isinstance(reader.op, Rearrangement)])

@@ -6,15 +6,20 @@ from graphc.schedule.kernels import Axes, at_start
 from graphc.symbolic import Dim, Index, Size, linear_in, nominal, substitute, variables
 
 
-def _after_one_step(formula: Size, axes: Axes, variable: Dim) -> Size:
-    return substitute(formula, dict.fromkeys(axes, 0) | {variable: 1})
+def _after_steps(formula: Size, axes: Axes, variable: Dim, steps: int = 1) -> Size:
+    return substitute(formula, dict.fromkeys(axes, 0) | {variable: steps})
 
 
 def by_stride(axes: Axes, offset: Size) -> Axes:
     """The loop order that walks through `offset` most directly. Axes that it ignores keep their places."""
 
-    def stride(variable: Dim) -> int:
-        return abs(nominal(_after_one_step(offset, axes, variable) - at_start(offset, axes)))
+    def stride(variable: Dim) -> float:
+        """A variable that is divided moves only after some steps."""
+        first = at_start(offset, axes)
+        moves = (
+            nominal(_after_steps(offset, axes, variable, steps) - first) / steps for steps in (1, 2, 4, 8)
+        )
+        return abs(next(filter(None, moves), 0))
 
     moving = [variable for variable in axes if linear_in(offset, variable) != 0]
     ordered = iter(sorted(moving, key=lambda variable: -stride(variable)))
@@ -27,7 +32,7 @@ def layout_for(position: Index, loop_order: Axes) -> tuple[int, ...] | None:
     def speed(at: int) -> tuple[int, bool]:
         used = variables(position[at])
         rank = max((rank for rank, variable in enumerate(loop_order) if variable in used), default=-1)
-        return rank, rank >= 0 and _after_one_step(position[at], loop_order, loop_order[rank]) != 0
+        return rank, rank >= 0 and _after_steps(position[at], loop_order, loop_order[rank]) != 0
 
     order = sorted(range(len(position)), key=speed)
     moving = [at for at in order if position[at] != 0]

@@ -154,3 +154,24 @@ def test_a_large_depthwise_filter_is_right_up_to_the_edges(channels_last, monkey
     np.testing.assert_array_equal(
         found, torch.conv2d(torch.tensor(x), torch.tensor(weight), padding=3, groups=35)
     )
+
+
+@pytest.mark.parametrize(("groups", "stride", "dilation"), [(1, 2, 1), (2, 3, 2), (4, 1, 2), (4, 2, 1)])
+def test_the_gradient_of_a_convolution_s_image(device, groups, stride, dilation, rng):
+    x, weight = (
+        rng.integers(9, size=shape).astype("float32") for shape in [(2, 4, 12, 31), (4, 4 // groups, 4, 3)]
+    )
+    options, leaf = (None, stride, (2, 1), dilation, groups), torch.tensor(x, requires_grad=True)
+    (expected,) = torch.autograd.grad((torch.conv2d(leaf, torch.tensor(weight), *options) ** 2).sum(), leaf)
+    image = gc.input("x", (2, 4, "h", "w"))
+    program = gc.compile(gc.grad((gc.conv2d(image, weight, *options) ** 2).sum(), image), device)
+    np.testing.assert_array_equal(program(x), expected)
+
+
+def test_a_product_is_stored_down_its_columns(monkeypatch, rng):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    a, b = gc.input("a", ("m", "k")), gc.input("b", ("k", "n"))
+    program = gc.compile((a @ b).T + 1, "cpu", threads=3)
+    for m, k, n in [(1, 5, 300), (1, 300, 2100), (7, 0, 3), (301, 9, 67), (50, 2100, 130)]:
+        a, b = (rng.integers(9, size=shape).astype("float32") for shape in [(m, k), (k, n)])
+        np.testing.assert_array_equal(program(a, b), (a @ b).T + 1)

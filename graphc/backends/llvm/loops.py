@@ -30,7 +30,7 @@ from graphc.schedule.kernels import Axes, Loops, Serial, extent, formula_of, loa
 from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up, variables
 
 _SHORT = 64  # so few terms need no wider total
-_MANY_TERMS = 27
+_MANY_TERMS, _LONG_COLUMN = 27, 128
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 
 
@@ -131,7 +131,16 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     is_strided = any(linear_in(load["offset"], outer) in (2, 3) for load in loads)
     is_window = at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
     slides = is_window and (along_outer > 0 or is_strided)
-    suits_vectors = is_long and along_inner >= along_outer and not slides
+    # Lanes along a long row would take one element of each cache line, and be gone before the next row came.
+    goes_down = (
+        not at_most(outer.extent, 7)
+        and not at_most(extent(kernel.inner), _LONG_COLUMN)
+        and any(
+            linear_in(load["offset"], outer) == 1 and linear_in(load["offset"], inner) not in (0, 1)
+            for load in loads
+        )
+    )
+    suits_vectors = is_long and along_inner >= along_outer and not slides and not goes_down
     if kernel.is_ragged or (passes and suits_vectors):
         rows, partition = own_rows(template, kernel, 1)
         reduce_rows(template, kernel, rows, lanes_for(inner, most))

@@ -15,14 +15,17 @@ from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.layouts.quantized import QuantizedLayout
 from graphc.backends.llvm.left_sides import left_side
+from graphc.backends.llvm.packing import row_major
 from graphc.backends.llvm.right_sides import MatrixWeight, RowMajor, right_side
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
     Template,
     block_of,
+    contiguity,
     cost_of,
     prefetch_ahead,
+    scalar_loop,
     vector_loop,
 )
 from graphc.codegen.loop_ir import Value
@@ -31,9 +34,9 @@ from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
-from graphc.symbolic import at_most, linear_in, variables
+from graphc.symbolic import at_most, variables
 
-_SMALL_K, _FEW_ROWS = 64, 15
+_SMALL_K, _FEW_ROWS = 64, 12
 _SHORT_EPILOGUE = 16  # additions; a tile in registers has a copy for each row
 
 
@@ -74,6 +77,10 @@ class _Product:
         self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None, matrix=None))
         self.values = [store.value for store in self.epilogue.stores]
         self.outputs = scope.at_offset(self.epilogue.batch, self.batch)
+        down, along = (
+            contiguity(self.epilogue.roots, x[-1]) for x in (self.epilogue.rows, self.epilogue.columns)
+        )
+        self.goes_down = down > along and not at_most(self.epilogue.rows[-1].extent, _FEW_ROWS)
 
     def _store(self, lanes: Scope, row: Value, sums: Value) -> None:
         """The epilogue of one vector, in a `row` of the task."""
@@ -96,6 +103,37 @@ class _Product:
             self.outputs, replace(columns, axes=self.epilogue.columns), self.width, finish, self.values
         )
 
+    def _panel_epilogue(self, columns: Span, sums: Value) -> None:
+        """Column by column, for results that lie so, such as images with their channels first."""
+        k, host, rows = (
+            self.k,
+            self.template.host,
+            replace(self.rows, axes=self.epilogue.rows, is_aligned=False),
+        )
+        turned = row_major(self.template, sums.dtype, self.width, SLAB)
+        transpose, count = microkernels.transpose(host, sums.dtype), host.vector_bytes // sums.dtype.itemsize
+        with k.loop(0, columns.count, self.width) as first:  # only a GEMV has several panels
+            panel = Span(
+                self.epilogue.columns, columns.start + first, k.minimum(self.width, columns.count - first)
+            )
+            k.call(
+                transpose,
+                k.advance(sums, first),
+                self.width,
+                turned.data,
+                turned.stride,
+                rows.count,
+                panel.count,
+            )
+            with scalar_loop(self.outputs, panel) as (scope, column):
+
+                def finish(lanes: Scope, at: Value) -> None:
+                    result = k.load(k.advance(turned.data, column * turned.stride), at, count)
+                    lanes.with_result(result).store(self.epilogue.stores)
+                    prefetch_ahead(lanes, self.epilogue.roots, panel.axes[-1], 2)
+
+                vector_loop(scope, rows, count, finish, self.values)
+
     def _has_small_k(self) -> bool:
         """Whether to inline the microkernel: with so small a K, a call and storing the tile cost much."""
         kernel, host = self.kernel, self.template.host
@@ -104,7 +142,7 @@ class _Product:
             extent(kernel.columns), self.width - 1
         )
         is_simple = (
-            not self.left.unique_k
+            not (self.left.unique_k or self.goes_down)
             and len(self.epilogue.columns) == 1
             and cost_of(walk(self.values)) <= _SHORT_EPILOGUE
         )
@@ -138,12 +176,22 @@ class _Product:
                 if numbers is not None and self._has_small_k()
                 else k.index(0)
             )
+            is_deep, is_last = (
+                self.k_size > self.left.block_k,
+                k_block.start + self.left.block_k >= self.k_size,
+            )
+            own = k.advance(sums, k.select(is_deep, along * self.sums_per_column, 0))
             with right.tiles(done) as (row, height):
-                place = along * self.sums_per_column + row * self.width
-                tile = k.advance(sums, k.select(self.k_size > self.left.block_k, place, 0))
+                tile = k.advance(
+                    own, row * self.width if self.goes_down else k.select(is_deep, row * self.width, 0)
+                )
                 multiply(k.advance(left, row * self.left.stride), tile, height)
-                with k.when(k_block.start + self.left.block_k >= self.k_size):
-                    self._tile_epilogue(row, height, columns, tile)
+                if not self.goes_down:
+                    with k.when(is_last):
+                        self._tile_epilogue(row, height, columns, tile)
+            if self.goes_down:
+                with k.when(is_last):
+                    self._panel_epilogue(columns, own)
 
     def run(self) -> None:
         k, left, right, columns = self.k, self.left, self.right, self.columns
@@ -163,22 +211,9 @@ class _Product:
                 self._accumulate(left.block(slab, done), left.k_block_of(slab, done), strip, slab, sums)
 
 
-def _stores_down_columns(kernel: Product) -> bool:
-    """As the gradient of a transposed operand does. Each vector of results would be scattered."""
-    if (
-        kernel.right is None
-        or len(kernel.rows + kernel.columns) > 2
-        or at_most(extent(kernel.rows), _FEW_ROWS)
-    ):
-        return False
-    return all(linear_in(store.place["offset"], kernel.rows[0]) == 1 for store in kernel.stores)
-
-
 def lower(template: Template, kernel: Product) -> Lowered:
     if isinstance(kernel.layout, BlockLayout):
         return block_product.lower(template, kernel, kernel.layout)
-    if _stores_down_columns(kernel):
-        kernel = kernel.transposed
     for unpacked in (direct_product, inner_products):
         if unpacked.suits(kernel):
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]

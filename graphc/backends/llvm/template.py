@@ -84,12 +84,13 @@ class Template:
 
 @dataclass(frozen=True)
 class Span:
-    """`count` steps through `axes` in row-major order, from `start`, a multiple of any lanes used."""
+    """`count` steps through `axes` in row-major order, from `start`."""
 
     axes: Axes
     start: Value
     count: Value
     whole_runs: bool = False  # it starts and stops where the last axis does
+    is_aligned: bool = True  # it starts on a multiple of any lanes used
 
 
 def block_of(scope: Scope, axes: Axes, total: Value, number: Value, length: Operand) -> Span:
@@ -113,11 +114,17 @@ def is_whole_vectors(axis: Dim, lanes: int) -> bool:
 
 
 def vectors(
-    scope: Scope, axis: Dim, first: Value, count: Value, lanes: int, body: Callable[[Scope, Value], None]
+    scope: Scope,
+    axis: Dim,
+    first: Value,
+    count: Value,
+    lanes: int,
+    body: Callable[[Scope, Value], None],
+    is_aligned: bool = True,
 ) -> None:
     """Run `body` on whole vectors along `axis`, and once more under a mask on what is left."""
     k = scope.k
-    whole = count if is_whole_vectors(axis, lanes) else count & -lanes
+    whole = count if is_aligned and is_whole_vectors(axis, lanes) else count & -lanes
     if not (isinstance(axis.extent, int) and axis.extent < lanes):
         with k.loop(0, whole, lanes) as done:
             body(scope.along(axis, first + done, lanes), done)
@@ -140,7 +147,7 @@ def vector_loop(
             first, count = (
                 (k.index(0), scope.size(last.extent)) if span.whole_runs else (span.start, span.count)
             )
-            vectors(scope, last, first, count, lanes, body)
+            vectors(scope, last, first, count, lanes, body, span.is_aligned)
         return
     length, stop = scope.size(last.extent), span.start + span.count
     with k.loop(span.start // length, (stop + length - 1) // length) as run:
@@ -149,7 +156,15 @@ def vector_loop(
         before = run * length + first - span.start
         inside = scope.at_offset(tuple(leading), run)
         inside.hoist(needs)
-        vectors(inside, last, first, count, lanes, lambda lane_scope, done: body(lane_scope, before + done))
+        vectors(
+            inside,
+            last,
+            first,
+            count,
+            lanes,
+            lambda lane_scope, done: body(lane_scope, before + done),
+            span.is_aligned,
+        )
 
 
 def prefetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim, ahead: int = _STEPS_AHEAD) -> None:

@@ -42,4 +42,4 @@ class PanelLayouts(Layouts):
         return with_quantized_panels(matmul, width) or with_dots(matmul, self.host.dots, width)
 
     def for_convolutions(self, graph: Graph) -> Graph:
-        return with_channels_last(with_direct_convolutions(graph, self.host.lanes))
+        return with_channels_last(with_direct_convolutions(graph, self.host.lanes), self.pack)
