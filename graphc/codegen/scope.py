@@ -11,7 +11,8 @@ from graphc.codegen.conversions import in_registers
 from graphc.codegen.loop_ir import Operand, Value
 from graphc.ir import dtypes
 from graphc.ir.arithmetic import floor_divmod
-from graphc.ir.elementwise import AND, LESS, LESS_EQUAL, WHERE, Elementwise
+from graphc.ir.dtypes import DType
+from graphc.ir.elementwise import AND, CAST, LESS, LESS_EQUAL, WHERE, Elementwise
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
@@ -224,14 +225,18 @@ def conjuncts(condition: Node) -> list[Node]:
     return [node for node in nodes if node.op is not AND]
 
 
-def load_under_zero_padding(node: Node) -> Node | None:
-    """The load, if `node` chooses 0 in its place only where its guard makes it 0 anyway."""
+def load_under_zero_padding(node: Node, stored: DType | None = None) -> Node | None:
+    """The load, if `node` chooses 0 in its place only where its guard makes it 0 anyway.
+
+    With `stored`, it is a load of that dtype, which may have been widened.
+    """
     conditions: set[Node] = set()
     while node.op is WHERE and node.inputs[2].op is CONSTANT and node.inputs[2]["bits"] == 0:
         conditions.update(conjuncts(node.inputs[0]))
         node = node.inputs[1]
+    node = node.inputs[0] if stored is not None and node.op is CAST else node
     is_guarded = node.op is LOAD and conditions.issubset(conjuncts(node.inputs[0]))
-    return node if conditions and is_guarded else None
+    return node if is_guarded and (stored is None or node.dtype == stored) else None
 
 
 def _slowest_first(value: Value) -> tuple[int, int]:

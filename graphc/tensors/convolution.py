@@ -72,7 +72,7 @@ def windows(
     return x
 
 
-def _by_group(patches: Tensor, groups: Size, depth: Size) -> Tensor:
+def by_group(patches: Tensor, groups: Size, depth: Size) -> Tensor:
     """Channels go innermost: a result is stored that way, so the next layer reads whole runs of it."""
     return shapes.moveaxis(patches.reshape(shapes.replaced(patches.shape, 1, groups, depth)), (1, 2), (0, -1))
 
@@ -80,7 +80,7 @@ def _by_group(patches: Tensor, groups: Size, depth: Size) -> Tensor:
 def is_by_group(left: Node, patches: Node) -> bool:
     """Whether a product's `left` side is these windows as `correlate` arranges them."""
     groups, depth = left.shape[0], left.shape[-1]
-    return patches.shape[1] == groups * depth and _by_group(wrap(patches), groups, depth).node is left
+    return patches.shape[1] == groups * depth and by_group(wrap(patches), groups, depth).node is left
 
 
 def correlate(patches: Tensor, weight: Tensor, groups: int) -> Tensor:
@@ -93,7 +93,7 @@ def correlate(patches: Tensor, weight: Tensor, groups: int) -> Tensor:
         terms = widen(shapes.moveaxis(patches, 1, -1)) * widen(taps)
         return terms.sum(range(rank + 1, 2 * rank + 1), dtype=terms.dtype)
     weight = shapes.reshape(weight, shapes.replaced(weight.shape, 0, groups, filters // groups))
-    left, right = _by_group(patches, groups, depth), shapes.moveaxis(weight, (2, 1), (-2, -1))
+    left, right = by_group(patches, groups, depth), shapes.moveaxis(weight, (2, 1), (-2, -1))
     result = contract(left, right, batch=1, inner=rank + 1)
     return shapes.flatten(shapes.moveaxis(result, 0, -2), -2)
 

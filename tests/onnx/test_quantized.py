@@ -100,3 +100,24 @@ def test_onnx_runtimes_simple_fusions(parse, agrees, rng):
         y = SimplifiedLayerNormalization(e, u) }}"""
     model = parse(text, u=rng.random(INNER, "float32"), v=rng.random(INNER, "float32"))
     agrees(model, {"x": rng.standard_normal((1, 3, INNER), "float32")})
+
+
+def test_a_convolution_of_dequantized_bytes_sums_integers_and_divides_nothing(parse, agrees, rng):
+    model = parse(
+        """(uint8[n, 8, 6, 6] x) => (uint8[n, 8, 6, 6] y) {
+            image = DequantizeLinear(x, step, zero)  filters = DequantizeLinear<axis=0>(q, scales)
+            sums = Conv<pads=[1, 1, 1, 1]>(image, filters, bias)  r = QuantizeLinear(sums, wide, zero)
+            result = DequantizeLinear(r, wide, zero)  both = Add(result, image)
+            y = QuantizeLinear(both, wide, zero)
+        }""",
+        q=codes(rng, (8, 8, 3, 3), np.int8) // 2,
+        scales=np.float32(2.0) ** rng.integers(-9, -6, 8).astype("float32"),
+        bias=rng.integers(-9, 9, 8).astype("float32"),
+        step=np.float32(0.25),
+        wide=np.float32(2),
+        zero=np.uint8(128),
+    )
+    launches = gc.compile(gc.onnx.load(model).outputs, "cpu")._runner.compilation.plan.launches
+    (product,) = (launch.kernel for launch in launches if hasattr(launch.kernel, "left"))
+    assert product.left.dtype == gc.int32 and "divide" not in [node.op.name for node in product.nodes]
+    agrees(model, {"x": codes(rng, (2, 8, 6, 6), np.uint8)})

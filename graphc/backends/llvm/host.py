@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.layouts.dots import DotProduct
-from graphc.ir.dtypes import DType, bfloat16, int8, int16, uint8
+from graphc.ir.dtypes import DType, bfloat16, int8, int16, int32, uint8
 from graphc.symbolic import Size, at_most, round_up
 from graphc.system import processor
 
@@ -61,6 +61,10 @@ class Host:
             return self
         # With one panel, each row is used once, and so is not worth packing.
         return replace(self, tile_rows=self.tile_rows // 2, tile_vectors=self.tile_vectors * (2 - wastes))
+
+    def for_dots(self, dots: DotProduct, columns: Size) -> Host:
+        """A matrix unit has tiles of its own."""
+        return self if dots.words_at_once > 1 else self.for_columns(columns, int32)
 
     def panel_width(self, dtype: DType) -> int:
         return self.panel_bytes // dtype.itemsize

@@ -8,7 +8,7 @@ from graphc.backends.llvm.blocking import SLAB
 from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.backends.llvm.layouts.panels import BLOCK_K
-from graphc.backends.llvm.microkernels import Indirection, Strides, transpose_block
+from graphc.backends.llvm.microkernels import UNROLL, Indirection, Strides, transpose_block
 from graphc.backends.llvm.packing import pack, row_major
 from graphc.backends.llvm.template import Span, Template, is_whole_vectors, vector_loop
 from graphc.codegen.conversions import in_memory
@@ -19,17 +19,20 @@ from graphc.ir.elementwise import BITCAST, CAST
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import ALWAYS, LOAD, Product, extent, formula_of, loads_in
+from graphc.schedule.kernels import ALWAYS, Product, extent, formula_of, loads_in
 from graphc.symbolic import at_most, linear_in, variables
 
 _PAGE = 4096
 _SHORTEST_RUN, _MOST_RUNS = 8, 256
 
 
+def _k_per_word(kernel: Product) -> int:
+    return kernel.layout.k_per_word if isinstance(kernel.layout, DotProduct) else 1
+
+
 class LeftSide:
     """A task's rows, which are multiplied one K block at a time."""
 
-    k_per_word = 1
     row_multiple: int | None = None  # a task's first row must be a multiple of this
     # Where rows are overlapping windows, how much of each is new to the cache. All of K is then one slab.
     unique_k = 0
@@ -37,6 +40,7 @@ class LeftSide:
 
     def __init__(self, template: Template, kernel: Product, scope: Scope, rows: Span) -> None:
         self.template, self.kernel, self.k, self.scope, self.rows = template, kernel, template.k, scope, rows
+        self.k_per_word = _k_per_word(kernel)
 
     @property
     def block_k(self) -> int:
@@ -70,7 +74,6 @@ class Packed(LeftSide):
         super().__init__(template, kernel, scope, rows)
         self._operand, host = _as_multiplied(kernel), template.host
         dtype = self._operand.dtype
-        self.k_per_word = kernel.left.dtype.itemsize // dtype.itemsize
         room = SLAB + 2 * host.panel_width(kernel.left.dtype)
         self._scratch = row_major(template, dtype, room, self.block_k)._replace(majors=SLAB)
         self.stride = self._scratch.stride
@@ -121,17 +124,22 @@ class Indirect(LeftSide):
     ) -> None:
         super().__init__(template, kernel, scope, rows)
         self._load, self._run, self._runs = load, run, int(extent(kernel.inner)) // run
-        self.unique_k, self._run_stride = int(kernel.inner[-1].extent), SLAB + 2 * self._LANES
+        self.unique_k, self._run_stride = (
+            int(kernel.inner[-1].extent) // self.k_per_word,
+            SLAB + 2 * self._LANES,
+        )
         self._table = template.scratch(dtypes.int64, self._runs * self._run_stride)
         self.row_multiple = math.lcm(self._LANES, template.host.tile_rows)
 
     def layout(self, c_row: int) -> tuple[Strides | Indirection, tuple[int, ...]]:
-        return Indirection(self._run_stride, c_row), (self._run,)
+        return Indirection(self._run_stride, c_row), (self._run // self.k_per_word,)
 
     def prepare(self, slab: Span) -> None:
         k, load, size = self.k, self._load, self._load.dtype.itemsize
         start = k.address_of(self.scope.buffers[load["slot"]])
-        zeros = k.address_of(k.pure("zeros", dtype=load.dtype, lanes=1, pointer=True, nbytes=BLOCK_K * size))
+        zeros = k.address_of(
+            k.pure("zeros", dtype=load.dtype, lanes=1, pointer=True, nbytes=self.block_k * size)
+        )
         with k.loop(0, self._runs) as run:
 
             def store_addresses(rows: Scope, at: Value) -> None:
@@ -159,11 +167,12 @@ def _as_multiplied(kernel: Product) -> Node:
 
 def _direct_load(kernel: Product, host: Host) -> Node | None:
     """The left side's one load, if the microkernels could read its rows in place."""
-    load = kernel.left if kernel.left.op is LOAD else load_under_zero_padding(kernel.left)
-    if not load or len(load.inputs) > 1 or isinstance(kernel.layout, DotProduct) or not host.has_row_pointers:
+    dots = kernel.layout if isinstance(kernel.layout, DotProduct) else None
+    load, word = load_under_zero_padding(kernel.left, dots.left if dots else None), _k_per_word(kernel)
+    if not load or len(load.inputs) > 1 or (dots and dots.words_at_once > 1) or not host.has_row_pointers:
         return None
     stride, k_stride = (linear_in(load["offset"], axes[-1]) for axes in (kernel.rows, kernel.inner))
-    if k_stride != 1 or not isinstance(stride, int):
+    if k_stride != 1 or not isinstance(stride, int) or stride % word or kernel.inner[-1].extent % word != 0:
         return None
     # Rows that are whole pages apart conflict in the caches' sets, unless a slab spans most of a page,
     # as it does when the right side is a prepacked weight.
@@ -176,12 +185,15 @@ def _direct_load(kernel: Product, host: Host) -> Node | None:
 def _run_of(kernel: Product, load: Node) -> int | None:
     """The length of a run along K, if the left side suits `Indirect`. No run spans two K blocks."""
     last, k_size, guard = kernel.inner[-1], extent(kernel.inner), load.inputs[0]
-    if kernel.layout or not (isinstance(k_size, int) and k_size and isinstance(last.extent, int)):
+    if (kernel.layout and not isinstance(kernel.layout, DotProduct)) or not (
+        isinstance(k_size, int) and k_size and isinstance(last.extent, int)
+    ):
         return None
     if loads_in([guard]) or last in variables(*map(formula_of, walk([guard]))):
         return None
-    run = last.extent if k_size <= BLOCK_K else math.gcd(last.extent, BLOCK_K)
-    return run if run >= _SHORTEST_RUN and k_size <= run * _MOST_RUNS else None
+    block = BLOCK_K * (word := _k_per_word(kernel))
+    run = last.extent if k_size <= block else math.gcd(last.extent, block)
+    return run if run >= max(_SHORTEST_RUN, UNROLL * word) and k_size <= run * _MOST_RUNS else None
 
 
 def left_side(template: Template, kernel: Product, scope: Scope, rows: Span) -> LeftSide:

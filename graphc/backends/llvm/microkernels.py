@@ -124,8 +124,7 @@ class _Microkernel:
             )
         self._host, self._strides = host, strides
         self._width, self._lanes = host.panel_width(self.dtype), host.vector_bytes // self.dtype.itemsize
-        if isinstance(strides, Indirection):
-            left = dtypes.int64
+        self._left, left = left, dtypes.int64 if isinstance(strides, Indirection) else left
         self.a, self.b, self.c = (
             k.parameter(dtype, pointer=True) for dtype in (left, in_memory(self._stored), self.dtype)
         )
@@ -146,7 +145,7 @@ class _Microkernel:
             return
         at = k.variable(k.index(0))
         with k.loop(0, self._k_size, self._run) as done:
-            lefts = [k.as_pointer(k.load(a, at.get() + row), self.dtype) for row in range(height)]
+            lefts = [k.as_pointer(k.load(a, at.get() + row), self._left) for row in range(height)]
             yield lefts, done, self._run
             at.set(at.get() + strides.run_stride)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from graphc.backends.llvm import block_product, direct_product, inner_products, microkernels
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
 from graphc.backends.llvm.layouts.blocks import BlockLayout
+from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.layouts.quantized import QuantizedLayout
 from graphc.backends.llvm.left_sides import left_side
@@ -219,6 +220,8 @@ def lower(template: Template, kernel: Product) -> Lowered:
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]
     if not kernel.layout and (kernel.packed is None or kernel.slots[kernel.packed] == kernel.left.dtype):
         template = template.tiled_for(template.host.for_columns(extent(kernel.columns), kernel.left.dtype))
+    elif isinstance(kernel.layout, DotProduct):
+        template = template.tiled_for(template.host.for_dots(kernel.layout, extent(kernel.columns)))
     product = _Product(template, kernel)
     product.run()
     left, right = product.left, product.right

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import graphc as gc
 from graphc.backends.llvm import amx, jit, microkernels
@@ -121,6 +122,19 @@ def test_a_transposed_weight_without_zero_points_takes_the_best_instruction(choi
     assert layouts(program) == [next((dots for dots in choices if dots.left != gc.bfloat16), None)]
     assert program.stats.kernels == 1
     np.testing.assert_array_equal(program(a=a), (a.astype("int32") - 200) @ weight.T)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero", "channels", "padding"), [("uint8", 0, 48, 1), ("uint8", 200, 3, 2), ("int8", -7, 8, 0)]
+)
+def test_convolutions_of_bytes_are_exact(choices, rng, dtype, zero, channels, padding):
+    weight = rng.integers(-128, 128, (70, channels, 5, 5), "int8")
+    codes = rng.integers(0, 256, (2, 9, 17, channels), "uint8").view(dtype)
+    image = gc.input("x", (2, "h", "w", channels), dtype).moveaxis(-1, 1).astype("int32") - zero
+    program = gc.compile(gc.conv2d(image, gc.tensor(weight).astype("int32"), stride=(1, 2), padding=padding))
+    assert layouts(program) == [next((dots for dots in choices if dots.left != gc.bfloat16), None)]
+    steps, filters = torch.tensor(np.moveaxis(codes, -1, 1)).double() - zero, torch.tensor(weight).double()
+    np.testing.assert_array_equal(program(codes), torch.conv2d(steps, filters, None, (1, 2), padding))
 
 
 def test_values_that_may_not_fit_are_multiplied_whole(choices, rng):

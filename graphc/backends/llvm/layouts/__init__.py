@@ -33,13 +33,14 @@ class PanelLayouts(Layouts):
         return with_panels(matmul, host.panel_width(dtype))
 
     def pack_narrow(self, matmul: Node) -> Node | None:
-        if product(MATMUL.groups(matmul)[-1]) == 1:  # one column is left to `sum_thin_product`
+        if (columns := product(MATMUL.groups(matmul)[-1])) == 1:  # one column is left to `sum_thin_product`
             return None
         width = self.host.panel_width(dtypes.float32)
         packed = with_blocks(matmul, self.host.lanes) or with_halves(matmul, width)
         if packed or matmul.inputs[0].shape[: matmul["batch"]] != matmul.inputs[1].shape[: matmul["batch"]]:
             return packed  # the others cannot pick matrices
-        return with_quantized_panels(matmul, width) or with_dots(matmul, self.host.dots, width)
+        widths = {x: self.host.for_dots(x, columns).panel_width(dtypes.float32) for x in self.host.dots}
+        return with_quantized_panels(matmul, width) or with_dots(matmul, widths)
 
     def for_convolutions(self, graph: Graph) -> Graph:
         return with_channels_last(with_direct_convolutions(graph, self.host.lanes), self.pack)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphc.backends.llvm.layouts.panels import interleaved_panels, with_packed
@@ -13,9 +13,11 @@ from graphc.ir.graph import postorder
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, constant, value_of
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, CONCAT, View
+from graphc.ir.views import BROADCAST, CONCAT, WINDOW, View, before_rearrangements
+from graphc.schedule.channels import stored_channels_last
 from graphc.symbolic import Size, product, round_up
 from graphc.tensors import shapes
+from graphc.tensors.convolution import by_group, is_by_group
 from graphc.tensors.core import Tensor
 from graphc.tensors.operands import apply, cast, wrap
 
@@ -122,13 +124,44 @@ def _without_zero_points(matmul: Node, dots: DotProduct, width: int) -> Node | N
     return result.node
 
 
-def with_dots(matmul: Node, choices: Sequence[DotProduct], width: int) -> Node | None:
-    """The matmul by a weight that is packed for the first of `choices` which its operands fit."""
+def _byte_convolution(matmul: Node, dots: DotProduct, width: int) -> Node | None:
+    """Its image is stored once as bytes, padded with its zero point, and with whole words of channels."""
+    (left, right), views, margins = matmul.inputs, list[Node](), list[tuple[int, Size, Size]]()
+    image, spare = before_rearrangements(left), -left.shape[-1] % dots.k_per_word
+    if image.op is not WINDOW or left.shape[: matmul["batch"]] != (1,) or not is_by_group(left, image):
+        return None
+    if not _fits(right, dots.right) or (spare == 0 and _fits(left, dots.left)):
+        return None
+    while image.op is WINDOW:
+        views, (image,) = [image, *views], image.inputs
+    while image.op is CONCAT and len(own := [x for x in image.inputs if value_of(x) != 0]) == 1:
+        axis, at = image["axis"], image.inputs.index(own[0])
+        before = sum(part.shape[axis] for part in image.inputs[:at])
+        margins.insert(0, (axis, before, image.shape[axis] - before - own[0].shape[axis]))
+        (image,) = own
+    if not (found := _as_bytes(image, range(len(image.shape)), dots.left)):
+        return None
+    codes, zero = (cast(x, dots.left) for x in found)
+    for margin in (*margins, (1, 0, spare)):
+        codes = shapes.pad_along(codes, *margin, zero)
+    patches = stored_channels_last(codes.node, codes.node) if margins or spare != 0 else codes.node
+    for view in views:
+        patches = WINDOW(patches, **view.attributes)
+    rows = cast(by_group(wrap(patches), 1, codes.shape[1]), left.dtype)
+    weight = shapes.pad_along(wrap(right), len(right.shape) - 2, 0, spare)
+    totals = wrap(_packed(apply(MATMUL, rows, weight, **matmul.attributes).node, dots, width))
+    return (totals - found[1] * wrap(right).sum(range(len(right.shape) - 1), dtype=right.dtype)).node
+
+
+def with_dots(matmul: Node, widths: Mapping[DotProduct, int]) -> Node | None:
+    """The matmul by a weight that is packed for the first instruction which its operands fit."""
     _, _, k_size, _ = map(product, MATMUL.groups(matmul))
-    for dots in choices if k_size != 0 else ():
+    for dots, width in widths.items() if k_size != 0 else ():
+        takes_bytes = dots.left.itemsize == 1 and matmul.dtype == dtypes.int32
+        if takes_bytes and (rewritten := _byte_convolution(matmul, dots, width)):
+            return rewritten
         if _fits(matmul.inputs[0], dots.left) and _fits(matmul.inputs[1], dots.right):
             return _packed(matmul, dots, width)
-        takes_bytes = dots.left.itemsize == 1 and matmul.dtype == dtypes.int32
         if takes_bytes and (rewritten := _without_zero_points(matmul, dots, width)):
             return rewritten
     return None
