@@ -226,7 +226,7 @@ def conjuncts(condition: Node) -> list[Node]:
 
 
 def load_under_zero_padding(node: Node, stored: DType | None = None) -> Node | None:
-    """The load, if `node` chooses 0 in its place only where its guard makes it 0 anyway.
+    """The load, if `node` is one, or chooses 0 in its place only where its guard makes it 0 anyway.
 
     With `stored`, it is a load of that dtype, which may have been widened.
     """

@@ -105,11 +105,11 @@ class Source:
             if self._path.is_dir():
                 raise FormatError(f"{self.name}: it is a folder; give the path of the .onnx file in it")
             size = self._path.stat().st_size
-            # NumPy's memory lies on huge pages, so it fills sooner than `bytes` would.
-            data = np.fromfile(self._path, np.uint8) if size < _LARGEST_FILE else foreign.start_of(self._path)
-            source = self._parsed(data.data if isinstance(data, np.ndarray) else memoryview(data), size)
+            source = self._parsed(
+                self._path.read_bytes() if size < _LARGEST_FILE else foreign.start_of(self._path), size
+            )
         elif isinstance(source, bytes):
-            source = self._parsed(memoryview(source), len(source))
+            source = self._parsed(source, len(source))
         if not isinstance(source, onnx.ModelProto):
             raise UsageError(f"load: it takes a path, bytes or a ModelProto, not a {type(source).__name__}")
         self.model = source
@@ -123,7 +123,7 @@ class Source:
                     "be read here; upgrade onnx and graphc, or export the model for an older opset"
                 )
 
-    def _parsed(self, data: memoryview, size: int) -> onnx.ModelProto:
+    def _parsed(self, data: bytes, size: int) -> onnx.ModelProto:
         try:
             model: onnx.ModelProto = onnx.ModelProto.FromString(data)
             # A file that is cut between two fields still parses. The opsets come after the graph.
@@ -131,7 +131,7 @@ class Source:
                 return model
         except DecodeError:
             pass
-        raise FormatError(f"{self.name}: {_what_is_wrong(bytes(data), size)}")
+        raise FormatError(f"{self.name}: {_what_is_wrong(data, size)}")
 
     def _external(self, proto: TensorProto, size: int, what: str) -> Array:
         entries = {entry.key: entry.value for entry in proto.external_data}

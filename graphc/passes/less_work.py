@@ -1,19 +1,21 @@
-"""Rules that reach the same result by a shorter way."""
+"""Rules that reach a result by a shorter way."""
 
 from __future__ import annotations
 
 import math
 
 from graphc.ir import dtypes
+from graphc.ir.elementwise import ADD, CAST, DIVIDE, MULTIPLY, ROUND, SUBTRACT
 from graphc.ir.node import Node
-from graphc.ir.structured import ARGSORT, GATHER, MAX, MIN, SUM
-from graphc.ir.views import SLICE, WINDOW
+from graphc.ir.sources import CONSTANT, value_of
+from graphc.ir.structured import ARGSORT, GATHER, MATMUL, MAX, MIN, SUM
+from graphc.ir.views import BROADCAST, SLICE, WINDOW, before_rearrangements
 from graphc.passes.engine import rule
 from graphc.symbolic import Size, at_most, ceil_div, largest, smallest
-from graphc.tensors import Tensor, shapes
+from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import iota
 from graphc.tensors.indexing import pick_along
-from graphc.tensors.operands import apply, wrap
+from graphc.tensors.operands import apply, before_broadcast, wrap
 
 _LONGEST_BLOCK = 64
 _PASS_COST = 5  # of storing a value and reading it again, in taps
@@ -77,4 +79,37 @@ def fold_windows_axis_by_axis(node: Node) -> Node | None:
     return node.op(WINDOW(folded, **outer.attributes), axes=node["axes"][:1])
 
 
-RULES = [select_before_sorting, fold_windows_axis_by_axis]
+def _is_scaled_codes(term: Node) -> bool:
+    if (
+        term.op is not MULTIPLY
+        or term.inputs[0].op is not CAST
+        or term.inputs[1].op not in (CONSTANT, BROADCAST)
+    ):
+        return False
+    codes = before_rearrangements(term.inputs[0].inputs[0])
+    codes = codes.inputs[0] if codes.op is SUBTRACT else codes
+    codes = codes.inputs[0] if codes.op is CAST and codes.dtype == dtypes.int32 else codes
+    return codes.dtype in (dtypes.int8, dtypes.uint8) or (codes.op, codes.dtype) == (MATMUL, dtypes.int32)
+
+
+@rule(ROUND)
+def divide_scales(node: Node) -> Node | None:
+    """Requantizing a sum of scaled integers, or one with a bias. A division takes as long as all the rest."""
+    (quotient,) = node.inputs
+    if quotient.op is not DIVIDE or quotient.inputs[0].op is not ADD or node.dtype != dtypes.float32:
+        return None
+    (first, second), divisor = quotient.inputs[0].inputs, value_of(quotient.inputs[1])
+    if not divisor or not 2.0**-40 < divisor < 2.0**40 or not _is_scaled_codes(first):
+        return None
+    if not _is_scaled_codes(second) and second.op is not BROADCAST:
+        return None
+
+    def divided(term: Node) -> Tensor:
+        if term.op is MULTIPLY:
+            return wrap(term.inputs[0]) * divided(term.inputs[1])
+        return maths.divide(wrap(before_broadcast(term)), divisor)
+
+    return ROUND((divided(first) + divided(second)).node)
+
+
+RULES = [select_before_sorting, fold_windows_axis_by_axis, divide_scales]

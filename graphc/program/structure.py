@@ -23,7 +23,7 @@ def flatten(outputs: object, name: str = "output") -> tuple[list[tuple[str, Tens
     keys = list(outputs) if isinstance(outputs, Mapping) else range(len(outputs))
     parts = [flatten(outputs[key], f"{name}[{key!r}]") for key in keys]
     assemblers, is_mapping = [assemble for _, assemble in parts], isinstance(outputs, Mapping)
-    make: Any = getattr(outputs, "_make", type(outputs))  # a named tuple stays one
+    make: Any = getattr(type(outputs), "_make", type(outputs))  # a named tuple stays one
 
     def assemble(results: Iterator[Any]) -> Any:
         items = []

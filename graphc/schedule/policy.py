@@ -51,7 +51,7 @@ def is_packed(node: Node) -> bool:
     return (node.inputs[0] if node.op is GATHER else node).op is PACKED
 
 
-def _only_moves(node: Node) -> bool:
+def only_moves(node: Node) -> bool:
     return isinstance(node.op, View) or (node.op is CONCAT and len(node.inputs) <= _MOST_INLINE_PARTS)
 
 
@@ -65,7 +65,7 @@ def is_inlinable(node: Node) -> bool:
     return (
         isinstance(node.op, ew.Elementwise)
         or node.op in (GATHER, ROW_MAJOR)
-        or _only_moves(node)
+        or only_moves(node)
         or not node.inputs
     )
 
@@ -103,7 +103,7 @@ def _demands(
     for node in reversed(order):
         demand = demands[node] = _Demand()
         for reader in readers[node]:
-            if (_only_moves(reader) or _widens_codes(reader)) and reader not in roots:
+            if (only_moves(reader) or _widens_codes(reader)) and reader not in roots:
                 above = demands[reader]
                 demand.readers += above.readers
                 demand.repeated |= above.repeated
@@ -123,7 +123,7 @@ def _is_worth_naming(node: Node, expression: Expression, demand: _Demand, fusion
         return False
     if expression.size > LARGEST_EXPRESSION or expression.loads > _MOST_LOADS:
         return True
-    if _only_moves(node):
+    if only_moves(node):
         return "fold_views" not in fusions and not _is_implicit(node)
     if "fuse_elementwise" not in fusions:
         return True

@@ -114,10 +114,10 @@ def test_a_convolution_of_dequantized_bytes_sums_integers_and_divides_nothing(pa
         scales=np.float32(2.0) ** rng.integers(-9, -6, 8).astype("float32"),
         bias=rng.integers(-9, 9, 8).astype("float32"),
         step=np.float32(0.25),
-        wide=np.float32(2),
+        wide=np.float32(1.7),
         zero=np.uint8(128),
     )
     launches = gc.compile(gc.onnx.load(model).outputs, "cpu")._runner.compilation.plan.launches
     (product,) = (launch.kernel for launch in launches if hasattr(launch.kernel, "left"))
     assert product.left.dtype == gc.int32 and "divide" not in [node.op.name for node in product.nodes]
-    agrees(model, {"x": codes(rng, (2, 8, 6, 6), np.uint8)})
+    agrees(model, {"x": codes(rng, (2, 8, 6, 6), np.uint8)}, nmse=1e-6)

@@ -44,6 +44,10 @@ CASES = {
         lambda x: gc.max_pool2d(abs(x[None]), 5, 1, 2),
         lambda x: gc.max_pool2d(abs(x[None]), 2),
     ),
+    "divide_scales": (
+        lambda x: ((x.astype("int8").astype("int32").astype("float32") * 0.3 + x[0]) / 0.7).round(),
+        lambda x: ((x.astype("int32").astype("float32") * 0.3 + x[0]) / 0.7).round(),
+    ),
     "fold_view_of_constant": (lambda x: x + gc.ones((4, 3)).T, lambda x: x.T + 1),
     "drop_unchanged_view": (lambda x: x.T.T, lambda x: x[:, :3].T),
     "merge_reshapes": (lambda x: x.reshape(12).reshape(2, 6), lambda x: x.reshape(4, 3).T.reshape(2, 6)),

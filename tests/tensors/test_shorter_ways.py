@@ -175,3 +175,8 @@ def test_a_product_is_stored_down_its_columns(monkeypatch, rng):
     for m, k, n in [(1, 5, 300), (1, 300, 2100), (7, 0, 3), (301, 9, 67), (50, 2100, 130)]:
         a, b = (rng.integers(9, size=shape).astype("float32") for shape in [(m, k), (k, n)])
         np.testing.assert_array_equal(program(a, b), (a @ b).T + 1)
+
+
+def test_a_filter_may_be_a_constant():
+    program = gc.compile(gc.conv2d(gc.input("x", ("n", 1, 8, 8)), gc.full((2, 1, 3, 3), 0.5)), "cpu")
+    np.testing.assert_array_equal(program(np.ones((2, 1, 8, 8), "float32")), np.full((2, 2, 6, 6), 4.5))

@@ -11,7 +11,7 @@ from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, int32, uint8
-from graphc.symbolic import Size, at_most, round_up
+from graphc.symbolic import Size, round_up
 from graphc.system import processor
 
 
@@ -52,15 +52,13 @@ class Host:
         return replace(self, vector_bytes=size, tile_vectors=32 // size, tile_rows=12 if size == 32 else 6)
 
     def for_columns(self, columns: Size, dtype: DType) -> Host:
-        """With tiles twice as wide, if the columns fill them. Half as high, they have row pointers."""
-        width = self.panel_width(dtype)
-        wastes = isinstance(columns, int) and 16 * round_up(columns, 2 * width) > 17 * round_up(
-            columns, width
-        )
-        if self.has_row_pointers or (wastes and not at_most(columns, width)):
+        """With tiles half as high, which have row pointers, where that suits so many columns."""
+        width, lower = self.panel_width(dtype), replace(self, tile_rows=self.tile_rows // 2)
+        if self.has_row_pointers:
             return self
-        # With one panel, each row is used once, and so is not worth packing.
-        return replace(self, tile_rows=self.tile_rows // 2, tile_vectors=self.tile_vectors * (2 - wastes))
+        if not isinstance(columns, int) or 16 * round_up(columns, 2 * width) <= 17 * round_up(columns, width):
+            return replace(lower, tile_vectors=2 * self.tile_vectors)
+        return lower if columns <= width else self  # with one panel, no row is worth packing
 
     def for_dots(self, dots: DotProduct, columns: Size) -> Host:
         """A matrix unit has tiles of its own."""

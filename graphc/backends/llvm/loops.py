@@ -121,27 +121,27 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
     return template.finish(partition)
 
 
-def lower_loops(template: Template, kernel: Loops) -> Lowered:
-    outer, inner, most = kernel.outer[-1], kernel.inner[-1], template.host.lanes
-    passes, is_long = fold_passes(kernel), lanes_for(inner, most) >= min(most, 8)
-    loads = loads_in(kernel.roots)
+def _suits_lanes_along_rows(kernel: Loops, most: int) -> bool:
+    """Whether a fold's lanes take neighbouring terms, and not neighbouring rows."""
+    outer, inner, loads = kernel.outer[-1], kernel.inner[-1], loads_in(kernel.roots)
     if not at_most(extent(kernel.inner), _SHORT):  # what is read once for a long row hardly counts
         loads = [x for x in loads if not variables(*map(formula_of, walk([x]))).isdisjoint(kernel.inner)]
     along_inner, along_outer = contiguity(loads, inner), contiguity(loads, outer)
-    is_strided = any(linear_in(load["offset"], outer) in (2, 3) for load in loads)
+    strides = [(linear_in(load["offset"], outer), linear_in(load["offset"], inner)) for load in loads]
     is_window = at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
-    slides = is_window and (along_outer > 0 or is_strided)
-    # Lanes along a long row would take one element of each cache line, and be gone before the next row came.
-    goes_down = (
-        not at_most(outer.extent, 7)
-        and not at_most(extent(kernel.inner), _LONG_COLUMN)
-        and any(
-            linear_in(load["offset"], outer) == 1 and linear_in(load["offset"], inner) not in (0, 1)
-            for load in loads
-        )
-    )
-    suits_vectors = is_long and along_inner >= along_outer and not slides and not goes_down
-    if kernel.is_ragged or (passes and suits_vectors):
+    if is_window and (along_outer > 0 or any(x in (2, 3) and y in (1, 2, 3) for x, y in strides)):
+        return False
+    # Down a long column, they would take one element of each cache line, which the next row needs again.
+    if not at_most(extent(kernel.inner), _LONG_COLUMN) and any(
+        x == 1 and y not in (0, 1) for x, y in strides
+    ):
+        return False
+    return lanes_for(inner, most) >= min(most, 8) and along_inner >= along_outer
+
+
+def lower_loops(template: Template, kernel: Loops) -> Lowered:
+    outer, inner, most, passes = kernel.outer[-1], kernel.inner[-1], template.host.lanes, fold_passes(kernel)
+    if kernel.is_ragged or (passes and _suits_lanes_along_rows(kernel, most)):
         rows, partition = own_rows(template, kernel, 1)
         reduce_rows(template, kernel, rows, lanes_for(inner, most))
         return template.finish(partition)

@@ -62,7 +62,10 @@ def _permuted(k: Builder, parts: list[Value], places: Value) -> Value:
 
 
 def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
-    """It touches nothing before the first element that a lane wants, or after the last."""
+    """It touches nothing before the first element that a lane wants, or after the last.
+
+    The other lanes hold anything, as a load's may where its guard is false.
+    """
     k, lanes, pointer = columns.k, columns.lanes, columns.buffers[pick.load["slot"]]
     wanted = k.constant(True, dtypes.bool_, lanes) if columns.mask is None else columns.mask
     wanted, offsets = reduce(and_, map(columns.spread, pick.of_column), wanted), columns.size(pick.offset)

@@ -10,19 +10,16 @@ from onnx import TensorProto
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.ir.elementwise import ADD, CAST, MULTIPLY
-from graphc.ir.node import Node
 from graphc.ir.sources import value_of
-from graphc.ir.views import BROADCAST
 from graphc.nn.rounding import packed
 from graphc.onnx import folding
 from graphc.onnx.narrow import Narrow, is_narrow, narrowed, numpy_dtype, rounded_to, type_name
-from graphc.onnx.ops.windows import PLACEMENT, convolve, without_repeats
+from graphc.onnx.ops.windows import PLACEMENT, convolve
 from graphc.onnx.reading import bits_of, dtype_or, element_type_of
 from graphc.onnx.registry import Call, op
 from graphc.symbolic import ceil_div
 from graphc.tensors import Tensor, creation, maths, quantized, shapes
-from graphc.tensors.operands import as_axis, cast, wrap
+from graphc.tensors.operands import as_axis, cast
 from graphc.tensors.shapes import along
 
 
@@ -128,21 +125,6 @@ def _rounded(steps: Tensor, zero: Tensor | int, element_type: int, saturate: boo
     return narrowed(codes.clip(low, low + count - 1).astype("uint8" if is_unsigned else "int8"), element_type)
 
 
-def _rescaled(total: Node, divisor: Tensor) -> Tensor | None:
-    """A sum of scaled integers, with the divisor in its scales and bias, as `QLinearAdd` has it."""
-    terms = []
-    for term in total.inputs:
-        if (
-            term.op is MULTIPLY
-            and term.inputs[0].op is CAST
-            and term.inputs[0].inputs[0].dtype == dtypes.int32
-        ):
-            terms.append(wrap(term.inputs[0]) * (without_repeats(term.inputs[1]) / divisor))
-        elif term.op is BROADCAST and terms:
-            terms.append(without_repeats(term) / divisor)
-    return terms[0] + terms[1] if len(terms) == 2 else None
-
-
 @op("QuantizeLinear")
 def quantize(
     x: Tensor,
@@ -156,10 +138,7 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = dtype_or(precision, x.dtype if isinstance(scale, Narrow) else scale.dtype)
-    x, divisor = cast(x, dtype), cast(spread(scale, x, axis, block_size), dtype)
-    is_sum = x.node.op is ADD and dtype == dtypes.float32 and not divisor.ndim
-    if not is_sum or (steps := _rescaled(x.node, divisor)) is None:
-        steps = x / divisor
+    steps = cast(x, dtype) / cast(spread(scale, x, axis, block_size), dtype)
     if zero is None:
         return _rounded(steps, 0, output_dtype or TensorProto.UINT8, bool(saturate))
     return _rounded(steps, spread(zero, x, axis, block_size), element_type_of(zero), bool(saturate))

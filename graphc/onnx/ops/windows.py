@@ -32,18 +32,16 @@ def _placed(space: Shape, auto_pad: str = "NOTSET", **placement: Any) -> Windows
     return Windows(space, odd_first=chosen("auto_pad", auto_pad, modes), **placement)
 
 
-def without_repeats(node: Node) -> Tensor:
-    return wrap(constant(value_of(node), node.dtype) if node.op is CONSTANT else before_broadcast(node))
-
-
 def _steps_and_scale(x: Tensor, count: Size) -> tuple[Tensor, Tensor] | None:
     """If `x` is dequantized bytes, with one scale or `count` along its first axis: those bytes."""
     if x.node.op is not MULTIPLY or x.dtype != dtypes.float32 or x.node.inputs[0].op is not CAST:
         return None
-    (steps,), scale = x.node.inputs[0].inputs, without_repeats(x.node.inputs[1])
+    (steps,), scale = x.node.inputs[0].inputs, wrap(before_broadcast(x.node.inputs[1]))
     parts = map(before_broadcast, steps.inputs) if steps.op is SUBTRACT else [steps]
     if steps.dtype != dtypes.int32 or not all(map(_is_byte, parts)):
         return None
+    if scale.node.op is CONSTANT:
+        scale = wrap(constant(value_of(scale.node), x.dtype))
     is_by_filter = scale.shape == (count,) + (1,) * (x.ndim - 1)
     return (wrap(steps, x.history), scale.ravel()) if scale.size == 1 or is_by_filter else None
 

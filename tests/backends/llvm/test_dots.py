@@ -137,6 +137,20 @@ def test_convolutions_of_bytes_are_exact(choices, rng, dtype, zero, channels, pa
     np.testing.assert_array_equal(program(codes), torch.conv2d(steps, filters, None, (1, 2), padding))
 
 
+def test_a_zero_point_that_is_no_byte_still_pads_with_zeros(choices, rng):
+    weight, codes = (
+        rng.integers(-128, 128, (24, 6, 3, 3), "int8"),
+        rng.integers(0, 256, (2, 6, 7, 7), "uint8"),
+    )
+    y = gc.conv2d(
+        gc.input("x", codes.shape, "uint8").astype("int32") - 300,
+        gc.tensor(weight).astype("int32"),
+        padding=1,
+    )
+    expected = torch.conv2d(torch.tensor(codes - 300.0), torch.tensor(weight).double(), padding=1)
+    np.testing.assert_array_equal(gc.compile(y)(codes), expected)
+
+
 def test_values_that_may_not_fit_are_multiplied_whole(choices, rng):
     weight, a = rng.integers(-128, 128, (40, 20), "int8"), rng.integers(0, 2**16, (5, 40), "uint16")
     program = gc.compile(

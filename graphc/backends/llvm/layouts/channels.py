@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Container
 
 from graphc.ir.elementwise import MULTIPLY
-from graphc.ir.graph import Graph, postorder
-from graphc.ir.node import Node
+from graphc.ir.graph import Graph, postorder, walk
+from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT, CONSTANT
 from graphc.ir.structured import MATMUL, SUM
-from graphc.ir.views import BROADCAST, CONCAT, PACKED, TRANSPOSE, View, before_rearrangements
+from graphc.ir.views import BROADCAST, PACKED, TRANSPOSE, before_rearrangements
 from graphc.passes.engine import rewrite, rule
 from graphc.passes.prepare import Packer
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument, stored_channels_last
-from graphc.schedule.policy import is_inlinable
+from graphc.schedule.policy import is_inlinable, only_moves
 from graphc.symbolic import at_most, nominal, product
 from graphc.tensors.convolution import is_by_group
 
 _FEW_CHANNELS = 8
-
-
-def _moves(node: Node) -> bool:
-    return node.op is CONCAT or (isinstance(node.op, View) and node.op is not PACKED)
 
 
 def _lies_channels_first(image: Node, roots: Container[Node]) -> bool:
@@ -34,6 +30,18 @@ def _lies_channels_first(image: Node, roots: Container[Node]) -> bool:
     )
 
 
+def _needs_a_copy(image: Node, roots: Container[Node]) -> bool:
+    is_done = (image.inputs[0] if image.op is TRANSPOSE else image).op is ROW_MAJOR
+    return not is_done and (at_most(image.shape[1], _FEW_CHANNELS) or _lies_channels_first(image, roots))
+
+
+def _is_fixed_argument(weight: Node) -> bool:
+    """Or views of some, with their padding."""
+    parts = postorder([weight], lambda x: x.inputs if only_moves(x) else ())
+    sources = {x.op for x in parts if not only_moves(x) or x.op is PACKED}
+    return sources - {CONSTANT} == {ARGUMENT} and not any(x.formulas for x in parts) and weight.size != 0
+
+
 @rule(MULTIPLY)
 def _transpose_depthwise_filters(node: Node) -> Node | None:
     patches, filters = node.inputs
@@ -43,32 +51,19 @@ def _transpose_depthwise_filters(node: Node) -> Node | None:
 
 
 def with_channels_last(graph: Graph, pack: Packer) -> Graph:
-    roots = set(graph.roots)
+    """With its channels last and its padding stored, each row of an image's window is one run.
 
-    @rule(MATMUL)
-    def pad_image_once(node: Node) -> Node | None:
-        """With its channels last and its padding stored, each row of a window is one run."""
-        patches, weight = node.inputs
-        image = image_under(patches)
-        if (
-            image is None
-            or node["inner"] < 2
-            or (image.inputs[0] if image.op is TRANSPOSE else image).op is ROW_MAJOR
-        ):
-            return None
-        if not (at_most(image.shape[1], _FEW_CHANNELS) or _lies_channels_first(image, roots)):
-            return None
-        return node.with_inputs((stored_channels_last(patches, image), weight))
-
-    @rule(MATMUL)
-    def pack_filters_once(node: Node) -> Node | None:
-        """Even those that each call passes: every block of rows would gather them again."""
-        patches, weight = node.inputs
-        views = postorder([weight], lambda x: x.inputs if _moves(x) else ())
-        is_plain = all((_moves(x) or x.op in (CONSTANT, ARGUMENT)) and not x.formulas for x in views)
-        if not is_plain or not weight.size or node["inner"] < 2 or not image_under(patches):
-            return None
-        return pack(node) if is_by_group(patches, before_rearrangements(patches)) else None
-
-    rules = [pad_image_once, pack_filters_once, _transpose_depthwise_filters]
-    return graph.with_roots(rewrite(graph.roots, rules, []))
+    Filters are packed even if each call passes them, or every block of rows would gather them again.
+    """
+    roots, rebuilt = set(graph.roots), dict[Node, Node]()
+    for node in walk(graph.roots):
+        new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
+        if node.op is MATMUL and node["inner"] > 1 and (image := image_under(node.inputs[0])):
+            patches, weight = new.inputs
+            with on_behalf_of(node):
+                if _needs_a_copy(image, roots):
+                    new = new.with_inputs((stored_channels_last(patches, rebuilt[image]), weight))
+                if _is_fixed_argument(weight) and is_by_group(patches, before_rearrangements(patches)):
+                    new = pack(new) or new
+        rebuilt[node] = new
+    return graph.with_roots(rewrite([rebuilt[x] for x in graph.roots], [_transpose_depthwise_filters], []))

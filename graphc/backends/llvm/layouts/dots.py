@@ -130,7 +130,11 @@ def _byte_convolution(matmul: Node, dots: DotProduct, width: int) -> Node | None
     image, spare = before_rearrangements(left), -left.shape[-1] % dots.k_per_word
     if image.op is not WINDOW or left.shape[: matmul["batch"]] != (1,) or not is_by_group(left, image):
         return None
-    if not _fits(right, dots.right) or (spare == 0 and _fits(left, dots.left)):
+    if (
+        len(MATMUL.groups(matmul)[-1]) != 1
+        or not _fits(right, dots.right)
+        or (spare == 0 and _fits(left, dots.left))
+    ):
         return None
     while image.op is WINDOW:
         views, (image,) = [image, *views], image.inputs
@@ -139,7 +143,8 @@ def _byte_convolution(matmul: Node, dots: DotProduct, width: int) -> Node | None
         before = sum(part.shape[axis] for part in image.inputs[:at])
         margins.insert(0, (axis, before, image.shape[axis] - before - own[0].shape[axis]))
         (image,) = own
-    if not (found := _as_bytes(image, range(len(image.shape)), dots.left)):
+    found = _as_bytes(image, range(len(image.shape)), dots.left)
+    if not found or not _fits(found[1].node, dots.left) or min(x["axis"] for x in views) < 2:
         return None
     codes, zero = (cast(x, dots.left) for x in found)
     for margin in (*margins, (1, 0, spare)):

@@ -9,7 +9,7 @@ from graphc.codegen.scope import Scope, load_under_zero_padding
 from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, at_start, extent, flat_index, formula_of
+from graphc.schedule.kernels import ALWAYS, Axes, at_start, extent, flat_index, formula_of
 from graphc.symbolic import Dim, Size, linear_in, variables
 
 CHUNK = 8  # 16-bit elements in 16 bytes
@@ -49,7 +49,7 @@ def has_aligned_runs(load: Node, axes: Axes) -> bool:
 
 def load_of_runs(value: Node, axes: Axes) -> Node | None:
     """The load, if `value` is one with aligned runs along `axes`. Zeros may pad it, as they do an image."""
-    load = value if value.op is LOAD else load_under_zero_padding(value)
+    load = load_under_zero_padding(value)
     return load if load and any(has_aligned_runs(load, axes[at:]) for at in range(len(axes))) else None
 
 
