@@ -25,7 +25,8 @@ _numbers = count()
 def when_freed(item: object, builtin: Callable[..., object], *arguments: object) -> None:
     """Call `builtin(*arguments)` once `item` has been freed."""
     number = next(_numbers)
-    calls = zip(starmap(builtin, [arguments]), map(_watched.pop, [number]))
+    # After a collection these are a cycle, which must not keep the arguments until the next.
+    calls = zip(starmap(builtin, iter([arguments].pop, None)), map(_watched.pop, [number]))
     # The callback is passed the dead reference, which `next` takes as a default that it does not need.
     _watched[number] = ref(item, partial(next, calls))
 

@@ -111,3 +111,12 @@ def test_a_finalizer_runs_once_and_lets_go_of_its_arguments():
     del item
     argument = weakref.ref(found.pop())
     assert not found and argument() is None
+
+
+def test_a_finalizer_that_the_collector_ran_lets_go_of_its_arguments():
+    item, argument, received = Thing(), Thing(), []
+    item.itself, watcher = item, weakref.ref(argument)
+    when_freed(item, received.append, argument)
+    del item, argument
+    collector.collect()
+    assert received.pop() is not None and watcher() is None

@@ -1,10 +1,12 @@
 """What cannot fit is refused with the numbers, and what was used is given back."""
 
 import ctypes
+import functools
 import gc as collector
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,6 +155,17 @@ def test_small_runs_do_not_keep_a_large_arena(device):
     assert held() < 16 * MIB
 
 
+def in_a_new_process(test):
+    """After thousands of other tests, a process's size changes by megabytes on its own."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        script = f"from tests.limits.test_memory import *; {test.__name__}.__wrapped__(**{arguments!r})"
+        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+    return run
+
+
 def resident_bytes():
     collector.collect()
     with open("/proc/self/statm") as pages:
@@ -160,6 +173,7 @@ def resident_bytes():
 
 
 @pytest.mark.parametrize(("device", "runs"), [("cpu", 10_000), ("opencl", 1000)])
+@in_a_new_process
 def test_runs_at_ever_new_sizes_keep_memory_flat(device, runs):
     total = gc.tensor(np.zeros(4, "int64"))
     step = gc.compile(total.sum(), device, updates={total: total + gc.dim("k")})
@@ -173,6 +187,7 @@ def test_runs_at_ever_new_sizes_keep_memory_flat(device, runs):
     assert total.tolist() == [sum(range(1500 + runs))] * 4
 
 
+@in_a_new_process
 def test_a_dropped_program_lets_go_of_its_weights(device):
     def compile_run_and_drop():
         weight = gc.tensor(np.ones((512, 512), "float32"))
@@ -236,6 +251,7 @@ def test_dropped_programs_leave_no_formulas_behind():
     assert objects_after(range(1400, 1600)) - before < 200 * 5
 
 
+@in_a_new_process
 def test_unloaded_code_leaves_nothing_behind():
     program = gc.compile(gc.input("x", ("n",)) * 2 + 1, "cpu")
     text = program.explain(source=0)
