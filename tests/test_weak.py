@@ -119,4 +119,6 @@ def test_a_finalizer_that_the_collector_ran_lets_go_of_its_arguments():
     when_freed(item, received.append, argument)
     del item, argument
     collector.collect()
-    assert received.pop() is not None and watcher() is None
+    assert watcher() is not None
+    received.clear()
+    assert watcher() is None
