@@ -1,4 +1,4 @@
-"""Fit the coefficients of graphc/codegen/maths.py.
+"""Fit the coefficients of graphc/codegen/maths.py. It needs mpmath, which comes with PyTorch.
 
 python tools/fit_maths.py > graphc/codegen/coefficients.py
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+import mpmath
 import numpy as np
 from numpy.typing import NDArray
 
@@ -74,6 +75,19 @@ def erf() -> None:
     show("ERF_Q", [first, *coefficients[:4]])
 
 
+def erfc() -> None:
+    """For float64, so it is fitted in more digits than that has."""
+
+    def exact(t: mpmath.mpf) -> mpmath.mpf:
+        x = 9.6 / (t + 2.2) - 2
+        return mpmath.erfc(x) * mpmath.exp(x * x)
+
+    with mpmath.workdps(40):
+        coefficients, error = mpmath.chebyfit(exact, [-1, 1], 17, error=True)
+    print(f"\n# erfc(x) = exp(-x**2) P(9.6 / (x + 2) - 2.2) from 1 to 6; absolute error {float(error):.1e}")
+    print("ERFC = (", *(f"    {float(value)}," for value in reversed(coefficients)), ")", sep="\n")
+
+
 def main() -> None:
     print('"""Minimax polynomials P, from the constant term up. Written by tools/fit_maths.py."""')
     x = nodes(-HALF_LN2, HALF_LN2)
@@ -91,6 +105,7 @@ def main() -> None:
     polynomial("SIN", "sin(x) = x + x**3 P(x**2) for |x| < pi / 4", powers(x, (3, 5, 7)), np.sin(x), x)
     polynomial("COS", "cos(x) = 1 + x**2 P(x**2) for |x| < pi / 4", powers(x, (2, 4, 6)), np.cos(x), 1)
     erf()
+    erfc()
 
 
 if __name__ == "__main__":

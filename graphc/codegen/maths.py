@@ -116,8 +116,20 @@ def _tanh(k: Builder, x: Value) -> Value:
     return _flip_sign(k, k.quotient(grown, grown + 2), x)
 
 
+def _wide_erf(k: Builder, x: Value) -> Value:
+    """Taylor's series up to 1. Beyond that erfc is small, and so are its errors."""
+    size = k.minimum(6.0, k.pure("abs", x))
+    square, slope = size * size, 2 / math.sqrt(math.pi)
+    terms = [slope - 1, *(slope * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(1, 18))]
+    near = k.fma(size, _polynomial(k, square, terms), size)
+    tail = _exp(k, -square) * _polynomial(k, 9.6 / (size + 2) - 2.2, coefficients.ERFC)
+    return _flip_sign(k, k.select(size < 1, near, 1 - tail), x)
+
+
 def _erf(k: Builder, x: Value) -> Value:
     """`y / (1 + y**2 / 4)` is flat at its top of 1, so a rough rational y gives erf's tail without an exp."""
+    if x.dtype != float32:
+        return _wide_erf(k, x)
     size = k.minimum(coefficients.ERF_IS_ONE, k.pure("abs", x))
     square = size * size
     above = k.fma(size * square, _polynomial(k, square, coefficients.ERF_P), size)
@@ -298,6 +310,4 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def function(k: Builder, name: str, *operands: Value) -> Value:
-    if name == "erf" and operands[0].dtype != float32:
-        return k.library(name, *operands)
     return _FUNCTIONS[name](k, *operands)

@@ -191,7 +191,8 @@ class Scope:
         if condition is None:
             if k.shuffles_strides and self.vector is not None and lanes >= 4 and len(place.inputs) == 1:
                 step = linear_in(place["offset"], self.vector)
-                if isinstance(step, int) and step in (-1, 2, 3, 4) and pointer.dtype.itemsize >= 4:
+                is_cheap = mask is None or pointer.dtype.itemsize >= 4  # few machines mask narrower lanes
+                if isinstance(step, int) and step in (-1, 2, 3, 4) and is_cheap:
                     return k.load_strided(pointer, self.size(place["offset"], True), step, lanes, mask)
             return k.load(pointer, offset, lanes, mask)
         if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):

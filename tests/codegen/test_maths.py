@@ -17,7 +17,7 @@ EXACT = {
     "sin": np.sin,
     "cos": np.cos,
     "tanh": np.tanh,
-    "erf": lambda x: torch.erf(torch.from_numpy(x)).numpy(),
+    "erf": lambda x: torch.erf(torch.from_numpy(x.astype(np.float64))).numpy(),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 FLOAT32 = np.finfo(np.float32)
@@ -161,7 +161,7 @@ def assert_near_in_float64(function, exact, device, *arguments):
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
-@pytest.mark.parametrize("name", [name for name in EXACT if name != "erf"])
+@pytest.mark.parametrize("name", EXACT)
 def test_float64_within_four_ulps_everywhere(name, device, rng):
     anywhere = rng.integers(2**64, size=2**16, dtype=np.uint64).view(np.float64)
     spread = [rng.uniform(-reach, reach, 2**16) for reach in (0.5, 4, 50, 750)]

@@ -25,6 +25,7 @@ from graphc.symbolic import at_most
 _BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64
 _CHEAP, _COSTLY = 6, 12  # in additions
 _KEPT = 1 << 15  # the longest row whose costly terms are kept for its stores
+_KEPT_IF_FIXED = 1 << 18
 
 
 class _Extreme(Accumulator):
@@ -105,9 +106,10 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     costly = [
         term for term in terms if is_one_run and isinstance(term.op, Elementwise) and term.op.cost >= _COSTLY
     ]
-    kept = {term: template.scratch(term.dtype, _KEPT + lanes) for term in costly}
+    room = last.extent if isinstance(last.extent, int) and last.extent <= _KEPT_IF_FIXED else _KEPT
+    kept = {term: template.scratch(term.dtype, room + lanes) for term in costly}
     first_terms = [fold.inputs[0] for folds in passes[:1] for fold in folds]
-    fits = row.size(last.extent) <= _KEPT
+    fits = row.size(last.extent) <= room
 
     # Only the first pass reads memory, so the busiest of the later ones fetches the next row.
     last_fold, storing = len(passes) - 1, len(passes)
@@ -125,7 +127,7 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     def finish(scope: Scope, at: Value) -> None:
         for term, memory in kept.items():
             value = k.variable(k.load(memory, k.select(fits, at, 0), lanes))
-            if not at_most(last.extent, _KEPT):
+            if not at_most(last.extent, room):
                 with k.when(~fits):
                     value.set(scope.at().spread(term))
             scope.known[term] = value.get()
