@@ -21,7 +21,7 @@ from graphc.tensors.creation import iota
 from graphc.tensors.operands import apply, cast, wrap
 from graphc.tensors.products import contract
 
-NAMES = ("fold_batch_norm", "winograd")
+NAMES = ("fold_batch_norm", "winograd", "tf32")
 
 _Matrix = Sequence[Sequence[int]]
 # By the side of a tile of results: the transforms of the image, of the filter (times 24) and of the result.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 from weakref import ref
@@ -20,7 +20,7 @@ from graphc.ir.verify import verify
 from graphc.locks import cached_property
 from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import Firing
-from graphc.passes.fast_math import with_fast_math
+from graphc.passes.fast_math import waiver, with_fast_math
 from graphc.passes.loop_products import with_batched_products
 from graphc.passes.loops import views_weights_through_dims, with_better_edges
 from graphc.passes.pipeline import RULES, simplify, to_primitives
@@ -179,7 +179,8 @@ def _parts_of(recipe: Recipe) -> _Parts:
         walk([*graph.roots, *(root for step in preparations for root in step.graph.roots)])
     )
     complex_roots = frozenset(at for at, root in enumerate(recipe.graph.roots) if is_complex(root.dtype))
-    plan = Plan(graph, device.target, frozenset(FUSIONS) - disabled, complex_roots=complex_roots)
+    target = replace(device.target, allows_tf32=waiver("tf32") in disabled)
+    plan = Plan(graph, target, frozenset(FUSIONS) - disabled, complex_roots=complex_roots)
     try:
         steps = [
             (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)

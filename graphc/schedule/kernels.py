@@ -213,6 +213,7 @@ class Product(Kernel):
     packed: int | None = None
     layout: Hashable = None  # what that back end's `Layouts` noted about the packed buffer
     matrix: Node | None = None  # which of the packed matrices a batch takes, if not that of its own number
+    allows_tf32: bool = False
 
     @property
     def transposed(self) -> Product:

@@ -232,6 +232,7 @@ class LaunchBuilder:
             built,
             self._tail(group, built, node),
             **sides,
+            allows_tf32=self._target.allows_tf32,
             **{name: _loops(index, name) for name, index in groups.items()},
         )
 

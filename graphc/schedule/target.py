@@ -57,6 +57,7 @@ class Target:
     widest_attention: int = 0  # the largest head width that has a kernel
     has_float64: bool = True
     gains_by_winograd: bool = False
+    allows_tf32: bool = False  # a program's choice, and not the device's
     buffers_for_each_kernel: int = 48
     integers_for_each_kernel: int = 64  # with the buffers, in the 1,024 bytes that every OpenCL device takes
     sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms

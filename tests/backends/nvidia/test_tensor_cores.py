@@ -38,6 +38,16 @@ def test_a_product_with_a_tail_and_more_tiles_than_units(tier, rng):
     )
 
 
+def test_fast_math_rounds_float32_to_tf32(tier, rng):
+    a, b = rng.standard_normal((70, 100), "float32"), rng.standard_normal((100, 40), "float32")
+    y = gc.input("a", ("m", 100)) @ gc.tensor(b)
+    left, right = (
+        np.ldexp(np.frexp(x)[0].astype("float16").astype("float64"), np.frexp(x)[1]) for x in (a, b)
+    )
+    assert gc.testing.nmse(left @ right, gc.compile(y, "opencl", math="fast")(a)) < 1e-12
+    assert gc.testing.nmse(a @ b, gc.compile(y, "opencl", math="fast", disable=["tf32"])(a)) < 1e-12
+
+
 def test_a_ragged_batch_of_transposed_products(tier, rng):
     def product(a, b):
         return a.mT @ b

@@ -63,6 +63,20 @@ def check(outputs, sizes, rng, tolerance=1):
     return program
 
 
+def test_fast_math_multiplies_float32_in_one_pass_of_tf32(tier, rng):
+    """Small whole numbers are exact in it."""
+    a, b, c = gc.input("a", ("m", "k")), gc.input("b", ("n", "k")), gc.input("c", (2, "k", 72))
+    program = gc.compile((a @ b.T, (a + 1) @ c), "opencl", math="fast")
+    sources = [program.explain(source=launch) for launch in range(program.stats.kernels)]
+    assert all((".tf32.tf32" in source) == (tier != "portable") for source in sources)
+    for m, k, n in [(130, 96, 70), (5, 37, 9), (3, 1100, 20)]:
+        a, b, c = (rng.integers(-9, 9, shape).astype("float32") for shape in [(m, k), (n, k), (2, k, 72)])
+        for found, expected in zip(program(a=a, b=b, c=c), (a @ b.T, (a + 1) @ c)):
+            np.testing.assert_array_equal(found, expected)
+    a, b = (rng.standard_normal(x.shape, "float32") for x in (a, b))
+    assert gc.testing.nmse(a.astype("float64") @ b.T, program(a=a, b=b, c=c)[0]) < 2e-7
+
+
 def uses_tensor_cores(program):
     return any("mma" in program.explain(source=launch) for launch in range(program.stats.kernels))
 

@@ -58,7 +58,8 @@ class Gemm:
         ]
         parts, steps = template.argument(), template.argument()
         self.parts = parts if split else self.k.index(1)
-        self.steps = steps if split else self.k.ceil_div(self.scope.size(extent(kernel.inner)), PANEL)
+        length = extent(kernel.inner) * precision.halves
+        self.steps = steps if split else self.k.ceil_div(self.scope.size(length), PANEL)
         self.down = self.k.ceil_div(self.scope.size(extent(kernel.rows)), tiling.rows * tiling.cluster)
         self.across = self.k.ceil_div(self.scope.size(extent(kernel.columns)), tiling.columns)
         self.sharers = 1 if tiling.take_turns else tiling.groups

@@ -184,10 +184,9 @@ class Hopper(Engine):
         tiles = [left, right] if isinstance(left, Tile) else [right]
         registers = ",".join(f"${at}" for at in range(count))
         first = f"${count}" if isinstance(left, Tile) else f"{{${count}}}"
-        flags = ",".join(
-            str(int(flag)) for flag in (not fresh, 1, 1, *(tile.box.terms_are_lines for tile in tiles))
-        )
-        text = f"wgmma.mma_async.sync.aligned.m64n{8 * count}k16.f32.{name}.{name} "
+        turned = [tile.box.terms_are_lines for tile in tiles if self.dtype in dtypes.HALVES]
+        flags = ",".join(str(int(flag)) for flag in (not fresh, 1, 1, *turned))
+        text = f"wgmma.mma_async.sync.aligned.m64n{8 * count}k{32 // self.dtype.itemsize}.f32.{name}.{name} "
         text += f"{{{registers}}},{first},${count + 1},{flags};"
         inputs = (
             self._descriptor(left, step) if isinstance(left, Tile) else left,

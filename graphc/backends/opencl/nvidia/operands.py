@@ -2,7 +2,8 @@
 
 An operand that already lies so in memory is read where it is, and a product gathers one that lies in runs of
 16 bytes. Any other is first worked out into a workspace.
-A float32 operand is written there as three bfloat16 parts, which add up to it exactly.
+A float32 operand is written there as three bfloat16 parts, which add up to it exactly. For TF32 it is
+rounded, with its lines along the sum, and each of its numbers counts as two elements.
 """
 
 from __future__ import annotations
@@ -14,7 +15,14 @@ from typing import NamedTuple
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
-from graphc.backends.opencl.nvidia.runs import CHUNK, depends_on, load_of_runs, stride_along, worked_out
+from graphc.backends.opencl.nvidia.runs import (
+    CHUNK,
+    depends_on,
+    load_of_runs,
+    runs_along,
+    stride_along,
+    worked_out,
+)
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
@@ -35,21 +43,28 @@ class Precision(NamedTuple):
     parts: int
 
     @property
+    def is_half(self) -> bool:
+        return self.parts == 1 and self.dtype in dtypes.HALVES
+
+    @property
+    def halves(self) -> int:
+        """The elements of a tile that one number takes."""
+        return int(self.dtype.itemsize) // 2
+
+    @property
     def products(self) -> list[tuple[int, int]]:
         """The pairs of parts that matter, the smallest first: tensor cores truncate as they add."""
         pairs = [(left, right) for left in range(self.parts) for right in range(self.parts - left)]
         return sorted(pairs, key=lambda pair: -sum(pair))
 
 
-def precision_of(*operands: Node) -> Precision | None:
+def precision_of(*operands: Node, allows_tf32: bool = False) -> Precision | None:
     if any(operand.dtype != dtypes.float32 for operand in operands):
         return None
     stored = {operand.inputs[0].dtype if operand.op is CAST else operand.dtype for operand in operands}
-    return (
-        Precision(stored.pop(), 1)
-        if len(stored) == 1 and stored <= set(dtypes.HALVES)
-        else Precision(dtypes.bfloat16, 3)
-    )
+    if len(stored) == 1 and stored <= set(dtypes.HALVES):
+        return Precision(stored.pop(), 1)
+    return Precision(dtypes.float32, 1) if allows_tf32 else Precision(dtypes.bfloat16, 3)
 
 
 def _split(k: GroupBuilder, x: Value) -> list[Value]:
@@ -71,6 +86,13 @@ def _split(k: GroupBuilder, x: Value) -> list[Value]:
     ]
 
 
+def _to_tf32(k: GroupBuilder, x: Value) -> Value:
+    """Tensor cores would cut it off, and that bias adds up from layer to layer."""
+    bits = k.bitcast(x, dtypes.uint32)
+    rounded = k.bitcast(bits + 0xFFF + (bits >> 13 & 1) & 0xFFFFE000, dtypes.float32)
+    return k.select(x.equals(x), rounded, math.nan)
+
+
 class Matrix(NamedTuple):
     """An operand inside a kernel. Its coordinates are the element, the line, and then the batch axes."""
 
@@ -88,6 +110,7 @@ class Operand:
     elements: Axes
     alignment: int  # in elements: what its lines must start on, to be read where they are
     may_gather: bool = False
+    halves: int = 1
 
     @staticmethod
     def of(
@@ -100,13 +123,16 @@ class Operand:
         may_gather: bool = False,
     ) -> Operand:
         own_batch = tuple(axis for axis in batch if depends_on(value, axis))
-        stored = value.inputs[0] if precision.parts == 1 else value
-        return Operand(stored, precision.parts, own_batch, lines, elements, alignment, may_gather)
+        stored = value.inputs[0] if precision.is_half else value
+        may_gather &= precision.is_half
+        return Operand(
+            stored, precision.parts, own_batch, lines, elements, alignment, may_gather, precision.halves
+        )
 
     @cached_property
     def gathered(self) -> Node | None:
         """The load, if this is no matrix in memory, but threads can copy it in runs of 16 bytes."""
-        if not self.may_gather or self.parts > 1 or replace(self, alignment=CHUNK)._placement is not None:
+        if not self.may_gather or replace(self, alignment=CHUNK)._placement is not None:
             return None
         load = load_of_runs(self.value, self.elements)
         return load if load and len(load.inputs) == 1 else None
@@ -115,7 +141,7 @@ class Operand:
     def _placement(self) -> list[Size] | None:
         """The first offset and the strides, if this is a matrix in a buffer. They may still be misaligned."""
         load = self.value
-        if self.parts > 1 or load.op is not LOAD or load.inputs != (ALWAYS,):
+        if load.dtype not in dtypes.HALVES or load.op is not LOAD or load.inputs != (ALWAYS,):
             return None
         own = {*self.lines, *self.batch, *self.elements}
         strides = [
@@ -137,7 +163,7 @@ class Operand:
         """Whether it is read where it lies, though its lines are known to start inside cache lines."""
         misses = [size % HALF_LINE for size in (self._placement or [])[1:2]]
         return any(isinstance(miss, int) and miss != 0 for miss in misses) and not at_most(
-            extent(self.elements), HALF_LINE
+            self._length, HALF_LINE
         )
 
     @property
@@ -147,22 +173,27 @@ class Operand:
         return any(size % self.alignment != 0 for size in self._placement)
 
     def staged_chunks(self, sizes: Sizes) -> Size:
-        """How much of each part must be worked out at these sizes."""
+        """How many times 8 numbers of each part must be worked out at these sizes."""
         if not self.may_be_staged:
             return 0
         if self._placement is not None and all(
             sizes.is_zero(size % self.alignment) for size in self._placement
         ):
             return 0
-        return extent(self.batch + self.lines) * self._line_length // CHUNK
+        return extent(self.batch + self.lines) * self._line_length // (CHUNK * self.halves)
+
+    @property
+    def _length(self) -> Size:
+        return extent(self.elements) * self.halves
 
     @property
     def _line_length(self) -> Size:
-        return round_up(extent(self.elements), self.alignment)
+        return round_up(self._length, max(self.alignment, CHUNK * self.halves))
 
     def workspace(self) -> Workspace:
         """Laid out as [batch, part, line, element]."""
-        return Workspace(dtypes.float16, lambda sizes: self.staged_chunks(sizes) * CHUNK * self.parts)
+        dtype = dtypes.float16 if self.halves == 1 else dtypes.float32
+        return Workspace(dtype, lambda sizes: self.staged_chunks(sizes) * CHUNK * self.parts)
 
     def coordinates(self, scope: Scope, part: int) -> list[Value]:
         """The batch coordinates. The part is folded into the last."""
@@ -191,16 +222,19 @@ class Operand:
             place = [k.select(is_aligned, *choices) for choices in zip(direct, place)]
         return Matrix(
             place[0],
-            [scope.size(size) for size in (extent(self.elements), extent(self.lines), *batch)],
+            [scope.size(size) for size in (self._length, extent(self.lines), *batch)],
             place[1:],
         )
 
     def stage(self, number: int, template: Template) -> None:
-        """Work it out into the workspace with this number: 16 bytes of each part for each work-item."""
+        """Work it out into the workspace with this number: 8 numbers of each part for each work-item."""
         k, scope, workspace = template.k, template.scope, template.workspaces[number]
-        length, lines = scope.size(self._line_length), scope.size(extent(self.lines))
+        length, lines = scope.size(self._line_length // self.halves), scope.size(extent(self.lines))
         item = k.group * GROUP + k.item
         row, first = item // (length // CHUNK), item % (length // CHUNK) * CHUNK
+        if self.halves > 1 and runs_along(self.value, self.lines) > runs_along(self.value, self.elements):
+            rows = scope.size(extent(self.batch + self.lines))  # neighbours then read neighbours
+            row, first = item % rows, item // rows * CHUNK
         is_real = (row < scope.size(extent(self.batch + self.lines))) & (
             first < scope.size(extent(self.elements))
         )
@@ -208,6 +242,7 @@ class Operand:
             chunk = worked_out(
                 scope.at_offset(self.batch + self.lines, row), self.value, self.elements, first
             )
+            chunk = _to_tf32(k, chunk) if self.halves > 1 else chunk
             for part, bits in enumerate(_split(k, chunk) if self.parts > 1 else [chunk]):
                 line = (row // lines * self.parts + part) * lines + row % lines
                 k.store(workspace, k.multiple_of(line * length + first, CHUNK), bits)

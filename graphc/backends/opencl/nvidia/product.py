@@ -18,7 +18,7 @@ from graphc.backends.opencl.nvidia.operands import (
     Staging,
     precision_of,
 )
-from graphc.backends.opencl.nvidia.runs import CHUNK
+from graphc.backends.opencl.nvidia.runs import CHUNK, runs_along
 from graphc.backends.opencl.nvidia.tiling import Choice, Problem, Tiling
 from graphc.backends.opencl.portable import PORTABLE
 from graphc.backends.opencl.portable.split_sums import SplitSums
@@ -29,7 +29,7 @@ from graphc.ir.elementwise import Elementwise
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Product, extent, loads_in
-from graphc.symbolic import Size, at_most, ceil_div, linear_in, product, variables
+from graphc.symbolic import Size, at_most, ceil_div, product, variables
 
 # Lines that straddle cache lines load at half the rate, so an operand that many tiles read is aligned first.
 _FEW_READS = 3072
@@ -40,13 +40,9 @@ _FEW_PRODUCTS = 1 << 26  # up to here a GEMV serves even many rows, since it sta
 _SIZE_BITS = 4  # the cost model sees this many of a size's leading bits
 
 
-def _runs_along(value: Node, axes: Axes) -> int:
-    return sum(linear_in(load["offset"], axes[-1]) == 1 for load in loads_in([value]))
-
-
 def _operand(kernel: Product, value: Node, own: Axes, precision: Precision) -> Operand:
     """Tensor cores read a 16-bit tile either way round, so its lines follow the operand's memory."""
-    is_across = _runs_along(value, own) > _runs_along(value, kernel.inner)
+    is_across = precision.halves == 1 and runs_along(value, own) > runs_along(value, kernel.inner)
     lines, elements = (kernel.inner, own) if is_across else (own, kernel.inner)
     other = kernel.columns if own is kernel.rows else kernel.rows
     is_reread = not at_most(extent(other), _FEW_READS) and not at_most(extent(elements), PANEL)
@@ -72,6 +68,7 @@ class _Tiled:
         assert kernel.right is not None
         self._units = setting.hardware.units
         self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
+        self._extents[2] *= precision.halves
         self.operands = [
             _operand(kernel, kernel.left, kernel.rows, precision),
             _operand(kernel, kernel.right, kernel.columns, precision),
@@ -175,14 +172,14 @@ class _Product:
         thin = kernel.transposed if at_most(self._sides[1], gemv.SIDE) else kernel
         self._thin_side, self._gemv = extent(thin.rows), None
         # With few columns too, a GEMV or tiles would leave most of the device idle.
-        is_wide = precision.parts == 1 and at_most(PANEL, extent(thin.columns))
+        is_wide = precision.is_half and at_most(PANEL, extent(thin.columns))
         if is_wide and not self._outgrows_gemv(lambda size, limit: _fixed_factor(size) > limit):
             self._gemv = gemv.gemv_for(thin, setting)
         wide_operand = self._tiled.operands[thin is kernel]
         is_always_worthwhile = setting.is_forced or (
             is_wide and (self._gemv or not wide_operand.may_be_staged)
         )
-        if precision.parts == 1 and all(_fixed_factor(side) >= FEWEST_ROWS for side in self._sides):
+        if precision.is_half and all(_fixed_factor(side) >= FEWEST_ROWS for side in self._sides):
             is_always_worthwhile = True
         self._portable = None if is_always_worthwhile else PORTABLE.lower(kernel, setting)
 
@@ -197,7 +194,7 @@ class _Product:
         if self._portable is None:
             return self._tiled
         rows, products = (
-            (FEWEST_ROWS, 1) if self._precision.parts == 1 else (FEWEST_SPLIT_ROWS, FEWEST_SPLIT_PRODUCTS)
+            (FEWEST_ROWS, 1) if self._precision.is_half else (FEWEST_SPLIT_ROWS, FEWEST_SPLIT_PRODUCTS)
         )
         is_large = all(sizes.exceeds(side, rows - 1) for side in self._sides) and sizes.exceeds(
             self._products, products - 1
@@ -226,7 +223,7 @@ def lower(kernel: Product, setting: Setting, engine: type[Engine]) -> Lowering |
         or not epilogue.has_vector_columns(kernel.columns)
     ):
         return None
-    precision = precision_of(kernel.left, kernel.right)
+    precision = precision_of(kernel.left, kernel.right, allows_tf32=kernel.allows_tf32)
     if precision is None or any(extent(axes) == 0 for axes in kernel.axis_groups.values()):
         return None
     return _Product(kernel, setting, engine, precision).lowering()

@@ -13,7 +13,7 @@ from graphc.ir.dtypes import DType, bfloat16, float16, float32, uint16, uint32
 WARP = hardware.WARP
 WARP_GROUP = 128
 LOG2_E = 1 / math.log(2)
-TYPE_NAMES = {float16: "f16", bfloat16: "bf16"}
+TYPE_NAMES = {float16: "f16", bfloat16: "bf16", float32: "tf32"}
 
 
 def word(k: GroupBuilder, operand: Operand) -> Value:
@@ -108,9 +108,9 @@ def fma_of_pairs(k: GroupBuilder, dtype: DType, a: Value, b: Value, c: Value) ->
 
 
 def multiply_fragments(k: GroupBuilder, dtype: DType, sums: Variable, left: Value, right: Value) -> None:
-    """Add the product of 16 x 16 and 16 x 8 elements, which a warp holds in four words and in two."""
-    name = TYPE_NAMES[dtype]
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {{$0}},{{$1}},{{$2}},{{$0}};"
+    """Add the product of 16 rows and 8 columns of 32 bytes, which a warp holds in four words and in two."""
+    name, terms = TYPE_NAMES[dtype], 32 // dtype.itemsize
+    text = f"mma.sync.aligned.m16n8k{terms}.row.col.f32.{name}.{name}.f32 {{$0}},{{$1}},{{$2}},{{$0}};"
     k.asm(text, left, right, updates=[sums])
 
 

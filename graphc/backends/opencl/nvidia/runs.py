@@ -9,7 +9,7 @@ from graphc.codegen.scope import Scope, load_under_zero_padding
 from graphc.ir import dtypes
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, Axes, at_start, extent, flat_index, formula_of
+from graphc.schedule.kernels import ALWAYS, Axes, at_start, extent, flat_index, formula_of, loads_in
 from graphc.symbolic import Dim, Size, linear_in, variables
 
 CHUNK = 8  # 16-bit elements in 16 bytes
@@ -34,6 +34,11 @@ def stride_along(offset: Size, axes: Axes) -> Size | None:
     """Of one step through all the axes together, if they lie as one."""
     step = linear_in(offset, axes[-1])
     return step if step is not None and offset - at_start(offset, axes) == step * flat_index(axes) else None
+
+
+def runs_along(value: Node, axes: Axes) -> int:
+    """How many of its loads do."""
+    return sum(linear_in(load["offset"], axes[-1]) == 1 for load in loads_in([value]))
 
 
 def has_aligned_runs(load: Node, axes: Axes) -> bool:
