@@ -5,19 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from graphc.ir import dtypes
-from graphc.ir.elementwise import STOP_GRADIENT
-from graphc.ir.graph import Graph
+from graphc.ir.elementwise import STOP_GRADIENT, Elementwise
+from graphc.ir.graph import Graph, postorder
 from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT, FORMULA, IOTA
 from graphc.ir.structured import SCATTER, Composite
+from graphc.ir.views import View
 from graphc.passes import algebra, less_work, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
-from graphc.symbolic import at_most, nominal
+from graphc.symbolic import at_most, nominal, product
 from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, SIDE_RESULT
 from graphc.tensors.operands import apply, cast, wrap
 
 _FEW_TERMS, _SMALL_TABLE = 256, 1 << 20
 SIMPLIFIERS = [*views.RULES, *algebra.RULES, *less_work.RULES]
 RULES = [*recognise.RULES, *SIMPLIFIERS]
+
+
+def _is_spread_evenly(scatter: Node) -> bool:
+    """As the gradient of resizing is: by a formula, over about as many places as it has terms."""
+    table, _, *indices = scatter.inputs
+    steps = postorder(indices, lambda x: x.inputs if isinstance(x.op, Elementwise | View) else ())
+    sources = {x.op for x in steps if not isinstance(x.op, Elementwise | View)}
+    places = product(table.shape[scatter["axis"] :][: len(indices)])
+    return sources - {CONSTANT, FORMULA} == {IOTA} and nominal(indices[0].size) <= 8 * nominal(places)
 
 
 def _accumulated_wide(scatter: Node, has_float64: bool) -> Node | None:
@@ -29,6 +40,7 @@ def _accumulated_wide(scatter: Node, has_float64: bool) -> Node | None:
         return None
     table, values, *indices = map(wrap, scatter.inputs)
     has_few_terms = scatter.attributes.get("distinct") or at_most(indices[0].size, _FEW_TERMS)
+    has_few_terms = has_few_terms or _is_spread_evenly(scatter)
     is_crowded = not has_few_terms and nominal(table.size) <= _SMALL_TABLE
     wide = dtypes.float64 if is_crowded and has_float64 else dtypes.working(scatter.dtype)
     return cast(

@@ -10,11 +10,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Self, TypeAlias
 
-from graphc.ir import dtypes
+from graphc.ir import dtypes, graph
 from graphc.ir.dtypes import DType
+from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import Source, constant
+from graphc.ir.structured import SUM
 from graphc.locks import cached_property
 from graphc.symbolic import Dim, Evaluator, Size, product, ravel, substitute, variables
 
@@ -220,6 +222,19 @@ class Product(Kernel):
         """With its sides exchanged. Each sum has the same terms in the same order."""
         assert self.right is not None
         return replace(self, rows=self.columns, columns=self.rows, left=self.right, right=self.left)
+
+    @property
+    def as_reduction(self) -> Loops:
+        assert self.right is not None
+        total = FOLD(MULTIPLY(self.left, self.right), reduce=SUM)
+        values = graph.replace(
+            [store.value for store in self.stores], {RESULT(shape=(), dtype=total.dtype): total}
+        )
+        stores = tuple(Store(store.place, value, per_row=True) for store, value in zip(self.stores, values))
+        axes = self.batch + self.rows + self.columns
+        return Loops(
+            self.slots, stores, tuple(axis for axis in axes if axis.extent != 1) or axes[:1], self.inner
+        )
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,12 @@ def _loops(index: Iterable[Size], name: str) -> Axes:
     return tuple(at for at in index if isinstance(at, Dim)) or (axis(name, 1),)
 
 
+def _order_of_loads(axes: Axes, values: Sequence[Node]) -> Axes:
+    """That of the first load which moves along them all, or else their own."""
+    offsets = (load["offset"] for load in loads_in(values))
+    return next((by_stride(axes, offset) for offset in offsets if variables(offset).issuperset(axes)), axes)
+
+
 def _result(dtype: DType) -> Node:
     return RESULT(shape=(), dtype=dtypes.working(dtype))
 
@@ -139,22 +145,21 @@ class LaunchBuilder:
             if node in self._stored
         ]
 
-    def _tail(self, group: Group, built: Expressions, anchor: Node) -> list[Store]:
+    def _tail(self, group: Group, built: Expressions, anchor: Node, order: Axes | None = None) -> list[Store]:
         """The stores of an anchor and of the elementwise work after it."""
         built.computed[anchor] = None
         built.at_hand[anchor] = converted(_result(anchor.dtype), anchor.dtype)
         self._compute_members(group, built)
-        return self._stores(group, built, self._order_of_reading(group, built))
+        return self._stores(group, built, order or self._order_of_reading(group, built))
 
     def _order_of_reading(self, group: Group, built: Expressions) -> Axes:
         """A layout that suits the one view of the result, if it keeps the rows whole: merged heads, say."""
         axes = _loops(group.axes, "i")
         node = [node for node, member in group.members.items() if not member.per_row][-1]
-        if any(isinstance(reader.op, Reduce) for reader in self._readers[node]):
-            # That reader's other operands are likely to lie as this kernel's do, as in a norm's gradient.
-            for load in loads_in([built.at_hand[node]]):
-                if variables(load["offset"]).issuperset(axes):
-                    return by_stride(axes, load["offset"])
+        # A reduction's other operands are likely to lie as this kernel's do, as in a norm's gradient.
+        is_reduced = any(isinstance(reader.op, Reduce) for reader in self._readers[node])
+        if is_reduced and (order := _order_of_loads(axes, [built.at_hand[node]])) != axes:
+            return order
         position = group.members[node].position
         while (
             len(views := [reader for reader in self._readers[node] if isinstance(reader.op, Rearrangement)])
@@ -285,8 +290,11 @@ class LaunchBuilder:
     def _scan(self, group: Group, node: Node) -> None:
         built = Expressions(self._buffers)
         term = widened(built.read(node.inputs[0], group.axes))
-        outer, inner = _loops(group.axes[:-1], "i"), _loops(group.axes[-1:], "j")
-        self._launch(Serial, built, self._tail(group, built, node), outer=outer, inner=inner, term=term)
+        axes, inner = _loops(group.axes, "i"), _loops(group.axes[-1:], "j")
+        order = _order_of_loads(axes, [term])
+        outer = _loops((at for at in order if at in group.axes[:-1]), "i")
+        stores = self._tail(group, built, node, None if order == axes else order)
+        self._launch(Serial, built, stores, outer=outer, inner=inner, term=term)
 
     def _sort(self, group: Group, node: Node) -> None:
         built = Expressions(self._buffers)

@@ -115,6 +115,8 @@ def _demands(
                 demand.by_reduction |= isinstance(reader.op, Reduce)
             if reader.op in (BROADCAST, WINDOW, GATHER):
                 demand.repeated |= reader.size != node.size
+            elif reader.op is SCATTER and node in reader.inputs[2:]:
+                demand.repeated |= reader.inputs[1].size != node.size
     return demands
 
 

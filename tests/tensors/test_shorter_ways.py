@@ -180,3 +180,10 @@ def test_a_product_is_stored_down_its_columns(monkeypatch, rng):
 def test_a_filter_may_be_a_constant():
     program = gc.compile(gc.conv2d(gc.input("x", ("n", 1, 8, 8)), gc.full((2, 1, 3, 3), 0.5)), "cpu")
     np.testing.assert_array_equal(program(np.ones((2, 1, 8, 8), "float32")), np.full((2, 2, 6, 6), 4.5))
+
+
+def test_a_running_sum_down_the_columns_is_one_kernel(device, rng):
+    x = rng.integers(99, size=(5, 3, 70))
+    program = gc.compile(gc.input("x", ("n", 3, "m"), "int64").cumsum(0) * 2, device)
+    np.testing.assert_array_equal(program(x), x.cumsum(0) * 2)
+    assert device != "cpu" or program.stats.kernels == 1

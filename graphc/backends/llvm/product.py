@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphc.backends.llvm import block_product, direct_product, inner_products, microkernels
+from graphc.backends.llvm import block_product, direct_product, inner_products, loops, microkernels
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
 from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.layouts.dots import DotProduct
@@ -215,6 +215,13 @@ class _Product:
 def lower(template: Template, kernel: Product) -> Lowered:
     if isinstance(kernel.layout, BlockLayout):
         return block_product.lower(template, kernel, kernel.layout)
+    if (
+        extent(kernel.rows) == 1
+        and kernel.right
+        and contiguity([kernel.right], kernel.inner[-1])
+        > max(contiguity([kernel.right], kernel.columns[-1]), 0)
+    ):
+        return loops.lower_loops(template, kernel.as_reduction)  # packing would take longer than multiplying
     for unpacked in (direct_product, inner_products):
         if unpacked.suits(kernel):
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]

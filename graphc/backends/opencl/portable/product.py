@@ -24,10 +24,7 @@ from graphc.backends.opencl.template import (
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
-from graphc.ir import elementwise as ew
-from graphc.ir import graph
-from graphc.ir.structured import SUM
-from graphc.schedule.kernels import FOLD, RESULT, Loops, Product, Store, extent
+from graphc.schedule.kernels import Product, extent
 from graphc.symbolic import Size, at_most, axis, ceil_div, substitute
 
 
@@ -55,18 +52,6 @@ def _with_long_runs(kernel: Product) -> Product:
     return kernel.with_formulas(lambda size: substitute(size, parts), {"inner": (*others[:-1], merged)})
 
 
-def _as_reduction(kernel: Product) -> Loops:
-    assert kernel.right is not None
-    total = FOLD(ew.MULTIPLY(kernel.left, kernel.right), reduce=SUM)
-    values = graph.replace(
-        [store.value for store in kernel.stores], {RESULT(shape=(), dtype=total.dtype): total}
-    )
-    stores = tuple(Store(store.place, value, per_row=True) for store, value in zip(kernel.stores, values))
-    axes = kernel.batch + kernel.rows + kernel.columns
-    outer = tuple(axis for axis in axes if axis.extent != 1) or axes[:1]
-    return Loops(kernel.slots, stores, outer, kernel.inner)
-
-
 def _oriented(kernel: Product) -> Product:
     """The product or its transpose, whichever stores along its columns."""
     places = [store.place for store in kernel.stores]
@@ -79,7 +64,7 @@ class _Product:
     def __init__(self, kernel: Product, setting: Setting) -> None:
         self._kernel, self._setting, self._dtype = kernel, setting, kernel.left.dtype
         self._extents = [extent(axes) for axes in (kernel.batch, kernel.rows, kernel.inner, kernel.columns)]
-        self._thin = reduction.lower(_as_reduction(_with_long_runs(kernel)), setting)
+        self._thin = reduction.lower(_with_long_runs(kernel).as_reduction, setting)
         self._split = SplitSums(kernel, lambda sizes: self._choose(sizes)[2])
         self.tiled, self.joined = cache(self._tiled), self._split.joining(setting, [self._split.workspace])
 
