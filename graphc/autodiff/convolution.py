@@ -11,10 +11,12 @@ from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, CONCAT, WINDOW, Rearrangement
-from graphc.symbolic import Size
+from graphc.symbolic import Size, nominal, product
 from graphc.tensors import Tensor
 from graphc.tensors.convolution import by_phases, is_by_group
 from graphc.tensors.operands import before_broadcast, wrap
+
+_MOST_WASTE = 4
 
 
 class _Convolution(NamedTuple):
@@ -68,6 +70,11 @@ def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tu
     if not is_fixed or (len(gaps), len(image.shape)) != (len(taps), len(taps) + 2):
         return None
     if all(int(size) <= step for size, step in zip(taps, steps)) or not found.reads(patches):
+        return None
+    # Where the filter is nearly as large as the image, most products would be of padding.
+    if nominal(product(image.shape[2:])) > _MOST_WASTE * nominal(
+        product(found.gradient.shape[2:]) * product(steps)
+    ):
         return None
     crops: list[Size] = [0] * len(taps)
     while image.op is CONCAT and image["axis"] > 1:

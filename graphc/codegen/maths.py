@@ -288,7 +288,7 @@ def _fmod(k: Builder, a: Value, b: Value) -> Value:
     is_hard = ~(
         (quotient < 2.0 ** (PRECISIONS[a.dtype].digits - 3)) & (divisor < math.inf) & (rest < divisor)
     )
-    with k.when(k.any(is_hard)):
+    with k.when(k.any(is_hard & divisor.differs(0))):  # lanes beyond a row's end divide by 0
         result.set(k.library("fmod", a, b))
     return result.get()
 

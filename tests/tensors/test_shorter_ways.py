@@ -187,3 +187,13 @@ def test_a_running_sum_down_the_columns_is_one_kernel(device, rng):
     program = gc.compile(gc.input("x", ("n", 3, "m"), "int64").cumsum(0) * 2, device)
     np.testing.assert_array_equal(program(x), x.cumsum(0) * 2)
     assert device != "cpu" or program.stats.kernels == 1
+
+
+def test_columns_in_runs_that_straddle_panels_are_packed_whole(monkeypatch, rng):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    program = gc.compile(
+        gc.einsum("mk,bkn->mbn", gc.input("a", (40, "k")), gc.input("b", ("b", "k", "n"))), "cpu"
+    )
+    for batch, k, n in [(1, 3, 1), (9, 300, 21), (3, 5, 149)]:
+        a, b = (rng.integers(9, size=shape).astype("float32") for shape in [(40, k), (batch, k, n)])
+        np.testing.assert_array_equal(program(a, b), np.einsum("mk,bkn->mbn", a, b))

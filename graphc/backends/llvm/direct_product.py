@@ -24,7 +24,7 @@ from graphc.codegen import serial
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Product, extent, loads_in, with_formulas
+from graphc.schedule.kernels import Axes, Product, extent, loads_in, with_formulas
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, substitute
 
 _VECTORS_AHEAD, _TASKS_PER_THREAD = 4, 8
@@ -44,7 +44,7 @@ def suits(kernel: Product) -> bool:
         return rows <= 2 * FEW_FILTERS and is_near
     if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):  # a small transform, such as Winograd's
         return not at_most(along.extent, SHORT_ROW)
-    slides = any(_is_tap(kernel.right, inner) for inner in kernel.inner[1:])
+    slides = any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:])
     return (
         (slides or rows <= FEW_FILTERS)
         and at_most(extent(kernel.inner[1:]), BLOCK_K)
@@ -52,9 +52,14 @@ def suits(kernel: Product) -> bool:
     )
 
 
-def _is_tap(right: Node, inner: Dim) -> bool:
-    """Whether its steps read what neighbouring lanes do."""
-    return any(linear_in(load["offset"], inner) in range(1, SHORT_ROW) for load in loads_in([right]))
+def _is_tap(right: Node, inner: Dim, columns: Axes) -> bool:
+    """Whether its steps read what other columns do."""
+    (load,) = loads_in([right])
+    step, offset = linear_in(load["offset"], inner), load["offset"]
+    if step is None or not at_most(1, step):
+        return False
+    rows_down = (gap * (linear_in(offset, column) or 0) for column in columns[:-1] for gap in (1, 2, 3))
+    return step in range(1, SHORT_ROW) or step in rows_down or at_most(step + 1, columns[-1].extent)
 
 
 def _some_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, totals: Value) -> None:

@@ -58,7 +58,9 @@ class Host:
             return self
         if not isinstance(columns, int) or 16 * round_up(columns, 2 * width) <= 17 * round_up(columns, width):
             return replace(lower, tile_vectors=2 * self.tile_vectors)
-        return lower if columns <= width else self  # with one panel, no row is worth packing
+        if columns <= width:  # with one panel, no row is worth packing
+            return lower if 2 * columns > width else replace(lower, tile_vectors=1)
+        return self
 
     def for_dots(self, dots: DotProduct, columns: Size) -> Host:
         """A matrix unit has tiles of its own."""

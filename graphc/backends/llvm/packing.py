@@ -19,7 +19,7 @@ from graphc.backends.llvm.template import (
 )
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
-from graphc.ir.dtypes import DType
+from graphc.ir.dtypes import DType, int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.symbolic import nominal, round_up
@@ -61,10 +61,7 @@ def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span
         (contiguity([value], span.axes[-1]), min(nominal(span.axes[-1].extent), width))
         for span in (major, minor)
     ]
-    straddles_panels = (
-        buffer.panel_stride != width and len(minor.axes) > 1 and not is_whole_vectors(minor.axes[-1], width)
-    )
-    if not straddles_panels and merit[0] <= merit[1]:
+    if merit[0] <= merit[1]:
         _pack_along(template, scope, value, major, minor, buffer)
     elif len(major.axes) == 1 and merit[0][0] > 0 and len(walk([value])) <= _SMALL_EXPRESSION:
         _pack_transposing(template, scope, value, major, minor, buffer)
@@ -76,11 +73,30 @@ def _pack_along(
     template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer
 ) -> None:
     k, width = template.k, template.host.panel_width(value.dtype)
+    in_one_run = buffer.panel_stride == width
+    straddles = not in_one_run and len(minor.axes) > 1 and not is_whole_vectors(minor.axes[-1], width)
     with scalar_loop(scope, major) as (row_scope, row):
+        start, lane = k.advance(buffer.data, row * buffer.stride), k.ramp(width, int32)
+        if straddles:  # a panel is multiplied whole, so none of it is left as it was
+            k.store(
+                start,
+                (minor.count - 1) // width * buffer.panel_stride,
+                k.constant(0, buffer.data.dtype, width),
+            )
 
         def store(lanes: Scope, at: Value) -> None:
-            offset = at if buffer.panel_stride == width else at // width * buffer.panel_stride
-            k.store(k.advance(buffer.data, row * buffer.stride), offset, lanes.spread(value))
+            offset, vector = at if in_one_run else at // width * buffer.panel_stride, lanes.spread(value)
+            if straddles:
+                is_early = lane < k.convert(width - at % width, int32)
+                for shift, mask in ((0, is_early), (buffer.panel_stride - width, ~is_early)):
+                    k.store(
+                        start,
+                        offset + at % width + shift,
+                        vector,
+                        mask if lanes.mask is None else mask & lanes.mask,
+                    )
+            else:
+                k.store(start, offset, vector)
             prefetch_ahead(lanes, [value], major.axes[-1])
 
         vector_loop(row_scope, minor, width, store, [value])
