@@ -29,13 +29,14 @@ from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Loops, Serial, extent, formula_of, loads_in
 from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up, variables
 
-_SHORT = 64  # so few terms need no wider total
+_SHORT = 64  # of a row
+_FEW_TERMS = 128  # so few need no wider total
 _MANY_TERMS, _LONG_COLUMN = 27, 128
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 
 
 def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumulator]:
-    wide = None if at_most(extent(axes), _SHORT) else float64
+    wide = None if at_most(extent(axes), _FEW_TERMS) else float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
     row.hoist(folds)
     rolled = stencils.rolled(axes, folds) if row.mask is None else len(axes)
@@ -145,21 +146,19 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         rows, partition = own_rows(template, kernel, 1)
         reduce_rows(template, kernel, rows, lanes_for(inner, most))
         return template.finish(partition)
-    if only_folds(kernel) and not at_most(extent(kernel.inner), _SHORT) and not at_most(outer.extent, most):
-        return _down_columns(template, kernel, passes[0], most)
     if extent(kernel.inner) == 1 and not passes:
         scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
         if moved := transposes.lower(template, scope, kernel) or permutes.lower(template, scope, kernel):
             return moved
-    width = outer.extent
+    width, terms = outer.extent, extent(kernel.inner)
     if passes and isinstance(width, int) and 5 * round_up(width, most // 2) < 4 * round_up(width, most):
         most //= 2  # or much of the last vector would be empty
-    is_small = (
-        at_most(most // 2, width) and at_most(width, SHORT_RUN) and at_most(extent(kernel.inner), _SHORT)
-    )
+    is_small = at_most(most // 2, width) and at_most(width, SHORT_RUN) and at_most(terms, _FEW_TERMS)
     if is_small and (stencil := stencils.as_stencil(kernel)):
         return _by_neighbours(template, stencil, most)
-    if passes and not at_most(extent(kernel.inner), _MANY_TERMS) and not at_most(outer.extent, 3 * most):
+    if only_folds(kernel) and not at_most(terms, _SHORT) and not at_most(width, template.host.lanes):
+        return _down_columns(template, kernel, passes[0], template.host.lanes)
+    if passes and not at_most(terms, _MANY_TERMS) and not at_most(width, 3 * most):
         most *= 2  # more totals at once, since each waits for its last term
     rows, partition = own_rows(template, kernel, most)
     needs = [store.value for store in kernel.stores]
