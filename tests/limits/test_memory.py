@@ -201,6 +201,7 @@ def test_a_dropped_program_lets_go_of_its_weights(device):
     assert resident_bytes() - before < 15 * MIB
 
 
+@in_a_new_process
 def test_a_dropped_weight_gives_back_its_pages_and_leaves_its_neighbours_whole():
     arrays = [host_memory.lasting(5 * MIB + 12, "a weight").view("float32") for _ in range(3)]
     for number in range(3):
