@@ -65,12 +65,11 @@ test-arm: | $(BIN)/python
 	QEMU_CPU=max,sve=off,pauth=off tools/emulated.sh arm -m pytest $(ARM_TESTS)
 
 # Oclgrind interprets kernels, and logs each stray access, data race and divergent barrier.
-# It is slow, so a few ops stand for each template. For others: make test-oclgrind OPS='fft topk'
+# It is slow, so float32 stands for every dtype. For others: make test-oclgrind OPS='fft topk'
 test-oclgrind: export OCL_ICD_VENDORS = /usr/lib/oclgrind/liboclgrind-rt-icd.so
 test-oclgrind: export OCLGRIND_DATA_RACES = 1
 test-oclgrind: export OCLGRIND_LOG = .venv/oclgrind.log
-test-oclgrind: OPS = --dtype float32 add transpose sum softmax cumsum sort scatter_add take pad layer_norm \
-	row_argmax matmul matmul_vector linear_int4 linear_blocks conv2d max_pool2d attention_causal attention_gradient
+test-oclgrind: OPS = --dtype float32
 test-oclgrind: .venv/installed oclgrind
 	$(BIN)/graphc diff --device opencl $(OPS)
 	test ! -s $(OCLGRIND_LOG) || { cat $(OCLGRIND_LOG); exit 1; }
