@@ -237,6 +237,7 @@ def test_locked_pages_are_dropped_without_complaint(monkeypatch):
     assert not complaints
 
 
+@in_a_new_process
 def test_dropped_programs_leave_no_formulas_behind():
     """Each has sizes of its own, and so formulas. They are scheduled, but become no native code."""
 
