@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from graphc import debug, distributed, fft, linalg, nn, onnx, optim, pytorch, random, testing
+from graphc import debug, distributed, fft, linalg, nn, onnx, optim, pytorch, random
 from graphc.backends import devices
 from graphc.checkpoint import load_checkpoint, save_checkpoint
 from graphc.control import cond, scan, while_loop
@@ -168,6 +168,9 @@ from graphc.tensors.trigonometry import (
 from graphc.transforms import custom_vjp, grad, jacobian, jit, jvp, remat, value_and_grad, vjp, vmap
 from graphc.weights import load_weights, save_weights
 
+if TYPE_CHECKING:
+    from graphc import testing
+
 # NumPy's other names for them.
 asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
 asinh, acosh, atanh = arcsinh, arccosh, arctanh
@@ -204,4 +207,7 @@ __all__ = [
 _import_after("einops", "graphc.array_api.einops_backend")
 
 if not TYPE_CHECKING:  # or every misspelt name would pass
-    __getattr__ = module_getattr(__name__, lazy=["array_api", "llm"])
+    __getattr__ = module_getattr(__name__, lazy=["array_api", "llm", "testing"])
+
+    def __dir__() -> list[str]:
+        return list({*globals(), *__all__})

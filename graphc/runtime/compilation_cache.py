@@ -13,7 +13,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
@@ -24,7 +24,7 @@ import ml_dtypes
 import numpy as np
 
 from graphc.backends import disk_cache
-from graphc.ir.graph import postorder
+from graphc.ir.graph import collector_paused, postorder
 from graphc.ir.node import Node, Op, restored
 from graphc.symbolic import Atom, Dim
 from graphc.system.files import changed_at
@@ -39,24 +39,37 @@ _INTERNED = Node, Op, Dim, Atom, np.dtype, type, FunctionType
 
 
 def _change_times() -> dict[str, float]:
-    paths = (os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names)
-    with suppress(OSError):
-        return {path: changed_at(os.stat(path)) for path in paths if path.endswith(".py")}
-    return {}
+    times: dict[str, float] = {}
+    try:
+        for folder, subfolders, names in os.walk(_PACKAGE):
+            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+            paths = (f"{folder}{os.sep}{name}" for name in names if name.endswith(".py"))
+            times |= {path: changed_at(os.stat(path)) for path in paths}
+    except OSError:
+        return {}
+    return times
 
 
 # Old times alone prove nothing: a moved folder or link puts another release's old files in their place.
 _AT_IMPORT = _change_times()
+_digests: dict[tuple[tuple[str, float], ...], str] = {}  # by the files' times, so that they are read once
+
+
+def _digest_of(paths: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb", buffering=0) as stream:
+            digest.update(os.path.basename(path).encode() + stream.read())
+    return digest.hexdigest()
 
 
 def _source_digest() -> str | None:
     """None unless the files are those that this process is running."""
-    digest = hashlib.sha256()
+    times = tuple(_AT_IMPORT.items())
     with suppress(OSError):
-        for path in map(Path, sorted(_AT_IMPORT)):
-            digest.update(path.name.encode() + path.read_bytes())
+        digest = _digests.get(times) or _digest_of(sorted(_AT_IMPORT))
         if _AT_IMPORT and max(_AT_IMPORT.values()) < _BEFORE_IMPORT and _change_times() == _AT_IMPORT:
-            return digest.hexdigest()
+            return _digests.setdefault(times, digest)
     return None
 
 
@@ -80,13 +93,14 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
-        self._op_names, self._listed = _op_names(), set[Node]()
+        self._op_names, self._listed = dict[Op, str](), set[Node]()
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is Node:
             parts = item.op, item.inputs, item.attributes, item.shape, item.dtype
             return _node, (self._unlisted_under(item), *parts)
         if isinstance(item, Op):
+            self._op_names = self._op_names or _op_names()
             if item not in self._op_names:
                 raise pickle.PicklingError(f"{item} is not one of graphc's ops")
             return resolve_name, (self._op_names[item],)
@@ -132,16 +146,32 @@ def _pickled(item: object, pickler: type[_Pickler] = _Pickler) -> bytes | None:
     return stream.getvalue()
 
 
-def cached(inputs: object, compute: Callable[[], Result]) -> Result:
-    """What `compute` gives, or once gave. That must depend on `inputs` and graphc's source alone."""
+def key_for(inputs: object) -> str | None:
+    """For what depends on `inputs` and graphc's source alone. None if either cannot be trusted."""
     source, pickled_inputs = _source_digest(), _pickled(inputs, _KeyPickler)
     if source is None or pickled_inputs is None:
-        return compute()
-    key = disk_cache.key_for("compilation", *_VERSIONS, source, hashlib.sha256(pickled_inputs).hexdigest())
+        return None
+    return disk_cache.key_for("compilation", *_VERSIONS, source, hashlib.sha256(pickled_inputs).hexdigest())
+
+
+@collector_paused()
+def load(key: str) -> Any:
+    """None if there is no such entry, or it does not load."""
     if entry := disk_cache.read(key):
-        with suppress(Exception):  # one that does not load is replaced
-            return cast(Result, pickle.loads(entry))
-    result = compute()
-    if entry := _pickled(result):
+        with suppress(Exception):
+            return pickle.loads(entry)
+    return None
+
+
+def store(key: str, value: object) -> None:
+    if entry := _pickled(value):
         disk_cache.write(key, entry)
-    return result
+
+
+def cached(inputs: object, compute: Callable[[], Result]) -> Result:
+    """What `compute` gives, or once gave for these `inputs`."""
+    if (key := key_for(inputs)) is None:
+        return compute()
+    if (result := load(key)) is None:
+        store(key, result := compute())
+    return cast(Result, result)
