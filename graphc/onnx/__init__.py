@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from graphc.errors import UsageError, needed
 from graphc.importing.model import Model
 from graphc.importing.refusals import UnsupportedError
+from graphc.onnx.interface import ModelMetadata, NodeArg
 from graphc.onnx.providers import get_all_providers, get_available_providers, get_device
-from graphc.onnx.session import InferenceSession, ModelMetadata, NodeArg
+from graphc.onnx.session import InferenceSession
 from graphc.onnx.session_options import (
     ExecutionMode,
     ExecutionOrder,

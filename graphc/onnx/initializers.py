@@ -62,11 +62,17 @@ class Initializers:
     def __init__(self, source: Source) -> None:
         graph = source.model.graph
         # Protobuf gives bytes for a name that is not UTF-8, and takes no such name back.
-        own = {x.name: x for x in graph.initializer if x.data_type in _OWN_TYPES and isinstance(x.name, str)}
-        self.tensors = {name: source.tensor(proto) for name, proto in own.items()}
+        self.numbers = own = {
+            x.name: at
+            for at, x in enumerate(graph.initializer)
+            if x.data_type in _OWN_TYPES and isinstance(x.name, str)
+        }
+        self.tensors = {name: source.initializer(number) for name, number in own.items()}
         # These are smaller as they lie, so each import reads them anew.
         self.packed = GraphProto(
-            initializer=[proto for proto in graph.initializer if proto.name not in own],
+            initializer=[
+                source.whole_initializer(at) for at, x in enumerate(graph.initializer) if x.name not in own
+            ],
             sparse_initializer=graph.sparse_initializer,
         )
         self.constants: dict[str, Tensor] = {}
@@ -79,6 +85,7 @@ class Initializers:
         named = [*graph.initializer, *(item.values for item in graph.sparse_initializer)]
         stubs = [TensorProto(name=x.name) if isinstance(x.name, str) else x for x in named]
         self.source = copy.copy(source)
+        self.source.file = source.file.without_data()
         self.source.model = _with(
             source.model, graph=_with(graph, node=nodes, initializer=stubs, sparse_initializer=[])
         )

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,13 +19,13 @@ from graphc.errors import FormatError, UsageError
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
+from graphc.onnx.files import External, ModelFile
 from graphc.onnx.folding import literal
 from graphc.onnx.narrow import Narrow, is_narrow, limits_of, narrowed, numpy_dtype, type_name, wider_dtype
 from graphc.tensors import Tensor, creation
 from graphc.weights import foreign
 
 NEWEST_OPSET = 29
-_LARGEST_FILE = 2**31  # protobuf's limit; larger models keep their weights in external data
 _READ_AT_ONCE = 2**18  # elements
 
 
@@ -70,6 +69,23 @@ def _decoded(proto: TensorProto) -> Array:
     )
 
 
+def _place_of(proto: TensorProto, size: int, what: str) -> External:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location, offset = str(entries.get("location", "")), entries.get("offset", "0")
+    if not re.fullmatch("[0-9]{1,19}", str(offset)) or entries.get("length", "0") not in ("0", str(size)):
+        raise FormatError(
+            f"{what} is in the external file {location!r}, but its entry {entries} does not fit the "
+            f"{size:,} bytes of its shape"
+        )
+    return External(location, int(offset), size)
+
+
+def _unfilled(proto: TensorProto, what: str) -> FormatError:
+    return FormatError(
+        f"{what} is damaged: its data does not fill the shape {tuple(proto.dims)} that it claims"
+    )
+
+
 def _what_is_wrong(start: bytes, size: int) -> str:
     if other := foreign.mistaken_for(start, "an ONNX model"):
         return other
@@ -96,26 +112,18 @@ def _strings_in(message: Any) -> Iterator[bytes]:
 
 
 class Source:
-    """A model, with the name that messages call it by and the folder that holds its external data."""
+    """A model, with the name that messages call it by. Its `file` holds the data that `model` lacks."""
 
     def __init__(self, source: object) -> None:
-        self._path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self.name = str(self._path or "the ONNX model")
-        if self._path:
-            if self._path.is_dir():
-                raise FormatError(f"{self.name}: it is a folder; give the path of the .onnx file in it")
-            size = self._path.stat().st_size
-            source = self._parsed(
-                self._path.read_bytes() if size < _LARGEST_FILE else foreign.start_of(self._path), size
-            )
-        elif isinstance(source, bytes):
-            source = self._parsed(source, len(source))
-        if not isinstance(source, onnx.ModelProto):
+        if not isinstance(source, str | os.PathLike | bytes | ModelFile | onnx.ModelProto):
             raise UsageError(f"load: it takes a path, bytes or a ModelProto, not a {type(source).__name__}")
-        self.model = source
+        given = b"" if isinstance(source, onnx.ModelProto) else source
+        self.file = given if isinstance(given, ModelFile) else ModelFile(given)
+        self.name = self.file.name
+        self.model = source if isinstance(source, onnx.ModelProto) else self._parsed()
         for what, found, newest in (
-            ("format version", source.ir_version, onnx.IR_VERSION),
-            ("opset", opsets_of(source).get("", 0), min(onnx.defs.onnx_opset_version(), NEWEST_OPSET)),
+            ("format version", self.model.ir_version, onnx.IR_VERSION),
+            ("opset", opsets_of(self.model).get("", 0), min(onnx.defs.onnx_opset_version(), NEWEST_OPSET)),
         ):
             if found > newest:
                 raise UnsupportedError(
@@ -123,39 +131,31 @@ class Source:
                     "be read here; upgrade onnx and graphc, or export the model for an older opset"
                 )
 
-    def _parsed(self, data: bytes, size: int) -> onnx.ModelProto:
+    def _parsed(self) -> onnx.ModelProto:
         try:
-            model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+            model: onnx.ModelProto = onnx.ModelProto.FromString(self.file.structure)
             # A file that is cut between two fields still parses. The opsets come after the graph.
             if model.graph.output and model.opset_import:
                 return model
         except DecodeError:
             pass
-        raise FormatError(f"{self.name}: {_what_is_wrong(data, size)}")
+        raise FormatError(f"{self.name}: {_what_is_wrong(self.file.structure, self.file.size)}")
+
+    def _measured(self, proto: TensorProto) -> tuple[str, int]:
+        """What messages call it, and the bytes that its shape takes in a file."""
+        what, shape = f"{self.name}: the tensor {proto.name!r}", tuple(proto.dims)
+        size = _bytes_of(math.prod(shape), proto.data_type)
+        if min(shape, default=0) < 0:
+            raise FormatError(f"{what} has a negative size in its shape {shape}")
+        return what, size
 
     def _external(self, proto: TensorProto, size: int, what: str) -> Array:
-        entries = {entry.key: entry.value for entry in proto.external_data}
-        location, offset = str(entries.get("location", "")), entries.get("offset", "0")
-        what = f"{what} is in the external file {location!r}"
-        if self._path is None:
-            raise FormatError(f"{what}; load the model by its path")
-        path = foreign.beside(self._path, location, "external data")
-        if not os.path.isfile(path):
-            raise FormatError(f"{what}, which is missing")
-        if not re.fullmatch("[0-9]{1,19}", str(offset)) or entries.get("length", "0") not in ("0", str(size)):
-            raise FormatError(f"{what}, but its entry {entries} does not fit the {size:,} bytes of its shape")
-        start, held = foreign.start_of(path), path.stat().st_size
-        if int(offset) + size > held or start.startswith(b"version https://git-lfs"):
-            short = f"it is truncated: it has {held:,} bytes, and the tensor ends at {int(offset) + size:,}"
-            raise FormatError(f"{what}, but {foreign.mistaken_for(start, 'tensor data') or short}")
         count, dtype = math.prod(proto.dims), _held_as(proto.data_type)
-        host_memory.require(count * dtype.itemsize, f"the tensor {proto.name!r}")
-        array = np.empty(count, dtype)
-        with path.open("rb") as stream:
-            stream.seek(int(offset))
-            for first in range(
-                0, count, _READ_AT_ONCE
-            ):  # decoding makes copies, so it gets a piece at a time
+        with self.file.opened(_place_of(proto, size, what), what) as stream:
+            host_memory.require(count * dtype.itemsize, f"the tensor {proto.name!r}")
+            array = np.empty(count, dtype)
+            # Decoding makes copies, so it gets a piece at a time.
+            for first in range(0, count, _READ_AT_ONCE):
                 length = min(_READ_AT_ONCE, count - first)
                 data = stream.read(_bytes_of(length, proto.data_type))
                 piece = TensorProto(data_type=proto.data_type, dims=[length], raw_data=data)
@@ -164,10 +164,7 @@ class Source:
 
     def array(self, proto: TensorProto) -> Array:
         """A new array. Nothing is allocated until the data is known to be there."""
-        what, shape = f"{self.name}: the tensor {proto.name!r}", tuple(proto.dims)
-        size = _bytes_of(math.prod(shape), proto.data_type)
-        if min(shape, default=0) < 0:
-            raise FormatError(f"{what} has a negative size in its shape {shape}")
+        what, size = self._measured(proto)
         if proto.data_location == TensorProto.EXTERNAL:
             return self._external(proto, size, what)
         try:
@@ -175,7 +172,28 @@ class Source:
                 return _decoded(proto)
         except ValueError:
             pass
-        raise FormatError(f"{what} is damaged: its data does not fill the shape {shape} that it claims")
+        raise _unfilled(proto, what)
+
+    def initializer(self, number: int) -> Tensor:
+        """One of the main graph's, of a type that graphc has. Where the `file` holds it, that is no copy."""
+        proto = self.model.graph.initializer[number]
+        what, size = self._measured(proto)
+        if proto.data_location == TensorProto.EXTERNAL:
+            data = self.file.external_data(number, _place_of(proto, size, what), what)
+        elif number in self.file.data:
+            data = self.file.data[number]
+        else:
+            return self.tensor(proto)
+        if len(data) != size:
+            raise _unfilled(proto, what)
+        return literal(data.view(dtype_of(proto.data_type)).reshape(proto.dims), copy=False)
+
+    def whole_initializer(self, number: int) -> TensorProto:
+        """With its data back in it."""
+        proto: TensorProto = self.model.graph.initializer[number]
+        if number in self.file.data:
+            proto.raw_data = self.file.data[number].tobytes()
+        return proto
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

@@ -7,7 +7,7 @@ decide a shape or a branch, the lengths of sequences, and as a last resort the s
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -21,14 +21,19 @@ from graphc.ir.dtypes import Array, DType
 from graphc.onnx.boundary import Labelled
 from graphc.onnx.importer import Importer, declared_shapes, labels_of
 from graphc.onnx.initializers import Initializers, fed_inputs, optional_inputs
+from graphc.onnx.interface import Interface, ModelMetadata, NodeArg
+from graphc.onnx.narrow import type_name
 from graphc.onnx.reading import Source, dtype_of
+from graphc.passes.trace import Trace
 from graphc.program.ports import Port
 from graphc.program.program import Program
 from graphc.runtime.binding import dim_value
 from graphc.symbolic import Size, dim
 from graphc.tensors import creation
+from graphc.tensors.storage import Storage
 
 _PROGRAMS_KEPT = 32
+_NO_VERSION = 2**63 - 1
 
 Run = Callable[[Mapping[str, Any]], list[Any]]
 
@@ -65,6 +70,28 @@ def _as_tensor(info: ValueInfoProto) -> ValueInfoProto:
     """What a sequence or an optional value holds."""
     held = _content(info)
     return ValueInfoProto(name=info.name, type=held.sequence_type.elem_type if _is_sequence(info) else held)
+
+
+def _spelt(kind: TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_spelt(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spelt(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({type_name(kind.map_type.key_type)},{_spelt(kind.map_type.value_type)})"
+    return f"tensor({type_name(kind.tensor_type.elem_type)})"
+
+
+def _described(info: ValueInfoProto, found: Port | None = None) -> NodeArg:
+    """As it is declared, but for what compiling has `found`."""
+    shape: list[int | str | None] = [
+        None if x == "" else x for x in labels_of(ValueInfoProto(type=_content(info)))
+    ]
+    if found is not None:
+        labels = shape if len(shape) == len(found.shape) else [None] * len(found.shape)
+        shape = [size if isinstance(size, int) else label for size, label in zip(found.shape, labels)]
+    return NodeArg(info.name, _spelt(info.type), shape)
 
 
 def _item(name: str, at: int) -> str:
@@ -167,11 +194,38 @@ class ModelRunner:
         )
         self._programs, self._general = programs, general if callable(general) else None
 
-    def outputs(self) -> dict[str, Port]:
+    def _outputs(self) -> dict[str, Port]:
         """By name, the tensors of the program that serves all calls, if there is one."""
         ports = getattr(self._general, "outputs", [])
         places = {f"output[{at}]": info.name for at, info in enumerate(self.model.graph.output)}
         return {places[port]: port for port in ports if port in places}
+
+    def interface(self) -> Interface:
+        model, found = self.model, self._outputs()
+        metadata = ModelMetadata(
+            model.producer_name,
+            model.graph.name,
+            model.domain,
+            model.doc_string,
+            model.graph.doc_string,
+            model.model_version if model.HasField("model_version") else _NO_VERSION,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+        outputs = [_described(info, found.get(info.name)) for info in model.graph.output]
+        return Interface(
+            [*map(_described, self.inputs)], outputs, [*map(_described, self.overridable)], metadata
+        )
+
+    def weights(self, numbers: Container[int]) -> dict[Storage, int]:
+        """The leaves among the initializers with these numbers."""
+        found = ((self._initializers.tensors[name], at) for name, at in self._initializers.numbers.items())
+        return {x.storage: at for x, at in found if at in numbers and x.is_leaf}
+
+    def plain_trace(self) -> Trace | None:
+        """Of the program that serves all calls, if it takes and gives nothing but arrays."""
+        program: Any = self._general
+        is_plain = len(self._outputs()) == len(self.model.graph.output) and not program._codecs.are_needed
+        return program._runner.trace if is_plain and program._runner.inputs.keys() == self._names else None
 
     def _arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in feed if name not in self._infos]:

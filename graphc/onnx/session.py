@@ -5,66 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from graphc.errors import UsageError, needed
+from graphc.onnx.caching_runner import CachingRunner
+from graphc.onnx.interface import ModelMetadata, NodeArg
 from graphc.onnx.providers import Providers, chosen
 from graphc.onnx.session_options import RunOptions, SessionOptions
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, TypeProto, ValueInfoProto
-
-    from graphc.program.ports import Port
-
-_NO_VERSION = 2**63 - 1
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or an output. An axis is a size, a label or None, and a type is such as "tensor(float)"."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """What a model says about itself."""
-
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-def _spelt(kind: TypeProto) -> str:
-    from graphc.onnx.narrow import type_name
-
-    match kind.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_spelt(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_spelt(kind.optional_type.elem_type)})"
-        case "map_type":
-            return f"map({type_name(kind.map_type.key_type)},{_spelt(kind.map_type.value_type)})"
-    return f"tensor({type_name(kind.tensor_type.elem_type)})"
-
-
-def _described(info: ValueInfoProto, found: Port | None = None) -> NodeArg:
-    """As it is declared, but for what compiling has `found`."""
-    from graphc.onnx.importer import labels_of
-
-    own = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
-    shape: list[int | str | None] = [None if x == "" else x for x in labels_of(type(info)(type=own))]
-    if found is not None:
-        labels = shape if len(shape) == len(found.shape) else [None] * len(found.shape)
-        shape = [size if isinstance(size, int) else label for size, label in zip(found.shape, labels)]
-    return NodeArg(info.name, _spelt(info.type), shape)
+    from onnx import ModelProto
 
 
 class InferenceSession:
@@ -82,18 +33,15 @@ class InferenceSession:
         **kwargs: Any,
     ) -> None:
         needed("onnx", "InferenceSession")
-        from graphc.onnx.reading import Source
-        from graphc.onnx.running import ModelRunner
-
         self._options = options = sess_options or SessionOptions()
         if not hasattr(options, "intra_op_num_threads"):  # ONNX Runtime's own will do too
             raise UsageError(f"InferenceSession: sess_options is a SessionOptions, not {options!r}")
         for name in ("optimized_model_filepath", "enable_profiling"):
             if getattr(options, name):
                 warnings.warn(f"InferenceSession writes no file for {name}", stacklevel=2)
-        self._runner = ModelRunner(Source(path_or_bytes), getattr(options, "_dims", {}))
-        self._places = {info.name: at for at, info in enumerate(self._runner.model.graph.output)}
+        self._runner = CachingRunner(path_or_bytes, getattr(options, "_dims", {}))
         self._compile(providers, provider_options)
+        self._places = {output.name: at for at, output in enumerate(self._runner.interface.outputs)}
 
     def _compile(self, providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> None:
         choice, threads = chosen(providers, options), self._options.intra_op_num_threads
@@ -124,27 +72,17 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """Those that have no initializer."""
-        return list(map(_described, self._runner.inputs))
+        return deepcopy(self._runner.interface.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        found = self._runner.outputs()
-        return [_described(info, found.get(info.name)) for info in self._runner.model.graph.output]
+        return deepcopy(self._runner.interface.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs whose initializer is only a default."""
-        return list(map(_described, self._runner.overridable))
+        return deepcopy(self._runner.interface.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        model = self._runner.model
-        return ModelMetadata(
-            model.producer_name,
-            model.graph.name,
-            model.domain,
-            model.doc_string,
-            model.graph.doc_string,
-            model.model_version if model.HasField("model_version") else _NO_VERSION,
-            {entry.key: entry.value for entry in model.metadata_props},
-        )
+        return deepcopy(self._runner.interface.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._options

@@ -8,6 +8,7 @@ import pytest
 
 import graphc as gc
 from graphc.onnx import backend
+from graphc.onnx.files import ModelFile
 from tests.onnx.single_node import session_for
 
 NESTED = """(float[n] x) => (float[n] y) { a = Neg(x) b = Exp(a) k = Abs(x)
@@ -123,3 +124,53 @@ def test_an_external_tensor_takes_about_its_size(element, parse, rng, tmp_path):
     finally:
         tracemalloc.stop()
     np.testing.assert_array_equal(found, table[places].astype("float32"))
+
+
+@pytest.fixture
+def table_model(parse, rng):
+    table = rng.random(2**22, "float32")
+    return parse("(int64[n] x) => (float[n] y) { y = Gather(w, x) }", w=table), table
+
+
+def test_a_large_initializer_goes_past_protobuf_and_outlives_its_file(table_model, tmp_path):
+    (model, table), path = table_model, tmp_path / "model.onnx"
+    onnx.save(model, path)
+    assert len(ModelFile(path).structure) < 1000
+    loaded = gc.onnx.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    np.testing.assert_array_equal(loaded.weights["w"].numpy(), table)
+
+
+def field(number, payload):
+    """Of a length that takes three bytes."""
+    size = len(payload)
+    return bytes([number << 3 | 2, size & 127 | 128, size >> 7 & 127 | 128, size >> 14]) + payload
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda old, new: field(9, new),
+        lambda old, new: field(9, old) + field(9, new),
+        lambda old, new: field(9, b"small") + field(9, new),
+        lambda old, new: b"\xfd\x07four\xf9\x07eight..." + field(9, new),
+        lambda old, new: field(9, new) + b"\xfb\x07\x08\x01\xfc\x07",
+    ],
+    ids=["a second graph field", "data twice", "small data first", "unknown numbers", "an unknown group"],
+)
+def test_unusual_bytes_mean_what_they_mean_to_protobuf(fields, parse, rng):
+    old, new = rng.random((2, 5000), "float32")
+    model = parse("(float[5000] x) => (float[5000] y) { s = Add(x, v) y = Add(s, w) }", v=old)
+    header = onnx.TensorProto(name="w", dims=[5000], data_type=onnx.TensorProto.FLOAT).SerializeToString()
+    data = model.SerializeToString() + field(7, field(5, header + fields(old.tobytes(), new.tobytes())))
+    expected = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load_from_string(data).graph.initializer}
+    np.testing.assert_equal({name: x.numpy() for name, x in gc.onnx.load(data).weights.items()}, expected)
+
+
+def test_a_large_initializer_that_is_cut_or_misstated_is_refused(table_model):
+    model, _ = table_model
+    with pytest.raises(gc.FormatError, match="truncated or damaged"):
+        gc.onnx.load(model.SerializeToString()[: 2**20])
+    model.graph.initializer[0].dims[0] += 1
+    with pytest.raises(gc.FormatError, match="'w' is damaged: its data does not fill"):
+        gc.onnx.load(model.SerializeToString())
