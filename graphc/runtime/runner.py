@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -33,10 +33,32 @@ _RLock: Any = type(threading.RLock())
 _lock_of = attrgetter("update_lock")
 
 
-# A call that only handed arrays to the kernels: the leaves' values, each input's name, number, shape and
-# dtype, and what ran.
-Repeater = Callable[[Sequence[Any]], list[Any] | None]
-_Repeat = tuple[Held, list[tuple[str, int, tuple[int, ...], DType]], SizedRun]
+@dataclass(slots=True)
+class Repeat:
+    """A call that only handed arrays to the kernels, which can be made again with others like them."""
+
+    held: Held
+    sized: SizedRun
+    inputs: list[tuple[str | int, int, tuple[int, ...], DType]]  # each one's key in a call, and its number
+
+    def run(self, values: Any) -> list[Any] | None:
+        """The outputs; or None if the values are of other kinds, or a leaf may have been written."""
+        if len(values) != len(self.inputs) or self.held.as_of is not Storage.last_write:
+            return None
+        fed = {}
+        try:
+            for key, number, shape, dtype in self.inputs:
+                fed[number] = value = values[key]
+                if not is_plain(value, dtype) or value.shape != shape:
+                    return None
+        except KeyError:
+            return None
+        return self.sized.repeat(self.held.arguments, fed)
+
+    def in_order(self, names: list[str]) -> Repeat | None:
+        """For calls that pass a sequence of these inputs."""
+        by_place: list[Any] = [(at, *own[1:]) for at, own in enumerate(self.inputs)]
+        return replace(self, inputs=by_place) if [own[0] for own in self.inputs] == names else None
 
 
 class Runner:
@@ -55,7 +77,7 @@ class Runner:
             raise located(error, trace) from None
         self._sized: OrderedDict[object, tuple[Evaluator, SizedRun]] = OrderedDict()
         self._last_sized: SizedRun | None = None
-        self._repeat: _Repeat | None = None
+        self.repeat: Repeat | None = None  # of the last call, if the one before was like it
 
     def with_storages(self, storages: Mapping[Storage, Storage]) -> Runner:
         """The same compilation, with other storages in place of some."""
@@ -69,44 +91,22 @@ class Runner:
 
     def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
         """The outputs, by a shorter way, if this call is like the last two and its leaves are unchanged."""
-        if (repeat := self._repeat) is None:
+        if (repeat := self.repeat) is None:
             return None
-        held, inputs, sized = repeat
-        if len(values) != len(inputs):
-            return None
-        if held.as_of is not Storage.last_write and self._state.current() is not held:
-            return None
-        fed = {}
-        for name, number, shape, dtype in inputs:
-            fed[number] = value = values.get(name)
-            if not is_plain(value, dtype) or value.shape != shape:
-                return None
-        return sized.repeat(held.arguments, fed)
+        if repeat.held.as_of is not Storage.last_write:
+            self._state.current()  # which renews it, if only other programs' leaves were written
+        return repeat.run(values)
 
-    def repeater(self, names: list[str]) -> Repeater | None:
-        """`repeated` at the last call's sizes, for these inputs in order; None if there is no such way."""
-        if (repeat := self._repeat) is None or [own[0] for own in repeat[1]] != names:
-            return None
-        held, inputs, sized = repeat
-        count = len(inputs)
-
-        def repeated(values: Sequence[Any]) -> list[Any] | None:
-            if self._repeat is not repeat or held.as_of is not Storage.last_write or len(values) != count:
-                return None
-            fed = {}
-            for value, (_, number, shape, dtype) in zip(values, inputs):
-                if not is_plain(value, dtype) or value.shape != shape:
-                    return None
-                fed[number] = value
-            return sized.repeat(held.arguments, fed)
-
-        return repeated
+    def _can_repeat(self, sized: SizedRun) -> bool:
+        return sized.can_repeat and not (self._state.updated or self._streams)
 
     def bare_run(self) -> SizedRun | None:
         """The last run's kernels, if they need nothing but the leaves' arrays."""
-        sized, has_more = self._last_sized, self._state.updated or self._streams or self._no_faults
-        is_bare = not (has_more or self.trace.dims or self.compilation.prepared_bytes)
-        return sized if is_bare and sized and sized.can_repeat else None
+        sized, needs_more = (
+            self._last_sized,
+            self._no_faults or self.trace.dims or self.compilation.prepared_bytes,
+        )
+        return sized if sized and self._can_repeat(sized) and not needs_more else None
 
     def run(
         self,
@@ -212,19 +212,20 @@ class Runner:
         finally:
             if keys and not counts:  # a profile or a failed run leaves later draws as they were
                 keys.give_back()
-        self._repeat = self._repeat_of(values, fed, held, sized)
+        self.repeat = self._repeat_of(values, fed, held, sized)
         self._last_sized = sized
         return outputs
 
     def _repeat_of(
         self, values: Mapping[str, Any], fed: Mapping[int, Any], held: Held, sized: SizedRun
-    ) -> _Repeat | None:
-        if sized is not self._last_sized or self._state.updated or self._streams or not sized.can_repeat:
+    ) -> Repeat | None:
+        if sized is not self._last_sized or not self._can_repeat(sized):
             return None
         if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
             return None
-        inputs = [(name, self.inputs[name], value.shape, value.dtype) for name, value in values.items()]
-        return held, inputs, sized
+        return Repeat(
+            held, sized, [(name, self.inputs[name], x.shape, x.dtype) for name, x in values.items()]
+        )
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)

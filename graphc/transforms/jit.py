@@ -18,7 +18,7 @@ from graphc.errors import UsageError
 from graphc.ir import dtypes
 from graphc.ir.node import is_recording
 from graphc.program.program import Program
-from graphc.runtime.runner import Repeater
+from graphc.runtime.runner import Repeat
 from graphc.symbolic import Dim, Evaluator, dim
 from graphc.tensors import Parameter, Tensor
 from graphc.tensors.data import read_array
@@ -126,7 +126,7 @@ class Jitted:
             key for pair in enumerate(self._in_order) if self._static & {*pair} for key in pair
         )
         self._ready: dict[Hashable, _Ready] = {}
-        self._last: tuple[Repeater, Tree | None] | None = None
+        self._last: tuple[Repeat, Tree | None] | None = None
         self._known: dict[tuple[Tree, tuple[Any, ...]], list[Specialization]] = {}
         self.traces: list[str] = []
         self.programs: list[Program] = []
@@ -138,7 +138,7 @@ class Jitted:
         if is_recording():
             return self._f(*args, **kwargs)
         # A loop of calls with arrays alone, and at the same sizes, need not look its program up.
-        if (last := self._last) and not kwargs and (results := last[0](args)):
+        if (last := self._last) and not kwargs and (results := last[0].run(args)):
             return results[0] if last[1] is None else last[1].holding(results)
         self._last = None  # it may hold weights that have since been replaced
         leaves: Sequence[Any] = args
@@ -166,7 +166,8 @@ class Jitted:
         if not (results := program._runner.repeated(values)):
             results = program(values)
         elif leaves is args and len(inputs) == len(args) and all(type(x) is np.ndarray for x in args):
-            self._last = (repeater, outputs) if (repeater := program._runner.repeater(list(values))) else None
+            repeat = (named := program._runner.repeat) and named.in_order(list(values))
+            self._last = (repeat, outputs) if repeat else None
         return results[0] if outputs is None else outputs.holding(results)
 
     def _prepared(self, tree: Tree, arguments: Any, leaves: Sequence[Any]) -> _Ready:
