@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from graphc.ir.graph import walk
-from graphc.schedule.kernels import Attention, Axes, Fourier, Kernel, Loops, Sort, formula_of
+from graphc.schedule.kernels import Attention, Axes, Fourier, Kernel, Loops, Sort, formula_of, variables_under
 from graphc.symbolic import Dim, Size, axis, linear_in, substitute, variables
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -81,7 +80,7 @@ def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
 def with_shared_heads_as_queries(kernel: Attention) -> Attention:
     """Interleave the heads that share their keys (GQA) with the queries, so decoding reads those once."""
     (query,), head = kernel.query, kernel.batch[-1]
-    key_side = variables(*map(formula_of, walk([kernel.k, kernel.v, kernel.diagonal or kernel.k])))
+    key_side = variables_under(kernel.k, kernel.v, kernel.diagonal or kernel.k)
     if kernel.is_gradient or head in key_side or not isinstance(head.extent, int) or head.extent < 2:
         return kernel
     both = axis("queries", query.extent * head.extent)

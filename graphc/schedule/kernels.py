@@ -56,6 +56,11 @@ def formula_of(node: Node) -> Size:
     return node.attributes.get("offset", node.attributes.get("formula", 0))  # type: ignore[no-any-return]
 
 
+def variables_under(*roots: Node) -> frozenset[Dim]:
+    """Those of every offset and formula that `roots` need."""
+    return variables(*map(formula_of, walk(roots)))
+
+
 def formula_name(node: Node) -> str | None:
     """The attribute that `formula_of` reads."""
     return next((name for name in ("offset", "formula") if name in node.attributes), None)

@@ -16,11 +16,10 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope, load_under_zero_padding
 from graphc.ir import dtypes
 from graphc.ir.elementwise import BITCAST, CAST
-from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.expressions import converted
-from graphc.schedule.kernels import ALWAYS, Product, extent, formula_of, loads_in
-from graphc.symbolic import at_most, linear_in, variables
+from graphc.schedule.kernels import ALWAYS, Product, extent, loads_in, variables_under
+from graphc.symbolic import at_most, linear_in
 
 _PAGE = 4096
 _SHORTEST_RUN, _MOST_RUNS = 8, 256
@@ -189,7 +188,7 @@ def _run_of(kernel: Product, load: Node) -> int | None:
         isinstance(k_size, int) and k_size and isinstance(last.extent, int)
     ):
         return None
-    if loads_in([guard]) or last in variables(*map(formula_of, walk([guard]))):
+    if loads_in([guard]) or last in variables_under(guard):
         return None
     block = BLOCK_K * (word := _k_per_word(kernel))
     run = last.extent if k_size <= block else math.gcd(last.extent, block)

@@ -24,10 +24,9 @@ from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import bool_, float64
-from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Loops, Serial, extent, formula_of, loads_in
-from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up, variables
+from graphc.schedule.kernels import Axes, Loops, Serial, extent, loads_in, variables_under
+from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up
 
 _SHORT = 64  # of a row
 _FEW_TERMS = 128  # so few need no wider total
@@ -126,7 +125,7 @@ def _suits_lanes_along_rows(kernel: Loops, most: int) -> bool:
     """Whether a fold's lanes take neighbouring terms, and not neighbouring rows."""
     outer, inner, loads = kernel.outer[-1], kernel.inner[-1], loads_in(kernel.roots)
     if not at_most(extent(kernel.inner), _SHORT):  # what is read once for a long row hardly counts
-        loads = [x for x in loads if not variables(*map(formula_of, walk([x]))).isdisjoint(kernel.inner)]
+        loads = [x for x in loads if not variables_under(x).isdisjoint(kernel.inner)]
     along_inner, along_outer = contiguity(loads, inner), contiguity(loads, outer)
     strides = [(linear_in(load["offset"], outer), linear_in(load["offset"], inner)) for load in loads]
     is_window = at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)

@@ -19,9 +19,8 @@ from graphc.codegen.folds import folded_lanes
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope, conjuncts
 from graphc.ir import dtypes
-from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Loops, at_start, extent, formula_of, loads_in
+from graphc.schedule.kernels import Loops, at_start, extent, loads_in, variables_under
 from graphc.symbolic import Dim, Size, at_most, axis, ceil_div, linear_in, variables
 
 _ROWS, _COLUMNS = 8, 2048  # of a block, whose rows are read side by side
@@ -41,7 +40,7 @@ def _pick_of(load: Node, kernel: Loops) -> _Pick | None:
     *leading, last = kernel.outer
 
     def axes_under(node: Node) -> frozenset[Dim]:
-        return variables(*map(formula_of, walk([node]))).intersection(kernel.outer)
+        return variables_under(node).intersection(kernel.outer)
 
     lookups = [lookup["variable"] for lookup in load.inputs[1:] if last in axes_under(lookup)]
     if not lookups and linear_in(load["offset"], last) is not None:
