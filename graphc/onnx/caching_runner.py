@@ -13,6 +13,7 @@ from graphc.onnx import import_cache
 from graphc.onnx.files import ModelFile
 from graphc.onnx.interface import Interface
 from graphc.program.options import check_threads
+from graphc.runtime.compilation import Switches
 from graphc.runtime.runner import Runner
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class CachingRunner:
             self._compile_full(self._full, device, threads)
         elif self._cached:
             check_threads(threads)
-            self._quick = Runner(self._cached.trace, open_device(device), frozenset(), threads)
+            self._quick = Runner(self._cached.trace, open_device(device), Switches(), threads)
             self.interface, self._options = self._cached.interface, (self._quick.device.name, threads)
 
     def _compile_full(self, full: ModelRunner, device: str | None, threads: int | None) -> None:

@@ -48,11 +48,6 @@ _FEWEST_CHANNELS = 64  # with fewer, the transforms cost what they save
 _LARGE_FILTER = 256 * 256  # beyond it, reading weights that have grown fourfold costs more than it saves
 
 
-def waiver(name: str) -> str:
-    """A program keeps clear of these rewrites unless that is itself disabled, under this name."""
-    return f"no_{name}"
-
-
 def _on_both_axes(matrix: _Matrix) -> Tensor:
     """`[i, j, a, b]` is `matrix[i][a] * matrix[j][b]`. No leaf can be added, so rows are digits."""
     numbers = [sum(entry + 32 << 6 * at for at, entry in enumerate(row)) for row in matrix]
@@ -147,7 +142,7 @@ def _folding(is_weight: Callable[[Node], bool], is_shared: Callable[[Node], bool
 
 
 def with_fast_math(
-    graph: Graph, disabled: Collection[str], frozen: Collection[int], pack: Packer | None, log: list[Firing]
+    graph: Graph, allowed: Collection[str], frozen: Collection[int], pack: Packer | None, log: list[Firing]
 ) -> Graph:
     """Only weights that are prepared ahead take part. Without `pack`, the target has no use for Winograd."""
 
@@ -158,10 +153,10 @@ def with_fast_math(
             for node in walk([root])
         )
 
-    if waiver("fold_batch_norm") in disabled:
+    if "fold_batch_norm" in allowed:
         read_by = readers(walk(graph.roots))
         folding = _folding(is_weight, lambda node: len(read_by.get(node, ())) + (node in graph.roots) > 1)
         graph = graph.with_roots(rewrite(graph.roots, [folding], log))
-    if waiver("winograd") in disabled and pack:
+    if "winograd" in allowed and pack:
         graph = graph.with_roots(rewrite(graph.roots, [_winograd(is_weight, pack)], log))
     return graph

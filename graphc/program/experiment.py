@@ -19,7 +19,7 @@ from graphc.program.rehearsal import Draws, Rehearsal, Result, results_of, toler
 from graphc.program.rules import apply_rules
 from graphc.program.variants import Variants
 from graphc.report.error import largest_error, nmse
-from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.compilation import UNOPTIMIZED
 
 _WRONG_DATA = (IndexRangeError, LimitError, LinAlgError, NaNError, ShapeError)
 # Rounding may keep a loop from converging as soon, and a rule may bring a loop of its own.
@@ -55,7 +55,7 @@ class Experiment:
 
     @cached_property
     def unoptimized(self) -> Rehearsal:
-        return Rehearsal(self.trace, self.device, OPTIMIZATIONS, self.draws, self.threads)
+        return Rehearsal(self.trace, self.device, UNOPTIMIZED, self.draws, self.threads)
 
     @cached_property
     def expected(self) -> dict[Result, Array]:
@@ -75,7 +75,7 @@ class Experiment:
 
     def rehearsal(self, choice: Optimizations, limits: Mapping[str, int] | None = None) -> Rehearsal:
         definition, _ = apply_rules(self.definition, choice.active_rules, limits)
-        return Rehearsal(definition.traced(), self.device, choice.disabled, self.draws, self.threads)
+        return Rehearsal(definition.traced(), self.device, choice.switches, self.draws, self.threads)
 
     def differences(self, rehearsal: Rehearsal) -> list[Difference]:
         """Of the outputs, and then of the leaves that a run would overwrite."""

@@ -19,7 +19,7 @@ from graphc.program.changing import lift_changing_numbers
 from graphc.program.codecs import decoded
 from graphc.program.shortcuts import Outline
 from graphc.program.structure import flatten
-from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.compilation import UNOPTIMIZED, Switches
 from graphc.runtime.runner import Runner
 from graphc.tensors.core import Tensor, TensorRunner, run_tensors_with
 from graphc.tensors.operands import leaf_of, origins_of
@@ -51,8 +51,8 @@ def _compiled(tensors: Sequence[Tensor], device: Device, optimize: bool) -> _Com
     if found is None or found.key != key:
         origins = origins_of(tensors)
         lifted, starts = origins.following(lift_changing_numbers, roots, optimize)
-        disabled = frozenset() if optimize else OPTIMIZATIONS
-        found = _Compiled(key, Runner(trace(lifted, {}, origins), device, disabled, None), starts)
+        switches = Switches() if optimize else UNOPTIMIZED
+        found = _Compiled(key, Runner(trace(lifted, {}, origins), device, switches, None), starts)
         found.runner.compilation.claim()  # so that no later program counts this compile as its own
         if roots[0].op is not LEAF:  # a runner holds its leaves, so that entry would never go
             _kept[roots[0]] = found

@@ -8,10 +8,9 @@ from typing import Any
 
 from graphc.errors import UsageError
 from graphc.passes.fast_math import NAMES as FAST
-from graphc.passes.fast_math import waiver
 from graphc.passes.pipeline import RULES
 from graphc.program.rules import UserRule, checked_rules, suggestions
-from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.compilation import OPTIMIZATIONS, Switches
 from graphc.schedule.target import FUSIONS
 from graphc.tensors.operands import as_int
 
@@ -22,9 +21,8 @@ class Optimizations:
     names: tuple[str, ...]  # of all that are on, in the order in which they are applied
 
     @property
-    def disabled(self) -> frozenset[str]:
-        """Of graphc's own, and with the waivers of fast math."""
-        return OPTIMIZATIONS - set(self.names) | {waiver(name) for name in FAST if name in self.names}
+    def switches(self) -> Switches:
+        return Switches(OPTIMIZATIONS - set(self.names), frozenset(FAST).intersection(self.names))
 
     @property
     def math(self) -> str:
@@ -57,9 +55,14 @@ def chosen(optimize: bool, disable: Iterable[str], rules: Iterable[UserRule], ma
     return Optimizations(checked, tuple(name for name in known if optimize and name not in off))
 
 
+def stored_names(switches: Switches) -> frozenset[str]:
+    """Files and pickles have one list, in which `no_` and a name allows that part of fast math."""
+    return switches.disabled | {f"no_{name}" for name in switches.fast_math}
+
+
 def options_for(disabled: Collection[str]) -> dict[str, Any]:
-    """`compile`'s, from what was stored. A rule that a later release has dropped is as good as disabled."""
-    unused = {name for name in FAST if waiver(name) not in disabled}
+    """`compile`'s, from `stored_names`. A rule that a later release has dropped is as good as disabled."""
+    unused = {name for name in FAST if f"no_{name}" not in disabled}
     is_fast = len(unused) < len(FAST)
     return {
         "disable": OPTIMIZATIONS.intersection(disabled) | (unused if is_fast else set()),

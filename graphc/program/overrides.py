@@ -7,6 +7,7 @@ from typing import Any
 
 from graphc.ir.graph import replace
 from graphc.program.definition import Definition
+from graphc.runtime.compilation import Switches
 from graphc.runtime.runner import Runner
 from graphc.tensors import creation
 
@@ -15,9 +16,9 @@ class Overrides:
     """They stay prepared weights. A call that names some gets a compilation with those as inputs."""
 
     def __init__(
-        self, definition: Definition, runner: Runner, disabled: frozenset[str], threads: int | None
+        self, definition: Definition, runner: Runner, switches: Switches, threads: int | None
     ) -> None:
-        self.definition, self._runner, self._disabled, self._threads = definition, runner, disabled, threads
+        self.definition, self._runner, self._switches, self._threads = definition, runner, switches, threads
         named = ((leaf["storage"].default_for, leaf) for leaf in runner.trace.leaves)
         self._weights = [(name, leaf) for name, leaf in named if name and name not in runner.inputs]
         self._names = {name for name, _ in self._weights}
@@ -37,5 +38,5 @@ class Overrides:
                 if name in names
             }
             trace = self.definition.rewritten(lambda roots: replace(roots, inputs)).traced()
-            self._runners[names] = Runner(trace, self._runner.device, self._disabled, self._threads)
+            self._runners[names] = Runner(trace, self._runner.device, self._switches, self._threads)
         return self._runners[names]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graphc.program.options import options_for
+from graphc.program.options import options_for, stored_names
 from graphc.program.program import Program
 from graphc.program.saving.variants import definitions_of, documents_of
 from graphc.program.saving.writing import document_of
@@ -16,7 +16,7 @@ from graphc.tensors.storage import Storage
 
 
 def reduced(program: Program) -> tuple[Callable[..., Program], tuple[Any, ...]]:
-    options = program.device, program._optimize, program._threads, program._disabled
+    options = program.device, program._optimize, program._threads, stored_names(program._switches)
     document, storages = document_of(program._definition)
     variants = documents_of(program._variants.in_use, storages)
     return _restored, (document, storages, *options, variants)

@@ -70,12 +70,12 @@ class Program:
         check_threads(threads)
         self._optimize, self._threads = bool(optimize), threads
         self._choice = chosen(optimize, disable, rules, math)
-        self._disabled = self._choice.disabled
+        self._switches = self._choice.switches
         self._written = define(outputs, updates)
         self._codecs = Codecs(self._written)
         self._definition, self._firings = apply_rules(self._written, self._choice.active_rules)
-        self._runner = Runner(self._definition.traced(), open_device(device), self._disabled, threads)
-        self._overrides = Overrides(self._definition, self._runner, self._disabled, threads)
+        self._runner = Runner(self._definition.traced(), open_device(device), self._switches, threads)
+        self._overrides = Overrides(self._definition, self._runner, self._switches, threads)
         self.stats = Stats(self._runner, compilations=int(self._runner.compilation.claim()))
         self._variants = Variants(self._written)
 
@@ -119,9 +119,9 @@ class Program:
         for variant in self._variants.candidates(self._runner, own):
             if variant.compiled is None:
                 definition, _ = apply_rules(variant.written, self._choice.active_rules)
-                runner = Runner(definition.traced(), self._runner.device, self._disabled, self._threads)
+                runner = Runner(definition.traced(), self._runner.device, self._switches, self._threads)
                 self.stats.compilations += runner.compilation.claim()
-                variant.compiled = Overrides(definition, runner, self._disabled, self._threads)
+                variant.compiled = Overrides(definition, runner, self._switches, self._threads)
             with suppress(ShapeError):  # of a size from data
                 runner = variant.compiled.runner_for(values)
                 results = runner.run(values, **options)

@@ -21,6 +21,7 @@ from graphc.ir.node import Node
 from graphc.ir.sources import LEAF
 from graphc.passes.trace import Trace
 from graphc.report.error import tolerance
+from graphc.runtime.compilation import Switches
 from graphc.runtime.runner import Runner
 from graphc.runtime.stepping import ROUND_WATCHER
 from graphc.tensors.storage import Contents, Storage
@@ -67,7 +68,7 @@ class Rehearsal:
     """Each run starts from the same state and draws, and writes to stand-ins for the leaves it updates."""
 
     def __init__(
-        self, trace: Trace, device: Device, disabled: frozenset[str], draws: Draws, threads: int | None = None
+        self, trace: Trace, device: Device, switches: Switches, draws: Draws, threads: int | None = None
     ) -> None:
         self._stand_ins: dict[Storage, tuple[Storage, Array | None]] = {}
         leaves, updated = list(trace.leaves), set(trace.graph.updated)
@@ -78,7 +79,7 @@ class Rehearsal:
             if number in updated or real.random:
                 storage = draws.key(real) if real.random else self._stand_ins[real][0]
                 leaves[number] = LEAF(storage=storage, shape=leaf.shape, dtype=leaf.dtype)
-        self.runner = Runner(replace(trace, leaves=tuple(leaves)), device, disabled, threads)
+        self.runner = Runner(replace(trace, leaves=tuple(leaves)), device, switches, threads)
         self.seconds: list[float] = []
         self.rounds = 0  # of the longest while loop in `watched_results`
         self.failure: str | None = None  # why a run gave no results

@@ -20,7 +20,7 @@ from graphc.ir.verify import verify
 from graphc.locks import cached_property
 from graphc.passes.complex_numbers import split_complex
 from graphc.passes.engine import Firing
-from graphc.passes.fast_math import waiver, with_fast_math
+from graphc.passes.fast_math import with_fast_math
 from graphc.passes.loop_products import with_batched_products
 from graphc.passes.loops import views_weights_through_dims, with_better_edges
 from graphc.passes.pipeline import RULES, simplify, to_primitives
@@ -44,6 +44,16 @@ _WORTH_CACHING = 256  # nodes; a smaller graph keeps only its machine code on di
 OPTIMIZATIONS = frozenset({*(rule.name for rule in RULES), *FUSIONS})
 
 
+class Switches(NamedTuple):
+    """Which of graphc's own optimizations a compilation gets, by name."""
+
+    disabled: frozenset[str] = frozenset()  # of `OPTIMIZATIONS`
+    fast_math: frozenset[str] = frozenset()  # those that are allowed
+
+
+UNOPTIMIZED = Switches(OPTIMIZATIONS)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Everything that decides what is compiled."""
@@ -53,6 +63,7 @@ class Recipe:
     arguments: int
     frozen: frozenset[int] = frozenset()  # arguments that no call passes and no run writes
     disabled: frozenset[str] = frozenset()
+    fast_math: frozenset[str] = frozenset()
 
 
 class _Parts(NamedTuple):
@@ -81,7 +92,7 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
     graph = opened(graph, layouts.packing_ops if recipe.frozen else ())
     if "prepare_weights" not in disabled:
         pack = layouts.pack if device.target.gains_by_winograd else None
-        graph = with_fast_math(graph, disabled, recipe.frozen, pack, firings)
+        graph = with_fast_math(graph, recipe.fast_math, recipe.frozen, pack, firings)
     if "store_channels_last" not in disabled:
         graph = layouts.for_convolutions(graph)
     preparations: list[Preparation] = []
@@ -137,7 +148,7 @@ class _SteppedParts:
         if not has_steps(region.graph) and views_weights_through_dims(region.graph, frozen):
             disabled |= {"prepare_weights"}
         try:
-            own = compiled(Recipe(region.graph, recipe.device, count, frozen, disabled))
+            own = compiled(Recipe(region.graph, recipe.device, count, frozen, disabled, recipe.fast_math))
         except LaunchError as error:
             error.origin = line(error.origin)
             raise
@@ -179,11 +190,14 @@ def _parts_of(recipe: Recipe) -> _Parts:
         walk([*graph.roots, *(root for step in preparations for root in step.graph.roots)])
     )
     complex_roots = frozenset(at for at, root in enumerate(recipe.graph.roots) if is_complex(root.dtype))
-    target = replace(device.target, allows_tf32=waiver("tf32") in disabled)
+    target = replace(device.target, allows_tf32="tf32" in recipe.fast_math)
     plan = Plan(graph, target, frozenset(FUSIONS) - disabled, complex_roots=complex_roots)
     try:
         steps = [
-            (compiled(Recipe(step.graph, device, len(step.sources), disabled=disabled)), step.sources)
+            (
+                compiled(replace(recipe, graph=step.graph, arguments=len(step.sources), frozen=frozenset())),
+                step.sources,
+            )
             for step in preparations
         ]
         return _Parts(firings, origins, plan, device.build(plan), steps)

@@ -19,7 +19,7 @@ from graphc.interrupts import Deferral
 from graphc.ir.dtypes import DType, uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
 from graphc.passes.trace import Trace
-from graphc.runtime.compilation import Recipe, compiled, located
+from graphc.runtime.compilation import Recipe, Switches, compiled, located
 from graphc.runtime.inputs import Inputs, is_plain
 from graphc.runtime.state import Held, State
 from graphc.runtime.stepping import StepAtFault, SteppedExecutable, with_part
@@ -63,15 +63,15 @@ class Repeat:
 
 class Runner:
     @collector_paused()
-    def __init__(self, trace: Trace, device: Device, disabled: frozenset[str], threads: int | None) -> None:
-        self.trace, self.device, self._threads = trace, device, threads
+    def __init__(self, trace: Trace, device: Device, switches: Switches, threads: int | None) -> None:
+        self.trace, self.device, self._switches, self._threads = trace, device, switches, threads
         self._inputs, self._state = Inputs(trace, device.memory), State(trace, device.memory)
         self.inputs, self._streams = self._inputs.numbers, self._state.streams
         self._locking_order = sorted(self._state.updated, key=id)
         self._no_faults = [NO_FAULT] * len(trace.graph.checks)
         try:
             self.compilation = compiled(
-                Recipe(trace.graph, device, len(trace.leaves), self._state.frozen, disabled)
+                Recipe(trace.graph, device, len(trace.leaves), self._state.frozen, *switches)
             )
         except LaunchError as error:
             raise located(error, trace) from None
@@ -85,9 +85,7 @@ class Runner:
             x.op(**x.attributes | {"storage": storages.get(x["storage"], x["storage"])})
             for x in self.trace.leaves
         )
-        return Runner(
-            replace(self.trace, leaves=leaves), self.device, self.compilation.recipe.disabled, self._threads
-        )
+        return Runner(replace(self.trace, leaves=leaves), self.device, self._switches, self._threads)
 
     def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
         """The outputs, by a shorter way, if this call is like the last two and its leaves are unchanged."""

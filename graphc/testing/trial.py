@@ -24,7 +24,7 @@ from graphc.passes.trace import trace
 from graphc.program.definition import define
 from graphc.program.rehearsal import Draws, Rehearsal, Result, results_of, tolerances
 from graphc.report.error import nmse
-from graphc.runtime.compilation import OPTIMIZATIONS
+from graphc.runtime.compilation import UNOPTIMIZED, Switches
 from graphc.symbolic import Evaluator, product, variables
 from graphc.tensors import Tensor, creation
 from graphc.tensors.operands import as_int, as_shape, cast, wrap
@@ -145,7 +145,7 @@ class Trial:
         reference = Rehearsal(
             trace(outputs, updates, self.definition.origins),
             open_device("reference"),
-            OPTIMIZATIONS,
+            UNOPTIMIZED,
             self.draws,
         )
         return reference.results(reference.own(self.case.dims))
@@ -180,7 +180,7 @@ def measure(trials: Sequence[Trial], device: Device) -> list[tuple[float, float]
     outputs = [node for trial in trials for node in trial.definition.outputs]
     updates = {leaf: value for trial in trials for leaf, value in trial.definition.updates.items()}
     origins = origins_in(trial.definition.origins.as_history() for trial in trials)
-    program = Rehearsal(trace(outputs, updates, origins), device, frozenset(), trials[0].draws)
+    program = Rehearsal(trace(outputs, updates, origins), device, Switches(), trials[0].draws)
     found = program.results(program.own(trials[0].case.dims))
     in_order = iter([found.pop(at) for at in range(len(outputs))])
     return [

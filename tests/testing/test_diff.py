@@ -18,6 +18,7 @@ from graphc.ir.node import Op
 from graphc.ir.sources import EFFECT, PARAMETER, SHAPED_BY
 from graphc.ir.structured import CUSTOM_GRADIENT
 from graphc.program.rehearsal import Draws
+from graphc.runtime.compilation import Switches
 from graphc.runtime.runner import Runner
 from graphc.testing import harness
 from graphc.testing.cases import CASES
@@ -34,7 +35,7 @@ def trial(name):
 def ops_of(name):
     """Those that are written, and those that they become."""
     definition = trial(name).definition
-    plan = Runner(definition.traced(), PlanningOnly(), frozenset(), None).compilation.plan
+    plan = Runner(definition.traced(), PlanningOnly(), Switches(), None).compilation.plan
     fused = [node for launch in plan.launches for node in launch.computes]
     return {node.op for node in walk([*definition.roots, *plan.graph.roots, *fused])}
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphc.errors import FormatError, GraphcError, UsageError
 from graphc.ir.dtypes import Array, uint8
 from graphc.program.definition import Definition
-from graphc.program.options import options_for
+from graphc.program.options import options_for, stored_names
 from graphc.program.program import Program
 from graphc.program.rules import UserRule
 from graphc.program.saving import fields
@@ -75,7 +75,7 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     variants = documents_of(program._variants.in_use, storages)
     document["options"] = {
         "optimize": program._optimize,
-        "disable": sorted(program._disabled) if program._optimize else [],
+        "disable": sorted(stored_names(program._switches)) if program._optimize else [],
         "threads": program._threads and int(program._threads),
     }
     with between_updates(storages.values()):
