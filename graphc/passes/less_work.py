@@ -89,7 +89,7 @@ def _is_scaled_codes(term: Node) -> bool:
     codes = before_rearrangements(term.inputs[0].inputs[0])
     codes = codes.inputs[0] if codes.op is SUBTRACT else codes
     codes = codes.inputs[0] if codes.op is CAST and codes.dtype == dtypes.int32 else codes
-    return codes.dtype in (dtypes.int8, dtypes.uint8) or (codes.op, codes.dtype) == (MATMUL, dtypes.int32)
+    return codes.dtype in dtypes.BYTES or (codes.op, codes.dtype) == (MATMUL, dtypes.int32)
 
 
 @rule(ROUND)

@@ -32,7 +32,6 @@ from graphc.tensors.attention import TILED, multiplied_inputs
 
 READ_ROW_MAJOR = (ARGSORT, FOURIER_PASSES, PACKED, ROW_MAJOR)  # their last input must be stored, and plainly
 LARGEST_EXPRESSION = 64
-_CODES = (dtypes.int8, dtypes.uint8)
 _MOST_LOADS = 12
 _MOST_INLINE_PARTS = 3  # a padded axis has three
 _PROLOGUE_COST = 6
@@ -57,7 +56,7 @@ def only_moves(node: Node) -> bool:
 
 def _widens_codes(node: Node) -> bool:
     """Readers of the wide integers are better served by storing the narrow ones."""
-    return node.op is ew.CAST and node.inputs[0].dtype in _CODES and node.dtype == dtypes.int32
+    return node.op is ew.CAST and node.inputs[0].dtype in dtypes.BYTES and node.dtype == dtypes.int32
 
 
 def is_inlinable(node: Node) -> bool:
@@ -168,7 +167,7 @@ def name_values(
     seen_as: dict[Node, Expression] = {}
     for node in order:
         if is_buffer(node):
-            seen_as[node] = Expression(loads=1, reads_codes=node.dtype in _CODES)
+            seen_as[node] = Expression(loads=1, reads_codes=node.dtype in dtypes.BYTES)
             continue
         parts = [seen_as[source] for source in dict.fromkeys(node.inputs)]
         weight = _RESHAPE_WEIGHT if node.op is RESHAPE and not _is_implicit(node) else 1

@@ -49,7 +49,7 @@ def _steps_and_scale(x: Tensor, count: Size) -> tuple[Tensor, Tensor] | None:
 def _is_byte(node: Node) -> bool:
     if node.op is CONSTANT:
         return -128 <= value_of(node) <= 255  # type: ignore[no-any-return]
-    return node.op is CAST and node.inputs[0].dtype in (dtypes.int8, dtypes.uint8)
+    return node.op is CAST and node.inputs[0].dtype in dtypes.BYTES
 
 
 @op("Conv", also=PLACEMENT)

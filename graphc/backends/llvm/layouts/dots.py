@@ -88,7 +88,7 @@ def _as_bytes(operand: Node, k_axes: range, dtype: DType) -> tuple[Tensor, Tenso
     codes, zero = (
         operand.inputs if operand.op is ew.SUBTRACT else (operand, constant(0, operand.dtype, operand.shape))
     )
-    if codes.op is not ew.CAST or codes.inputs[0].dtype not in (dtypes.int8, dtypes.uint8):
+    if codes.op is not ew.CAST or codes.inputs[0].dtype not in dtypes.BYTES:
         return None
     own = zero.inputs[0].shape if zero.op is BROADCAST else ()
     varies = any(size != 1 and at in k_axes for at, size in enumerate(own, len(operand.shape) - len(own)))
