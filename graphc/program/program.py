@@ -263,7 +263,7 @@ def compile(
     kernel for each op, and `disable` turns off single rules and fusions by name. Each run overwrites the
     leaves in `updates` together, from their old values. `threads` defaults to the cores this process may use.
     `rules` are rewrites made with `gc.rule`, which come before graphc's own. `math="fast"` allows Winograd's
-    convolution and folded batch norms, which round otherwise.
+    convolution, folded batch norms and TF32, which round otherwise.
     """
     return Program(
         outputs, device, optimize, updates=updates, threads=threads, disable=disable, rules=rules, math=math
