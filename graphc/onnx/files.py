@@ -122,7 +122,7 @@ class ModelFile:
         self.name = str(self.path or "the ONNX model")
         self.data: dict[int, Array] = {}
         self.externals: dict[int, External] = {}  # where those of `data` came from that the file lacks
-        self.externals_read: set[External] = set()  # by anyone
+        self.externals_read: list[External] = []  # each time, by anyone
         if isinstance(source, bytes):
             self._read(BytesIO(source), len(source))
         elif os.path.isdir(source):
@@ -158,7 +158,7 @@ class ModelFile:
             short = f"it is truncated: it has {held:,} bytes, and the tensor ends at {end:,}"
             raise FormatError(f"{what}, but {foreign.mistaken_for(start, 'tensor data') or short}")
         with path.open("rb") as stream:
-            self.externals_read.add(external)
+            self.externals_read.append(external)
             stream.seek(external.offset)
             yield stream
 

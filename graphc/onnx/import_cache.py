@@ -95,7 +95,7 @@ def store(
     """`weights` are the leaves that lie on the file's `data`, each with its number there."""
     trace = imported.trace
     own = (x for x in trace.leaves if x["storage"].contents and x["storage"] not in weights)
-    is_covered = file.externals_read <= set(file.externals.values())  # a subgraph's are in no key
+    is_covered = file.externals_read == list(file.externals.values())  # a subgraph's are in no key
     if (
         not is_covered
         or len(walk(trace.graph.roots)) < _WORTH_CACHING

@@ -125,6 +125,19 @@ def test_a_subgraphs_external_data_is_never_stale(opened, parse, saved):
         assert_array_equal(opened(saved(model))[0].run(None, {"c": np.True_})[0], -value)
 
 
+def test_nor_is_it_where_it_shares_its_bytes_with_a_weight(opened, parse, tmp_path):
+    text = """(bool c) => (float[400] y) { y = If(c) <
+        then_branch = p () => (float[400] t) { t = Neg(w) },
+        else_branch = q () => (float[400] e) { e = Neg(v) }> }"""
+    model, place = parse(text), [{"key": "location", "value": "data"}]
+    for name, graph in {"v": model.graph, "w": model.graph.node[0].attribute[0].g}.items():
+        graph.initializer.add(name=name, dims=[400], data_type=1, data_location=1, external_data=place)
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    for value in (1, 2):
+        np.full(400, value, "float32").tofile(tmp_path / "data")
+        assert_array_equal(opened(path)[0].run(None, {"c": np.True_})[0], -value)
+
+
 @pytest.mark.parametrize(
     "change", [{"z": np.ones((1, WIDTH), "f")}, {"b": np.ones(WIDTH, "f")}], ids=["a broadcast", "a default"]
 )
