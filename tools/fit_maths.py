@@ -75,6 +75,16 @@ def erf() -> None:
     show("ERF_Q", [first, *coefficients[:4]])
 
 
+def rough_erfc() -> None:
+    x = nodes(0, ERF_IS_ONE)
+    exact = np.vectorize(math.erfc)(x)
+    coefficients, error = minimax(
+        powers(x, range(1, 7)), np.log2(exact), lambda _: (exact + 1e-4) * math.log(2)
+    )
+    print(f"\n# erfc(x) = 2**(x P(x)) from 0 to ERF_IS_ONE; absolute error {error:.1e}")
+    show("LOG2_ERFC", coefficients)
+
+
 def erfc() -> None:
     """For float64, so it is fitted in more digits than that has."""
 
@@ -106,6 +116,7 @@ def main() -> None:
     polynomial("COS", "cos(x) = 1 + x**2 P(x**2) for |x| < pi / 4", powers(x, (2, 4, 6)), np.cos(x), 1)
     erf()
     erfc()
+    rough_erfc()
 
 
 if __name__ == "__main__":

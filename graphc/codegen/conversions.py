@@ -41,10 +41,10 @@ def encode(k: Builder, value: Value, dtype: DType) -> Value:
     """A value in working precision, rounded to the nearest of `dtype`, and to the even one of two."""
     if dtype not in dtypes.HALVES:
         return value
+    if value.constant is None and (shortcut := k.shortcuts.get(f"to_{dtype.name}")):
+        return shortcut(value)
     if dtype == float16 and k.native_half:
         return k.pure("to_half", value, dtype=uint16)
-    if dtype == bfloat16 and "to_bfloat16" in k.shortcuts:
-        return k.shortcuts["to_bfloat16"](value)
     bits, is_nan = k.bitcast(value, uint32), value.differs(value)
     if dtype == bfloat16:
         return k.convert(k.select(is_nan, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16, uint16)

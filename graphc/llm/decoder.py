@@ -173,7 +173,12 @@ class Decoder:
         past = [len(self._slots[slot].tokens) if text else -1 for slot, text in rows.items()]
         ids = [text.tokens[at : at + count] if text else [0] for at, text in zip(past, rows.values())]
         keys = min(round_up(max(past) + count, _KEY_STEP), self._cache.length)
-        values = {"ids": np.array(ids), "past": np.array(past), "first": next(iter(rows)), "keys": keys}
+        values = {
+            "ids": np.array(ids, np.int64),
+            "past": np.array(past),
+            "first": next(iter(rows)),
+            "keys": keys,
+        }
         if self._short_length:
             values["lengths"] = np.array([len(text.tokens) if text else 0 for text in rows.values()])
         tokens = self.program(values)

@@ -30,7 +30,7 @@ from graphc.tensors.storage import Storage
 
 _SIZES_KEPT = 256
 _RLock: Any = type(threading.RLock())
-_lock_of = attrgetter("update_lock")
+_lock_of, _shape_of = map(attrgetter, ("update_lock", "shape"))
 
 
 @dataclass(slots=True)
@@ -234,13 +234,15 @@ class Runner:
     def _size(
         self, fed: Mapping[int, Any], dims: Mapping[str, int], held: Held
     ) -> tuple[Evaluator, SizedRun]:
-        shapes: list[Any] = []
-        for at in self.inputs.values():
-            value = fed.get(at, held.contents[at])
-            shapes.append(None if value is None else value.shape)
-        key = (*shapes, *dims.items())
+        if held.input_shapes is None:
+            own = (held.contents[at] for at in self.inputs.values())
+            held.input_shapes = tuple(None if value is None else value.shape for value in own)
+        key = (held.input_shapes, *fed, *map(_shape_of, fed.values()), *dims.items())
         found = self._sized.get(key)
         if found is None:
+            shapes = [
+                fed[at].shape if at in fed else x for at, x in zip(self.inputs.values(), held.input_shapes)
+            ]
             sizes = self._inputs.sizes(shapes, dims)
             if len(self._sized) >= _SIZES_KEPT:
                 self._sized.popitem(last=False)

@@ -17,11 +17,20 @@ _contents_of, _has_dependants = map(attrgetter, ("contents", "has_dependants"))
 class Held:
     """The leaves' values as of one write. Once a run has needed them, also as the executable takes them."""
 
-    __slots__ = ("arguments", "as_of", "buffers", "contents", "updated_buffers", "updated_contents")
+    __slots__ = (
+        "arguments",
+        "as_of",
+        "buffers",
+        "contents",
+        "input_shapes",
+        "updated_buffers",
+        "updated_contents",
+    )
 
     def __init__(self, as_of: object, contents: list[Contents | None]) -> None:
         self.as_of, self.contents = as_of, contents
         self.arguments: Any = None
+        self.input_shapes: tuple[Any, ...] | None = None
         self.buffers: list[Any] = []
         self.updated_buffers: list[Any] = []
         self.updated_contents: list[Contents | None] = []

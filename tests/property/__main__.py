@@ -11,7 +11,7 @@ import tempfile
 import time
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 
-from tests.property.trial import problem_with
+from tests.property.trial import build_alone, problem_with
 
 
 def work_through(seeds, options, deadline, outcomes):
@@ -20,7 +20,7 @@ def work_through(seeds, options, deadline, outcomes):
     for seed in seeds:
         if time.monotonic() > deadline:
             break
-        process = process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        process = process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), build_alone)
         try:
             outcomes[seed] = process.submit(problem_with, seed, options.device, options.patience).result()
         except BrokenExecutor:

@@ -3,8 +3,14 @@
 import faulthandler
 import traceback
 
+from graphc.backends.opencl import build_processes
 from tests.property.graphs import RandomGraph
 from tests.property.transforms import check_jvp, check_vmap
+
+
+def build_alone():
+    """Other trials use the other cores, and a GPU's driver has room for few more processes."""
+    build_processes._MOST = 0
 
 
 def problem_with(seed, device, patience):

@@ -80,6 +80,14 @@ class GroupBuilder(Builder):
         """On NVIDIA's GPUs, the 32-bit `value` of the warp's thread whose number differs in this bit."""
         return self.asm(f"shfl.sync.bfly.b32 $0,$1,{distance},31,-1;", value, results=[(value.dtype, 1)])[0]
 
+    def round_in_pairs(self, name: str, x: Value) -> Value:
+        """On NVIDIA's GPUs from 8.0, to the 16-bit float that PTX calls `name`. One alone is far slower."""
+        lanes, halves = [self.lane(x, at) for at in range(x.lanes)], list[Value]()
+        for low, high in zip(lanes[::2], [*lanes[1::2], lanes[-1]]):
+            (pair,) = self.asm(f"cvt.rn.{name}x2.f32 $0,$1,$2;", high, low, results=[(dtypes.uint32, 1)])
+            halves += (self.convert(half, dtypes.uint16) for half in (pair, pair >> 16))
+        return self.joined(halves[: x.lanes])
+
     def ceil_div(self, number: Value, divisor: Operand) -> Value:
         return (number + divisor - 1) // divisor
 

@@ -17,9 +17,11 @@ from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.index_width import NARROW_LIMIT, bound, is_narrow
 from graphc.backends.opencl.launcher import Block, Replay
 from graphc.backends.opencl.memory import DeviceArray, DeviceMemory
+from graphc.backends.opencl.routes import Post, Route, SizedRoute
 from graphc.backends.opencl.routines import Routines, Whereabouts
 from graphc.backends.opencl.shutdown import end_daemon_at_exit
 from graphc.backends.opencl.variants import Places, Variants
+from graphc.backends.sweeper import SWEEPER
 from graphc.backends.syncs import SYNCS
 from graphc.ir import dtypes
 from graphc.ir.dtypes import Array, DType
@@ -38,6 +40,7 @@ _NOTHING = Block(-1)
 class Held(NamedTuple):
     arrays: Sequence[Any]
     blocks: list[Block]  # of the arguments that kernels take
+    token: object  # which stands for these without keeping them alive
 
 
 def _cost(kernel: Kernel) -> Size:
@@ -109,7 +112,7 @@ class Executable:
 
     def hold(self, buffers: Sequence[Any]) -> Held:
         taken = [*buffers, *[None] * self.places.table][: self.places.table]
-        return Held(buffers, [_NOTHING if buffer is None else buffer.data for buffer in taken])
+        return Held(buffers, [_NOTHING if buffer is None else buffer.data for buffer in taken], object())
 
     def at(self, sizes: Evaluator, threads: int | None) -> SizedCalls:
         return SizedCalls(self, sizes)
@@ -135,6 +138,8 @@ class SizedCalls(SizedRun):
         if sum(self._arena) + other_bytes > self._memory.surely_fits:
             self._check_fit(self._arena)
         self._stops = self._find_stops() if cost > executable.stretch else ()
+        self._packed = self._variant.packed(*self._table)
+        self._routed: SizedRoute | None = None
 
     def _check_fit(self, arena: list[int]) -> None:
         others = [*self._executable.places.read.values(), *self._executable.plan.table.results]
@@ -177,50 +182,91 @@ class SizedCalls(SizedRun):
         pause: Pause | None = None,
     ) -> Outcome:
         executable, memory = self._executable, self._memory
-        plan, outbox = executable.plan, memory.outbox
         if checked.enabled and timings is None:
             fed = {at: memory.upload(x) if type(x) is np.ndarray else x for at, x in fed.items()}
-            return checked.run(plan, self._sizes, memory, held.arrays, fed, fetch, self._trial, pause)
-        checks, outputs, stride = (
-            len(plan.graph.checks),
-            len(plan.table.outputs),
-            executable.hardware.buffer_alignment,
-        )
+            return checked.run(
+                executable.plan, self._sizes, memory, held.arrays, fed, fetch, self._trial, pause
+            )
         with memory.turn(for_a_run=True):
             if not memory.is_idle:  # the last run was interrupted
                 memory.wait()
-            arena = memory.arena(self._arena, self._result_bytes, self._output_bytes * fetch, self._sizes)
-            blocks = self._send(held, fed)
-            outbox.start(checks * stride)
-            blocks += [outbox.whole, *[outbox.take(8) for _ in range(checks)]]
-            results: list[Any] = []
-            for number, (shape, dtype, nbytes) in enumerate(self._results):
-                if fetch and number < outputs and outbox.takes(nbytes):
-                    results.append(np.ndarray(shape, dtype, outbox.host, outbox.used))
-                    blocks.append(outbox.take(nbytes))
-                else:
-                    results.append(memory.allocate(shape, dtype, nbytes))
-                    results[-1].is_shared = any(getattr(value, "is_shared", False) for value in fed.values())
-                    blocks.append(results[-1].data)
-            self._enqueue(self._bound(blocks + arena), timings, pause)
-            found = results[:outputs]
-            if fetch:
-                found = [x if type(x) is np.ndarray else memory.fetch(x, is_result=True) for x in found]
-            if outbox.used:
-                memory.launcher.read(outbox.host[: outbox.used], outbox.whole)
-            memory.wait()
-            if fetch:
-                found = [x.copy() if x is result else x for x, result in zip(found, results)]
-            faults = np.ndarray(checks, np.int64, outbox.host, 0, stride).tolist() if checks else []
+            if fetch and timings is None and (routed := self._by_last_route(held, fed)):
+                return self._run_again(routed, held, fed, pause)
+            return self._run_anew(held, fed, fetch, timings, pause)
+
+    def _route_key(self, held: Held, fed: Mapping[int, Any]) -> tuple[object, ...]:
+        """Once in each round of the sweeper, a run says how much of the arena it needs."""
+        return held.token, self._memory.moves, SWEEPER.rounds, self._stops, *fed, *map(type, fed.values())
+
+    def _by_last_route(self, held: Held, fed: Mapping[int, Any]) -> SizedRoute | None:
+        if (route := self._variant.route) is None or route.key != self._route_key(held, fed):
+            return None
+        if self._routed is None or self._routed.route is not route:
+            self._routed = route.at(self._arena, fed, self._results)
+        return self._routed
+
+    def _run_again(
+        self, routed: SizedRoute, held: Held, fed: Mapping[int, Any], pause: Pause | None
+    ) -> Outcome:
+        (route, inputs, outputs), memory = routed, self._memory
+        route.inbox.host.data[: len(self._packed)] = self._packed
+        for target, value in zip(inputs, fed.values()):
+            target[...] = value
+        memory.is_idle = False
+        memory.launcher.write(route.inbox.device, route.inbox.host)
+        self._enqueue(route.replays, None, pause)
+        if route.outbox.host.size:
+            memory.launcher.read(route.outbox.host, route.outbox.device)
+        updates = [held.arrays[x.number] for x in self._executable.plan.table.updates]
+        memory.wait()
+        return Outcome([x.copy() for x in outputs], updates, route.faults.tolist())
+
+    def _run_anew(
+        self,
+        held: Held,
+        fed: Mapping[int, Any],
+        fetch: bool,
+        timings: list[Timing] | None,
+        pause: Pause | None,
+    ) -> Outcome:
+        memory, plan, outbox = self._memory, self._executable.plan, self._memory.outbox
+        checks, outputs = len(plan.graph.checks), len(plan.table.outputs)
+        stride = self._executable.hardware.buffer_alignment
+        arena = memory.arena(self._arena, self._result_bytes, self._output_bytes * fetch, self._sizes)
+        key, blocks = self._route_key(held, fed), self._send(held, fed)
+        outbox.start(checks * stride)
+        blocks += [outbox.whole, *[outbox.take(8) for _ in range(checks)]]
+        results: list[Any] = []
+        for number, (shape, dtype, nbytes) in enumerate(self._results):
+            if fetch and number < outputs and outbox.takes(nbytes):
+                results.append(np.ndarray(shape, dtype, outbox.host, outbox.used))
+                blocks.append(outbox.take(nbytes))
+            else:
+                results.append(memory.allocate(shape, dtype, nbytes))
+                results[-1].is_shared = any(getattr(value, "is_shared", False) for value in fed.values())
+                blocks.append(results[-1].data)
+        self._enqueue(replays := self._bound(blocks + arena), timings, pause)
+        found = results[:outputs]
+        if fetch:
+            found = [x if type(x) is np.ndarray else memory.fetch(x, is_result=True) for x in found]
+        if outbox.used:
+            memory.launcher.read(outbox.host[: outbox.used], outbox.whole)
+        memory.wait()
+        if fetch:
+            found = [x.copy() if x is result else x for x, result in zip(found, results)]
+        faults = np.ndarray(checks, np.int64, outbox.host, 0, stride)
+        if len(memory.inbox.places) == 1 + len(fed) and len(outbox.places) == checks + len(results):
+            posts = Post.of(memory.inbox, 1), Post.of(outbox, checks)
+            self._variant.route = Route(key, replays, memory.capacities.copy(), *posts, faults)
         updates = [
             results[x.number] if x.home is Home.RESULT else fed.get(x.number) or held.arrays[x.number]
             for x in plan.table.updates
         ]
-        return Outcome(found, updates, faults)
+        return Outcome(found, updates, faults.tolist())
 
     @cached_property
     def _table_on_device(self) -> DeviceArray:
-        return self._memory.upload(np.frombuffer(self._variant.packed(*self._table), np.uint8))
+        return self._memory.upload(np.frombuffer(self._packed, np.uint8))
 
     def call(self, held: Held, fed: Mapping[int, Any], pause: Pause | None) -> list[DeviceArray]:
         """The device runs all in order, so nothing need wait for these."""
@@ -245,7 +291,7 @@ class SizedCalls(SizedRun):
 
     def _send(self, held: Held, fed: Mapping[int, Any]) -> list[Block]:
         """The arguments and the table of sizes, on their way to the device."""
-        memory, blocks, table = self._memory, held.blocks.copy(), self._variant.packed(*self._table)
+        memory, blocks, table = self._memory, held.blocks.copy(), self._packed
         inbox, read = memory.inbox, self._executable.places.read
         inbox.start(len(table))
         inbox.host.data[: len(table)] = table
@@ -267,6 +313,7 @@ class SizedCalls(SizedRun):
     def _bound(self, blocks: list[Block]) -> list[Replay]:
         """One replay for each stretch of the run."""
         variant = self._variant
+        variant.route = None
         if (replays := variant.replays.get(self._stops)) is None:
             ends = pairwise([0, *self._stops, len(variant.steps)])
             replays = [self._memory.launcher.replay(variant.steps[first:stop]) for first, stop in ends]

@@ -33,6 +33,7 @@ class Step(NamedTuple):
     places: tuple[int, ...]  # where its buffers stand among the run's
     record: int  # where its integers start in the table of sizes. The first is its count of work-groups
     is_exact: bool  # that count is fixed, and its grid must be no larger
+    may_overlap: bool = True  # with the step before it
 
 
 class Replay:

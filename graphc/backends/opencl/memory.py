@@ -65,7 +65,8 @@ class DeviceMemory(Memory):
         self._sources: list[Array] = []  # of copies that may be under way
         self._lock = driver_lock()
         self._arena: list[Block] = []
-        self._capacities: list[int] = []
+        self.capacities: list[int] = []  # of the arena's slots
+        self.moves = 0  # how often one of those has moved or gone
         self._last_needed = 0  # the round of the sweeper in which a run last used much of the arena
         self._allocated, self._last_checked = 0, 0  # since the pool was last looked at, and in which round
         self._is_running = False
@@ -124,7 +125,7 @@ class DeviceMemory(Memory):
         self, slots: Sequence[int], result_bytes: int, fetched_bytes: int, sizes: Evaluator
     ) -> list[Block]:
         """A buffer for each slot. Raises unless the host has room for its part of the whole run."""
-        arena, capacities, short = self._arena, self._capacities, {}
+        arena, capacities, short = self._arena, self.capacities, {}
         if len(slots) > len(capacities) or not all(map(le, slots, capacities)):
             short = {
                 at: min(
@@ -138,6 +139,7 @@ class DeviceMemory(Memory):
         if fetched_bytes + new_bytes > SMALL:
             host_memory.require(fetched_bytes + new_bytes, f"the run{sizes.place}")
         for at, nbytes in short.items():
+            self.moves += 1
             arena[at : at + 1] = [self._block(nbytes)]
             capacities[at : at + 1] = [nbytes]
         if self._last_needed != SWEEPER.rounds and 4 * sum(slots) >= sum(capacities):
@@ -145,7 +147,8 @@ class DeviceMemory(Memory):
         return arena[: len(slots)]
 
     def _drop_arena(self) -> None:
-        self._capacities.clear()
+        self.moves += 1
+        self.capacities.clear()
         self._arena.clear()
 
     def _free_idle(self) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from graphc.backends.opencl.builder import GroupBuilder
@@ -75,6 +76,9 @@ class Stage:
     workspaces: Sequence[Workspace] = ()  # stages of one launch that list them at one place share the buffer
     cluster: int = 1  # work-groups that run together, and reach each other's local memory
     starts_early: bool = False  # `write` calls `await_inputs` itself
+    # Local memory is taken out of the L1 cache, and a compute unit gives it back only when it is idle.
+    shrinks_cache: bool = False
+    needs_cache: bool = False
 
     @cached_property
     def written(self) -> Template:
@@ -136,6 +140,9 @@ class Template:
         kernel, self.setting = stage.kernel, stage.setting
         setting, self.hardware = self.setting, self.setting.hardware
         self.k = k = GroupBuilder(stage.group_size, setting.index_dtype)
+        if (self.hardware.capability or (0, 0)) >= (8, 0):
+            k.shortcuts["to_float16"] = partial(k.round_in_pairs, "f16")
+            k.shortcuts["to_bfloat16"] = partial(k.round_in_pairs, "bf16")
         buffers = [k.parameter(in_memory(dtype), pointer=True) for dtype in kernel.slots]
         self.workspaces = [k.parameter(in_memory(space.dtype), pointer=True) for space in stage.workspaces]
         checks = k.parameter(dtypes.int64, pointer=True) if setting.is_guarded else None

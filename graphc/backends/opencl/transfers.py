@@ -29,7 +29,7 @@ class Mailbox:
 
     def start(self, least: int) -> None:
         """Empty it. The first `least` bytes that are asked for will find room."""
-        self.used = 0
+        self.used, self.places = 0, list[tuple[int, int]]()
         if self._capacity < 2 * least + _MAILBOX_BYTES // 2:
             self._capacity, capacity = 0, 2 * least + _MAILBOX_BYTES
             self.host, self.whole = self._launcher.pinned(capacity), self._launcher.allocate(capacity)
@@ -43,6 +43,7 @@ class Mailbox:
         """The next bytes, from `used` on. Room is rounded up, so that a new size seldom moves a part."""
         place = self.used, power_of_two(max(nbytes, self._alignment))
         self.used += place[1]
+        self.places.append(place)
         return self._parts.get(place) or self._parts.setdefault(
             place, self._launcher.part(self.whole, *place)
         )

@@ -10,6 +10,7 @@ from operator import call
 from typing import NamedTuple, TypeAlias
 
 from graphc.backends.opencl.launcher import Replay, Step
+from graphc.backends.opencl.routes import Route
 from graphc.backends.opencl.routines import Routine, Routines
 from graphc.backends.opencl.sizes import Question, Sizes
 from graphc.backends.opencl.template import Stage
@@ -17,7 +18,7 @@ from graphc.schedule.buffers import Buffer, Home
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Dim, Evaluator, Formulas, Size, largest
 
-_ANSWERS_KEPT, _VARIANTS_KEPT = 4096, 64
+_ANSWERS_KEPT, _VARIANTS_KEPT, _INDEXES_KEPT = 4096, 64, 32
 
 
 class Places:
@@ -87,7 +88,7 @@ class Variant:
 
         numbers: list[Size] = []
         starts: dict[tuple[Size, ...], int] = {}
-        self.steps = []
+        self.steps, is_cache_shrunk = [], False
         for names, (number, (stage, record, _)) in zip(spaces, run):
             if record not in starts:
                 starts[record] = len(numbers)
@@ -95,13 +96,15 @@ class Variant:
             own = *map(place, plan.launches[number].buffers), *map(place_of.__getitem__, names)
             own += (*[places.all_checks] * stage.setting.is_guarded, places.table)
             function = variants.routines.of_launch[number].functions[stage]
-            self.steps.append(
-                Step(function, stage.group_size, own, starts[record], isinstance(record[0], int))
-            )
+            may_overlap = not (is_cache_shrunk and stage.needs_cache)
+            is_cache_shrunk = stage.shrinks_cache or (is_cache_shrunk and may_overlap)
+            is_exact = isinstance(record[0], int)
+            self.steps.append(Step(function, stage.group_size, own, starts[record], is_exact, may_overlap))
         self.numbers = Formulas([*numbers, *(needs[name] for name in order)])  # the table, and then the arena
         self.table_length = len(numbers)
         self.packed = struct.Struct(f"{len(numbers)}{variants.routines.index_dtype.char}").pack
         self.replays: dict[tuple[int, ...], list[Replay]] = {}  # by where a long run stops for the device
+        self.route: Route | None = None  # of the last run, for as long as the replays are bound to it
 
 
 class Variants:
@@ -115,13 +118,14 @@ class Variants:
             self.case_of_launch.append(cases.setdefault(_Case(routine, launch.sizes, settled), len(cases)))
         self._cases = list(cases)
         self._by_calls: dict[_Calls, Variant] = {}
-        self._asked: dict[Question, None] = {}
-        self._index, self._lock = _Index([]), threading.RLock()
+        # The last one used comes first. Small sizes are spared the finer questions that large ones are asked.
+        self._indexes: list[_Index] = []
+        self._lock = threading.RLock()
 
-    def _calls_of(self, case: _Case, values: Evaluator) -> tuple[SizedCall, ...]:
+    def _calls_of(self, case: _Case, values: Evaluator, asked: dict[Question, None]) -> tuple[SizedCall, ...]:
         pairs = zip(case.routine.kernel.dims, case.dims)
         renamed: dict[Dim, Size] = {dim: size for dim, size in pairs if dim != size}
-        sizes, found = Sizes(values, renamed, case.settled, self._asked), []
+        sizes, found = Sizes(values, renamed, case.settled, asked), []
         for stage, groups, arguments in case.routine.lowering.calls(sizes):
             if not sizes.is_zero(groups):
                 checks = [len(self.plan.graph.checks)] * stage.setting.is_guarded
@@ -131,29 +135,38 @@ class Variants:
         return tuple(found)
 
     def at(self, sizes: Evaluator) -> Variant:
-        index = self._index
-        if variant := index.variants.get(index.answers(sizes)):
-            return variant
+        for index in (indexes := self._indexes):
+            if variant := index.variants.get(index.answers(sizes)):
+                if index is not indexes[0]:
+                    self._put_first(index)
+                return variant
         with self._lock:
             return self._work_out(sizes)
 
+    def _put_first(self, index: _Index) -> None:
+        with self._lock:
+            self._indexes = [index, *(x for x in self._indexes if x is not index)][:_INDEXES_KEPT]
+
     def _work_out(self, sizes: Evaluator) -> Variant:
-        calls = tuple(self._calls_of(case, sizes) for case in self._cases)
+        asked: dict[Question, None] = {}
+        calls = tuple(self._calls_of(case, sizes, asked) for case in self._cases)
         if len(self._by_calls) >= _VARIANTS_KEPT and calls not in self._by_calls:
-            self._index.variants.clear()
+            self._indexes = []
             del self._by_calls[next(iter(self._by_calls))]
         variant = self._by_calls.get(calls) or self._by_calls.setdefault(calls, Variant(self, calls, sizes))
-        if len(self._asked) != self._index.count or len(self._index.variants) >= _ANSWERS_KEPT:
-            self._index = _Index(list(self._asked))
-        self._index.variants[self._index.answers(sizes)] = variant
+        index = next((x for x in self._indexes if x.questions == asked.keys()), None) or _Index(list(asked))
+        if len(index.variants) >= _ANSWERS_KEPT:
+            index.variants.clear()
+        index.variants[index.answers(sizes)] = variant
+        self._put_first(index)
         return variant
 
 
 class _Index:
-    """Variants, by the answers to all that templates have asked so far."""
+    """Variants, by the answers to the one set of questions that led to each."""
 
     def __init__(self, questions: Sequence[Question]) -> None:
-        self.count, self._formulas = len(questions), Formulas([size for size, _ in questions])
+        self.questions, self._formulas = frozenset(questions), Formulas([size for size, _ in questions])
         self._kept: list[Callable[[int], int]] = [kept for _, kept in questions]
         self.variants: dict[tuple[int, ...], Variant] = {}
 

@@ -1,5 +1,7 @@
 """Every way of running a product or attention that the sizes may choose, on the emulator."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ from graphc.backends.opencl.nvidia import tiling
 from graphc.tensors.quantized import dequantize
 
 from .emulator.device import emulated
+
+forget_lowerings = routines._lowered.cache_clear  # the emulator wraps it
 
 
 def check(output, sizes, rng, instruction):
@@ -39,10 +43,10 @@ def only(monkeypatch):
     def restrict(shape):
         monkeypatch.setattr(tiling, "HOPPER_TILINGS", [shape])
         monkeypatch.setattr("graphc.backends.opencl.nvidia.gemv.gemv_for", lambda kernel, setting: None)
-        routines._lowered.cache_clear()
+        forget_lowerings()
 
     yield restrict
-    routines._lowered.cache_clear()
+    forget_lowerings()
 
 
 @pytest.mark.parametrize("shape", tiling.HOPPER_TILINGS, ids=str)
@@ -119,3 +123,45 @@ def test_attention_for_few_queries_under_a_mask(tier, rng):
     q, k, v = (gc.input(name, (2, 3, "n", 32), "float16") for name in "qkv")
     mask = gc.input("mask", (2, 1, 1, "n")) > -1
     check(gc.attention(q, k, v, mask=mask), [{"n": 16}, {"n": 5}], rng, "movmatrix")
+
+
+@pytest.mark.parametrize(
+    "shape", [x for x in tiling.HOPPER_TILINGS if x.abreast > 1 or x.columns % 64], ids=str
+)
+def test_tilings_with_operands_that_lie_across_the_sum(shape, only, rng):
+    only(shape)
+    with emulated(units=2):
+        x, y = gc.input("x", ("k", 136), "bfloat16"), gc.input("y", ("k", 328), "bfloat16")
+        check(x.T @ y + gc.input("r", (136, 328), "bfloat16"), [{"k": 70}], rng, "wgmma")
+
+
+def test_a_large_weight_is_prefetched_and_leaves_the_cache_first(only, rng, monkeypatch):
+    only(tiling.Tiling(128, 128, 2, True, 2))
+    monkeypatch.setattr("graphc.backends.opencl.nvidia.gemm.MANY_WEIGHTS", 1)
+    with emulated(units=2):
+        check(
+            gc.input("x", ("m", 128), "float16") @ weight(rng, (136, 128)).T, [{"m": 70}], rng, "cache_hint"
+        )
+
+
+def test_gelu_after_a_product_is_right_far_into_its_tails():
+    values = np.float16([*np.linspace(-7, 7, 4090), 0, 6e4, -6e4, np.inf, -np.inf, np.nan])
+    with emulated(units=2):
+        x, w = gc.input("x", (64, 64), "float16"), gc.input("w", (64, 64), "float16")
+        program = gc.compile(gc.gelu(x @ w + gc.tensor(values.reshape(64, 64))), "opencl")
+        found = program(x=np.zeros((64, 64)), w=np.ones((64, 64))).ravel()
+        assert "ex2" in program.explain(source=0)
+    expected = [x * math.erfc(-x / math.sqrt(2)) / 2 for x in values.tolist()]
+    np.testing.assert_allclose(found.astype(float), expected, rtol=2**-11, atol=1e-6)
+
+
+@pytest.mark.parametrize("how", ["add", "set"])
+def test_a_long_scatter_keeps_its_order_where_indices_repeat(how, rng):
+    ids = (rng.random(203) ** 4 * 50).astype("int64")
+    rows, expected = rng.standard_normal((203, 3)).astype("float32"), np.ones((400_000, 3), "float32")
+    with emulated(units=1):
+        places = gc.ones(expected.shape).at[gc.input("ids", ("n",), "int64")]
+        found = gc.compile(getattr(places, how)(gc.input("rows", ("n", 3))), "opencl")(ids=ids, rows=rows)
+    for at, row in zip(ids, rows):
+        expected[at] = expected[at] + row if how == "add" else row
+    np.testing.assert_array_equal(found, expected)

@@ -23,7 +23,14 @@ def _padded(groups: int) -> int:
 class _Graph:
     """A chain of kernels, or for a profile, of kernels with an event before and after each."""
 
-    def __init__(self, driver: Driver, kernels: Sequence[KernelNode], overlaps: bool, is_timed: bool) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        kernels: Sequence[KernelNode],
+        overlaps: Sequence[bool] = (),
+        is_timed: bool = False,
+    ) -> None:
+        """`overlaps` says for each kernel but the first whether it may start before the last has ended."""
         graph = driver.made("cuGraphCreate", 0)
         driver.release_after(self, "cuGraphDestroy", graph)
         self.nodes = chain = [
@@ -39,7 +46,7 @@ class _Graph:
             chain = [stamps[0], *(node for pair in zip(self.nodes, stamps[1:]) for node in pair)]
         if count := len(chain) - 1:
             ends = (c_uint64 * len(chain))(*chain)
-            edges = (c_uint64 * count)(*[_PROGRAMMATIC_EDGE if overlaps else 0] * count)
+            edges = (c_uint64 * count)(*(_PROGRAMMATIC_EDGE if overlap else 0 for overlap in overlaps))
             driver.call("cuGraphAddDependencies_v2", graph, ends, byref(ends, 8), edges, count)
         self.handle = driver.made("cuGraphInstantiateWithFlags", graph, 0)
         driver.release_after(self, "cuGraphExecDestroy", self.handle)
@@ -50,7 +57,11 @@ class GraphReplay(Replay):
 
     def __init__(self, driver: Driver, stream: int, overlaps: bool, steps: Sequence[Step]) -> None:
         super().__init__(steps)
-        self._driver, self._stream, self._overlaps = driver, stream, overlaps
+        self._driver, self._stream, self._overlaps = (
+            driver,
+            stream,
+            [overlaps and step.may_overlap for step in steps[1:]],
+        )
         *self._firsts, count = accumulate((len(step.places) + 1 for step in steps), initial=0)
         self._arguments = (c_uint64 * count)()
         start = addressof(self._arguments)
@@ -96,7 +107,7 @@ class GraphReplay(Replay):
                 call("cuLaunchKernel", kernel.function, *shape, 0, self._stream, kernel.arguments, None)
             return
         if (graph := self._graph) is None:
-            graph = self._graph = _Graph(self._driver, self._kernels, self._overlaps, is_timed=False)
+            graph = self._graph = _Graph(self._driver, self._kernels, self._overlaps)
         else:
             for step in self._changed:
                 call(
@@ -111,7 +122,7 @@ class GraphReplay(Replay):
     def timed(self, table: Sequence[int]) -> list[float]:
         driver, milliseconds, seconds = self._driver, c_float(), []
         self._set_grids(table)
-        graph = _Graph(driver, self._kernels, overlaps=False, is_timed=True)
+        graph = _Graph(driver, self._kernels, is_timed=True)
         driver.call("cuGraphLaunch", graph.handle, self._stream)
         driver.call("cuStreamSynchronize", self._stream)
         for start, end in pairwise(graph.events):

@@ -32,9 +32,12 @@ class Ampere(Engine):
     def arrivals(self) -> int:
         return ptx.WARP_GROUP
 
-    @contextmanager
-    def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
+    def meet(self, matrices: Matrices, scratch: Value) -> None:
         self._matrices = matrices
+        self.k.barrier()
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
         with self.k.when(self.group < 0):
             yield
             ptx.order(self.k, "cp.async.wait_all;")

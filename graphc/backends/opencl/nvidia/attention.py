@@ -11,6 +11,7 @@ from typing import NamedTuple
 from graphc.backends.opencl.nvidia import epilogue, ptx
 from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine, Sums, Tile, new_sums
 from graphc.backends.opencl.nvidia.hopper import MAP_BYTES
+from graphc.backends.opencl.nvidia.key_loads import KeyLoads
 from graphc.backends.opencl.nvidia.operands import MOST_BATCH_AXES, Operand, Precision, Staging
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
@@ -24,7 +25,7 @@ from graphc.ir import dtypes
 from graphc.schedule.kernels import Attention, Axes, extent, loads_in
 from graphc.symbolic import Size, ceil_div
 
-_MOST_SLOTS = 8
+_ENOUGH_SLOTS, _MOST_SLOTS = 4, 8
 _WIDEST = {1: 4, 3: 2}  # panels of results that fit in registers, by the parts of a number
 _CACHED_BYTES = 16 << 20  # of keys and values that the work-groups in flight may share through the L2 cache
 # In the time of one tile of keys: starting and ending a task, and the stage that joins its parts.
@@ -49,6 +50,8 @@ def tiling_for(engine: type[Engine], precision: Precision, kernel: Attention) ->
         return Tiling(2, 32 if kernel.is_gradient else 64)
     if panels == 1 and not kernel.is_gradient:
         return Tiling(3 if is_plain else 2, 128)
+    if panels == 1:
+        return Tiling(3, 64) if len(kernel.pairs) == 1 else Tiling(2, 64 if kernel.transposed else 128)
     return Tiling(2, 128 if panels == 2 and is_plain else 64)
 
 
@@ -79,6 +82,10 @@ class _Layout:
         )
         self.slot_bytes = max(self.nbytes(self.of_keys), self.nbytes(self.of_values))
         taken = BOOKKEEPING_BYTES + self.tiling.groups * epilogue.GROUP_BYTES + self.nbytes(self.of_queries)
+        # With room for two, the next task's queries arrive while this one's are in use.
+        room = engine.local_bytes - taken - self.nbytes(self.of_queries)
+        self.query_slots = 2 if room >= _ENOUGH_SLOTS * self.slot_bytes else 1
+        taken += (self.query_slots - 1) * self.nbytes(self.of_queries)
         self.slots = min((engine.local_bytes - taken) // self.slot_bytes, _MOST_SLOTS)
 
     def nbytes(self, numbers: range) -> int:
@@ -114,14 +121,14 @@ class _Attention:
         self.work_groups, self.section = template.groups, template.argument()
         self.parts = parts
         self.whole_tasks, self.part_count, first_split_row = (template.argument() for _ in range(3))
-        self.query_ring = Ring(engine, 1, layout.nbytes(layout.of_queries), engine.groups)
+        self.query_ring = Ring(engine, layout.query_slots, layout.nbytes(layout.of_queries), engine.groups)
         # Keys and values share a ring, in the order of their use: k0, k1, v0, k2, v1 and so on.
         self.ring = Ring(engine, layout.slots, layout.slot_bytes, engine.groups)
-        engine.meet()
         matrices = [
             operand.matrix(self.scope, space) for operand, space in zip(layout.operands, template.workspaces)
         ]
-        with engine.copying(list(zip(matrices, layout.boxes)), template.workspaces[len(matrices)]):
+        engine.meet(list(zip(matrices, layout.boxes)), template.workspaces[len(matrices)])
+        with engine.copying():
             template.await_inputs()
             self._copy()
         template.await_inputs()
@@ -136,7 +143,8 @@ class _Attention:
                 if kernel.is_gradient
                 else Softmax(self.k, kernel, scores, exact=self.precision.parts > 1)
             )
-            sums = self._attend(task, scores, softmax, visit, position, turns)
+            shared = KeyLoads(self.k, kernel, task.scope, finisher.exchange, self.keys, task.last_key)
+            sums = self._attend(task, scores, shared, softmax, visit, position, turns)
             if parts and softmax:
                 with self.k.when(task.part >= 0):
                     softmax.leave_part(
@@ -254,6 +262,7 @@ class _Attention:
         self,
         task: _Task,
         scores: Scores,
+        shared: KeyLoads,
         softmax: Softmax | None,
         visit: Value,
         position: Value,
@@ -271,7 +280,7 @@ class _Attention:
 
         def weigh(first_key: Value, at: Value, pending: int) -> None:
             """Wait for the products and turn them into weights."""
-            key_scopes = scores.fetch(first_key, keys)
+            key_scopes = scores.fetch(first_key, keys, shared)
             engine.wait(pending, *products)
             self.ring.release(at)
             if softmax:
@@ -352,7 +361,7 @@ def in_tiles(
         _Attention(template, kernel, cores, layout, parts if can_split else None)
 
     items = ptx.WARP_GROUP * (layout.tiling.groups + 1)
-    stage = Stage(kernel, setting, write, items, staging.workspaces, starts_early=True)
+    stage = Stage(kernel, setting, write, items, staging.workspaces, starts_early=True, shrinks_cache=True)
     joins = [parts.joining(setting, staging.workspaces)] if can_split else []
 
     def calls(sizes: Sizes) -> list[Call]:

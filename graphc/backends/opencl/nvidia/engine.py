@@ -21,6 +21,8 @@ LINE_BYTES = 128
 STEP = 16  # terms that one instruction adds
 BAND = 64  # rows that a warp group multiplies at once, 16 for each warp
 
+_REGISTER_FILE = 1 << 16
+
 # A band of results: one variable for each 8 columns. A thread holds two neighbouring columns, from
 # `lane % 4 * 2`, of the warp's rows `lane // 4` and `lane // 4 + 8`.
 Sums: TypeAlias = "list[Variable]"
@@ -43,6 +45,11 @@ class Box(NamedTuple):
     parts: int
     terms_are_lines: bool  # the sum runs across the lines, not along them
     sharers: int = 1  # work-groups of a cluster, which each copy some of its lines to all
+    spacing: int = 1  # of their ranks
+    policy: Value | None = None  # for the L2 cache, in place of the usual
+
+    def share_of(self, rank: Value) -> Value:
+        return rank // self.spacing % self.sharers
 
     @property
     def panel_bytes(self) -> int:
@@ -100,15 +107,20 @@ class Engine:
         """That complete a copy's barrier."""
         raise NotImplementedError
 
-    def meet(self) -> None:
-        """Once the barriers are set up, wait for all who will use them."""
-        self.k.barrier()
+    @property
+    def registers(self) -> int:
+        """Of a thread that multiplies."""
+        return min(_REGISTER_FILE // ptx.WARP_GROUP // (self.groups + 1), 128 if self.groups == 1 else 255)
+
+    def meet(self, matrices: Matrices, scratch: Value) -> None:
+        """Get ready to copy these. The barriers are set up, so then wait for all who will use them."""
+        raise NotImplementedError
 
     def arrive_after_own_copies(self, barrier: Value) -> None:
         ptx.order(self.k, "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
 
     @contextmanager
-    def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
+    def copying(self) -> Iterator[None]:
         """The code inside is the copiers', who then leave. The code after it is the others'."""
         raise NotImplementedError
         yield

@@ -5,26 +5,43 @@ A task is one tile of the result, or with split-K one part of that tile's sum.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
-from graphc.backends.opencl.nvidia import epilogue
-from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine, Sums, Tile, new_sums
-from graphc.backends.opencl.nvidia.operands import Operand, Precision
+from graphc.backends.opencl.nvidia import epilogue, ptx
+from graphc.backends.opencl.nvidia.engine import (
+    BAND,
+    LINE_BYTES,
+    PANEL,
+    STEP,
+    Box,
+    Engine,
+    Sums,
+    Tile,
+    new_sums,
+)
+from graphc.backends.opencl.nvidia.operands import Matrix, Operand, Precision
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
+from graphc.backends.opencl.nvidia.runs import MANY_WEIGHTS, Stream
 from graphc.backends.opencl.nvidia.tiling import Tiling
 from graphc.backends.opencl.portable.split_sums import SplitSums
 from graphc.backends.opencl.template import Template
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
+from graphc.ir import dtypes
 from graphc.schedule.kernels import Product, extent
+from graphc.symbolic import ceil_div
 
 _TILES_DOWN = 8  # tiles go down this far before they move across, so that those in flight share operands
 _SPARE_REGISTERS = {1: 20, 2: 40}  # beside the sums, by the number of warp groups that multiply
 _MOST_WITH_SPARE = 256  # columns of sums, in all of a warp group's bands
 _MOST_SLOTS = 12
+PREFETCH = EVICT = True
+_PREFETCHED_LINES = 1 << 16
+_PREFETCH_STEPS = 24  # before the last. What comes much earlier is pushed out of the cache again
 
 
 class _Task(NamedTuple):
@@ -52,16 +69,19 @@ class Gemm:
         self.precision, self.tiling, self.split = precision, tiling, split
         gathers = any(operand.gathered for operand in operands)
         self.engine = engine = engine_type(self.k, precision.dtype, tiling.groups, tiling.cluster, gathers)
-        self.sides = [
-            (operand, self._box(operand, length, sharers))
-            for operand, length, sharers in zip(operands, (tiling.rows, tiling.columns), (1, tiling.cluster))
-        ]
         parts, steps = template.argument(), template.argument()
         self.parts = parts if split else self.k.index(1)
         length = extent(kernel.inner) * precision.halves
         self.steps = steps if split else self.k.ceil_div(self.scope.size(length), PANEL)
-        self.down = self.k.ceil_div(self.scope.size(extent(kernel.rows)), tiling.rows * tiling.cluster)
-        self.across = self.k.ceil_div(self.scope.size(extent(kernel.columns)), tiling.columns)
+        self.down = self.k.ceil_div(self.scope.size(extent(kernel.rows)), tiling.rows * tiling.stacked)
+        self.across = self.k.ceil_div(
+            self.scope.size(extent(kernel.columns)), tiling.columns * tiling.abreast
+        )
+        left, right = operands
+        self.sides = [
+            (left, self._box(left, tiling.rows, tiling.abreast, tiling.stacked)),
+            (right, self._box(right, tiling.columns, tiling.stacked, 1)._replace(policy=self._policy(right))),
+        ]
         self.sharers = 1 if tiling.take_turns else tiling.groups
         slot_bytes = sum(box.nbytes for _, box in self.sides)
         room = (
@@ -73,21 +93,54 @@ class Gemm:
             slot_bytes,
             self.sharers,
         )
-        engine.meet()
         matrices = [
             None if operand.gathered else (operand.matrix(self.scope, space), box)
             for (operand, box), space in zip(self.sides, template.workspaces)
         ]
-        with engine.copying(matrices, template.workspaces[len(matrices)]):
+        engine.meet(matrices, template.workspaces[len(matrices)])
+        with engine.copying():
             template.await_inputs()
             self._copy()
+        if PREFETCH and template.setting.overlaps and matrices[1] and self._is_large_weight(right):
+            self._prefetch(*matrices[1])
         template.await_inputs()
         self._multiply()
 
-    def _box(self, operand: Operand, length: int, sharers: int) -> Box:
+    def _box(self, operand: Operand, length: int, sharers: int, spacing: int) -> Box:
         if operand.lines == self.kernel.inner:
-            return Box(PANEL, length // PANEL, self.precision.parts, True, sharers)
-        return Box(length, 1, self.precision.parts, False, sharers)
+            return Box(PANEL, ceil_div(length, PANEL), self.precision.parts, True, sharers, spacing)
+        return Box(length, 1, self.precision.parts, False, sharers, spacing)
+
+    @staticmethod
+    def _is_large_weight(operand: Operand) -> bool:
+        size = extent(operand.lines + operand.elements)
+        return isinstance(size, int) and size >= MANY_WEIGHTS and not (operand.batch or operand.may_be_staged)
+
+    def _policy(self, right: Operand) -> Value | None:
+        """Where all its readers run at once, a large weight is the first to leave the L2 cache."""
+        if not (EVICT and self._is_large_weight(right)):
+            return None
+        is_read_once = self.down <= _TILES_DOWN // self.tiling.stacked
+        return self.k.select(is_read_once, *(Stream(self.k, is_large).policy for is_large in (True, False)))
+
+    def _prefetch(self, matrix: Matrix, box: Box) -> None:
+        """While the kernel before this one still runs, the first steps' weights come into the L2 cache."""
+        k, threads = self.k, self.tiling.groups * ptx.WARP_GROUP
+        panels, lines = k.ceil_div(matrix.extents[0], PANEL), matrix.extents[1]
+        first, count = (
+            k.group * threads + k.item - ptx.WARP_GROUP,
+            k.minimum(panels * lines, _PREFETCHED_LINES),
+        )
+        with k.unrolled(first, count, self.template.groups * threads, times=1) as number:
+            line, panel = (
+                (number // panels, number % panels)
+                if box.terms_are_lines
+                else (number % lines, number // lines)
+            )
+            offset = k.convert(line, dtypes.uint64) * matrix.strides[0] + k.convert(
+                panel * LINE_BYTES, dtypes.uint64
+            )
+            ptx.prefetch(k, matrix.address + offset)
 
     @property
     def _task_count(self) -> Value:
@@ -99,14 +152,14 @@ class Gemm:
     def _task(self, visit: Value) -> _Task:
         k, tiling, each_batch = self.k, self.tiling, self.down * self.across
         task = visit * (self.template.groups // tiling.cluster) + k.group // tiling.cluster
-        number, most_down = task // self.parts, _TILES_DOWN // tiling.cluster
+        number, most_down = task // self.parts, _TILES_DOWN // tiling.stacked
         top = number % each_batch // (most_down * self.across) * most_down
         within, height = number % each_batch - top * self.across, k.minimum(most_down, self.down - top)
         return _Task(
             self.scope.at_offset(self.kernel.batch, number // each_batch),
             visit * self.steps,
-            ((top + within % height) * tiling.cluster + self.engine.rank) * tiling.rows,
-            within // height * tiling.columns,
+            ((top + within % height) * tiling.stacked + self.engine.rank % tiling.stacked) * tiling.rows,
+            (within // height * tiling.abreast + self.engine.rank // tiling.stacked) * tiling.columns,
             task % self.parts,
         )
 
@@ -140,7 +193,12 @@ class Gemm:
                         )
 
     def _sum_in_place(
-        self, bands: list[Sums], first_band: Value | int, position: Value, turns: Turns
+        self,
+        bands: list[Sums],
+        first_band: Value | int,
+        position: Value,
+        turns: Turns,
+        prefetch: Callable[[], None],
     ) -> None:
         k, engine = self.k, self.engine
         with turns.take(), k.unrolled(0, self.steps, times=1) as step:
@@ -150,19 +208,21 @@ class Gemm:
                 self.ring.release(position + step - 1, when=step > 0)
             else:
                 self.ring.release(position + step)
+            with k.when(step.equals(k.maximum(self.steps - _PREFETCH_STEPS, 0)) & self.parts.equals(1)):
+                prefetch()
         if engine.is_asynchronous:
             engine.wait(0, *bands)
             self.ring.release(position + self.steps - 1)
 
     def _sum_by_steps(self, bands: list[Sums], first_band: Value | int, position: Value) -> None:
         """Tensor cores truncate as they add, so the steps' sums are added up in ordinary registers."""
-        partials = [new_sums(self.k, self.tiling.columns) for _ in bands]
+        step_sums = [new_sums(self.k, self.tiling.columns) for _ in bands]
         with self.k.unrolled(0, self.steps, times=1) as step:
-            self._start_step(partials, first_band, position + step, fresh=True)
-            self.engine.wait(0, *partials)
+            self._start_step(step_sums, first_band, position + step, fresh=True)
+            self.engine.wait(0, *step_sums)
             self.ring.release(position + step)
-            for sums, partial in zip(bands, partials):
-                for total, term in zip(sums, partial):
+            for sums, terms in zip(bands, step_sums):
+                for total, term in zip(sums, terms):
                     total.set(total.get() + term.get())
 
     def _leave_part(self, split: SplitSums, task: _Task, first_row: Value, bands: list[Sums]) -> None:
@@ -197,7 +257,9 @@ class Gemm:
             started = list(islice(lines, finisher.lines_in(_SPARE_REGISTERS[tiling.groups] * has_spare)))
             bands = [new_sums(k, tiling.columns) for _ in range(own_bands)]
             if self.precision.parts == 1:
-                self._sum_in_place(bands, first_band, task.position, turns)
+                shape = own_bands * BAND, tiling.columns
+                prefetch = partial(finisher.prefetch, task.scope, first_row, task.column, *shape)
+                self._sum_in_place(bands, first_band, task.position, turns, prefetch)
             else:
                 self._sum_by_steps(bands, first_band, task.position)
             if self.split:

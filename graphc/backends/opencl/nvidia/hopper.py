@@ -56,7 +56,23 @@ class Hopper(Engine):
     def arrivals(self) -> int:
         return 1 + ptx.WARP_GROUP * self.gathers
 
-    def meet(self) -> None:
+    @property
+    def _handed_over(self) -> tuple[int, int] | None:
+        return None if self.groups == 1 else _REGISTERS_TO_GATHER if self.gathers else _REGISTERS[self.groups]
+
+    @property
+    def registers(self) -> int:
+        return self._handed_over[1] if self._handed_over else super().registers
+
+    def meet(self, matrices: Matrices, scratch: Value) -> None:
+        """OpenCL hides addresses from the host, so each work-group makes its own maps: a warp for each."""
+        k, described = self.k, {at: matrix for at, matrix in enumerate(matrices) if matrix}
+        first = k.address(scratch) + k.convert(k.group * (MAP_BYTES * len(matrices)), dtypes.uint64)
+        self._maps = {at: first + MAP_BYTES * at for at in described}
+        self._boxes = {at: box for at, (_, box) in described.items()}
+        for at, (matrix, box) in described.items():
+            with k.when(self.warp.equals(1 + at)):
+                self._make_map(matrix, box, self._maps[at])
         # Registers can be handed between warp groups only if the assembler knows how many they start with.
         self.k.asm(f"{_DIRECTIVE}.minnctapersm {2 if self.groups == 1 else 1}")
         if self.cluster == 1:
@@ -93,50 +109,33 @@ class Hopper(Engine):
         for field, code in (("elemtype", 1), ("interleave_layout", 0), ("swizzle_mode", 3), ("fill_mode", 0)):
             replace(field, code)
 
-    def _make_maps(self, all_matrices: Matrices, scratch: Value) -> None:
-        """OpenCL hides addresses from the host, so each work-group makes its own maps, with one warp."""
-        k, matrices = self.k, list(filter(None, all_matrices))
-        drafts = local_bytes(k, MAP_BYTES * len(all_matrices), MAP_BYTES)
-        for at in range(len(matrices)):
-            ptx.store_local(k, drafts + MAP_BYTES * at + self.lane * 4, [ptx.word(k, 0)])
+    def _make_map(self, matrix: Matrix, box: Box, address: Value) -> None:
+        k, draft = self.k, local_bytes(self.k, MAP_BYTES, MAP_BYTES)
+        ptx.store_local(k, draft + self.lane * 4, [ptx.word(k, 0)])
         ptx.sync_warp(k)
         with k.when(self.lane.equals(0)):
-            for at, (matrix, box) in enumerate(matrices):
-                self._describe(matrix, box, drafts + MAP_BYTES * at)
+            self._describe(matrix, box, draft)
         ptx.sync_warp(k)
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
-        for at, address in enumerate(self._maps.values()):
-            k.asm(
-                f"{_HIDDEN}{publish} [$0],[$1],128;",
-                address,
-                ptx.word(k, drafts + MAP_BYTES * at),
-                touches_memory=True,
-            )
-        for address in self._maps.values():
-            k.asm(
-                f"{_HIDDEN}fence.proxy.tensormap::generic.acquire.gpu [$0],128;", address, touches_memory=True
-            )
+        k.asm(f"{_HIDDEN}{publish} [$0],[$1],128;", address, ptx.word(k, draft), touches_memory=True)
         ptx.order(k, "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
-        ptx.sync_warp(k)
 
     @contextmanager
-    def copying(self, matrices: Matrices, scratch: Value) -> Iterator[None]:
-        k, registers = self.k, _REGISTERS_TO_GATHER if self.gathers else _REGISTERS.get(self.groups)
-        hands_over = registers is not None and self.groups > 1
-        first = k.address(scratch) + k.convert(k.group * (MAP_BYTES * len(matrices)), dtypes.uint64)
-        self._maps = {at: first + MAP_BYTES * at for at, matrix in enumerate(matrices) if matrix}
-        self._sharers = [matrix[1].sharers if matrix else 1 for matrix in matrices]
+    def copying(self) -> Iterator[None]:
+        k, registers = self.k, self._handed_over
         with k.when(self.group < 0):
-            if registers and hands_over:
+            if registers:
                 ptx.order(k, f"{_HIDDEN}setmaxnreg.dec.sync.aligned.u32 {registers[0]};")
             with k.when(self.warp.equals(0)):
-                self._make_maps(matrices, scratch)
+                for address in self._maps.values():
+                    acquire = "fence.proxy.tensormap::generic.acquire.gpu [$0],128;"
+                    k.asm(_HIDDEN + acquire, address, touches_memory=True)
             with k.when(k.constant(True, dtypes.bool_) if self.gathers else k.item.equals(0)):
                 yield
             if self.gathers:
                 ptx.order(k, "cp.async.wait_all;")
             k.statement("leave")
-        if registers and hands_over:
+        if registers:
             ptx.order(k, f"{_HIDDEN}setmaxnreg.inc.sync.aligned.u32 {registers[1]};")
 
     def _alone(self) -> AbstractContextManager[None]:
@@ -161,12 +160,16 @@ class Hopper(Engine):
                     self._place(panel),
                     ptx.word(k, barrier),
                 ]
-                if (sharers := self._sharers[panel.matrix]) > 1:
-                    inputs.append(k.constant(2**sharers - 1, dtypes.uint16))
-                    text = f"{_HIDDEN}{text}.multicast::cluster [$0],[$1,{{$2}}],[$3],$4;"
-                else:
-                    text += " [$0],[$1,{$2}],[$3];"
-                k.asm(text, *inputs, touches_memory=True)
+                if (box := self._boxes[panel.matrix]).sharers > 1:
+                    ranks = k.index(sum(1 << at * box.spacing for at in range(box.sharers)))
+                    first = self.rank - box.share_of(self.rank) * box.spacing
+                    inputs.append(k.convert(ranks << first, dtypes.uint16))
+                    text = f"{_HIDDEN}{text}.multicast::cluster"
+                if box.policy is not None:
+                    inputs.append(box.policy)
+                    text += ".L2::cache_hint"
+                further = "".join(f",${at}" for at in range(4, len(inputs)))
+                k.asm(f"{text} [$0],[$1,{{$2}}],[$3]{further};", *inputs, touches_memory=True)
 
     def _descriptor(self, tile: Tile, step: int) -> Value:
         """Address and strides are in units of 16 bytes: between panels, and between groups of 8 lines."""

@@ -40,7 +40,7 @@ class Fetch(NamedTuple):
 def _panels(engine: Engine, scope: Scope, fetch: Fetch, address: Value) -> Iterator[PanelCopy]:
     """The work-group's own share of each."""
     number, operand, box, line, element = fetch
-    skipped = engine.rank % box.sharers * (box.lines // box.sharers)
+    skipped = box.share_of(engine.rank) * (box.lines // box.sharers)
     for part in range(box.parts):
         for panel in range(box.panels):
             coordinates = [element + panel * PANEL, line + skipped, *operand.coordinates(scope, part)]

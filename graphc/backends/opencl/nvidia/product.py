@@ -37,6 +37,7 @@ _FEW_READS = 3072
 # take longer than multiplying them.
 FEWEST_ROWS, FEWEST_SPLIT_ROWS, FEWEST_SPLIT_PRODUCTS = 9, 64, 1 << 29
 _FEW_PRODUCTS = 1 << 26  # up to here a GEMV serves even many rows, since it starts sooner
+_LIGHT_WORK, _SUMS_BESIDE_WORK = 3, 128  # more work on the results needs registers of its own
 _SIZE_BITS = 4  # the cost model sees this many of a size's leading bits
 
 
@@ -74,17 +75,15 @@ class _Tiled:
             _operand(kernel, kernel.right, kernel.columns, precision),
         ]
         left, right = (operand.straddles for operand in self.operands)
-        self._costs = tiling.Costs(self._units, _work_on_results(kernel), (left, right))
+        self._costs = tiling.Costs(
+            self._units, _work_on_results(kernel), (left, right), self.operands[1].lines == kernel.inner
+        )
         if precision.parts > 1 or not engine.is_asynchronous:
             self._candidates = [
                 Tiling(128, 64 if precision.parts > 1 and not engine.is_asynchronous else 128)
             ]
         else:
-            can_pair = setting.is_replayed and not self.operands[1].gathered and self._units > 1
-            step = PANEL if self.operands[1].lines == kernel.inner else 1  # its columns then come in panels
-            self._candidates = [
-                x for x in tiling.HOPPER_TILINGS if (x.cluster == 1 or can_pair) and x.columns % step == 0
-            ]
+            self._candidates = [x for x in tiling.HOPPER_TILINGS if self._allows(x, setting)]
         self._tuned = {
             Problem(*problem): Choice(Tiling(*shape), parts) for problem, (shape, parts) in setting.tuned
         }
@@ -116,6 +115,7 @@ class _Tiled:
                 self._staging.workspaces,
                 shape.cluster,
                 starts_early=True,
+                shrinks_cache=True,
             )
             for shape in (*self._tilings, *(choice.tiling for choice in self._tuned.values()))
         }
@@ -123,6 +123,14 @@ class _Tiled:
         self.stages = [*self._staging.stages, *self._gemms.values()]
         if self._splitting or not at_most(1, self._extents[2]):
             self.stages.append(self._joining)
+
+    def _allows(self, shape: Tiling, setting: Setting) -> bool:
+        left, right = (operand.gathered for operand in self.operands)
+        if shape.cluster > (self._units if setting.is_replayed else 1):
+            return False
+        if (left and shape.abreast > 1) or (right and shape.stacked > 1):
+            return False
+        return self._costs.work <= _LIGHT_WORK or shape.sums <= _SUMS_BESIDE_WORK
 
     def problem(self, sizes: Sizes) -> Problem:
         return Problem(*(sizes.about(size, _SIZE_BITS) for size in self._extents))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from graphc.backends.opencl import hardware
 from graphc.backends.opencl.builder import GroupBuilder
+from graphc.codegen import coefficients
 from graphc.codegen.loop_ir import Operand, Value, Variable
 from graphc.ir.dtypes import DType, bfloat16, float16, float32, uint16, uint32
 
@@ -47,6 +48,16 @@ def sigmoid(k: GroupBuilder, x: Value) -> Value:
     )
 
 
+def one_plus_erf(k: GroupBuilder, x: Value) -> Value:
+    """To about 4e-7 of 1, in half the instructions that `erf` takes."""
+    size, (*terms, last) = k.pure("abs", x), coefficients.LOG2_ERFC
+    fitted, slope = k.library("fmin", size, coefficients.ERF_IS_ONE), k.constant(last, float32)
+    for term in reversed(terms):
+        slope = k.fma(slope, fitted, term)
+    tail = lanewise(k, lambda lane: exp2(k, lane), slope * size)
+    return k.select(x < 0, tail, 2 - tail)
+
+
 def largest(k: GroupBuilder, a: Value, b: Value, c: Value) -> Value:
     """Of three integers, in a form that the assembler makes one instruction of."""
     return _one(k, "{ .reg .s32 t; max.s32 t,$1,$2; max.s32 $0,t,$3; }", a.dtype, a, b, c)
@@ -59,10 +70,6 @@ def pack_pair(k: GroupBuilder, low: Value, high: Value, dtype: DType) -> Value:
 
 def pack_pairs(k: GroupBuilder, values: Sequence[Value], dtype: DType) -> list[Value]:
     return [pack_pair(k, low, high, dtype) for low, high in zip(values[::2], values[1::2])]
-
-
-def to_bfloat16(k: GroupBuilder, x: Value) -> Value:
-    return lanewise(k, lambda lane: _one(k, "cvt.rn.bf16.f32 $0,$1;", uint16, lane), x)
 
 
 def halves_of(k: GroupBuilder, words: Value) -> Value:
@@ -144,6 +151,10 @@ def any_in_warp(k: GroupBuilder, condition: Value) -> Value:
 def order(k: GroupBuilder, text: str, *inputs: Operand) -> None:
     """An instruction that touches memory or waits, and whose inputs are words."""
     k.asm(text, *(word(k, operand) for operand in inputs), touches_memory=True)
+
+
+def prefetch(k: GroupBuilder, address: Value) -> None:
+    k.asm("prefetch.global.L2 [$0];", k.address(address) if address.is_pointer else address)
 
 
 def sync_warp(k: GroupBuilder) -> None:

@@ -7,12 +7,12 @@ from graphc.backends.opencl.nvidia import ptx
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope, load_under_zero_padding
 from graphc.ir import dtypes
-from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, Axes, at_start, extent, flat_index, formula_of, loads_in
-from graphc.symbolic import Dim, Size, linear_in, variables
+from graphc.schedule.kernels import ALWAYS, Axes, at_start, extent, flat_index, loads_in, variables_under
+from graphc.symbolic import Dim, Size, linear_in
 
 CHUNK = 8  # 16-bit elements in 16 bytes
+MANY_WEIGHTS = 1 << 22  # a few such matrices fill the L2 cache
 
 
 class Stream:
@@ -27,7 +27,7 @@ class Stream:
 
 
 def depends_on(node: Node, *axes: Dim) -> bool:
-    return not variables(*map(formula_of, walk([node]))).isdisjoint(axes)
+    return not variables_under(node).isdisjoint(axes)
 
 
 def stride_along(offset: Size, axes: Axes) -> Size | None:

@@ -12,6 +12,7 @@ from functools import partial
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import BAND, Sums
+from graphc.backends.opencl.nvidia.key_loads import KeyLoads
 from graphc.backends.opencl.portable.split_kv import SplitKV
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -70,7 +71,7 @@ class Scores:
             keys_seen(scope, kernel, first_query, 1)[1],
         )
 
-    def fetch(self, first_key: Value, count: int) -> list[Scope]:
+    def fetch(self, first_key: Value, count: int, shared: KeyLoads | None = None) -> list[Scope]:
         """A scope for each of the thread's keys in a tile, with its loads under way."""
         own = first_key + self._lane % 4 * 2
         keys = (
@@ -79,6 +80,8 @@ class Scores:
             for across in (0, 1)
         )
         scopes = [self._scope.at({self._kernel.key[0]: key}) for key in keys]
+        if shared:
+            shared.give(first_key, scopes)
         for scope in scopes:
             scope.hoist([self._kernel.score])
         return scopes

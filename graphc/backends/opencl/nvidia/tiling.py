@@ -8,20 +8,21 @@ from itertools import combinations
 from typing import NamedTuple
 
 from graphc.backends.opencl.nvidia.engine import LINE_BYTES, PANEL
-from graphc.symbolic import ceil_div
+from graphc.backends.opencl.nvidia.ptx import WARP_GROUP
+from graphc.symbolic import ceil_div, round_up
 
-# The figures are fitted to an H100's times for 35 shapes, in cycles and in bytes for each cycle.
+# The figures are fitted to an H100's times for 39 shapes, in cycles and in bytes for each cycle.
 _MULTIPLY_ADDS = 2048  # that a compute unit's tensor cores do
-_ALONE, _SHARED = 70, 54  # what one compute unit can take from the L2 cache, and its share when all do
-_RECEIVED = 90  # what its local memory takes, a cluster's copies included
-_MEMORY, _STREAMED = 1900, 28  # from memory: for the whole device, and for one work-group
-_STRADDLING, _FILLING = 2.4, 2  # how much longer lines take that start inside a cache line, or are half zeros
-_RESULT_CYCLES, _PART_CYCLES = (
-    0.11,
-    0.45,
-)  # for a warp group to store a result, and a compute unit to join one
-_START_CYCLES, _CLUSTER_CYCLES, _TASK_CYCLES, _JOIN_CYCLES = 2500, 500, 500, 4000
-_CROWDING, _LONG = 1.1, 24  # with two residents, one compute unit may get both while another has none
+_THROTTLING = 0.17  # how much longer they take when all units' are at work
+_SHARED, _RECEIVED = 51, 86  # a unit's share of the L2 cache's rate, and what its local memory takes
+_MEMORY = 1550
+# How much longer lines take that start inside a cache line, or that are half zeros.
+_STRADDLING, _FILLING = 1.85, 2.2
+_PAIRED = 0.75  # and those of the longer side, if two work-groups share them. The shorter side's gain nothing
+_RESULT_CYCLES, _WORK_CYCLES = 0.023, 0.11  # for a warp group to store a result, and for each further `work`
+_PART_CYCLES = 0.5  # for a compute unit to join a result
+_START_CYCLES, _CLUSTER_CYCLES, _TASK_CYCLES, _JOIN_CYCLES = 3500, 700, 190, 3400
+_CROWDING, _LONG = 1.05, 24  # with two residents, one compute unit may get both while another has none
 _MOST_PARTS, _FEWEST_STEPS = 16, 3
 _SAMPLES = [32, 64, 128, 256, 512, 1024, 1536, 3072, 5120, 8192, 20480, 131072]  # of a size that is not fixed
 # Each tiling is a kernel to compile. Large weights get more, since every few rows more call for another.
@@ -34,15 +35,26 @@ class Tiling(NamedTuple):
     columns: int
     groups: int = 2  # warp groups that multiply. With one, two work-groups fit a compute unit
     take_turns: bool = False  # each warp group has tiles of its own; otherwise they share each tile's rows
-    cluster: int = 1  # work-groups, one above the other, that share the copying of the right side
+    stacked: int = 1  # work-groups, one above the other, that share the copying of the right side
+    abreast: int = 1  # and those side by side, which share that of the left
+
+    @property
+    def cluster(self) -> int:
+        return self.stacked * self.abreast
 
     @property
     def residents(self) -> int:
         return 2 if self.groups == 1 else 1
 
+    @property
+    def sums(self) -> int:
+        """That each thread holds."""
+        return self.rows * self.columns // WARP_GROUP // (1 if self.take_turns else self.groups)
+
     def __str__(self) -> str:
         notes = ["one warp group"] * (self.groups == 1) + ["in turns"] * self.take_turns
-        return ", ".join([f"{self.rows} x {self.columns}", *notes, *["in pairs"] * (self.cluster > 1)])
+        notes += [f"in clusters of {self.stacked} x {self.abreast}"] * (self.cluster > 1)
+        return ", ".join([f"{self.rows} x {self.columns}", *notes])
 
 
 class Choice(NamedTuple):
@@ -60,9 +72,9 @@ class Problem(NamedTuple):
     columns: int
 
     def tiles(self, tiling: Tiling) -> int:
-        """A cluster's all count, even those below the last row."""
-        down = ceil_div(self.rows, tiling.rows * tiling.cluster) * tiling.cluster
-        return self.batch * down * ceil_div(self.columns, tiling.columns)
+        """A cluster's all count, even those beyond the last row or column."""
+        down = ceil_div(self.rows, tiling.rows * tiling.stacked)
+        return self.batch * down * ceil_div(self.columns, tiling.columns * tiling.abreast) * tiling.cluster
 
 
 class Costs(NamedTuple):
@@ -71,41 +83,54 @@ class Costs(NamedTuple):
     units: int
     work: float  # on a result, relative to only storing it in 16 bits
     straddles: tuple[bool, bool]  # whether each side's lines start inside cache lines
+    columns_in_panels: bool  # the right side lies along its columns, so it is copied 64 at a time
 
 
+_ALONE, _STACKED, _ABREAST = (1, 1), (2, 1), (1, 2)
 HOPPER_TILINGS = [
     *(Tiling(64, columns, groups=1) for columns in (32, 64)),
-    *(Tiling(64, columns, take_turns=True) for columns in (32, 64)),
-    Tiling(64, 64, take_turns=True, cluster=2),
-    *(Tiling(128, columns, take_turns=True, cluster=x) for columns in (64, 128) for x in (1, 2)),
-    *(Tiling(128, columns, cluster=x) for columns in (128, 192, 256) for x in (1, 2)),
-    Tiling(256, 192, cluster=2),
+    *(Tiling(64, columns, take_turns=True) for columns in (64, 128)),
+    *(Tiling(128, 64, 2, True, *x) for x in (_ALONE, _STACKED)),
+    *(Tiling(128, 128, 2, True, *x) for x in (_ALONE, _STACKED, _ABREAST)),
+    Tiling(128, 160, 2, True, *_STACKED),
+    *(Tiling(128, 128, 2, False, *x) for x in (_STACKED, _ABREAST)),
+    *(Tiling(128, 192, 2, False, *x) for x in (_ALONE, _STACKED)),
+    *(Tiling(*shape, 2, False, *_STACKED) for shape in ((128, 256), (256, 192))),
 ]
+
+
+def _soft_maximum(a: float, b: float) -> float:
+    """Of two times that overlap, though not perfectly."""
+    return math.pow(a**4 + b**4, 1 / 4)
+
+
+def _step_cycles(tiling: Tiling, problem: Problem, costs: Costs, tasks: int) -> float:
+    def weighted(lines: int, straddles: bool, sharers: int, is_longer: bool) -> float:
+        return lines * (_STRADDLING / sharers if straddles else _PAIRED if is_longer and sharers > 1 else 1)
+
+    columns = round_up(tiling.columns, PANEL) if costs.columns_in_panels else tiling.columns
+    left = weighted(tiling.rows, costs.straddles[0], tiling.abreast, problem.rows >= problem.columns)
+    left *= _FILLING if problem.rows <= tiling.rows * tiling.stacked // 2 else 1
+    right = weighted(columns, costs.straddles[1], tiling.stacked, problem.columns >= problem.rows)
+    copying = (left + right) * LINE_BYTES / _SHARED * min(tasks / costs.units, 1)
+    busy_share = tasks / max(round_up(tasks, costs.units), 1)
+    multiplying = tiling.rows * tiling.columns * PANEL / _MULTIPLY_ADDS * (1 + _THROTTLING * busy_share)
+    return _soft_maximum(max(multiplying, (tiling.rows + columns) * LINE_BYTES / _RECEIVED), copying)
 
 
 def cycles(choice: Choice, problem: Problem, costs: Costs) -> float:
     (tiling, parts), units = choice, costs.units
     tasks, steps = problem.tiles(tiling) * parts, ceil_div(ceil_div(problem.inner, PANEL), parts)
-    left, right = (_STRADDLING if straddles else 1 for straddles in costs.straddles)
-    left *= _FILLING if problem.rows <= tiling.rows * tiling.cluster // 2 else 1
-    lines = tiling.rows * left + tiling.columns * right / tiling.cluster
-    copying = lines * LINE_BYTES / min(_ALONE, _SHARED * units / min(tasks, units))
-    receiving = (tiling.rows + tiling.columns) * LINE_BYTES / _RECEIVED
-    # Copies cost power even where they hide behind the products, and a GPU under load is short of that.
-    summing = steps * (
-        max(tiling.rows * tiling.columns * PANEL / _MULTIPLY_ADDS, copying, receiving) + copying / 8
-    )
-    finishing = _TASK_CYCLES + tiling.rows * tiling.columns * _RESULT_CYCLES * (
-        costs.work if parts == 1 else 4
-    )
+    summing = steps * _step_cycles(tiling, problem, costs, tasks)
+    each_result = _RESULT_CYCLES + _WORK_CYCLES * (costs.work - 1) if parts == 1 else 4 * _RESULT_CYCLES
+    finishing = _TASK_CYCLES + tiling.rows * tiling.columns * each_result
     rounds = ceil_div(tasks, units)
     if tiling.take_turns or tiling.residents > 1:
         total = summing + finishing + (rounds - 1) * max(summing, (summing + finishing) / 2)
     else:
         total = rounds * (summing + finishing / tiling.groups)
     batch, rows, inner, columns = problem
-    nbytes = 2 * batch * ((rows + columns) * inner + rows * columns)
-    total = math.hypot(total, nbytes / min(_MEMORY, _STREAMED * tasks))
+    total = _soft_maximum(total, 2 * batch * ((rows + columns) * inner + rows * columns) / _MEMORY)
     total *= _CROWDING if tiling.residents > 1 and steps > _LONG else 1
     joining = _JOIN_CYCLES + batch * rows * columns * parts * _PART_CYCLES / units
     return _START_CYCLES + _CLUSTER_CYCLES * (tiling.cluster > 1) + total + joining * (parts > 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.portable.vectors import Vectors, lanes_along
 from graphc.backends.opencl.template import Lowering, Setting, Stage, Template
-from graphc.schedule.kernels import Loops, extent, loads_in
+from graphc.schedule.kernels import Loops, Serial, extent, loads_in
 from graphc.symbolic import Dim, at_most, ceil_div, linear_in, nominal
 
 _SMALL = 4096  # so few elements gain more from further work-items than from wide accesses
@@ -14,7 +14,7 @@ _SECTOR_BYTES = 32  # the least that a cache fetches
 _SECTORS = 4  # in a cache line
 
 
-def lower(kernel: Loops, setting: Setting) -> Lowering:
+def lower(kernel: Loops | Serial, setting: Setting) -> Lowering:
     is_small = at_most(extent(kernel.outer), _SMALL)
     lanes = 1 if is_small else lanes_along(kernel.roots, kernel.outer[-1])
     while lanes > 1 and lanes * len(kernel.nodes) > _MOST_OPERATIONS:
@@ -30,7 +30,7 @@ def lower(kernel: Loops, setting: Setting) -> Lowering:
     return Lowering.of_call(Stage(kernel, setting, write).over(ceil_div(vectors.count, GROUP)))
 
 
-def _turn(kernel: Loops) -> tuple[Dim, int] | None:
+def _turn(kernel: Loops | Serial) -> tuple[Dim, int] | None:
     """An axis other than the last along which some access runs, and how many of its steps fill a sector."""
     *others, last = kernel.outer
     for load in loads_in(kernel.roots):
@@ -41,7 +41,7 @@ def _turn(kernel: Loops) -> tuple[Dim, int] | None:
     return None
 
 
-def _in_patches(kernel: Loops, setting: Setting, lanes: int, transposed: Dim, near: int) -> Lowering:
+def _in_patches(kernel: Loops | Serial, setting: Setting, lanes: int, transposed: Dim, near: int) -> Lowering:
     """For transposes: a work-group takes a patch, so that accesses along either side use whole sectors."""
     vectors = Vectors(tuple(axis for axis in kernel.outer if axis != transposed), lanes)
     height = near * _SECTORS

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
+from graphc.backends.opencl.portable import elementwise
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Lowering, Setting, Stage, Template, Workspace
 from graphc.codegen.loop_ir import Value
-from graphc.schedule.kernels import Serial, Sort, extent
+from graphc.codegen.scope import Scope
+from graphc.schedule.kernels import Serial, Sort, Store, extent, loads_in
 from graphc.symbolic import Size, at_most, ceil_div
 
 _SHORTEST_SEGMENT = 64
-_INDICES_AHEAD = 8
+_BATCH = 8  # indices
 _RANKED = 32  # a sort starts from runs this long
 
 
 def lower_serial(kernel: Serial, setting: Setting) -> Lowering:
-    return (_scatter if kernel.term is None else _scan)(kernel, setting)
+    if kernel.term is not None:
+        return _scan(kernel, setting)
+    if extent(kernel.inner) == 1:  # as where the indices are distinct, so there is no order to keep
+        return elementwise.lower(kernel, setting)
+    return _scatter(kernel, setting)
 
 
 def _scan(kernel: Serial, setting: Setting) -> Lowering:
@@ -91,36 +98,67 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
     return Lowering([*(stage for stage, spared in earlier if not at_most(length, spared)), last], calls)
 
 
-def _scatter(kernel: Serial, setting: Setting) -> Lowering:
-    """Several work-items go through a row's indices in order, each writing only the places that it owns.
+def _write_batch(k: GroupBuilder, store: Store, steps: Sequence[tuple[Scope, Value]]) -> None:
+    """Those of the steps that are real. All load first, so each takes over what an earlier one writes."""
+    place, loads = store.place, loads_in([store.value])
+    for step, _ in steps:
+        for node in (*place.inputs, *loads):
+            step.value(node)
+    written: list[tuple[Value, Value, Value]] = []
+    for step, is_real in steps:
+        offset = step.size(place["offset"])
+        for earlier, value, happens in written if place in loads else ():
+            step.known[place] = k.select(happens & earlier.equals(offset), value, step.known[place])
+        written.append((offset, step.value(store.value), step.value(place.inputs[0])))
+        with k.when(is_real):
+            step.at().store([store])
 
-    Where the indices are distinct, each is a row of its own, and has one work-item.
-    """
+
+def _scatter_in_batches(
+    k: GroupBuilder, kernel: Serial, row: Scope, is_own: Callable[[Scope], Value]
+) -> None:
+    """A work-item queues its own indices, or a frequent one would wait for memory each time it comes up."""
+    length, queue, count = (
+        row.size(extent(kernel.inner)),
+        k.private(k.index_dtype, 2 * _BATCH),
+        k.variable(k.index(0)),
+    )
+    with k.unrolled(0, length, _BATCH, times=1) as first:
+        positions = [k.minimum(first + at, length - 1) for at in range(_BATCH)]
+        for at, found in enumerate([is_own(row.at_offset(kernel.inner, x)) for x in positions]):
+            with k.when(found & (first + at < length)):
+                k.store(queue, count.get(), first + at)
+                count.set(count.get() + 1)
+        queued = count.get()
+        with k.when((queued >= _BATCH) | (first + _BATCH >= length)):
+            with k.unrolled(0, queued, _BATCH, times=1) as start:
+                taken = (k.load(queue, k.minimum(start + at, queued - 1)) for at in range(_BATCH))
+                steps = [(row.at_offset(kernel.inner, x), start + at < queued) for at, x in enumerate(taken)]
+                _write_batch(k, kernel.stores[0], steps)
+            count.set(0)
+
+
+def _scatter(kernel: Serial, setting: Setting) -> Lowering:
+    """Several work-items go through a row's indices in order, each writing only the places that it owns."""
     rows, (store,) = extent(kernel.outer), kernel.stores
     lookups = store.place.inputs[1:]
-    ahead = (
-        _INDICES_AHEAD
-        if setting.hardware.is_gpu and not at_most(extent(kernel.inner), _SHORTEST_SEGMENT)
-        else 1
-    )
+    is_long = setting.hardware.is_gpu and not at_most(extent(kernel.inner), _SHORTEST_SEGMENT)
 
     def write(template: Template) -> None:
         k, owners, row_count = template.k, template.argument(), template.scope.size(rows)
         with template.each_item(row_count * owners) as number:
             row = template.scope.at_offset(kernel.outer, number % row_count)
-            length = row.size(extent(kernel.inner))
-            with k.unrolled(0, length, ahead, times=1) as first:
-                # A compiler would not load an index before the store ahead of it, which might change it.
-                steps = [
-                    row.at_offset(kernel.inner, k.minimum(first + at, length - 1)) for at in range(ahead)
-                ]
-                targets = [
-                    sum((k.convert(step.value(lookup), k.index_dtype) for lookup in lookups), k.index(0))
-                    for step in steps
-                ]
-                for at, (step, target) in enumerate(zip(steps, targets)):
-                    with k.when((target & owners - 1).equals(number // row_count) & (first + at < length)):
-                        step.at().store(kernel.stores)
+
+            def is_own(step: Scope) -> Value:
+                target = sum((k.convert(step.value(x), k.index_dtype) for x in lookups), k.index(0))
+                return (target & owners - 1).equals(number // row_count)
+
+            if is_long:
+                return _scatter_in_batches(k, kernel, row, is_own)
+            with k.unrolled(0, row.size(extent(kernel.inner)), times=1) as at:
+                step = row.at_offset(kernel.inner, at)
+                with k.when(is_own(step)):
+                    step.at().store(kernel.stores)
 
     stage = Stage(kernel, setting, write)
 

@@ -7,7 +7,8 @@ A few very long ones are split among work-groups, whose totals a second stage fo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial, reduce
 
@@ -29,8 +30,8 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Loops, at_start, loads_in
-from graphc.symbolic import Size, at_most, ceil_div
+from graphc.schedule.kernels import Loops, at_start, extent, flat_index, loads_in
+from graphc.symbolic import Size, at_most, ceil_div, round_up
 
 _STEPS = 4  # vectors for each work-item that keep memory busy
 _MOST_STEPS = 16
@@ -41,16 +42,17 @@ _DELEGATES = 8  # the members of a team that fold the others' totals
 _NEIGHBOURS = 8  # work-items that must read side by side to use whole cache lines
 _MORE_NEIGHBOURS = 32  # where splitting the rows can make up for the smaller teams
 _SHORTEST_SPLIT = 1024
+_JOINING_TEAM = 32
 
 
 class _Layout:
     """Vectors go along the rows, or across neighbouring rows, whichever way memory runs."""
 
-    def __init__(self, kernel: Loops) -> None:
+    def __init__(self, kernel: Loops, has_vectors: bool = True) -> None:
         outer, inner, roots = kernel.outer[-1], kernel.inner[-1], kernel.roots
         along, across = contiguity(roots, inner, kernel.outer), contiguity(roots, outer, kernel.inner)
         self.is_across = across > along and not kernel.is_ragged
-        self.rows = Vectors(kernel.outer, lanes_along(roots, outer) if self.is_across else 1)
+        self.rows = Vectors(kernel.outer, lanes_along(roots, outer) if self.is_across and has_vectors else 1)
         self.terms = Vectors(kernel.inner, 1 if self.is_across else lanes_along(roots, inner))
         self.length = at_start(self.terms.count, kernel.outer)  # the first is the longest
         self.lanes = self.rows.lanes * self.terms.lanes
@@ -62,7 +64,7 @@ class _Team:
     def __init__(self, template: Template, kernel: Loops, layout: _Layout, size: int | None = None) -> None:
         self.k = k = template.k
         self.kernel, self.layout = kernel, layout
-        shift = template.argument() if size is None else k.index(size.bit_length() - 1)
+        self._shift = shift = template.argument() if size is None else k.index(size.bit_length() - 1)
         self.size = k.index(1) << shift if size is None else k.index(size)
         self._teams = k.index(GROUP) >> shift
         if layout.is_across:
@@ -74,11 +76,10 @@ class _Team:
             lambda dtype, _: k.local(in_memory(dtype), GROUP * layout.rows.lanes)
         )
 
-    def take_row(self, group: Value) -> Value:
+    def take_row(self, group: Value) -> None:
         number = group * self._teams + self._number
         self.row, self.is_real = self.layout.rows.near(self._scope, number)
         self.row.hoist(self.kernel.roots)  # so that nothing is loaded after another member may have stored it
-        return number
 
     def _slot_of(self, member: Value) -> Value:
         slot = (
@@ -128,13 +129,20 @@ class _Team:
             own.combine, (k.load(totals, self._number * (size // WARP) + at) for at in range(size // WARP))
         )
 
+    @contextmanager
+    def own_steps(self, first: Value, stop: Value) -> Iterator[Value]:
+        """The member's share. It is counted, or a compiler would test for the end between its loads."""
+        k, start = self.k, first + self.member
+        with k.unrolled(0, stop - start + self.size - 1 >> self._shift, times=_STEPS) as step:
+            yield start + step * self.size
+
     def stream(self, folds: Sequence[Node], first: Value, stop: Value) -> list[Accumulator]:
         k, lanes = self.k, self.layout.lanes
         totals = [Accumulator(k, fold, lanes) for fold in folds]
         with k.loop(first, stop, self.size * _BLOCK) as block:
             parts = [Accumulator(k, fold, lanes) for fold in folds]
             end = k.minimum(stop, block + self.size * _BLOCK)
-            with k.unrolled(block + self.member, end, self.size, _STEPS) as number:
+            with self.own_steps(block, end) as number:
                 terms = self.layout.terms.at(self.row, number)
                 for fold, part in zip(folds, parts):
                     part.add(terms.spread(fold.inputs[0]), None if self.layout.is_across else terms.mask)
@@ -149,7 +157,7 @@ class _Team:
                 self.row.known[fold] = self.share(fold, total)
             self.row.hoist(self.kernel.roots)
         if self.kernel.element_stores:
-            with k.when(self.is_real), k.unrolled(self.member, length, self.size, _STEPS) as number:
+            with k.when(self.is_real), self.own_steps(k.index(0), length) as number:
                 self.layout.terms.at(self.row, number).store(self.kernel.element_stores)
         self.store_row()
 
@@ -257,29 +265,33 @@ class _Reduction:
         team.take_row(team.k.group)
         team.run_held(replace(self._layout.terms, is_whole=is_whole), self._held_steps)
 
-    def _total_at(self, row: Scope, number: Value, part: Value) -> Value:
-        return (part * row.size(self._layout.rows.count) + number) * self._layout.rows.lanes
+    def _total_at(self, row: Scope, part: Value) -> Value:
+        (*leading, last), rows = self._kernel.outer, self._layout.rows
+        own = flat_index(tuple(leading)) * round_up(last.extent, rows.lanes) + last
+        return part * row.size(rows.count * rows.lanes) + row.size(own, first_lane=True)
 
     def _parts(self, template: Template) -> None:
         team = self._team(template)
         k, groups, share = team.k, template.argument(), template.argument()
-        number, part = team.take_row(k.group % groups), k.group // groups
+        part = k.group // groups
+        team.take_row(k.group % groups)
         stop = k.minimum(team.row.size(self._layout.length), (part + 1) * share)
         for fold, own, totals in zip(
             self._passes[0], team.stream(self._passes[0], part * share, stop), template.workspaces
         ):
             total = k.convert(team.share(fold, own), totals.dtype)
             with k.when(team.is_real & team.member.equals(0)):
-                k.store(totals, self._total_at(team.row, number, part), total)
+                k.store(totals, self._total_at(team.row, part), total)
 
     def _joined(self, template: Template) -> None:
-        team = self._team(template)
-        k, parts, lanes = team.k, template.argument(), self._layout.rows.lanes
-        number = team.take_row(k.group)
+        """Without vectors: it has little to read, and its code is long enough for one row."""
+        team = _Team(template, self._kernel, _Layout(self._kernel, has_vectors=False), _JOINING_TEAM)
+        k, parts = team.k, template.argument()
+        team.take_row(k.group)
         for fold, totals in zip(self._passes[0], template.workspaces):
-            own = Accumulator(k, fold, lanes)
-            with k.loop(team.member, k.select(team.is_real, parts, 0), team.size) as part:
-                own.add(k.load(totals, self._total_at(team.row, number, part), lanes))
+            own = Accumulator(k, fold, 1)
+            with team.own_steps(k.index(0), parts) as part:
+                own.add(k.load(totals, self._total_at(team.row, part)))
             team.row.known[fold] = team.share(fold, own)
         team.store_row()
 
@@ -299,7 +311,7 @@ class _Reduction:
             return [self.whole.over(groups, *chosen)]
         return [
             self.parts.over(groups * parts, *chosen, groups, ceil_div(length, parts)),
-            self.joined.over(groups, *chosen, parts),
+            self.joined.over(ceil_div(extent(self._kernel.outer), GROUP // _JOINING_TEAM), parts),
         ]
 
 
