@@ -135,15 +135,6 @@ def test_tilings_with_operands_that_lie_across_the_sum(shape, only, rng):
         check(x.T @ y + gc.input("r", (136, 328), "bfloat16"), [{"k": 70}], rng, "wgmma")
 
 
-def test_a_large_weight_is_prefetched_and_leaves_the_cache_first(only, rng, monkeypatch):
-    only(tiling.Tiling(128, 128, 2, True, 2))
-    monkeypatch.setattr("graphc.backends.opencl.nvidia.gemm.MANY_WEIGHTS", 1)
-    with emulated(units=2):
-        check(
-            gc.input("x", ("m", 128), "float16") @ weight(rng, (136, 128)).T, [{"m": 70}], rng, "cache_hint"
-        )
-
-
 def test_gelu_after_a_product_is_right_far_into_its_tails():
     values = np.float16([*np.linspace(-7, 7, 4090), 0, 6e4, -6e4, np.inf, -np.inf, np.nan])
     with emulated(units=2):

@@ -46,7 +46,6 @@ class Box(NamedTuple):
     terms_are_lines: bool  # the sum runs across the lines, not along them
     sharers: int = 1  # work-groups of a cluster, which each copy some of its lines to all
     spacing: int = 1  # of their ranks
-    policy: Value | None = None  # for the L2 cache, in place of the usual
 
     def share_of(self, rank: Value) -> Value:
         return rank // self.spacing % self.sharers

@@ -11,10 +11,9 @@ from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
-from graphc.backends.opencl.nvidia import epilogue, ptx
+from graphc.backends.opencl.nvidia import epilogue
 from graphc.backends.opencl.nvidia.engine import (
     BAND,
-    LINE_BYTES,
     PANEL,
     STEP,
     Box,
@@ -23,15 +22,13 @@ from graphc.backends.opencl.nvidia.engine import (
     Tile,
     new_sums,
 )
-from graphc.backends.opencl.nvidia.operands import Matrix, Operand, Precision
+from graphc.backends.opencl.nvidia.operands import Operand, Precision
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
-from graphc.backends.opencl.nvidia.runs import MANY_WEIGHTS, Stream
 from graphc.backends.opencl.nvidia.tiling import Tiling
 from graphc.backends.opencl.portable.split_sums import SplitSums
 from graphc.backends.opencl.template import Template
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
-from graphc.ir import dtypes
 from graphc.schedule.kernels import Product, extent
 from graphc.symbolic import ceil_div
 
@@ -39,8 +36,6 @@ _TILES_DOWN = 8  # tiles go down this far before they move across, so that those
 _SPARE_REGISTERS = {1: 20, 2: 40}  # beside the sums, by the number of warp groups that multiply
 _MOST_WITH_SPARE = 256  # columns of sums, in all of a warp group's bands
 _MOST_SLOTS = 12
-PREFETCH = EVICT = True
-_PREFETCHED_LINES = 1 << 16
 _PREFETCH_STEPS = 24  # before the last. What comes much earlier is pushed out of the cache again
 
 
@@ -80,7 +75,7 @@ class Gemm:
         left, right = operands
         self.sides = [
             (left, self._box(left, tiling.rows, tiling.abreast, tiling.stacked)),
-            (right, self._box(right, tiling.columns, tiling.stacked, 1)._replace(policy=self._policy(right))),
+            (right, self._box(right, tiling.columns, tiling.stacked, 1)),
         ]
         self.sharers = 1 if tiling.take_turns else tiling.groups
         slot_bytes = sum(box.nbytes for _, box in self.sides)
@@ -101,8 +96,6 @@ class Gemm:
         with engine.copying():
             template.await_inputs()
             self._copy()
-        if PREFETCH and template.setting.overlaps and matrices[1] and self._is_large_weight(right):
-            self._prefetch(*matrices[1])
         template.await_inputs()
         self._multiply()
 
@@ -110,37 +103,6 @@ class Gemm:
         if operand.lines == self.kernel.inner:
             return Box(PANEL, ceil_div(length, PANEL), self.precision.parts, True, sharers, spacing)
         return Box(length, 1, self.precision.parts, False, sharers, spacing)
-
-    @staticmethod
-    def _is_large_weight(operand: Operand) -> bool:
-        size = extent(operand.lines + operand.elements)
-        return isinstance(size, int) and size >= MANY_WEIGHTS and not (operand.batch or operand.may_be_staged)
-
-    def _policy(self, right: Operand) -> Value | None:
-        """Where all its readers run at once, a large weight is the first to leave the L2 cache."""
-        if not (EVICT and self._is_large_weight(right)):
-            return None
-        is_read_once = self.down <= _TILES_DOWN // self.tiling.stacked
-        return self.k.select(is_read_once, *(Stream(self.k, is_large).policy for is_large in (True, False)))
-
-    def _prefetch(self, matrix: Matrix, box: Box) -> None:
-        """While the kernel before this one still runs, the first steps' weights come into the L2 cache."""
-        k, threads = self.k, self.tiling.groups * ptx.WARP_GROUP
-        panels, lines = k.ceil_div(matrix.extents[0], PANEL), matrix.extents[1]
-        first, count = (
-            k.group * threads + k.item - ptx.WARP_GROUP,
-            k.minimum(panels * lines, _PREFETCHED_LINES),
-        )
-        with k.unrolled(first, count, self.template.groups * threads, times=1) as number:
-            line, panel = (
-                (number // panels, number % panels)
-                if box.terms_are_lines
-                else (number % lines, number // lines)
-            )
-            offset = k.convert(line, dtypes.uint64) * matrix.strides[0] + k.convert(
-                panel * LINE_BYTES, dtypes.uint64
-            )
-            ptx.prefetch(k, matrix.address + offset)
 
     @property
     def _task_count(self) -> Value:

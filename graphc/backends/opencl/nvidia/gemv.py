@@ -15,7 +15,7 @@ from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.codes import Codes, Planes, codes_in
 from graphc.backends.opencl.nvidia.engine import new_sums
-from graphc.backends.opencl.nvidia.runs import CHUNK, MANY_WEIGHTS, Stream, load_of_runs, load_words, words_of
+from graphc.backends.opencl.nvidia.runs import CHUNK, Stream, load_of_runs, load_words, words_of
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template
 from graphc.codegen.loop_ir import Value, Variable
@@ -30,11 +30,12 @@ _QUAD = 4  # threads that share a row or column
 _LOADS = 4  # of each of a thread's two columns, in flight; twice as many of a large weight, half of codes
 _WARPS = 8  # in a work-group, unless there are few tasks
 _RESIDENTS, _FEW_RESIDENTS = 3, 2  # work-groups that fit a compute unit; fewer take more registers each
+_MANY_WEIGHTS = 1 << 22
 _STRIDE = SIDE + 4  # of a row of sums in local memory, so that a warp's stores meet no bank twice
 
 
 def _is_large(kernel: Product) -> bool:
-    return nominal(extent(kernel.batch + kernel.inner + kernel.columns)) >= MANY_WEIGHTS
+    return nominal(extent(kernel.batch + kernel.inner + kernel.columns)) >= _MANY_WEIGHTS
 
 
 class _Weights:

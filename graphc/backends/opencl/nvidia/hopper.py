@@ -164,12 +164,10 @@ class Hopper(Engine):
                     ranks = k.index(sum(1 << at * box.spacing for at in range(box.sharers)))
                     first = self.rank - box.share_of(self.rank) * box.spacing
                     inputs.append(k.convert(ranks << first, dtypes.uint16))
-                    text = f"{_HIDDEN}{text}.multicast::cluster"
-                if box.policy is not None:
-                    inputs.append(box.policy)
-                    text += ".L2::cache_hint"
-                further = "".join(f",${at}" for at in range(4, len(inputs)))
-                k.asm(f"{text} [$0],[$1,{{$2}}],[$3]{further};", *inputs, touches_memory=True)
+                    text = f"{_HIDDEN}{text}.multicast::cluster [$0],[$1,{{$2}}],[$3],$4;"
+                else:
+                    text += " [$0],[$1,{$2}],[$3];"
+                k.asm(text, *inputs, touches_memory=True)
 
     def _descriptor(self, tile: Tile, step: int) -> Value:
         """Address and strides are in units of 16 bytes: between panels, and between groups of 8 lines."""

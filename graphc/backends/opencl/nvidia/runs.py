@@ -12,7 +12,6 @@ from graphc.schedule.kernels import ALWAYS, Axes, at_start, extent, flat_index, 
 from graphc.symbolic import Dim, Size, linear_in
 
 CHUNK = 8  # 16-bit elements in 16 bytes
-MANY_WEIGHTS = 1 << 22  # a few such matrices fill the L2 cache
 
 
 class Stream:

@@ -16,7 +16,7 @@ from graphc.schedule.kernels import Serial, Sort, Store, extent, loads_in
 from graphc.symbolic import Size, at_most, ceil_div
 
 _SHORTEST_SEGMENT = 64
-_BATCH = 8  # indices
+_SCANNED, _BATCH = 32, 8  # indices that are looked at together, and written together
 _RANKED = 32  # a sort starts from runs this long
 
 
@@ -120,17 +120,17 @@ def _scatter_in_batches(
     """A work-item queues its own indices, or a frequent one would wait for memory each time it comes up."""
     length, queue, count = (
         row.size(extent(kernel.inner)),
-        k.private(k.index_dtype, 2 * _BATCH),
+        k.private(k.index_dtype, _SCANNED + _BATCH),
         k.variable(k.index(0)),
     )
-    with k.unrolled(0, length, _BATCH, times=1) as first:
-        positions = [k.minimum(first + at, length - 1) for at in range(_BATCH)]
+    with k.unrolled(0, length, _SCANNED, times=1) as first:
+        positions = [k.minimum(first + at, length - 1) for at in range(_SCANNED)]
         for at, found in enumerate([is_own(row.at_offset(kernel.inner, x)) for x in positions]):
             with k.when(found & (first + at < length)):
                 k.store(queue, count.get(), first + at)
                 count.set(count.get() + 1)
         queued = count.get()
-        with k.when((queued >= _BATCH) | (first + _BATCH >= length)):
+        with k.when((queued >= _BATCH) | (first + _SCANNED >= length)):
             with k.unrolled(0, queued, _BATCH, times=1) as start:
                 taken = (k.load(queue, k.minimum(start + at, queued - 1)) for at in range(_BATCH))
                 steps = [(row.at_offset(kernel.inner, x), start + at < queued) for at, x in enumerate(taken)]
