@@ -133,14 +133,16 @@ class Decoder:
 
     def _lacking(self, number: int, text: Text) -> int:
         """How many of its tokens must run. The slot keeps what it has in common with an earlier text."""
-        slot, is_long = self._slots[number], 0 < self._short_length < len(text.tokens)
+        slot, length = self._slots[number], len(text.tokens)
+        is_long = 0 < self._short_length < length
         if slot.text is not text or slot.is_long != is_long:
             pairs = zip(slot.tokens if slot.is_long == is_long else (), text.tokens[:-1])
             same = [old == new for old, new in pairs]
             del slot.tokens[[*same, False].index(False) :]
             slot.text, slot.is_long = text, is_long
-        del slot.tokens[len(text.tokens) - 1 :]  # after an interrupt
-        return len(text.tokens) - len(slot.tokens)
+        if len(slot.tokens) >= length:  # after an interrupt
+            del slot.tokens[length - 1 :]
+        return length - len(slot.tokens)
 
     def _step(self, running: dict[int, Text], steps: dict[str, float]) -> list[Text]:
         """A token for one text that has a prompt to run, or else for all."""

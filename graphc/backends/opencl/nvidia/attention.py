@@ -62,8 +62,8 @@ def _panels(axes: Axes) -> int:
 class _Layout:
     """A kernel's operands and their tiles: each product's queries, each product's keys, and the values."""
 
-    def __init__(self, kernel: Attention, engine: type[Engine], precision: Precision) -> None:
-        self.precision, self.tiling = precision, tiling_for(engine, precision, kernel)
+    def __init__(self, kernel: Attention, engine: type[Engine], precision: Precision, tiling: Tiling) -> None:
+        self.precision, self.tiling = precision, tiling
         self.queries = self.tiling.groups * BAND
         sides = [(q, kernel.query, depth, self.queries, False) for q, _, depth in kernel.pairs]
         sides += [(k, kernel.key, depth, self.tiling.keys, False) for _, k, depth in kernel.pairs]
@@ -346,9 +346,27 @@ def in_tiles(
 ) -> Lowering | None:
     if len(kernel.batch) > MOST_BATCH_AXES or _panels(kernel.width) > _WIDEST[precision.parts]:
         return None
-    layout, units = _Layout(kernel, engine, precision), setting.hardware.units
+    tiling = tiling_for(engine, precision, kernel)
+    layout = _Layout(kernel, engine, precision, tiling)
     if layout.slots < 2 + engine.is_asynchronous:  # groups that take turns are a tile apart
         return None
+    usual = _in_layout(kernel, setting, engine, layout)
+    if tiling.groups == 2 or kernel.is_gradient:
+        return usual
+    # While every task has a compute unit of its own, smaller ones end sooner.
+    small = _in_layout(kernel, setting, engine, _Layout(kernel, engine, precision, tiling._replace(groups=2)))
+    tasks = extent(kernel.batch) * ceil_div(extent(kernel.query), 2 * BAND)
+
+    def way(sizes: Sizes) -> Lowering:
+        return usual if sizes.exceeds(tasks, setting.hardware.units) else small
+
+    if isinstance(tasks, int):
+        return way(Sizes())
+    return Lowering([*usual.stages, *small.stages], lambda sizes: way(sizes).calls(sizes))
+
+
+def _in_layout(kernel: Attention, setting: Setting, engine: type[Engine], layout: _Layout) -> Lowering:
+    precision, units = layout.precision, setting.hardware.units
     split_at = partial(_split_of, kernel, layout, units)
     parts, can_split = SplitKV(kernel, lambda sizes: split_at(sizes)[1]), may_split(kernel, _SHORTEST_PART)
     maps = Workspace(dtypes.uint8, units * len(layout.operands) * MAP_BYTES, is_private=True)

@@ -13,7 +13,7 @@ from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.hardware import GROUP
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import Sums, new_sums
-from graphc.backends.opencl.nvidia.runs import CHUNK, load_of_runs, words_of
+from graphc.backends.opencl.nvidia.runs import CHUNK, load_of_runs, prefetch, words_of
 from graphc.backends.opencl.nvidia.softmax import Scores, Softmax
 from graphc.backends.opencl.portable.split_kv import Split, SplitKV, may_split, parts_at_most
 from graphc.backends.opencl.portable.vectors import Vectors
@@ -132,8 +132,7 @@ class Decoding:
                             range(0, int(axis.extent), _LINE) if load and load.inputs == (ALWAYS,) else ()
                         ):
                             assert load is not None
-                            offset = scope.at({kernel.key[0]: key, axis: element}).size(load["offset"])
-                            ptx.prefetch(k, k.advance(scope.buffers[load["slot"]], offset))
+                            prefetch(scope.at({kernel.key[0]: key, axis: element}), load)
 
     def _runs(
         self, line: Scope, value: Node, axes: Axes, lane: Value, wanted: Value | None = None

@@ -15,6 +15,7 @@ from typing import TypeAlias
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.engine import LINE_BYTES, Engine, swizzled
 from graphc.backends.opencl.nvidia.pipeline import local_bytes
+from graphc.backends.opencl.nvidia.runs import prefetch
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -133,7 +134,7 @@ class Epilogue:
                 place = place.at_offset(
                     self._columns, k.minimum(first_column + line % across * width, last_column)
                 )
-                ptx.prefetch(k, k.advance(place.buffers[load["slot"]], place.size(load["offset"])))
+                prefetch(place, load)
 
     def _is_matrix(self, load: Node) -> bool:
         runs_along = load.inputs == (ALWAYS,) and linear_in(load["offset"], self._columns[-1]) == 1

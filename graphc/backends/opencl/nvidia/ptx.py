@@ -153,10 +153,6 @@ def order(k: GroupBuilder, text: str, *inputs: Operand) -> None:
     k.asm(text, *(word(k, operand) for operand in inputs), touches_memory=True)
 
 
-def prefetch(k: GroupBuilder, pointer: Value) -> None:
-    k.asm("prefetch.global.L2 [$0];", k.address(pointer))
-
-
 def sync_warp(k: GroupBuilder) -> None:
     order(k, "bar.warp.sync -1;")
 

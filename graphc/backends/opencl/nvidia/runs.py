@@ -67,6 +67,13 @@ def address_of(scope: Scope, load: Node, wanted: Value) -> tuple[Value, Value]:
     return address, wanted if guard is ALWAYS else wanted & scope.value(guard)
 
 
+def prefetch(scope: Scope, load: Node) -> None:
+    """Start to bring the load's cache line into the L2 cache."""
+    k = scope.k
+    assert isinstance(k, GroupBuilder)
+    k.asm("prefetch.global.L2 [$0];", address_of(scope, load, k.constant(True, dtypes.bool_))[0])
+
+
 def load_words(scope: Scope, load: Node, wanted: Value, stream: Stream | None = None) -> Value:
     """Four words, or zeros."""
     k, (address, is_read) = scope.k, address_of(scope, load, wanted)
