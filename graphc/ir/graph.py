@@ -11,7 +11,7 @@ from operator import attrgetter
 from threading import get_ident
 from typing import TypeVar
 
-from graphc.ir.node import Node
+from graphc.ir.node import Node, Op, on_behalf_of
 from graphc.symbolic import Dim, Requirement
 from graphc.system import forks
 
@@ -83,6 +83,17 @@ def transform(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Nod
     changed: dict[Node, Node] = {}
     for node in walk(roots):
         changed[node] = change(node.with_inputs(tuple(map(changed.__getitem__, node.inputs))))
+    return [changed[root] for root in roots]
+
+
+def rebuild(roots: Sequence[Node], op: Op, change: Callable[[Node, Node], Node]) -> list[Node]:
+    """`transform`, for a `change` that takes each node of `op` both as it was and with its inputs changed."""
+    changed: dict[Node, Node] = {}
+    for node in walk(roots):
+        changed[node] = node.with_inputs(tuple(map(changed.__getitem__, node.inputs)))
+        if node.op is op:
+            with on_behalf_of(node):
+                changed[node] = change(node, changed[node])
     return [changed[root] for root in roots]
 
 

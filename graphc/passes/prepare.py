@@ -8,7 +8,7 @@ from itertools import chain
 
 from graphc.ir.control import Region
 from graphc.ir.elementwise import CAST
-from graphc.ir.graph import Graph, postorder, readers, replace, walk
+from graphc.ir.graph import Graph, postorder, readers, rebuild, replace, walk
 from graphc.ir.node import Node, on_behalf_of
 from graphc.ir.sources import ARGUMENT, CONSTANT
 from graphc.ir.structured import ASSIGN, GATHER, MATMUL
@@ -138,17 +138,14 @@ def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow
             return None
         return new.with_inputs((new.inputs[0], GATHER(new.inputs[1], picks, axis=0)))
 
-    rebuilt: dict[Node, Node] = {}
-    for node in order:
-        new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
-        if node.op is MATMUL and (right := node.inputs[1]).op is not PACKED:
-            with on_behalf_of(node):
-                if nbytes := weight_bytes.get(right):
-                    new = (stays_small(right, nbytes) and pack(new)) or new
-                else:
-                    new = with_picked(new) or new
-        rebuilt[node] = new
-    return graph.with_roots([rebuilt[root] for root in graph.roots])
+    def packed(node: Node, new: Node) -> Node:
+        if (right := node.inputs[1]).op is PACKED:
+            return new
+        if nbytes := weight_bytes.get(right):
+            return (stays_small(right, nbytes) and pack(new)) or new
+        return with_picked(new) or new
+
+    return graph.with_roots(rebuild(graph.roots, MATMUL, packed))
 
 
 def split_preparations(
