@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import count
 from typing import Any
 
@@ -231,24 +232,27 @@ class Builder:
         masks = () if mask is None else (mask,)
         return self.effect("load", pointer, self.index(offset), *masks, like=pointer, lanes=lanes)
 
-    def load_strided(self, pointer: Value, offset: Value, step: int, lanes: int, mask: Value | None) -> Value:
-        """Elements that are -1, or a few, apart. It touches nothing outside the first and the last."""
+    def load_strided(
+        self, pointer: Value, offset: Value, step: int, lanes: int, masks: Sequence[Value]
+    ) -> Value:
+        """Elements that are -1, or a few, apart. It touches nothing outside the first and the last.
+
+        Each mask is shuffled by itself, so that those which no loop changes rise out of it.
+        """
+        none = self.constant(False, dtypes.bool_, lanes)
+        masks = sorted((mask for mask in masks if not mask.constant), key=lambda mask: mask.depth)
+
+        def load(start: int, wanted: Sequence[int]) -> Value:
+            moved = [self.splat(x, lanes) if x.lanes == 1 else self.shuffle(x, none, wanted) for x in masks]
+            return self.load(pointer, offset + start, lanes, reduce(operator.and_, moved) if moved else None)
+
         if step == -1:
-            order = range(lanes - 1, -1, -1)
-            loaded = self.load(
-                pointer,
-                offset - (lanes - 1),
-                lanes,
-                None if mask is None else self.shuffle(mask, mask, order),
-            )
+            loaded = load(1 - lanes, order := range(lanes - 1, -1, -1))
             return self.shuffle(loaded, loaded, order)
         # The last part ends at the last element, and so overlaps the one before it.
-        none, result = self.constant(False, dtypes.bool_, lanes), self.constant(0, pointer.dtype, lanes)
+        result = self.constant(0, pointer.dtype, lanes)
         for start in (*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)):
-            wanted = [lanes if at % step else at // step for at in range(start, start + lanes)]
-            part = self.load(
-                pointer, offset + start, lanes, None if mask is None else self.shuffle(mask, none, wanted)
-            )
+            part = load(start, [lanes if at % step else at // step for at in range(start, start + lanes)])
             taken = [
                 lanes + at * step - start if 0 <= at * step - start < lanes else at for at in range(lanes)
             ]

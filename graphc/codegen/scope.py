@@ -193,7 +193,9 @@ class Scope:
                 step = linear_in(place["offset"], self.vector)
                 is_cheap = mask is None or pointer.dtype.itemsize >= 4  # few machines mask narrower lanes
                 if isinstance(step, int) and step in (-1, 2, 3, 4) and is_cheap:
-                    return k.load_strided(pointer, self.size(place["offset"], True), step, lanes, mask)
+                    masks = [*map(self.value, conjuncts(place.inputs[0])), self.mask]
+                    start = self.size(place["offset"], True)
+                    return k.load_strided(pointer, start, step, lanes, [x for x in masks if x is not None])
             return k.load(pointer, offset, lanes, mask)
         if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):
             reach = (self.vector.extent + lanes) * pointer.dtype.itemsize

@@ -58,7 +58,7 @@ def select_before_sorting(node: Node) -> Node | None:
 
 @rule(MAX, MIN, SUM)
 def fold_windows_axis_by_axis(node: Node) -> Node | None:
-    """Overlapping boxes share their folds along one side."""
+    """Overlapping boxes share their folds along one side, and strided ones load whole vectors for them."""
     (outer,) = node.inputs
     if outer.op is not WINDOW or outer.inputs[0].op is not WINDOW or node.dtype in dtypes.HALVES:
         return None
@@ -72,8 +72,9 @@ def fold_windows_axis_by_axis(node: Node) -> Node | None:
         return None
     if not all(isinstance(size, int) for size in taps):
         return None
-    others, own, step = math.prod(map(int, taps[:-1])), int(taps[-1]), outer["step"]
-    if step * (others + _PASS_COST) + own >= others * own:
+    others, own = math.prod(map(int, taps[:-1])), int(taps[-1])
+    # A tap costs as many loads as its step, but those of the first pass are of neighbours.
+    if others + _PASS_COST + own >= others * own:
         return None
     folded = node.op(inner, axes=node["axes"][:-1])
     return node.op(WINDOW(folded, **outer.attributes), axes=node["axes"][:1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphc.backends.llvm import permutes, stencils, transposes
 from graphc.backends.llvm.partitions import SHORT_RUN, in_equal_parts, own_part, own_rows
@@ -15,7 +16,10 @@ from graphc.backends.llvm.template import (
     contiguity,
     lanes_for,
     prefetch_ahead,
+    prefetch_streams,
     scalar_loop,
+    streams_in,
+    tail_lanes,
     vector_loop,
 )
 from graphc.codegen import serial
@@ -24,7 +28,9 @@ from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import bool_, float64
+from graphc.ir.elementwise import WHERE
 from graphc.ir.node import Node
+from graphc.ir.sources import CONSTANT
 from graphc.schedule.kernels import Axes, Loops, Serial, extent, loads_in, variables_under
 from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up
 
@@ -38,7 +44,8 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
     wide = None if at_most(extent(axes), _FEW_TERMS) else float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
     row.hoist(folds)
-    rolled = stencils.rolled(axes, folds) if row.mask is None else len(axes)
+    is_rare = row.mask is not None and row.vector is not None and not at_most(row.vector.extent, 2 * _SHORT)
+    rolled = len(axes) if is_rare else stencils.rolled(axes, folds)
     with serial.every_index(row, axes[:rolled]) as outside:
         for index in stencils.each_index(axes[rolled:]):
             scope = outside.at(index)
@@ -61,6 +68,38 @@ def _reduce_row(row: Scope, kernel: Loops) -> None:
     row.store(kernel.row_stores)
 
 
+def _padding_condition(kernel: Loops) -> Node | None:
+    """A condition on the indices alone, without which all that it stores is constant: a triangle's, say."""
+    values = [store.value for store in kernel.stores]
+    if not all(value.op is WHERE and value.inputs[2].op is CONSTANT for value in values):
+        return None
+    condition, *others = {value.inputs[0] for value in values}
+    return None if others or loads_in([condition]) or not loads_in(values) else condition
+
+
+def _elementwise(template: Template, kernel: Loops, lanes: int) -> Lowered:
+    k, last, values = template.k, kernel.outer[-1], [store.value for store in kernel.stores]
+    read, written = (streams_in(x, kernel.outer) for x in (values, [store.place for store in kernel.stores]))
+    condition = None if at_most(last.extent, lanes) else _padding_condition(kernel)
+
+    def compute(row: Scope) -> None:
+        prefetch_streams(row, read)
+        row.store(kernel.stores)
+
+    def step(row: Scope, _: Value) -> None:
+        prefetch_streams(row, written)
+        if condition is None:
+            return compute(row)
+        with k.when(is_needed := k.any(row.value(condition))):
+            compute(row.at())
+        with k.when(~is_needed):  # a load would fetch its cache line even under an empty mask
+            return row.at().store([replace(x, value=x.value.inputs[2]) for x in kernel.stores])
+
+    rows, partition = own_rows(template, kernel, lanes)
+    vector_loop(template.scope.at(dict.fromkeys(kernel.inner, 0)), rows, lanes_for(last, lanes), step, values)
+    return template.finish(partition)
+
+
 def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
     count = stencils.neighbours(kernel)
@@ -75,6 +114,7 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
                 all_of(scope, (last,)),
                 lanes,
                 lambda row, _: stencils.reduce_neighbours(row, kernel),
+                tail=tail_lanes(last, lanes),
             )
         if not is_even:
             with k.when(~is_whole), k.loop(first, width) as alone:
@@ -139,7 +179,19 @@ def _suits_lanes_along_rows(kernel: Loops, most: int) -> bool:
     return lanes_for(inner, most) >= min(most, 8) and along_inner >= along_outer
 
 
+def _in_the_order_of_loads(kernel: Loops) -> Loops:
+    """A fold loads many terms for each store, so its lanes follow the loads where no last axis suits them."""
+    terms = [fold.inputs[0] for folds in fold_passes(kernel) for fold in folds]
+    if not only_folds(kernel) or kernel.is_ragged or at_most(extent(kernel.inner), 3):
+        return kernel
+    if any(contiguity(terms, axes[-1]) >= 0 for axes in (kernel.outer, kernel.inner)):
+        return kernel
+    along = [x for x in kernel.outer if contiguity(terms, x) > 0 and not at_most(x.extent, 7)]
+    return replace(kernel, outer=(*(x for x in kernel.outer if x != along[0]), along[0])) if along else kernel
+
+
 def lower_loops(template: Template, kernel: Loops) -> Lowered:
+    kernel = _in_the_order_of_loads(kernel)
     outer, inner, most, passes = kernel.outer[-1], kernel.inner[-1], template.host.lanes, fold_passes(kernel)
     if kernel.is_ragged or (passes and _suits_lanes_along_rows(kernel, most)):
         rows, partition = own_rows(template, kernel, 1)
@@ -149,6 +201,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
         if moved := transposes.lower(template, scope, kernel) or permutes.lower(template, scope, kernel):
             return moved
+        return _elementwise(template, kernel, most)
     width, terms = outer.extent, extent(kernel.inner)
     if passes and isinstance(width, int) and 5 * round_up(width, most // 2) < 4 * round_up(width, most):
         most //= 2  # or much of the last vector would be empty
@@ -161,8 +214,28 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         most *= 2  # more totals at once, since each waits for its last term
     rows, partition = own_rows(template, kernel, most)
     needs = [store.value for store in kernel.stores]
-    vector_loop(template.scope, rows, lanes_for(outer, most), lambda row, _: _reduce_row(row, kernel), needs)
+    lanes = lanes_for(outer, most)
+    tail = tail_lanes(outer, lanes) if rows.whole_runs else lanes
+    vector_loop(template.scope, rows, lanes, lambda row, _: _reduce_row(row, kernel), needs, tail)
     return template.finish(partition)
+
+
+def _rows_share_indices(kernel: Serial) -> bool:
+    """Whether it is a scatter to the same places of every row, as the gradient of resizing is."""
+    lookups = [lookup for store in kernel.stores for lookup in store.place.inputs[1:]]
+    is_shared = bool(lookups) and variables_under(*lookups).isdisjoint(kernel.outer)
+    return is_shared and len(kernel.outer) == 1 and not at_most(extent(kernel.outer), 1)
+
+
+def _scatter_in_blocks(scope: Scope, kernel: Serial, rows: Span) -> None:
+    """Each index is worked out once for a block of rows, whose sums do not wait for each other."""
+    k, (across,) = scope.k, kernel.outer
+    whole = rows.count & -_ROWS_AT_ONCE
+    for start, stop, count in ((0, whole, _ROWS_AT_ONCE), (whole, rows.count, 1)):
+        with k.loop(start, stop, count) as first, serial.every_index(scope, kernel.inner) as step:
+            step.hoist(kernel.roots)
+            for row in range(count):
+                step.at({across: rows.start + first + row}).store(kernel.stores)
 
 
 def lower_serial(template: Template, kernel: Serial) -> Lowered:
@@ -178,5 +251,8 @@ def lower_serial(template: Template, kernel: Serial) -> Lowered:
         with k.loop(rows.start, rows.start + rows.count - 1, 2) as first:
             serial.run_in_order([scope.at_offset(rows.axes, first + at) for at in (0, 1)], kernel, float64)
         rows = Span(rows.axes, rows.start + (rows.count & -2), rows.count & 1)
+    if lanes == 1 and _rows_share_indices(kernel):
+        _scatter_in_blocks(scope, kernel, rows)
+        return template.finish(partition)
     vector_loop(scope, rows, lanes, lambda row, _: serial.run_in_order([row], kernel, float64))
     return template.finish(partition)

@@ -8,7 +8,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphc.backends.llvm.layouts.panels import STREAMS
-from graphc.backends.llvm.template import Span, Template, cost_of, prefetch_ahead, scalar_loop, vectors
+from graphc.backends.llvm.template import (
+    Span,
+    Template,
+    cost_of,
+    prefetch_ahead,
+    prefetch_streams,
+    scalar_loop,
+    streams_in,
+    vectors,
+)
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
@@ -116,7 +125,13 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     busiest = last_fold if kept and last_fold else storing
     has_room = not at_most(_KEPT, extent(kernel.inner))  # in the cache, for other rows than this
 
+    read, written = (
+        streams_in(roots, kernel.outer + kernel.inner)
+        for roots in (first_terms, [store.place for store in whole])
+    )
+
     def meanwhile(number: int, scope: Scope) -> None:
+        prefetch_streams(scope, read if number == 0 else written if number == storing else ())
         if has_room and number and number == last_fold:
             prefetch_ahead(scope, [store.place for store in whole], last, 0)
         if has_room and number == busiest:

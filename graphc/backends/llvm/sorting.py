@@ -13,6 +13,7 @@ from graphc.codegen.loop_ir import Function, Value
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, int32, int64, uint32, uint64
 from graphc.schedule.kernels import Sort, extent
+from graphc.symbolic import at_most
 
 _RANKED = 6  # for each byte of a vector: a longer row of wide keys has enough elements for its buckets
 _LONG, _WIDE_DIGIT = 1 << 12, 11  # a longer row has wider digits, and so fewer passes
@@ -110,6 +111,7 @@ def lower(template: Template, kernel: Sort) -> Lowered:
             k.call(_rank_sort(dtype, lanes), keys, order, length)
         with k.when(~is_short & (length < 2**32)):
             k.call(_radix_sort(dtype), keys, order, spare, length, template.scratch(uint32, 1 << _WIDE_DIGIT))
-        with k.when(length >= 2**32):
-            serial.sort_row(scope, kernel, row)
+        if not at_most(extent(kernel.inner), 2**32 - 1):
+            with k.when(length >= 2**32):
+                serial.sort_row(scope, kernel, row)
     return template.finish(partition)

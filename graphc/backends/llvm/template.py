@@ -25,10 +25,13 @@ from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Kernel, extent, loads_in
-from graphc.symbolic import Dim, Evaluator, linear_in, round_up
+from graphc.symbolic import Dim, Evaluator, Size, linear_in, nominal, round_up, variables
 
 LINE = 64
 _STEPS_AHEAD = 8
+_BYTES_AHEAD, _SHORTEST_STREAM, _L1_CACHE = 1 << 10, 1 << 12, 1 << 15
+_GAP = 16  # elements that a stream may skip between two runs
+_MOST_STREAMS = 4
 
 
 class Partition(Protocol):
@@ -121,8 +124,12 @@ def vectors(
     lanes: int,
     body: Callable[[Scope, Value], None],
     is_aligned: bool = True,
+    tail: int = 0,
 ) -> None:
-    """Run `body` on whole vectors along `axis`, and once more under a mask on what is left."""
+    """Run `body` on whole vectors along `axis`, and once more under a mask on what is left.
+
+    That takes `tail` lanes, if the caller knows that they are enough.
+    """
     k = scope.k
     whole = count if is_aligned and is_whole_vectors(axis, lanes) else count & -lanes
     if not (isinstance(axis.extent, int) and axis.extent < lanes):
@@ -130,13 +137,19 @@ def vectors(
             body(scope.along(axis, first + done, lanes), done)
     if whole is count:
         return
+    lanes = tail or lanes
     with k.when(whole < count):
         mask = k.ramp(lanes, dtypes.int32) < k.convert(count - whole, dtypes.int32)
         body(scope.along(axis, first + whole, lanes, mask), whole)
 
 
 def vector_loop(
-    scope: Scope, span: Span, lanes: int, body: Callable[[Scope, Value], None], needs: Iterable[Node] = ()
+    scope: Scope,
+    span: Span,
+    lanes: int,
+    body: Callable[[Scope, Value], None],
+    needs: Iterable[Node] = (),
+    tail: int = 0,
 ) -> None:
     """A vector loop over the span, in runs along its last axis. `needs` are hoisted where they can be."""
     k, (*leading, last) = scope.k, span.axes
@@ -147,7 +160,7 @@ def vector_loop(
             first, count = (
                 (k.index(0), scope.size(last.extent)) if span.whole_runs else (span.start, span.count)
             )
-            vectors(scope, last, first, count, lanes, body, span.is_aligned)
+            vectors(scope, last, first, count, lanes, body, span.is_aligned, tail)
         return
     length, stop = scope.size(last.extent), span.start + span.count
     with k.loop(span.start // length, (stop + length - 1) // length) as run:
@@ -164,23 +177,67 @@ def vector_loop(
             lanes,
             lambda lane_scope, done: body(lane_scope, before + done),
             span.is_aligned,
+            tail,
         )
 
 
-def prefetch_ahead(scope: Scope, roots: Sequence[Node], across: Dim, ahead: int = _STEPS_AHEAD) -> None:
+def prefetch_ahead(
+    scope: Scope,
+    roots: Sequence[Node],
+    across: Dim,
+    ahead: int = _STEPS_AHEAD,
+    level: int = 2,
+    more_lines: int = 0,
+) -> None:
     """Prefetch what `roots` load a few steps of `across` later. The hardware does not, for short runs."""
     for load in loads_in(roots):
         offset, step = load["offset"], linear_in(load["offset"], across)
         is_plain = len(load.inputs) == 1 and scope.vector is not None and linear_in(offset, scope.vector) == 1
         if is_plain and step is not None and step != 0:
             start = scope.size(offset + step * ahead, first_lane=True)
-            for first in range(0, scope.lanes, LINE // load.dtype.itemsize):
-                scope.k.statement("prefetch", scope.buffers[load["slot"]], start + first, level=2)
+            line = LINE // load.dtype.itemsize
+            for first in range(0, scope.lanes + more_lines * line, line):
+                scope.k.statement("prefetch", scope.buffers[load["slot"]], start + first, level=level)
+
+
+def streams_in(roots: Sequence[Node], axes: Axes) -> list[Node]:
+    """The loads and stores that go through much memory front to back, as `axes` do; none if they are many."""
+
+    def is_stream(place: Node) -> bool:
+        run: Size = 1
+        for variable in reversed(axes if len(place.inputs) == 1 else ()):
+            step = linear_in(place["offset"], variable)
+            if step is None or not 0 < nominal(step) <= nominal(run) + _GAP * (variable != axes[-1]):
+                break
+            run = step * variable.extent
+        return nominal(run) * place.dtype.itemsize >= _SHORTEST_STREAM
+
+    def is_large(place: Node) -> bool:
+        moving = tuple(variables(place["offset"]).intersection(axes))
+        return nominal(extent(moving)) * place.dtype.itemsize >= _L1_CACHE
+
+    found = [place for place in loads_in(roots) if is_stream(place) and is_large(place)]
+    found = list({place["slot"]: place for place in found}.values())
+    return found if len(found) <= _MOST_STREAMS else []
+
+
+def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:
+    """Into the L1 cache. A vector that straddles two lines is slow unless both are already there."""
+    for place in streams:
+        start, size = scope.size(place["offset"], first_lane=True), place.dtype.itemsize
+        for ahead in range(_BYTES_AHEAD, _BYTES_AHEAD + scope.lanes * size, LINE):
+            scope.k.statement("prefetch", scope.buffers[place["slot"]], start + ahead // size, level=1)
 
 
 def lanes_for(axis: Dim, most: int) -> int:
     """No more lanes than a short fixed axis can fill."""
     return min(most, 1 << max(axis.extent - 1, 0).bit_length()) if isinstance(axis.extent, int) else most
+
+
+def tail_lanes(axis: Dim, lanes: int) -> int:
+    """Enough for what whole vectors leave of a fixed axis."""
+    rest = axis.extent % lanes if isinstance(axis.extent, int) else 0
+    return min(lanes, max(1 << (rest - 1).bit_length(), 4)) if rest else lanes
 
 
 def contiguity(roots: Sequence[Node], axis: Dim) -> int:
