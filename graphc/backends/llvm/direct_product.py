@@ -8,9 +8,10 @@ from __future__ import annotations
 from functools import partial
 
 from graphc.backends.llvm import microkernels
-from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW
+from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW, is_short
 from graphc.backends.llvm.layouts.panels import BLOCK_K
 from graphc.backends.llvm.partitions import EqualParts, own_part
+from graphc.backends.llvm.stencils import each_index
 from graphc.backends.llvm.template import (
     Lowered,
     Template,
@@ -18,6 +19,7 @@ from graphc.backends.llvm.template import (
     lanes_for,
     prefetch_ahead,
     scalar_loop,
+    tail_lanes,
     vector_loop,
 )
 from graphc.codegen import serial
@@ -27,8 +29,10 @@ from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Product, extent, loads_in, with_formulas
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, substitute
 
-_VECTORS_AHEAD, _TASKS_PER_THREAD = 4, 8
+_VECTORS_AHEAD, _ROWS_AHEAD, _TASKS_PER_THREAD = 4, 4, 8
 _FEW_TERMS, _CACHED = 36, 1 << 18
+
+_UNROLLED_TAPS = 7
 _PIECE = 256  # of a row of the image: no task has less
 
 
@@ -43,12 +47,12 @@ def suits(kernel: Product) -> bool:
         is_near = terms <= BLOCK_K or at_most(terms * extent(kernel.columns), _CACHED)
         return rows <= 2 * FEW_FILTERS and is_near
     if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):  # a small transform, such as Winograd's
-        return not at_most(along.extent, SHORT_ROW)
+        return not is_short(along.extent, rows)
     slides = any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:])
     return (
         (slides or rows <= FEW_FILTERS)
         and at_most(extent(kernel.inner[1:]), BLOCK_K)
-        and not at_most(along.extent, SHORT_ROW)
+        and not is_short(along.extent, rows)
     )
 
 
@@ -68,28 +72,34 @@ def _some_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, tota
     assert right
     start = k.minimum(first_row, int(extent(kernel.rows)) - count)
     length, block = int(outer.extent), max(BLOCK_K // max(int(extent(tuple(inner))), 1), 1)
+    rolled = len(inner) - bool(inner and at_most(inner[-1].extent, _UNROLLED_TAPS))
+    taps = each_index(tuple(inner[rolled:]))
     with k.loop(0, max(length, 1), block) as first:
         sums = [k.variable(k.constant(0, right.dtype, lanes.lanes)) for _ in range(count)]
         with k.loop(first, k.minimum(first + block, length)) as at:
             corner = lanes.at({outer: at} | dict.fromkeys(inner, 0))
             prefetch_ahead(corner, [right], kernel.columns[-1], _VECTORS_AHEAD * lanes.lanes)
-            with serial.every_index(lanes.at({outer: at}), tuple(inner)) as term:
-                numbers = term.spread(right)
-                for row, total in enumerate(sums):
-                    factor = _in_row(term, kernel, start, row)
-                    total.set(microkernels.multiply_add(k, factor, numbers, total.get()))
+            with serial.every_index(lanes.at({outer: at}), tuple(inner[:rolled])) as line:
+                # The hardware does not foresee the jump to the next channel, or to a matrix's next rows.
+                start_of_line, ahead = line.at(dict.fromkeys(inner[rolled:], 0)), 1 if inner else _ROWS_AHEAD
+                prefetch_ahead(start_of_line, [right], outer, ahead, level=1, more_lines=bool(inner))
+                for tap in taps:
+                    (numbers,) = with_formulas([right], partial(substitute, replacements=tap))
+                    for row, total in enumerate(sums):
+                        factor = _in_row(line, kernel, start, row, tap)
+                        total.set(microkernels.multiply_add(k, factor, line.spread(numbers), total.get()))
         microkernels.add_to(k, totals, {at * lanes.lanes: total for at, total in enumerate(sums)}, first)
     with k.loop(first_row - start, count) as at:
         result = k.load(totals, at * lanes.lanes, lanes.lanes)
         lanes.at_offset(kernel.rows, start + at).with_result(result).store(kernel.stores)
 
 
-def _in_row(term: Scope, kernel: Product, start: Value, row: int) -> Value:
+def _in_row(term: Scope, kernel: Product, start: Value, row: int, tap: dict[Dim, int]) -> Value:
     """The left side. With the row written into its formulas, all rows' loads share one address register."""
     if len(kernel.rows) > 1:
-        return term.at_offset(kernel.rows, start + row).value(kernel.left)
+        return term.at(tap).at_offset(kernel.rows, start + row).value(kernel.left)
     (own,) = kernel.rows
-    (left,) = with_formulas([kernel.left], partial(substitute, replacements={own: own + row}))
+    (left,) = with_formulas([kernel.left], partial(substitute, replacements={**tap, own: own + row}))
     return term.at({own: start}).value(left)
 
 
@@ -109,6 +119,6 @@ def lower(template: Template, kernel: Product) -> Lowered:
     pieces = (*leading, axis("piece", ceil_div(along.extent, _PIECE)))
     with scalar_loop(template.scope, own_part(template, pieces)) as (scope, _):
         piece = block_of(scope, (along,), scope.size(along.extent), scope.bound[pieces[-1]], _PIECE)
-        vector_loop(scope, piece, width, multiply)
+        vector_loop(scope, piece, width, multiply, tail=tail_lanes(along, width))
     work = extent(kernel.batch + kernel.columns) * extent(kernel.inner) * rows
     return template.finish(EqualParts(extent(pieces), 1, work, _TASKS_PER_THREAD))

@@ -23,6 +23,7 @@ from graphc.schedule.layouts import by_stride
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, round_up
 
 _TERMS, _TILE_COLUMNS, _TILES_OF_A_TASK = 2048, 4, 4
+_TERMS_FOR_EACH_COLUMN = 16
 _Places = list[dict[Dim, Value]]
 
 
@@ -35,7 +36,9 @@ def suits(kernel: Product) -> bool:
         len(loads) == 1 and loads[0].inputs == (ALWAYS,) and linear_in(loads[0]["offset"], along) in (1, 2)
         for loads in sides
     )
-    return runs_along_terms and len(kernel.inner) > 1 and not at_most(along.extent, SHORT_ROW)
+    # Each result's lanes are added up at the end, which must take less than packing a matrix would.
+    shortest = SHORT_ROW if len(kernel.inner) > 1 else max(_TERMS_FOR_EACH_COLUMN * columns, 2 * SHORT_ROW)
+    return runs_along_terms and not at_most(along.extent, shortest)
 
 
 def _add_tile(

@@ -225,6 +225,8 @@ def lower(template: Template, kernel: Product) -> Lowered:
     for unpacked in (direct_product, inner_products):
         if unpacked.suits(kernel):
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]
+    if kernel.right and len(kernel.inner) == 1 and inner_products.suits(kernel.transposed):
+        return inner_products.lower(template, kernel.transposed)
     if not kernel.layout and (kernel.packed is None or kernel.slots[kernel.packed] == kernel.left.dtype):
         template = template.tiled_for(template.host.for_columns(extent(kernel.columns), kernel.left.dtype))
     elif isinstance(kernel.layout, DotProduct):

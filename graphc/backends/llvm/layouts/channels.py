@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container
 
 from graphc.ir.elementwise import MULTIPLY
-from graphc.ir.graph import Graph, postorder, walk
-from graphc.ir.node import Node, on_behalf_of
+from graphc.ir.graph import Graph, postorder, rebuild, replace
+from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT, CONSTANT
 from graphc.ir.structured import MATMUL, SUM
 from graphc.ir.views import BROADCAST, PACKED, TRANSPOSE, before_rearrangements
@@ -14,8 +14,10 @@ from graphc.passes.engine import rewrite, rule
 from graphc.passes.prepare import Packer
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument, stored_channels_last
 from graphc.schedule.policy import is_inlinable, only_moves
-from graphc.symbolic import at_most, nominal, product
+from graphc.symbolic import Size, at_most, nominal, product
 from graphc.tensors.convolution import is_by_group
+from graphc.tensors.operands import apply, wrap
+from graphc.tensors.shapes import replaced
 
 _FEW_CHANNELS = 8
 
@@ -25,14 +27,26 @@ def _lies_channels_first(image: Node, roots: Container[Node]) -> bool:
     planes = nominal(product(image.shape[:2]))
     steps = postorder([image], lambda x: x.inputs if is_inlinable(x) and x not in roots else ())
     return is_argument(image) or any(
-        (x in roots and x.shape[:2] == image.shape[:2]) or (x.op is SUM and nominal(x.size) <= planes)
+        ((x in roots or x.op is ARGUMENT) and x.shape[:2] == image.shape[:2])
+        or (x.op is SUM and nominal(x.size) <= planes)
         for x in steps
     )
 
 
-def _needs_a_copy(image: Node, roots: Container[Node]) -> bool:
+def _needs_a_copy(image: Node, depth: Size, roots: Container[Node]) -> bool:
     is_done = (image.inputs[0] if image.op is TRANSPOSE else image).op is ROW_MAJOR
-    return not is_done and (at_most(image.shape[1], _FEW_CHANNELS) or _lies_channels_first(image, roots))
+    return not is_done and (at_most(depth, _FEW_CHANNELS) or _lies_channels_first(image, roots))
+
+
+def _stored_group_by_group(patches: Node, depth: Size) -> Node:
+    """Each group has its own channels last, so that its taps along a row are still one run."""
+    image = image_under(patches)
+    assert image
+    if depth == image.shape[1]:
+        return stored_channels_last(patches, image)
+    groups = wrap(image).reshape(replaced(image.shape, 1, image.shape[1] // depth, depth))
+    stored = apply(ROW_MAJOR, groups.moveaxis(2, -1)).moveaxis(-1, 2).reshape(image.shape)
+    return replace([patches], {image: stored.node})[0]
 
 
 def _is_fixed_argument(weight: Node) -> bool:
@@ -55,15 +69,18 @@ def with_channels_last(graph: Graph, pack: Packer) -> Graph:
 
     Filters are packed even if each call passes them, or every block of rows would gather them again.
     """
-    roots, rebuilt = set(graph.roots), dict[Node, Node]()
-    for node in walk(graph.roots):
-        new = node.with_inputs(tuple(rebuilt[source] for source in node.inputs))
-        if node.op is MATMUL and node["inner"] > 1 and (image := image_under(node.inputs[0])):
-            patches, weight = new.inputs
-            with on_behalf_of(node):
-                if _needs_a_copy(image, roots):
-                    new = new.with_inputs((stored_channels_last(patches, rebuilt[image]), weight))
-                if _is_fixed_argument(weight) and is_by_group(patches, before_rearrangements(patches)):
-                    new = pack(new) or new
-        rebuilt[node] = new
-    return graph.with_roots(rewrite([rebuilt[x] for x in graph.roots], [_transpose_depthwise_filters], []))
+    roots = set(graph.roots)
+
+    def laid_out(node: Node, new: Node) -> Node:
+        if node["inner"] < 2 or not (image := image_under(node.inputs[0])):
+            return new
+        patches, weight = new.inputs
+        is_forward = is_by_group(patches, before_rearrangements(patches))
+        depth = patches.shape[-1] if is_forward and patches.shape[-1] != 0 else image.shape[1]
+        if _needs_a_copy(image, depth, roots):
+            new = new.with_inputs((_stored_group_by_group(patches, depth), weight))
+        return (is_forward and _is_fixed_argument(weight) and pack(new)) or new
+
+    return graph.with_roots(
+        rewrite(rebuild(graph.roots, MATMUL, laid_out), [_transpose_depthwise_filters], [])
+    )
