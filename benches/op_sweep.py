@@ -144,7 +144,7 @@ def ratio_of(draw: Draw, threads: int) -> tuple[float, str]:
         peer = min(times.keys() - {"graphc"}, key=times.__getitem__)
         if times[peer] >= times["graphc"]:
             break
-    return times[peer] / times["graphc"], f"{times['graphc'] * 1e3:.2f} ms, {peer} {times[peer] * 1e3:.2f}"
+    return times[peer] / times["graphc"], f"{times['graphc'] * 1e3:.3g} ms, {peer} {times[peer] * 1e3:.3g}"
 
 
 def bench(options: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import COMPLEX
 from graphc.ir.gradients import widened
 from graphc.tensors import core, maths
@@ -51,9 +52,9 @@ def formula(
     return define
 
 
-def _significant(coefficients: Sequence[float], sizes: Sequence[float], x: Tensor) -> Sequence[float]:
-    """Up to the last whose term has a size that shows in the dtype of `x`."""
-    least = max(sizes) * 2.0 ** -min(dtypes.digits(x.dtype) + 2, 51)
+def _significant(coefficients: Sequence[float], sizes: Sequence[float], dtype: DType) -> Sequence[float]:
+    """Up to the last whose term has a size that shows in `dtype`."""
+    least = max(sizes) * 2.0 ** -min(dtypes.digits(dtype) + 2, 51)
     return coefficients[: max(at for at, size in enumerate(sizes) if size > least) + 1]
 
 
@@ -68,7 +69,7 @@ def series(coefficients: Sequence[float], x: Tensor, reach: float) -> Tensor:
     """A power series, from its constant term, for `abs(x) <= reach`."""
     sizes = [abs(coefficient) * reach**power for power, coefficient in enumerate(coefficients)]
     unit = 2.0 ** math.ceil(math.log2(reach))  # on the unit interval, no coefficient underflows
-    scaled = [term * unit**power for power, term in enumerate(_significant(coefficients, sizes, x))]
+    scaled = [term * unit**power for power, term in enumerate(_significant(coefficients, sizes, x.dtype))]
     return _horner(scaled, x if unit == 1 else x / unit)
 
 
@@ -91,8 +92,9 @@ def interpolant(function: Callable[[float], float]) -> Callable[[Tensor], Tensor
             for degree in range(_NODES)
         ]
 
-    def evaluate(t: Tensor) -> Tensor:
-        terms = _significant(coefficients(), list(map(abs, coefficients())), t)
-        return _horner(np.polynomial.chebyshev.cheb2poly(terms).tolist(), t)
+    @functools.cache
+    def in_powers(dtype: DType) -> list[float]:
+        terms = _significant(coefficients(), list(map(abs, coefficients())), dtype)
+        return list(map(float, np.polynomial.chebyshev.cheb2poly(terms)))
 
-    return evaluate
+    return lambda t: _horner(in_powers(t.dtype), t)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 OutputSize: TypeAlias = "Size | Sequence[Size | None] | None"
 
+_FEW_BINS, _LONG_BIN = 9, 32
 _SPACE = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
@@ -102,6 +103,17 @@ def _binned(x: Tensor, axis: int, bins: Size, is_mean: bool) -> Tensor:
     if size % bins == 0:
         x = x.reshape(shapes.replaced(x.shape, axis, bins, size // bins))
         return x.mean(axis + 1) if is_mean else reduce(MAX, x, axis + 1, False)
+    if (
+        axis == x.ndim - 1
+        and bins in range(_FEW_BINS)
+        and isinstance(size, int)
+        and size >= _LONG_BIN * int(bins)
+    ):
+        # Slices are read in vectors, and their gradients need no scatter.
+        parts = [x[..., at * size // bins : ceil_div((at + 1) * size, bins)] for at in range(int(bins))]
+        return shapes.stack(
+            [part.mean(-1) if is_mean else reduce(MAX, part, -1, False) for part in parts], -1
+        )
     at = iota(bins)[:, None]
     starts, stops = at * size // bins, ((at + 1) * size + (bins - 1)) // bins
     places = starts + iota(ceil_div(size, bins) + 1)

@@ -1,4 +1,4 @@
-"""Scatters that multiply, or keep an extreme. The primitive only writes or adds."""
+"""Scatters that multiply, keep an extreme, or add in float64. The primitive only writes or adds."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from graphc.ir import dtypes
 from graphc.ir.structured import GATHER, SCATTER
 from graphc.tensors import maths
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import full, iota
 from graphc.tensors.cumulative import running
 from graphc.tensors.indexing import COMBINERS, pick_along
 from graphc.tensors.operands import apply, cast, widen
@@ -17,6 +17,21 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 Reduction = Literal["prod", "max", "min"]
+
+
+def add_wide_to_few_rows(table: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    """A scatter along the first axis that adds in float64, but widens only the rows that it touches.
+
+    A row's total is kept in the place of its last update, which is also the last to be written back.
+    """
+    rows, updates = rows.reshape(rows.size), updates.reshape(rows.size, *table.shape[1:])
+    ends = apply(
+        SCATTER, full(table.shape[:1], 0, dtypes.int64), iota(rows.size) + 1, rows, axis=0, add=False
+    )
+    places = apply(GATHER, ends, rows, axis=0) - 1  # a row outside the table has none
+    before, terms = (cast(x, dtypes.float64) for x in (apply(GATHER, table, rows, axis=0), updates))
+    totals = apply(SCATTER, before, terms, places, axis=0, add=True)
+    return apply(SCATTER, table, cast(totals, table.dtype), rows, axis=0, add=False)
 
 
 def scatter_reduce(table: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction) -> Tensor:

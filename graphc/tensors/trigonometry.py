@@ -15,19 +15,22 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 
+_LOW_SLOPE = 0.5  # below it, the polynomial takes a slope as it is
+
+
 @interpolant
 def _arctan_remainder(t: float) -> float:
-    """`(arctan(r) - r) / r**3`, where `t` is `2 * r * r - 1`."""
-    square = (t + 1) / 2
-    if square < 0.25:
-        return -math.fsum((-square) ** k / (2 * k + 3) for k in range(30))
-    return (math.atan(math.sqrt(square)) / math.sqrt(square) - 1) / square
+    """`(arctan(r) - r) / r**3`, where `t` is `8 * r * r - 1`."""
+    return -math.fsum((-(t + 1) / 8) ** k / (2 * k + 3) for k in range(30))
 
 
-def _acute_angle(ratio: Tensor, is_steep: Tensor) -> Tensor:
-    """From the shorter side's ratio to the longer."""
-    angle = ratio + ratio * (ratio * ratio) * _arctan_remainder(2 * ratio * ratio - 1)
-    return maths.where(is_steep, math.pi / 2 - angle, angle)
+def _acute_angle(slope: Tensor) -> Tensor:
+    """As a small angle from 0, from 45 or from 90 degrees, which takes a short polynomial."""
+    is_low, is_steep = slope < _LOW_SLOPE, slope > 1 / _LOW_SLOPE
+    above = maths.where(is_steep, -1, maths.where(is_low, slope, slope - 1))
+    rest = above / maths.where(is_low, 1, maths.where(is_steep, slope, slope + 1))
+    angle = rest + rest * (rest * rest) * _arctan_remainder(8 * (rest * rest) - 1)
+    return maths.where(is_low, angle, maths.where(is_steep, angle + math.pi / 2, angle + math.pi / 4))
 
 
 def _sides(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +58,8 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 )
 def arctan2(y: Tensor, x: Tensor) -> Tensor:
     """The angle of the point (x, y), from -pi to pi."""
-    angle = _acute_angle(_sides(x, y)[1], abs(y) > abs(x))
+    angle = _acute_angle(_sides(x, y)[1])
+    angle = maths.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     return copysign(maths.where(signbit(x), math.pi - angle, angle), y)
 
 
@@ -84,8 +88,7 @@ def arccos(x: Tensor) -> Tensor:
 @formula(lambda y, x: 1 / (1 + x * x), takes_complex=True)
 def arctan(x: Tensor) -> Tensor:
     """The inverse of `tan`."""
-    is_steep = abs(x) > 1
-    return copysign(_acute_angle(maths.where(is_steep, 1 / abs(x), abs(x)), is_steep), x)
+    return copysign(_acute_angle(abs(x)), x)
 
 
 @formula(lambda y, x: sinh(x), takes_complex=True)

@@ -197,3 +197,106 @@ def test_columns_in_runs_that_straddle_panels_are_packed_whole(monkeypatch, rng)
     for batch, k, n in [(1, 3, 1), (9, 300, 21), (3, 5, 149)]:
         a, b = (rng.integers(9, size=shape).astype("float32") for shape in [(40, k), (batch, k, n)])
         np.testing.assert_array_equal(program(a, b), np.einsum("mk,bkn->mbn", a, b))
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+
+
+def whole_numbers(rng, *shape):
+    """Their sums are exact in any order."""
+    return rng.integers(-4, 5, shape).astype("float32")
+
+
+def assert_like_pytorch(text, x, *weights, device="cpu"):
+    """The result and the gradient of `x`."""
+    image, leaf = gc.input("x", x.shape), torch.tensor(x, requires_grad=True)
+    y = eval(text, {"F": gc.nn.functional, "x": image, "w": weights})
+    expected = eval(text, {"F": torch.nn.functional, "x": leaf, "w": list(map(torch.tensor, weights))})
+    given = np.arange(expected.numel(), dtype="float32").reshape(expected.shape) % 7
+    expected.backward(torch.tensor(given))
+    found, gradient = gc.compile((y, gc.grad((y * given).sum(), image)), device)(x)
+    np.testing.assert_allclose(found, expected.detach(), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(gradient, leaf.grad, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("offset", [-3, 0, 70])
+def test_wide_triangles_hide_what_lies_outside_them(offset, checked, rng):
+    x = gc.input("x", (2, "m", "n"))
+    program = gc.compile((gc.tril(x, offset), gc.triu(x, offset)), "cpu", threads=2)
+    for x in (
+        rng.choice(np.float32([1, 2, np.nan]), (2, *shape)) for shape in [(1, 1), (9, 3001), (130, 97)]
+    ):
+        np.testing.assert_array_equal(program(x), [np.tril(x, offset), np.triu(x, offset)])
+
+
+@pytest.mark.parametrize("channels", [1, 8, 11])
+def test_blocks_of_rows_take_the_gradient_of_resizing(channels, checked, rng):
+    assert_like_pytorch("F.interpolate(x, scale_factor=1.5)", whole_numbers(rng, 1, channels, 7, 23))
+
+
+def test_a_fold_down_the_columns_may_be_stored_transposed(checked, rng):
+    x = rng.permutation(256 * 45).reshape(256, 45).astype("float64")
+    found = gc.compile(gc.topk(gc.input("x", x.shape, "float64"), 2, axis=0).values, "cpu")(x)
+    np.testing.assert_array_equal(found, np.sort(x, 0)[:-3:-1])
+
+
+@pytest.mark.parametrize("width", [5, 13, 35, 70, 300])
+@pytest.mark.parametrize(
+    "pool", ["max_pool2d(x, 3, 2, 1)", "avg_pool2d(x, 3, 3, 1)", "max_pool2d(x, 5, 2, 2)"]
+)
+def test_strided_pools_are_right_up_to_the_edges(pool, width, checked, rng):
+    assert_like_pytorch(f"F.{pool}", rng.standard_normal((2, 3, 8, width), "float32"))
+
+
+@pytest.mark.parametrize("kind", ["avg", "max"])
+def test_long_uneven_bins_overlap_as_in_pytorch(device, kind, rng):
+    x = rng.standard_normal((2, 3, 5, 230), "float32")
+    assert_like_pytorch(f"F.adaptive_{kind}_pool2d(x, (2, 7))", x, device=device)
+
+
+@pytest.mark.parametrize(
+    ("text", "image", "weight"),
+    [
+        ("conv2d(x, *w, stride=2, groups=4)", (2, 8, 15, 17), (76, 2, 7, 7)),
+        ("conv2d(x, *w, padding=1, groups=2)", (2, 24, 6, 7), (64, 12, 3, 3)),
+        ("conv3d(x, *w, stride=2, padding=2, dilation=2, groups=2)", (2, 4, 7, 8, 22), (8, 2, 5, 5, 5)),
+        ("conv3d(x, *w)", (2, 3, 4, 9, 5), (28, 3, 1, 1, 1)),
+        ("conv2d(x, *w)", (1, 5, 4, 102), (20, 5, 2, 2)),
+        ("conv2d(x, *w, padding=1, groups=3)", (2, 3, 5, 35), (3, 1, 3, 3)),
+        ("conv_transpose2d(x, *w, stride=2)", (1, 6, 5, 43), (6, 8, 5, 5)),
+        ("conv_transpose1d(F.conv_transpose1d(x, *w, stride=2), *w, stride=3)", (2, 4, 33), (4, 4, 5)),
+    ],
+)
+def test_convolutions_with_few_channels_or_short_rows(text, image, weight, checked, rng):
+    assert_like_pytorch(f"F.{text}", whole_numbers(rng, *image), whole_numbers(rng, *weight))
+
+
+@pytest.mark.parametrize("rows", [2, 5, 32])
+def test_a_few_rows_meet_a_transposed_matrix_in_place(rows, checked, rng):
+    a, b = gc.input("a", (3, rows, "k")), gc.input("b", (3, "n", "k"))
+    program = gc.compile((a @ b.mT + 1, b @ a.mT), "cpu", threads=2)
+    for n, k in [(1, 1), (7, 0), (25, 100), (50, 2100)]:
+        a, b = whole_numbers(rng, 3, rows, k), whole_numbers(rng, 3, n, k)
+        found, transposed = program(a, b)
+        np.testing.assert_array_equal(found, a @ b.mT + 1)
+        np.testing.assert_array_equal(transposed, b @ a.mT)
+
+
+def test_a_few_rows_of_a_table_add_up_in_float64(device, rng):
+    table, terms = (rng.standard_normal(shape, "float32") for shape in [(9000, 5), (2, 300, 5)])
+    rows = rng.choice([0, 0, 0, -1, *range(0, 9000, 500)], (2, 300))
+    expected = table.astype("float64")
+    np.add.at(expected, rows, terms)
+    added = gc.input("table", table.shape).at[gc.input("rows", rows.shape, "int64")].add(terms)
+    np.testing.assert_array_equal(gc.compile(added, device)(table, rows), expected.astype("float32"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_arctan_is_exact_on_both_sides_of_each_reduction(device, dtype):
+    x = np.concatenate([np.linspace(-4, 4, 8001), np.geomspace(1e-30, 1e30, 99), [np.inf, -np.inf]]).astype(
+        dtype
+    )
+    found = gc.compile(gc.arctan(gc.input("x", x.shape, dtype)), device)(x)
+    np.testing.assert_array_max_ulp(found, np.arctan(x.astype("float64")).astype(dtype), 3)
