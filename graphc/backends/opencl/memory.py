@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from operator import le
 
 import numpy as np
@@ -22,7 +22,7 @@ from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Block, Launcher
 from graphc.backends.opencl.shutdown import Process, claim_process, driver_lock
 from graphc.backends.opencl.sizes import power_of_two
-from graphc.backends.opencl.transfers import SMALL, Copiers, Loans, Mailbox, bytes_of
+from graphc.backends.opencl.transfers import SMALL, Loans, Mailbox, bytes_of
 from graphc.backends.sweeper import SWEEPER, TRIFLE
 from graphc.backends.syncs import SYNCS
 from graphc.errors import DeviceError, LimitError
@@ -32,7 +32,7 @@ from graphc.tensors.storage import Memory
 
 _PINNED_BYTES = 128 << 20
 _PINNED_ALIGNMENT = 256
-_LARGE, _SHARED_COPY = 1 << 20, 4 << 20
+_LARGE = 1 << 20
 _LEAST_SLOT = 256 << 10
 _IDLE_SHARE = 8  # the pool keeps no more than an eighth of the memory for reuse
 
@@ -174,13 +174,6 @@ class DeviceMemory(Memory):
         self._pinned_used += round_up(nbytes, _PINNED_ALIGNMENT)
         return self._pinned[start : start + nbytes]
 
-    @cached_property
-    def _copiers(self) -> Copiers:
-        return Copiers()
-
-    def _write_part(self, block: Block, offset: int, data: Array) -> None:
-        self.launcher.write(self.launcher.part(block, offset, data.nbytes), data)
-
     def upload(self, array: Array) -> DeviceArray:
         self.check_fit([array.nbytes], what := f"an array of shape {array.shape}")
         if not self._hardware.is_gpu:
@@ -188,13 +181,6 @@ class DeviceMemory(Memory):
         with self.turn():
             buffer = self.allocate(array.shape, array.dtype, array.nbytes)
             if not array.nbytes:
-                return buffer
-            if (
-                self.launcher.replays
-                and array.nbytes > _SHARED_COPY
-                and (staged := self._stage(array.nbytes)) is not None
-            ):
-                self._copiers.copy(staged, bytes_of(array), partial(self._write_part, buffer.data))
                 return buffer
             if self.launcher.replays and array.nbytes > _LARGE:  # the driver's own staging is quicker
                 self._sources.append(array)

@@ -2,66 +2,21 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections.abc import Callable
-from queue import SimpleQueue
 
 import numpy as np
 
 from graphc.backends.opencl.launcher import Block, Launcher
 from graphc.backends.opencl.sizes import power_of_two
-from graphc.interrupts import uninterrupted
 from graphc.ir.dtypes import Array
-from graphc.symbolic import ceil_div, round_up
-from graphc.system.quotas import usable_cores
 
 SMALL = 64 << 10  # bytes; such arrays travel together
 _MAILBOX_BYTES = 1 << 20
-_MOST_COPIERS, _PAGE = 6, 4096
 _LENT_BYTES, _LOANS_OF_A_SIZE = 256 << 20, 4
 
 
 def bytes_of(array: Array) -> Array:
     return array.ravel().view(np.uint8)
-
-
-class Copiers:
-    """Threads that share a large copy on the host. One alone is several times slower than the bus."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Array, Array, threading.Event]] = SimpleQueue()
-        self._count = min(usable_cores(), _MOST_COPIERS)
-        for _ in range(self._count - 1):  # daemons, since a pool's take no work once the process is exiting
-            threading.Thread(target=self._serve, name="graphc-copier", daemon=True).start()
-
-    def _serve(self) -> None:
-        while True:
-            target, source, done = self._jobs.get()
-            target[:] = source
-            del target, source
-            done.set()
-
-    @uninterrupted  # or a thread might still be writing when its target is handed out again
-    def copy(self, target: Array, source: Array, send: Callable[[int, Array], None]) -> None:
-        """Of bytes. Each piece goes to `send`, with its offset, as soon as it is there."""
-        step = round_up(ceil_div(source.nbytes, self._count), _PAGE)
-        jobs = [
-            (target[at : at + step], source[at : at + step], threading.Event())
-            for at in range(0, source.nbytes, step)
-        ]
-        for job in jobs[1:]:
-            self._jobs.put(job)
-        try:
-            for number, (piece, own, done) in enumerate(jobs):
-                if number:
-                    done.wait()
-                else:
-                    piece[:] = own
-                send(number * step, piece)
-        finally:
-            for *_, done in jobs[1:]:
-                done.wait()
 
 
 class Mailbox:

@@ -88,13 +88,3 @@ def test_a_large_gemv_waits_for_the_cache_that_tiles_have_taken():
         program = gc.compile(rows @ large.T @ small.T, "opencl")
     steps = program._runner.compilation.executable.narrow.at(Evaluator({})).steps
     assert [step.may_overlap for step in steps] == [*[True] * (len(steps) - 2), False, True]
-
-
-def test_threads_share_the_staging_of_a_large_input(driver, rng, monkeypatch):
-    monkeypatch.setattr("graphc.backends.opencl.transfers.usable_cores", lambda: 5)
-    program = gc.compile(gc.input("x", ("n",), "int32")[::997] + 1, "opencl")
-    for count in (1_100_001, 1_300_000):
-        values = rng.integers(1 << 30, size=count, dtype="int32")
-        driver.calls.clear()
-        np.testing.assert_array_equal(program(x=values), values[::997] + 1)
-        assert driver.calls.count("cuMemcpyHtoDAsync_v2") == 5 + 1

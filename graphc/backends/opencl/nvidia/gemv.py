@@ -14,15 +14,15 @@ from typing import NamedTuple
 from graphc.backends.opencl.builder import GroupBuilder
 from graphc.backends.opencl.nvidia import ptx
 from graphc.backends.opencl.nvidia.codes import Codes, Planes, codes_in
-from graphc.backends.opencl.nvidia.engine import LINE_BYTES, new_sums
-from graphc.backends.opencl.nvidia.runs import CHUNK, Stream, load_of_runs, load_words, prefetch, words_of
+from graphc.backends.opencl.nvidia.engine import new_sums
+from graphc.backends.opencl.nvidia.runs import CHUNK, Stream, load_of_runs, load_words, words_of
 from graphc.backends.opencl.sizes import Sizes
 from graphc.backends.opencl.template import Call, Setting, Stage, Template
 from graphc.codegen.loop_ir import Value, Variable
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, Axes, Product, extent, loads_in
+from graphc.schedule.kernels import Axes, Product, extent, loads_in
 from graphc.symbolic import ceil_div, nominal
 
 SIDE = 16  # a task's rows, and its columns
@@ -31,8 +31,6 @@ _LOADS = 4  # of each of a thread's two columns, in flight; twice as many of a l
 _WARPS = 8  # in a work-group, unless there are few tasks
 _RESIDENTS, _FEW_RESIDENTS = 3, 2  # work-groups that fit a compute unit; fewer take more registers each
 _MANY_WEIGHTS = 1 << 22
-AHEAD = 4
-_PREFETCHED = 36 << 20  # weights, whose codes take part of the L2 cache
 _STRIDE = SIDE + 4  # of a row of sums in local memory, so that a warp's stores meet no bank twice
 
 
@@ -46,10 +44,6 @@ class _Weights:
     def __init__(self, inner: Axes, value: Node, codes: Codes | Planes | None) -> None:
         self._inner, self._value, self.codes = inner, value, codes
         self.run = codes.run if codes else CHUNK
-        loads = dict.fromkeys(
-            [codes.load, *(load for load, _ in codes.small_loads)] if codes and AHEAD else ()
-        )
-        self.prefetched = [load for load in loads if load.inputs == (ALWAYS,)]
 
     def _place(self, column: Scope, first: Value, later: int = 0) -> tuple[Scope, Value]:
         length = column.size(extent(self._inner))
@@ -93,9 +87,6 @@ class _Gemv:
         self.stream = Stream(k, is_large=_is_large(kernel))
         # Two, so that one barrier for each task is enough.
         self.exchange = k.local(dtypes.float32, 2 * self.warps * SIDE * _STRIDE)
-        ahead = self._tasks_ahead(template) * template.groups
-        with k.unrolled(k.group, k.group + ahead, template.groups, times=1) as number:
-            self._prefetch(number)
         with k.when(template.argument().equals(0)):
             template.await_inputs()
         # Weights that are settled are on their way while the kernel before this one still runs.
@@ -105,7 +96,6 @@ class _Gemv:
         template.await_inputs()
         side = k.variable(k.index(0))
         with k.unrolled(k.group, self.count, template.groups, times=1) as number:
-            self._prefetch(number + ahead)
             self._do(number, number + template.groups, side.get())
             side.set(side.get() ^ 1)
 
@@ -117,24 +107,6 @@ class _Gemv:
         """The thread's two rows or columns."""
         last = scope.size(extent(axes)) - 1
         return [scope.at_offset(axes, self.k.minimum(first + self.lane // _QUAD + at, last)) for at in (0, 8)]
-
-    def _tasks_ahead(self, template: Template) -> int:
-        each_round = template.hardware.units * _FEW_RESIDENTS * SIDE * nominal(extent(self.kernel.inner))
-        return max(min(_PREFETCHED // max(each_round, 1), AHEAD), 1) if self.weights.prefetched else 0
-
-    def _prefetch(self, number: Value) -> None:
-        """While a work-group decodes it loads nothing, so a later task's codes go to the L2 cache."""
-        if not self.weights.prefetched:
-            return
-        k, kernel, step = self.k, self.kernel, self.weights.run * LINE_BYTES // 16
-        lines, task = k.ceil_div(self.scope.size(extent(kernel.inner)), step), self._task(number)
-        with k.unrolled(
-            k.item, k.select(number < self.count, SIDE * lines, 0), k.group_size, times=1
-        ) as line:
-            column = k.minimum(task.first_column + line // lines, self.columns - 1)
-            place = task.scope.at_offset(kernel.columns, column).at_offset(kernel.inner, line % lines * step)
-            for load in self.weights.prefetched:
-                prefetch(place, load)
 
     def _fetch(self, number: Value, base: Value) -> Iterator[list[list[Value]]]:
         task = self._task(self.k.minimum(number, self.count - 1))
