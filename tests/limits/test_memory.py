@@ -144,7 +144,7 @@ def test_small_runs_do_not_keep_a_large_arena(device):
     def held():
         if device == "cpu":
             return sum(block.nbytes for block in ALLOCATOR.idle_arenas + ALLOCATOR.idle_results)
-        return sum(open_device(device).memory._capacities)
+        return sum(open_device(device).memory.capacities)
 
     program = gc.compile(gc.arange(gc.dim("n")).cumsum(0)[-1], device)
     program(n=4 * MIB)

@@ -22,7 +22,8 @@ def work_through(seeds, options, deadline, outcomes):
             break
         process = process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), build_alone)
         try:
-            outcomes[seed] = process.submit(problem_with, seed, options.device, options.patience).result()
+            arguments = seed, options.device, options.patience, options.on_demand
+            outcomes[seed] = process.submit(problem_with, *arguments).result()
         except BrokenExecutor:
             process, outcomes[seed] = None, "the process crashed or hung"
         if outcomes[seed]:
@@ -39,6 +40,7 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--patience", type=float, default=120, help="seconds before a graph counts as hung")
+    parser.add_argument("--on-demand", action="store_true", help="build only the OpenCL stages that run")
     options = parser.parse_args()
     seeds = iter(range(options.first, options.first + options.graphs))
     outcomes, start = {}, time.monotonic()
