@@ -187,3 +187,10 @@ def test_whole_powers_that_fit_float64_are_exact():
     cases = [(x, n, x**n) for x in range(-4096, 4097) for n in range(54) if abs(x**n) <= 2**53]
     base, exponent, expected = np.array(cases + [(2, n, 2.0**n) for n in range(-1074, 1024)], np.float64).T
     np.testing.assert_array_equal(gc.jit(pow, device="cpu")(base, exponent), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_a_cast_to_integers_may_be_clamped_to_zero(dtype):
+    whole = gc.input("x", ("n",)).astype(dtype)
+    program = gc.compile([gc.minimum(whole & 0, whole), gc.minimum(whole, 0), whole.clip(0, 0)])
+    assert not np.any(program(x=np.arange(70.0)))

@@ -245,7 +245,11 @@ class Printer:
             name = "sext" if source.kind == "i" else "zext"
         else:
             name = "trunc" if target.itemsize < source.itemsize else "bitcast"
-        return f"{name} {self._typed(value)} to {_type(result)}"
+        converted = f"{name} {self._typed(value)} to {_type(result)}"
+        if name in ("fptosi", "fptoui") and target.itemsize <= 2:
+            # Clamped to 0, it would become a saturating conversion to no bits, on which LLVM aborts.
+            return f"freeze {_type(result)} {self._emit(converted)}"
+        return converted
 
     def _bitcast(self, result: Value, value: Value) -> str:
         return (
