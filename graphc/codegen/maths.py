@@ -77,6 +77,15 @@ def _exp(k: Builder, x: Value) -> Value:
     return _scaled(k, _polynomial(k, rest, (1, *p.exp)), exponent)
 
 
+def exp_parts(k: Builder, x: Value) -> tuple[Value, Value]:
+    """`(m, n)` with `exp(x) = m * 2**n`, both floats, for a machine that scales in one instruction."""
+    p, (low, high) = PRECISIONS[x.dtype], PRECISIONS[x.dtype].exp_range
+    rest, exponent = _reduce(k, k.minimum(high, x), p.ln2, 2 * p.bias)
+    # To reach 0 by underflow, as a masked score would, takes Intel's processors ten times as long.
+    mantissa = k.select(x < low, 0, _polynomial(k, rest, (1, *p.exp)))
+    return mantissa, k.bitcast(exponent, x.dtype) - (p.rounder + 2 * p.bias)
+
+
 def softmax_weight(k: Builder, x: Value) -> Value:
     """`exp(x)` for `x <= 0` or NaN, where what would be subnormal may be 0: it is added to at least 1."""
     if x.dtype != float32:

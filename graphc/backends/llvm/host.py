@@ -26,6 +26,7 @@ class Host:
     tile_vectors: int
     native_half: bool
     dots: tuple[DotProduct, ...]
+    has_scalef: bool = False  # one instruction multiplies a vector by powers of two
 
     @property
     def is_x86(self) -> bool:
@@ -105,7 +106,15 @@ def host_for(triple: str, cpu: str, features: str) -> Host:
         return Host(triple, cpu, features, 16, tile_rows=6, tile_vectors=4, native_half=True, dots=dots)
     tile_rows = 12 if has("+avx512f") else 6
     return Host(
-        triple, cpu, features, vector_bytes, tile_rows, tile_vectors=2, native_half=has("+f16c"), dots=dots
+        triple,
+        cpu,
+        features,
+        vector_bytes,
+        tile_rows,
+        tile_vectors=2,
+        native_half=has("+f16c"),
+        dots=dots,
+        has_scalef=has("+avx512f"),
     )
 
 

@@ -67,7 +67,8 @@ def _fold_along(
 ) -> None:
     """Term i goes to lane i % lanes of block i // _BLOCK, whatever the row's length. Rows go side by side."""
     k, last, work = rows[0].k, axes[-1], [(row, fold) for row in rows for fold in folds]
-    totals = [Accumulator(k, fold, 1, dtypes.float64) for _, fold in work]
+    wide = None if len(axes) == 1 and at_most(last.extent, _BLOCK) else dtypes.float64
+    totals = [Accumulator(k, fold, 1, wide) for _, fold in work]
     for row in rows:
         row.hoist(folds)
     with serial.every_index(rows[0], axes[:-1]) as line, k.loop(0, line.size(last.extent), _BLOCK) as first:

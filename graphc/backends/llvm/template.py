@@ -16,6 +16,7 @@ from typing import Protocol
 
 from graphc.backends.llvm.abi import KERNEL
 from graphc.backends.llvm.host import Host
+from graphc.codegen import maths
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.loop_ir import Function, Operand, Value
@@ -32,6 +33,7 @@ _STEPS_AHEAD = 8
 _BYTES_AHEAD, _SHORTEST_STREAM, _L1_CACHE = 1 << 10, 1 << 12, 1 << 15
 _GAP = 16  # elements that a stream may skip between two runs
 _MOST_STREAMS = 4
+_CURRENT_ROUNDING = 4
 
 
 class Partition(Protocol):
@@ -48,11 +50,32 @@ class Lowered:
     partition: Partition
 
 
+def _exp_by_scalef(x: Value) -> Value:
+    """With the bits of the plain function, in three quarters of its instructions."""
+    k, lanes = x.builder, 16
+    if x.lanes not in (lanes, 2 * lanes):
+        return maths.function(k, "exp", x)
+
+    def scaled(*operands: Value) -> Value:
+        if operands[0].lanes > lanes:
+            low, high = (
+                scaled(*(k.shuffle(x, x, range(at, at + lanes)) for x in operands)) for at in (0, lanes)
+            )
+            return k.shuffle(low, high, range(2 * lanes))
+        unmasked = operands[0], k.constant(-1, dtypes.int16), k.constant(_CURRENT_ROUNDING, dtypes.int32)
+        name = "llvm.x86.avx512.mask.scalef.ps.512"
+        return k.pure("intrinsic", *operands, *unmasked, dtype=x.dtype, lanes=lanes, name=name)
+
+    return scaled(*maths.exp_parts(k, x))
+
+
 class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
         self.k = k = Builder(KERNEL, native_half=host.native_half)
         k.zero_bytes, k.shuffles_strides = 1 << 16, True
+        if host.has_scalef:
+            k.shortcuts["exp"] = _exp_by_scalef
         self._arguments, bases = (
             k.parameter(dtypes.int64, pointer=True),
             k.parameter(dtypes.int64, pointer=True),
@@ -217,7 +240,7 @@ def streams_in(roots: Sequence[Node], axes: Axes) -> list[Node]:
         return nominal(extent(moving)) * place.dtype.itemsize >= _L1_CACHE
 
     found = [place for place in loads_in(roots) if is_stream(place) and is_large(place)]
-    found = list({place["slot"]: place for place in found}.values())
+    found = list({(place["slot"], place.inputs): place for place in found}.values())
     return found if len(found) <= _MOST_STREAMS else []
 
 
@@ -225,6 +248,8 @@ def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:
     """Into the L1 cache. A vector that straddles two lines is slow unless both are already there."""
     for place in streams:
         start, size = scope.size(place["offset"], first_lane=True), place.dtype.itemsize
+        # Where a guard is false, the address may be on no page, and finding that out is slow.
+        start = scope.k.select(scope.k.any(scope.value(place.inputs[0])), start, 0)
         for ahead in range(_BYTES_AHEAD, _BYTES_AHEAD + scope.lanes * size, LINE):
             scope.k.statement("prefetch", scope.buffers[place["slot"]], start + ahead // size, level=1)
 

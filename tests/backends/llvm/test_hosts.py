@@ -32,7 +32,8 @@ HOSTS = {
 def tiles(request, monkeypatch):
     host = HOSTS[request.param]
     native_half = host.native_half and this_host().native_half
-    device = CpuDevice(dataclasses.replace(host, native_half=native_half, dots=()))
+    has_scalef = host.has_scalef and this_host().has_scalef
+    device = CpuDevice(dataclasses.replace(host, native_half=native_half, dots=(), has_scalef=has_scalef))
     monkeypatch.setattr("graphc.program.program.open_device", lambda name: device)
 
 
