@@ -19,6 +19,7 @@ from graphc.ir.sources import CONSTANT, FORMULA, value_of
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, at_start, formula_of
 from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
 
+SHUFFLED_STRIDES = (-1, 2, 3, 4, 5, 6)  # beyond these, a gather is as quick
 _Atoms = dict[tuple[Atom, bool], Value]
 
 
@@ -192,7 +193,7 @@ class Scope:
             if k.shuffles_strides and self.vector is not None and lanes >= 4 and len(place.inputs) == 1:
                 step = linear_in(place["offset"], self.vector)
                 is_cheap = mask is None or pointer.dtype.itemsize >= 4  # few machines mask narrower lanes
-                if isinstance(step, int) and step in (-1, 2, 3, 4) and is_cheap:
+                if isinstance(step, int) and step in SHUFFLED_STRIDES and is_cheap:
                     masks = [*map(self.value, conjuncts(place.inputs[0])), self.mask]
                     start = self.size(place["offset"], True)
                     return k.load_strided(pointer, start, step, lanes, [x for x in masks if x is not None])

@@ -71,7 +71,7 @@ def test_remainders_are_exact(device, dtype, rng):
         np.testing.assert_array_equal(gc.jit(operator.mod, device=device)(x, y), x % y)
 
 
-@pytest.mark.parametrize("step", [2, 3, 4])
+@pytest.mark.parametrize("step", [2, 3, 4, 5, 6])
 def test_a_strided_row_is_read_no_further_than_its_end(step, monkeypatch):
     monkeypatch.setattr("graphc.backends.checked.enabled", True)
     program = gc.compile(gc.input("x", ("n",))[::step] + 1, "cpu")
@@ -244,7 +244,8 @@ def test_a_fold_down_the_columns_may_be_stored_transposed(checked, rng):
 
 @pytest.mark.parametrize("width", [5, 13, 35, 70, 300])
 @pytest.mark.parametrize(
-    "pool", ["max_pool2d(x, 3, 2, 1)", "avg_pool2d(x, 3, 3, 1)", "max_pool2d(x, 5, 2, 2)"]
+    "pool",
+    ["max_pool2d(x, 3, 2, 1)", "avg_pool2d(x, 3, 3, 1)", "max_pool2d(x, 5, 2, 2)", "avg_pool2d(x, 5, 5, 2)"],
 )
 def test_strided_pools_are_right_up_to_the_edges(pool, width, checked, rng):
     assert_like_pytorch(f"F.{pool}", rng.standard_normal((2, 3, 8, width), "float32"))
@@ -265,7 +266,10 @@ def test_long_uneven_bins_overlap_as_in_pytorch(device, kind, rng):
         ("conv3d(x, *w)", (2, 3, 4, 9, 5), (28, 3, 1, 1, 1)),
         ("conv2d(x, *w)", (1, 5, 4, 102), (20, 5, 2, 2)),
         ("conv2d(x, *w, padding=1, groups=3)", (2, 3, 5, 35), (3, 1, 3, 3)),
+        ("conv3d(x, *w, padding=1, groups=2)", (1, 4, 3, 4, 22), (36, 2, 3, 3, 3)),
+        ("conv3d(x, *w, stride=2)", (2, 70, 8, 7, 10), (16, 70, 3, 3, 3)),
         ("conv_transpose2d(x, *w, stride=2)", (1, 6, 5, 43), (6, 8, 5, 5)),
+        ("conv_transpose3d(x, *w, stride=2, padding=1)", (2, 9, 4, 5, 6), (9, 32, 3, 3, 3)),
         ("conv_transpose1d(F.conv_transpose1d(x, *w, stride=2), *w, stride=3)", (2, 4, 33), (4, 4, 5)),
     ],
 )
@@ -282,6 +286,30 @@ def test_a_few_rows_meet_a_transposed_matrix_in_place(rows, checked, rng):
         found, transposed = program(a, b)
         np.testing.assert_array_equal(found, a @ b.mT + 1)
         np.testing.assert_array_equal(transposed, b @ a.mT)
+
+
+def test_a_transposed_matrix_meets_a_few_columns_in_place(checked, rng):
+    program = gc.compile(gc.input("a", (200, "m")).T @ gc.input("b", (200, 5)), "cpu", threads=2)
+    for a, b in ((whole_numbers(rng, 200, m), whole_numbers(rng, 200, 5)) for m in (0, 1, 33, 700)):
+        np.testing.assert_array_equal(program(a, b), a.T @ b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_value_from_several_loads_is_transposed_once(dtype, checked, rng):
+    a, b = (gc.input(name, (2, "m", "n", "c"), dtype) for name in "ab")
+    program = gc.compile(gc.concat([a, a * b], 2).moveaxis(-1, 1), "cpu", threads=2)
+    for shape in [(1, 1, 1), (3, 0, 2), (5, 7, 19), (9, 31, 130)]:
+        a, b = rng.standard_normal((2, 2, *shape)).astype(dtype)
+        np.testing.assert_array_equal(program(a, b), np.moveaxis(np.concatenate([a, a * b], 2), -1, 1))
+
+
+def test_exp_has_the_same_bits_in_long_vectors_as_in_short_ones(rng):
+    special = [-np.inf, -3e38, -1e30, -105, -104, 88.7, 89, 3e38, np.inf, np.nan]
+    x = np.float32([*special, *rng.uniform(-110, 95, 4086)])
+    found = gc.compile(gc.exp(gc.input("x", x.shape)), "cpu")(x)
+    short = gc.compile(gc.exp(gc.input("x", (4,))), "cpu")
+    np.testing.assert_array_equal(found, np.concatenate([short(part) for part in x.reshape(-1, 4)]))
+    np.testing.assert_allclose(found, torch.tensor(x).double().exp().float(), rtol=3e-7, atol=3e-45)
 
 
 def test_a_few_rows_of_a_table_add_up_in_float64(device, rng):

@@ -26,7 +26,7 @@ from graphc.codegen import serial
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
-from graphc.codegen.scope import Scope
+from graphc.codegen.scope import SHUFFLED_STRIDES, Scope
 from graphc.ir.dtypes import bool_, float64
 from graphc.ir.elementwise import WHERE
 from graphc.ir.node import Node
@@ -169,7 +169,9 @@ def _suits_lanes_along_rows(kernel: Loops, most: int) -> bool:
     along_inner, along_outer = contiguity(loads, inner), contiguity(loads, outer)
     strides = [(linear_in(load["offset"], outer), linear_in(load["offset"], inner)) for load in loads]
     is_window = at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
-    if is_window and (along_outer > 0 or any(x in (2, 3) and y in (1, 2, 3) for x, y in strides)):
+    if is_window and (
+        along_outer > 0 or any(x in SHUFFLED_STRIDES[1:] and y in (1, 2, 3) for x, y in strides)
+    ):
         return False
     # Down a long column, they would take one element of each cache line, which the next row needs again.
     if not at_most(extent(kernel.inner), _LONG_COLUMN) and any(

@@ -66,7 +66,7 @@ def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span
     elif len(major.axes) == 1 and merit[0][0] > 0 and len(walk([value])) <= _SMALL_EXPRESSION:
         _pack_transposing(template, scope, value, major, minor, buffer)
     else:
-        _pack_then_transpose(template, scope, value, major, minor, buffer)
+        pack_then_transpose(template, scope, value, major, minor, buffer)
 
 
 def _pack_along(
@@ -127,7 +127,7 @@ def _pack_transposing(
         vector_loop(scope, major, side, transpose)
 
 
-def _pack_then_transpose(
+def pack_then_transpose(
     template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer
 ) -> None:
     k, width = template.k, template.host.panel_width(value.dtype)

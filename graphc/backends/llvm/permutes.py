@@ -21,9 +21,10 @@ from graphc.codegen.scope import Scope, conjuncts
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Loops, at_start, extent, loads_in, variables_under
-from graphc.symbolic import Dim, Size, at_most, axis, ceil_div, linear_in, variables
+from graphc.symbolic import Dim, Size, at_most, axis, ceil_div, linear_in, nominal, variables
 
 _ROWS, _COLUMNS = 8, 2048  # of a block, whose rows are read side by side
+_MOST_ROWS = 64
 _FAR = 2**61
 
 
@@ -96,9 +97,11 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     if not picks or not is_dense or at_most(extent(rows), _ROWS):
         return None
     lanes = template.host.vector_bytes // max(4, *(pick.load.dtype.itemsize for pick in picks))
-    blocks = axis("down", ceil_div(extent(rows), _ROWS)), axis("across", ceil_div(last.extent, _COLUMNS))
+    # Short rows lie together in the cache, so more of them share the work on the indices.
+    height = min(max(_ROWS, _COLUMNS * 2 // max(nominal(last.extent), 1)), _MOST_ROWS)
+    blocks = axis("down", ceil_div(extent(rows), height)), axis("across", ceil_div(last.extent, _COLUMNS))
     with scalar_loop(scope, own_part(template, blocks)) as (block, _):
-        down = block_of(block, rows, block.size(extent(rows)), block.bound[blocks[0]], _ROWS)
+        down = block_of(block, rows, block.size(extent(rows)), block.bound[blocks[0]], height)
         across = block_of(block, (last,), block.size(last.extent), block.bound[blocks[1]], _COLUMNS)
 
         def go_down(columns: Scope, _: Value) -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from graphc.backends.llvm import block_product, direct_product, inner_products, loops, microkernels
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
 from graphc.backends.llvm.layouts.blocks import BlockLayout
+from graphc.backends.llvm.layouts.direct import FEW_FILTERS
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.layouts.quantized import QuantizedLayout
@@ -227,6 +228,11 @@ def lower(template: Template, kernel: Product) -> Lowered:
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]
     if kernel.right and len(kernel.inner) == 1 and inner_products.suits(kernel.transposed):
         return inner_products.lower(template, kernel.transposed)
+    is_narrow = (
+        at_most(extent(kernel.columns), FEW_FILTERS) and contiguity([kernel.left], kernel.inner[-1]) < 0
+    )
+    if kernel.right and is_narrow and direct_product.suits(kernel.transposed):
+        return direct_product.lower(template, kernel.transposed)
     if not kernel.layout and (kernel.packed is None or kernel.slots[kernel.packed] == kernel.left.dtype):
         template = template.tiled_for(template.host.for_columns(extent(kernel.columns), kernel.left.dtype))
     elif isinstance(kernel.layout, DotProduct):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from graphc.backends.llvm.packing import pack, row_major
+from graphc.backends.llvm.packing import pack, pack_then_transpose, row_major
 from graphc.backends.llvm.partitions import in_equal_parts, own_part
 from graphc.backends.llvm.template import (
     Lowered,
@@ -20,7 +21,7 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, Loops, extent, loads_in
+from graphc.schedule.kernels import ALWAYS, Loops, at_start, extent, flat_index, loads_in, variables_under
 from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal
 
 _TILE = 64
@@ -75,6 +76,45 @@ def _in_tiles(
     return template.finish(in_equal_parts(kernel, extent(tiles)))
 
 
+def _axis_of_sources(kernel: Loops) -> int | None:
+    """Where most loads run, if it stores one dense value from several, such as a stride's phases."""
+    (store, *others), loads = kernel.stores, loads_in([store.value for store in kernel.stores])
+    if others or len(loads) < 2 or store.place.inputs != (ALWAYS,) or store.value.dtype.itemsize < 4:
+        return None
+    for at, across in enumerate(kernel.outer[:-1]):
+        after, offset = kernel.outer[at + 1 :], store.place["offset"]
+        moving = [load for load in loads if not variables_under(load).isdisjoint(after)]
+        is_large = min(nominal(across.extent), nominal(extent(after))) >= 16
+        is_dense = offset - at_start(offset, after) == flat_index(after)
+        if is_large and is_dense and len(moving) > 1 and contiguity(moving, across) > 0:
+            return at
+    return None
+
+
+def _computed_in_tiles(template: Template, outside: Scope, kernel: Loops, at: int) -> Lowered:
+    """The value is worked out along its loads, and transposed once."""
+    k, lanes, (store,) = template.k, template.host.lanes, kernel.stores
+    across, after = kernel.outer[at], kernel.outer[at + 1 :]
+    flat = axis("flat", extent(after))
+    down, along = (axis(f"tile_{variable}", ceil_div(variable.extent, _TILE)) for variable in (across, flat))
+    tiles, buffer = (*kernel.outer[:at], down, along), row_major(template, store.value.dtype, _TILE, _TILE)
+    with scalar_loop(outside, own_part(template, tiles)) as (scope, _):
+        rows, columns = (
+            block_of(scope, axes, scope.size(extent(axes)), scope.bound[tile], _TILE)
+            for axes, tile in (((across,), down), (after, along))
+        )
+        pack_then_transpose(template, scope, store.value, rows, columns, buffer)
+        with scalar_loop(scope, rows) as (row_scope, row):
+            start = row_scope.size(at_start(store.place["offset"], after)) + columns.start
+
+            def copy(element: Scope, done: Value) -> None:
+                value = k.load(k.advance(buffer.data, row * buffer.stride), done, lanes)
+                k.store(scope.buffers[store.place["slot"]], start + done, value, element.mask)
+
+            vector_loop(row_scope, replace(columns, axes=(flat,)), lanes, copy)
+    return template.finish(in_equal_parts(kernel, extent(tiles)))
+
+
 def _interleaves(kernel: Loops) -> bool:
     """Whether its last axis is a few channels, which it reads from planes and writes side by side."""
     if len(kernel.outer) < 2:
@@ -122,6 +162,8 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
 
 def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     """None if the kernel is not of this kind."""
+    if (at := _axis_of_sources(kernel)) is not None:
+        return _computed_in_tiles(template, scope, kernel, at)
     if transposed := _transposed_loads(kernel):
         return _in_tiles(template, scope, kernel, *transposed)
     return _interleaved(template, scope, kernel) if _interleaves(kernel) else None

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-
 from graphc.ir import dtypes
 from graphc.ir.elementwise import MULTIPLY
-from graphc.ir.graph import Graph, rebuild, replace, walk
+from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, CONCAT, WINDOW, before_rearrangements
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument
 from graphc.schedule.policy import is_packed
 from graphc.symbolic import Size, at_most, product, round_up
-from graphc.tensors import Tensor, shapes
+from graphc.tensors import Tensor
 from graphc.tensors.convolution import is_by_group
-from graphc.tensors.operands import apply, wrap
+from graphc.tensors.operands import wrap
 from graphc.tensors.products import contract
 
 FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
+_LONG_RUN = 16
 _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must stay in the L2 cache
 
 
@@ -57,48 +54,6 @@ def _pad_depthwise_image_once(node: Node) -> Node | None:
     return node.with_inputs((*replace([patches], {image: ROW_MAJOR(image)}), filters))
 
 
-def _inside_padding(padded: Node) -> tuple[Node, list[tuple[int, int]]]:
-    """What fixed margins of zeros surround, and their widths before and after each axis."""
-    margins = [(0, 0)] * len(padded.shape)
-    while padded.op is CONCAT:
-        axis, parts = padded["axis"], padded.inputs
-        kept = [at for at, part in enumerate(parts) if part.op is not CONSTANT or part["bits"] != 0]
-        if len(kept) != 1:
-            break
-        before, after = (
-            sum(x.shape[axis] for x in side) for side in (parts[: kept[0]], parts[kept[0] + 1 :])
-        )
-        if not isinstance(before, int) or not isinstance(after, int):
-            break
-        margins[axis], padded = (margins[axis][0] + before, margins[axis][1] + after), parts[kept[0]]
-    return padded, margins
-
-
-def _with_shared_padding(roots: Sequence[Node]) -> list[Node]:
-    """The phases of a transposed convolution each pad its image. One copy with the widest margins will do."""
-    copies = defaultdict[Node, dict[Node, list[tuple[int, int]]]](dict)
-    for node in walk(roots):
-        if node.op is ROW_MAJOR and node.inputs[0].op is CONCAT:
-            image, margins = _inside_padding(node.inputs[0])
-            copies[image][node] = margins
-    widest = {
-        node: [(max(x for x, _ in sides), max(x for _, x in sides)) for sides in zip(*own.values())]
-        for own in copies.values()
-        for node in own
-        if len(own) > 1
-    }
-
-    def part_of_widest(node: Node, rebuilt: Node) -> Node:
-        if node not in widest:
-            return rebuilt
-        image, margins = _inside_padding(rebuilt.inputs[0])
-        whole = apply(ROW_MAJOR, shapes.pad(wrap(image), widest[node]))
-        starts = tuple(most - before for (most, _), (before, _) in zip(widest[node], margins))
-        return shapes.region(whole, starts, (1,) * whole.ndim, node.shape).node
-
-    return rebuild(roots, ROW_MAJOR, part_of_widest)
-
-
 def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
     """Those with few filters, and those between an argument and results, which both lie channels first."""
     feeds_windows = set(walk(node for node in walk(graph.roots) if node.op is WINDOW))
@@ -125,8 +80,10 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
             return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
         if not isinstance(terms, int):
             return None
+        # With the channels last, the filters fill the vectors, and a row of taps is read as one run.
+        otherwise = _filled(filters, lanes) * min(int(product(inner[-2:])) / _LONG_RUN, 1)
         fills_vectors = not isinstance(width, int) or (
-            _filled(width, lanes) >= 0.8 or _filled(width, lanes // 2) * 0.8 > _filled(filters, lanes)
+            _filled(width, lanes) >= 0.8 or _filled(width, lanes // 2) * 0.8 > otherwise
         )
         is_alone = is_argument(image) and node not in feeds_windows and filters * terms <= _MOST_WEIGHTS
         # With one tap, copying an image to lie channels first costs as much as the unused lanes.
@@ -135,5 +92,4 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
             return None
         return _swapped(node, stored)
 
-    roots = rewrite(graph.roots, [swap_sides, _pad_depthwise_image_once], [])
-    return graph.with_roots(_with_shared_padding(roots))
+    return graph.with_roots(rewrite(graph.roots, [swap_sides, _pad_depthwise_image_once], []))
