@@ -12,6 +12,9 @@ import torch
 
 import graphc as gc
 from graphc.backends import open_device
+from graphc.backends.opencl import routines
+from graphc.backends.opencl.nvidia import tiling
+from graphc.runtime.compilation import compiled
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 needs_cuda = pytest.mark.skipif(
@@ -166,3 +169,20 @@ def test_torch_compile_drops_out_of_attention_with_one_mask_both_ways(dtype):
     assert abs((y != 0).float().mean() - 0.75) < 0.05
     torch.testing.assert_close(y, attend(q, k, v) * (y != 0) / 0.75, atol=0.01, rtol=0.01)
     torch.testing.assert_close(torch.autograd.grad(y, v, g)[0], y.mT @ g, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("shape", tiling.HOPPER_TILINGS, ids=str)
+def test_each_tiling_with_operands_that_lie_either_way(shape, monkeypatch, rng):
+    """With the plain launcher, which forms no clusters, each stands alone."""
+    is_replayed = open_device("opencl").launcher.replays
+    monkeypatch.setattr(
+        tiling, "HOPPER_TILINGS", [shape if is_replayed else shape._replace(stacked=1, abreast=1)]
+    )
+    routines._lowered.cache_clear()
+    compiled.cache_clear()
+    x, y = (rng.integers(-3, 4, size).astype("float16") for size in ((2600, 328), (328, 1800)))
+    left, right, left_across, right_along = map(gc.tensor, (x, y, x.T.copy(), y.T.copy()))
+    program = gc.compile([left @ right_along.T, left_across.T @ right], "opencl", disable=["prepare_weights"])
+    for found in (*program(), *program()):
+        np.testing.assert_array_equal(found, x.astype("float32") @ y.astype("float32"))
+    routines._lowered.cache_clear()
