@@ -18,6 +18,8 @@ def altered(monkeypatch):
 
     def alter(**differences):
         (handle,) = real.context.get_info(cl.context_info.DEVICES)
+        if differences.get("keeps_binaries") or not differences.get("capability", True):  # it is not NVIDIA's
+            monkeypatch.setenv("GRAPHC_OPENCL_LAUNCHER", "opencl")
         device = OpenCLDevice(real.name, handle, dataclasses.replace(real.hardware, **differences))
         monkeypatch.setattr(backends, "_open", lambda name: device if name == "opencl" else open_named(name))
         return device
