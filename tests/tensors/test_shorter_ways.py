@@ -267,6 +267,9 @@ def test_long_uneven_bins_overlap_as_in_pytorch(device, kind, rng):
         ("conv2d(x, *w)", (1, 5, 4, 102), (20, 5, 2, 2)),
         ("conv2d(x, *w, padding=1, groups=3)", (2, 3, 5, 35), (3, 1, 3, 3)),
         ("conv3d(x, *w, padding=1, groups=2)", (1, 4, 3, 4, 22), (36, 2, 3, 3, 3)),
+        ("conv2d(x, *w, padding=1).relu()", (2, 7, 9, 18), (16, 7, 3, 3)),
+        ("conv2d(x, *w, dilation=2, groups=2)", (1, 10, 7, 9), (6, 5, 3, 3)),
+        ("conv3d(x, *w, stride=2, groups=4)", (1, 64, 5, 7, 25), (16, 16, 3, 3, 3)),
         ("conv3d(x, *w, stride=2)", (2, 70, 8, 7, 10), (16, 70, 3, 3, 3)),
         ("conv_transpose2d(x, *w, stride=2)", (1, 6, 5, 43), (6, 8, 5, 5)),
         ("conv_transpose3d(x, *w, stride=2, padding=1)", (2, 9, 4, 5, 6), (9, 32, 3, 3, 3)),
@@ -277,7 +280,7 @@ def test_convolutions_with_few_channels_or_short_rows(text, image, weight, check
     assert_like_pytorch(f"F.{text}", whole_numbers(rng, *image), whole_numbers(rng, *weight))
 
 
-@pytest.mark.parametrize("rows", [2, 5, 32])
+@pytest.mark.parametrize("rows", [2, 5, 12])
 def test_a_few_rows_meet_a_transposed_matrix_in_place(rows, checked, rng):
     a, b = gc.input("a", (3, rows, "k")), gc.input("b", (3, "n", "k"))
     program = gc.compile((a @ b.mT + 1, b @ a.mT), "cpu", threads=2)
@@ -286,6 +289,21 @@ def test_a_few_rows_meet_a_transposed_matrix_in_place(rows, checked, rng):
         found, transposed = program(a, b)
         np.testing.assert_array_equal(found, a @ b.mT + 1)
         np.testing.assert_array_equal(transposed, b @ a.mT)
+
+
+@pytest.mark.parametrize("small", [13, 40, 64])
+def test_the_smaller_side_of_a_product_is_the_one_to_be_transposed(small, checked, rng):
+    a, b = whole_numbers(rng, 2, small, 300), whole_numbers(rng, 2, 333, 300)
+    x, y = gc.input("x", a.shape), gc.input("y", b.shape)
+    np.testing.assert_array_equal(gc.compile(x @ y.mT + 1, "cpu")(a, b), a @ b.mT + 1)
+    x, y = gc.input("x", a.mT.shape), gc.input("y", b.mT.shape)
+    np.testing.assert_array_equal(gc.compile(y.mT @ x, "cpu")(x=a.mT.copy(), y=b.mT.copy()), b @ a.mT)
+
+
+def test_a_large_product_of_few_terms_takes_few_rows_at_a_time(rng):
+    a, b = whole_numbers(rng, 2100, 3), whole_numbers(rng, 3, 2100)
+    program = gc.compile(gc.input("a", ("m", 3)) @ gc.input("b", (3, "n")), "cpu", threads=2)
+    np.testing.assert_array_equal(program(a, b), a @ b)
 
 
 def test_a_transposed_matrix_meets_a_few_columns_in_place(checked, rng):

@@ -5,6 +5,9 @@ Nothing is packed. A vector of the right side is loaded once for several rows, w
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from graphc.backends.llvm import microkernels
@@ -25,9 +28,10 @@ from graphc.backends.llvm.template import (
 from graphc.codegen import serial
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
+from graphc.ir.dtypes import int32
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Product, extent, loads_in, with_formulas
-from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, substitute
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Product, extent, loads_in, with_formulas
+from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, round_up, substitute
 
 _VECTORS_AHEAD, _ROWS_AHEAD, _TASKS_PER_THREAD = 4, 4, 8
 _FEW_TERMS, _CACHED = 36, 1 << 18
@@ -66,8 +70,8 @@ def _is_tap(right: Node, inner: Dim, columns: Axes) -> bool:
     return step in range(1, SHORT_ROW) or step in rows_down or at_most(step + 1, columns[-1].extent)
 
 
-def _some_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, totals: Value) -> None:
-    """The last rows of all overlap those before them, and are stored once."""
+def _sum_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, totals: Value) -> Value:
+    """Into `totals`. The last rows of all overlap those before them, so it gives where these start."""
     k, (outer, *inner), right = lanes.k, kernel.inner, kernel.right
     assert right
     start = k.minimum(first_row, int(extent(kernel.rows)) - count)
@@ -89,9 +93,7 @@ def _some_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, tota
                         factor = _in_row(line, kernel, start, row, tap)
                         total.set(microkernels.multiply_add(k, factor, line.spread(numbers), total.get()))
         microkernels.add_to(k, totals, {at * lanes.lanes: total for at, total in enumerate(sums)}, first)
-    with k.loop(first_row - start, count) as at:
-        result = k.load(totals, at * lanes.lanes, lanes.lanes)
-        lanes.at_offset(kernel.rows, start + at).with_result(result).store(kernel.stores)
+    return start
 
 
 def _in_row(term: Scope, kernel: Product, start: Value, row: int, tap: dict[Dim, int]) -> Value:
@@ -103,22 +105,71 @@ def _in_row(term: Scope, kernel: Product, start: Value, row: int, tap: dict[Dim,
     return term.at({own: start}).value(left)
 
 
+def _pitch(kernel: Product, lanes: int) -> int | None:
+    """The distance between the image's rows, if they fill more lanes end to end, margins and all."""
+    if (
+        len(kernel.columns) < 2
+        or not (right := kernel.right)
+        or right.op is not LOAD
+        or right.inputs != (ALWAYS,)
+    ):
+        return None
+    *_, down, along = kernel.columns
+    pitch, height, width = linear_in(right["offset"], down), down.extent, along.extent
+    if not (isinstance(pitch, int) and isinstance(height, int) and isinstance(width, int) and height):
+        return None
+    if linear_in(right["offset"], along) != 1 or pitch < width or at_most(extent(kernel.inner), _FEW_TERMS):
+        return None
+    # Half a vector takes about two thirds of a whole one's time.
+    tail = lanes if width % lanes > lanes // 2 else lanes * 2 // 3 * bool(width % lanes)
+    apart, joined = height * (width - width % lanes + tail), round_up((height - 1) * pitch + width, lanes)
+    return pitch if 9 * joined < 8 * apart else None
+
+
+def _as_one_row(kernel: Product, pitch: int) -> Product:
+    """Its two sides, with the image's last two axes as one. The stores stay as they are."""
+    *leading, down, along = kernel.columns
+    flat = axis("flat", (down.extent - 1) * pitch + along.extent)
+    assert kernel.right
+    (right,) = with_formulas([kernel.right], partial(substitute, replacements={down: 0, along: flat}))
+    return replace(kernel, columns=(*leading, flat), right=right)
+
+
+@contextmanager
+def _each_row_under(lanes: Scope, columns: Axes, pitch: int) -> Iterator[Scope]:
+    """A vector of `_as_one_row`, as a part of each row that it reaches."""
+    k, (*_, down, along) = lanes.k, columns
+    assert lanes.vector is not None
+    first = lanes.bound[lanes.vector]
+    with k.loop(first // pitch, k.minimum((first + lanes.lanes - 1) // pitch + 1, int(down.extent))) as row:
+        places = k.ramp(lanes.lanes, int32) + k.convert(first - row * pitch, int32)
+        mask = (places >= 0) & (places < int(along.extent))
+        yield lanes.at({down: row}).along(along, first - row * pitch, lanes.lanes, mask)
+
+
 def lower(template: Template, kernel: Product) -> Lowered:
-    host, rows, dtype = template.host, int(extent(kernel.rows)), kernel.left.dtype
+    k, host, rows, dtype = template.k, template.host, int(extent(kernel.rows)), kernel.left.dtype
     at_once = ceil_div(rows, ceil_div(rows, host.tile_rows))
     # Few sums would wait for each other, so they take longer vectors.
     width = host.panel_width(dtype) * (2 if 4 * at_once <= host.tile_rows else 1)
-    (*leading, along), k = kernel.batch + kernel.columns, template.k
+    pitch = _pitch(kernel, width)
+    sides = _as_one_row(kernel, pitch) if pitch else kernel
+    *leading, along = sides.batch + sides.columns
     width = lanes_for(along, width)
     totals = template.scratch(dtype, at_once * width)
 
     def multiply(lanes: Scope, _: Value) -> None:
         with k.loop(0, rows, at_once) as first:
-            _some_rows(lanes, kernel, first, at_once, totals)
+            start = _sum_rows(lanes, sides, first, at_once, totals)
+            places = _each_row_under(lanes, kernel.columns, pitch) if pitch else nullcontext(lanes)
+            with places as place, k.loop(first - start, at_once) as at:
+                result = k.load(totals, at * lanes.lanes, lanes.lanes)
+                place.at_offset(kernel.rows, start + at).with_result(result).store(kernel.stores)
 
-    pieces = (*leading, axis("piece", ceil_div(along.extent, _PIECE)))
+    length = max(width, _PIECE // 4) if pitch else _PIECE
+    pieces = (*leading, axis("piece", ceil_div(along.extent, length)))
     with scalar_loop(template.scope, own_part(template, pieces)) as (scope, _):
-        piece = block_of(scope, (along,), scope.size(along.extent), scope.bound[pieces[-1]], _PIECE)
+        piece = block_of(scope, (along,), scope.size(along.extent), scope.bound[pieces[-1]], length)
         vector_loop(scope, piece, width, multiply, tail=tail_lanes(along, width))
     work = extent(kernel.batch + kernel.columns) * extent(kernel.inner) * rows
     return template.finish(EqualParts(extent(pieces), 1, work, _TASKS_PER_THREAD))

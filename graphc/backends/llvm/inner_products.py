@@ -1,4 +1,4 @@
-"""A product of few columns and long sums, with terms in the lanes: the gradient of a convolution's filters.
+"""A product of few columns and long sums, with terms in the lanes, as in a filter's gradient.
 
 Both sides are read in place. A tile's sums stay in registers for a block of terms, which then stays in the
 cache for the task's other tiles.
@@ -23,13 +23,15 @@ from graphc.schedule.layouts import by_stride
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, round_up
 
 _TERMS, _TILE_COLUMNS, _TILES_OF_A_TASK = 2048, 4, 4
-_TERMS_FOR_EACH_COLUMN = 16
+_TERMS_FOR_EACH_COLUMN, _FEW_BYTES = 16, 48
 _Places = list[dict[Dim, Value]]
 
 
 def suits(kernel: Product) -> bool:
-    columns, along = extent(kernel.columns), kernel.inner[-1]
-    if kernel.right is None or not isinstance(columns, int) or not 0 < columns <= 2 * FEW_FILTERS:
+    columns, along, is_matrix = extent(kernel.columns), kernel.inner[-1], len(kernel.inner) == 1
+    # The microkernels read a plain matrix in place too, and are quicker once its columns fill a vector.
+    most = _FEW_BYTES // kernel.left.dtype.itemsize if is_matrix else 2 * FEW_FILTERS
+    if kernel.right is None or not isinstance(columns, int) or not 0 < columns <= most:
         return False
     sides = [loads_in([side]) for side in (kernel.left, kernel.right)]
     runs_along_terms = all(
@@ -37,7 +39,7 @@ def suits(kernel: Product) -> bool:
         for loads in sides
     )
     # Each result's lanes are added up at the end, which must take less than packing a matrix would.
-    shortest = SHORT_ROW if len(kernel.inner) > 1 else max(_TERMS_FOR_EACH_COLUMN * columns, 2 * SHORT_ROW)
+    shortest = max(_TERMS_FOR_EACH_COLUMN * columns, 2 * SHORT_ROW) if is_matrix else SHORT_ROW
     return runs_along_terms and not at_most(along.extent, shortest)
 
 

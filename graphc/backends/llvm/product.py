@@ -213,6 +213,21 @@ class _Product:
                 self._accumulate(left.block(slab, done), left.k_block_of(slab, done), strip, slab, sums)
 
 
+def _is_quicker_transposed(kernel: Product) -> bool:
+    """Whether packing must transpose a side that is larger than the result, and twice the other side."""
+    m, k_size, n = (extent(axes) for axes in (kernel.rows, kernel.inner, kernel.columns))
+    if kernel.right is None or len(kernel.rows + kernel.inner + kernel.columns) != 3:
+        return False
+    along_k = [contiguity([side], kernel.inner[-1]) > 0 for side in (kernel.left, kernel.right)]
+    small, large = (m, n) if along_k[0] else (n, m)
+    return (
+        along_k[0] == along_k[1]
+        and at_most(FEW_FILTERS // 2, small)
+        and at_most(2 * small, large)
+        and at_most(small, k_size)
+    )
+
+
 def lower(template: Template, kernel: Product) -> Lowered:
     if isinstance(kernel.layout, BlockLayout):
         return block_product.lower(template, kernel, kernel.layout)
@@ -233,6 +248,8 @@ def lower(template: Template, kernel: Product) -> Lowered:
     )
     if kernel.right and is_narrow and direct_product.suits(kernel.transposed):
         return direct_product.lower(template, kernel.transposed)
+    if _is_quicker_transposed(kernel):
+        kernel = kernel.transposed
     if not kernel.layout and (kernel.packed is None or kernel.slots[kernel.packed] == kernel.left.dtype):
         template = template.tiled_for(template.host.for_columns(extent(kernel.columns), kernel.left.dtype))
     elif isinstance(kernel.layout, DotProduct):

@@ -42,7 +42,7 @@ def _transposed_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
         transposed = [load for load in loads if linear_in(load["offset"], across) == 1]
         is_large = min(nominal(across.extent), nominal(last.extent)) >= 8
         if (
-            transposed
+            3 * len(transposed) >= max(len(loads), 1)
             and is_large
             and all(linear_in(store.place["offset"], last) == 1 for store in kernel.stores)
         ):
@@ -81,12 +81,15 @@ def _axis_of_sources(kernel: Loops) -> int | None:
     (store, *others), loads = kernel.stores, loads_in([store.value for store in kernel.stores])
     if others or len(loads) < 2 or store.place.inputs != (ALWAYS,) or store.value.dtype.itemsize < 4:
         return None
+    if any(loads_in(load.inputs) for load in loads):
+        return None
     for at, across in enumerate(kernel.outer[:-1]):
         after, offset = kernel.outer[at + 1 :], store.place["offset"]
         moving = [load for load in loads if not variables_under(load).isdisjoint(after)]
         is_large = min(nominal(across.extent), nominal(extent(after))) >= 16
         is_dense = offset - at_start(offset, after) == flat_index(after)
-        if is_large and is_dense and len(moving) > 1 and contiguity(moving, across) > 0:
+        runs = sum(linear_in(load["offset"], across) == 1 for load in moving)
+        if is_large and is_dense and runs > max(len(moving) / 2, 1):
             return at
     return None
 

@@ -87,7 +87,8 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
         )
         is_alone = is_argument(image) and node not in feeds_windows and filters * terms <= _MOST_WEIGHTS
         # With one tap, copying an image to lie channels first costs as much as the unused lanes.
-        few = FEW_FILTERS if is_argument(image) or image_under(patches) else FEW_FILTERS // 2
+        is_free = is_argument(image) or image_under(patches) or image.op is CONCAT
+        few = FEW_FILTERS if is_free else FEW_FILTERS // 2
         if not (1 < filters <= few or (is_alone and fills_vectors)):
             return None
         return _swapped(node, stored)
