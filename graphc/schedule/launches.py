@@ -32,6 +32,7 @@ from graphc.schedule.kernels import (
     Sort,
     Store,
     loads_in,
+    variables_under,
 )
 from graphc.schedule.layouts import by_stride, layout_for
 from graphc.schedule.policy import is_packed
@@ -43,6 +44,7 @@ from graphc.symbolic import (
     axes_of,
     axis,
     ceil_div,
+    linear_in,
     ravel,
     smallest,
     unravel,
@@ -66,6 +68,12 @@ def _order_of_loads(axes: Axes, values: Sequence[Node]) -> Axes:
     """That of the first load which moves along them all, or else their own."""
     offsets = (load["offset"] for load in loads_in(values))
     return next((by_stride(axes, offset) for offset in offsets if variables(offset).issuperset(axes)), axes)
+
+
+def _goes_down_columns(values: Iterable[Node], across: Dim, inner: Collection[Dim]) -> bool:
+    """Whether each term that it loads lies beside that of the next row."""
+    terms = [x for x in loads_in(list(values)) if {across} < variables_under(x) & {across, *inner}]
+    return bool(terms) and all(linear_in(load["offset"], across) == 1 for load in terms)
 
 
 def _result(dtype: DType) -> Node:
@@ -188,9 +196,10 @@ class LaunchBuilder:
         )
         # Inner axes keep their order: it is the order of the sum.
         inner_axes = _loops((at for at in group.axes if at in inner), "j")
-        self._launch(
-            Loops, built, self._stores(group, built, outer + inner_axes), outer=outer, inner=inner_axes
-        )
+        order = outer + inner_axes
+        if self._target.folds_down_columns and _goes_down_columns(built.at_hand.values(), outer[-1], inner):
+            order = outer[:-1] + inner_axes + outer[-1:]
+        self._launch(Loops, built, self._stores(group, built, order), outer=outer, inner=inner_axes)
 
     def _split_reduction(self, group: Group) -> None:
         """Blocks of a fixed size, and then their totals: the result does not depend on who sums which."""

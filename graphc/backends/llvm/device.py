@@ -51,6 +51,7 @@ class CpuDevice(Device):
             PanelLayouts(self._host),
             widest_attention=1024,
             gains_by_winograd=True,
+            folds_down_columns=True,
             integers_for_each_kernel=1024,
         )
 

@@ -214,17 +214,18 @@ class _Product:
 
 
 def _is_quicker_transposed(kernel: Product) -> bool:
-    """Whether packing must transpose a side that is larger than the result, and twice the other side."""
-    m, k_size, n = (extent(axes) for axes in (kernel.rows, kernel.inner, kernel.columns))
+    """Whether far fewer elements are then transposed, as two matrices are packed and their product stored."""
     if kernel.right is None or len(kernel.rows + kernel.inner + kernel.columns) != 3:
         return False
-    along_k = [contiguity([side], kernel.inner[-1]) > 0 for side in (kernel.left, kernel.right)]
-    small, large = (m, n) if along_k[0] else (n, m)
+    (down,), (inner,), (along,) = kernel.rows, kernel.inner, kernel.columns
+    places = [store.place for store in kernel.stores]
+    if contiguity(places, down) > contiguity(places, along):
+        return all(at_most(2 * inner.extent, x.extent) for x in (down, along))
+    left_runs, right_runs = (contiguity([side], inner) > 0 for side in (kernel.left, kernel.right))
+    small, large = (x.extent for x in ((down, along) if left_runs else (along, down)))
+    is_deep = at_most((8 if left_runs else 2) * small, inner.extent)  # or the result outweighs the side
     return (
-        along_k[0] == along_k[1]
-        and at_most(FEW_FILTERS // 2, small)
-        and at_most(2 * small, large)
-        and at_most(small, k_size)
+        left_runs == right_runs and is_deep and at_most(FEW_FILTERS // 2, small) and at_most(2 * small, large)
     )
 
 

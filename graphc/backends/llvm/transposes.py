@@ -77,9 +77,9 @@ def _in_tiles(
 
 
 def _axis_of_sources(kernel: Loops) -> int | None:
-    """Where most loads run, if it stores one dense value from several, such as a stride's phases."""
+    """Where most loads run, if it stores one dense value from several, or in short runs."""
     (store, *others), loads = kernel.stores, loads_in([store.value for store in kernel.stores])
-    if others or len(loads) < 2 or store.place.inputs != (ALWAYS,) or store.value.dtype.itemsize < 4:
+    if others or store.place.inputs != (ALWAYS,) or store.value.dtype.itemsize < 4:
         return None
     if any(loads_in(load.inputs) for load in loads):
         return None
@@ -89,7 +89,8 @@ def _axis_of_sources(kernel: Loops) -> int | None:
         is_large = min(nominal(across.extent), nominal(extent(after))) >= 16
         is_dense = offset - at_start(offset, after) == flat_index(after)
         runs = sum(linear_in(load["offset"], across) == 1 for load in moving)
-        if is_large and is_dense and runs > max(len(moving) / 2, 1):
+        is_plain = runs == 1 and nominal(after[-1].extent) >= 16  # `_in_tiles` transposes that in registers
+        if is_large and is_dense and 2 * runs > len(moving) and not is_plain:
             return at
     return None
 
