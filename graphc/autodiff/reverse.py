@@ -8,7 +8,7 @@ from functools import partial
 from graphc.autodiff.accumulation import total_in_body, total_of
 from graphc.autodiff.control import gradients_of
 from graphc.autodiff.convolution import image_gradient
-from graphc.autodiff.windows import fold_windows, pooled_gradient
+from graphc.autodiff.windows import pooled_gradient
 from graphc.ir import dtypes
 from graphc.ir.control import RESULT_OF, Control
 from graphc.ir.gradients import Gradients, to_none
@@ -18,6 +18,7 @@ from graphc.ir.sources import PARAMETER
 from graphc.ir.structured import ASSIGN, Composite
 from graphc.tensors import Tensor, creation, maths, operands, products, reductions, shapes
 from graphc.tensors.operands import cast, wrap
+from graphc.tensors.overlaps import fold_windows
 
 
 def pull_back(result: Node, gradient: Tensor, sources: Sequence[Node]) -> list[Tensor | None]:

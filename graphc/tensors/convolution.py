@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from graphc.errors import ShapeError, UsageError
+from graphc.ir.dtypes import float32, float64
 from graphc.ir.node import Node
 from graphc.ir.views import WINDOW
-from graphc.symbolic import Size, ceil_div, largest
+from graphc.symbolic import Size, ceil_div, largest, product
 from graphc.tensors import shapes
 from graphc.tensors.creation import zeros
 from graphc.tensors.operands import (
@@ -23,6 +24,7 @@ from graphc.tensors.operands import (
     widen,
     wrap,
 )
+from graphc.tensors.overlaps import fold_windows
 from graphc.tensors.products import contract
 
 if TYPE_CHECKING:
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
 
 PerAxis: TypeAlias = "int | Sequence[int]"
 Margins: TypeAlias = "Sequence[tuple[Size, Size]]"
+
+_STORING_COST = 18  # of writing a value and reading it again, in multiply-adds
+_MOST_PRODUCTS = 1 << 24  # of a pixel and a tap, that are held at once
 
 
 def per_axis(value: PerAxis, rank: int, op: str, name: str, lowest: int = 1) -> tuple[int, ...]:
@@ -283,6 +288,44 @@ def by_phases(
     return shapes.region(whole, starts, (1,) * whole.ndim, (n, *wanted, filters))
 
 
+def _is_mostly_margin(
+    x: Tensor, weight: Tensor, steps: Sequence[int], wanted: Sequence[Size], groups: int
+) -> bool:
+    """Whether the phases' products with their padding would cost more than storing each tap's product."""
+    sizes = [size for size in (*x.shape[1:], *weight.shape, *wanted) if isinstance(size, int) and size]
+    if len(sizes) < x.ndim - 1 + weight.ndim + len(wanted) or x.dtype not in (float32, float64):
+        return False
+    pixels = int(product(x.shape if isinstance(x.shape[0], int) else x.shape[1:]) // x.shape[1])
+    depth, waste = int(x.shape[1]) // groups, int(product(wanted)) / int(product((*x.shape[2:], *steps)))
+    # That way the weight is packed in every run, which takes enough pixels to be worth it.
+    suits = 5 * int(weight.shape[1]) <= 2 * pixels and pixels * int(weight.size) <= _MOST_PRODUCTS * depth
+    return suits and depth * waste > depth + _STORING_COST
+
+
+def _by_taps(
+    x: Tensor,
+    weight: Tensor,
+    steps: Sequence[int],
+    gaps: Sequence[int],
+    crops: Sequence[int],
+    wanted: Sequence[Size],
+    groups: int,
+) -> Tensor:
+    """As `by_phases`, but every pixel meets every tap in one product, whose windows are then added up."""
+    rank, n, depth = len(steps), x.shape[0], x.shape[1] // groups
+    left = shapes.moveaxis(weight.reshape(groups, depth, *weight.shape[1:]), 1, -1)
+    right = shapes.moveaxis(x.reshape(n, groups, depth, *x.shape[2:]), 0, 2)
+    # [filters, n, places..., taps...], with the first axis's taps last: those are added first.
+    total = contract(left, right, batch=1, inner=1).flatten(0, 1)
+    total = total.moveaxis(range(1, rank + 1), range(-1, -rank - 1, -1))
+    for axis, (taps, step, gap, crop, size) in enumerate(
+        zip(weight.shape[2:], steps, gaps, crops, wanted), 2
+    ):
+        length = largest((x.shape[axis] - 1) * step + (taps - 1) * gap + 1, crop + size)
+        total = shapes.narrow(fold_windows(total, length, axis, taps, step, gap), axis, crop, size)
+    return shapes.moveaxis(total, 0, -1)
+
+
 def convolve_transposed(
     rank: int,
     x: Operand,
@@ -310,7 +353,8 @@ def convolve_transposed(
     ]
     for size in (*images.shape[2:], *wanted):
         images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
-    return _finished(by_phases(images, weight, steps, gaps, crops, wanted, groups), bias, x, op)
+    method = _by_taps if _is_mostly_margin(images, weight, steps, wanted, groups) else by_phases
+    return _finished(method(images, weight, steps, gaps, crops, wanted, groups), bias, x, op)
 
 
 def conv_transpose1d(

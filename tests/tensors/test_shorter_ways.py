@@ -280,6 +280,31 @@ def test_convolutions_with_few_channels_or_short_rows(text, image, weight, check
     assert_like_pytorch(f"F.{text}", whole_numbers(rng, *image), whole_numbers(rng, *weight))
 
 
+@pytest.mark.parametrize(
+    "options",
+    ["dilation=3", "stride=2, padding=1, dilation=3, groups=2", "stride=3, output_padding=2, dilation=2"],
+)
+def test_a_transposed_convolution_that_is_mostly_margin(device, options, rng):
+    x, weight = whole_numbers(rng, 2, 64, 4, 5), whole_numbers(rng, 64, 3, 4, 3)
+    assert_like_pytorch(f"F.conv_transpose2d(x, *w, {options})", x, weight, device=device)
+
+
+@pytest.mark.parametrize("shape", [(4, 14, 45), (3, 7, 130)])
+def test_axes_are_reversed_into_short_runs(shape, checked, rng):
+    x = rng.standard_normal(shape, "float32")
+    np.testing.assert_array_equal(gc.compile(gc.input("x", shape).transpose(2, 1, 0), "cpu")(x), x.T)
+
+
+def test_a_shallow_product_is_stored_down_its_columns(checked, rng):
+    a, b = whole_numbers(rng, 70, 5), whole_numbers(rng, 5, 101)
+    program = gc.compile((gc.input("a", a.shape) @ gc.input("b", b.shape)).T + 1, "cpu")
+    np.testing.assert_array_equal(program(a, b), (a @ b).T + 1)
+
+
+def test_the_gradient_of_a_maximum_down_short_columns(checked, rng):
+    assert_like_pytorch("F.adaptive_max_pool2d(x, (4, 37))", rng.standard_normal((1, 3, 22, 37), "float32"))
+
+
 @pytest.mark.parametrize("rows", [2, 5, 12])
 def test_a_few_rows_meet_a_transposed_matrix_in_place(rows, checked, rng):
     a, b = gc.input("a", (3, rows, "k")), gc.input("b", (3, "n", "k"))
