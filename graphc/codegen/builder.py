@@ -25,6 +25,7 @@ from graphc.codegen.loop_ir import (
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 
+_depth_of, _number_of = map(operator.attrgetter, ("depth", "number"))
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 _FOLDS = {
     "add": operator.add,
@@ -49,7 +50,7 @@ class Builder:
         self.function = Function(name)
         self.native_half = native_half  # whether to_half and from_half exist
         self.index_dtype = index_dtype
-        # A machine's own "softmax_weight", "sigmoid" and "to_bfloat16", where a template chooses them.
+        # A machine's own "softmax_weight", "sigmoid" and roundings to 16 bits, where a template chooses them.
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
         self.shuffles_strides = False  # whether two loads and a shuffle beat a gather
@@ -89,8 +90,8 @@ class Builder:
         **attributes: Any,
     ) -> Value:
         """An instruction that depends on its operands alone. By default it has the last one's type."""
-        depth = max([self._blocks[-1].floor, *(operand.depth for operand in operands)])
-        key = (op, dtype, lanes, *(operand.number for operand in operands), *attributes.items())
+        depth = max([self._blocks[-1].floor, *map(_depth_of, operands)])
+        key = (op, dtype, lanes, *map(_number_of, operands), *attributes.items())
         for block in self._blocks[: depth + 1]:
             if key in block.known:
                 return block.known[key]
@@ -120,8 +121,17 @@ class Builder:
         assert all(value.dtype == dtype for value in values), [value.dtype for value in values]
         return [self.splat(self.typed(operand, dtype), lanes) for operand in operands]
 
+    def _matched_pair(self, left: Operand, right: Operand) -> Sequence[Value]:
+        """Most pairs match as they are, or are a value and a number."""
+        if isinstance(left, Value):
+            if not isinstance(right, Value):
+                return left, self.constant(right, left.dtype, left.lanes)
+            if left.dtype is right.dtype and left.lanes == right.lanes:
+                return left, right
+        return self.matched(left, right)
+
     def binary(self, op: str, left: Operand, right: Operand) -> Value:
-        a, b = self.matched(left, right)
+        a, b = self._matched_pair(left, right)
         dtype = dtypes.bool_ if op in _COMPARISONS else a.dtype
         if a.dtype.kind in "iu":
             if op in _FOLDS and a.constant is not None and b.constant is not None:
@@ -135,7 +145,8 @@ class Builder:
 
     def divide_index(self, op: str, dividend: Operand, divisor: Operand) -> Value:
         """A divisor of 0 counts as 1: it can only belong to an empty loop, out of which this may rise."""
-        a, b = self.matched(dividend, self.maximum(divisor, 1))
+        positive = self.maximum(divisor, 1) if isinstance(divisor, Value) else max(divisor, 1)
+        a, b = self._matched_pair(dividend, positive)
         if b.constant == 1:
             return a if op == "divide" else a * 0
         if a.constant is not None and b.constant is not None:
@@ -153,7 +164,7 @@ class Builder:
         return a / b
 
     def select(self, condition: Value, chosen: Operand, other: Operand) -> Value:
-        a, b = self.matched(chosen, other)
+        a, b = self._matched_pair(chosen, other)
         if condition.constant is not None:
             return a if condition.constant else b
         lanes = max(condition.lanes, a.lanes)

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -69,6 +70,7 @@ _EXPRESSIONS = {
 }
 
 
+@cache
 def _type(dtype: DType) -> str:
     if dtype == dtypes.bool_:
         return "bool"
@@ -159,6 +161,8 @@ class Printer:
 
     def _define(self, result: Value, expressions: Sequence[str]) -> None:
         """Lanes with one expression share one name."""
+        if result.lanes == 1:
+            return self._line(f"{_type(result.dtype)} {self._name(result)} = {expressions[0]};")
         names: dict[str, str] = {}
         for name, expression in zip(self._lanes(result), expressions):
             names.setdefault(expression, name)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backends.opencl.compiler import source_of
 from graphc.symbolic import Evaluator
 from tests.backends.nvidia.emulator import emulated
 
@@ -88,3 +89,10 @@ def test_a_large_gemv_waits_for_the_cache_that_tiles_have_taken():
         program = gc.compile(rows @ large.T @ small.T, "opencl")
     steps = program._runner.compilation.executable.narrow.at(Evaluator({})).steps
     assert [step.may_overlap for step in steps] == [*[True] * (len(steps) - 2), False, True]
+
+
+def test_rows_that_straddle_cache_lines_get_the_largest_tiles():
+    with emulated(units=132, forced=False):
+        x, weight = gc.input("x", ("m", 3000), "float16"), gc.input("w", (1000, 3000), "float16")
+        variants = gc.compile(x @ weight.T, "opencl")._runner.compilation.executable.narrow
+    assert "m64n192" in source_of(variants.at(Evaluator({"m": 5001})).calls[0][-1].stage).text

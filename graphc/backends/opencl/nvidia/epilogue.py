@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, permutations
 from typing import TypeAlias
 
@@ -67,21 +67,25 @@ class Epilogue:
         self._lanes = 16 // self._result.dtype.itemsize
         self.exchange = local_bytes(engine.k, engine.groups * GROUP_BYTES) + (engine.warp - 4) * WARP_BYTES
 
+    @cached_property
+    def _places(self) -> tuple[list[Value], list[Value]]:
+        """In the exchange: where the thread's pair of each block goes, and where its rows come from."""
+        lane = self._engine.lane
+        pairs = ((number * 8 + lane % 4 * 2) * self._result.dtype.itemsize for number in range(self._lanes))
+        return (
+            [self.exchange + swizzled(lane // 4, byte // 16) + byte % 16 for byte in pairs],
+            [self.exchange + swizzled(lane // 8 + first, lane % 8) for first in range(0, 16, 4)],
+        )
+
     def _exchanged(self, blocks: Sequence[Value]) -> list[Value]:
         """From a line's worth of columns, the thread's 16 bytes of every fourth row from `lane // 8`."""
-        k, lane, dtype = self._engine.k, self._engine.lane, self._result.dtype
-        for number, block in enumerate(blocks):
-            byte = (number * 8 + lane % 4 * 2) * dtype.itemsize
+        k, dtype, (targets, places) = self._engine.k, self._result.dtype, self._places
+        for target, block in zip(targets, blocks):
             for half in (0, 1):
-                pair = ptx.lanes_of(k, block)[2 * half :][:2]
+                pair = [k.lane(block, 2 * half + at) for at in (0, 1)]
                 words = ptx.pack_pairs(k, pair, dtype) if dtype in dtypes.HALVES else pair
-                ptx.store_local(
-                    k,
-                    self.exchange + swizzled(lane // 4, byte // 16) + byte % 16 + half * 8 * LINE_BYTES,
-                    words,
-                )
+                ptx.store_local(k, target + half * 8 * LINE_BYTES, words)
         ptx.sync_warp(k)
-        places = [self.exchange + swizzled(lane // 8 + first, lane % 8) for first in range(0, 16, 4)]
         if dtype in dtypes.HALVES:
             vectors = [ptx.halves_of(k, ptx.load_local(k, place, dtypes.uint32)) for place in places]
         else:

@@ -26,6 +26,7 @@ _CROWDING, _LONG = 1.05, 24  # with two residents, one compute unit may get both
 _MOST_PARTS, _FEWEST_STEPS = 16, 3
 _SAMPLES = [32, 64, 128, 256, 512, 1024, 1536, 3072, 5120, 8192, 20480, 131072]  # of a size that is not fixed
 # Each tiling is a kernel to compile. Large weights get more, since every few rows more call for another.
+# So do smaller ones if lines straddle: only the largest tiles read few enough of those.
 _LARGE = 1 << 22
 _MOST_AND_LEAST_GAIN = {False: (3, 1.015), True: (6, 1.002)}
 
@@ -177,7 +178,8 @@ def worth_building(tilings: Sequence[Tiling], problems: Sequence[Problem], costs
         return math.pow(sum(ratio**8 for ratio in ratios) / len(ratios), 1 / 8)
 
     found = list(min(combinations(tilings, min(len(tilings), 2)), key=slowdown))
-    most, gain = _MOST_AND_LEAST_GAIN[problems[0].inner * problems[0].columns >= _LARGE]
+    weights = problems[0].inner * problems[0].columns
+    most, gain = _MOST_AND_LEAST_GAIN[weights >= (_LARGE // 4 if any(costs.straddles) else _LARGE)]
     while len(found) < most:
         more = min(([*found, tiling] for tiling in tilings), key=slowdown)
         if slowdown(more) * gain >= slowdown(found):
