@@ -176,7 +176,7 @@ asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
 asinh, acosh, atanh = arcsinh, arccosh, arctanh
 degrees, radians = rad2deg, deg2rad
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batches", "DTypeError", "DeviceError", "Dim", "FormatError", "GraphcError", "IndexRangeError",

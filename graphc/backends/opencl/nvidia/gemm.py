@@ -12,16 +12,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from graphc.backends.opencl.nvidia import epilogue
-from graphc.backends.opencl.nvidia.engine import (
-    BAND,
-    PANEL,
-    STEP,
-    Box,
-    Engine,
-    Sums,
-    Tile,
-    new_sums,
-)
+from graphc.backends.opencl.nvidia.engine import BAND, PANEL, STEP, Box, Engine, Sums, Tile, new_sums
 from graphc.backends.opencl.nvidia.operands import Operand, Precision
 from graphc.backends.opencl.nvidia.pipeline import BOOKKEEPING_BYTES, Fetch, Ring, Turns
 from graphc.backends.opencl.nvidia.tiling import Tiling
