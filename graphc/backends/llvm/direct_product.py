@@ -164,7 +164,11 @@ def lower(template: Template, kernel: Product) -> Lowered:
             places = _each_row_under(lanes, kernel.columns, pitch) if pitch else nullcontext(lanes)
             with places as place, k.loop(first - start, at_once) as at:
                 result = k.load(totals, at * lanes.lanes, lanes.lanes)
-                place.at_offset(kernel.rows, start + at).with_result(result).store(kernel.stores)
+                row = place.at_offset(kernel.rows, start + at)
+                row.with_result(result).store(kernel.stores)
+                prefetch_ahead(
+                    row, [store.place for store in kernel.stores], kernel.columns[-1], width, level=1
+                )
 
     length = max(width, _PIECE // 4) if pitch else _PIECE
     pieces = (*leading, axis("piece", ceil_div(along.extent, length)))

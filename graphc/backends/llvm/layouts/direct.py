@@ -81,7 +81,9 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
         if not isinstance(terms, int):
             return None
         # With the channels last, the filters fill the vectors, and a row of taps is read as one run.
-        otherwise = _filled(filters, lanes) * min(int(product(inner[-2:])) / _LONG_RUN, 1)
+        # Up to three taps count alike, so that the phases of a transposed convolution all go one way.
+        run = int(inner[-1]) * max(int(product(inner[-2:-1])), 3)
+        otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1)
         fills_vectors = not isinstance(width, int) or (
             _filled(width, lanes) >= 0.8 or _filled(width, lanes // 2) * 0.8 > otherwise
         )
