@@ -76,7 +76,8 @@ def _sum_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, total
     assert right
     start = k.minimum(first_row, int(extent(kernel.rows)) - count)
     length, block = int(outer.extent), max(BLOCK_K // max(int(extent(tuple(inner))), 1), 1)
-    rolled = len(inner) - bool(inner and at_most(inner[-1].extent, _UNROLLED_TAPS))
+    is_plain = all(load.inputs == (ALWAYS,) for load in loads_in([right]))  # each guard takes a register
+    rolled = len(inner) - bool(is_plain and inner and at_most(inner[-1].extent, _UNROLLED_TAPS))
     taps = each_index(tuple(inner[rolled:]))
     with k.loop(0, max(length, 1), block) as first:
         sums = [k.variable(k.constant(0, right.dtype, lanes.lanes)) for _ in range(count)]
@@ -86,7 +87,9 @@ def _sum_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, total
             with serial.every_index(lanes.at({outer: at}), tuple(inner[:rolled])) as line:
                 # The hardware does not foresee the jump to the next channel, or to a matrix's next rows.
                 start_of_line, ahead = line.at(dict.fromkeys(inner[rolled:], 0)), 1 if inner else _ROWS_AHEAD
-                prefetch_ahead(start_of_line, [right], outer, ahead, level=1, more_lines=bool(inner))
+                prefetch_ahead(
+                    start_of_line, [right] if is_plain else [], outer, ahead, level=1, more_lines=bool(inner)
+                )
                 for tap in taps:
                     (numbers,) = with_formulas([right], partial(substitute, replacements=tap))
                     for row, total in enumerate(sums):
