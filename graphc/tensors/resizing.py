@@ -51,6 +51,11 @@ def _nearest(x: Tensor, axis: int, new: Size, factor: float | None, is_centred: 
         return shapes.repeat(x, int(factor), axis)
     if factor is None and isinstance(old, int) and new % old == 0:
         return shapes.repeat(x, new // old, axis)
+    if factor is not None and 1 / factor in (2, 4, 8) and isinstance(old, int):  # whose steps are exact
+        step = round(1 / factor)
+        starts, steps = shapes.replaced((0,) * x.ndim, axis, step // 2 * is_centred), [1] * x.ndim
+        steps[axis] = step
+        return shapes.region(x, starts, tuple(steps), shapes.replaced(x.shape, axis, new))
     # In float32, as PyTorch works: the last bit can decide which pixel is nearest.
     at = cast(iota(new), dtypes.float32) + 0.5 * is_centred
     return _pixels(x, axis, at * _step(old, new, factor, False, at.dtype))

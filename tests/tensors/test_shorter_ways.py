@@ -236,6 +236,13 @@ def test_blocks_of_rows_take_the_gradient_of_resizing(channels, checked, rng):
     assert_like_pytorch("F.interpolate(x, scale_factor=1.5)", whole_numbers(rng, 1, channels, 7, 23))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("factors", [(0.5, 0.25), (0.125, 0.5)], ids=str)
+def test_shrinking_by_a_power_of_two_takes_evenly_spaced_pixels(device, mode, factors, rng):
+    x = whole_numbers(rng, 1, 2, 19, 39)
+    assert_like_pytorch(f"F.interpolate(x, scale_factor={factors}, mode='{mode}')", x, device=device)
+
+
 def test_a_fold_down_the_columns_may_be_stored_transposed(checked, rng):
     x = rng.permutation(256 * 45).reshape(256, 45).astype("float64")
     found = gc.compile(gc.topk(gc.input("x", x.shape, "float64"), 2, axis=0).values, "cpu")(x)
