@@ -275,6 +275,7 @@ def test_long_uneven_bins_overlap_as_in_pytorch(device, kind, rng):
         ("conv2d(x, *w, padding=1, groups=3)", (2, 3, 5, 35), (3, 1, 3, 3)),
         ("conv3d(x, *w, padding=1, groups=2)", (1, 4, 3, 4, 22), (36, 2, 3, 3, 3)),
         ("conv2d(x, *w, padding=1).relu()", (2, 7, 9, 18), (16, 7, 3, 3)),
+        ("conv2d(x, *w, stride=2, dilation=2, groups=2)", (1, 6, 9, 45), (128, 3, 3, 3)),
         ("conv2d(x, *w, dilation=2, groups=2)", (1, 10, 7, 9), (6, 5, 3, 3)),
         ("conv3d(x, *w, stride=2, groups=4)", (1, 64, 5, 7, 25), (16, 16, 3, 3, 3)),
         ("conv3d(x, *w, stride=2)", (2, 70, 8, 7, 10), (16, 70, 3, 3, 3)),

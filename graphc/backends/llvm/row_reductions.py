@@ -20,7 +20,7 @@ from graphc.backends.llvm.template import (
 )
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
-from graphc.codegen.folds import Accumulator, fold_passes, only_folds
+from graphc.codegen.folds import Accumulator, fold_passes, folded_lanes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
@@ -54,7 +54,9 @@ class _Extreme(Accumulator):
 
     def across_lanes(self) -> Value:
         k = self._k
-        return k.select(k.any(self._saw_nan.get() < 0), math.nan, super().across_lanes())
+        return k.select(
+            k.any(self._saw_nan.get() < 0), math.nan, folded_lanes(self.running.get(), self._pick)
+        )
 
 
 def _accumulator(k: Builder, fold: Node, lanes: int) -> Accumulator:

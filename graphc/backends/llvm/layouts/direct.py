@@ -82,7 +82,7 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
             return None
         # With the channels last, the filters fill the vectors, and a row of taps is read as one run.
         # Up to three taps count alike, so that the phases of a transposed convolution all go one way.
-        run = int(inner[-1]) * max(int(product(inner[-2:-1])), 3)
+        run = int(inner[-1]) * (max(int(product(inner[-2:-1])), 3) if window["dilation"] == 1 else 1)
         otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1)
         fills_vectors = not isinstance(width, int) or (
             _filled(width, lanes) >= 0.8 or _filled(width, lanes // 2) * 0.8 > otherwise
