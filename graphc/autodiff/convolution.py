@@ -10,7 +10,8 @@ from graphc.ir.elementwise import CAST, MULTIPLY
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, CONCAT, WINDOW, Rearrangement
+from graphc.ir.views import BROADCAST, WINDOW, Rearrangement
+from graphc.ir.windows import paddings
 from graphc.symbolic import Size, nominal, product
 from graphc.tensors import Tensor
 from graphc.tensors.convolution import by_phases, is_by_group
@@ -77,12 +78,11 @@ def image_gradient(node: Node, gradient: Tensor, sources: Container[Node]) -> tu
     ):
         return None
     crops: list[Size] = [0] * len(taps)
-    while image.op is CONCAT and image["axis"] > 1:
-        unknown = [at for at, part in enumerate(image.inputs) if before_broadcast(part).op is not CONSTANT]
-        if len(unknown) != 1:
+    for inside, axis, before, _ in paddings(image, lambda part: before_broadcast(part).op is CONSTANT):
+        if axis < 2:
             break
-        crops[image["axis"] - 2] += sum(part.shape[image["axis"]] for part in image.inputs[: unknown[0]])
-        passed, image = [*passed, image], image.inputs[unknown[0]]
+        crops[axis - 2] += before
+        passed, image = [*passed, image], inside
     if any(skipped in sources for skipped in passed):
         return None
     result = by_phases(found.gradient, found.weight, steps, gaps, crops, image.shape[2:], int(found.groups))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from graphc.ir.graph import replace
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import ARGUMENT, CONSTANT
-from graphc.ir.views import CONCAT, WINDOW, before_rearrangements
+from graphc.ir.views import CONCAT, before_rearrangements
+from graphc.ir.windows import under_windows
 from graphc.tensors.operands import apply, wrap
 from graphc.tensors.shapes import moveaxis
 
@@ -15,12 +16,8 @@ ROW_MAJOR = Op("row_major")
 
 def image_under(patches: Node) -> Node | None:
     """The padded image, if these are its windows and they overlap."""
-    patches = before_rearrangements(patches)
-    overlap = False
-    while patches.op is WINDOW:
-        overlap |= patches["size"] != 1
-        (patches,) = patches.inputs
-    return patches if overlap and len(patches.shape) > 2 else None
+    image, views = under_windows(before_rearrangements(patches))
+    return image if any(view["size"] != 1 for view in views) and len(image.shape) > 2 else None
 
 
 def is_argument(image: Node) -> bool:

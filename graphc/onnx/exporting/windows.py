@@ -9,7 +9,8 @@ from graphc.ir import elementwise as ew
 from graphc.ir.node import Node
 from graphc.ir.sources import Source, value_of
 from graphc.ir.structured import MATMUL, MAX, SUM
-from graphc.ir.views import BROADCAST, CONCAT, RESHAPE, TRANSPOSE, WINDOW
+from graphc.ir.views import BROADCAST, RESHAPE, TRANSPOSE, WINDOW
+from graphc.ir.windows import paddings
 from graphc.onnx.exporting.builder import Value
 from graphc.onnx.exporting.layers import is_single
 from graphc.onnx.exporting.reductions import with_nan
@@ -32,12 +33,9 @@ class _Windows(NamedTuple):
 
 
 def _unpadded(x: Node, axis: int, fill: float) -> tuple[Node, int, int]:
-    if x.op is CONCAT and x["axis"] == axis:
-        widths = [part.shape[axis] if value_of(part) == fill else None for part in x.inputs]
-        inner = [at for at, width in enumerate(widths) if not isinstance(width, int)]
-        if len(inner) == 1:
-            fixed = [width if isinstance(width, int) else 0 for width in widths]
-            return x.inputs[inner[0]], sum(fixed[: inner[0]]), sum(fixed[inner[0] :])
+    found = next(paddings(x, lambda part: value_of(part) == fill), None)
+    if found and found.axis == axis and isinstance(found.before, int) and isinstance(found.after, int):
+        return found.inside, found.before, found.after
     return x, 0, 0
 
 

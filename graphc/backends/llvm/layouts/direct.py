@@ -8,6 +8,7 @@ from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, CONCAT, WINDOW, before_rearrangements
+from graphc.ir.windows import under_windows
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument
 from graphc.schedule.policy import is_packed
@@ -66,9 +67,7 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
             return None
         if len(rows) != len(inner) or not isinstance(filters, int):
             return None
-        image, width = window, window["count"]
-        while image.op is WINDOW:
-            (image,) = image.inputs
+        (image, _), width = under_windows(window), window["count"]
         if window.size == image.size and not image_under(window) and window["step"] == 1:
             width = product(image.shape[2:])  # with one tap, a plane is one row
         if window["step"] > 2 or is_short(width, filters):

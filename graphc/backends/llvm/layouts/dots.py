@@ -14,6 +14,7 @@ from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, constant, value_of
 from graphc.ir.structured import MATMUL
 from graphc.ir.views import BROADCAST, CONCAT, WINDOW, View, before_rearrangements
+from graphc.ir.windows import paddings, under_windows, with_windows
 from graphc.schedule.channels import stored_channels_last
 from graphc.symbolic import Size, product, round_up
 from graphc.tensors import shapes
@@ -126,7 +127,7 @@ def _without_zero_points(matmul: Node, dots: DotProduct, width: int) -> Node | N
 
 def _byte_convolution(matmul: Node, dots: DotProduct, width: int) -> Node | None:
     """Its image is stored once as bytes, padded with its zero point, and with whole words of channels."""
-    (left, right), views, margins = matmul.inputs, list[Node](), list[tuple[int, Size, Size]]()
+    left, right = matmul.inputs
     image, spare = before_rearrangements(left), -left.shape[-1] % dots.k_per_word
     if image.op is not WINDOW or left.shape[: matmul["batch"]] != (1,) or not is_by_group(left, image):
         return None
@@ -136,23 +137,18 @@ def _byte_convolution(matmul: Node, dots: DotProduct, width: int) -> Node | None
         or (spare == 0 and _fits(left, dots.left))
     ):
         return None
-    while image.op is WINDOW:
-        views, (image,) = [image, *views], image.inputs
-    while image.op is CONCAT and len(own := [x for x in image.inputs if value_of(x) != 0]) == 1:
-        axis, at = image["axis"], image.inputs.index(own[0])
-        before = sum(part.shape[axis] for part in image.inputs[:at])
-        margins.insert(0, (axis, before, image.shape[axis] - before - own[0].shape[axis]))
-        (image,) = own
+    image, views = under_windows(image)
+    margins = list(paddings(image))
+    image = margins[-1].inside if margins else image
     found = _as_bytes(image, range(len(image.shape)), dots.left)
     if not found or not _fits(found[1].node, dots.left) or min(x["axis"] for x in views) < 2:
         return None
     codes, zero = (cast(x, dots.left) for x in found)
-    for margin in (*margins, (1, 0, spare)):
-        codes = shapes.pad_along(codes, *margin, zero)
+    for _, axis, before, after in reversed(margins):
+        codes = shapes.pad_along(codes, axis, before, after, zero)
+    codes = shapes.pad_along(codes, 1, 0, spare, zero)
     patches = stored_channels_last(codes.node, codes.node) if margins or spare != 0 else codes.node
-    for view in views:
-        patches = WINDOW(patches, **view.attributes)
-    rows = cast(by_group(wrap(patches), 1, codes.shape[1]), left.dtype)
+    rows = cast(by_group(wrap(with_windows(patches, views)), 1, codes.shape[1]), left.dtype)
     weight = shapes.pad_along(wrap(right), len(right.shape) - 2, 0, spare)
     totals = wrap(_packed(apply(MATMUL, rows, weight, **matmul.attributes).node, dots, width))
     return (totals - found[1] * wrap(right).sum(range(len(right.shape) - 1), dtype=right.dtype)).node

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from graphc.ir.graph import Graph, rebuild, walk
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT
-from graphc.ir.views import CONCAT, TRANSPOSE
+from graphc.ir.views import TRANSPOSE
+from graphc.ir.windows import paddings
 from graphc.schedule.channels import ROW_MAJOR
 from graphc.tensors import shapes
 from graphc.tensors.operands import apply, wrap
@@ -28,15 +28,10 @@ def _taken_apart(stored: Node) -> _Copy:
     (image,), rank = stored.inputs, len(stored.shape)
     order, image = (image["axes"], image.inputs[0]) if image.op is TRANSPOSE else (range(rank), image)
     margins = [(0, 0)] * rank
-    while image.op is CONCAT:
-        axis, parts = image["axis"], image.inputs
-        kept = [at for at, part in enumerate(parts) if part.op is not CONSTANT or part["bits"] != 0]
-        if len(kept) != 1:
-            break
-        before, after = (sum(x.shape[axis] for x in own) for own in (parts[: kept[0]], parts[kept[0] + 1 :]))
+    for inside, axis, before, after in paddings(image):
         if not isinstance(before, int) or not isinstance(after, int):
             break
-        margins[axis], image = (margins[axis][0] + before, margins[axis][1] + after), parts[kept[0]]
+        margins[axis], image = (margins[axis][0] + before, margins[axis][1] + after), inside
     return _Copy(image, tuple(order), margins)
 
 

@@ -10,7 +10,8 @@ from graphc.ir import dtypes
 from graphc.ir.graph import Graph
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import WINDOW, Rearrangement, View
+from graphc.ir.views import Rearrangement, View
+from graphc.ir.windows import under_windows, with_windows
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument, stored_channels_last
 from graphc.symbolic import Dim, Index, at_most, axes_of, product, ravel, variables
@@ -44,12 +45,6 @@ def _with_weights_along_sum(matmul: Node) -> Node | None:
     return matmul.with_inputs((left, shapes.moveaxis(stored, last, summed).node))
 
 
-def _windows_over(image: Node, windows: Node) -> Node:
-    return (
-        WINDOW(_windows_over(image, *windows.inputs), **windows.attributes) if windows.op is WINDOW else image
-    )
-
-
 @rule(MATMUL)
 def _store_image_in_runs(node: Node) -> Node | None:
     """An image that a call passes gets its channels last, and as many more of zeros as fill 16 bytes."""
@@ -66,7 +61,7 @@ def _store_image_in_runs(node: Node) -> Node | None:
             node.with_inputs((stored_channels_last(patches, image), weight)) if is_argument(image) else None
         )
     wider = shapes.pad_along(wrap(image), 1, 0, missing).node
-    windows = stored_channels_last(_windows_over(wider, windows), wider)
+    windows = stored_channels_last(with_windows(wider, under_windows(windows)[1]), wider)
     patches = shapes.moveaxis(wrap(windows), 1, -1)[None].node
     return node.with_inputs((patches, shapes.pad_along(wrap(weight), len(weight.shape) - 2, 0, missing).node))
 
