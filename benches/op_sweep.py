@@ -113,8 +113,13 @@ def _onnxruntime(draw: Draw, arrays: dict[str, Any], threads: int) -> Call:
 
 
 def _error(expected: list[Any], found: list[Any]) -> float:
-    arrays = (x.detach().double().numpy() if isinstance(x, torch.Tensor) else x for x in expected)
-    return max(gc.testing.nmse(theirs, own) for theirs, own in zip(arrays, found, strict=True))
+    """PyTorch rounds to float16 between a gradient's steps, so it may overflow where graphc does not."""
+    errors = []
+    for tensor, own in zip(expected, found, strict=True):
+        theirs = tensor.detach().double().numpy()
+        overflowed = ~(abs(theirs) < 6e4) & (tensor.dtype == torch.float16)
+        errors.append(gc.testing.nmse(np.where(overflowed, own, theirs), own))
+    return max(errors)
 
 
 def _seconds(calls: dict[str, Call], rounds: int, length: float) -> dict[str, float]:

@@ -172,11 +172,14 @@ class _Cumsum(Op):
 
 
 class _Argsort(Op):
-    """The stable order of integer keys along the last axis."""
+    """The stable order of integer keys along the last axis.
+
+    An optimized graph may say that only so many places are `needed`. The rest of a row holds any places.
+    """
 
     saved = Saved(1)
 
-    def check(self, keys: Node) -> None:
+    def check(self, keys: Node, needed: int | None = None) -> None:
         expect(dtypes.is_integer(keys.dtype), "its keys are no integers")
         checks.has_axes(keys, 1)
 

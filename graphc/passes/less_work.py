@@ -8,10 +8,10 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import ADD, CAST, DIVIDE, MULTIPLY, ROUND, SUBTRACT
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, value_of
-from graphc.ir.structured import ARGSORT, GATHER, MATMUL, MAX, MIN, SUM
+from graphc.ir.structured import ARGSORT, MATMUL, MAX, MIN, SUM
 from graphc.ir.views import BROADCAST, SLICE, WINDOW, before_rearrangements
 from graphc.passes.engine import rule
-from graphc.symbolic import Size, at_most, ceil_div, largest, smallest
+from graphc.symbolic import at_most, ceil_div, largest, smallest
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import iota
 from graphc.tensors.indexing import pick_along
@@ -21,12 +21,12 @@ _LONGEST_BLOCK = 64
 _PASS_COST = 5  # of storing a value and reading it again, in taps
 
 
-def _first(keys: Tensor, count: Size, levels: int = 2) -> Tensor:
+def _first(keys: Tensor, count: int, levels: int = 2) -> Tensor:
     """The start of the stable order. It lies in the `count` blocks whose own lowest keys come first."""
     *rows, length = keys.shape
-    last, share = len(rows), length // largest(count, 1)
+    last, share = len(rows), length // count
     if not levels or at_most(share, 8):
-        return apply(GATHER, apply(ARGSORT, keys), iota(count), axis=last)  # a slice would be rewritten again
+        return shapes.narrow(apply(ARGSORT, keys, needed=count), last, 0, count)
     size = (
         min(1 << round(math.log2(share) / 2), _LONGEST_BLOCK)
         if isinstance(share, int)
@@ -45,13 +45,14 @@ def select_before_sorting(node: Node) -> Node | None:
     (order,) = node.inputs
     if (
         order.op is not ARGSORT
+        or order.attributes
         or set(node["starts"]) != {0}
         or set(node["steps"]) != {1}
         or node.shape[:-1] != order.shape[:-1]
     ):
         return None
     count = node.shape[-1]
-    if not isinstance(count, int) or not count or at_most(order.shape[-1] // count, 8):
+    if not isinstance(count, int) or not count or at_most(order.shape[-1], 2 * count):
         return None
     return _first(wrap(order.inputs[0]), count).node
 

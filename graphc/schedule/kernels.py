@@ -177,6 +177,7 @@ class Sort(Kernel):
 
     outer: Axes
     inner: Axes
+    needed: int | None = None  # see ARGSORT
 
     @property
     def written_slots(self) -> list[int]:

@@ -310,7 +310,8 @@ class LaunchBuilder:
         built.computed[node] = None
         for buffer in (self._buffers[node.inputs[0]], self._buffer(node), Buffer(node.shape, node.dtype)):
             built.slot(buffer)
-        self._launch(Sort, built, [], outer=_loops(group.axes[:-1], "i"), inner=_loops(group.axes[-1:], "j"))
+        outer, inner = _loops(group.axes[:-1], "i"), _loops(group.axes[-1:], "j")
+        self._launch(Sort, built, [], outer=outer, inner=inner, **node.attributes)
 
     def _fourier(self, group: Group, node: Node) -> None:
         built, (*rows, _, at), (real, imag, roots) = Expressions(self._buffers), group.axes, node.inputs

@@ -48,6 +48,38 @@ def test_topk_has_the_order_of_a_stable_sort_at_every_length(device, rng):
         np.testing.assert_array_equal(program(x), expected)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "uint64", "float32"])
+@pytest.mark.parametrize("count", [1, 30])
+def test_a_large_share_of_a_row_is_picked_stably(dtype, count, rng):
+    for length in (61, 233, 1500):
+        x = gc.input("x", (4, length), dtype)
+        program = gc.compile(gc.argsort(x)[:, :count], "cpu")
+        rows = rng.integers(256, size=(4, length * np.dtype(dtype).itemsize), dtype="uint8").view(dtype)
+        rows[1], rows[2], rows[3] = rows[1, 0], rng.choice(rows[2, :3], length), np.sort(rows[3])[::-1]
+        np.testing.assert_array_equal(program(rows), np.argsort(rows, stable=True)[:, :count])
+
+
+@pytest.mark.parametrize("width", [3, 8, 21, "w"])
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
+def test_short_rows_are_interleaved(width, dtype, rng):
+    program = gc.compile(gc.repeat(gc.input("x", (5, 2, width), dtype)[:, ::-1], 3, -1), "cpu")
+    x = rng.integers(200, size=(5, 2, 19 if width == "w" else width)).astype(dtype)
+    np.testing.assert_array_equal(program(x), np.repeat(x[:, ::-1], 3, -1))
+
+
+@pytest.mark.parametrize(("stride", "width"), [(1, 53), (2, 53), (1, 150)])
+def test_a_convolution_with_one_filter_and_many_terms(stride, width, rng):
+    x, weight = (
+        rng.standard_normal((2, 18, 9, width), "float32"),
+        rng.standard_normal((2, 9, 5, 5), "float32"),
+    )
+    found = gc.compile(gc.conv2d(gc.input("x", x.shape), weight, None, stride, 2, groups=2), "cpu")(x)
+    expected = torch.conv2d(
+        torch.tensor(x).double(), torch.tensor(weight).double(), None, stride, 2, groups=2
+    )
+    np.testing.assert_allclose(found, expected, atol=3e-5)
+
+
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float32", "float64"]
 )

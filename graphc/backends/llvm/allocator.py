@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +38,7 @@ def lasting_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
 
 
 class Allocation:
-    __slots__ = ("address", "last_needed", "memory", "nbytes")
+    __slots__ = ("address", "buffer_type", "last_needed", "memory", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
         if nbytes < HUGE_PAGE:
@@ -45,20 +47,12 @@ class Allocation:
         else:
             self.memory = host_memory.Pages(nbytes).take(nbytes)
         self.nbytes, self.address = nbytes, address_of(self.memory)
+        self.buffer_type: Any = ctypes.c_char * nbytes
         self.last_needed: int | None = SWEEPER.rounds  # None if it has been lent since the last sweep
 
     @property
     def is_stale(self) -> bool:
         return self.last_needed is not None and SWEEPER.is_stale(self.last_needed)
-
-
-class _Loan:
-    """The base of a result. When the last view of it goes, its memory is idle again."""
-
-    def __init__(self, home: list[Allocation], allocation: Allocation, nbytes: int) -> None:
-        self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (allocation.address, False)}
-        allocation.last_needed = None
-        when_freed(self, home.append, allocation)
 
 
 def _rounded(nbytes: int) -> int:
@@ -108,10 +102,13 @@ class Allocator:
     def idle_result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array | None:
         """A result that needs no new memory, by a shorter way than `for_run`."""
         allocation = self._take_idle(_rounded(nbytes))
-        return self.lend(allocation, shape, dtype, nbytes) if allocation else None
+        return self.lend(allocation, shape, dtype) if allocation else None
 
-    def lend(self, allocation: Allocation, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-        return np.ndarray(shape, dtype, np.asarray(_Loan(self.idle_results, allocation, nbytes)))
+    def lend(self, allocation: Allocation, shape: tuple[int, ...], dtype: DType) -> Array:
+        """When the last view of the result goes, so does its base, and its memory is idle again."""
+        base, allocation.last_needed = allocation.buffer_type.from_address(allocation.address), None
+        when_freed(base, self.idle_results.append, allocation)
+        return np.ndarray(shape, dtype, base)
 
     def _take_idle(self, nbytes: int) -> Allocation | None:
         for allocation in self.idle_results[::-1]:

@@ -97,7 +97,7 @@ class SizedTable(SizedRun):
         return arena, [
             small_result(shape, dtype, size)
             if size < SMALL_RESULT
-            else ALLOCATOR.lend(large.pop(), shape, dtype, size)
+            else ALLOCATOR.lend(large.pop(), shape, dtype)
             for shape, dtype, size in self._results
         ]
 

@@ -33,6 +33,11 @@ class Host:
         return self.triple.startswith("x86_64")
 
     @property
+    def needs_stream_prefetch(self) -> bool:
+        """AMD's processors, which alone have SSE4a, fetch a plain stream quicker by themselves."""
+        return "+sse4a" not in self.features
+
+    @property
     def has_row_pointers(self) -> bool:
         """Whether the integer registers can point to every row of a tile."""
         return self.tile_rows <= 6

@@ -32,7 +32,7 @@ from graphc.ir.elementwise import WHERE
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
 from graphc.schedule.kernels import Axes, Loops, Serial, extent, loads_in, variables_under
-from graphc.symbolic import at_most, axis, ceil_div, linear_in, round_up
+from graphc.symbolic import at_most, axis, ceil_div, linear_in, nominal, round_up
 
 _SHORT = 64  # of a row
 _FEW_TERMS = 128  # so few need no wider total
@@ -44,6 +44,12 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
     wide = None if at_most(extent(axes), _FEW_TERMS) else float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
     row.hoist(folds)
+    cut = next(at for at in range(len(axes) + 1) if at_most(extent(axes[at:]), _FEW_TERMS))
+    if cut and not at_most(extent(axes[cut:]), 3):  # only each window's total is widened, say
+        with serial.every_index(row, axes[:cut]) as outside:
+            for total, part in zip(totals, _fold_in_order(outside, folds, axes[cut:])):
+                total.add(part.result())
+        return totals
     is_rare = row.mask is not None and row.vector is not None and not at_most(row.vector.extent, 2 * _SHORT)
     rolled = len(axes) if is_rare else stencils.rolled(axes, folds)
     with serial.every_index(row, axes[:rolled]) as outside:
@@ -79,7 +85,8 @@ def _padding_condition(kernel: Loops) -> Node | None:
 
 def _elementwise(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, last, values = template.k, kernel.outer[-1], [store.value for store in kernel.stores]
-    read, written = (streams_in(x, kernel.outer) for x in (values, [store.place for store in kernel.stores]))
+    places = [store.place for store in kernel.stores]
+    read, written = (streams_in(template.host, x, kernel.outer) for x in (values, places))
     condition = None if at_most(last.extent, lanes) else _padding_condition(kernel)
 
     def compute(row: Scope) -> None:
@@ -192,6 +199,17 @@ def _in_the_order_of_loads(kernel: Loops) -> Loops:
     return replace(kernel, outer=(*(x for x in kernel.outer if x != along[0]), along[0])) if along else kernel
 
 
+def _as_sliding(kernel: Loops) -> Loops | None:
+    """If its terms overlap along the lanes, as a window's do. Those that lie nearest each other come last."""
+    last, terms = kernel.outer[-1], [fold.inputs[0] for folds in fold_passes(kernel) for fold in folds]
+    for load in loads_in(terms) if only_folds(kernel) else ():
+        along, *steps = (abs(nominal(linear_in(load["offset"], x) or 0)) for x in (last, *kernel.inner))
+        if along in (1, 2) and any(0 < step < along * min(nominal(last.extent), 8) for step in steps):
+            apart = dict(zip(kernel.inner, steps))
+            return replace(kernel, inner=tuple(sorted(kernel.inner, key=lambda x: -apart[x])))
+    return None
+
+
 def lower_loops(template: Template, kernel: Loops) -> Lowered:
     kernel = _in_the_order_of_loads(kernel)
     outer, inner, most, passes = kernel.outer[-1], kernel.inner[-1], template.host.lanes, fold_passes(kernel)
@@ -210,7 +228,9 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     is_small = at_most(most // 2, width) and at_most(width, SHORT_RUN) and at_most(terms, _FEW_TERMS)
     if is_small and (stencil := stencils.as_stencil(kernel)):
         return _by_neighbours(template, stencil, most)
-    if only_folds(kernel) and not at_most(terms, _SHORT) and not at_most(width, template.host.lanes):
+    if not at_most(terms, _SHORT) and (sliding := _as_sliding(kernel)):
+        kernel = sliding
+    elif only_folds(kernel) and not at_most(terms, _SHORT) and not at_most(width, template.host.lanes):
         return _down_columns(template, kernel, passes[0], template.host.lanes)
     if passes and not at_most(terms, _MANY_TERMS) and not at_most(width, 3 * most):
         most *= 2  # more totals at once, since each waits for its last term

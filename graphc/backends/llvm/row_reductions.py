@@ -129,7 +129,7 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     has_room = not at_most(_KEPT, extent(kernel.inner))  # in the cache, for other rows than this
 
     read, written = (
-        streams_in(roots, kernel.outer + kernel.inner)
+        streams_in(template.host, roots, kernel.outer + kernel.inner)
         for roots in (first_terms, [store.place for store in whole])
     )
 

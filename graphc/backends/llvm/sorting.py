@@ -1,7 +1,11 @@
-"""Sorting rows: short ones by counting, and long ones digit by digit, from the lowest."""
+"""Sorting rows: short ones by counting, and long ones digit by digit, from the lowest.
+
+Where only the start of the order is needed, only the keys under a bound are sorted.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cache
 
@@ -9,6 +13,7 @@ from graphc.backends.llvm.partitions import own_rows
 from graphc.backends.llvm.template import Lowered, Template, lanes_for
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
+from graphc.codegen.folds import folded_lanes
 from graphc.codegen.loop_ir import Function, Value
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, int32, int64, uint32, uint64
@@ -16,7 +21,12 @@ from graphc.schedule.kernels import Sort, extent
 from graphc.symbolic import at_most
 
 _RANKED = 6  # for each byte of a vector: a longer row of wide keys has enough elements for its buckets
+_FEW_KEYS = 48  # they are sorted sooner than a bound is found
 _LONG, _WIDE_DIGIT = 1 << 12, 11  # a longer row has wider digits, and so fewer passes
+
+
+def _counting(keys: DType) -> DType:
+    return int64 if keys.itemsize == 8 else int32
 
 
 def _by_digit(
@@ -79,7 +89,7 @@ def _rank_sort(dtype: DType, lanes: int) -> Function:
         k.parameter(int64, pointer=True),
         k.parameter(int64),
     )
-    counting = int64 if dtype.itemsize == 8 else int32
+    counting = _counting(dtype)
     with k.loop(0, length, lanes) as first:
         own_places, end = (
             k.ramp(lanes, counting) + k.convert(first, counting),
@@ -100,16 +110,83 @@ def _rank_sort(dtype: DType, lanes: int) -> Function:
     return k.function
 
 
+def _folded(
+    keys: Value, length: Value, lanes: int, start: Value, add: Callable[[Value, Value], Value]
+) -> Value:
+    """`add` takes each lane's total and key, and gives its new total."""
+    k = keys.builder
+    total = k.variable(k.splat(start, lanes))
+    with k.loop(0, length & -lanes, lanes) as first:
+        total.set(add(total.get(), k.load(keys, first, lanes)))
+    rest = k.ramp(lanes, int32) < k.convert(length & lanes - 1, int32)
+    return k.select(rest, add(total.get(), k.load(keys, length & -lanes, lanes, rest)), total.get())
+
+
+def _bound(keys: Value, length: Value, lanes: int, fewest: int, most: int) -> tuple[Value, Value]:
+    """By bisection: a key, and how many are no larger. Only ties take that beyond `most`."""
+    k, unsigned, counting = keys.builder, dtypes.unsigned(keys.dtype), _counting(keys.dtype)
+    low, high = (
+        k.variable(folded_lanes(_folded(keys, length, lanes, k.load(keys, 0), pick), pick))
+        for pick in (k.minimum, k.maximum)
+    )
+    taken = k.variable(length)
+    with k.repeat(low.get() < high.get()) as going:
+        middle = low.get() + k.bitcast(k.bitcast(high.get() - low.get(), unsigned) >> 1, keys.dtype)
+        counts = _folded(
+            keys, length, lanes, k.constant(0, counting), lambda n, key: k.select(key <= middle, n + 1, n)
+        )
+        is_enough = (count := k.convert(folded_lanes(counts, operator.add), int64)) >= fewest
+        low.set(k.select(is_enough, low.get(), middle + 1))
+        high.set(k.select(is_enough, middle, high.get()))
+        taken.set(k.select(is_enough, count, taken.get()))
+        going.set((low.get() < high.get()) & (taken.get() > most))
+    return high.get(), taken.get()
+
+
+def _sort_start(
+    template: Template, keys: Value, order: Value, length: Value, needed: int, room: int
+) -> Value:
+    """It gives whether it has done so: it does not if that would save little, or if too many keys tie."""
+    k, most = template.k, needed + needed // 8 + 4
+    is_done, lanes = k.variable(k.constant(False, dtypes.bool_)), _lanes(template, keys.dtype)
+    places, picked = template.scratch(int64, room + 1), template.scratch(keys.dtype, room)
+    with k.when((length > max(_FEW_KEYS, most * 4 // 3)) & (length < 2**31)):
+        bound, taken = _bound(keys, length, lanes, needed, most)
+        is_done.set(taken <= room)
+        with k.when(is_done.get()):
+            count = k.variable(k.index(0))
+            with k.loop(0, length) as at:
+                k.store(places, count.get(), at)
+                count.set(count.get() + k.convert(k.load(keys, at) <= bound, int64))
+            with k.loop(0, taken) as at:
+                k.store(picked, at, k.load(keys, k.load(places, at)))
+            with k.loop(0, length, 8) as at:
+                k.store(order, k.minimum(at, length - 8), k.constant(0, int64, 8))
+            k.call(_rank_sort(keys.dtype, lanes), picked, order, taken)
+            with k.loop(0, needed) as at:
+                k.store(order, at, k.load(places, k.load(order, at)))
+    return is_done.get()
+
+
+def _lanes(template: Template, dtype: DType) -> int:
+    return template.host.vector_bytes // max(dtype.itemsize // 2, 2)
+
+
 def lower(template: Template, kernel: Sort) -> Lowered:
     (rows, partition), k, scope = own_rows(template, kernel, 1), template.k, template.scope
     length, dtype = scope.size(extent(kernel.inner)), kernel.slots[0]
-    is_short = length <= _RANKED * template.host.vector_bytes * min(dtype.itemsize, 4) // 4
-    lanes = max(lanes_for(kernel.inner[-1], template.host.vector_bytes // max(dtype.itemsize // 2, 2)), 2)
+    ranked = _RANKED * template.host.vector_bytes * min(dtype.itemsize, 4) // 4
+    lanes, is_done = (
+        max(lanes_for(kernel.inner[-1], _lanes(template, dtype)), 2),
+        k.constant(False, dtypes.bool_),
+    )
     with k.loop(rows.start, rows.start + rows.count) as row:
         keys, order, spare = (k.advance(buffer, row * length) for buffer in scope.buffers)
-        with k.when(is_short):
+        if kernel.needed and kernel.needed < ranked and not at_most(extent(kernel.inner), _FEW_KEYS):
+            is_done = _sort_start(template, keys, order, length, kernel.needed, ranked)
+        with k.when(~is_done & (length <= ranked)):
             k.call(_rank_sort(dtype, lanes), keys, order, length)
-        with k.when(~is_short & (length < 2**32)):
+        with k.when(~is_done & (length > ranked) & (length < 2**32)):
             k.call(_radix_sort(dtype), keys, order, spare, length, template.scratch(uint32, 1 << _WIDE_DIGIT))
         if not at_most(extent(kernel.inner), 2**32 - 1):
             with k.when(length >= 2**32):

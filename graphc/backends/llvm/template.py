@@ -223,7 +223,7 @@ def prefetch_ahead(
                 scope.k.statement("prefetch", scope.buffers[load["slot"]], start + first, level=level)
 
 
-def streams_in(roots: Sequence[Node], axes: Axes) -> list[Node]:
+def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
     """The loads and stores that go through much memory front to back, as `axes` do; none if they are many."""
 
     def is_stream(place: Node) -> bool:
@@ -241,7 +241,7 @@ def streams_in(roots: Sequence[Node], axes: Axes) -> list[Node]:
 
     found = [place for place in loads_in(roots) if is_stream(place) and is_large(place)]
     found = list({(place["slot"], place.inputs): place for place in found}.values())
-    return found if len(found) <= _MOST_STREAMS else []
+    return found if len(found) <= _MOST_STREAMS and host.needs_stream_prefetch else []
 
 
 def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:

@@ -13,12 +13,14 @@ from graphc.backends.llvm.template import (
     block_of,
     contiguity,
     cost_of,
+    lanes_for,
     scalar_loop,
     vector_loop,
 )
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
+from graphc.ir.dtypes import int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, Loops, at_start, extent, flat_index, loads_in, variables_under
@@ -136,7 +138,8 @@ def _interleaves(kernel: Loops) -> bool:
 
 
 def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
-    k, lanes, (*pixels, last) = template.k, template.host.lanes // 2, kernel.outer
+    k, (*pixels, last) = template.k, kernel.outer
+    lanes = max(lanes_for(pixels[-1], template.host.lanes // 2), 2)
     channels, count = int(last.extent), extent(tuple(pixels))
     own = own_part(template, tuple(pixels))
     order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
@@ -149,16 +152,16 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
 
     def write(pixel: Scope, _: Value) -> None:
         planes = [pixel.at({last: channel}) for channel in range(channels)]
-        if pixel.mask is not None:
-            for plane in planes:
-                plane.store(kernel.stores)
-            return
+        mask = (
+            None if pixel.mask is None else interleave([k.convert(pixel.mask, int32)] * channels).differs(0)
+        )
         values = [interleave([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
         for store, value in zip(kernel.stores, values):
-            target = pixel.buffers[store.place["slot"]]
-            k.store(
-                target, planes[0].size(store.place["offset"], first_lane=True), k.convert(value, target.dtype)
+            target, start = (
+                pixel.buffers[store.place["slot"]],
+                planes[0].size(store.place["offset"], first_lane=True),
             )
+            k.store(target, start, k.convert(value, target.dtype), mask)
 
     vector_loop(scope, own, lanes, write)
     return template.finish(in_equal_parts(kernel, count, lanes))
