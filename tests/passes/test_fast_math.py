@@ -9,23 +9,23 @@ import torch
 import graphc as gc
 
 
-def block(channels, filters, rng):
+def block(channels, filters, rng, stride=1):
     norm = gc.nn.BatchNorm2d(filters).eval()
     for leaf in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         leaf.set(rng.uniform(0.5, 2, filters).astype("float32"))
-    convolution = gc.nn.Conv2d(channels, filters, 3, padding=1)
+    convolution = gc.nn.Conv2d(channels, filters, 3, stride, padding=1)
     return gc.relu(norm(convolution(gc.input("x", ("n", channels, "h", "w"))))), convolution
 
 
-@pytest.mark.parametrize(("channels", "filters"), [(64, 80), (272, 256)])
-def test_a_convolution_and_its_norm_at_every_size(channels, filters, rng, monkeypatch):
+@pytest.mark.parametrize(("channels", "filters", "stride"), [(64, 80, 1), (272, 256, 1), (67, 75, 2)])
+def test_a_convolution_and_its_norm_at_every_size(channels, filters, stride, rng, monkeypatch):
     monkeypatch.setattr("graphc.backends.checked.enabled", True)
-    y, convolution = block(channels, filters, rng)
+    y, convolution = block(channels, filters, rng, stride)
     fast, plain = gc.compile(y, math="fast"), gc.compile(y)
     assert all(
         name in fast.explain() and name not in plain.explain() for name in ("winograd", "fold_batch_norm")
     )
-    for n, h, w in [(1, 1, 1), (2, 7, 9), (0, 3, 3), (1, 8, 12)]:
+    for n, h, w in [(1, 1, 1), (2, 7, 9), (0, 3, 3), (1, 8, 12), (1, 18, 17)]:
         x = rng.standard_normal((n, channels, h, w), "float32")
         assert gc.testing.nmse(plain(x), fast(x)) < 1e-9
         convolution.weight.set(convolution.weight.numpy() * 2)

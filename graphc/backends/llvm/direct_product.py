@@ -50,7 +50,7 @@ def suits(kernel: Product) -> bool:
         # Strips of a right side that has many long rows come too slowly from memory.
         is_near = terms <= BLOCK_K or at_most(terms * extent(kernel.columns), _CACHED)
         return rows <= 2 * FEW_FILTERS and is_near
-    if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):  # a small transform, such as Winograd's
+    if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):
         return not is_short(along.extent, rows)
     slides = any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:])
     return (
@@ -66,7 +66,8 @@ def _is_tap(right: Node, inner: Dim, columns: Axes) -> bool:
     step, offset = linear_in(load["offset"], inner), load["offset"]
     if step is None or not at_most(1, step):
         return False
-    rows_down = (gap * (linear_in(offset, column) or 0) for column in columns[:-1] for gap in (1, 2, 3))
+    pitches = (linear_in(offset, column) for column in columns[:-1])
+    rows_down = (gap * pitch for pitch in pitches if pitch is not None for gap in (1, 2, 3))
     return step in range(1, SHORT_ROW) or step in rows_down or at_most(step + 1, columns[-1].extent)
 
 

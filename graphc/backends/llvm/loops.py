@@ -203,7 +203,8 @@ def _as_sliding(kernel: Loops) -> Loops | None:
     """If its terms overlap along the lanes, as a window's do. Those that lie nearest each other come last."""
     last, terms = kernel.outer[-1], [fold.inputs[0] for folds in fold_passes(kernel) for fold in folds]
     for load in loads_in(terms) if only_folds(kernel) else ():
-        along, *steps = (abs(nominal(linear_in(load["offset"], x) or 0)) for x in (last, *kernel.inner))
+        strides = (linear_in(load["offset"], x) for x in (last, *kernel.inner))
+        along, *steps = (0 if stride is None else abs(nominal(stride)) for stride in strides)
         if along in (1, 2) and any(0 < step < along * min(nominal(last.extent), 8) for step in steps):
             apart = dict(zip(kernel.inner, steps))
             return replace(kernel, inner=tuple(sorted(kernel.inner, key=lambda x: -apart[x])))

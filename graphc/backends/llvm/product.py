@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphc.backends.llvm import block_product, direct_product, inner_products, loops, microkernels
+from graphc.backends.llvm import block_product, direct_product, inner_products, loops, microkernels, separable
 from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
 from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.layouts.direct import FEW_FILTERS
@@ -239,7 +239,7 @@ def lower(template: Template, kernel: Product) -> Lowered:
         > max(contiguity([kernel.right], kernel.columns[-1]), 0)
     ):
         return loops.lower_loops(template, kernel.as_reduction)  # packing would take longer than multiplying
-    for unpacked in (direct_product, inner_products):
+    for unpacked in (separable, direct_product, inner_products):
         if unpacked.suits(kernel):
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]
     if kernel.right and len(kernel.inner) == 1 and inner_products.suits(kernel.transposed):
