@@ -25,7 +25,7 @@ _STREAMING_COST = 2  # of one prepacked weight
 _MEMORY_COST = 24  # so a block with fewer rows than this is bound by memory
 _BLOCK_COST = 20_000
 _TASK_WORK = 300_000
-_SHALLOW, _UNCACHED, _STREAMED_ROWS = 48, 1 << 22, 60
+SHALLOW, _UNCACHED, _STREAMED_ROWS = 48, 1 << 22, 60
 
 
 class Blocking(NamedTuple):
@@ -89,7 +89,7 @@ def quickest_blocking(batches: int, m: int, k: int, n: int, threads: int, operan
         return each * (count / threads + overhang * max(task_n_of(*block, count) / block[1], 0.1))
 
     most_rows = SLAB // min(k_blocks, 3) if operands.is_streamed else SLAB
-    if k <= _SHALLOW and m * n > _UNCACHED:  # storing takes the time, and the hardware prefetches few rows
+    if k <= SHALLOW and m * n > _UNCACHED:  # storing takes the time, and the hardware prefetches few rows
         most_rows = _STREAMED_ROWS
     block_m, block_n = min(
         (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -89,17 +88,41 @@ def rows_in_whole_tiles(k: Builder, host: Host, rows: Value) -> Value:
     )
 
 
-def whole_tile(k: Builder, host: Host, a: Value, a_row: int, b: Value, k_size: int) -> list[Value]:
+class Wishes:
+    """A list of addresses, from each of which a microkernel prefetches a panel's width as it goes along K.
+
+    All at once, they would fill the queue of cache misses, and the multipliers would wait.
+    """
+
+    def __init__(self, host: Host, table: Value) -> None:
+        self._host, self._k, self.table = host, table.builder, table  # the count, and then the addresses
+        self._count = self._k.load(table, 0)
+
+    def grant(self, k_index: Value) -> None:
+        k, at = self._k, k_index // UNROLL
+        with k.when(at < self._count):
+            start = k.as_pointer(k.load(self.table, at + 1), dtypes.uint8)
+            for offset in range(0, self._host.panel_bytes, LINE):
+                k.statement("prefetch", start, k.index(offset), level=2)
+
+
+def whole_tile(host: Host, a: Value, a_row: int, b: Value, k_size: int, wishes: Wishes) -> list[Value]:
     """The rows of a tile, left in registers, with the bits that `multiply_tile` would give them."""
-    width, unroll = host.panel_width(b.dtype), math.gcd(k_size, _unroll_factor(host, None))
+    k, width, unroll = b.builder, host.panel_width(b.dtype), _unroll_factor(host, None)
     sums = [k.variable(k.constant(0, b.dtype, width)) for _ in range(host.tile_rows)]
-    with k.loop(0, k_size, unroll) as first:
-        for k_step in range(unroll):
+
+    def accumulate(first: Value, count: int) -> None:
+        for k_step in range(count):
             right = k.load(k.advance(b, first * width), k_step * width, width)
             for row, total in enumerate(sums):
-                total.set(
-                    multiply_add(k, k.load(k.advance(a, first), row * a_row + k_step), right, total.get())
-                )
+                factor = k.load(k.advance(a, first), row * a_row + k_step)
+                total.set(multiply_add(k, factor, right, total.get()))
+
+    with k.loop(0, k_size & -UNROLL, UNROLL) as first:
+        wishes.grant(first)
+        with k.loop(0, UNROLL, unroll) as k_step:
+            accumulate(first + k_step, unroll)
+    accumulate(k.index(k_size & -UNROLL), k_size % UNROLL)
     return [total.get() for total in sums]
 
 
@@ -132,6 +155,7 @@ class _Microkernel:
         a_row = strides.a_row if isinstance(strides, Strides) else None
         self.a_row = self._run = k.parameter(dtypes.int64) if a_row is None else k.index(a_row)
         self.scales: Value | None = None  # for the columns' sums, before they are added
+        self.wishes: Wishes | None = None
 
     @contextmanager
     def _runs(self, a: Value, height: int) -> Iterator[tuple[list[Value], Value, Value]]:
@@ -194,6 +218,8 @@ class _Microkernel:
                     for part in range(parts):
                         k.statement("prefetch", ahead, prefetch[1] * part // parts, level=2)
                     cursor.set(k.address_of(k.advance(ahead, prefetch[1])))
+                if self.wishes:
+                    self.wishes.grant(done + first)
                 with k.loop(0, UNROLL, unroll) as k_step:
                     accumulate(first + k_step, unroll)
             with k.loop(k_size & -UNROLL, k_size) as first:
@@ -235,9 +261,10 @@ def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
 
 @cache
 def multiply_tile(host: Host, right_format: RightFormat, strides: Strides | Indirection) -> Function:
-    """`(a, b, c, k_size, add, height, prefetch, its stride)`, for one of `tiles`."""
+    """`(a, b, c, k_size, add, height, prefetch, its stride, wishes)`, for one of `tiles`."""
     tile = _Microkernel("multiply_tile", host, right_format, strides)
     height, prefetch, stride = (tile.k.parameter(dtypes.int64) for _ in range(3))
+    tile.wishes = Wishes(host, tile.k.parameter(dtypes.int64, pointer=True))
     tile.any_height(tile.a, tile.b, tile.c, height, (prefetch, stride))
     return tile.k.function
 

@@ -10,15 +10,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphc.backends.llvm import block_product, direct_product, inner_products, loops, microkernels, separable
-from graphc.backends.llvm.blocking import MOST_COLUMNS, SLAB, Blocking, Operands, ProductPartition
+from graphc.backends.llvm.blocking import MOST_COLUMNS, SHALLOW, SLAB, Blocking, Operands, ProductPartition
 from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.layouts.direct import FEW_FILTERS
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.backends.llvm.layouts.panels import STREAMS
 from graphc.backends.llvm.layouts.quantized import QuantizedLayout
-from graphc.backends.llvm.left_sides import left_side
+from graphc.backends.llvm.left_sides import InPlace, left_side
 from graphc.backends.llvm.packing import row_major
-from graphc.backends.llvm.right_sides import MatrixWeight, RowMajor, right_side
+from graphc.backends.llvm.right_sides import MOST_WISHED_PLACES, MatrixWeight, RowMajor, right_side
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -36,7 +36,7 @@ from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
-from graphc.symbolic import at_most, variables
+from graphc.symbolic import at_most, linear_in, variables
 
 _SMALL_K, _FEW_ROWS = 64, 12
 _SHORT_EPILOGUE = 16  # additions; a tile in registers has a copy for each row
@@ -83,15 +83,45 @@ class _Product:
             contiguity(self.epilogue.roots, x[-1]) for x in (self.epilogue.rows, self.epilogue.columns)
         )
         self.goes_down = down > along and not at_most(self.epilogue.rows[-1].extent, _FEW_ROWS)
+        self.by_row = [
+            place
+            for place in loads_in([x for store in self.epilogue.stores for x in (store.value, store.place)])
+            if len(place.inputs) == 1
+            and linear_in(place["offset"], self.epilogue.columns[-1]) == 1
+            and not variables(place["offset"]).isdisjoint(self.epilogue.rows)
+        ][:MOST_WISHED_PLACES]
+        # A short tile leaves memory no time to answer, so its epilogue prefetches for the next panel's.
+        self.prefetches_along_k = not (
+            kernel.layout or self.goes_down or at_most(extent(kernel.inner), SHALLOW)
+        )
 
     def _store(self, lanes: Scope, row: Value, sums: Value) -> None:
         """The epilogue of one vector, in a `row` of the task."""
-        stores, rows = self.epilogue.stores, self.epilogue.rows
-        places = loads_in([node for store in stores for node in (store.value, store.place)])
-        scope = lanes.at_offset(rows, self.rows.start + row)
-        scope.with_result(sums).store(stores)
-        by_row = [place for place in places if not variables(place["offset"]).isdisjoint(rows)]
-        prefetch_ahead(scope, by_row, self.epilogue.columns[-1], self.width)
+        scope = lanes.at_offset(self.epilogue.rows, self.rows.start + row)
+        scope.with_result(sums).store(self.epilogue.stores)
+        if not self.prefetches_along_k:
+            prefetch_ahead(scope, self.by_row, self.epilogue.columns[-1], self.width)
+
+    def _wish(self, left: Value, first_row: Value, height: Value, columns: Span, k_block: Span) -> None:
+        """For what the tile's epilogue will touch, and then for the next tile's left side."""
+        k, count, table = self.k, self.k.variable(self.k.index(0)), self.right.wishes
+        if not self.prefetches_along_k:
+            return
+
+        def add(pointer: Value, offset: Value) -> None:
+            count.set(count.get() + 1)
+            k.store(table, count.get(), k.address_of(k.advance(pointer, offset)))
+
+        corner = self.outputs.at_offset(self.epilogue.columns, columns.start)
+        with k.when(k_block.start + 2 * self.left.block_k > self.k_size), k.loop(0, height) as row:
+            scope = corner.at_offset(self.epilogue.rows, self.rows.start + first_row + row)
+            for place in self.by_row:
+                add(scope.buffers[place["slot"]], scope.size(place["offset"]))
+        if isinstance(self.left, InPlace):
+            is_unread = self.is_new_block & columns.start.equals(self.columns.start)
+            with k.when(is_unread), k.loop(0, k_block.count, self.width) as at, k.loop(0, height) as row:
+                add(left, (first_row + height + row) * self.left.stride + at)
+        k.store(table, 0, count.get())
 
     def _tile_epilogue(self, first_row: Value, height: Value, columns: Span, sums: Value) -> None:
         k = self.k
@@ -150,14 +180,18 @@ class _Product:
         )
         return isinstance(k_size, int) and 0 < k_size <= _SMALL_K and is_large and is_simple
 
-    def _in_registers(self, left: Value, right: Value, columns: Span) -> Value:
+    def _in_registers(self, left: Value, right: Value, columns: Span, k_block: Span) -> Value:
         """Multiply and finish a panel's whole tiles. It gives how many rows that was."""
         k, host, stride = self.k, self.template.host, self.left.stride
         is_whole = columns.count.equals(self.width)
         count = k.select(is_whole, microkernels.rows_in_whole_tiles(k, host, self.rows.count), 0)
         with k.loop(0, count, host.tile_rows) as first:
             k_size = int(extent(self.kernel.inner))
-            tile = microkernels.whole_tile(k, host, k.advance(left, first * stride), stride, right, k_size)
+            self._wish(left, first, k.index(host.tile_rows), columns, k_block)
+            wishes = microkernels.Wishes(host, self.right.wishes)
+            tile = microkernels.whole_tile(
+                host, k.advance(left, first * stride), stride, right, k_size, wishes
+            )
             lanes = self.outputs.along(self.epilogue.columns[0], columns.start, self.width)
             lanes.hoist(self.values)
             for row, sums in enumerate(tile):
@@ -174,7 +208,7 @@ class _Product:
             )
             multiply, numbers = panel(columns, along)
             done = (
-                self._in_registers(left, numbers, columns)
+                self._in_registers(left, numbers, columns, k_block)
                 if numbers is not None and self._has_small_k()
                 else k.index(0)
             )
@@ -187,6 +221,7 @@ class _Product:
                 tile = k.advance(
                     own, row * self.width if self.goes_down else k.select(is_deep, row * self.width, 0)
                 )
+                self._wish(left, row, height, columns, k_block)
                 multiply(k.advance(left, row * self.left.stride), tile, height)
                 if not self.goes_down:
                     with k.when(is_last):

@@ -21,6 +21,7 @@ from graphc.ir.node import Node
 from graphc.schedule.kernels import extent
 
 _GEMV_STRIP, _GEMV_K = 2048, 8
+MOST_WISHED_PLACES = 4  # of an epilogue
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
 Multiply = Callable[[Value, Value, Value], None]
@@ -50,6 +51,9 @@ class RightSide:
         self.a_row, self.tile_rows = left.stride_in_words, self.host.tile_rows
         self.strides, self._left_arguments = left.layout(self.width)
         self.may_be_gemv = self.has_gemv and isinstance(self.strides, microkernels.Strides)
+        wishes = self.tile_rows * (MOST_WISHED_PLACES + BLOCK_K // self.width)
+        self.wishes = self.template.scratch(dtypes.int64, 1 + wishes)  # see `microkernels.Wishes`
+        self.k.store(self.wishes, 0, self.k.index(0))
         rows = self.scope.size(extent(self.kernel.rows))
         self.is_gemv = rows.equals(1) if self.may_be_gemv else self.k.constant(False, dtypes.bool_)
 
@@ -117,7 +121,8 @@ class RightSide:
                         self._gemv(right_format, shared, k_block, columns, stride)
                 with k.when(~self.is_gemv):
                     tile = microkernels.multiply_tile(self.host, right_format, self.strides)
-                    k.call(tile, *shared, *self._left_arguments, height, prefetch_at.get(), prefetch_stride)
+                    prefetches = prefetch_at.get(), prefetch_stride, self.wishes
+                    k.call(tile, *shared, *self._left_arguments, height, *prefetches)
             prefetch_at.set(prefetch_at.get() + prefetch_stride * (words // microkernels.UNROLL))
 
         return Panel(multiply, b if right_format == self.kernel.left.dtype else None)
