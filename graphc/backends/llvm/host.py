@@ -11,7 +11,7 @@ from graphc.backends.llvm import amx
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.layouts.dots import DotProduct
 from graphc.ir.dtypes import DType, bfloat16, int8, int16, int32, uint8
-from graphc.symbolic import Size, round_up
+from graphc.symbolic import Size
 from graphc.system import processor
 
 
@@ -58,15 +58,13 @@ class Host:
         return replace(self, vector_bytes=size, tile_vectors=32 // size, tile_rows=12 if size == 32 else 6)
 
     def for_columns(self, columns: Size, dtype: DType) -> Host:
-        """With tiles half as high, which have row pointers, where that suits so many columns."""
+        """With tiles half as high, which have row pointers, and as wide as so many columns need."""
         width, lower = self.panel_width(dtype), replace(self, tile_rows=self.tile_rows // 2)
         if self.has_row_pointers:
             return self
-        if not isinstance(columns, int) or 16 * round_up(columns, 2 * width) <= 17 * round_up(columns, width):
+        if not isinstance(columns, int) or columns > width:
             return replace(lower, tile_vectors=2 * self.tile_vectors)
-        if columns <= width:  # with one panel, no row is worth packing
-            return lower if 2 * columns > width else replace(lower, tile_vectors=1)
-        return self
+        return lower if 2 * columns > width else replace(lower, tile_vectors=1)
 
     def for_dots(self, dots: DotProduct, columns: Size) -> Host:
         """A matrix unit has tiles of its own."""

@@ -156,6 +156,7 @@ class _Microkernel:
         self.a_row = self._run = k.parameter(dtypes.int64) if a_row is None else k.index(a_row)
         self.scales: Value | None = None  # for the columns' sums, before they are added
         self.wishes: Wishes | None = None
+        self.vectors: int | None = None
 
     @contextmanager
     def _runs(self, a: Value, height: int) -> Iterator[tuple[list[Value], Value, Value]]:
@@ -196,7 +197,7 @@ class _Microkernel:
             for k_step in range(count):
                 loaded = (
                     k.load(rights[at // self._width], k_step * self._width + at % self._width, self._lanes)
-                    for at in columns
+                    for at in columns[: self.vectors]
                 )
                 vectors = [decode(k, vector, self._stored) for vector in loaded]
                 for row, row_sums in enumerate(sums):
@@ -260,9 +261,15 @@ def multiply(host: Host, dtype: DType, strides: Strides) -> Function:
 
 
 @cache
-def multiply_tile(host: Host, right_format: RightFormat, strides: Strides | Indirection) -> Function:
-    """`(a, b, c, k_size, add, height, prefetch, its stride, wishes)`, for one of `tiles`."""
-    tile = _Microkernel("multiply_tile", host, right_format, strides)
+def multiply_tile(
+    host: Host, right_format: RightFormat, strides: Strides | Indirection, vectors: int | None = None
+) -> Function:
+    """`(a, b, c, k_size, add, height, prefetch, its stride, wishes)`, for one of `tiles`.
+
+    A last panel may fill only some `vectors`. The sums of the others are 0.
+    """
+    tile = _Microkernel(f"multiply_tile{vectors or ''}", host, right_format, strides)
+    tile.vectors = vectors
     height, prefetch, stride = (tile.k.parameter(dtypes.int64) for _ in range(3))
     tile.wishes = Wishes(host, tile.k.parameter(dtypes.int64, pointer=True))
     tile.any_height(tile.a, tile.b, tile.c, height, (prefetch, stride))

@@ -19,8 +19,10 @@ from graphc.codegen.scope import Scope
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import extent
+from graphc.symbolic import at_most, ceil_div
 
 _GEMV_STRIP, _GEMV_K = 2048, 8
+_MANY_PANELS = 64  # a microkernel for the last is not worth compiling
 MOST_WISHED_PLACES = 4  # of an epilogue
 
 # Multiplies one tile, given its part of the left side, its sums and its height.
@@ -119,13 +121,24 @@ class RightSide:
                 if self.may_be_gemv:
                     with k.when(self.is_gemv):
                         self._gemv(right_format, shared, k_block, columns, stride)
-                with k.when(~self.is_gemv):
-                    tile = microkernels.multiply_tile(self.host, right_format, self.strides)
-                    prefetches = prefetch_at.get(), prefetch_stride, self.wishes
-                    k.call(tile, *shared, *self._left_arguments, height, *prefetches)
+                for vectors, suits in self._widths(columns).items():
+                    with k.when(~self.is_gemv & suits):
+                        tile = microkernels.multiply_tile(self.host, right_format, self.strides, vectors)
+                        prefetches = prefetch_at.get(), prefetch_stride, self.wishes
+                        k.call(tile, *shared, *self._left_arguments, height, *prefetches)
             prefetch_at.set(prefetch_at.get() + prefetch_stride * (words // microkernels.UNROLL))
 
         return Panel(multiply, b if right_format == self.kernel.left.dtype else None)
+
+    def _widths(self, columns: Span) -> dict[int | None, Value]:
+        """The microkernels' numbers of vectors, and when each serves. Only a last panel may need fewer."""
+        size, most = extent(self.kernel.columns), self.host.tile_vectors
+        lanes = self.width // most
+        fewer = ceil_div(size % self.width, lanes) if isinstance(size, int) else most // 2
+        if not 0 < fewer < most or at_most(_MANY_PANELS * self.width, size):
+            return {None: self.k.constant(True, dtypes.bool_)}
+        is_narrow = columns.count <= fewer * lanes
+        return {fewer: is_narrow} | ({} if at_most(size, self.width) else {None: ~is_narrow})
 
     def _pack(self, value: Node, k_block: Span, strip: Span, right: PackBuffer) -> None:
         pack(self.template, self.scope, value, k_block, strip, right)
