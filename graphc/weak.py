@@ -31,6 +31,11 @@ def when_freed(item: object, builtin: Callable[..., object], *arguments: object)
     _watched[number] = ref(item, partial(next, calls))
 
 
+def watched(item: Any, builtin: Callable[[Any], object], argument: object) -> None:
+    """A quicker `when_freed`, for an item with a `__dict__`. Nothing is called if it dies in a cycle."""
+    item.watcher = ref(item, partial(next, map(builtin, (argument,))))
+
+
 class _Entry(ref[Any]):
     __slots__ = ("key",)
     key: object

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from graphc.errors import UsageError
@@ -24,8 +25,11 @@ def flatten(outputs: object, name: str = "output") -> tuple[list[tuple[str, Tens
     parts = [flatten(outputs[key], f"{name}[{key!r}]") for key in keys]
     assemblers, is_mapping = [assemble for _, assemble in parts], isinstance(outputs, Mapping)
     make: Any = getattr(type(outputs), "_make", type(outputs))  # a named tuple stays one
+    is_flat = not is_mapping and all(part is next for part in assemblers)
 
     def assemble(results: Iterator[Any]) -> Any:
+        if is_flat:
+            return make(islice(results, len(keys)))
         items = []
         for assemble_part in assemblers:  # quicker than a comprehension, which is a call of its own
             items.append(assemble_part(results))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from graphc.ir.dtypes import Array, DType
 from graphc.symbolic import round_up
 from graphc.system.addresses import address_of
 from graphc.system.pages import HUGE_PAGE, PAGE
-from graphc.weak import when_freed
+from graphc.weak import watched
 
 SMALL_RESULT = 1 << 20  # bytes; below this, NumPy's own allocation is the quicker
 _WORTH_ALIGNING = 32 << 10
@@ -99,15 +100,22 @@ class Allocator:
                 found[at] = allocation
         return found  # type: ignore[return-value]
 
-    def idle_result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array | None:
-        """A result that needs no new memory, by a shorter way than `for_run`."""
-        allocation = self._take_idle(_rounded(nbytes))
+    def maker(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Callable[[], Array | None]:
+        """Of such results, by a shorter way than `for_run`. It gives None where that is needed after all."""
+        if nbytes < _WORTH_ALIGNING:
+            return partial(np.empty, shape, dtype)
+        if nbytes < SMALL_RESULT:
+            return partial(small_result, shape, dtype, nbytes)
+        return partial(self._idle_result, shape, dtype, _rounded(nbytes))
+
+    def _idle_result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array | None:
+        allocation = self._take_idle(nbytes)
         return self.lend(allocation, shape, dtype) if allocation else None
 
     def lend(self, allocation: Allocation, shape: tuple[int, ...], dtype: DType) -> Array:
         """When the last view of the result goes, so does its base, and its memory is idle again."""
         base, allocation.last_needed = allocation.buffer_type.from_address(allocation.address), None
-        when_freed(base, self.idle_results.append, allocation)
+        watched(base, self.idle_results.append, allocation)
         return np.ndarray(shape, dtype, base)
 
     def _take_idle(self, nbytes: int) -> Allocation | None:

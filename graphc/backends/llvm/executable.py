@@ -73,6 +73,7 @@ class SizedTable(SizedRun):
             (sizes.shape(shape), dtype, sizes(size)) for shape, dtype, size in executable.results
         ]
         self._large_results = [nbytes for _, _, nbytes in self._results if nbytes >= SMALL_RESULT]
+        self._makers = list(starmap(ALLOCATOR.maker, self._results))
 
     @property
     def workspace_bytes(self) -> int:
@@ -81,9 +82,8 @@ class SizedTable(SizedRun):
     def _allocate(self) -> tuple[Allocation, list[Array]]:
         if arena := ALLOCATOR.arena(self._arena_bytes):
             results = []
-            for shape, dtype, size in self._results:
-                make = small_result if size < SMALL_RESULT else ALLOCATOR.idle_result
-                if (result := make(shape, dtype, size)) is None:
+            for make in self._makers:
+                if (result := make()) is None:
                     break
                 results.append(result)
             else:
