@@ -55,6 +55,9 @@ def _arrays(draw: Draw) -> dict[str, Any]:
     arrays = {
         name: rng.standard_normal(shape, "float32").astype(draw.dtype) for name, shape in shapes.items()
     }
+    if "topk" in draw.text:  # PyTorch orders ties in any way, and the gradients would then differ
+        ranks = rng.permutation(arrays["x"].size).reshape(shapes["x"])
+        arrays["x"] = (ranks / ranks.size * 8 - 4).astype(draw.dtype)
     if "ids" in shapes:
         arrays["ids"] = rng.integers(shapes["w"][0] if "w" in shapes else shapes["x"][1], size=shapes["ids"])
     return arrays

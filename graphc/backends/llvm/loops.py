@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphc.backends.llvm import permutes, stencils, transposes
+from graphc.backends.llvm import permutes, row_reductions, stencils, transposes
 from graphc.backends.llvm.partitions import SHORT_RUN, in_equal_parts, own_part, own_rows
-from graphc.backends.llvm.row_reductions import reduce_rows
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -173,7 +172,8 @@ def _suits_lanes_along_rows(kernel: Loops, most: int) -> bool:
     outer, inner, loads = kernel.outer[-1], kernel.inner[-1], loads_in(kernel.roots)
     if not at_most(extent(kernel.inner), _SHORT):  # what is read once for a long row hardly counts
         loads = [x for x in loads if not variables_under(x).isdisjoint(kernel.inner)]
-    along_inner, along_outer = contiguity(loads, inner), contiguity(loads, outer)
+    gathers = sum(inner in variables_under(*load.inputs[1:]) for load in loads)
+    along_inner, along_outer = contiguity(loads, inner) - 2 * gathers, contiguity(loads, outer)
     strides = [(linear_in(load["offset"], outer), linear_in(load["offset"], inner)) for load in loads]
     is_window = at_most(inner.extent, most) and not at_most(outer.extent, inner.extent)
     if is_window and (
@@ -215,9 +215,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     kernel = _in_the_order_of_loads(kernel)
     outer, inner, most, passes = kernel.outer[-1], kernel.inner[-1], template.host.lanes, fold_passes(kernel)
     if kernel.is_ragged or (passes and _suits_lanes_along_rows(kernel, most)):
-        rows, partition = own_rows(template, kernel, 1)
-        reduce_rows(template, kernel, rows, lanes_for(inner, most))
-        return template.finish(partition)
+        return row_reductions.lower(template, kernel, lanes_for(inner, most))
     if extent(kernel.inner) == 1 and not passes:
         scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
         if moved := transposes.lower(template, scope, kernel) or permutes.lower(template, scope, kernel):

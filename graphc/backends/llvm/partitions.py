@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from graphc.backends.llvm.template import Partition, Span, Template, block_of, cost_of
+from graphc.backends.llvm.template import Span, Template, block_of, cost_of
 from graphc.schedule.kernels import Axes, Fourier, Loops, Serial, Sort, at_start, extent
 from graphc.symbolic import Evaluator, Size, ceil_div, round_up
 
@@ -22,13 +22,15 @@ class EqualParts:
     multiple: int  # of a task's items
     work: Size  # of the whole kernel, in additions
     tasks_per_thread: int
+    group: int = 1  # a better multiple, if there are enough items for every thread
 
     def at(self, sizes: Evaluator, threads: int) -> tuple[int, int]:
         items, worthwhile = sizes(self.items), max(sizes(self.work) // _TASK_WORK, 1)
         tasks = min(worthwhile, threads * self.tasks_per_thread if threads > 1 else 1)
         if tasks > threads:
             tasks -= tasks % threads
-        length = round_up(ceil_div(max(items, 1), tasks), self.multiple)
+        multiple = self.multiple * (self.group if items >= self.group * threads else 1)
+        length = round_up(ceil_div(max(items, 1), tasks), multiple)
         return ceil_div(items, length), length
 
 
@@ -54,7 +56,7 @@ def own_rows(
     kernel: Loops | Serial | Sort | Fourier,
     multiple: int,
     tasks_per_thread: int = _TASKS_PER_THREAD,
-) -> tuple[Span, Partition]:
+) -> tuple[Span, EqualParts]:
     """The outer indices of the running task, and the partition that gives them."""
     rows, run = own_part(template, kernel.outer), kernel.outer[-1].extent
     if multiple > 1 and len(kernel.outer) > 1 and isinstance(run, int) and 0 < run <= SHORT_RUN:

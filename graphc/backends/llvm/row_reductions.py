@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from graphc.backends.llvm.layouts.panels import STREAMS
+from graphc.backends.llvm.partitions import own_rows
 from graphc.backends.llvm.template import (
+    Lowered,
     Span,
     Template,
     cost_of,
@@ -161,13 +164,14 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
     row.store(kernel.row_stores)
 
 
-def reduce_rows(template: Template, kernel: Loops, rows: Span, lanes: int) -> None:
-    passes = fold_passes(kernel)
+def lower(template: Template, kernel: Loops, lanes: int) -> Lowered:
+    passes, (rows, partition) = fold_passes(kernel), own_rows(template, kernel, 1)
     is_small = at_most(extent(kernel.outer), 2 * STREAMS) or at_most(
         extent(kernel.outer + kernel.inner), _KEPT
     )
     if only_folds(kernel) and not kernel.is_ragged and not is_small and cost_of(walk(passes[0])) <= _CHEAP:
         _side_by_side(template, kernel, rows, passes[0], lanes)
-    else:
-        with scalar_loop(template.scope, rows) as (row, _):
-            _in_passes(template, kernel, row, lanes)
+        return template.finish(replace(partition, group=STREAMS))
+    with scalar_loop(template.scope, rows) as (row, _):
+        _in_passes(template, kernel, row, lanes)
+    return template.finish(partition)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from graphc.backends.llvm.packing import pack, pack_then_transpose, row_major
 from graphc.backends.llvm.partitions import in_equal_parts, own_part
@@ -24,7 +25,7 @@ from graphc.ir.dtypes import int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.kernels import ALWAYS, Loops, at_start, extent, flat_index, loads_in, variables_under
-from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal
+from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal, substitute
 
 _TILE = 64
 _SMALL_EXPRESSION = 256  # additions, with a copy for each channel
@@ -167,8 +168,20 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
     return template.finish(in_equal_parts(kernel, count, lanes))
 
 
+def _reading_forwards(kernel: Loops) -> Loops:
+    """Flipped filters are transposed in tiles too, if the stores go backwards in place of the loads."""
+    loads = loads_in([store.value for store in kernel.stores])
+    flipped = {
+        x: x.extent - 1 - x
+        for x in kernel.outer[:-1]
+        if loads and all(linear_in(load["offset"], x) == -1 for load in loads)
+    }
+    return kernel.with_formulas(partial(substitute, replacements=flipped), {}) if flipped else kernel
+
+
 def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     """None if the kernel is not of this kind."""
+    kernel = _reading_forwards(kernel)
     if (at := _axis_of_sources(kernel)) is not None:
         return _computed_in_tiles(template, scope, kernel, at)
     if transposed := _transposed_loads(kernel):
