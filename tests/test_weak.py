@@ -10,7 +10,7 @@ import pytest
 
 import graphc as gc
 from graphc.backends.llvm import jit
-from graphc.weak import WeakKeys, WeakValues, when_freed
+from graphc.weak import WeakKeys, WeakValues, watched, when_freed
 
 
 def python_run_by_dropping(things):
@@ -122,3 +122,11 @@ def test_a_finalizer_that_the_collector_ran_lets_go_of_its_arguments():
     assert watcher() is not None
     received.clear()
     assert watcher() is None
+
+
+def test_a_watched_item_hands_on_its_argument_when_it_goes():
+    item, argument, received = Thing(), Thing(), []
+    watched(item, received.append, argument)
+    assert not received
+    del item
+    assert received == [argument]

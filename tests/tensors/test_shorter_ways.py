@@ -411,3 +411,24 @@ def test_arctan_is_exact_on_both_sides_of_each_reduction(device, dtype):
     )
     found = gc.compile(gc.arctan(gc.input("x", x.shape, dtype)), device)(x)
     np.testing.assert_array_max_ulp(found, np.arctan(x.astype("float64")).astype(dtype), 3)
+
+
+@pytest.mark.parametrize("flipped", [(2,), (2, 3), (0, 3)])
+def test_flipped_filters_are_transposed(flipped, checked, rng):
+    program = gc.compile(gc.flip(gc.input("w", (70, "n", 3, 5)), flipped).transpose(1, 2, 3, 0) + 1, "cpu")
+    for w in (whole_numbers(rng, 70, n, 3, 5) for n in (0, 1, 19)):
+        np.testing.assert_array_equal(program(w), np.flip(w, flipped).transpose(1, 2, 3, 0) + 1)
+
+
+def test_rows_in_groups_are_all_summed_whatever_the_threads(checked, rng):
+    total = gc.input("x", ("m", 9000)).sum(1)
+    for threads, rows in [(2, 7), (2, 9), (3, 13), (3, 50)]:
+        x = whole_numbers(rng, rows, 9000)
+        np.testing.assert_array_equal(gc.compile(total, "cpu", threads=threads)(x), x.sum(1))
+
+
+def test_a_last_panel_may_have_any_width(checked, rng):
+    program = gc.compile(gc.input("a", (15, 300)) @ gc.input("b", (300, "n")), "cpu")
+    a = whole_numbers(rng, 15, 300)
+    for b in (whole_numbers(rng, 300, 64 + n) for n in (1, 8, 9, 16, 17, 32, 33, 48, 49, 63)):
+        np.testing.assert_array_equal(program(a, b), a @ b)
