@@ -432,3 +432,11 @@ def test_a_last_panel_may_have_any_width(checked, rng):
     a = whole_numbers(rng, 15, 300)
     for b in (whole_numbers(rng, 300, 64 + n) for n in (1, 8, 9, 16, 17, 32, 33, 48, 49, 63)):
         np.testing.assert_array_equal(program(a, b), a @ b)
+
+
+@pytest.mark.parametrize("most", [7, 15, 31, 43, 64])
+def test_a_product_s_columns_may_be_dynamic_but_never_fill_a_panel(most, checked, rng):
+    program = gc.compile(gc.input("a", (40, 70)) @ gc.input("b", (70, "n"))[:, :most], "cpu")
+    a = whole_numbers(rng, 40, 70)
+    for b in (whole_numbers(rng, 70, n) for n in (2, most - 1, 90)):
+        np.testing.assert_array_equal(program(a, b), a @ b[:, :most])

@@ -138,7 +138,7 @@ class RightSide:
         if not 0 < fewer < most or at_most(_MANY_PANELS * self.width, size):
             return {None: self.k.constant(True, dtypes.bool_)}
         is_narrow = columns.count <= fewer * lanes
-        return {fewer: is_narrow} | ({} if at_most(size, self.width) else {None: ~is_narrow})
+        return {fewer: is_narrow} | ({} if at_most(size, fewer * lanes) else {None: ~is_narrow})
 
     def _pack(self, value: Node, k_block: Span, strip: Span, right: PackBuffer) -> None:
         pack(self.template, self.scope, value, k_block, strip, right)
