@@ -52,14 +52,7 @@ from graphc.tensors.activations import gelu, layer_norm, log_softmax, relu, rms_
 from graphc.tensors.attention import attention
 from graphc.tensors.compaction import nonzero
 from graphc.tensors.complex_parts import angle, complex, conj, imag, real
-from graphc.tensors.convolution import (
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-)
+from graphc.tensors.convolution import conv1d, conv2d, conv3d
 from graphc.tensors.creation import (
     arange,
     asarray,
@@ -150,6 +143,7 @@ from graphc.tensors.shapes import (
 )
 from graphc.tensors.sorting import argsort, sort, topk, unique
 from graphc.tensors.statistics import bincount, diff, median, one_hot, searchsorted
+from graphc.tensors.transposed_convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from graphc.tensors.trigonometry import (
     arccos,
     arccosh,

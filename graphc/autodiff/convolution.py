@@ -14,8 +14,9 @@ from graphc.ir.views import BROADCAST, WINDOW, Rearrangement
 from graphc.ir.windows import paddings
 from graphc.symbolic import Size, nominal, product
 from graphc.tensors import Tensor
-from graphc.tensors.convolution import by_phases, is_by_group
+from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import before_broadcast, wrap
+from graphc.tensors.transposed_convolution import by_phases
 
 _MOST_WASTE = 4
 

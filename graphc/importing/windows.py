@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from graphc.symbolic import Shape, Size, at_most, largest, product
-from graphc.tensors import Tensor, convolution, maths, shapes
+from graphc.tensors import Tensor, convolution, maths, shapes, transposed_convolution
 from graphc.tensors.operands import cast, fit
 from graphc.tensors.windows import Windows
 
@@ -21,7 +21,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, where:
 
 def convolve_transposed(x: Tensor, weight: Tensor, groups: int, where: Windows) -> Tensor:
     """The whole result, before any of it is cropped."""
-    return convolution.convolve_transposed(x.ndim - 2, x, weight, None, where.steps, 0, 0, groups, where.gaps)
+    return transposed_convolution.convolve_transposed(
+        x.ndim - 2, x, weight, None, where.steps, 0, 0, groups, where.gaps
+    )
 
 
 def cropped(x: Tensor, axis: int, start: Size, count: Size) -> Tensor:

@@ -11,8 +11,9 @@ from graphc.ir.dtypes import DTypeLike
 from graphc.nn import initial
 from graphc.nn.module import Module
 from graphc.tensors import Tensor, shapes
-from graphc.tensors.convolution import Margins, PerAxis, convolve, convolve_transposed, margins_of
+from graphc.tensors.convolution import Margins, PerAxis, convolve, margins_of
 from graphc.tensors.operands import Operand, as_tensor
+from graphc.tensors.transposed_convolution import convolve_transposed
 
 PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

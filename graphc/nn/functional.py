@@ -15,7 +15,17 @@ from graphc.nn.losses import binary_cross_entropy, binary_cross_entropy_with_log
 from graphc.nn.norm_functions import Running, over_last_axes
 from graphc.nn.pooling import refuse_indices
 from graphc.symbolic import Size, largest
-from graphc.tensors import Tensor, activations, convolution, maths, pooling, resizing, shapes, statistics
+from graphc.tensors import (
+    Tensor,
+    activations,
+    convolution,
+    maths,
+    pooling,
+    resizing,
+    shapes,
+    statistics,
+    transposed_convolution,
+)
 from graphc.tensors.attention import attention, from_first_key
 from graphc.tensors.attention_dropout import attention_with_dropout
 from graphc.tensors.convolution import PerAxis
@@ -47,9 +57,9 @@ def _of_input(function: Callable[Concatenate[Operand, Rest], Tensor]) -> Callabl
 
 
 conv1d, conv2d, conv3d = map(_of_input, (convolution.conv1d, convolution.conv2d, convolution.conv3d))
-conv_transpose1d = _of_input(convolution.conv_transpose1d)
-conv_transpose2d = _of_input(convolution.conv_transpose2d)
-conv_transpose3d = _of_input(convolution.conv_transpose3d)
+conv_transpose1d = _of_input(transposed_convolution.conv_transpose1d)
+conv_transpose2d = _of_input(transposed_convolution.conv_transpose2d)
+conv_transpose3d = _of_input(transposed_convolution.conv_transpose3d)
 avg_pool1d = _of_input(pooling.avg_pool1d)
 avg_pool2d, avg_pool3d = _of_input(pooling.avg_pool2d), _of_input(pooling.avg_pool3d)
 interpolate = _of_input(resizing.interpolate)

@@ -55,6 +55,7 @@ from graphc.tensors.encodings import NARROW_DTYPES, as_narrow
 from graphc.tensors.products import einsum
 from graphc.tensors.quantized import dequantize, round_to_bytes
 from graphc.tensors.sorting import argsort, sort, topk
+from graphc.tensors.transposed_convolution import conv_transpose2d
 from graphc.testing.trial import Case
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -228,6 +229,13 @@ _add(
 )
 _add("einsum", lambda x, y: einsum("abc,cda->db", x, y), [_CUBE, (14, 6, 3)], _MODEL)
 _add("conv2d", lambda x, w: convolution.conv2d(x, w, padding=1), [(2, 3, 9, 11), (7, 3, 3, 3)], _MODEL, 1)
+_add(
+    "conv_transpose2d",
+    lambda x, w: conv_transpose2d(x, w, stride=2, padding=1),
+    [(2, 3, 5, 7), (3, 5, 4, 4)],
+    _MODEL,
+    weights=1,
+)
 _add("max_pool2d", lambda x: pooling.max_pool2d(x, 3, 2), [(2, 3, 9, 11)], _MODEL)
 
 _add("to_token_major", lambda x: x.transpose(1, 0, 2), [_HEADS], _MODEL)

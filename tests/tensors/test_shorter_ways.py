@@ -1,6 +1,7 @@
 """Ops that do less work at some sizes give what the plain way does."""
 
 import operator
+from functools import partial
 
 import numpy as np
 import pytest
@@ -440,3 +441,29 @@ def test_a_product_s_columns_may_be_dynamic_but_never_fill_a_panel(most, checked
     a = whole_numbers(rng, 40, 70)
     for b in (whole_numbers(rng, 70, n) for n in (2, most - 1, 90)):
         np.testing.assert_array_equal(program(a, b), a @ b[:, :most])
+
+
+@pytest.mark.parametrize(("groups", "filters"), [(1, 5), (2, 3), (4, 1), (4, 2)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": 2, "padding": 1},
+        {"stride": 3, "output_padding": 2},
+        {"padding": 2, "dilation": 2, "output_padding": 1},
+    ],
+)
+def test_a_transposed_convolution_has_gradients_of_two_orders_at_every_size(groups, filters, options, rng):
+    def gradients(lib, grad, x, w):
+        y = lib.nn.functional.conv_transpose2d(x, w, groups=groups, **options)
+        first = grad((y * y).sum(), [x, w])
+        return [*first, *grad(sum((part * part).sum() for part in first), [x, w])]
+
+    shape = (4, filters, 3, 2)
+    inputs = gc.input("x", ("n", 4, "h", "w"), "float64"), gc.input("weight", shape, "float64")
+    program = gc.compile(gradients(gc, gc.grad, *inputs), "cpu")
+    for image in [(1, 4, 2, 3), (2, 4, 5, 19)]:
+        x, w = rng.standard_normal(image), rng.standard_normal(shape)
+        leaves = (torch.tensor(array, requires_grad=True) for array in (x, w))
+        expected = gradients(torch, partial(torch.autograd.grad, create_graph=True), *leaves)
+        for own, theirs in zip(program(x, w), expected):
+            np.testing.assert_allclose(own, theirs.detach(), rtol=1e-9, atol=1e-9)
