@@ -34,7 +34,7 @@ class Host:
 
     @property
     def needs_stream_prefetch(self) -> bool:
-        """AMD's processors, which alone have SSE4a, fetch a plain stream quicker by themselves."""
+        """AMD's processors, which alone have SSE4a, fetch a stream quicker alone, unless it is masked."""
         return "+sse4a" not in self.features
 
     @property

@@ -25,12 +25,13 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.node import Node
-from graphc.schedule.kernels import Axes, Kernel, extent, loads_in
+from graphc.schedule.kernels import Axes, Kernel, extent, loads_in, variables_under
 from graphc.symbolic import Dim, Evaluator, Size, linear_in, nominal, round_up, variables
 
 LINE = 64
 _STEPS_AHEAD = 8
 _BYTES_AHEAD, _SHORTEST_STREAM, _L1_CACHE = 1 << 10, 1 << 12, 1 << 15
+_BEYOND_L2 = 1 << 22
 _GAP = 16  # elements that a stream may skip between two runs
 _MOST_STREAMS = 4
 _CURRENT_ROUNDING = 4
@@ -237,11 +238,14 @@ def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
 
     def is_large(place: Node) -> bool:
         moving = tuple(variables(place["offset"]).intersection(axes))
-        return nominal(extent(moving)) * place.dtype.itemsize >= _L1_CACHE
+        nbytes = nominal(extent(moving)) * place.dtype.itemsize
+        if host.needs_stream_prefetch:
+            return nbytes >= _L1_CACHE
+        return nbytes >= _BEYOND_L2 and axes[-1] in variables_under(place.inputs[0])
 
     found = [place for place in loads_in(roots) if is_stream(place) and is_large(place)]
     found = list({(place["slot"], place.inputs): place for place in found}.values())
-    return found if len(found) <= _MOST_STREAMS and host.needs_stream_prefetch else []
+    return found if len(found) <= _MOST_STREAMS else []
 
 
 def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:
