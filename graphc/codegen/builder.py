@@ -251,6 +251,8 @@ class Builder:
         Each mask is shuffled by itself, so that those which no loop changes rise out of it.
         """
         none = self.constant(False, dtypes.bool_, lanes)
+        uniform = [mask for mask in masks if mask.lanes == 1 and not mask.constant]
+        masks = [x for x in masks if x.lanes > 1] + ([reduce(operator.and_, uniform)] if uniform else [])
         masks = sorted((mask for mask in masks if not mask.constant), key=lambda mask: mask.depth)
 
         def load(start: int, wanted: Sequence[int]) -> Value:

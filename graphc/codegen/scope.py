@@ -149,7 +149,7 @@ class Scope:
         ):
             return mask
         load = load_under_zero_padding(node) if k.zero_bytes else None
-        if load and self.value(load.inputs[0]).lanes == 1:
+        if load and self.value(load.inputs[0]).lanes <= self.value(load).lanes:
             return operands[1]
         return meaning.emit(k, node, operands)
 

@@ -467,3 +467,9 @@ def test_a_transposed_convolution_has_gradients_of_two_orders_at_every_size(grou
         expected = gradients(torch, partial(torch.autograd.grad, create_graph=True), *leaves)
         for own, theirs in zip(program(x, w), expected):
             np.testing.assert_allclose(own, theirs.detach(), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 150, 75), (1, 1, 19, 4500)])
+@pytest.mark.parametrize("pool", ["max_pool2d(x, 3, 2, 1)", "avg_pool2d(x, (1, 5), (2, 1), (0, 2))"])
+def test_padded_pools_go_down_strips_of_their_planes(pool, shape, checked, rng):
+    assert_like_pytorch(f"F.{pool}", rng.standard_normal(shape, "float32"))

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphc.backends.llvm import permutes, row_reductions, stencils, transposes
-from graphc.backends.llvm.partitions import SHORT_RUN, in_equal_parts, own_part, own_rows
+from graphc.backends.llvm.partitions import (
+    SHORT_RUN,
+    STRIP_ROWS,
+    in_equal_parts,
+    in_strips,
+    own_part,
+    own_rows,
+)
 from graphc.backends.llvm.template import (
     Lowered,
     Span,
@@ -133,6 +140,17 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     return template.finish(in_equal_parts(kernel, extent(groups)))
 
 
+def _padded_windows(template: Template, kernel: Loops, lanes: int) -> Lowered:
+    """Along a row, the masks of the padding would take longer than the terms."""
+
+    def go_down(columns: Scope, rows: Span) -> None:
+        with scalar_loop(columns, rows) as (row, _):
+            _reduce_row(row, kernel)
+
+    *_, down, last = kernel.outer
+    return in_strips(template, template.scope, kernel, (down,), lanes, go_down, tail_lanes(last, lanes))
+
+
 def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lanes: int) -> Lowered:
     """A few rows at a time, with the totals in scratch, so that memory is read in long runs."""
     k, scope = template.k, template.scope
@@ -227,6 +245,10 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     is_small = at_most(most // 2, width) and at_most(width, SHORT_RUN) and at_most(terms, _FEW_TERMS)
     if is_small and (stencil := stencils.as_stencil(kernel)):
         return _by_neighbours(template, stencil, most)
+    is_padded = any(outer in variables_under(load.inputs[0]) for load in loads_in(kernel.roots))
+    is_plane = not at_most(width, most) and not at_most(extent(kernel.outer[-2:-1]), STRIP_ROWS)
+    if is_padded and is_plane and at_most(terms, _MANY_TERMS):
+        return _padded_windows(template, kernel, lanes_for(outer, most))
     if not at_most(terms, _SHORT) and (sliding := _as_sliding(kernel)):
         kernel = sliding
     elif only_folds(kernel) and not at_most(terms, _SHORT) and not at_most(width, template.host.lanes):

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from graphc.backends.llvm.template import Span, Template, block_of, cost_of
+from graphc.backends.llvm.template import (
+    Lowered,
+    Span,
+    Template,
+    block_of,
+    cost_of,
+    scalar_loop,
+    vector_loop,
+)
+from graphc.codegen.scope import Scope
 from graphc.schedule.kernels import Axes, Fourier, Loops, Serial, Sort, at_start, extent
-from graphc.symbolic import Evaluator, Size, ceil_div, round_up
+from graphc.symbolic import Evaluator, Size, axis, ceil_div, nominal, round_up
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
 _TASKS_PER_THREAD = 4
 _PASSES_COST = 32  # of a sort or a Fourier transform, in additions for each element
 SHORT_RUN = 2048  # a last axis that is never shared between tasks
+STRIP_ROWS, _MOST_STRIP_ROWS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,28 @@ def own_part(template: Template, axes: Axes) -> Span:
     """The running task's range of `axes`, for a kernel whose partition is `EqualParts`."""
     scope = template.scope
     return block_of(scope, axes, scope.size(extent(axes)), template.task, template.argument())
+
+
+def in_strips(
+    template: Template,
+    scope: Scope,
+    kernel: Loops,
+    rows: Axes,
+    lanes: int,
+    body: Callable[[Scope, Span], None],
+    tail: int = 0,
+) -> Lowered:
+    """`body` takes a vector of columns down a block of `rows`, so work on the columns is done once."""
+    *leading, last = (x for x in kernel.outer if x not in rows)
+    # Short rows lie together in the cache, so more of them share that work.
+    height = min(max(STRIP_ROWS, SHORT_RUN * 2 // max(nominal(last.extent), 1)), _MOST_STRIP_ROWS)
+    pieces = axis("down", ceil_div(extent(rows), height)), axis("across", ceil_div(last.extent, SHORT_RUN))
+    blocks = (*leading, *pieces)
+    with scalar_loop(scope, own_part(template, blocks)) as (block, _):
+        down = block_of(block, rows, block.size(extent(rows)), block.bound[pieces[0]], height)
+        across = block_of(block, (last,), block.size(last.extent), block.bound[pieces[1]], SHORT_RUN)
+        vector_loop(block, across, lanes, lambda columns, _: body(columns, down), tail=tail)
+    return template.finish(in_equal_parts(kernel, extent(blocks)))
 
 
 def own_rows(

@@ -11,8 +11,8 @@ from functools import reduce
 from operator import and_
 from typing import NamedTuple
 
-from graphc.backends.llvm.partitions import in_equal_parts, own_part
-from graphc.backends.llvm.template import Lowered, Template, block_of, scalar_loop, vector_loop
+from graphc.backends.llvm.partitions import STRIP_ROWS, in_strips
+from graphc.backends.llvm.template import Lowered, Span, Template, scalar_loop
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_registers
 from graphc.codegen.folds import folded_lanes
@@ -21,10 +21,8 @@ from graphc.codegen.scope import Scope, conjuncts
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Loops, at_start, extent, loads_in, variables_under
-from graphc.symbolic import Dim, Size, at_most, axis, ceil_div, linear_in, nominal, variables
+from graphc.symbolic import Dim, Size, at_most, linear_in, variables
 
-_ROWS, _COLUMNS = 8, 2048  # of a block, whose rows are read side by side
-_MOST_ROWS = 64
 _FAR = 2**61
 
 
@@ -62,10 +60,7 @@ def _permuted(k: Builder, parts: list[Value], places: Value) -> Value:
 
 
 def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
-    """It touches nothing before the first element that a lane wants, or after the last.
-
-    The other lanes hold anything, as a load's may where its guard is false.
-    """
+    """It touches nothing before the first element that a lane wants, or after the last."""
     k, lanes, pointer = columns.k, columns.lanes, columns.buffers[pick.load["slot"]]
     wanted = k.constant(True, dtypes.bool_, lanes) if columns.mask is None else columns.mask
     wanted, offsets = reduce(and_, map(columns.spread, pick.of_column), wanted), columns.size(pick.offset)
@@ -81,7 +76,8 @@ def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
         result, conditions = k.variable(k.constant(0, pointer.dtype, lanes)), [*map(row.value, pick.of_row)]
         with k.when(reduce(and_, conditions, is_near)):
             parts = [k.load(start, first + at, lanes, mask) for at, mask in masks.items()]
-            result.set(_permuted(k, parts, places))
+            permuted = _permuted(k, parts, places)
+            result.set(k.select(wanted, permuted, 0) if pick.of_column else permuted)
         with k.when(reduce(and_, conditions, ~is_near)):
             result.set(k.load(start, offsets, lanes, wanted))
         return k.convert(result.get(), in_registers(pick.load.dtype))
@@ -94,23 +90,16 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     rows, last = kernel.outer[:-1], kernel.outer[-1]
     picks = [pick for load in loads_in(kernel.roots) if (pick := _pick_of(load, kernel))]
     is_dense = all(linear_in(store.place["offset"], last) == 1 for store in kernel.stores)
-    if not picks or not is_dense or at_most(extent(rows), _ROWS):
+    if not picks or not is_dense or at_most(extent(rows), STRIP_ROWS):
         return None
     lanes = template.host.vector_bytes // max(4, *(pick.load.dtype.itemsize for pick in picks))
-    # Short rows lie together in the cache, so more of them share the work on the indices.
-    height = min(max(_ROWS, _COLUMNS * 2 // max(nominal(last.extent), 1)), _MOST_ROWS)
-    blocks = axis("down", ceil_div(extent(rows), height)), axis("across", ceil_div(last.extent, _COLUMNS))
-    with scalar_loop(scope, own_part(template, blocks)) as (block, _):
-        down = block_of(block, rows, block.size(extent(rows)), block.bound[blocks[0]], height)
-        across = block_of(block, (last,), block.size(last.extent), block.bound[blocks[1]], _COLUMNS)
 
-        def go_down(columns: Scope, _: Value) -> None:
-            columns.hoist(store.value for store in kernel.stores)
-            readers = {pick.load: _reader(columns, pick) for pick in picks if pick.load not in columns.known}
-            with scalar_loop(columns, down) as (row, _):
-                for load, read in readers.items():
-                    row.known[load] = read(row)
-                row.store(kernel.stores)
+    def go_down(columns: Scope, down: Span) -> None:
+        columns.hoist(store.value for store in kernel.stores)
+        readers = {pick.load: _reader(columns, pick) for pick in picks if pick.load not in columns.known}
+        with scalar_loop(columns, down) as (row, _):
+            for load, read in readers.items():
+                row.known[load] = read(row)
+            row.store(kernel.stores)
 
-        vector_loop(block, across, lanes, go_down)
-    return template.finish(in_equal_parts(kernel, extent(blocks)))
+    return in_strips(template, scope, kernel, rows, lanes, go_down)
