@@ -6,7 +6,19 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from graphc.schedule.kernels import Attention, Axes, Fourier, Kernel, Loops, Sort, formula_of, variables_under
+from graphc.ir.graph import walk
+from graphc.ir.node import Node
+from graphc.schedule.kernels import (
+    Attention,
+    Axes,
+    Fourier,
+    Kernel,
+    Loops,
+    Sort,
+    formula_of,
+    variables_under,
+    with_formulas,
+)
 from graphc.symbolic import Dim, Size, axis, linear_in, substitute, variables
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -19,24 +31,25 @@ class _Refinement:
     def _substitute(self, replacements: dict[Dim, Size]) -> None:
         self.current = {old: substitute(new, replacements) for old, new in self.current.items()}
 
-    def _divisor(self, variable: Dim) -> Size | None:
+    def _divisor(self, variable: Dim, may_be_shifted: bool) -> Size | None:
         """A factor of the variable's extent that some formula divides it by."""
         pending = [formula for formula in self.current.values() if isinstance(formula, Dim)]
         while pending:
             for atom in pending.pop().atoms:
                 if variable in atom.variables and not atom.is_variable:
                     dividend, divisor = atom.args
-                    if atom.op in ("//", "%") and dividend == variable and variable.extent % divisor == 0:
+                    is_own = dividend == variable or (may_be_shifted and isinstance(dividend - variable, int))
+                    if atom.op in ("//", "%") and is_own and variable.extent % divisor == 0:
                         return divisor
                     pending += [arg for arg in atom.args if isinstance(arg, Dim)]
         return None
 
-    def split(self, axes: Axes) -> Axes:
+    def split(self, axes: Axes, may_be_shifted: bool = False) -> Axes:
         """Two loops in place of one whose variable is divided."""
         pending, done = list(axes), []
         while pending:
             variable = pending.pop(0)
-            divisor = self._divisor(variable)
+            divisor = self._divisor(variable, may_be_shifted)
             if divisor is None or divisor == variable.extent:
                 done.append(variable)
                 continue
@@ -75,6 +88,22 @@ def with_simple_axes(kernel: AnyKernel) -> AnyKernel:
     refinement = _Refinement([formula_of(node) for node in kernel.nodes])
     refined = {name: refinement.merge(refinement.split(axes)) for name, axes in groups.items()}
     return kernel if refined == groups else kernel.with_formulas(refinement.current.__getitem__, refined)
+
+
+def with_phases_last(kernel: Loops) -> Loops:
+    """Its last axis in two, where a formula such as `(i + 1) // 2` is plain for each rest of `i`."""
+    refinement = _Refinement([formula_of(node) for node in kernel.nodes])
+    outer = (*kernel.outer[:-1], *refinement.split(kernel.outer[-1:], may_be_shifted=True))
+    if outer == kernel.outer:
+        return kernel
+    return kernel.with_formulas(refinement.current.__getitem__, {"outer": outer})
+
+
+def with_merged_axes(value: Node, *groups: Axes) -> tuple[Node, list[Axes]]:
+    """One operand may step through axes as one that the rest of its kernel keeps apart."""
+    refinement = _Refinement([formula_of(node) for node in walk([value])])
+    merged = list(map(refinement.merge, groups))
+    return with_formulas([value], refinement.current.__getitem__)[0], merged
 
 
 def with_shared_heads_as_queries(kernel: Attention) -> Attention:

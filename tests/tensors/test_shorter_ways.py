@@ -313,6 +313,8 @@ def test_long_uneven_bins_overlap_as_in_pytorch(device, kind, rng):
         ("conv3d(x, *w, stride=2, groups=4)", (1, 64, 5, 7, 25), (16, 16, 3, 3, 3)),
         ("conv3d(x, *w, stride=2)", (2, 70, 8, 7, 10), (16, 70, 3, 3, 3)),
         ("conv_transpose2d(x, *w, stride=2)", (1, 6, 5, 43), (6, 8, 5, 5)),
+        ("conv_transpose2d(x, *w, stride=2, padding=1)", (2, 6, 5, 43), (6, 3, 2, 2)),
+        ("conv_transpose2d(x, *w, stride=3, padding=2, output_padding=1)", (1, 4, 9, 20), (4, 2, 3, 3)),
         ("conv_transpose3d(x, *w, stride=2, padding=1)", (2, 9, 4, 5, 6), (9, 32, 3, 3, 3)),
         ("conv_transpose1d(F.conv_transpose1d(x, *w, stride=2), *w, stride=3)", (2, 4, 33), (4, 4, 5)),
     ],
@@ -473,3 +475,17 @@ def test_a_transposed_convolution_has_gradients_of_two_orders_at_every_size(grou
 @pytest.mark.parametrize("pool", ["max_pool2d(x, 3, 2, 1)", "avg_pool2d(x, (1, 5), (2, 1), (0, 2))"])
 def test_padded_pools_go_down_strips_of_their_planes(pool, shape, checked, rng):
     assert_like_pytorch(f"F.{pool}", rng.standard_normal(shape, "float32"))
+
+
+@pytest.mark.parametrize(("channels", "filters", "side"), [(16, 32, 9), (24, 70, 7), (5, 130, 19)])
+def test_each_side_of_a_filter_s_gradient_is_packed_in_its_own_runs(channels, filters, side, checked, rng):
+    x, weight = whole_numbers(rng, 7, channels, side, side + 1), whole_numbers(rng, filters, channels, 3, 3)
+    g, leaf = whole_numbers(rng, 7, filters, side, side + 1), torch.tensor(weight, requires_grad=True)
+    torch.conv2d(torch.tensor(x), leaf, padding=1).backward(torch.tensor(g))
+    image, given, own = (
+        gc.input("x", ("n", *x.shape[1:])),
+        gc.input("g", ("n", *g.shape[1:])),
+        gc.tensor(weight),
+    )
+    program = gc.compile(gc.grad((gc.conv2d(image, own, padding=1) * given).sum(), own), "cpu")
+    np.testing.assert_array_equal(program(x, g), leaf.grad)

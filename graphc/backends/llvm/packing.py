@@ -5,6 +5,7 @@ Views, padding, casts and im2col all happen here, so the microkernel sees plain 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphc.backends.llvm import microkernels
@@ -22,6 +23,7 @@ from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType, int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.schedule.axes import with_merged_axes
 from graphc.symbolic import nominal, round_up
 
 _SMALL_EXPRESSION = 4  # nodes, of which a square has a copy for each row
@@ -49,21 +51,27 @@ def in_panels(template: Template, dtype: DType, majors: int, minors: int) -> Pac
     panel_stride = (
         round_up(majors, width) + 1
     ) * width  # one more row, so that panels start in different sets
-    return PackBuffer(
-        template.scratch(dtype, round_up(minors, width) // width * panel_stride), majors, width, panel_stride
-    )
+    spare = microkernels.transpose_block(template.host, dtype) * width  # for a last square
+    data = template.scratch(dtype, round_up(minors, width) // width * panel_stride + spare)
+    return PackBuffer(data, majors, width, panel_stride)
 
 
 def pack(template: Template, scope: Scope, value: Node, major: Span, minor: Span, buffer: PackBuffer) -> None:
     """Fill `buffer` with `value`, running along whichever side is contiguous where it comes from."""
     width = template.host.panel_width(value.dtype)
+    if len(major.axes + minor.axes) > 2:
+        value, groups = with_merged_axes(value, major.axes, minor.axes)
+        major, minor = (
+            span if axes == span.axes else replace(span, axes=axes, is_aligned=False)
+            for span, axes in zip((major, minor), groups)
+        )
     merit = [
         (contiguity([value], span.axes[-1]), min(nominal(span.axes[-1].extent), width))
         for span in (major, minor)
     ]
     if merit[0] <= merit[1]:
         _pack_along(template, scope, value, major, minor, buffer)
-    elif len(major.axes) == 1 and merit[0][0] > 0 and len(walk([value])) <= _SMALL_EXPRESSION:
+    elif merit[0][0] > 0 and len(walk([value])) <= _SMALL_EXPRESSION:
         _pack_transposing(template, scope, value, major, minor, buffer)
     else:
         pack_then_transpose(template, scope, value, major, minor, buffer)
@@ -107,7 +115,7 @@ def _pack_transposing(
 ) -> None:
     """Square by square, transposed in registers."""
     k, width = template.k, template.host.panel_width(buffer.data.dtype)
-    side = microkernels.transpose_block(template.host, value.dtype)
+    side, (*leading, last) = microkernels.transpose_block(template.host, value.dtype), major.axes
     # A panel is multiplied whole, so none of it is left as it was.
     with k.loop(
         0, minor.count if buffer.panel_stride == width else minor.count + width - 1 & -width, side
@@ -119,8 +127,8 @@ def _pack_transposing(
         target = k.advance(buffer.data, first // width * buffer.panel_stride + first % width)
 
         def transpose(lanes: Scope, at: Value) -> None:
-            start = lanes.bound[major.axes[0]]
-            square = [row.along(major.axes[0], start, side, lanes.mask).spread(value) for row in rows]
+            run, start = {x: lanes.bound[x] for x in leading}, lanes.bound[last]
+            square = [row.at(run).along(last, start, side, lanes.mask).spread(value) for row in rows]
             for row, vector in enumerate(microkernels.transposed(k, square)):
                 k.store(k.advance(target, at * buffer.stride), row * buffer.stride, vector)
 

@@ -24,6 +24,7 @@ from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.schedule.axes import with_phases_last
 from graphc.schedule.kernels import ALWAYS, Loops, at_start, extent, flat_index, loads_in, variables_under
 from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal, substitute
 
@@ -186,4 +187,5 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
         return _computed_in_tiles(template, scope, kernel, at)
     if transposed := _transposed_loads(kernel):
         return _in_tiles(template, scope, kernel, *transposed)
+    kernel = with_phases_last(kernel)
     return _interleaved(template, scope, kernel) if _interleaves(kernel) else None

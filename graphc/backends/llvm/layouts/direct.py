@@ -20,7 +20,7 @@ from graphc.tensors.products import contract
 
 FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
-_LONG_RUN = 16
+_LONG_RUN, _NARROW_IMAGE = 16, 80
 _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must stay in the L2 cache
 
 
@@ -74,7 +74,8 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
             return None
         stored = replace([patches], {image: image if image.op is ROW_MAJOR else ROW_MAJOR(image)})[0]
         if not is_by_group(patches, window):  # the filters' gradient, whose terms run along the image
-            most = 2 * FEW_FILTERS if is_argument(image) else FEW_FILTERS
+            packs_well = at_most(_LONG_RUN, rows[-1]) and at_most(width, _NARROW_IMAGE)
+            most = 2 * FEW_FILTERS if is_argument(image) and not packs_well else FEW_FILTERS
             is_direct = filters <= most and not at_most(width, SHORT_ROW)
             return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
         if not isinstance(terms, int):
