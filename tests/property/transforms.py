@@ -76,5 +76,6 @@ def check_jvp(seed, device):
     for tangent, middle, before, after in zip(tangents, values, *moved):
         if is_float(middle.dtype) and before.shape == middle.shape == after.shape:
             left, right = (middle - before) * 1e6, (after - middle) * 1e6
-            agree = np.isclose(left, right, 1e-3, 1e-4)  # or there is a jump, as of `floor`
+            # Otherwise there is a jump, as of `floor`, on one side or on both.
+            agree = np.isclose(left, right, 1e-3, 1e-4) & (abs(right) < 1e5)
             assert np.allclose(tangent[agree], right[agree], 1e-2, 1e-3), graph.recipe()
