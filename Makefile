@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INTEL_OPENCL := $(CURDIR)/.venv/intel-opencl
 # QEMU 7.2 itself aborts when a forked child of several threads starts one.
-ARM_TESTS := -k 'not opencl and not reference and not random_graph and not forked_while' tests/system/on_arm.py
+ARM_TESTS := -k 'not opencl and not reference and not random_graph and not forked_while and not a_signal' tests/system/on_arm.py
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
 .PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu test-windows test-arm test-oclgrind test-intel-opencl emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm bench-ops bench-start opencl chromium espeak-ng oclgrind
@@ -60,7 +60,8 @@ test-windows: | $(BIN)/python
 test-arm: | $(BIN)/python
 	QEMU_CPU=neoverse-n1 tools/emulated.sh arm -m graphc diff --device cpu
 	QEMU_CPU=neoverse-n1 tools/emulated.sh arm -m pytest $(ARM_TESTS) tests/tensors/test_blocks.py \
-		tests/program/test_threads.py tests/program/test_caching.py tests/saving/test_round_trip.py
+		tests/backends/llvm/test_repeats.py tests/program/test_threads.py tests/program/test_caching.py \
+		tests/saving/test_round_trip.py
 	QEMU_CPU=cortex-a72 tools/emulated.sh arm -m pytest $(ARM_TESTS)
 	QEMU_CPU=max,sve=off,pauth=off tools/emulated.sh arm -m pytest $(ARM_TESTS)
 

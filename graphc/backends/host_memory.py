@@ -40,11 +40,14 @@ class _Ledger:
     taken, room, asked_at = 0, 0, 0.0
 
 
+_ledger = _Ledger()
+
+
 def require(nbytes: int, what: str) -> bool:
     """Raise unless there is room for `nbytes` more. True if they take a large share of it."""
-    _Ledger.taken += nbytes
-    if _Ledger.taken < _UNASKED or (
-        _Ledger.taken < _Ledger.room // _SHARE and time.monotonic() < _Ledger.asked_at + _TRUSTED_SECONDS
+    _ledger.taken += nbytes
+    if _ledger.taken < _UNASKED or (
+        _ledger.taken < _ledger.room // _SHARE and time.monotonic() < _ledger.asked_at + _TRUSTED_SECONDS
     ):
         return False
     room, where = available()
@@ -52,7 +55,7 @@ def require(nbytes: int, what: str) -> bool:
         for release in releasers:
             release()
         room, where = available()
-    _Ledger.taken, _Ledger.room, _Ledger.asked_at = 0, room - nbytes, time.monotonic()
+    _ledger.taken, _ledger.room, _ledger.asked_at = 0, room - nbytes, time.monotonic()
     if nbytes > room:
         raise LimitError(f"{what} needs {nbytes:,} bytes, but {room:,} are available {where}")
     return nbytes > room // _SHARE

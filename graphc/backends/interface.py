@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from graphc.errors import DeviceError
+from graphc.ir.dtypes import DType
 from graphc.ir.node import UNKNOWN, Node
 from graphc.schedule.buffers import Launch
 from graphc.schedule.plan import Plan
@@ -16,6 +17,14 @@ from graphc.tensors.storage import Memory
 
 # A long run calls this now and then between kernels, until it first writes an argument. It may raise.
 Pause = Callable[[], None]
+# From row-major arrays to a run's outputs. For other values, or after a failed check, it gives None.
+Repeater = Callable[[Sequence[Any]], list[Any] | None]
+
+
+class Argument(NamedTuple):
+    number: int
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 class LaunchError(DeviceError):
@@ -76,7 +85,7 @@ class Description:
 class SizedRun(Protocol):
     """An executable at one set of sizes. Threads may share it."""
 
-    # Whether `repeat` is worth trying: runs may be so short that the Python around them counts.
+    # Whether it has a `repeater`: runs may be so short that the Python around them counts.
     can_repeat: ClassVar[bool] = False
 
     @property
@@ -108,9 +117,9 @@ class SizedRun(Protocol):
     def prepare(self, held: Any) -> list[Any]:
         """The outputs of a run without inputs, which later runs read again and again. It need not wait."""
 
-    def repeat(self, held: Any, fed: Mapping[int, Any]) -> list[Any] | None:
-        """The outputs of a run without updates; or None, as after a failed check, for an ordinary run."""
-        return None
+    def repeater(self, held: Any, expected: Sequence[Argument]) -> Repeater:
+        """For runs without updates, which are fed these arguments in this order."""
+        return lambda values: None
 
 
 class Executable(Protocol):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from graphc.backends.interface import Device, SizedRun
+from graphc.backends.interface import Argument, Device, Repeater
 from graphc.ir.node import Node
 from graphc.ir.sources import LEAF
 from graphc.runtime.runner import Runner
@@ -13,7 +13,7 @@ from graphc.tensors.storage import HOST
 
 _MOST_NODES, _KEPT = 32, 256
 # By outline: what to run, and each argument's place among the nodes. Neither holds any data.
-_known: dict[Hashable, tuple[SizedRun, Any, list[int]]] = {}
+_known: dict[Hashable, tuple[Repeater, list[int]]] = {}
 
 
 class Outline:
@@ -45,9 +45,8 @@ class Outline:
     def run(self) -> list[Any] | None:
         if (found := _known.get(self.key)) is None:
             return None
-        sized, held, places = found
-        values = [self.nodes[at].attributes["storage"].contents.on(HOST) for at in places]
-        return sized.repeat(held, dict(enumerate(values)))
+        repeat, places = found
+        return repeat([self.nodes[at].attributes["storage"].contents.on(HOST) for at in places])
 
     def remember(self, runner: Runner) -> None:
         """After a run. A graph whose numbers were lifted has leaves of its own, which no later one has."""
@@ -57,4 +56,5 @@ class Outline:
         if len(_known) >= _KEPT:
             _known.clear()
         held = runner.compilation.executable.hold([None] * len(leaves))
-        _known[self.key] = sized, held, list(map(self.nodes.index, leaves))
+        expected = [Argument(at, tuple(map(int, x.shape)), x.dtype) for at, x in enumerate(leaves)]
+        _known[self.key] = sized.repeater(held, expected), list(map(self.nodes.index, leaves))

@@ -19,7 +19,7 @@ from graphc.tensors.data import array_for
 from graphc.tensors.storage import Memory, Storage
 
 
-def is_plain(value: object, dtype: DType) -> TypeGuard[Array]:
+def _is_plain(value: object, dtype: DType) -> TypeGuard[Array]:
     """Whether kernels can read it as it is."""
     return (
         type(value) is np.ndarray
@@ -57,7 +57,7 @@ class Inputs:
                         f"its inputs are {sorted(self.numbers)} and its dims {sorted(self._trace.dims)}"
                     )
                 dims[str(name)] = dim_value(name, value)
-            elif is_plain(value, self._dtypes[number]) and number not in self._written:
+            elif _is_plain(value, self._dtypes[number]) and number not in self._written:
                 fed[number] = value
             else:
                 fed[number] = self._converted(number, value, name)

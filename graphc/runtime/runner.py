@@ -6,21 +6,31 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from graphc.backends.interface import Device, Executable, Gain, LaunchError, SizedRun, Timing
+from graphc.backends.interface import (
+    Argument,
+    Device,
+    Executable,
+    Gain,
+    LaunchError,
+    Repeater,
+    SizedRun,
+    Timing,
+)
 from graphc.errors import IndexRangeError, LimitError, LinAlgError, ShapeError
 from graphc.interrupts import Deferral
-from graphc.ir.dtypes import DType, uint64
+from graphc.ir.dtypes import uint64
 from graphc.ir.graph import NO_FAULT, collector_paused
 from graphc.passes.trace import Trace
 from graphc.runtime.compilation import Recipe, Switches, compiled, located
-from graphc.runtime.inputs import Inputs, is_plain
+from graphc.runtime.inputs import Inputs
 from graphc.runtime.state import Held, State
 from graphc.runtime.stepping import StepAtFault, SteppedExecutable, with_part
 from graphc.schedule.plan import Plan
@@ -33,32 +43,19 @@ _RLock: Any = type(threading.RLock())
 _lock_of, _shape_of = map(attrgetter, ("update_lock", "shape"))
 
 
-@dataclass(slots=True)
 class Repeat:
     """A call that only handed arrays to the kernels, which can be made again with others like them."""
 
-    held: Held
-    sized: SizedRun
-    inputs: list[tuple[str | int, int, tuple[int, ...], DType]]  # each one's key in a call, and its number
+    def __init__(self, held: Held, sized: SizedRun, inputs: dict[str, Argument]) -> None:
+        self.held, self.sized, self.inputs, self.names = held, sized, inputs, list(inputs)
 
-    def run(self, values: Any) -> list[Any] | None:
+    @cached_property
+    def _repeater(self) -> Repeater:
+        return self.sized.repeater(self.held.arguments, list(self.inputs.values()))
+
+    def run(self, values: Sequence[Any]) -> list[Any] | None:
         """The outputs; or None if the values are of other kinds, or a leaf may have been written."""
-        if len(values) != len(self.inputs) or self.held.as_of is not Storage.last_write:
-            return None
-        fed = {}
-        try:
-            for key, number, shape, dtype in self.inputs:
-                fed[number] = value = values[key]
-                if not is_plain(value, dtype) or value.shape != shape:
-                    return None
-        except KeyError:
-            return None
-        return self.sized.repeat(self.held.arguments, fed)
-
-    def in_order(self, names: list[str]) -> Repeat | None:
-        """For calls that pass a sequence of these inputs."""
-        by_place: list[Any] = [(at, *own[1:]) for at, own in enumerate(self.inputs)]
-        return replace(self, inputs=by_place) if [own[0] for own in self.inputs] == names else None
+        return self._repeater(values) if self.held.as_of is Storage.last_write else None
 
 
 class Runner:
@@ -89,11 +86,11 @@ class Runner:
 
     def repeated(self, values: Mapping[str, Any]) -> list[Any] | None:
         """The outputs, by a shorter way, if this call is like the last two and its leaves are unchanged."""
-        if (repeat := self.repeat) is None:
+        if (repeat := self.repeat) is None or [*values] != repeat.names:
             return None
         if repeat.held.as_of is not Storage.last_write:
             self._state.current()  # which renews it, if only other programs' leaves were written
-        return repeat.run(values)
+        return repeat.run([*values.values()])
 
     def _can_repeat(self, sized: SizedRun) -> bool:
         return sized.can_repeat and not (self._state.updated or self._streams)
@@ -221,9 +218,8 @@ class Runner:
             return None
         if not all(fed.get(self.inputs.get(name, -1)) is value for name, value in values.items()):
             return None
-        return Repeat(
-            held, sized, [(name, self.inputs[name], x.shape, x.dtype) for name, x in values.items()]
-        )
+        inputs = {name: Argument(self.inputs[name], x.shape, x.dtype) for name, x in values.items()}
+        return Repeat(held, sized, inputs)
 
     def _index_error(self, faults: Sequence[int], sizes: Evaluator) -> IndexRangeError:
         check, index = next(pair for pair in zip(self.trace.checks, faults) if pair[1] != NO_FAULT)

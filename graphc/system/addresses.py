@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-# NumPy's C API fixes the data pointer as the first field after an object's header.
-_FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
+from graphc.system.cpython import ARRAY_FIELDS
+
+_FIRST_FIELDS = ctypes.cast(ARRAY_FIELDS.data, ctypes.POINTER(ctypes.c_uint64))
 
 
 def _from_object(array: np.ndarray[Any, Any]) -> int:

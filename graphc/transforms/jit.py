@@ -166,8 +166,8 @@ class Jitted:
         if not (results := program._runner.repeated(values)):
             results = program(values)
         elif leaves is args and len(inputs) == len(args) and all(type(x) is np.ndarray for x in args):
-            repeat = (named := program._runner.repeat) and named.in_order(list(values))
-            self._last = (repeat, outputs) if repeat else None
+            repeat = program._runner.repeat
+            self._last = (repeat, outputs) if repeat and repeat.names == list(values) else None
         return results[0] if outputs is None else outputs.holding(results)
 
     def _prepared(self, tree: Tree, arguments: Any, leaves: Sequence[Any]) -> _Ready:

@@ -34,7 +34,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))
         monkeypatch.setattr(quotas, "ROOT", tmp_path)
-        monkeypatch.setattr(host_memory._Ledger, "room", 0)
+        monkeypatch.setattr(host_memory._ledger, "room", 0)
         for release in host_memory.releasers:
             release()
 

@@ -173,7 +173,7 @@ def test_decoded_weights_must_fit_the_memory(tmp_path, monkeypatch):
         stream.write(header([], [tensor([1 << 30], 2)]))
         stream.truncate(1 << 30)
     monkeypatch.setattr(host_memory, "available", lambda: (1 << 31, "in this test"))
-    monkeypatch.setattr(host_memory._Ledger, "room", 0)
+    monkeypatch.setattr(host_memory._ledger, "room", 0)
     with pytest.raises(LimitError, match="needs 4,294,967,296 bytes"):
         gc.load_weights(path)
 

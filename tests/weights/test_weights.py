@@ -267,7 +267,7 @@ def test_a_wrong_save_writes_nothing(weights, name, limit, message, tmp_path):
 def test_weights_beyond_the_free_memory_are_refused_by_name(limit, tmp_path, monkeypatch):
     gc.save_weights(OLD, tmp_path, max_shard_size=limit)
     monkeypatch.setattr(host_memory, "_UNASKED", 0)
-    monkeypatch.setattr(host_memory._Ledger, "room", 0)
+    monkeypatch.setattr(host_memory._ledger, "room", 0)
     monkeypatch.setattr(host_memory, "available", lambda: (40, "here"))  # each shard's values would fit
     with pytest.raises(gc.LimitError, match=r"loading .*model\.safetensors.* needs .* but 40 are available"):
         gc.load_weights(tmp_path)

@@ -13,7 +13,7 @@ import numpy as np
 from graphc.backends import host_memory
 from graphc.backends.llvm.template import LINE
 from graphc.backends.sweeper import SWEEPER, TRIFLE
-from graphc.ir.dtypes import Array, DType
+from graphc.ir.dtypes import Array, DType, uint8
 from graphc.symbolic import round_up
 from graphc.system.addresses import address_of
 from graphc.system.pages import HUGE_PAGE, PAGE
@@ -28,7 +28,7 @@ def small_result(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
     if nbytes < _WORTH_ALIGNING:
         return np.empty(shape, dtype)
     host_memory.require(nbytes, "a result")
-    memory = np.empty(nbytes + LINE, np.uint8)
+    memory = np.empty(nbytes + LINE, uint8)
     return np.ndarray(shape, dtype, memory, -address_of(memory) % LINE)
 
 

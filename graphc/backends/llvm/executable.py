@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from graphc.backends import checked
-from graphc.backends.interface import Outcome, Pause, Rounds, SizedRun, Timing
+from graphc.backends.interface import Argument, Outcome, Pause, Repeater, Rounds, SizedRun, Timing
+from graphc.backends.llvm import repeats
 from graphc.backends.llvm.abi import ARENA, END_LAUNCH, FIRST_CHECK, KERNEL, LOOP, NEXT_LAUNCH, Loop, Move
 from graphc.backends.llvm.allocator import ALLOCATOR, SMALL_RESULT, Allocation, lasting_result, small_result
 from graphc.backends.llvm.guards import Guarded, watching
@@ -120,12 +121,23 @@ class SizedTable(SizedRun):
         updates = [results[at] if is_new else fed.get(at, kept[at]) for is_new, at in executable.updates]
         return Outcome(results[: executable.outputs], updates, faults)
 
-    def repeat(self, held: tuple[Any, Sequence[Array]], fed: Mapping[int, Array]) -> list[Array] | None:
-        if checked.enabled:
-            return None
-        arena, results = self._allocate()
-        bases, checks = self._walk(held[0], fed, results, arena, None, None), self._executable.checks
-        return results if checks.stop == FIRST_CHECK or bases[checks] == held[0][checks] else None
+    def repeater(self, held: tuple[Any, Sequence[Array]], expected: Sequence[Argument]) -> Repeater:
+        layout, pool = self._executable.layout, self._executable.pool
+        fed = (layout.first_argument + argument.number for argument in expected)
+        places = [ARENA, *range(layout.first_result, layout.first_argument), *fed]
+        record = repeats.record_of(self._address, pool.walk_address, places, expected)
+        run, bases, allocate = pool.repeater_for(self._threads), np.array(held[0]), self._allocate
+
+        def repeat(values: Sequence[Any], kept: object = held) -> list[Array] | None:  # `bases` points there
+            if checked.enabled or len(values) != len(expected):
+                return None
+            arena, results = allocate()
+            try:
+                return results if run(record, bases.copy(), arena.memory, *results, *values) else None
+            finally:
+                ALLOCATOR.idle_arenas.append(arena)
+
+        return repeat
 
     def call(
         self, held: tuple[Any, Sequence[Array]], fed: Mapping[int, Array], pause: Pause | None

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 from graphc.backends.llvm import jit
 from graphc.backends.llvm.entry import enters_llvm
 from graphc.backends.llvm.host import this_host
+from graphc.backends.llvm.repeats import repeater
 from graphc.backends.llvm.stealing import CELL_BYTES, STATE_BYTES, worker
 from graphc.backends.llvm.walker import walker
 from graphc.interrupts import uninterrupted
 from graphc.symbolic import round_up
 from graphc.system import forks
+from graphc.system.cpython import Method
 
 
 class Pool:
     def __init__(self) -> None:
-        self._libraries = walk, work = jit.load(walker(this_host())), jit.load(worker(this_host()))
+        functions = walker(this_host()), worker(this_host()), repeater()
+        self._libraries = walk, work, repeat = list(map(jit.load, functions))
         for library in self._libraries:
             library.keep_forever()
         address, integer = ctypes.c_void_p, ctypes.c_int64
         # ctypes releases the GIL around these.
         self.walk = ctypes.CFUNCTYPE(integer, address, address)(walk.address("walk"))
+        self.walk_address, self._repeat = walk.address("walk"), Method(b"repeat", repeat.address("repeat"))
         self._work = ctypes.CFUNCTYPE(None, address, integer)(work.address("work"))
         self._memory = ctypes.create_string_buffer(STATE_BYTES + CELL_BYTES)
         self.state = round_up(ctypes.addressof(self._memory), CELL_BYTES)
@@ -52,6 +57,9 @@ class Pool:
                     name=f"graphc-{number}",
                     daemon=True,
                 ).start()
+
+    def repeater_for(self, threads: int) -> Callable[..., bool]:
+        return self._repeat.bound_to(partial(self.wake, threads))
 
     def wake(self, threads: int) -> None:
         """Have `threads - 1` workers look for tasks. One that is about to sleep goes round once more."""

@@ -8,7 +8,8 @@ Besides the loop IR's instructions, it has these of its own:
     address_of opaque                     a pointer as an integer; a value that LLVM may not see through
     zeros stack                           pointers to constant zeros, and to room in the function's frame
     atomic_load atomic_store atomic_add compare_exchange    with an `ordering`, by LLVM's name for it
-    invoke_address return                 a call through a pointer; a function's result, as its last statement
+    evaluate_address invoke_address       a call through a pointer, with a result and without
+    return                                a function's result, as its last statement
 """
 
 from __future__ import annotations
@@ -371,6 +372,9 @@ class Printer:
 
     def _invoke_address(self, function: Value, *arguments: Value) -> None:
         self._lines.append(f"  call void {self._name(function)}({', '.join(map(self._typed, arguments))})")
+
+    def _evaluate_address(self, result: Value, function: Value, *arguments: Value) -> str:
+        return f"call {_type(result)} {self._name(function)}({', '.join(map(self._typed, arguments))})"
 
     def _return(self, value: Value) -> None:
         self._result_type, self._last_line = _type(value), f"  ret {self._typed(value)}"
