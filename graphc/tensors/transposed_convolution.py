@@ -10,7 +10,7 @@ from graphc.errors import ShapeError
 from graphc.ir.dtypes import float32, float64, is_float
 from graphc.ir.gradients import Gradients
 from graphc.ir.views import WINDOW
-from graphc.symbolic import Size, ceil_div, largest, product
+from graphc.symbolic import Size, at_most, ceil_div, largest, product
 from graphc.tensors import shapes
 from graphc.tensors.convolution import (
     PerAxis,
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from graphc.tensors.core import Tensor
 
 _STORING_COST = 18  # of writing a value and reading it again, in multiply-adds
+_MANY_FILTERS = 16  # they fill a vector, so they go last
 _MOST_PRODUCTS = 1 << 24  # of a pixel and a tap, that are held at once
 
 
@@ -147,8 +148,10 @@ def _is_mostly_margin(
         return False
     pixels = int(product(x.shape if isinstance(x.shape[0], int) else x.shape[1:]) // x.shape[1])
     depth, waste = int(x.shape[1]) // groups, int(product(wanted)) / int(product((*x.shape[2:], *steps)))
-    # That way the weight is packed in every run, which takes enough pixels to be worth it.
-    suits = 5 * int(weight.shape[1]) <= 2 * pixels and pixels * int(weight.size) <= _MOST_PRODUCTS * depth
+    # A few filters are packed in every run, which takes enough pixels to be worth it.
+    filters = int(weight.shape[1])
+    suits = filters >= _MANY_FILTERS or 5 * filters <= 2 * pixels
+    suits &= pixels * int(weight.size) <= _MOST_PRODUCTS * depth
     return suits and depth * waste > depth + _STORING_COST
 
 
@@ -165,15 +168,23 @@ def _by_taps(
     rank, n, depth = len(steps), x.shape[0], x.shape[1] // groups
     left = shapes.moveaxis(weight.reshape(groups, depth, *weight.shape[1:]), 1, -1)
     right = shapes.moveaxis(x.reshape(n, groups, depth, *x.shape[2:]), 0, 2)
-    # [filters, n, places..., taps...], with the first axis's taps last: those are added first.
-    total = contract(left, right, batch=1, inner=1).flatten(0, 1)
-    total = total.moveaxis(range(1, rank + 1), range(-1, -rank - 1, -1))
-    for axis, (taps, step, gap, crop, size) in enumerate(
-        zip(weight.shape[2:], steps, gaps, crops, wanted), 2
-    ):
-        length = largest((x.shape[axis] - 1) * step + (taps - 1) * gap + 1, crop + size)
+    is_last = at_most(_MANY_FILTERS, weight.shape[1])
+    # The first axis's taps come last, since those are added first.
+    if is_last:  # [n, places..., filters, taps...]
+        total = contract(right.moveaxis(1, -1), left.moveaxis((-1, 1), (1, -1)), batch=1, inner=1)
+        total = (
+            total.moveaxis(0, -2)
+            .flatten(-2)
+            .moveaxis(range(rank + 1, 2 * rank + 1), range(-1, -rank - 1, -1))
+        )
+    else:  # [filters, n, places..., taps...]
+        total = contract(left, right, batch=1, inner=1).flatten(0, 1)
+        total = total.moveaxis(range(1, rank + 1), range(-1, -rank - 1, -1))
+    geometry = zip(x.shape[2:], weight.shape[2:], steps, gaps, crops, wanted)
+    for axis, (count, taps, step, gap, crop, size) in enumerate(geometry, 1 if is_last else 2):
+        length = largest((count - 1) * step + (taps - 1) * gap + 1, crop + size)
         total = shapes.narrow(fold_windows(total, length, axis, taps, step, gap), axis, crop, size)
-    return shapes.moveaxis(total, 0, -1)
+    return total if is_last else shapes.moveaxis(total, 0, -1)
 
 
 def _filters_gradient(patches: Tensor, g: Tensor, groups: int) -> Tensor:

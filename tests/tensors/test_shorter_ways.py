@@ -327,8 +327,9 @@ def test_convolutions_with_few_channels_or_short_rows(text, image, weight, check
     "options",
     ["dilation=3", "stride=2, padding=1, dilation=3, groups=2", "stride=3, output_padding=2, dilation=2"],
 )
-def test_a_transposed_convolution_that_is_mostly_margin(device, options, rng):
-    x, weight = whole_numbers(rng, 2, 64, 4, 5), whole_numbers(rng, 64, 3, 4, 3)
+@pytest.mark.parametrize("filters", [3, 19])
+def test_a_transposed_convolution_that_is_mostly_margin(device, options, filters, rng):
+    x, weight = whole_numbers(rng, 2, 64, 4, 5), whole_numbers(rng, 64, filters, 4, 3)
     assert_like_pytorch(f"F.conv_transpose2d(x, *w, {options})", x, weight, device=device)
 
 
@@ -477,7 +478,7 @@ def test_padded_pools_go_down_strips_of_their_planes(pool, shape, checked, rng):
     assert_like_pytorch(f"F.{pool}", rng.standard_normal(shape, "float32"))
 
 
-@pytest.mark.parametrize(("channels", "filters", "side"), [(16, 32, 9), (24, 70, 7), (5, 130, 19)])
+@pytest.mark.parametrize(("channels", "filters", "side"), [(16, 32, 9), (34, 70, 7), (5, 130, 19)])
 def test_each_side_of_a_filter_s_gradient_is_packed_in_its_own_runs(channels, filters, side, checked, rng):
     x, weight = whole_numbers(rng, 7, channels, side, side + 1), whole_numbers(rng, filters, channels, 3, 3)
     g, leaf = whole_numbers(rng, 7, filters, side, side + 1), torch.tensor(weight, requires_grad=True)

@@ -19,7 +19,7 @@ from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import apply, wrap
 from graphc.tensors.shapes import replaced
 
-_FEW_CHANNELS = 8
+_FEW_CHANNELS, _SMALL_FILTERS = 8, 1 << 14
 
 
 def _lies_channels_first(image: Node, roots: Container[Node]) -> bool:
@@ -79,7 +79,9 @@ def with_channels_last(graph: Graph, pack: Packer) -> Graph:
         depth = patches.shape[-1] if is_forward and patches.shape[-1] != 0 else image.shape[1]
         if _needs_a_copy(image, depth, roots):
             new = new.with_inputs((_stored_group_by_group(patches, depth), weight))
-        return (is_forward and _is_fixed_argument(weight) and pack(new)) or new
+        if not is_forward:  # the filters' gradient: scattering it costs more than transposing it afterwards
+            return new if at_most(new.size, _SMALL_FILTERS) else ROW_MAJOR(new)
+        return (_is_fixed_argument(weight) and pack(new)) or new
 
     return graph.with_roots(
         rewrite(rebuild(graph.roots, MATMUL, laid_out), [_transpose_depthwise_filters], [])
