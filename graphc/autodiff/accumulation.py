@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from graphc.ir import dtypes
 from graphc.ir.node import Node
-from graphc.ir.sources import CONSTANT
 from graphc.ir.structured import ASSIGN, SCATTER
 from graphc.ir.views import CONCAT
+from graphc.ir.windows import is_zero, paddings
 from graphc.symbolic import Shape, Size, nominal
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import zeros
@@ -32,23 +32,18 @@ class _Patch(NamedTuple):
     steps: Shape
 
 
-def _is_zero(node: Node) -> bool:
-    return node.op is CONSTANT and node["bits"] == 0
-
-
 def _as_patch(node: Node) -> _Patch:
-    if node.op is ASSIGN and _is_zero(node.inputs[0]):
+    if node.op is ASSIGN and is_zero(node.inputs[0]):
         return _Patch(node.inputs[1], node["starts"], node["steps"])
     starts: list[Size] = [0] * len(node.shape)
-    while node.op is CONCAT and sum(not _is_zero(part) for part in node.inputs) == 1:
-        at, axis = [*map(_is_zero, node.inputs)].index(False), node["axis"]
-        starts[axis] += sum(part.shape[axis] for part in node.inputs[:at])
-        node = node.inputs[at]
+    for inside, axis, before, _ in paddings(node):
+        starts[axis] += before
+        node = inside
     return _Patch(node, tuple(starts), (1,) * len(starts))
 
 
 def _is_scattered(node: Node) -> bool:
-    return node.op is SCATTER and node["add"] and _is_zero(node.inputs[0])
+    return node.op is SCATTER and node["add"] and is_zero(node.inputs[0])
 
 
 def _is_sparse(node: Node) -> bool:

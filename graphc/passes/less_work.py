@@ -9,7 +9,8 @@ from graphc.ir.elementwise import ADD, CAST, DIVIDE, MULTIPLY, ROUND, SUBTRACT
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, value_of
 from graphc.ir.structured import ARGSORT, MATMUL, MAX, MIN, SUM
-from graphc.ir.views import BROADCAST, SLICE, WINDOW, before_rearrangements
+from graphc.ir.views import BROADCAST, CONCAT, SLICE, WINDOW, before_rearrangements
+from graphc.ir.windows import is_zero, paddings, under_windows, with_windows
 from graphc.passes.engine import rule
 from graphc.symbolic import at_most, ceil_div, largest, smallest
 from graphc.tensors import Tensor, maths, shapes
@@ -57,6 +58,20 @@ def select_before_sorting(node: Node) -> Node | None:
     return _first(wrap(order.inputs[0]), count).node
 
 
+def _padded_afterwards(fold: Node, axis: int) -> Node:
+    """Padding on an axis that a fold of windows leaves alone would cost it masks and more vectors."""
+    image, views = under_windows(fold.inputs[0])
+    padding = next(paddings(image, is_zero if fold.op is SUM else lambda part: part.op is CONSTANT), None)
+    if not padding or padding.axis != axis or any(view["axis"] == axis for view in views):
+        return fold
+
+    def folded(part: Node) -> Node:
+        whole = fold.op(with_windows(part, views), **fold.attributes)
+        return whole if part is padding.inside else CONSTANT(**part.attributes | {"shape": whole.shape})
+
+    return CONCAT(*map(folded, image.inputs), axis=axis)
+
+
 @rule(MAX, MIN, SUM)
 def fold_windows_axis_by_axis(node: Node) -> Node | None:
     """Overlapping boxes share their folds along one side, and strided ones load whole vectors for them."""
@@ -78,6 +93,7 @@ def fold_windows_axis_by_axis(node: Node) -> Node | None:
     if others + _PASS_COST + own >= others * own:
         return None
     folded = node.op(inner, axes=node["axes"][:-1])
+    folded = _padded_afterwards(folded, outer["axis"]) if outer["step"] > 1 else folded
     return node.op(WINDOW(folded, **outer.attributes), axes=node["axes"][:1])
 
 

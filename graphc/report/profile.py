@@ -12,12 +12,11 @@ from itertools import accumulate
 from graphc.backends.interface import Timing
 from graphc.ir.control import types_given
 from graphc.ir.elementwise import Elementwise
-from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL, Reduce
 from graphc.report.explain import family, fused_ops
 from graphc.schedule.buffers import Launch
-from graphc.schedule.kernels import extent, formula_of, loads_in
+from graphc.schedule.kernels import extent, loads_in, variables_under
 from graphc.schedule.plan import Plan
 from graphc.symbolic import Evaluator, Size, product, variables
 from graphc.tensors.attention import TILED, multiplied_inputs
@@ -96,7 +95,7 @@ def _bytes(launch: Launch, sizes: Evaluator) -> int:
     if not any(variables(axis.extent) & loops for axis in loops):
         own_sizes = kernel.sizes_at(sizes.shape(launch.sizes))
         for load in loads_in(kernel.roots):
-            moving = variables(*map(formula_of, walk([load]))) & loops
+            moving = variables_under(load) & loops
             touched[load["slot"]] += own_sizes(extent(tuple(moving))) * load.dtype.itemsize
     wholes = (sizes(buffer.nbytes) for buffer in launch.buffers)
     return sum(min(whole, touched.get(slot, whole)) for slot, whole in enumerate(wholes))

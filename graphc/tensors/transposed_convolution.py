@@ -217,7 +217,11 @@ def _gradient(
         patches = shapes.pad_along(patches, axis, crop, largest(missing, 0))
     for axis, (taps, step, gap) in enumerate(zip(weight.shape[2:], steps, gaps), 2):
         patches = apply(WINDOW, patches, axis=axis, size=taps, step=step, dilation=gap, count=x.shape[axis])
-    return None, correlate(patches, weight, groups).moveaxis(-1, 1), _filters_gradient(patches, x, groups)
+    to_image, to_weight = (
+        correlate(patches, weight, groups).moveaxis(-1, 1),
+        _filters_gradient(patches, x, groups),
+    )
+    return None, to_image.reshape(x.shape), to_weight.reshape(weight.shape)  # groups round a dynamic size
 
 
 @composite(gradient=_gradient)

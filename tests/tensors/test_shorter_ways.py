@@ -490,3 +490,28 @@ def test_each_side_of_a_filter_s_gradient_is_packed_in_its_own_runs(channels, fi
     )
     program = gc.compile(gc.grad((gc.conv2d(image, own, padding=1) * given).sum(), own), "cpu")
     np.testing.assert_array_equal(program(x, g), leaf.grad)
+
+
+def test_a_transposed_convolution_s_groups_may_have_a_dynamic_size(rng):
+    x, weight = whole_numbers(rng, 2, 6, 5, 7), whole_numbers(rng, 6, 4, 3, 3)
+    leaves = [torch.tensor(array, requires_grad=True) for array in (x, weight)]
+    torch.conv_transpose2d(*leaves, stride=2, groups=2).square().sum().backward()
+    gradients = gc.grad(lambda *both: (gc.conv_transpose2d(*both, stride=2, groups=2) ** 2).sum(), (0, 1))
+    for found, leaf in zip(gc.jit(gradients)(x, weight), leaves):
+        np.testing.assert_array_equal(found, leaf.grad)
+
+
+def test_a_convolution_s_channels_may_be_windows_themselves(rng):
+    x, weight = (torch.tensor(whole_numbers(rng, *shape)) for shape in [(2, 10, 9), (24, 4, 3, 3)])
+
+    def convolve(x):
+        return torch.conv2d(x.unfold(1, 4, 2), weight)
+
+    np.testing.assert_array_equal(torch.compile(convolve, backend="graphc")(x), convolve(x))
+
+
+@pytest.mark.parametrize(
+    "pool", ["max_pool2d(x, 13, 13, 6)", "avg_pool2d(x, 5, 2, 2)", "max_pool3d(x, 3, 2, 1)"]
+)
+def test_a_strided_pool_is_padded_between_its_folds(pool, device, rng):
+    assert_like_pytorch(f"F.{pool}", rng.standard_normal((2, 5, 27, 28), "float32") - 3, device=device)

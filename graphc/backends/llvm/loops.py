@@ -206,9 +206,13 @@ def _suits_lanes_along_rows(kernel: Loops, most: int) -> bool:
     return lanes_for(inner, most) >= min(most, 8) and along_inner >= along_outer
 
 
+def _terms_of(kernel: Loops) -> list[Node]:
+    return [fold.inputs[0] for folds in fold_passes(kernel) for fold in folds]
+
+
 def _in_the_order_of_loads(kernel: Loops) -> Loops:
     """A fold loads many terms for each store, so its lanes follow the loads where no last axis suits them."""
-    terms = [fold.inputs[0] for folds in fold_passes(kernel) for fold in folds]
+    terms = _terms_of(kernel)
     if not only_folds(kernel) or kernel.is_ragged or at_most(extent(kernel.inner), 3):
         return kernel
     if any(contiguity(terms, axes[-1]) >= 0 for axes in (kernel.outer, kernel.inner)):
@@ -219,7 +223,7 @@ def _in_the_order_of_loads(kernel: Loops) -> Loops:
 
 def _as_sliding(kernel: Loops) -> Loops | None:
     """If its terms overlap along the lanes, as a window's do. Those that lie nearest each other come last."""
-    last, terms = kernel.outer[-1], [fold.inputs[0] for folds in fold_passes(kernel) for fold in folds]
+    last, terms = kernel.outer[-1], _terms_of(kernel)
     for load in loads_in(terms) if only_folds(kernel) else ():
         strides = (linear_in(load["offset"], x) for x in (last, *kernel.inner))
         along, *steps = (0 if stride is None else abs(nominal(stride)) for stride in strides)

@@ -32,7 +32,7 @@ class EqualParts:
     items: Size
     multiple: int  # of a task's items
     work: Size  # of the whole kernel, in additions
-    tasks_per_thread: int
+    tasks_per_thread: int = _TASKS_PER_THREAD
     group: int = 1  # a better multiple, if there are enough items for every thread
 
     def at(self, sizes: Evaluator, threads: int) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from graphc.passes.winograd import KRONECKER
 from graphc.schedule.kernels import Product, extent, with_formulas
 from graphc.symbolic import substitute
 
-_TASKS_PER_THREAD, _COST = 4, 8  # the second is in additions, for each term
+_COST = 8  # in additions, for each term
 
 
 def suits(kernel: Product) -> bool:
@@ -53,4 +53,4 @@ def lower(template: Template, kernel: Product) -> Lowered:
 
     vector_loop(template.scope, own_part(template, axes), lanes, transform)
     work = extent(axes) * width**2 * _COST
-    return template.finish(EqualParts(extent(axes), lanes, work, _TASKS_PER_THREAD))
+    return template.finish(EqualParts(extent(axes), lanes, work))

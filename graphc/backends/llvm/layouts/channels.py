@@ -75,8 +75,11 @@ def with_channels_last(graph: Graph, pack: Packer) -> Graph:
         if node["inner"] < 2 or not (image := image_under(node.inputs[0])):
             return new
         patches, weight = new.inputs
-        is_forward = is_by_group(patches, before_rearrangements(patches))
-        depth = patches.shape[-1] if is_forward and patches.shape[-1] != 0 else image.shape[1]
+        windows = before_rearrangements(patches)
+        is_forward = is_by_group(patches, windows)
+        # A window of the user's own may lie along the channels.
+        has_groups = is_forward and windows.shape[1] == image.shape[1] and patches.shape[-1] != 0
+        depth = patches.shape[-1] if has_groups else image.shape[1]
         if _needs_a_copy(image, depth, roots):
             new = new.with_inputs((_stored_group_by_group(patches, depth), weight))
         if not is_forward:  # the filters' gradient: scattering it costs more than transposing it afterwards
