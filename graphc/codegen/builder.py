@@ -54,6 +54,7 @@ class Builder:
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
         self.shuffles_strides = False  # whether two loads and a shuffle beat a gather
+        self.masks_stores = False  # whether a few masked stores beat a scatter
         self.numbers = count()
         self._blocks = [_Block(self.function.body, 0)]
         self._constants: dict[object, Value] = {}
@@ -275,6 +276,20 @@ class Builder:
     def store(self, pointer: Value, offset: Operand, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == pointer.dtype
         self.statement("store", pointer, self.index(offset), value, *(() if mask is None else (mask,)))
+
+    def store_strided(
+        self, pointer: Value, offset: Value, step: int, value: Value, mask: Value | None
+    ) -> None:
+        """Elements that are a few apart. It leaves those between them alone."""
+        lanes = value.lanes
+        every, none = (self.constant(x, dtypes.bool_, lanes) for x in (True, False))
+        for start in range(0, step * (lanes - 1) + 1, lanes):
+            places = range(start, start + lanes)
+            spread = self.shuffle(value, value, [at // step for at in places])
+            wanted = [lanes if at % step else at // step for at in places]
+            self.store(
+                pointer, offset + start, spread, self.shuffle(every if mask is None else mask, none, wanted)
+            )
 
     def call(self, function: Function, *arguments: Operand) -> None:
         typed = (

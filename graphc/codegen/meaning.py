@@ -8,11 +8,14 @@ from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import cast, decode, encode, in_registers
 from graphc.codegen.loop_ir import Value
 from graphc.ir import elementwise as ew
+from graphc.ir.dtypes import HALVES
 from graphc.ir.node import Node
+
+_SIGN = 0x8000  # of a 16-bit float
 
 
 def emit(k: Builder, node: Node, operands: Sequence[Value]) -> Value:
-    """Rounded to its dtype. The first three ops work on values as they are stored."""
+    """Rounded to its dtype. The first ops work on values as they are stored."""
     op = node.op
     assert isinstance(op, ew.Elementwise)
     if op is ew.BITCAST:
@@ -21,5 +24,7 @@ def emit(k: Builder, node: Node, operands: Sequence[Value]) -> Value:
         return cast(k, operands[0], node.inputs[0].dtype, node.dtype)
     if op is ew.WHERE:
         return op.emit(k, *operands)
+    if op in (ew.ABS, ew.NEGATIVE) and node.dtype in HALVES:
+        return operands[0] & _SIGN - 1 if op is ew.ABS else operands[0] ^ _SIGN
     working = [decode(k, value, source.dtype) for value, source in zip(operands, node.inputs)]
     return encode(k, op.emit(k, *working, **node.attributes), node.dtype)

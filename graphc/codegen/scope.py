@@ -186,17 +186,22 @@ class Scope:
             return self.size(formula), 1, None, guard
         return self.size(formula, first_lane=step == 1), self.lanes, mask, guard
 
+    def _short_step(self, place: Node, lanes: int) -> int | None:
+        """From lane to lane, if shuffles can cover it."""
+        if not self.k.shuffles_strides or self.vector is None or lanes < 4 or len(place.inputs) > 1:
+            return None
+        step = linear_in(place["offset"], self.vector)
+        return step if isinstance(step, int) and step in SHUFFLED_STRIDES else None
+
     def _load(self, place: Node) -> Value:
         k, pointer = self.k, self.buffers[place["slot"]]
         offset, lanes, mask, condition = self._access(place)
         if condition is None:
-            if k.shuffles_strides and self.vector is not None and lanes >= 4 and len(place.inputs) == 1:
-                step = linear_in(place["offset"], self.vector)
-                is_cheap = mask is None or pointer.dtype.itemsize >= 4  # few machines mask narrower lanes
-                if isinstance(step, int) and step in SHUFFLED_STRIDES and is_cheap:
-                    masks = [*map(self.value, conjuncts(place.inputs[0])), self.mask]
-                    start = self.size(place["offset"], True)
-                    return k.load_strided(pointer, start, step, lanes, [x for x in masks if x is not None])
+            is_cheap = mask is None or pointer.dtype.itemsize >= 4  # few machines mask narrower lanes
+            if is_cheap and (step := self._short_step(place, lanes)):
+                masks = [*map(self.value, conjuncts(place.inputs[0])), self.mask]
+                start = self.size(place["offset"], True)
+                return k.load_strided(pointer, start, step, lanes, [x for x in masks if x is not None])
             return k.load(pointer, offset, lanes, mask)
         if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):
             reach = (self.vector.extent + lanes) * pointer.dtype.itemsize
@@ -221,7 +226,14 @@ class Scope:
             if value.lanes > lanes:  # only an axis that is required to have one element leaves no step
                 value = k.shuffle(value, value, [0])
             with k.when(k.constant(True, dtypes.bool_) if condition is None else condition):
-                k.store(pointer, offset, k.splat(k.convert(value, pointer.dtype), lanes), mask)
+                value, step = (
+                    k.splat(k.convert(value, pointer.dtype), lanes),
+                    self._short_step(store.place, lanes),
+                )
+                if step and step > 1 and k.masks_stores and pointer.dtype.itemsize >= 4:
+                    k.store_strided(pointer, self.size(store.place["offset"], True), step, value, mask)
+                else:
+                    k.store(pointer, offset, value, mask)
 
 
 def conjuncts(condition: Node) -> list[Node]:

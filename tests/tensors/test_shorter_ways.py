@@ -515,3 +515,29 @@ def test_a_convolution_s_channels_may_be_windows_themselves(rng):
 )
 def test_a_strided_pool_is_padded_between_its_folds(pool, device, rng):
     assert_like_pytorch(f"F.{pool}", rng.standard_normal((2, 5, 27, 28), "float32") - 3, device=device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("step", [2, 3, 6])
+def test_a_strided_write_leaves_what_lies_between(step, dtype, checked, rng):
+    base, values = (
+        gc.input("base", (3, gc.dim("n") * step - step + 2), dtype),
+        gc.input("values", (3, "n"), dtype),
+    )
+    program = gc.compile(base.at[:, 1::step].set(values + 1), "cpu")
+    for n in (1, 5, 32, 77):
+        expected, new = (whole_numbers(rng, 3, size).astype(dtype) for size in (n * step - step + 2, n))
+        found = program(expected, new)
+        expected[:, 1::step] = new + 1
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", gc.bfloat16])
+def test_the_sign_of_every_16_bit_float_is_changed_alone(device, dtype):
+    bits, x = np.arange(1 << 16, dtype="uint16"), gc.input("x", ("n",), dtype)
+    with np.errstate(invalid="ignore"):
+        wide = bits.view(dtype).astype("float32")
+    for found, expected in zip(gc.compile((abs(x), -x), device)(bits.view(dtype)), (abs(wide), -wide)):
+        numbers = ~np.isnan(wide)
+        assert np.isnan(found[~numbers]).all()
+        assert found[numbers].astype("float32").tobytes() == expected[numbers].tobytes()

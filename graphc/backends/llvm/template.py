@@ -74,7 +74,7 @@ class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
         self.k = k = Builder(KERNEL, native_half=host.native_half)
-        k.zero_bytes, k.shuffles_strides = 1 << 16, True
+        k.zero_bytes, k.shuffles_strides, k.masks_stores = 1 << 16, True, host.vector_bytes == LINE
         if host.has_scalef:
             k.shortcuts["exp"] = _exp_by_scalef
         self._arguments, bases = (
