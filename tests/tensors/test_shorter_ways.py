@@ -539,5 +539,5 @@ def test_the_sign_of_every_16_bit_float_is_changed_alone(device, dtype):
         wide = bits.view(dtype).astype("float32")
     for found, expected in zip(gc.compile((abs(x), -x), device)(bits.view(dtype)), (abs(wide), -wide)):
         numbers = ~np.isnan(wide)
-        assert np.isnan(found[~numbers]).all()
+        assert np.isnan(found[~numbers].astype("float32")).all()
         assert found[numbers].astype("float32").tobytes() == expected[numbers].tobytes()
