@@ -45,6 +45,7 @@ class Operands(NamedTuple):
     tile: tuple[int, int]  # a block's rows and columns are multiples of these
     is_streamed: bool  # the right side needs no packing
     unique_k: int = 0  # see `LeftSide`
+    tracks_few_streams: bool = False  # of the processor's prefetcher
 
 
 def blocking_of(batches: int, m: int, n: int, block_m: int, block_n: int, task_n: int) -> Blocking:
@@ -89,7 +90,7 @@ def quickest_blocking(batches: int, m: int, k: int, n: int, threads: int, operan
         return each * (count / threads + overhang * max(task_n_of(*block, count) / block[1], 0.1))
 
     most_rows = SLAB // min(k_blocks, 3) if operands.is_streamed else SLAB
-    if k <= SHALLOW and m * n > _UNCACHED:  # storing takes the time, and the hardware prefetches few rows
+    if operands.tracks_few_streams and k <= SHALLOW and m * n > _UNCACHED:  # storing takes the time
         most_rows = _STREAMED_ROWS
     block_m, block_n = min(
         (

@@ -303,7 +303,9 @@ def lower(template: Template, kernel: Product) -> Lowered:
     partition = ProductPartition(
         extents=tuple(map(extent, kernel.axis_groups.values())),
         k_per_word=left.k_per_word,
-        gemm=Operands((row_multiple, product.width), is_streamed, left.unique_k),
+        gemm=Operands(
+            (row_multiple, product.width), is_streamed, left.unique_k, template.host.needs_stream_prefetch
+        ),
         gemv=Operands(gemv_tile, is_weight, left.unique_k),
         gemv_reads_rows=right.may_be_gemv and isinstance(right, RowMajor),
     )
