@@ -263,19 +263,27 @@ def convolution(g, x, weight, options, groups):
 
 def convolve_transposed(g, x):
     x, taps, stride = images(g, x, 2), g.randint(1, 3), g.randint(1, 2)
-    need(x.shortest(2) and x.shortest(3))
     weight = g.operand([x.shape[1], g.randint(1, 3), taps, taps], x.dtype, finite=True)
+    return transposed_convolution(g, x, weight, (stride, 0, 0, 1, 1))
+
+
+def transposed_convolution(g, x, weight, options):
+    (stride, padding, extra, groups, dilation), taps = options, weight.shape[-1]
+    reach = (taps - 1) * dilation + extra
+    need(x.is_moderate and all(x.shortest(axis) for axis in (2, 3)))
+    need(all((x.shortest(axis) - 1) * stride + reach >= 2 * padding for axis in (2, 3)))
 
     def spread(x, weight):
         rows, columns = ((size - 1) * stride + 1 for size in x.shape[2:])
-        result = np.zeros((len(x), weight.shape[1], rows + taps - 1, columns + taps - 1))
+        result = np.zeros((len(x), weight.shape[1] * groups, rows + reach, columns + reach))
         for i, j in np.ndindex(taps, taps):
-            part = np.einsum("nchw,cf->nfhw", x, weight[:, :, i, j])
-            result[:, :, i : i + rows : stride, j : j + columns : stride] += part
-        return result
+            pairs = zip(np.split(x, groups, 1), np.split(weight[:, :, i, j], groups))
+            part = np.concatenate([np.einsum("nchw,cf->nfhw", *pair, optimize=True) for pair in pairs], 1)
+            result[:, :, i * dilation :, j * dilation :][:, :, :rows:stride, :columns:stride] += part
+        return result[:, :, padding : -padding or None, padding : -padding or None]
 
-    need(x.is_moderate)
-    count, source = x.longest(1) * taps**2, f"gc.conv_transpose2d({x}, {weight}, stride={stride})"
+    source = f"gc.conv_transpose2d({x}, {weight}, None, {', '.join(map(str, options))})"
+    count = x.longest(1) * taps**2
     return g.step(source, lambda x, weight: bounded.bilinear(spread, x, weight, count=count), x, weight)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from tests.property import bounded
 from tests.property.bounded import exact, pointwise
 from tests.property.builder import BOOL, DIMS, FLOAT32, FLOATS, need, written
-from tests.property.folding_steps import attend, convolution, swapped
+from tests.property.folding_steps import attend, convolution, pool, swapped, transposed_convolution
 
 UINT8 = np.dtype("uint8")
 
@@ -39,6 +39,17 @@ def convolutions(g):
         if g.chance(0.5):
             x = g.step(f"gc.relu({x})", lambda x: pointwise(lambda x: np.maximum(x, 0), x), x)
     return x
+
+
+def upsampling(g):
+    """A transposed convolution, whose planes may be wide enough for a pool's strips."""
+    sides = g.choice([3, 5, 12, "b"]), g.choice([4, 9, 21, 40, "c"])
+    x = g.leaf([g.choice([1, 2, "a"]), g.choice([4, 16, 48]), *sides], float_dtype(g), weight=0)
+    taps, stride, groups = g.randint(2, 5), g.choice([1, 2, 2, 3]), g.choice([1, 1, 2, 4])
+    weight = weights(g, [x.shape[1], g.choice([1, 3, 8, 20]), taps, taps], x.dtype)
+    options = stride, g.choice([0, 1, taps // 2]), g.randrange(stride), groups, g.choice([1, 1, 2])
+    x = transposed_convolution(g, x, weight, options)
+    return pool(g, x) if g.chance(0.4) else x
 
 
 def few_rows(g, depth):
@@ -113,4 +124,4 @@ def cached_attention(g):
     return result
 
 
-LAYERS = {convolutions: 3, projection: 2, quantized_projection: 2, cached_attention: 2}
+LAYERS = {convolutions: 3, upsampling: 2, projection: 2, quantized_projection: 2, cached_attention: 2}
