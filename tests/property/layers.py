@@ -124,4 +124,4 @@ def cached_attention(g):
     return result
 
 
-LAYERS = {convolutions: 2, projection: 2, quantized_projection: 2, cached_attention: 2, upsampling: 2}
+LAYERS = {convolutions: 2, upsampling: 1, projection: 2, quantized_projection: 2, cached_attention: 2}

@@ -28,7 +28,7 @@ from tests.saving import samples
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("program_v*"))
 # Written as their bodies, or made only while compiling. So are later packages' own ops.
 WITHOUT_ENTRY = {
-    "surprise", "binary_surprise", "product_of_others", "distinct", "custom_gradient",
+    "surprise", "binary_surprise", "product_of_others", "distinct", "custom_gradient", "transposed_convolution",
     "placeholder", "copy", "packed", "target", "attention_side_result", "fourier_passes",
 }  # fmt: skip
 
