@@ -28,8 +28,9 @@ from tests.saving import samples
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("program_v*"))
 # Written as their bodies, or made only while compiling. So are later packages' own ops.
 WITHOUT_ENTRY = {
-    "surprise", "binary_surprise", "product_of_others", "distinct", "custom_gradient", "transposed_convolution",
+    "surprise", "binary_surprise", "product_of_others", "distinct", "custom_gradient",
     "placeholder", "copy", "packed", "target", "attention_side_result", "fourier_passes",
+    "transposed_convolution",
 }  # fmt: skip
 
 
@@ -54,7 +55,7 @@ def test_every_op_has_an_entry_or_a_reason_to_have_none(request):
     late = [
         vars(module).values()
         for name, module in sys.modules.items()
-        if name.startswith(("graphc.schedule", "graphc.backends", "graphc.onnx.exporting"))
+        if name.startswith(("graphc.passes", "graphc.schedule", "graphc.backends", "graphc.onnx.exporting"))
     ]
     early = [
         vars(module).values()
