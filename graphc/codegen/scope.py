@@ -142,11 +142,7 @@ class Scope:
             return operands[0]
         if node.op is LOAD:
             return k.convert(self._load(node), in_registers(node.dtype))
-        if (
-            node.op in (LESS, LESS_EQUAL)
-            and k.shuffles_strides
-            and (mask := self._leading_lanes(node)) is not None
-        ):
+        if k.shuffles_strides and (mask := self._leading_lanes(node)) is not None:
             return mask
         load = load_under_zero_padding(node) if k.zero_bytes else None
         if load and self.value(load.inputs[0]).lanes <= self.value(load).lanes:
@@ -155,19 +151,9 @@ class Scope:
 
     def _leading_lanes(self, comparison: Node) -> Value | None:
         """A bound on the vector variable, as a count of lanes: those take half the room that indices do."""
-        if self.vector is None or comparison.inputs[0].dtype != dtypes.int64:
+        if self.vector is None or (room := room_of(comparison, self.vector)) is None:
             return None
-        if not all(x.op in (FORMULA, CONSTANT) for x in comparison.inputs):
-            return None
-        left, right = (x["formula"] if x.op is FORMULA else int(value_of(x)) for x in comparison.inputs)
-        room = right - left + (comparison.op is LESS_EQUAL)  # it holds where this is positive
-        step = linear_in(room, self.vector)
-        if (
-            not isinstance(step, int)
-            or abs(step) != 1
-            or max(abs(x) for x in (left, right, 0) if isinstance(x, int)) > 2**61
-        ):
-            return None
+        step = int(linear_in(room, self.vector) or 0)
         k, lanes = self.k, self.k.ramp(self.lanes, dtypes.int32)
         count = k.maximum(k.minimum(self.size(room, first_lane=True), self.lanes), -self.lanes)
         return lanes * -step < k.convert(count, dtypes.int32)
@@ -234,6 +220,18 @@ class Scope:
                     k.store_strided(pointer, self.size(store.place["offset"], True), step, value, mask)
                 else:
                     k.store(pointer, offset, value, mask)
+
+
+def room_of(comparison: Node, variable: Dim) -> Size | None:
+    """For a bound on the variable: a formula that is positive where it holds, and steps by 1 or -1."""
+    if comparison.op not in (LESS, LESS_EQUAL) or comparison.inputs[0].dtype != dtypes.int64:
+        return None
+    if not all(x.op in (FORMULA, CONSTANT) for x in comparison.inputs):
+        return None
+    left, right = (x["formula"] if x.op is FORMULA else int(value_of(x)) for x in comparison.inputs)
+    room: Size = right - left + (comparison.op is LESS_EQUAL)
+    may_overflow = any(isinstance(x, int) and abs(x) > 2**61 for x in (left, right))
+    return room if linear_in(room, variable) in (1, -1) and not may_overflow else None
 
 
 def conjuncts(condition: Node) -> list[Node]:

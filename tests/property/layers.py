@@ -6,6 +6,7 @@ from tests.property import bounded
 from tests.property.bounded import exact, pointwise
 from tests.property.builder import BOOL, DIMS, FLOAT32, FLOATS, need, written
 from tests.property.folding_steps import attend, convolution, pool, swapped, transposed_convolution
+from tests.property.moving_steps import concat, cut, flip, pad, stack, triangle, write
 
 UINT8 = np.dtype("uint8")
 
@@ -50,6 +51,14 @@ def upsampling(g):
     options = stride, g.choice([0, 1, taps // 2]), g.randrange(stride), groups, g.choice([1, 1, 2])
     x = transposed_convolution(g, x, weight, options)
     return pool(g, x) if g.chance(0.4) else x
+
+
+def long_rows(g):
+    """Joined and cut, in runs that are copied whole."""
+    x = g.leaf([g.choice([1, 2, 3]), g.choice([1, 4, "a"]), g.choice([700, 1500, 2601])], g.usual_dtype)
+    for step in g.choices([concat, cut, flip, pad, stack, triangle, write], k=g.randint(1, 3)):
+        x = step(g, x)
+    return x
 
 
 def few_rows(g, depth):
@@ -124,4 +133,6 @@ def cached_attention(g):
     return result
 
 
-LAYERS = {convolutions: 2, upsampling: 1, projection: 2, quantized_projection: 2, cached_attention: 2}
+LAYERS = {
+    long_rows: 0.5, convolutions: 1.5, upsampling: 1, projection: 2, quantized_projection: 2, cached_attention: 2,
+}  # fmt: skip

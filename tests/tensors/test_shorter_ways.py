@@ -541,3 +541,22 @@ def test_the_sign_of_every_16_bit_float_is_changed_alone(device, dtype):
         numbers = ~np.isnan(wide)
         assert np.isnan(found[~numbers].astype("float32")).all()
         assert found[numbers].astype("float32").tobytes() == expected[numbers].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "lib.pad(x, [(1, 0), (2, 1), (3, 70)], constant_values=1)",
+        "lib.roll(x, (1, -3), (0, 2))",
+        "lib.concat([x[..., 5:], x[:, ::-1], x[..., :1]], 2)",
+        "lib.stack([x, x[::-1]], 1)",
+        "lib.tril(x)",
+        "lib.triu(lib.roll(x, 9, 2))",
+    ],
+)
+def test_long_runs_are_copied_whole(text, dtype, checked, rng):
+    program = gc.compile(eval(text, {"lib": gc, "x": gc.input("x", (3, "n", 2601), dtype)}), "cpu", threads=3)
+    assert "memmove" in program.explain(source=0)
+    for x in (whole_numbers(rng, 3, n, 2601).astype(dtype) for n in (0, 1, 29)):
+        np.testing.assert_array_equal(program(x), eval(text, {"lib": np, "x": x}))

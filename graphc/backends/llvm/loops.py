@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphc.backends.llvm import permutes, row_reductions, stencils, transposes
+from graphc.backends.llvm import copies, permutes, row_reductions, stencils, transposes
 from graphc.backends.llvm.partitions import (
     SHORT_RUN,
     STRIP_ROWS,
@@ -240,8 +240,9 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         return row_reductions.lower(template, kernel, lanes_for(inner, most))
     if extent(kernel.inner) == 1 and not passes:
         scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
-        if moved := transposes.lower(template, scope, kernel) or permutes.lower(template, scope, kernel):
-            return moved
+        for special in (transposes, permutes, copies):
+            if moved := special.lower(template, scope, kernel):
+                return moved  # type: ignore[no-any-return]
         return _elementwise(template, kernel, most)
     width, terms = outer.extent, extent(kernel.inner)
     if passes and isinstance(width, int) and 5 * round_up(width, most // 2) < 4 * round_up(width, most):
