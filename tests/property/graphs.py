@@ -29,8 +29,9 @@ class RandomGraph(Builder):
         self.has_tensor_cores = has_tensor_cores
         self.number, self.steps_taken, self.updates = seed, [], {}
         with np.errstate(all="ignore"):
-            if self.chance(0.2):
+            if self.chance(0.2) or seed < len(LAYERS):
                 (layer,), self.most_elements = self.choices(list(LAYERS), LAYERS.values()), MOST_IN_A_LAYER
+                layer = list(LAYERS)[seed] if seed < len(LAYERS) else layer  # the quick graphs have each
                 if any(self._attempt(layer, self) for _ in range(20)):
                     self.steps_taken.append(layer)
             while not self.values:

@@ -134,5 +134,5 @@ def cached_attention(g):
 
 
 LAYERS = {
-    long_rows: 0.5, convolutions: 1.5, upsampling: 1, projection: 2, quantized_projection: 2, cached_attention: 2,
+    convolutions: 3, projection: 2, quantized_projection: 2, cached_attention: 2, upsampling: 1, long_rows: 1,
 }  # fmt: skip

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphc.backends import open_device
 from graphc.backends.interface import Device
-from graphc.backends.llvm import attention, fourier, jit, loops, product, sorting
+from graphc.backends.llvm import attention, fourier, jit, loops, ordered, product, sorting
 from graphc.backends.llvm.executable import Executable
 from graphc.backends.llvm.host import Host, this_host
 from graphc.backends.llvm.layouts import PanelLayouts
@@ -22,7 +22,7 @@ from graphc.tensors.storage import HOST
 
 _TEMPLATES: dict[type[Kernel], Callable[[Template, Any], Lowered]] = {
     Loops: loops.lower_loops,
-    Serial: loops.lower_serial,
+    Serial: ordered.lower,
     Sort: sorting.lower,
     Fourier: fourier.lower,
     Product: product.lower,

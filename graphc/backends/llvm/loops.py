@@ -1,4 +1,4 @@
-"""Elementwise loops, row reductions, and the kernels that go through each row in order."""
+"""Elementwise loops and folds: choosing a way for each, and those whose lanes are neighbouring results."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from graphc.backends.llvm.partitions import (
     own_rows,
 )
 from graphc.backends.llvm.template import (
+    LINE,
     Lowered,
     Span,
     Template,
@@ -37,11 +38,12 @@ from graphc.ir.dtypes import bool_, float64
 from graphc.ir.elementwise import WHERE
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
-from graphc.schedule.kernels import Axes, Loops, Serial, extent, loads_in, variables_under
+from graphc.schedule.kernels import Axes, Loops, extent, loads_in, variables_under
 from graphc.symbolic import at_most, axis, ceil_div, linear_in, nominal, round_up
 
 _SHORT = 64  # of a row
 _FEW_TERMS = 128  # so few need no wider total
+_MOST_SHARE = 9  # pixels of the image for each result
 _MANY_TERMS, _LONG_COLUMN = 27, 128
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 
@@ -117,18 +119,19 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
     count = stencils.neighbours(kernel)
     groups, is_even = (*leading, axis("group", ceil_div(across.extent, count))), across.extent % count == 0
+
+    def reduce(row: Scope, _: Value) -> None:
+        masked = [x for x in loads_in(_terms_of(kernel)) if last in variables_under(x.inputs[0])]
+        for step in range(count):
+            prefetch_ahead(row.at(dict.fromkeys(kernel.inner, 0)), masked, across, 2 * _ROWS_AT_ONCE + step)
+        stencils.reduce_neighbours(row, kernel)
+
     with scalar_loop(scope, own_part(template, groups)) as (outside, _):
         first, width = count * outside.bound[groups[-1]], scope.size(across.extent)
         is_whole = k.constant(True, bool_) if is_even else first + count <= width
         with k.when(is_whole):
             together = outside.at({across: first})
-            vector_loop(
-                together,
-                all_of(scope, (last,)),
-                lanes,
-                lambda row, _: stencils.reduce_neighbours(row, kernel),
-                tail=tail_lanes(last, lanes),
-            )
+            vector_loop(together, all_of(scope, (last,)), lanes, reduce, tail=tail_lanes(last, lanes))
         if not is_even:
             with k.when(~is_whole), k.loop(first, width) as alone:
                 vector_loop(
@@ -143,11 +146,24 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
 def _padded_windows(template: Template, kernel: Loops, lanes: int) -> Lowered:
     """Along a row, the masks of the padding would take longer than the terms."""
 
+    *_, down, last = kernel.outer
+
+    def prefetch(row: Scope, ahead: Value) -> None:
+        """An even share of the next block's rows. The hardware does not foresee those."""
+        start = row.at({down: row.bound[down] + ahead, last: 0} | dict.fromkeys(kernel.inner, 0))
+        for load in loads_in(_terms_of(kernel)):
+            pitch, line = linear_in(load["offset"], down), LINE // load.dtype.itemsize
+            share = round(nominal(pitch or 0) / nominal(last.extent))
+            if len(load.inputs) == 1 and 0 < share <= _MOST_SHARE:
+                first = start.size(load["offset"], first_lane=True) + row.bound[last] * share
+                for at in range(0, row.lanes * share, line):
+                    row.k.statement("prefetch", row.buffers[load["slot"]], first + at, level=2)
+
     def go_down(columns: Scope, rows: Span) -> None:
         with scalar_loop(columns, rows) as (row, _):
+            prefetch(row, rows.count)
             _reduce_row(row, kernel)
 
-    *_, down, last = kernel.outer
     return in_strips(template, template.scope, kernel, (down,), lanes, go_down, tail_lanes(last, lanes))
 
 
@@ -265,42 +281,4 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
     lanes = lanes_for(outer, most)
     tail = tail_lanes(outer, lanes) if rows.whole_runs else lanes
     vector_loop(template.scope, rows, lanes, lambda row, _: _reduce_row(row, kernel), needs, tail)
-    return template.finish(partition)
-
-
-def _rows_share_indices(kernel: Serial) -> bool:
-    """Whether it is a scatter to the same places of every row, as the gradient of resizing is."""
-    lookups = [lookup for store in kernel.stores for lookup in store.place.inputs[1:]]
-    is_shared = bool(lookups) and variables_under(*lookups).isdisjoint(kernel.outer)
-    return is_shared and len(kernel.outer) == 1 and not at_most(extent(kernel.outer), 1)
-
-
-def _scatter_in_blocks(scope: Scope, kernel: Serial, rows: Span) -> None:
-    """Each index is worked out once for a block of rows, whose sums do not wait for each other."""
-    k, (across,) = scope.k, kernel.outer
-    whole = rows.count & -_ROWS_AT_ONCE
-    for start, stop, count in ((0, whole, _ROWS_AT_ONCE), (whole, rows.count, 1)):
-        with k.loop(start, stop, count) as first, serial.every_index(scope, kernel.inner) as step:
-            step.hoist(kernel.roots)
-            for row in range(count):
-                step.at({across: rows.start + first + row}).store(kernel.stores)
-
-
-def lower_serial(template: Template, kernel: Serial) -> Lowered:
-    lanes = (
-        lanes_for(kernel.outer[-1], template.host.lanes)
-        if contiguity(kernel.roots, kernel.outer[-1]) > 0
-        else 1
-    )
-    rows, partition = own_rows(template, kernel, lanes)
-    k, scope = template.k, template.scope
-    if lanes == 1 and kernel.term is not None and not at_most(extent(kernel.outer), 3):
-        # Each sum waits for the one before it, so two rows go side by side.
-        with k.loop(rows.start, rows.start + rows.count - 1, 2) as first:
-            serial.run_in_order([scope.at_offset(rows.axes, first + at) for at in (0, 1)], kernel, float64)
-        rows = Span(rows.axes, rows.start + (rows.count & -2), rows.count & 1)
-    if lanes == 1 and _rows_share_indices(kernel):
-        _scatter_in_blocks(scope, kernel, rows)
-        return template.finish(partition)
-    vector_loop(scope, rows, lanes, lambda row, _: serial.run_in_order([row], kernel, float64))
     return template.finish(partition)
