@@ -145,15 +145,14 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
 
 def _padded_windows(template: Template, kernel: Loops, lanes: int) -> Lowered:
     """Along a row, the masks of the padding would take longer than the terms."""
-
     *_, down, last = kernel.outer
 
     def prefetch(row: Scope, ahead: Value) -> None:
         """An even share of the next block's rows. The hardware does not foresee those."""
-        start = row.at({down: row.bound[down] + ahead, last: 0} | dict.fromkeys(kernel.inner, 0))
+        start = row.at(dict.fromkeys((last, *kernel.inner), 0)).at({down: row.bound[down] + ahead})
         for load in loads_in(_terms_of(kernel)):
             pitch, line = linear_in(load["offset"], down), LINE // load.dtype.itemsize
-            share = round(nominal(pitch or 0) / nominal(last.extent))
+            share = 0 if pitch is None else round(nominal(pitch) / max(nominal(last.extent), 1))
             if len(load.inputs) == 1 and 0 < share <= _MOST_SHARE:
                 first = start.size(load["offset"], first_lane=True) + row.bound[last] * share
                 for at in range(0, row.lanes * share, line):
