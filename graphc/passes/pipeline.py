@@ -19,7 +19,7 @@ from graphc.tensors.operands import apply, cast, wrap
 from graphc.tensors.scattering import add_wide_to_few_rows
 
 _FEW_TERMS, _SMALL_TABLE = 256, 1 << 20
-_SPARSE = 8  # a table with so many elements for each term is mostly left as it is
+_TERM_COST, _ROW_COST = 3, 16  # of widening only the rows that are touched, in elements of the whole table
 SIMPLIFIERS = [*views.RULES, *algebra.RULES, *less_work.RULES]
 RULES = [*recognise.RULES, *SIMPLIFIERS]
 
@@ -46,7 +46,8 @@ def _accumulated_wide(scatter: Node, has_float64: bool) -> Node | None:
     is_crowded = not has_few_terms and nominal(table.size) <= _SMALL_TABLE
     wide = dtypes.float64 if is_crowded and has_float64 else dtypes.working(scatter.dtype)
     takes_rows = len(indices) == 1 and scatter["axis"] == 0 and wide == dtypes.float64 != scatter.dtype
-    if takes_rows and 0 < _SPARSE * nominal(values.size) <= nominal(table.size):
+    cost = nominal(_TERM_COST * values.size + _ROW_COST * indices[0].size)
+    if takes_rows and nominal(values.size) and cost <= nominal(table.size):
         return add_wide_to_few_rows(table, indices[0], values).node
     return cast(
         apply(SCATTER, cast(table, wide), cast(values, wide), *indices, **scatter.attributes), scatter.dtype

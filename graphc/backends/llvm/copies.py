@@ -9,6 +9,7 @@ from graphc.backends.llvm.partitions import own_rows
 from graphc.backends.llvm.template import Lowered, Template, vectors
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope, room_of
+from graphc.ir.dtypes import int32
 from graphc.ir.elementwise import WHERE
 from graphc.ir.graph import postorder
 from graphc.ir.node import Node
@@ -46,6 +47,11 @@ def _write(template: Template, scope: Scope, store: Store, value: Node, last: Di
 
         vectors(scope, last, k.index(0), count, template.host.lanes, step, is_aligned=False)
 
+    def clear() -> None:
+        k.statement("command", target, k.constant(0, int32), count * target.dtype.itemsize, name="memset")
+
+    if value.op is CONSTANT and value["bits"] == 0:
+        return clear()
     if value.op is CONSTANT or (value.op is LOAD and linear_in(value["offset"], last) == 0):
         return fill(scope.value(value))
     holds = scope.value(value.inputs[0])
@@ -60,7 +66,7 @@ def _write(template: Template, scope: Scope, store: Store, value: Node, last: Di
             if value.op is WHERE:
                 _write(template, scope.at(), store, value.inputs[2], last, count)
             else:
-                fill(k.constant(0, target.dtype))
+                clear()
 
 
 def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:

@@ -186,10 +186,12 @@ def _down_columns(template: Template, kernel: Loops, folds: Sequence[Node], lane
                 for total, memory, dtype in zip(totals, kept, kinds):
                     total.running.set(k.convert(k.load(memory, at, column.lanes), dtype))
             column.hoist(folds)
+            parts = [Accumulator(k, fold, column.lanes) for fold in folds]  # only their totals are widened
             with scalar_loop(column, rows) as (row, _):
-                for fold, total in zip(folds, totals):
-                    total.add(row.spread(fold.inputs[0]))
-            for total, memory in zip(totals, kept):
+                for fold, part in zip(folds, parts):
+                    part.add(row.spread(fold.inputs[0]))
+            for total, part, memory in zip(totals, parts, kept):
+                total.add(part.result())
                 k.store(memory, at, k.convert(total.running.get(), memory.dtype), column.mask)
             with k.when(first + _ROWS_AT_ONCE >= length):
                 last = column.at()

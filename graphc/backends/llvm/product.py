@@ -31,12 +31,12 @@ from graphc.backends.llvm.template import (
     vector_loop,
 )
 from graphc.codegen.loop_ir import Value
-from graphc.codegen.scope import Scope
+from graphc.codegen.scope import SHUFFLED_STRIDES, Scope
 from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.kernels import Product, extent, loads_in
-from graphc.symbolic import at_most, linear_in, variables
+from graphc.symbolic import Dim, at_most, linear_in, variables
 
 _SMALL_K, _FEW_ROWS = 64, 12
 _SHORT_EPILOGUE = 16  # additions; a tile in registers has a copy for each row
@@ -63,6 +63,18 @@ def _divided(number: Value, divisor: Value) -> tuple[Value, Value]:
     return number // divisor, number % divisor
 
 
+def _goes_down(epilogue: Product) -> bool:
+    """Whether its vectors run down the columns. A bias, which all rows or columns share, has no say."""
+    down, along = epilogue.rows[-1], epilogue.columns[-1]
+    offsets = [place["offset"] for place in loads_in(epilogue.roots)]
+    offsets = [x for x in offsets if down in variables(x) and (along in variables(x) or along.extent == 1)]
+
+    def nearness(axis: Dim) -> int:
+        return sum(2 if (step := linear_in(x, axis)) == 1 else step in SHUFFLED_STRIDES for x in offsets)
+
+    return nearness(down) > nearness(along) and not at_most(down.extent, _FEW_ROWS)
+
+
 class _Product:
     def __init__(self, template: Template, kernel: Product) -> None:
         self.template, self.kernel, self.k = template, kernel, template.k
@@ -79,10 +91,7 @@ class _Product:
         self.epilogue = with_simple_axes(replace(kernel, left=constant(0, dtype), right=None, matrix=None))
         self.values = [store.value for store in self.epilogue.stores]
         self.outputs = scope.at_offset(self.epilogue.batch, self.batch)
-        down, along = (
-            contiguity(self.epilogue.roots, x[-1]) for x in (self.epilogue.rows, self.epilogue.columns)
-        )
-        self.goes_down = down > along and not at_most(self.epilogue.rows[-1].extent, _FEW_ROWS)
+        self.goes_down = _goes_down(self.epilogue)
         self.by_row = [
             place
             for place in loads_in([x for store in self.epilogue.stores for x in (store.value, store.place)])

@@ -23,6 +23,7 @@ from graphc.backends.llvm.template import (
 )
 from graphc.codegen import serial
 from graphc.codegen.builder import Builder
+from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import Accumulator, fold_passes, folded_lanes, only_folds
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
@@ -32,12 +33,13 @@ from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MAX, MIN
 from graphc.schedule.kernels import Axes, Loops, extent
-from graphc.symbolic import at_most
+from graphc.symbolic import Size, at_most, largest, round_up, smallest
 
 _BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64
 _CHEAP, _COSTLY = 6, 12  # in additions
 _KEPT = 1 << 15  # the longest row whose costly terms are kept for its stores
 _KEPT_IF_FIXED = 1 << 18
+_IN_A_BLOCK, _MOST_ROWS = 2048, 16  # terms, and rows
 
 
 class _Extreme(Accumulator):
@@ -107,7 +109,36 @@ def _side_by_side(template: Template, kernel: Loops, rows: Span, folds: Sequence
                 scope.at().store(kernel.stores)
 
 
-def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> None:
+def _rows_at_once(kernel: Loops) -> Size:
+    """A short row's passes would wait for each other, so each pass goes through a block of rows."""
+    if kernel.is_ragged or only_folds(kernel):
+        return 1
+    return smallest(largest(_IN_A_BLOCK // largest(extent(kernel.inner), 1), 1), _MOST_ROWS)
+
+
+def _by_blocks(
+    template: Template, kernel: Loops, rows: Span, run_pass: Callable[[int, Scope, Value], None]
+) -> None:
+    """`run_pass` takes a pass's number, a row and its place in the block. The last pass is the stores'."""
+    k, passes, height = template.k, [*fold_passes(kernel), []], template.scope.size(_rows_at_once(kernel))
+    if _rows_at_once(kernel) == 1:
+        with scalar_loop(template.scope, rows) as (row, _):
+            for number in range(len(passes)):
+                run_pass(number, row, k.index(0))
+        return
+    results: dict[Node, Value] = {}
+    with k.loop(0, rows.count, height) as first:
+        block = Span(rows.axes, rows.start + first, k.minimum(height, rows.count - first))
+        for number, folds in enumerate(passes):
+            with scalar_loop(template.scope, block) as (row, at):
+                row.known.update((x, k.convert(k.load(memory, at), x.dtype)) for x, memory in results.items())
+                run_pass(number, row, at)
+                for fold in folds:
+                    results[fold] = memory = template.scratch(in_memory(fold.dtype), _MOST_ROWS)
+                    k.store(memory, at, k.convert(row.known[fold], memory.dtype))
+
+
+def _in_passes(template: Template, kernel: Loops, rows: Span, lanes: int) -> None:
     k, last, passes = template.k, kernel.inner[-1], fold_passes(kernel)
     whole = kernel.element_stores
     values = [store.value for store in whole]
@@ -122,9 +153,8 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
         term for term in terms if is_one_run and isinstance(term.op, Elementwise) and term.op.cost >= _COSTLY
     ]
     room = last.extent if isinstance(last.extent, int) and last.extent <= _KEPT_IF_FIXED else _KEPT
-    kept = {term: template.scratch(term.dtype, room + lanes) for term in costly}
+    kept = {x: template.scratch(x.dtype, max(room, _IN_A_BLOCK) + _MOST_ROWS * lanes) for x in costly}
     first_terms = [fold.inputs[0] for folds in passes[:1] for fold in folds]
-    fits = row.size(last.extent) <= room
 
     # Only the first pass reads memory, so the busiest of the later ones fetches the next row.
     last_fold, storing = len(passes) - 1, len(passes)
@@ -136,32 +166,40 @@ def _in_passes(template: Template, kernel: Loops, row: Scope, lanes: int) -> Non
         for roots in (first_terms, [store.place for store in whole])
     )
 
-    def meanwhile(number: int, scope: Scope) -> None:
+    def place_of(scope: Scope, at: Value) -> Value:
+        """In the kept terms, for the row at that place of its block."""
+        start = at * scope.size(round_up(last.extent, lanes))
+        return k.select(scope.size(last.extent) <= room, start + scope.bound[last], 0)
+
+    def meanwhile(number: int, at: Value, scope: Scope) -> None:
         prefetch_streams(scope, read if number == 0 else written if number == storing else ())
         if has_room and number and number == last_fold:
             prefetch_ahead(scope, [store.place for store in whole], last, 0)
         if has_room and number == busiest:
-            prefetch_ahead(scope, first_terms, kernel.outer[-1], 1)
+            prefetch_ahead(scope, first_terms, kernel.outer[-1], _rows_at_once(kernel))
         for term, memory in kept.items() if number == last_fold else ():
-            k.store(memory, k.select(fits, scope.bound[last], 0), scope.spread(term))
+            k.store(memory, place_of(scope, at), scope.spread(term))
 
-    def finish(scope: Scope, at: Value) -> None:
+    def finish(at: Value, scope: Scope, _: Value) -> None:
         for term, memory in kept.items():
-            value = k.variable(k.load(memory, k.select(fits, at, 0), lanes))
+            value = k.variable(k.load(memory, place_of(scope, at), lanes))
             if not at_most(last.extent, room):
-                with k.when(~fits):
+                with k.when(scope.size(last.extent) > room):
                     value.set(scope.at().spread(term))
             scope.known[term] = value.get()
         scope.store(whole)
-        meanwhile(storing, scope)
+        meanwhile(storing, at, scope)
 
-    for number, folds in enumerate(passes):
-        _fold_along([row], folds, kernel.inner, lanes, partial(meanwhile, number))
-    if whole:
-        row.hoist(values)
-        with serial.every_index(row, kernel.inner[:-1]) as line:
-            vectors(line, last, k.index(0), line.size(last.extent), lanes, finish)
-    row.store(kernel.row_stores)
+    def run_pass(number: int, row: Scope, at: Value) -> None:
+        if number < storing:
+            return _fold_along([row], passes[number], kernel.inner, lanes, partial(meanwhile, number, at))
+        if whole:
+            row.hoist(values)
+            with serial.every_index(row, kernel.inner[:-1]) as line:
+                vectors(line, last, k.index(0), line.size(last.extent), lanes, partial(finish, at))
+        return row.store(kernel.row_stores)
+
+    _by_blocks(template, kernel, rows, run_pass)
 
 
 def lower(template: Template, kernel: Loops, lanes: int) -> Lowered:
@@ -172,6 +210,5 @@ def lower(template: Template, kernel: Loops, lanes: int) -> Lowered:
     if only_folds(kernel) and not kernel.is_ragged and not is_small and cost_of(walk(passes[0])) <= _CHEAP:
         _side_by_side(template, kernel, rows, passes[0], lanes)
         return template.finish(replace(partition, group=STREAMS))
-    with scalar_loop(template.scope, rows) as (row, _):
-        _in_passes(template, kernel, row, lanes)
+    _in_passes(template, kernel, rows, lanes)
     return template.finish(partition)

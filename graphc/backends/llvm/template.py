@@ -209,7 +209,7 @@ def prefetch_ahead(
     scope: Scope,
     roots: Sequence[Node],
     across: Dim,
-    ahead: int = _STEPS_AHEAD,
+    ahead: Size = _STEPS_AHEAD,
     level: int = 2,
     more_lines: int = 0,
 ) -> None:
