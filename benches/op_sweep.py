@@ -100,11 +100,9 @@ def _pytorch(draw: Draw, arrays: dict[str, Any]) -> Call:
     return lambda: [y := eval(code, names), *map(owned, torch.autograd.grad(y, leaves, given))]
 
 
-def _onnxruntime(draw: Draw, arrays: dict[str, Any], threads: int) -> Call:
-    fed = {name: x for name, x in arrays.items() if name not in _WEIGHTS}
-    weights = {name: _in_torch(x) for name, x in arrays.items() if name in _WEIGHTS}
-    module, file, options = torch.nn.Module(), io.BytesIO(), onnxruntime.SessionOptions()
-    module.forward = lambda *own: eval(draw.text, _TORCH | weights | dict(zip(fed, own)))
+def exported(module: Any, fed: dict[str, Any], threads: int) -> Call:
+    """PyTorch's export of the module, in ONNX Runtime."""
+    file, options = io.BytesIO(), onnxruntime.SessionOptions()
     with warnings.catch_warnings(action="ignore"), mock.patch("torch._C._jit_onnx_log"):
         torch.onnx.export(
             module, tuple(map(_in_torch, fed.values())), file, input_names=list(fed), dynamo=False
@@ -113,6 +111,14 @@ def _onnxruntime(draw: Draw, arrays: dict[str, Any], threads: int) -> Call:
     session = onnxruntime.InferenceSession(file.getvalue(), options)
     session.run(None, fed)
     return lambda: session.run(None, fed)
+
+
+def _onnxruntime(draw: Draw, arrays: dict[str, Any], threads: int) -> Call:
+    fed = {name: x for name, x in arrays.items() if name not in _WEIGHTS}
+    weights = {name: _in_torch(x) for name, x in arrays.items() if name in _WEIGHTS}
+    module = torch.nn.Module()
+    module.forward = lambda *own: eval(draw.text, _TORCH | weights | dict(zip(fed, own)))
+    return exported(module, fed, threads)
 
 
 def _error(expected: list[Any], found: list[Any]) -> float:
@@ -155,11 +161,15 @@ def ratio_of(draw: Draw, threads: int) -> tuple[float, str]:
     return times[peer] / times["graphc"], f"{times['graphc'] * 1e3:.3g} ms, {peer} {times[peer] * 1e3:.3g}"
 
 
-def bench(options: argparse.Namespace) -> None:
-    torch.set_num_threads(options.threads)
+def prepare_peers(threads: int) -> None:
+    torch.set_num_threads(threads)
     with suppress(AttributeError, TypeError):  # glibc's, so that the peers do not wait for fresh pages
         for setting in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(*setting)
+
+
+def bench(options: argparse.Namespace) -> None:
+    prepare_peers(options.threads)
     results = []
     for seed in options.seeds or range(options.first, options.first + options.draws):
         kind, draw = drawn(seed)

@@ -49,9 +49,13 @@ class Group:
     spanning: dict[Shape, Index] = field(default_factory=dict)
 
 
+def is_loop(variable: Dim) -> bool:
+    """A loop's variable, and not one of the named dims that strides hold."""
+    return variable.atom is not None and variable.atom.op == "axis"
+
+
 def _loops_in(index: Iterable[Size]) -> frozenset[Dim]:
-    """Its loop variables, without the named dims that its strides hold."""
-    return frozenset(at for at in variables(*index) if at.atom and at.atom.op == "axis")
+    return frozenset(filter(is_loop, variables(*index)))
 
 
 def _reduced(node: Node, terms: Index) -> tuple[Index, frozenset[Dim]]:
@@ -142,6 +146,7 @@ class _Fuser:
             return False  # positions say nothing in a loop that never runs
         if isinstance(node.op, Reduce):
             fits = group.anchor is None and not group.is_split and not self._is_long_sum(node)
+            fits = fits and not any(self._named[member].stands_alone for member in group.members)
             return fits and "fuse_reductions" in self._fusions
         if not is_inlinable(node) or (isinstance(node.op, View) and "fold_views" not in self._fusions):
             return False

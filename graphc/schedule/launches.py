@@ -17,7 +17,7 @@ from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.diagonals import with_diagonal
 from graphc.schedule.expressions import TOP, Expressions, converted, widened
-from graphc.schedule.fusion import Group
+from graphc.schedule.fusion import Group, is_loop
 from graphc.schedule.kernels import (
     FOLD,
     RESULT,
@@ -47,6 +47,7 @@ from graphc.symbolic import (
     linear_in,
     ravel,
     smallest,
+    substitute,
     unravel,
     variables,
 )
@@ -68,6 +69,14 @@ def _order_of_loads(axes: Axes, values: Sequence[Node]) -> Axes:
     """That of the first load which moves along them all, or else their own."""
     offsets = (load["offset"] for load in loads_in(values))
     return next((by_stride(axes, offset) for offset in offsets if variables(offset).issuperset(axes)), axes)
+
+
+def _as_if_in_order(load: Node) -> Size:
+    """Its offset, if each index that is looked up along one loop, as in resizing, were that loop's own."""
+    along = {
+        x["variable"]: [at for at in variables_under(x.inputs[0]) if is_loop(at)] for x in load.inputs[1:]
+    }
+    return substitute(load["offset"], {index: loops[0] for index, loops in along.items() if len(loops) == 1})
 
 
 def _goes_down_columns(values: Iterable[Node], across: Dim, inner: Collection[Dim]) -> bool:
@@ -190,7 +199,7 @@ class LaunchBuilder:
             for node, member in group.members.items()
             if node in self._buffers
         ]
-        offsets = settled or [load["offset"] for load in loads_in(list(built.at_hand.values()))]
+        offsets = settled or [_as_if_in_order(load) for load in loads_in(list(built.at_hand.values()))]
         outer = by_stride(
             outer, max(offsets, key=lambda offset: len(variables(offset) & set(outer)), default=0)
         )

@@ -14,12 +14,12 @@ def by_stride(axes: Axes, offset: Size) -> Axes:
     """The loop order that walks through `offset` most directly. Axes that it ignores keep their places."""
 
     def stride(variable: Dim) -> float:
-        """A variable that is divided moves only after some steps."""
+        """A variable that is divided moves only after some steps, or comes back near to where it was."""
         first = at_start(offset, axes)
         moves = (
             nominal(_after_steps(offset, axes, variable, steps) - first) / steps for steps in (1, 2, 4, 8)
         )
-        return abs(next(filter(None, moves), 0))
+        return min(map(abs, filter(None, moves)), default=0)
 
     moving = [variable for variable in axes if linear_in(offset, variable) != 0]
     ordered = iter(sorted(moving, key=lambda variable: -stride(variable)))

@@ -108,9 +108,10 @@ def _run_order(graph: Graph, group_of: Mapping[Node, Group]) -> list[Group]:
 def _schedule(graph: Graph, target: Target, fusions: frozenset[str]) -> Table:
     order = walk(graph.roots)
     read_by = readers(order)
-    group_of = fuse(name_values(order, read_by, set(graph.roots), fusions), target, fusions)
+    named = name_values(order, read_by, set(graph.roots), fusions, target)
+    group_of = fuse(named, target, fusions)
     if {"recompute_cheap_values", "fuse_elementwise"} <= fusions:
-        store_less(read_by, group_of, graph.roots)
+        store_less(read_by, group_of, [*graph.roots, *(node for node in named if named[node].stands_alone)])
     groups = _run_order(graph, group_of)
     in_place = overwritten(graph, groups, group_of) if "update_in_place" in fusions else {}
 

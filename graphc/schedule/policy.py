@@ -6,13 +6,13 @@ A named value is computed once. It goes to memory only if a reader ends up in an
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.ir.sources import ARGUMENT
+from graphc.ir.sources import ARGUMENT, CONSTANT
 from graphc.ir.structured import ARGSORT, ASSIGN, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
 from graphc.ir.views import (
     BROADCAST,
@@ -27,6 +27,8 @@ from graphc.ir.views import (
 )
 from graphc.schedule.block_weights import FROM_PLANES
 from graphc.schedule.channels import ROW_MAJOR
+from graphc.schedule.resampling import resamples
+from graphc.schedule.target import Target
 from graphc.symbolic import nominal
 from graphc.tensors.attention import TILED, multiplied_inputs
 
@@ -52,6 +54,11 @@ def is_packed(node: Node) -> bool:
 
 def only_moves(node: Node) -> bool:
     return isinstance(node.op, View) or (node.op is CONCAT and len(node.inputs) <= _MOST_INLINE_PARTS)
+
+
+def joins_values(node: Node) -> bool:
+    """A concatenation that is more than padding."""
+    return node.op is CONCAT and sum(part.op is not CONSTANT for part in node.inputs) > 1
 
 
 def _widens_codes(node: Node) -> bool:
@@ -82,6 +89,12 @@ class _Demand:
     repeated: bool = False  # one reader takes each element many times
     by_product: bool = False
     by_reduction: bool = False
+    by_join: bool = False
+
+    @property
+    def would_gather(self) -> bool:
+        """Whether a resampled value would be gathered: within a concatenation, or in each pass of a norm."""
+        return self.by_join or (self.by_reduction and self.readers > 1)
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,8 @@ class Expression:
     loads: int = 0
     follows_a_kernel: bool = False  # it could be the tail of the kernel that computes one of its inputs
     reads_codes: bool = False  # an argument of 8-bit integers
+    is_resampled: bool = False  # see `resampling.py`
+    stands_alone: bool = False  # no reduction joins its kernel
 
 
 def _demands(
@@ -112,6 +127,7 @@ def _demands(
                 demand.readers += 1
                 demand.by_product |= reader.op in (MATMUL, *TILED) and node in multiplied_inputs(reader)
                 demand.by_reduction |= isinstance(reader.op, Reduce)
+            demand.by_join |= joins_values(reader)
             if reader.op in (BROADCAST, WINDOW, GATHER):
                 demand.repeated |= reader.size != node.size
             elif reader.op is SCATTER and node in reader.inputs[2:]:
@@ -160,6 +176,7 @@ def name_values(
     readers: Mapping[Node, Sequence[Node]],
     roots: Collection[Node],
     fusions: Collection[str],
+    target: Target,
 ) -> dict[Node, Expression]:
     """The values to compute once, in dependency order, each with what it holds inline."""
     demands, in_place = _demands(order, readers, roots), "update_in_place" in fusions
@@ -178,12 +195,16 @@ def name_values(
             isinstance(node.op, ew.Elementwise | Rearrangement)
             and any(part.follows_a_kernel for part in parts),
             node.op is FROM_PLANES or any(part.reads_codes for part in parts),
+            target.stores_resampled_values and (resamples(node) or any(part.is_resampled for part in parts)),
         )
+        if expression.is_resampled and expression.loads and demands[node].would_gather:
+            expression = replace(expression, stands_alone=True)
         must_be_stored = node in roots or any(
             reader.op in READ_ROW_MAJOR and reader.inputs[-1] is node for reader in readers[node]
         )
         if (
             must_be_stored
+            or expression.stands_alone
             or not is_inlinable(node)
             or (node.inputs and in_place and _keeps_a_write_in_place(node, readers[node], named))
             or (node.inputs and _is_worth_naming(node, expression, demands[node], fusions))

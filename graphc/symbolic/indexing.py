@@ -49,6 +49,16 @@ def _matching_groups(left: Shape, right: Shape) -> list[tuple[slice, slice]]:
     return [*groups, (slice(left_start, None), slice(right_start, None))]
 
 
+def _regrouped(index: Index, shape: Shape, other: Shape) -> Index:
+    """A group of channels follows from the channel alone, even where padding hides the other ranges."""
+    if len(shape) > 1 and len(other) > 1 and isinstance(shape[0], int) and isinstance(other[0], int):
+        members, rest = divmod(shape[0], other[0] or 1)
+        if members and not rest and 0 not in (*shape, *other):
+            within = ravel((index[0] % members, *index[1:]), (members, *shape[1:]))
+            return index[0] // members, *unravel(within, other[1:])
+    return unravel(ravel(index, shape), other)
+
+
 @memoized
 def reshape_index(index: Index, shape: Shape, other: Shape) -> Index:
     """The index in `other` of the element at `index` in `shape`. Divides only within unmatched groups."""
@@ -57,6 +67,6 @@ def reshape_index(index: Index, shape: Shape, other: Shape) -> Index:
     found = iter(
         position
         for source, target in _matching_groups(shape, wanted)
-        for position in unravel(ravel(index[source], shape[source]), wanted[target])
+        for position in _regrouped(index[source], shape[source], wanted[target])
     )
     return tuple(0 if size == 1 else next(found) for size in other)

@@ -11,6 +11,7 @@ from graphc.backends.llvm.layouts.direct import with_direct_convolutions
 from graphc.backends.llvm.layouts.dots import with_dots
 from graphc.backends.llvm.layouts.padding import with_shared_padding
 from graphc.backends.llvm.layouts.panels import with_halves, with_panels
+from graphc.backends.llvm.layouts.planes import with_planes
 from graphc.backends.llvm.layouts.quantized import with_quantized_panels
 from graphc.ir import dtypes
 from graphc.ir.graph import Graph
@@ -44,5 +45,5 @@ class PanelLayouts(Layouts):
         return with_quantized_panels(matmul, width) or with_dots(matmul, widths)
 
     def for_convolutions(self, graph: Graph) -> Graph:
-        graph = with_direct_convolutions(graph, self.host.lanes)
+        graph = with_planes(with_direct_convolutions(graph, self.host.lanes))
         return with_shared_padding(with_channels_last(graph, self.pack))
