@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn import BatchNorm1d, BatchNorm2d, Linear, ReLU, Sequential, SiLU
 
-BLOCKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {}
+
+class Block(NamedTuple):
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    dynamic: tuple[int, ...]  # axes
+
+
+BLOCKS: dict[str, Block] = {}
 
 
 class Wired(nn.Module):
@@ -24,8 +31,10 @@ class Wired(nn.Module):
         return self.wiring(x, *self.parts)
 
 
-def block(*shape: int) -> Callable[[Callable[[], nn.Module]], object]:
-    return lambda make: BLOCKS.setdefault(make.__name__.replace("_", "-"), (make, shape))
+def block(*shape: int, dynamic: tuple[int, ...] = ()) -> Callable[[Callable[[], nn.Module]], object]:
+    """By default, all axes but the channels are dynamic."""
+    dynamic = dynamic or (0, *range(2, len(shape)))
+    return lambda make: BLOCKS.setdefault(make.__name__.replace("_", "-"), Block(make, shape, dynamic))
 
 
 def conv(channels: int, filters: int, taps: int = 3, **options: Any) -> nn.Module:
@@ -177,7 +186,7 @@ def spatial_attention() -> nn.Module:
     return Sequential(conv(64, 64), Wired(wiring, conv(2, 1, 7)), conv(64, 64, 1))
 
 
-@block(128, 1, 28, 28)
+@block(128, 1, 28, 28, dynamic=(0,))
 def lenet() -> nn.Module:
     features = (x for step in ((1, 6), (6, 16)) for x in (nn.Conv2d(*step, 5), ReLU(), nn.MaxPool2d(2)))
     return Sequential(*features, nn.Flatten(), Linear(256, 120), ReLU(), Linear(120, 10), nn.LogSoftmax(1))
@@ -190,12 +199,12 @@ def pointnet() -> nn.Module:
     return Wired(lambda x, body: body(x).amax(2), Sequential(*layers))
 
 
-@block(4, 196, 512)
+@block(4, 196, 512, dynamic=(0,))
 def mlp_mixer() -> nn.Module:
     return residual(nn.LayerNorm(512), with_axis_last(1, mlp(196, 256)))
 
 
-@block(2, 400, 256)
+@block(2, 400, 256, dynamic=(0, 1))
 def conformer() -> nn.Module:
     depthwise = nn.Conv1d(256, 256, 31, padding=15, groups=256), BatchNorm1d(256), SiLU()
     body = with_axis_last(1, nn.Conv1d(256, 512, 1), nn.GLU(1), *depthwise, nn.Conv1d(256, 256, 1))
@@ -221,10 +230,10 @@ def wavenet() -> nn.Module:
     return Sequential(*map(layer, (1, 4, 16)))
 
 
-@block(512, 27, 16)
+@block(512, 27, 16, dynamic=(0,))
 def recommender() -> nn.Module:
     def interactions(x: Any) -> Any:
-        return torch.cat([x[:, 0], (x @ x.mT).tril(-1).flatten(1)], 1)
+        return torch.cat([x[:, 0], (x @ x.transpose(1, 2)).tril(-1).flatten(1)], 1)
 
     return Sequential(Wired(interactions), Linear(745, 128), BatchNorm1d(128), ReLU(), Linear(128, 1))
 
@@ -233,12 +242,12 @@ def recommender() -> nn.Module:
 def graph_attention() -> nn.Module:
     def wiring(x: Any, values: Any, sides: Any) -> Any:
         scores = sides(found := values(x))
-        return F.elu(F.leaky_relu(scores[:, :1] + scores[:, 1:].mT, 0.2).softmax(1) @ found)
+        return F.elu(F.leaky_relu(scores[:, :1] + scores[:, 1], 0.2).softmax(1) @ found)
 
     return Wired(wiring, Linear(64, 64), Linear(64, 2))
 
 
-@block(512, 48, 3)
+@block(512, 48, 3, dynamic=(0, 1))
 def radiance_field() -> nn.Module:
     def wiring(x: Any, body: Any) -> Any:
         angles = (x[..., None] * 2.0 ** torch.arange(6)).flatten(-2)

@@ -21,9 +21,11 @@ import graphc as gc
 _TOLERANCE, _GRADIENT_TOLERANCE = 1e-9, 1e-4  # a ReLU or a maximum may fall the other way
 
 
-def for_inference(module: Any, x: Any, threads: int) -> dict[str, Contender]:
+def for_inference(module: Any, x: Any, dynamic: tuple[int, ...], threads: int) -> dict[str, Contender]:
     module, array = module.eval().requires_grad_(False), x.numpy()
-    (result,) = gc.from_torch(module, {"x": x}).outputs.values()
+    (result,) = gc.from_torch(
+        module, {"x": x}, dynamic={"x": {at: f"n{at}" for at in dynamic}}
+    ).outputs.values()
     program = gc.compile(result, threads=threads)
     session = op_sweep.exported(module, {"x": array}, threads)
     return {
@@ -53,9 +55,13 @@ def bench(options: argparse.Namespace) -> None:
     table, ratios = harness.table("Blocks", "", "graphc ms", "fastest peer", "ms", "ratio"), []
     for name in options.blocks or BLOCKS:
         torch.manual_seed(0)
-        make, shape = BLOCKS[name]
+        make, shape, dynamic = BLOCKS[name]
         module, x = make(), torch.randn(shape)
-        sides = for_training(module, x) if options.train else for_inference(module, x, options.threads)
+        sides = (
+            for_training(module, x)
+            if options.train
+            else for_inference(module, x, () if options.static else dynamic, options.threads)
+        )
         times = harness.race(name, sides, options, _GRADIENT_TOLERANCE if options.train else _TOLERANCE)
         own = times.pop("graphc").median
         seconds, peer = min((found.median, peer) for peer, found in times.items())
@@ -69,5 +75,6 @@ if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--blocks", nargs="+", choices=BLOCKS, metavar="NAME", help=", ".join(BLOCKS))
     parser.add_argument("--train", action="store_true", help="under torch.compile, against eager PyTorch")
+    parser.add_argument("--static", action="store_true", help="compile for one size, as --train does")
     harness.add_counts(parser, warmups=2, runs=3)
     harness.start(bench, parser)

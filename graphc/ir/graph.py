@@ -86,12 +86,12 @@ def transform(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Nod
     return [changed[root] for root in roots]
 
 
-def rebuild(roots: Sequence[Node], changes: Mapping[Op, Callable[[Node, Node], Node]]) -> list[Node]:
-    """`transform`, with a change for some ops. It takes a node both as it was and with its inputs changed."""
+def rebuild(roots: Sequence[Node], op: Op, change: Callable[[Node, Node], Node]) -> list[Node]:
+    """`transform`, for a `change` that takes each node of `op` both as it was and with its inputs changed."""
     changed: dict[Node, Node] = {}
     for node in walk(roots):
         changed[node] = node.with_inputs(tuple(map(changed.__getitem__, node.inputs)))
-        if change := changes.get(node.op):
+        if node.op is op:
             with on_behalf_of(node):
                 changed[node] = change(node, changed[node])
     return [changed[root] for root in roots]

@@ -145,7 +145,7 @@ def pack_weights(graph: Graph, weights: Collection[int], pack: Packer, *, narrow
             return (stays_small(right, nbytes) and pack(new)) or new
         return with_picked(new) or new
 
-    return graph.with_roots(rebuild(graph.roots, {MATMUL: packed}))
+    return graph.with_roots(rebuild(graph.roots, MATMUL, packed))
 
 
 def split_preparations(

@@ -14,8 +14,9 @@ from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, View
 from graphc.schedule.buffers import Buffer
 from graphc.schedule.channels import ROW_MAJOR
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP
-from graphc.symbolic import Index, Shape, Size, at_most, axis, variables
+from graphc.schedule.fusion import is_loop
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, variables_under
+from graphc.symbolic import Index, Shape, Size, at_most, axis, substitute, variables
 from graphc.tensors.shapes import replaced
 
 
@@ -60,6 +61,7 @@ class Expressions:
         self.at_hand: dict[Node, Node] = {}  # the kernel's own values, each at its position
         self.slots: dict[Buffer, int] = {}
         self.computed: dict[Node, None] = {}
+        self.loaded: dict[tuple[Node, Index], None] = {}
 
     def slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer, len(self.slots))
@@ -76,11 +78,18 @@ class Expressions:
             return self.at_hand[node]
         key = (node, index, context)
         if key not in self._known:
-            stored = self._stored.get(node)
-            self._known[key] = (
-                self.place(stored, index, context) if stored else self.compute(node, index, context)
-            )
+            if stored := self._stored.get(node):
+                self._known[key], self.loaded[node, index] = self.place(stored, index, context), None
+            else:
+                self._known[key] = self.compute(node, index, context)
         return self._known[key]
+
+    def as_if_in_order(self, formula: Size) -> Size:
+        """With each index that is looked up along one loop, as in resizing, taken for that loop's own."""
+        for (value, _), lookup in self._lookups.items():
+            if len(loops := [at for at in variables_under(value) if is_loop(at)]) == 1:
+                formula = substitute(formula, {lookup["variable"]: loops[0]})
+        return formula
 
     def compute(self, node: Node, index: Index, context: Context = TOP) -> Node:
         """The element from the node's inputs, whether or not the node itself is stored."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ from graphc.schedule.axes import with_simple_axes
 from graphc.schedule.buffers import Buffer, Launch
 from graphc.schedule.diagonals import with_diagonal
 from graphc.schedule.expressions import TOP, Expressions, converted, widened
-from graphc.schedule.fusion import Group, is_loop
+from graphc.schedule.fusion import Group
 from graphc.schedule.kernels import (
     FOLD,
     RESULT,
@@ -31,12 +33,14 @@ from graphc.schedule.kernels import (
     Serial,
     Sort,
     Store,
+    extent,
     loads_in,
     variables_under,
 )
 from graphc.schedule.layouts import by_stride, layout_for
 from graphc.schedule.policy import is_packed
 from graphc.schedule.target import Target
+from graphc.schedule.transposing import Access, Transpositions, transpositions
 from graphc.symbolic import (
     Dim,
     Index,
@@ -45,9 +49,9 @@ from graphc.symbolic import (
     axis,
     ceil_div,
     linear_in,
+    nominal,
     ravel,
     smallest,
-    substitute,
     unravel,
     variables,
 )
@@ -59,6 +63,7 @@ _ATTENTION_FLAGS = {"causal": "causal", "zero_if_masked": "zero_if_masked", "tur
 _STATISTICS = {"top": "row_max", "normaliser": "normaliser"}
 # A launch argument, so that the parts of a concatenation can share a kernel.
 _START = axis("start", 2**62)
+_ENLARGED = 0.75
 
 
 def _loops(index: Iterable[Size], name: str) -> Axes:
@@ -69,14 +74,6 @@ def _order_of_loads(axes: Axes, values: Sequence[Node]) -> Axes:
     """That of the first load which moves along them all, or else their own."""
     offsets = (load["offset"] for load in loads_in(values))
     return next((by_stride(axes, offset) for offset in offsets if variables(offset).issuperset(axes)), axes)
-
-
-def _as_if_in_order(load: Node) -> Size:
-    """Its offset, if each index that is looked up along one loop, as in resizing, were that loop's own."""
-    along = {
-        x["variable"]: [at for at in variables_under(x.inputs[0]) if is_loop(at)] for x in load.inputs[1:]
-    }
-    return substitute(load["offset"], {index: loops[0] for index, loops in along.items() if len(loops) == 1})
 
 
 def _goes_down_columns(values: Iterable[Node], across: Dim, inner: Collection[Dim]) -> bool:
@@ -101,6 +98,7 @@ class LaunchBuilder:
     ) -> None:
         self._buffers, self._stored, self._readers, self._target = buffers, stored, readers, target
         self.launches: list[Launch] = []
+        self._transposed: dict[tuple[Node, tuple[int, ...] | None], Buffer] = {}
 
     def add(self, group: Group) -> None:
         node = group.anchor
@@ -188,27 +186,74 @@ class LaunchBuilder:
         order = by_stride(axes, ravel(position, node.shape))
         return order if order[-1] == axes[-1] else axes
 
+    def _copy(self, source: Buffer, target: Buffer) -> None:
+        built, index = Expressions({}), axes_of(source.shape)
+        store = Store(built.place(target, index), built.place(source, index))
+        outer = by_stride(_loops(index, "i"), target.offset(index))
+        self._launch(Loops, built, [store], outer=outer, inner=_loops((), "j"))
+
+    def _transpositions(
+        self,
+        built: Expressions,
+        stored: Mapping[Node, Index],
+        loops: Axes,
+        choices: Axes,
+        largest: float = math.inf,
+    ) -> Transpositions | None:
+        if not self._target.avoids_gathers:
+            return None
+        accesses = [
+            Access(
+                node, self._buffers[node], plain := tuple(map(built.as_if_in_order, index)), plain != index
+            )
+            for node, index in (*built.loaded, *stored.items())
+            if nominal(node.size) <= largest
+        ]
+        return transpositions(accesses, loops, choices)
+
+    def _reading_transposed(self, built: Expressions, found: Transpositions) -> Expressions:
+        """To build the kernel again. Later kernels share the copies."""
+        keys = {node: (node, found.orders[node]) for node, _ in built.loaded if node in found.orders}
+        for node, order in (key for key in keys.values() if key not in self._transposed):
+            self._transposed[node, order] = Buffer(node.shape, node.dtype, order=order)
+            self._copy(self._buffers[node], self._transposed[node, order])
+        return Expressions(
+            ChainMap({node: self._transposed[key] for node, key in keys.items()}, self._buffers)
+        )
+
     def _loop_nest(self, group: Group) -> None:
         built = Expressions(self._buffers)
         self._compute_members(group, built)
         inner = group.inner or frozenset()
         outer = _loops((at for at in group.axes if at not in inner), "i")
         # Follow a store whose layout is settled, or else the load that moves along the most axes.
-        settled = [
-            self._buffers[node].offset(member.position)
-            for node, member in group.members.items()
-            if node in self._buffers
+        settled = {node: member.position for node, member in group.members.items() if node in self._buffers}
+        offsets = [self._buffers[node].offset(position) for node, position in settled.items()] or [
+            built.as_if_in_order(load["offset"]) for load in loads_in(list(built.at_hand.values()))
         ]
-        offsets = settled or [_as_if_in_order(load) for load in loads_in(list(built.at_hand.values()))]
         outer = by_stride(
             outer, max(offsets, key=lambda offset: len(variables(offset) & set(outer)), default=0)
         )
         # Inner axes keep their order: it is the order of the sum.
         inner_axes = _loops((at for at in group.axes if at in inner), "j")
+        finals: dict[Node, Buffer] = {}
+        if inner:
+            found = self._transpositions(built, settled, outer + inner_axes, (inner_axes[-1], *outer[::-1]))
+        else:  # it transposes in tiles itself, but a value that it enlarges takes less time beforehand
+            found = self._transpositions(built, {}, outer, outer[-1:], nominal(extent(outer)) * _ENLARGED)
+        if found:
+            self._compute_members(group, built := self._reading_transposed(built, found))
+            outer = tuple(sorted(outer, key=lambda at: at == found.lanes))
+            for node in (node for node in settled if node in found.orders):
+                finals[node] = self._buffers.pop(node)
+                self._buffer(node, found.orders[node])
         order = outer + inner_axes
         if self._target.folds_down_columns and _goes_down_columns(built.at_hand.values(), outer[-1], inner):
             order = outer[:-1] + inner_axes + outer[-1:]
         self._launch(Loops, built, self._stores(group, built, order), outer=outer, inner=inner_axes)
+        for node, final in finals.items():
+            self._copy(self._buffers[node], final)
+            self._buffers[node] = final
 
     def _split_reduction(self, group: Group) -> None:
         """Blocks of a fixed size, and then their totals: the result does not depend on who sums which."""
@@ -367,12 +412,18 @@ class LaunchBuilder:
         _, values, *indices = node.inputs
         built, index = Expressions(self._buffers), axes_of(values.shape)
         first, last = node["axis"], node["axis"] + len(indices[0].shape)
+        ordered = () if node.attributes.get("distinct") else index[first:last]
+        outer, inner = _loops((at for at in index if at not in ordered), "i"), _loops(ordered, "j")
+        built.read(values, index)
+        # The table's own last axis, since that is not transposed.
+        if found := self._transpositions(built, {}, _loops(index, "i"), _loops(index[-1:], "i")):
+            built = self._reading_transposed(built, found)
+        else:
+            built = Expressions(self._buffers)
         picked, _, there = built.pointed_at(indices, node.shape[first:], index[first:last], TOP)
         place = built.place(self._buffer(node), index[:first] + picked + index[last:], there)
         value = built.read(values, index)
         if node["add"]:
             value = (ew.OR if node.dtype == dtypes.bool_ else ew.ADD)(place, value)
         built.computed[node] = None
-        ordered = () if node.attributes.get("distinct") else index[first:last]
-        outer, inner = _loops((at for at in index if at not in ordered), "i"), _loops(ordered, "j")
         self._launch(Serial, built, [Store(place, value)], outer=outer, inner=inner)

@@ -5,34 +5,41 @@ from __future__ import annotations
 from graphc.schedule.kernels import Axes, at_start
 from graphc.symbolic import Dim, Index, Size, linear_in, nominal, substitute, variables
 
+_SPEEDS = 8  # powers of 4 that are tried as numbers of steps
+
 
 def _after_steps(formula: Size, axes: Axes, variable: Dim, steps: int = 1) -> Size:
     return substitute(formula, dict.fromkeys(axes, 0) | {variable: steps})
 
 
+def stride_of(offset: Size, axes: Axes, variable: Dim) -> float:
+    """Roughly. A variable that is divided moves only after some steps, or comes back near to where it was."""
+    first = at_start(offset, axes)
+    moves = (nominal(_after_steps(offset, axes, variable, steps) - first) / steps for steps in (1, 2, 4, 8))
+    return min(map(abs, filter(None, moves)), default=0)
+
+
 def by_stride(axes: Axes, offset: Size) -> Axes:
     """The loop order that walks through `offset` most directly. Axes that it ignores keep their places."""
-
-    def stride(variable: Dim) -> float:
-        """A variable that is divided moves only after some steps, or comes back near to where it was."""
-        first = at_start(offset, axes)
-        moves = (
-            nominal(_after_steps(offset, axes, variable, steps) - first) / steps for steps in (1, 2, 4, 8)
-        )
-        return min(map(abs, filter(None, moves)), default=0)
-
     moving = [variable for variable in axes if linear_in(offset, variable) != 0]
-    ordered = iter(sorted(moving, key=lambda variable: -stride(variable)))
+    ordered = iter(sorted(moving, key=lambda variable: -stride_of(offset, axes, variable)))
     return tuple(next(ordered) if variable in moving else variable for variable in axes)
 
 
 def layout_for(position: Index, loop_order: Axes) -> tuple[int, ...] | None:
     """The order of a value's axes in which its kernel writes it front to back."""
 
-    def speed(at: int) -> tuple[int, bool]:
+    def speed(at: int) -> tuple[int, int]:
+        """Its last loop, and how soon that moves it."""
         used = variables(position[at])
         rank = max((rank for rank, variable in enumerate(loop_order) if variable in used), default=-1)
-        return rank, rank >= 0 and _after_steps(position[at], loop_order, loop_order[rank]) != 0
+        if rank < 0 or linear_in(position[at], loop_order[rank]) is not None:
+            return rank, 0
+        first = at_start(position[at], loop_order)
+        moved = (
+            _after_steps(position[at], loop_order, loop_order[rank], 4**x) != first for x in range(_SPEEDS)
+        )
+        return rank, -next((x for x, has_moved in enumerate(moved) if has_moved), _SPEEDS)
 
     order = sorted(range(len(position)), key=speed)
     moving = [at for at in order if position[at] != 0]

@@ -195,7 +195,7 @@ def name_values(
             isinstance(node.op, ew.Elementwise | Rearrangement)
             and any(part.follows_a_kernel for part in parts),
             node.op is FROM_PLANES or any(part.reads_codes for part in parts),
-            target.stores_resampled_values and (resamples(node) or any(part.is_resampled for part in parts)),
+            target.avoids_gathers and (resamples(node) or any(part.is_resampled for part in parts)),
         )
         if expression.is_resampled and expression.loads and demands[node].would_gather:
             expression = replace(expression, stands_alone=True)

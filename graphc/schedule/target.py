@@ -63,7 +63,7 @@ class Target:
     sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms
     splits_reductions: bool = False  # its kernels do that themselves, and only at sizes that need it
     folds_down_columns: bool = False  # with lanes across rows, so what a fold stores whole should lie so too
-    stores_resampled_values: bool = False  # before a norm or a concatenation, which would gather them
+    avoids_gathers: bool = False  # see `resampling.py` and `transposing.py`
 
     def has_attention_kernel(self, node: Node) -> bool:
         widths = [source.shape[-1] for source in multiplied_inputs(node)] if node.op in TILED else [0]

@@ -560,3 +560,27 @@ def test_long_runs_are_copied_whole(text, dtype, checked, rng):
     assert "memmove" in program.explain(source=0)
     for x in (whole_numbers(rng, 3, n, 2601).astype(dtype) for n in (0, 1, 29)):
         np.testing.assert_array_equal(program(x), eval(text, {"lib": np, "x": x}))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int16"])
+def test_long_runs_may_hold_work_and_their_own_places(dtype, rng):
+    def formula(lib, x):
+        joined = lib.concat([x + x[:, :1], lib.zeros((x.shape[0], 7), x.dtype), x * x], axis=1)
+        places = lib.arange(joined.shape[1])
+        return joined, lib.where(places < 100, places, places * joined.astype("int64"))
+
+    x = rng.integers(-9, 9, (5, 1500)).astype(gc.bfloat16 if dtype == "bfloat16" else dtype)
+    for found, expected in zip(formula(gc, gc.input("x", ("n", 1500), dtype)), formula(np, x)):
+        np.testing.assert_array_equal(gc.compile(found, "cpu")(x), expected)
+
+
+@pytest.mark.parametrize("length", [1, 10, 130, 700, 2049])
+def test_blocks_of_short_rows_give_each_row_its_own_bits(length, rng):
+    x = gc.input("x", ("rows", "length"))
+    program, rows = gc.compile((x.softmax(1), x.var(1)), "cpu"), rng.standard_normal((37, length), "float32")
+    rows[3, 0], rows[20, -1] = np.nan, np.inf
+    softmax, variance = program(rows)
+    np.testing.assert_allclose(softmax, torch.tensor(rows).softmax(1), rtol=1e-5)
+    alone = zip(*(program(row[None]) for row in rows))
+    for together, parts in zip((softmax, variance), alone):
+        np.testing.assert_array_equal(together, np.concat(parts))

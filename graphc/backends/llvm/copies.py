@@ -1,9 +1,11 @@
-"""Kernels that only join long runs, as `concat`, `pad` and `roll` do. Each run is one `memmove` or one fill.
+"""Kernels that join long runs, as `concat`, `pad` and `roll` do. No condition changes within a run.
 
-That needs no masks, and the C library writes whole cache lines without reading them first.
+So there are no masks. A plain run is one `memmove` or `memset`, which write whole cache lines unread.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from graphc.backends.llvm.partitions import own_rows
 from graphc.backends.llvm.template import Lowered, Template, vectors
@@ -14,59 +16,56 @@ from graphc.ir.elementwise import WHERE
 from graphc.ir.graph import postorder
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of
-from graphc.symbolic import Dim, Size, at_most, linear_in, substitute, variables
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of, loads_in
+from graphc.symbolic import Dim, at_most, linear_in, substitute, variables
 
 _LONG_ROW = 2560  # bytes; in shorter ones, the calls cost more than they save
 _MOST_PARTS = 16  # choices, loads and constants
 
 
-def _edges(value: Node, last: Dim) -> list[Size] | None:
-    """Formulas whose signs decide where the value comes from; or None if it is more than a choice of runs."""
-    tree = postorder([value], lambda node: node.inputs[1:] if node.op is WHERE else ())
-    sources = [node for node in tree if node.op not in (WHERE, CONSTANT)]
-    if len(tree) > _MOST_PARTS or any(
-        node.op is not LOAD or linear_in(node["offset"], last) not in (0, 1) for node in sources
-    ):
+def _is_choice(node: Node) -> bool:
+    """By the place alone."""
+    return node.op is WHERE and not loads_in([node.inputs[0]])
+
+
+def _bounds(value: Node, last: Dim) -> list[Node] | None:
+    """The comparisons that decide where the value comes from; or None if it is no choice of runs."""
+    tree, loads = postorder([value], lambda x: x.inputs[1:] if _is_choice(x) else ()), loads_in([value])
+    if len(tree) > _MOST_PARTS or any(linear_in(load["offset"], last) not in (0, 1) for load in loads):
         return None
-    conditions = [node.inputs[0] for node in tree if node.op is not CONSTANT]
+    conditions = [node.inputs[0] for node in (*filter(_is_choice, tree), *loads)]
     parts = postorder(conditions, lambda node: () if room_of(node, last) is not None else node.inputs)
     if any(last in variables(formula_of(node)) for node in parts):
         return None
-    return [room for node in parts if (room := room_of(node, last)) is not None]
+    bounds = [node for node in parts if room_of(node, last) is not None]
+    return bounds if bounds or all(_is_choice(x) or x.op in (LOAD, CONSTANT) for x in tree) else None
 
 
-def _write(template: Template, scope: Scope, store: Store, value: Node, last: Dim, count: Value) -> None:
-    """A run from the scope's place on, in which no condition changes."""
-    k, place = scope.k, store.place
+def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Value) -> None:
+    """A run from the scope's place on."""
+    k, place, value = scope.k, store.place, store.value
     target = k.advance(scope.buffers[place["slot"]], scope.size(place["offset"]))
+    nbytes = count * target.dtype.itemsize
 
-    def fill(number: Value) -> None:
-        def step(lanes: Scope, at: Value) -> None:
-            k.store(target, at, k.splat(k.convert(number, target.dtype), lanes.lanes), lanes.mask)
+    def compute(lanes: Scope, _: Value) -> None:
+        lanes.store([store])
 
-        vectors(scope, last, k.index(0), count, template.host.lanes, step, is_aligned=False)
-
-    def clear() -> None:
-        k.statement("command", target, k.constant(0, int32), count * target.dtype.itemsize, name="memset")
-
-    if value.op is CONSTANT and value["bits"] == 0:
-        return clear()
-    if value.op is CONSTANT or (value.op is LOAD and linear_in(value["offset"], last) == 0):
-        return fill(scope.value(value))
-    holds = scope.value(value.inputs[0])
-    with k.when(holds):
-        if value.op is WHERE:
-            _write(template, scope.at(), store, value.inputs[1], last, count)
-        else:
+    if _is_choice(value):
+        holds = scope.value(value.inputs[0])
+        for condition, chosen in zip((holds, ~holds), value.inputs[1:]):
+            with k.when(condition):
+                _write(template, scope.at(), replace(store, value=chosen), last, count)
+    elif value.op is CONSTANT and value["bits"] == 0:
+        k.statement("command", target, k.constant(0, int32), nbytes, name="memset")
+    elif value.op is LOAD and linear_in(value["offset"], last) == 1:
+        with k.when(holds := scope.value(value.inputs[0])):
             source = k.advance(scope.buffers[value["slot"]], scope.size(value["offset"]))
-            k.statement("command", target, source, count * target.dtype.itemsize, name="memmove")
-    if not holds.constant:
-        with k.when(~holds):
-            if value.op is WHERE:
-                _write(template, scope.at(), store, value.inputs[2], last, count)
-            else:
-                clear()
+            k.statement("command", target, source, nbytes, name="memmove")
+        if not holds.constant:
+            with k.when(~holds):
+                k.statement("command", target, k.constant(0, int32), nbytes, name="memset")
+    else:
+        vectors(scope, last, scope.bound[last], count, template.host.lanes, compute, is_aligned=False)
 
 
 def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
@@ -79,7 +78,7 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     if (
         not is_long
         or any(x.op is LOOKUP for x in kernel.nodes)
-        or (edges := _edges(store.value, last)) is None
+        or (bounds := _bounds(store.value, last)) is None
     ):
         return None
     own, partition = own_rows(template, kernel, template.host.lanes)
@@ -87,11 +86,13 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     with k.repeat(own.count > 0) as going:
         start = scope.at_offset(kernel.outer, own.start + (before := done.get()))
         count = k.minimum(own.count - before, length - start.bound[last])
-        for edge in edges:
-            room = start.size(edge)
+        for bound in bounds:
+            edge = room_of(bound, last)
+            assert edge is not None
+            room, start.known[bound] = start.size(edge), start.at().value(bound)  # for the whole run
             ahead = room if linear_in(edge, last) == -1 else 1 - room
             count = k.select(ahead > 0, k.minimum(ahead, count), count)
-        _write(template, start, store, store.value, last, count)
+        _write(template, start, store, last, count)
         done.set(before + count)
         going.set(before + count < own.count)
     return template.finish(partition)

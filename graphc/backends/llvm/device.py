@@ -52,7 +52,7 @@ class CpuDevice(Device):
             widest_attention=1024,
             gains_by_winograd=True,
             folds_down_columns=True,
-            stores_resampled_values=True,
+            avoids_gathers=True,
             integers_for_each_kernel=1024,
         )
 

@@ -228,6 +228,7 @@ def test_transposes_and_column_sums_are_right_across_every_block_edge(tiles, gua
     program = gc.compile((x.mT + y, y.mT, x.sum(1), (x[0] > 2).any(0)), threads=2)
     for m, n in [(0, 3), (1, 1), (9, 2100), (130, 67)]:
         x, y = rng.standard_normal((2, m, n), "float32"), rng.standard_normal((2, n, m)).astype("float16")
+        x = np.round(x * 256) / 256  # so that sums are exact
         added, transposed, sums, found = program(x=x, y=y)
         np.testing.assert_array_equal(added, x.mT + y)
         np.testing.assert_array_equal(transposed, y.mT)

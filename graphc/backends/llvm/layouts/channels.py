@@ -91,5 +91,5 @@ def with_channels_last(graph: Graph, pack: Packer) -> Graph:
         return (_is_fixed_argument(weight) and pack(new)) or new
 
     return graph.with_roots(
-        rewrite(rebuild(graph.roots, {MATMUL: laid_out}), [_transpose_depthwise_filters], [])
+        rewrite(rebuild(graph.roots, MATMUL, laid_out), [_transpose_depthwise_filters], [])
     )

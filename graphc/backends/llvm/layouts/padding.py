@@ -55,4 +55,4 @@ def with_shared_padding(graph: Graph) -> Graph:
         starts = tuple(widest[node][axis][0] - margins[axis][0] for axis in order)
         return shapes.region(whole, starts, (1,) * whole.ndim, node.shape).node
 
-    return graph.with_roots(rebuild(graph.roots, {ROW_MAJOR: part_of_widest})) if widest else graph
+    return graph.with_roots(rebuild(graph.roots, ROW_MAJOR, part_of_widest)) if widest else graph

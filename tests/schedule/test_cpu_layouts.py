@@ -1,0 +1,97 @@
+"""Where ops meet, the CPU lays values out so that its kernels need not gather them."""
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.backends.llvm import product
+from graphc.schedule.kernels import FOLD, Product, loads_in
+from graphc.symbolic import linear_in, nominal
+
+F = gc.nn.functional
+SHAPE = (2, 32, 18, 20)
+
+
+def weight(*shape):
+    return gc.tensor(np.random.default_rng(sum(shape)).standard_normal(shape, "float32") / 8)
+
+
+def conv(x, filters=32):
+    return gc.relu(F.conv2d(x, weight(filters, x.shape[1], 3, 3), weight(filters), padding=1))
+
+
+def doubled(x, mode="bilinear"):
+    return F.interpolate(x, scale_factor=2, mode=mode)
+
+
+def kernels_of(formula, shape, rng):
+    """After checking its result."""
+    y, x = formula(gc.input("x", shape)), rng.standard_normal(SHAPE, "float32")
+    program = gc.compile(y, "cpu")
+    assert gc.testing.nmse(gc.compile(y, "reference")(x), program(x)) < 1e-10
+    return [launch.kernel for launch in program._runner.compilation.plan.launches]
+
+
+def runs_along(roots, axis):
+    steps = [linear_in(x["offset"], axis) if len(x.inputs) == 1 else None for x in loads_in(roots)]
+    return set(steps) <= {0, 1} and nominal(axis.extent) >= 8
+
+
+FOLDS = {
+    "a norm of a transpose": lambda x: F.layer_norm(x.mT, (18,)),
+    "a transposed norm": lambda x: F.layer_norm(x, (20,)).mT,
+    "a sum over two layouts": lambda x: (conv(conv(x)) * x).sum((0, 2, 3)),
+    "a softmax after resizing": lambda x: doubled(x).softmax(1),
+    "a norm after repeating": lambda x: F.layer_norm(doubled(x, "nearest"), (40,)),
+    "a norm after a pixel shuffle": lambda x: F.instance_norm(
+        x.reshape(-1, 8, 2, 2, 18, 20).transpose(0, 1, 4, 2, 5, 3).reshape(-1, 8, 36, 40)
+    ),
+    "a norm after a transposed convolution": lambda x: F.group_norm(
+        F.conv_transpose2d(x, weight(32, 24, 3, 3), weight(24), stride=2, padding=1), 2
+    ),
+    "a group norm between convolutions": lambda x: conv(gc.relu(F.group_norm(conv(x), 4))),
+}
+
+
+@pytest.mark.parametrize("shape", [SHAPE, ("n", *SHAPE[1:])])
+@pytest.mark.parametrize("name", FOLDS)
+def test_a_fold_has_an_axis_along_which_all_its_operands_run(name, shape, rng):
+    folds = [x for x in kernels_of(FOLDS[name], shape, rng) if any(node.op is FOLD for node in x.nodes)]
+    assert folds
+    for kernel in folds:
+        assert any(runs_along(kernel.roots, axes[-1]) for axes in (kernel.outer, kernel.inner))
+
+
+def test_two_folds_share_one_transposed_copy(rng):
+    def formula(x):
+        turned = x.mT
+        other = weight(*turned.shape)
+        return (turned * other).sum(3).sum() + (turned + other).max((2, 3)).sum()
+
+    copies = [x for x in kernels_of(formula, SHAPE, rng) if all(node.op is not FOLD for node in x.nodes)]
+    assert len(copies) == 1
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_convolution_reads_joined_images_from_one_copy(mode, rng):
+    def unet(x):
+        skip = conv(x)
+        return conv(gc.concat([doubled(conv(F.max_pool2d(skip, 2)), mode), skip], 1))
+
+    last = kernels_of(unet, SHAPE, rng)[-1]
+    assert len(loads_in([last.left])) == 1 and runs_along([last.left], last.inner[-1])
+
+
+def test_a_bias_does_not_turn_an_epilogue(rng):
+    kernels = kernels_of(lambda x: F.conv_transpose2d(x, weight(32, 24, 2, 2), weight(24), 2), SHAPE, rng)
+    (kernel,) = (x for x in kernels if isinstance(x, Product))
+    along = kernel.rows if product._goes_down(kernel) else kernel.columns
+    assert linear_in(kernel.stores[0].place["offset"], along[-1]) == 2
+
+
+def test_an_update_that_is_transposed_afterwards_reads_its_old_value(rng):
+    old, x = rng.standard_normal((2, 150, 150), "float32")
+    state, given = gc.tensor(old), gc.input("x", (150, 150))
+    new = (given * given.sum(1, keepdims=True) + gc.tensor(x)).T + state
+    gc.compile(given[0], "cpu", updates={state: new})(x)
+    np.testing.assert_allclose(state.numpy(), (x * x.sum(1, keepdims=True) + x).T + old, atol=1e-4)
