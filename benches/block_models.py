@@ -257,3 +257,131 @@ def radiance_field() -> nn.Module:
         return (weights[..., None] * found[..., :3].sigmoid()).sum(1)
 
     return Wired(wiring, Sequential(Linear(39, 64), ReLU(), Linear(64, 64), ReLU(), Linear(64, 4)))
+
+
+def _attend(x: Any, heads: int, score: Callable[[Any], Any]) -> Any:
+    """Written out, for queries, keys and values side by side."""
+    q, k, v = x.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return (score(q @ k.transpose(2, 3) * q.shape[3] ** -0.5) @ v).transpose(1, 2).flatten(2)
+
+
+@block(1, 28, 28, 96, dynamic=(0,))
+def swin() -> nn.Module:
+    def wiring(x: Any, norm: Any, qkv: Any, biases: Any, merge: Any) -> Any:
+        windows = norm(x).roll((-3, -3), (1, 2)).reshape(-1, 4, 7, 4, 7, 96).transpose(2, 3)
+        bias = biases((torch.arange(49)[:, None] - torch.arange(49)).abs()).permute(2, 0, 1)
+        mixed = _attend(qkv(windows.reshape(-1, 49, 96)), 3, lambda scores: (scores + bias).softmax(3))
+        x = x + mixed.reshape(-1, 4, 4, 7, 7, 96).transpose(2, 3).reshape(x.shape).roll((3, 3), (1, 2))
+        return merge(torch.cat([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], 3))
+
+    merge = Sequential(nn.LayerNorm(384), Linear(384, 192))
+    return Wired(wiring, nn.LayerNorm(96), Linear(96, 288), nn.Embedding(49, 3), merge)
+
+
+@block(2, 200, 256, dynamic=(0, 1))
+def relative_attention() -> nn.Module:
+    def shifted(scores: Any) -> Any:
+        moved = F.pad(scores, (1, 0)).flatten(2)[..., scores.shape[2] :].reshape(scores.shape)
+        return (scores + moved).softmax(3)
+
+    return residual(Wired(lambda x, qkv: _attend(qkv(x), 4, shifted), Linear(256, 768)), Linear(256, 256))
+
+
+@block(2, 256, 256, dynamic=(0, 1))
+def rotary_pairs() -> nn.Module:
+    def wiring(x: Any, qkv: Any, norm: Any) -> Any:
+        q, k, v = qkv(x).unflatten(2, (3, 4, 64)).permute(2, 0, 3, 1, 4)
+        angles = torch.arange(x.shape[1])[:, None] * 0.8 ** torch.arange(32)
+        cos, sin = angles.cos(), angles.sin()
+        pairs = ((own[..., ::2], own[..., 1::2]) for own in (q, k))
+        q, k = (norm(torch.stack([a * cos - b * sin, a * sin + b * cos], 4).flatten(3)) for a, b in pairs)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    return Wired(wiring, Linear(256, 768), nn.LayerNorm(64))
+
+
+@block(1, 48, 64, 64)
+def channel_attention() -> nn.Module:
+    def wiring(x: Any, qkv: Any) -> Any:
+        q, k, v = qkv(x).flatten(2).unflatten(1, (3, 2, 24)).unbind(1)
+        scores = F.normalize(q, dim=3) @ F.normalize(k, dim=3).transpose(2, 3)
+        return (scores.softmax(3) @ v).reshape(x.shape)
+
+    qkv = Sequential(with_axis_last(1, nn.LayerNorm(48)), conv(48, 144, 1), conv(144, 144, groups=144))
+    return residual(Wired(wiring, qkv), conv(48, 48, 1))
+
+
+@block(1, 64, 40, 40)
+def detection_head() -> nn.Module:
+    def wiring(x: Any, boxes: Any, classes: Any) -> Any:
+        bins = boxes(x).flatten(2).unflatten(1, (4, 16)).softmax(2)
+        near, far = (bins * torch.arange(16.0)[:, None]).sum(2).chunk(2, 1)
+        best = classes(x).flatten(2).sigmoid().amax(1, True)
+        return torch.cat([(far - near) / 2, far + near, best], 1).transpose(1, 2)
+
+    return Wired(wiring, *(Sequential(conv_bn(64, 64, 3, SiLU), conv(64, size, 1)) for size in (64, 80)))
+
+
+@block(1, 32, 48, 64)
+def optical_flow() -> nn.Module:
+    def wiring(x: Any, features: Any, flow: Any, head: Any) -> Any:
+        found = features(x)
+        grid = flow(found).tanh().permute(0, 2, 3, 1)
+        warped = F.pad(F.grid_sample(found, grid, align_corners=True), (1, 1, 1, 1))
+        height, width = x.shape[2:]
+        shifts = (warped[:, :, i : i + height, j : j + width] for i in range(3) for j in range(3))
+        return head(torch.stack([(found * shift).mean(1) for shift in shifts], 1))
+
+    return Wired(wiring, conv(32, 32), conv(32, 2), conv(9, 32))
+
+
+@block(2, 16, 8, 28, 28)
+def video() -> nn.Module:
+    space, time = nn.Conv3d(16, 48, (1, 3, 3), padding=(0, 1, 1)), nn.Conv3d(48, 32, (3, 1, 1), 1, (1, 0, 0))
+    pools = nn.MaxPool3d((1, 3, 3), (1, 2, 2), (0, 1, 1)), nn.AdaptiveAvgPool3d(1)
+    return Sequential(space, nn.BatchNorm3d(48), ReLU(), time, nn.BatchNorm3d(32), ReLU(), *pools)
+
+
+@block(1, 64, 28, 28)
+def inception() -> nn.Module:
+    thin = nn.Conv2d(32, 32, (1, 7), padding=(0, 3)), ReLU(), nn.Conv2d(32, 48, (7, 1), padding=(3, 0))
+    branches = (
+        conv_bn(96, 48, 1, ReLU),
+        Sequential(conv_bn(96, 32, 1, ReLU), *thin),
+        Sequential(nn.AvgPool2d(3, 1, 1), conv_bn(96, 32, 1, ReLU)),
+        Sequential(conv_bn(96, 64, 1, ReLU), conv_bn(64, 64, 3, ReLU, groups=16)),
+    )
+    joined = Wired(lambda x, *branches: torch.cat([branch(x) for branch in branches], 1), *branches)
+    return Sequential(conv_bn(64, 96, 1, ReLU), joined, nn.MaxPool2d(3, 2), conv(192, 64, 1))
+
+
+@block(2, 512, 3, dynamic=(0,))
+def edge_convolution() -> nn.Module:
+    def wiring(x: Any, embed: Any, edges: Any) -> Any:
+        nearest = (x[:, :, None] - x[:, None]).square().sum(3).topk(16, largest=False).indices
+        own = embed(x)
+        others = own[torch.arange(x.shape[0])[:, None, None], nearest]
+        return edges(torch.cat([others - own[:, :, None], own[:, :, None].expand_as(others)], 3)).amax(2)
+
+    return Wired(wiring, Linear(3, 32), Sequential(Linear(64, 64), nn.LeakyReLU(0.2)))
+
+
+@block(2, 64, 1024)
+def vector_quantizer() -> nn.Module:
+    def wiring(x: Any, encode: Any, codes: Any, decode: Any) -> Any:
+        found = encode(x).transpose(1, 2)
+        nearest = (codes.weight.square().sum(1) - 2 * found @ codes.weight.T).argmin(2)
+        return decode((found + codes(nearest)).transpose(1, 2))
+
+    return Wired(wiring, nn.Conv1d(64, 32, 4, 2, 1), nn.Embedding(256, 32), nn.ConvTranspose1d(32, 64, 4, 2))
+
+
+@block(2, 64, 32, 32)
+def style_modulation() -> nn.Module:
+    def wiring(x: Any, style: Any, body: Any) -> Any:
+        scale, shift = style(x.mean((2, 3)))[..., None, None].chunk(2, 1)
+        found = F.leaky_relu(body(x), 0.2)
+        found = found * found.square().mean(1, True).add(1e-8).rsqrt()
+        return F.avg_pool2d(F.instance_norm(found) * (1 + scale) + shift, 3, 1, 1)
+
+    return Sequential(Wired(wiring, Linear(64, 128), conv(64, 64)), conv(64, 3, 1))

@@ -171,6 +171,11 @@ class LaunchBuilder:
         """A layout that suits the one view of the result, if it keeps the rows whole: merged heads, say."""
         axes = _loops(group.axes, "i")
         node = [node for node, member in group.members.items() if not member.per_row][-1]
+        for own, member in group.members.items() if self._target.avoids_gathers else ():
+            if own in self._buffers and not member.per_row:  # stores in two orders would scatter one
+                order = by_stride(axes, self._buffers[own].offset(member.position))
+                if order[-1] != axes[-1]:
+                    return order
         # A reduction's other operands are likely to lie as this kernel's do, as in a norm's gradient.
         is_reduced = any(isinstance(reader.op, Reduce) for reader in self._readers[node])
         if is_reduced and (order := _order_of_loads(axes, [built.at_hand[node]])) != axes:

@@ -72,7 +72,7 @@ def _start(start: Any, size: Size) -> Size:
     if isinstance(start, Tensor):
         return as_size(maths.clip(maths.where(start < 0, start + size, start), 0, size), "slice")
     if start is None or nonnegative(start):
-        return start or 0  # beyond the end, PyTorch has made the slice empty
+        return 0 if start is None else start  # beyond the end, PyTorch has made the slice empty
     return largest(start + size * smallest(largest(-start, 0), 1), 0)
 
 
@@ -174,7 +174,7 @@ def _memory(x: Tensor, shape: Any, strides: Any, offset: Any, call: Call) -> tup
     whole = call.interpreter.symbols.size(example.untyped_storage().nbytes()) // x.dtype.itemsize
     if not is_dense(example) or own != 0 or whole != x.size:
         raise UnsupportedError("graphc cannot read memory outside a view")
-    places = creation.full((), offset or 0, dtypes.int64)
+    places = creation.full((), 0 if offset is None else offset, dtypes.int64)
     for size, stride in zip(shape, strides):
         places = places[..., None] + creation.iota(size) * stride
     return shapes.transpose(x, memory_order(example)).flatten(), places
