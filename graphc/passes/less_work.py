@@ -8,13 +8,13 @@ from graphc.ir import dtypes
 from graphc.ir.elementwise import ADD, CAST, DIVIDE, MULTIPLY, ROUND, SUBTRACT
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, value_of
-from graphc.ir.structured import ARGSORT, MATMUL, MAX, MIN, SUM
+from graphc.ir.structured import ARGSORT, MATMUL, MAX, MIN, SCATTER, SUM
 from graphc.ir.views import BROADCAST, CONCAT, SLICE, WINDOW, before_rearrangements
 from graphc.ir.windows import is_zero, paddings, under_windows, with_windows
 from graphc.passes.engine import rule
-from graphc.symbolic import at_most, ceil_div, largest, smallest
+from graphc.symbolic import at_most, ceil_div, largest, nominal, smallest
 from graphc.tensors import Tensor, maths, shapes
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import full, iota
 from graphc.tensors.indexing import pick_along
 from graphc.tensors.operands import apply, before_broadcast, wrap
 
@@ -97,6 +97,28 @@ def fold_windows_axis_by_axis(node: Node) -> Node | None:
     return node.op(WINDOW(folded, **outer.attributes), axes=node["axes"][:1])
 
 
+@rule(SCATTER)
+def scatter_axis_by_axis(node: Node) -> Node | None:
+    """At a grid of places, as in the gradient of enlarging an image. Whole rows are added up first."""
+    table, values, *indices = map(wrap, node.inputs)
+    axis, grid = node["axis"], indices[0].shape
+    if (
+        not node["add"]
+        or node.dtype not in (dtypes.float32, dtypes.float64)
+        or not 1 < len(indices) == len(grid)
+    ):
+        return None
+    sources = (wrap(before_broadcast(index.node)) for index in indices)
+    rows, *others = (x.reshape((1,) * (len(grid) - x.ndim) + x.shape) for x in sources)
+    is_grid = rows.shape == (grid[0],) + (1,) * len(others) and all(x.shape[0] == 1 for x in others)
+    if not is_grid or 2 * nominal(table.shape[axis]) > nominal(grid[0]):
+        return None
+    nothing = full(shapes.replaced(values.shape, axis, table.shape[axis]), -0.0, node.dtype)
+    added = apply(SCATTER, nothing, values, rows.reshape(grid[0]), axis=axis, add=True)
+    columns = (x.reshape(x.shape[1:]).broadcast_to(grid[1:]) for x in others)
+    return apply(SCATTER, table, added, *columns, axis=axis + 1, add=True).node
+
+
 def _is_scaled_codes(term: Node) -> bool:
     if (
         term.op is not MULTIPLY
@@ -130,4 +152,4 @@ def divide_scales(node: Node) -> Node | None:
     return ROUND((divided(first) + divided(second)).node)
 
 
-RULES = [select_before_sorting, fold_windows_axis_by_axis, divide_scales]
+RULES = [select_before_sorting, fold_windows_axis_by_axis, scatter_axis_by_axis, divide_scales]

@@ -44,6 +44,10 @@ CASES = {
         lambda x: gc.max_pool2d(abs(x[None]), 5, 1, 2),
         lambda x: gc.max_pool2d(abs(x[None]), 2),
     ),
+    "scatter_axis_by_axis": (
+        lambda x: x.at[gc.arange(6)[:, None] // 2, gc.arange(4) % 3].add(gc.tile(x, (2, 1))),
+        lambda x: x.at[(gc.arange(6)[:, None] + gc.arange(4)) % 3, gc.arange(4)].add(gc.tile(x, (2, 1))),
+    ),
     "divide_scales": (
         lambda x: ((x.astype("int8").astype("int32").astype("float32") * 0.3 + x[0]) / 0.7).round(),
         lambda x: ((x.astype("int32").astype("float32") * 0.3 + x[0]) / 0.7).round(),

@@ -584,3 +584,20 @@ def test_blocks_of_short_rows_give_each_row_its_own_bits(length, rng):
     alone = zip(*(program(row[None]) for row in rows))
     for together, parts in zip((softmax, variance), alone):
         np.testing.assert_array_equal(together, np.concat(parts))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_adding_at_a_grid_leaves_other_places_as_they_are(device, rank, rng):
+    table = np.full((*(2, 3, 5, 4)[: rank + 1], 2), -0.0, "float32")
+    places = [
+        gc.input(f"at{axis}", (f"n{axis}",) + (1,) * (rank - axis - 1), "int64") for axis in range(rank)
+    ]
+    values = gc.input("values", (2, *(at.shape[0] for at in places), 2))
+    program = gc.compile(gc.tensor(table).at[(slice(None), *places)].add(values), device)
+    assert "scatter_axis_by_axis" in program.explain()
+    for counts in [(7, 6, 3), (0, 2, 2), (300, 1, 2), (1, 0, 1)]:
+        given = np.ix_(*(rng.integers(-1, 1, count) for count in counts[:rank]))
+        terms, expected = rng.integers(1, 9, (2, *counts[:rank], 2)).astype("float32"), table.copy()
+        np.add.at(expected, (slice(None), *given), terms)
+        fed = {f"at{axis}": at.reshape(at.shape[axis:]) for axis, at in enumerate(given)}
+        assert program(fed, values=terms).tobytes() == expected.tobytes()
