@@ -111,9 +111,10 @@ def scatter_axis_by_axis(node: Node) -> Node | None:
     sources = (wrap(before_broadcast(index.node)) for index in indices)
     rows, *others = (x.reshape((1,) * (len(grid) - x.ndim) + x.shape) for x in sources)
     is_grid = rows.shape == (grid[0],) + (1,) * len(others) and all(x.shape[0] == 1 for x in others)
-    if not is_grid or 2 * nominal(table.shape[axis]) > nominal(grid[0]):
+    height = table.shape[axis]
+    if not is_grid or not at_most(2 * height, nominal(grid[0]) if isinstance(height, int) else grid[0]):
         return None
-    nothing = full(shapes.replaced(values.shape, axis, table.shape[axis]), -0.0, node.dtype)
+    nothing = full(shapes.replaced(values.shape, axis, height), -0.0, node.dtype)
     added = apply(SCATTER, nothing, values, rows.reshape(grid[0]), axis=axis, add=True)
     columns = (x.reshape(x.shape[1:]).broadcast_to(grid[1:]) for x in others)
     return apply(SCATTER, table, added, *columns, axis=axis + 1, add=True).node

@@ -10,6 +10,8 @@ from graphc.ir.node import Node, Type
 from graphc.schedule.kernels import Kernel
 from graphc.symbolic import Index, Shape, Size, product, ravel
 
+Order = tuple[int, ...] | None  # a layout: the axes, slowest first. None is row-major
+
 
 class Home(Enum):
     ARGUMENT = "argument"
@@ -24,7 +26,7 @@ class Buffer:
     dtype: DType
     home: Home = Home.ARENA
     number: int = -1  # of the argument, result, check or arena slot
-    order: tuple[int, ...] | None = None  # its layout: the axes, slowest first. None is row-major
+    order: Order = None
     is_complex: bool = False  # a result whose last axis holds the two parts of each number
 
     @property
@@ -50,7 +52,7 @@ class Launch:
     sizes: tuple[Size, ...]  # one for each of the kernel's dims
     written: tuple[Buffer, ...]
     computes: tuple[Node, ...]  # the graph's nodes, for reports
-    copies_for: Node | None = None  # in a plan of steps, the loop, branch or value that a plain copy serves
+    copies_for: Node | None = None  # the value, loop or branch that a plain copy serves
 
     @property
     def writes_state(self) -> bool:

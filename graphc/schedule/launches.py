@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from graphc.ir import dtypes
@@ -16,7 +16,7 @@ from graphc.ir.sources import PARAMETER, constant
 from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
 from graphc.ir.views import CONCAT, PACKED, SLICE, Rearrangement
 from graphc.schedule.axes import with_simple_axes
-from graphc.schedule.buffers import Buffer, Launch
+from graphc.schedule.buffers import Buffer, Launch, Order
 from graphc.schedule.diagonals import with_diagonal
 from graphc.schedule.expressions import TOP, Expressions, converted, widened
 from graphc.schedule.fusion import Group
@@ -33,14 +33,12 @@ from graphc.schedule.kernels import (
     Serial,
     Sort,
     Store,
-    extent,
     loads_in,
-    variables_under,
 )
-from graphc.schedule.layouts import by_stride, layout_for
+from graphc.schedule.layouts import by_stride, goes_down_columns, layout_for, order_of_loads
 from graphc.schedule.policy import is_packed
 from graphc.schedule.target import Target
-from graphc.schedule.transposing import Access, Transpositions, transpositions
+from graphc.schedule.transposing import Transposer
 from graphc.symbolic import (
     Dim,
     Index,
@@ -48,8 +46,6 @@ from graphc.symbolic import (
     axes_of,
     axis,
     ceil_div,
-    linear_in,
-    nominal,
     ravel,
     smallest,
     unravel,
@@ -63,23 +59,10 @@ _ATTENTION_FLAGS = {"causal": "causal", "zero_if_masked": "zero_if_masked", "tur
 _STATISTICS = {"top": "row_max", "normaliser": "normaliser"}
 # A launch argument, so that the parts of a concatenation can share a kernel.
 _START = axis("start", 2**62)
-_ENLARGED = 0.75
 
 
 def _loops(index: Iterable[Size], name: str) -> Axes:
     return tuple(at for at in index if isinstance(at, Dim)) or (axis(name, 1),)
-
-
-def _order_of_loads(axes: Axes, values: Sequence[Node]) -> Axes:
-    """That of the first load which moves along them all, or else their own."""
-    offsets = (load["offset"] for load in loads_in(values))
-    return next((by_stride(axes, offset) for offset in offsets if variables(offset).issuperset(axes)), axes)
-
-
-def _goes_down_columns(values: Iterable[Node], across: Dim, inner: Collection[Dim]) -> bool:
-    """Whether each term that it loads lies beside that of the next row."""
-    terms = [x for x in loads_in(list(values)) if {across} < variables_under(x) & {across, *inner}]
-    return bool(terms) and all(linear_in(load["offset"], across) == 1 for load in terms)
 
 
 def _result(dtype: DType) -> Node:
@@ -98,7 +81,7 @@ class LaunchBuilder:
     ) -> None:
         self._buffers, self._stored, self._readers, self._target = buffers, stored, readers, target
         self.launches: list[Launch] = []
-        self._transposed: dict[tuple[Node, tuple[int, ...] | None], Buffer] = {}
+        self._transposer = Transposer(buffers, self._copy, target.avoids_gathers)
 
     def add(self, group: Group) -> None:
         node = group.anchor
@@ -133,10 +116,14 @@ class LaunchBuilder:
         values = tuple((sizes or {}).get(dim, dim) for dim in kernel.dims)
         self.launches.append(Launch(kernel, buffers, values, written, tuple(built.computed)))
 
-    def _buffer(self, node: Node, order: tuple[int, ...] | None = None) -> Buffer:
+    def _buffer(self, node: Node, order: Order = None) -> Buffer:
         if node not in self._buffers:
             self._buffers[node] = Buffer(node.shape, node.dtype, order=order)
         return self._buffers[node]
+
+    def _settled(self, group: Group) -> dict[Node, Index]:
+        """The members whose layouts are chosen already, with their positions."""
+        return {node: member.position for node, member in group.members.items() if node in self._buffers}
 
     def _compute_members(self, group: Group, built: Expressions) -> None:
         for node, member in group.members.items():
@@ -171,14 +158,13 @@ class LaunchBuilder:
         """A layout that suits the one view of the result, if it keeps the rows whole: merged heads, say."""
         axes = _loops(group.axes, "i")
         node = [node for node, member in group.members.items() if not member.per_row][-1]
-        for own, member in group.members.items() if self._target.avoids_gathers else ():
-            if own in self._buffers and not member.per_row:  # stores in two orders would scatter one
-                order = by_stride(axes, self._buffers[own].offset(member.position))
-                if order[-1] != axes[-1]:
-                    return order
+        for own, position in self._settled(group).items() if self._target.avoids_gathers else ():
+            order = by_stride(axes, self._buffers[own].offset(position))
+            if order[-1] != axes[-1] and not group.members[own].per_row:
+                return order  # of stores in two orders, one would be scattered
         # A reduction's other operands are likely to lie as this kernel's do, as in a norm's gradient.
         is_reduced = any(isinstance(reader.op, Reduce) for reader in self._readers[node])
-        if is_reduced and (order := _order_of_loads(axes, [built.at_hand[node]])) != axes:
+        if is_reduced and (order := order_of_loads(axes, [built.at_hand[node]])) != axes:
             return order
         position = group.members[node].position
         while (
@@ -191,40 +177,23 @@ class LaunchBuilder:
         order = by_stride(axes, ravel(position, node.shape))
         return order if order[-1] == axes[-1] else axes
 
-    def _copy(self, source: Buffer, target: Buffer) -> None:
-        built, index = Expressions({}), axes_of(source.shape)
+    def _copy(self, node: Node, source: Buffer, target: Buffer, group: Group) -> None:
+        built, index = Expressions({}), axes_of(node.shape)
         store = Store(built.place(target, index), built.place(source, index))
         outer = by_stride(_loops(index, "i"), target.offset(index))
+        built.computed[ew.COPY(node)] = None
         self._launch(Loops, built, [store], outer=outer, inner=_loops((), "j"))
+        self.launches[-1] = replace(self.launches[-1], copies_for=[*group.members][-1])
 
-    def _transpositions(
-        self,
-        built: Expressions,
-        stored: Mapping[Node, Index],
-        loops: Axes,
-        choices: Axes,
-        largest: float = math.inf,
-    ) -> Transpositions | None:
-        if not self._target.avoids_gathers:
-            return None
-        accesses = [
-            Access(
-                node, self._buffers[node], plain := tuple(map(built.as_if_in_order, index)), plain != index
-            )
-            for node, index in (*built.loaded, *stored.items())
-            if nominal(node.size) <= largest
-        ]
-        return transpositions(accesses, loops, choices)
-
-    def _reading_transposed(self, built: Expressions, found: Transpositions) -> Expressions:
-        """To build the kernel again. Later kernels share the copies."""
-        keys = {node: (node, found.orders[node]) for node, _ in built.loaded if node in found.orders}
-        for node, order in (key for key in keys.values() if key not in self._transposed):
-            self._transposed[node, order] = Buffer(node.shape, node.dtype, order=order)
-            self._copy(self._buffers[node], self._transposed[node, order])
-        return Expressions(
-            ChainMap({node: self._transposed[key] for node, key in keys.items()}, self._buffers)
-        )
+    @contextmanager
+    def _transposed_afterwards(self, group: Group, orders: Mapping[Node, Order]) -> Iterator[None]:
+        """Within it, the group's stores go to buffers in these orders."""
+        finals = {node: self._buffers[node] for node in self._settled(group) if node in orders}
+        self._buffers.update((node, Buffer(node.shape, node.dtype, order=orders[node])) for node in finals)
+        yield
+        for node, final in finals.items():
+            self._copy(node, self._buffers[node], final, group)
+        self._buffers.update(finals)
 
     def _loop_nest(self, group: Group) -> None:
         built = Expressions(self._buffers)
@@ -232,7 +201,7 @@ class LaunchBuilder:
         inner = group.inner or frozenset()
         outer = _loops((at for at in group.axes if at not in inner), "i")
         # Follow a store whose layout is settled, or else the load that moves along the most axes.
-        settled = {node: member.position for node, member in group.members.items() if node in self._buffers}
+        settled = self._settled(group)
         offsets = [self._buffers[node].offset(position) for node, position in settled.items()] or [
             built.as_if_in_order(load["offset"]) for load in loads_in(list(built.at_hand.values()))
         ]
@@ -241,24 +210,14 @@ class LaunchBuilder:
         )
         # Inner axes keep their order: it is the order of the sum.
         inner_axes = _loops((at for at in group.axes if at in inner), "j")
-        finals: dict[Node, Buffer] = {}
-        if inner:
-            found = self._transpositions(built, settled, outer + inner_axes, (inner_axes[-1], *outer[::-1]))
-        else:  # it transposes in tiles itself, but a value that it enlarges takes less time beforehand
-            found = self._transpositions(built, {}, outer, outer[-1:], nominal(extent(outer)) * _ENLARGED)
-        if found:
-            self._compute_members(group, built := self._reading_transposed(built, found))
+        if found := self._transposer.for_loops(built, settled, outer, inner_axes if inner else ()):
+            self._compute_members(group, built := self._transposer.reading(built, found, group))
             outer = tuple(sorted(outer, key=lambda at: at == found.lanes))
-            for node in (node for node in settled if node in found.orders):
-                finals[node] = self._buffers.pop(node)
-                self._buffer(node, found.orders[node])
         order = outer + inner_axes
-        if self._target.folds_down_columns and _goes_down_columns(built.at_hand.values(), outer[-1], inner):
+        if self._target.folds_down_columns and goes_down_columns(built.at_hand.values(), outer[-1], inner):
             order = outer[:-1] + inner_axes + outer[-1:]
-        self._launch(Loops, built, self._stores(group, built, order), outer=outer, inner=inner_axes)
-        for node, final in finals.items():
-            self._copy(self._buffers[node], final)
-            self._buffers[node] = final
+        with self._transposed_afterwards(group, found.orders if found else {}):
+            self._launch(Loops, built, self._stores(group, built, order), outer=outer, inner=inner_axes)
 
     def _split_reduction(self, group: Group) -> None:
         """Blocks of a fixed size, and then their totals: the result does not depend on who sums which."""
@@ -359,7 +318,7 @@ class LaunchBuilder:
         built = Expressions(self._buffers)
         term = widened(built.read(node.inputs[0], group.axes))
         axes, inner = _loops(group.axes, "i"), _loops(group.axes[-1:], "j")
-        order = _order_of_loads(axes, [term])
+        order = order_of_loads(axes, [term])
         outer = _loops((at for at in order if at in group.axes[:-1]), "i")
         stores = self._tail(group, built, node, None if order == axes else order)
         self._launch(Serial, built, stores, outer=outer, inner=inner, term=term)
@@ -415,16 +374,11 @@ class LaunchBuilder:
     def _scatter(self, group: Group, node: Node) -> None:
         self._start_from_base(node)
         _, values, *indices = node.inputs
-        built, index = Expressions(self._buffers), axes_of(values.shape)
+        index = axes_of(values.shape)
         first, last = node["axis"], node["axis"] + len(indices[0].shape)
         ordered = () if node.attributes.get("distinct") else index[first:last]
         outer, inner = _loops((at for at in index if at not in ordered), "i"), _loops(ordered, "j")
-        built.read(values, index)
-        # The table's own last axis, since that is not transposed.
-        if found := self._transpositions(built, {}, _loops(index, "i"), _loops(index[-1:], "i")):
-            built = self._reading_transposed(built, found)
-        else:
-            built = Expressions(self._buffers)
+        built = self._transposer.for_scatter(group, values, index)
         picked, _, there = built.pointed_at(indices, node.shape[first:], index[first:last], TOP)
         place = built.place(self._buffer(node), index[:first] + picked + index[last:], there)
         value = built.read(values, index)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from graphc.schedule.kernels import Axes, at_start
+from collections.abc import Collection, Iterable, Sequence
+
+from graphc.ir.node import Node
+from graphc.schedule.kernels import Axes, at_start, loads_in, variables_under
 from graphc.symbolic import Dim, Index, Size, linear_in, nominal, substitute, variables
 
 _SPEEDS = 8  # powers of 4 that are tried as numbers of steps
@@ -24,6 +27,18 @@ def by_stride(axes: Axes, offset: Size) -> Axes:
     moving = [variable for variable in axes if linear_in(offset, variable) != 0]
     ordered = iter(sorted(moving, key=lambda variable: -stride_of(offset, axes, variable)))
     return tuple(next(ordered) if variable in moving else variable for variable in axes)
+
+
+def order_of_loads(axes: Axes, values: Sequence[Node]) -> Axes:
+    """That of the first load which moves along them all, or else their own."""
+    offsets = (load["offset"] for load in loads_in(values))
+    return next((by_stride(axes, offset) for offset in offsets if variables(offset).issuperset(axes)), axes)
+
+
+def goes_down_columns(values: Iterable[Node], across: Dim, inner: Collection[Dim]) -> bool:
+    """Whether each term that it loads lies beside that of the next row."""
+    terms = [x for x in loads_in(list(values)) if {across} < variables_under(x) & {across, *inner}]
+    return bool(terms) and all(linear_in(load["offset"], across) == 1 for load in terms)
 
 
 def layout_for(position: Index, loop_order: Axes) -> tuple[int, ...] | None:

@@ -8,7 +8,6 @@ import graphc as gc
 
 # `x` is n x m with m > n + 2, and `image` is 1 x 2 x n x m.
 FORMULAS = [
-    "",
     "x[:, n:]",
     "x[:, n - 1 : n + 2]",
     "x[:, -n:]",
@@ -65,11 +64,9 @@ FORMULAS = [
     "F.fold(F.unfold(image, 2), (n, m), 2)",
     "F.conv1d(x[:, None], x[:1, None, :n])",
     "F.conv1d(x[:, None], x[:1, None], padding=m - 1)",
-    "",
-][1:-1]
+]
 # PyTorch traces these for one size at a time.
 SPECIALISED = [
-    "",
     "x.unfold(1, n, 1)",
     "x + torch.linspace(0, n, m)",
     "x * F.one_hot(torch.arange(n), m)",
@@ -78,8 +75,7 @@ SPECIALISED = [
     "F.avg_pool2d(image, (n, m))",
     "F.max_pool1d(x[None], m)",
     "F.avg_pool1d(x[None], n, 1)",
-    "",
-][1:-1]
+]
 
 
 class Formula(torch.nn.Module):

@@ -1,5 +1,7 @@
 """Where ops meet, the CPU lays values out so that its kernels need not gather them."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -95,3 +97,26 @@ def test_an_update_that_is_transposed_afterwards_reads_its_old_value(rng):
     new = (given * given.sum(1, keepdims=True) + gc.tensor(x)).T + state
     gc.compile(given[0], "cpu", updates={state: new})(x)
     np.testing.assert_allclose(state.numpy(), (x * x.sum(1, keepdims=True) + x).T + old, atol=1e-4)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_reports_name_a_transposing_copy_and_its_line(in_a_loop, tmp_path):
+    def step(x, _=None):
+        return gc.softmax(x * x.T, 1), None
+
+    x = gc.input("x", (256, 256))
+    program = gc.compile(gc.scan(step, x, gc.arange(3))[0] if in_a_loop else step(x)[0], "cpu")
+    line = f"{Path(__file__).name}:{step.__code__.co_firstlineno + 1}"
+    assert f"[{line}]\n      copy\n" in program.explain()
+    program.explain(html=tmp_path / "page.html")
+    assert "copy" in (tmp_path / "page.html").read_text()
+    assert len(program.to_networkx()) > 1
+    assert in_a_loop or "copy" in str(program.profile(np.ones((256, 256), "float32")))
+
+
+def test_a_small_part_of_a_dynamic_buffer_takes_little_memory():
+    table, (a, b) = gc.input("table", ("n", 256)), (gc.input(name, (256, 256)) for name in "ab")
+    assert gc.compile((table[:256].T * a * b).sum(1), "cpu").peak_memory(n=10**6) < 2**20
+    rows, columns = (gc.input(name, (256,), "int64") for name in ("rows", "columns"))
+    narrow = gc.input("narrow", ("n", 4))
+    assert gc.compile(narrow.at[rows[:, None] % 9, columns].add(a), "cpu").peak_memory(n=10**6) < 2**26

@@ -50,20 +50,23 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
     def compute(lanes: Scope, _: Value) -> None:
         lanes.store([store])
 
+    def clear() -> None:
+        k.statement("command", target, k.constant(0, int32), nbytes, name="memset")
+
     if _is_choice(value):
         holds = scope.value(value.inputs[0])
         for condition, chosen in zip((holds, ~holds), value.inputs[1:]):
             with k.when(condition):
                 _write(template, scope.at(), replace(store, value=chosen), last, count)
     elif value.op is CONSTANT and value["bits"] == 0:
-        k.statement("command", target, k.constant(0, int32), nbytes, name="memset")
+        clear()
     elif value.op is LOAD and linear_in(value["offset"], last) == 1:
         with k.when(holds := scope.value(value.inputs[0])):
             source = k.advance(scope.buffers[value["slot"]], scope.size(value["offset"]))
             k.statement("command", target, source, nbytes, name="memmove")
         if not holds.constant:
             with k.when(~holds):
-                k.statement("command", target, k.constant(0, int32), nbytes, name="memset")
+                clear()
     else:
         vectors(scope, last, scope.bound[last], count, template.host.lanes, compute, is_aligned=False)
 

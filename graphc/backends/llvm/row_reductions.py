@@ -153,6 +153,7 @@ def _in_passes(template: Template, kernel: Loops, rows: Span, lanes: int) -> Non
         term for term in terms if is_one_run and isinstance(term.op, Elementwise) and term.op.cost >= _COSTLY
     ]
     room = last.extent if isinstance(last.extent, int) and last.extent <= _KEPT_IF_FIXED else _KEPT
+    # A block of several rows has at most `_IN_A_BLOCK` terms, and each row is rounded up to whole vectors.
     kept = {x: template.scratch(x.dtype, max(room, _IN_A_BLOCK) + _MOST_ROWS * lanes) for x in costly}
     first_terms = [fold.inputs[0] for folds in passes[:1] for fold in folds]
 
