@@ -16,7 +16,7 @@ from graphc.ir.elementwise import Elementwise
 from graphc.ir.node import Node
 from graphc.ir.structured import ASSIGN, CUMSUM, MATMUL, SCATTER, Reduce
 from graphc.ir.views import Rearrangement, View
-from graphc.schedule.policy import LARGEST_EXPRESSION, Expression, is_buffer, is_inlinable
+from graphc.schedule.policy import LARGEST_EXPRESSION, Expression, is_buffer, is_inlinable, scans_rows
 from graphc.schedule.target import Target
 from graphc.symbolic import Dim, Index, Shape, Size, at_most, axes_of, nominal, product, variables
 from graphc.tensors.attention import SIDE_RESULT, TILED
@@ -151,6 +151,8 @@ class _Fuser:
         if not is_inlinable(node) or (isinstance(node.op, View) and "fold_views" not in self._fusions):
             return False
         if group.anchor is not None:
+            if scans_rows(group.anchor) and self._named[node].cost > self._target.costliest_in_a_scan:
+                return False
             return group.anchor.op in (MATMUL, *TILED, CUMSUM) and "fuse_epilogue" in self._fusions
         return ("fuse_elementwise" if group.inner is None else "fuse_reductions") in self._fusions
 

@@ -13,13 +13,14 @@ from graphc.ir import elementwise as ew
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT, CONSTANT
-from graphc.ir.structured import ARGSORT, ASSIGN, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
+from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
 from graphc.ir.views import (
     BROADCAST,
     CONCAT,
     PACKED,
     RELABEL,
     RESHAPE,
+    TRANSPOSE,
     WINDOW,
     Rearrangement,
     View,
@@ -61,6 +62,14 @@ def joins_values(node: Node) -> bool:
     return node.op is CONCAT and sum(part.op is not CONSTANT for part in node.inputs) > 1
 
 
+def scans_rows(node: Node) -> bool:
+    """A running sum along its input's own last axis. Down the columns, one would have vectors."""
+    if node.op is not CUMSUM:
+        return False
+    terms = node.inputs[0].inputs[0] if node.inputs[0].op is ew.CAST else node.inputs[0]
+    return terms.op is not TRANSPOSE or terms["axes"][-1] == len(terms.shape) - 1
+
+
 def _widens_codes(node: Node) -> bool:
     """Readers of the wide integers are better served by storing the narrow ones."""
     return node.op is ew.CAST and node.inputs[0].dtype in dtypes.BYTES and node.dtype == dtypes.int32
@@ -90,6 +99,7 @@ class _Demand:
     by_product: bool = False
     by_reduction: bool = False
     by_join: bool = False
+    by_scan: bool = False
 
     @property
     def would_gather(self) -> bool:
@@ -123,10 +133,12 @@ def _demands(
                 demand.repeated |= above.repeated
                 demand.by_product |= above.by_product
                 demand.by_reduction |= above.by_reduction
+                demand.by_scan |= above.by_scan
             else:
                 demand.readers += 1
                 demand.by_product |= reader.op in (MATMUL, *TILED) and node in multiplied_inputs(reader)
                 demand.by_reduction |= isinstance(reader.op, Reduce)
+                demand.by_scan |= scans_rows(reader)
             demand.by_join |= joins_values(reader)
             if reader.op in (BROADCAST, WINDOW, GATHER):
                 demand.repeated |= reader.size != node.size
@@ -205,6 +217,7 @@ def name_values(
         if (
             must_be_stored
             or expression.stands_alone
+            or (demands[node].by_scan and expression.cost > target.costliest_in_a_scan)
             or not is_inlinable(node)
             or (node.inputs and in_place and _keeps_a_write_in_place(node, readers[node], named))
             or (node.inputs and _is_worth_naming(node, expression, demands[node], fusions))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -63,6 +64,7 @@ class Target:
     sum_block: int = 1 << 15  # a reduction to one value is split into blocks of this many terms
     splits_reductions: bool = False  # its kernels do that themselves, and only at sizes that need it
     folds_down_columns: bool = False  # with lanes across rows, so what a fold stores whole should lie so too
+    costliest_in_a_scan: float = math.inf  # in additions, of work that would be fused without vectors
     avoids_gathers: bool = False  # see `resampling.py` and `transposing.py`
 
     def has_attention_kernel(self, node: Node) -> bool:

@@ -120,3 +120,8 @@ def test_a_small_part_of_a_dynamic_buffer_takes_little_memory():
     rows, columns = (gc.input(name, (256,), "int64") for name in ("rows", "columns"))
     narrow = gc.input("narrow", ("n", 4))
     assert gc.compile(narrow.at[rows[:, None] % 9, columns].add(a), "cpu").peak_memory(n=10**6) < 2**26
+
+
+@pytest.mark.parametrize(("axis", "kernels"), [(3, 3), (2, 1)])
+def test_costly_work_joins_a_running_sum_only_down_the_columns(axis, kernels, rng):
+    assert len(kernels_of(lambda x: gc.tanh(gc.tanh(x).cumsum(axis)), SHAPE, rng)) == kernels

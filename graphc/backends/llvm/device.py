@@ -52,6 +52,7 @@ class CpuDevice(Device):
             widest_attention=1024,
             gains_by_winograd=True,
             folds_down_columns=True,
+            costliest_in_a_scan=8,
             avoids_gathers=True,
             integers_for_each_kernel=1024,
         )
