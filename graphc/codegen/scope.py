@@ -16,10 +16,20 @@ from graphc.ir.elementwise import AND, CAST, LESS, LESS_EQUAL, WHERE, Elementwis
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, RESULT, SIDE, Axes, Store, at_start, formula_of
+from graphc.schedule.kernels import (
+    ALWAYS,
+    LOAD,
+    LOOKUP,
+    RESULT,
+    SHUFFLED_STRIDES,
+    SIDE,
+    Axes,
+    Store,
+    at_start,
+    formula_of,
+)
 from graphc.symbolic import Atom, Dim, Size, linear_in, nonnegative, variables
 
-SHUFFLED_STRIDES = (-1, 2, 3, 4, 5, 6)  # beyond these, a gather is as quick
 _Atoms = dict[tuple[Atom, bool], Value]
 
 

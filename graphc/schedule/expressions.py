@@ -14,7 +14,7 @@ from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, View
 from graphc.schedule.buffers import Buffer
 from graphc.schedule.channels import ROW_MAJOR
-from graphc.schedule.fusion import is_loop
+from graphc.schedule.fusion import loops_in
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, variables_under
 from graphc.symbolic import Index, Shape, Size, at_most, axis, substitute, variables
 from graphc.tensors.shapes import replaced
@@ -87,7 +87,7 @@ class Expressions:
     def as_if_in_order(self, formula: Size) -> Size:
         """With each index that is looked up along one loop, as in resizing, taken for that loop's own."""
         for (value, _), lookup in self._lookups.items():
-            if len(loops := [at for at in variables_under(value) if is_loop(at)]) == 1:
+            if len(loops := list(loops_in(variables_under(value)))) == 1:
                 formula = substitute(formula, {lookup["variable"]: loops[0]})
         return formula
 

@@ -49,18 +49,14 @@ class Group:
     spanning: dict[Shape, Index] = field(default_factory=dict)
 
 
-def is_loop(variable: Dim) -> bool:
-    """A loop's variable, and not one of the named dims that strides hold."""
-    return variable.atom is not None and variable.atom.op == "axis"
-
-
-def _loops_in(index: Iterable[Size]) -> frozenset[Dim]:
-    return frozenset(filter(is_loop, variables(*index)))
+def loops_in(index: Iterable[Size]) -> frozenset[Dim]:
+    """Its loop variables, without the named dims that its strides hold."""
+    return frozenset(at for at in variables(*index) if at.atom and at.atom.op == "axis")
 
 
 def _reduced(node: Node, terms: Index) -> tuple[Index, frozenset[Dim]]:
     kept = tuple(at for axis, at in enumerate(terms) if axis not in node["axes"])
-    return kept, _loops_in(terms[axis] for axis in node["axes"])
+    return kept, loops_in(terms[axis] for axis in node["axes"])
 
 
 def _inputs_at(node: Node, index: Index | None) -> Iterator[tuple[Node, Index | None]]:
@@ -129,7 +125,7 @@ class _Fuser:
                     yield option
                 continue
             kept, inner = _reduced(node, option.position)
-            whole_rows = _loops_in(kept) == variables(*group.axes) - inner
+            whole_rows = loops_in(kept) == variables(*group.axes) - inner
             suits = group.inner == inner or (group.inner is None and not _has_long_columns(group, inner))
             if whole_rows and suits and not option.per_row:
                 yield Member(kept, option.position, per_row=True)

@@ -33,6 +33,7 @@ RESULT = Source("result")
 SIDE = Source("side")
 
 ALWAYS = constant(True, dtypes.bool_)
+SHUFFLED_STRIDES = (-1, 2, 3, 4, 5, 6)  # beyond these, a gather is as quick
 
 # Loop variables that are run through together, in row-major order. There is always at least one.
 Axes: TypeAlias = tuple[Dim, ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from graphc.ir.node import Node
+from graphc.schedule.buffers import Order
 from graphc.schedule.kernels import Axes, at_start, loads_in, variables_under
 from graphc.symbolic import Dim, Index, Size, linear_in, nominal, substitute, variables
 
@@ -41,7 +42,7 @@ def goes_down_columns(values: Iterable[Node], across: Dim, inner: Collection[Dim
     return bool(terms) and all(linear_in(load["offset"], across) == 1 for load in terms)
 
 
-def layout_for(position: Index, loop_order: Axes) -> tuple[int, ...] | None:
+def layout_for(position: Index, loop_order: Axes) -> Order:
     """The order of a value's axes in which its kernel writes it front to back."""
 
     def speed(at: int) -> tuple[int, int]:

@@ -5,12 +5,12 @@ A named value is computed once. It goes to memory only if a reader ends up in an
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphc.ir import dtypes
 from graphc.ir import elementwise as ew
-from graphc.ir.graph import walk
+from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import ARGUMENT, CONSTANT
 from graphc.ir.structured import ARGSORT, ASSIGN, CUMSUM, FOURIER_PASSES, GATHER, MATMUL, SCATTER, Reduce
@@ -83,6 +83,11 @@ def is_inlinable(node: Node) -> bool:
         or only_moves(node)
         or not node.inputs
     )
+
+
+def inlinable_steps(node: Node, stops_at: Callable[[Node], bool]) -> list[Node]:
+    """What a kernel could work out in place to have the node, and the values that it would start from."""
+    return postorder([node], lambda x: x.inputs if is_inlinable(x) and not stops_at(x) else ())
 
 
 def _is_implicit(node: Node) -> bool:

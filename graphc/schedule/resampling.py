@@ -9,6 +9,7 @@ from graphc.ir.node import Node
 from graphc.ir.structured import GATHER
 from graphc.ir.views import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
 from graphc.symbolic import product
+from graphc.tensors.operands import before_broadcast
 
 _PHASES = range(2, 9)
 
@@ -18,8 +19,7 @@ def _picks_columns(gather: Node) -> bool:
     table, *indices = gather.inputs
     if not 0 < gather["axis"] == len(table.shape) - len(indices):
         return False
-    columns = indices[-1].inputs[0] if indices[-1].op is BROADCAST else indices[-1]
-    return len(indices[-1].shape) == len(indices) and columns.size == gather.shape[-1]
+    return len(indices[-1].shape) == len(indices) and before_broadcast(indices[-1]).size == gather.shape[-1]
 
 
 def _interleaves(reshape: Node) -> bool:

@@ -14,14 +14,13 @@ from graphc.ir.node import Node
 from graphc.schedule.buffers import Buffer, Order
 from graphc.schedule.expressions import Expressions
 from graphc.schedule.fusion import Group
-from graphc.schedule.kernels import Axes, extent
+from graphc.schedule.kernels import SHUFFLED_STRIDES, Axes, extent
 from graphc.schedule.layouts import layout_for, stride_of
 from graphc.symbolic import Dim, Index, linear_in, nominal, variables
 
 _GATHER_COST, _FEWEST_STEPS = 4, 1 << 14  # against transposing an element
 _SHORTEST_RUN, _FULL_RUN = 7, 16
 _ENLARGED = 0.75  # at most this share of the result's size
-_NEAR = range(-1, 7)  # steps that loads and shuffles cover
 
 
 class _Access(NamedTuple):
@@ -41,7 +40,7 @@ def _along(lanes: Dim, accesses: Sequence[_Access], loops: Axes) -> Transpositio
     orders, cost = dict[Node, Order](), 0
     for node, buffer, position, is_looked_up in accesses:
         step = linear_in(offset := buffer.offset(position), lanes)
-        if step in (0, 1) or (step in _NEAR and not is_looked_up):
+        if step in (0, 1) or (step in SHUFFLED_STRIDES and not is_looked_up):
             continue
         order = layout_for(position, (*(x for x in loops if x != lanes), lanes))
         turned = Buffer(buffer.shape, buffer.dtype, order=order).offset(position)
@@ -60,8 +59,6 @@ def _along(lanes: Dim, accesses: Sequence[_Access], loops: Axes) -> Transpositio
 
 def _cheapest(accesses: Sequence[_Access], loops: Axes, choices: Axes) -> Transpositions | None:
     """For lanes along one of `choices`; or None if nothing is to be transposed."""
-    if not accesses or nominal(extent(loops)) < _FEWEST_STEPS:
-        return None
     # Short axes may join into a long run, but not a window's taps.
     has_windows = all(2 * nominal(access.node.size) <= nominal(extent(loops)) for access in accesses)
     shortest = _FULL_RUN if has_windows else _SHORTEST_RUN
@@ -82,16 +79,20 @@ class Transposer:
         self._buffers, self._copy, self._is_on = buffers, copy, is_on
         self._copies: dict[tuple[Node, Order], Buffer] = {}
 
+    def _may_pay(self, loops: Axes) -> bool:
+        return self._is_on and nominal(extent(loops)) >= _FEWEST_STEPS
+
     def _accesses(self, built: Expressions, stored: Mapping[Node, Index]) -> list[_Access]:
         return [
             _Access(node, self._buffers[node], plain := tuple(map(built.as_if_in_order, at)), plain != at)
             for node, at in (*built.loaded, *stored.items())
-            if self._is_on
         ]
 
     def for_loops(
         self, built: Expressions, stored: Mapping[Node, Index], outer: Axes, inner: Axes
     ) -> Transpositions | None:
+        if not self._may_pay(outer + inner):
+            return None
         if inner:
             return _cheapest(self._accesses(built, stored), outer + inner, (inner[-1], *outer[::-1]))
         # An elementwise kernel transposes in tiles itself, but what it enlarges takes less time beforehand.
@@ -102,7 +103,7 @@ class Transposer:
 
     def for_scatter(self, group: Group, values: Node, index: Index) -> Expressions:
         """To build it with. Its values follow its table, which is row-major."""
-        if self._is_on and (loops := tuple(at for at in index if isinstance(at, Dim))):
+        if self._may_pay(loops := tuple(at for at in index if isinstance(at, Dim))):
             (trial := Expressions(self._buffers)).read(values, index)
             if found := _cheapest(self._accesses(trial, {}), loops, loops[-1:]):
                 return self.reading(trial, found, group)

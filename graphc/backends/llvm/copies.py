@@ -17,10 +17,10 @@ from graphc.ir.graph import postorder
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of, loads_in
-from graphc.symbolic import Dim, at_most, linear_in, substitute, variables
+from graphc.symbolic import Dim, Size, at_most, linear_in, substitute, variables
 
 _LONG_ROW = 2560  # bytes; in shorter ones, the calls cost more than they save
-_MOST_PARTS = 16  # choices, loads and constants
+_MOST_PARTS = 16  # choices, and what they choose
 
 
 def _is_choice(node: Node) -> bool:
@@ -28,8 +28,8 @@ def _is_choice(node: Node) -> bool:
     return node.op is WHERE and not loads_in([node.inputs[0]])
 
 
-def _bounds(value: Node, last: Dim) -> list[Node] | None:
-    """The comparisons that decide where the value comes from; or None if it is no choice of runs."""
+def _bounds(value: Node, last: Dim) -> dict[Node, Size] | None:
+    """The comparisons that decide where the value comes from, with their rooms; or None if it has no runs."""
     tree, loads = postorder([value], lambda x: x.inputs[1:] if _is_choice(x) else ()), loads_in([value])
     if len(tree) > _MOST_PARTS or any(linear_in(load["offset"], last) not in (0, 1) for load in loads):
         return None
@@ -37,7 +37,7 @@ def _bounds(value: Node, last: Dim) -> list[Node] | None:
     parts = postorder(conditions, lambda node: () if room_of(node, last) is not None else node.inputs)
     if any(last in variables(formula_of(node)) for node in parts):
         return None
-    bounds = [node for node in parts if room_of(node, last) is not None]
+    bounds = {node: room for node in parts if (room := room_of(node, last)) is not None}
     return bounds if bounds or all(_is_choice(x) or x.op in (LOAD, CONSTANT) for x in tree) else None
 
 
@@ -89,9 +89,7 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     with k.repeat(own.count > 0) as going:
         start = scope.at_offset(kernel.outer, own.start + (before := done.get()))
         count = k.minimum(own.count - before, length - start.bound[last])
-        for bound in bounds:
-            edge = room_of(bound, last)
-            assert edge is not None
+        for bound, edge in bounds.items():
             room, start.known[bound] = start.size(edge), start.at().value(bound)  # for the whole run
             ahead = room if linear_in(edge, last) == -1 else 1 - room
             count = k.select(ahead > 0, k.minimum(ahead, count), count)

@@ -33,12 +33,12 @@ from graphc.codegen import serial
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
 from graphc.codegen.loop_ir import Value
-from graphc.codegen.scope import SHUFFLED_STRIDES, Scope
+from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import bool_, float64
 from graphc.ir.elementwise import WHERE
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
-from graphc.schedule.kernels import Axes, Loops, extent, loads_in, variables_under
+from graphc.schedule.kernels import SHUFFLED_STRIDES, Axes, Loops, extent, loads_in, variables_under
 from graphc.symbolic import at_most, axis, ceil_div, linear_in, nominal, round_up
 
 _SHORT = 64  # of a row

@@ -31,11 +31,11 @@ from graphc.backends.llvm.template import (
     vector_loop,
 )
 from graphc.codegen.loop_ir import Value
-from graphc.codegen.scope import SHUFFLED_STRIDES, Scope
+from graphc.codegen.scope import Scope
 from graphc.ir.graph import walk
 from graphc.ir.sources import constant
 from graphc.schedule.axes import with_simple_axes
-from graphc.schedule.kernels import Product, extent, loads_in
+from graphc.schedule.kernels import SHUFFLED_STRIDES, Product, extent, loads_in
 from graphc.symbolic import Dim, at_most, linear_in, variables
 
 _SMALL_K, _FEW_ROWS = 64, 12

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.graph import Graph, postorder, rebuild, replace
@@ -13,7 +13,7 @@ from graphc.ir.views import BROADCAST, PACKED, TRANSPOSE, before_rearrangements
 from graphc.passes.engine import rewrite, rule
 from graphc.passes.prepare import Packer
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument, stored_channels_last
-from graphc.schedule.policy import is_inlinable, joins_values, only_moves
+from graphc.schedule.policy import inlinable_steps, joins_values, only_moves
 from graphc.symbolic import Size, at_most, nominal, product
 from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import apply, wrap
@@ -22,24 +22,23 @@ from graphc.tensors.shapes import replaced
 _FEW_CHANNELS, _SMALL_FILTERS = 8, 1 << 14
 
 
-def _steps_of(image: Node, roots: Container[Node]) -> list[Node]:
-    return postorder([image], lambda x: x.inputs if is_inlinable(x) and x not in roots else ())
-
-
-def _lies_channels_first(image: Node, roots: Container[Node]) -> bool:
+def _lies_channels_first(image: Node, steps: Sequence[Node], roots: Container[Node]) -> bool:
     """As arguments and results do, and what is normalised over whole planes."""
     planes = nominal(product(image.shape[:2]))
     return is_argument(image) or any(
         ((x in roots or x.op is ARGUMENT) and x.shape[:2] == image.shape[:2])
         or (x.op is SUM and nominal(x.size) <= planes)
-        for x in _steps_of(image, roots)
+        for x in steps
     )
 
 
 def _needs_a_copy(image: Node, depth: Size, roots: Container[Node]) -> bool:
     is_done = (image.inputs[0] if image.op is TRANSPOSE else image).op is ROW_MAJOR
-    is_joined = any(map(joins_values, _steps_of(image, roots)))  # each tap would choose between the parts
-    return not is_done and (at_most(depth, _FEW_CHANNELS) or is_joined or _lies_channels_first(image, roots))
+    if is_done or at_most(depth, _FEW_CHANNELS):
+        return not is_done
+    steps = inlinable_steps(image, roots.__contains__)
+    # In a joined image, each tap would choose between the parts.
+    return any(map(joins_values, steps)) or _lies_channels_first(image, steps, roots)
 
 
 def _stored_group_by_group(patches: Node, depth: Size) -> Node:

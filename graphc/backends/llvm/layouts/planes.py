@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from graphc.ir.graph import Graph, postorder, readers, rebuild, walk
+from graphc.ir.graph import Graph, readers, rebuild, walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL, SUM
 from graphc.ir.views import RESHAPE
 from graphc.schedule.channels import ROW_MAJOR
-from graphc.schedule.policy import is_inlinable
+from graphc.schedule.policy import inlinable_steps
 
 
 def _follows_a_product(image: Node) -> bool:
-    steps = postorder([image], lambda x: x.inputs if is_inlinable(x) and x.op is not ROW_MAJOR else ())
+    steps = inlinable_steps(image, lambda x: x.op is ROW_MAJOR)
     return any(x.op is MATMUL and x.size == image.size for x in steps)
 
 
