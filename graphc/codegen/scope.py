@@ -157,6 +157,10 @@ class Scope:
         load = load_under_zero_padding(node) if k.zero_bytes else None
         if load and self.value(load.inputs[0]).lanes <= self.value(load).lanes:
             return operands[1]
+        if k.zero_bytes and node.op is WHERE and (inner := node.inputs[1]).op is WHERE:
+            if inner.inputs[2] is node.inputs[2]:  # padding on two axes
+                condition, chosen = (self.known[x] for x in inner.inputs[:2])
+                return k.select(operands[0] & condition, chosen, operands[2])
         return meaning.emit(k, node, operands)
 
     def _leading_lanes(self, comparison: Node) -> Value | None:

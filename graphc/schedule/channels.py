@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.ir.graph import replace
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import ARGUMENT, CONSTANT
-from graphc.ir.views import CONCAT, before_rearrangements
+from graphc.ir.views import CONCAT, SLICE, before_rearrangements
 from graphc.ir.windows import under_windows
 from graphc.tensors.operands import apply, wrap
 from graphc.tensors.shapes import moveaxis
@@ -21,7 +21,7 @@ def image_under(patches: Node) -> Node | None:
 
 
 def is_argument(image: Node) -> bool:
-    while image.op is CONCAT:
+    while image.op in (CONCAT, SLICE):
         image = next((part for part in image.inputs if part.op is not CONSTANT), image.inputs[0])
     return image.op is ARGUMENT
 

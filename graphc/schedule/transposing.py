@@ -19,7 +19,7 @@ from graphc.schedule.layouts import layout_for, stride_of
 from graphc.symbolic import Dim, Index, linear_in, nominal, variables
 
 _GATHER_COST, _FEWEST_STEPS = 4, 1 << 14  # against transposing an element
-_SHORTEST_RUN, _FULL_RUN = 7, 16
+_SHORTEST_RUN, _FULL_RUN = 7, 12
 _ENLARGED = 0.75  # at most this share of the result's size
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from graphc.backends.llvm.template import contiguity, cost_of
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
@@ -13,6 +13,7 @@ from graphc.codegen.scope import Scope
 from graphc.codegen.serial import every_index
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
+from graphc.ir.structured import MAX, MIN
 from graphc.schedule.kernels import LOOKUP, Axes, Loops, extent, loads_in, with_formulas
 from graphc.symbolic import Dim, Size, at_most, linear_in, substitute
 
@@ -29,21 +30,33 @@ def each_index(axes: Axes) -> list[dict[Dim, int]]:
     return [dict(zip(axes, index)) for index in indices]
 
 
+def _in_any_order(folds: Sequence[Node]) -> bool:
+    return all(fold["reduce"] in (MAX, MIN) for fold in folds)
+
+
+def _sliding_taps(kernel: Loops, folds: Sequence[Node]) -> list[Dim]:
+    strides = (1, 2) if _in_any_order(folds) else (1,)
+    return [
+        tap
+        for load in loads_in(folds)
+        for tap in kernel.inner
+        if (step := linear_in(load["offset"], tap)) is not None and step != 0
+        for stride in strides
+        if linear_in(load["offset"], kernel.outer[-2]) == stride * step and not at_most(tap.extent, stride)
+    ]
+
+
 def as_stencil(kernel: Loops) -> Loops | None:
-    """The kernel, if its window slides one step at a time along the outer axis before the last.
+    """The kernel, if its window slides along the outer axis before the last.
 
     The taps of a large window that lie along that axis come last, to be unrolled.
     """
     if len(kernel.outer) < 2 or not only_folds(kernel) or any(node.op is LOOKUP for node in kernel.nodes):
         return None
-    (folds,), (*_, across, last) = fold_passes(kernel), kernel.outer
-    sliding = [
-        tap
-        for load in loads_in(folds)
-        for tap in kernel.inner
-        if linear_in(load["offset"], across) == linear_in(load["offset"], tap) not in (0, None)
-    ]
-    if not sliding or not is_few(sliding[0].extent, folds) or contiguity(kernel.roots, last) <= 0:
+    (folds,), last = fold_passes(kernel), kernel.outer[-1]
+    sliding = _sliding_taps(kernel, folds)
+    is_strided = _in_any_order(folds) and all(linear_in(x["offset"], last) == 2 for x in loads_in(folds))
+    if not sliding or not is_few(sliding[0].extent, folds) or not (is_strided or contiguity(kernel.roots, last) > 0):
         return None
     if is_few(extent(kernel.inner), folds):
         return kernel
@@ -56,7 +69,16 @@ def rolled(axes: Axes, folds: Sequence[Node]) -> int:
 
 
 def neighbours(kernel: Loops) -> int:
-    return 2 if at_most(extent(kernel.inner), _UNROLLED) else 4
+    return 4 if _in_any_order(*fold_passes(kernel)) or not at_most(extent(kernel.inner), _UNROLLED) else 2
+
+
+def _shared_groups(kernel: Loops, loops: int) -> list[list[dict[Dim, int]]]:
+    """The unrolled taps. A maximum may go in any order, so neighbours share that of a whole line of them."""
+    taps, (folds,) = each_index(kernel.inner[loops:]), fold_passes(kernel)
+    sliding = next(iter(_sliding_taps(kernel, folds)), None)
+    if sliding not in kernel.inner[loops:] or not _in_any_order(folds):
+        return [[index] for index in taps]
+    return [[index for index in taps if index[sliding] == at] for at in range(int(sliding.extent))]
 
 
 def reduce_neighbours(row: Scope, kernel: Loops) -> None:
@@ -65,10 +87,13 @@ def reduce_neighbours(row: Scope, kernel: Loops) -> None:
     terms, loops = [fold.inputs[0] for fold in folds], rolled(kernel.inner, folds)
     totals = [[Accumulator(row.k, fold, row.lanes) for fold in folds] for _ in range(neighbours(kernel))]
     with every_index(row, kernel.inner[:loops]) as line:
-        for index, (step, own) in itertools.product(each_index(kernel.inner[loops:]), enumerate(totals)):
-            placed = with_formulas(terms, partial(substitute, replacements={**index, across: across + step}))
-            for total, term in zip(own, placed):
-                total.add(line.spread(term))
+        for group, (step, own) in itertools.product(_shared_groups(kernel, loops), enumerate(totals)):
+            placed = (
+                with_formulas(terms, partial(substitute, replacements={**index, across: across + step}))
+                for index in group
+            )
+            for total, *its_terms in zip(own, *placed):
+                total.add(reduce(total.combine, map(line.spread, its_terms)))
     for step, own in enumerate(totals):
         results = {fold: total.result() for fold, total in zip(folds, own)}
         replace(row, known=results).at({across: row.bound[across] + step}).store(kernel.stores)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from graphc.ir import dtypes
 from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL
-from graphc.ir.views import BROADCAST, CONCAT, WINDOW, before_rearrangements
+from graphc.ir.views import BROADCAST, CONCAT, SLICE, WINDOW, before_rearrangements
 from graphc.ir.windows import under_windows
 from graphc.passes.engine import rewrite, rule
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument
 from graphc.schedule.policy import is_packed
-from graphc.symbolic import Size, at_most, product, round_up
-from graphc.tensors import Tensor
+from graphc.symbolic import Size, at_most, ceil_div, product, round_up
+from graphc.tensors import Tensor, shapes
 from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import wrap
 from graphc.tensors.products import contract
@@ -27,6 +29,22 @@ _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must
 def is_short(row: Size, filters: int) -> bool:
     """Whether the image's row fills too little of a vector, and the filters would fill more."""
     return at_most(row, min(max(filters - 1, 3), SHORT_ROW))
+
+
+@rule(MATMUL, MULTIPLY)
+def _thin_image(node: Node) -> Node | None:
+    """Where a stride and a dilation share a factor, the windows read only every so many pixels."""
+    patches, weight = node.inputs
+    image, views = under_windows(before_rearrangements(patches))
+    factors = {x["axis"]: math.gcd(x["step"], x["dilation"]) for x in views}
+    if len(factors) < len(views) or max(factors.values(), default=1) == 1 or max(factors) >= len(image.shape):
+        return None
+    steps = tuple(factors.get(axis, 1) for axis in range(len(image.shape)))
+    thin = shapes.region(wrap(image), (0,) * len(steps), steps, tuple(map(ceil_div, image.shape, steps))).node
+    for view in views:
+        factor = factors[view["axis"]]
+        thin = WINDOW(thin, **view.attributes | {name: view[name] // factor for name in ("step", "dilation")})
+    return node.with_inputs((*replace([patches], {views[-1]: thin}), weight))
 
 
 def _filled(size: int, lanes: int) -> float:
@@ -50,13 +68,14 @@ def _pad_depthwise_image_once(node: Node) -> Node | None:
     """An argument lies channels first, so its padding would cost a mask for every tap."""
     patches, filters = node.inputs
     image = image_under(patches)
-    if not image or image.op is not CONCAT or not is_argument(image) or filters.op is not BROADCAST:
+    if not image or image.op not in (CONCAT, SLICE) or not is_argument(image) or filters.op is not BROADCAST:
         return None
     return node.with_inputs((*replace([patches], {image: ROW_MAJOR(image)}), filters))
 
 
 def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
     """Those with few filters, and those between an argument and results, which both lie channels first."""
+    graph = graph.with_roots(rewrite(graph.roots, [_thin_image], []))
     feeds_windows = set(walk(node for node in walk(graph.roots) if node.op is WINDOW))
 
     @rule(MATMUL)
