@@ -157,10 +157,9 @@ class Scope:
         load = load_under_zero_padding(node) if k.zero_bytes else None
         if load and self.value(load.inputs[0]).lanes <= self.value(load).lanes:
             return operands[1]
-        if k.zero_bytes and node.op is WHERE and (inner := node.inputs[1]).op is WHERE:
-            if inner.inputs[2] is node.inputs[2]:  # padding on two axes
-                condition, chosen = (self.known[x] for x in inner.inputs[:2])
-                return k.select(operands[0] & condition, chosen, operands[2])
+        if k.zero_bytes and _pads_twice(node) and self.known.keys() >= set(node.inputs[1].inputs):
+            condition, chosen, fill = (self.known[x] for x in node.inputs[1].inputs)
+            return k.select(operands[0] & condition, chosen, fill)
         return meaning.emit(k, node, operands)
 
     def _leading_lanes(self, comparison: Node) -> Value | None:
@@ -265,6 +264,10 @@ def load_under_zero_padding(node: Node, stored: DType | None = None) -> Node | N
     node = node.inputs[0] if stored is not None and node.op is CAST else node
     is_guarded = node.op is LOAD and conditions.issubset(conjuncts(node.inputs[0]))
     return node if is_guarded and (stored is None or node.dtype == stored) else None
+
+
+def _pads_twice(node: Node) -> bool:
+    return node.op is WHERE and node.inputs[1].op is WHERE and node.inputs[1].inputs[2] is node.inputs[2]
 
 
 def _slowest_first(value: Value) -> tuple[int, int]:

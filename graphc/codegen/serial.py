@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
+from graphc.ir.structured import PROD, SUM
 from graphc.schedule.kernels import Axes, Serial, Sort, extent
 
 
@@ -27,14 +28,13 @@ def run_in_order(rows: Sequence[Scope], kernel: Serial, float_total: DType) -> N
         with every_index(rows[0], kernel.inner) as step:
             step.store(kernel.stores)
         return
-    wide = (
-        float_total if term.dtype.kind == "f" and term.dtype.itemsize < float_total.itemsize else term.dtype
-    )
-    totals = [k.variable(k.constant(-0.0, wide, row.lanes)) for row in rows]
+    rounds = term.dtype.kind == "f" and kernel.reduce in (SUM, PROD)
+    wide = float_total if rounds and term.dtype.itemsize < float_total.itemsize else term.dtype
+    totals = [k.variable(k.constant(kernel.start(wide), wide, row.lanes)) for row in rows]
     with every_index(rows[0], kernel.inner) as place:
         for row, total in zip(rows, totals):
             step = row.at({axis: place.bound[axis] for axis in kernel.inner})
-            total.set(total.get() + k.convert(step.value(term), wide))
+            total.set(kernel.reduce.combine.emit(k, total.get(), k.convert(step.value(term), wide)))
             step.with_result(k.convert(total.get(), term.dtype)).store(kernel.stores)
 
 

@@ -16,8 +16,9 @@ from graphc.ir.forms import ALONG_AXES, Saved, Signature, at_least
 from graphc.ir.gradients import Gradients, to_first, widened
 from graphc.ir.node import Fields, Node, Op, Type, on_behalf_of
 from graphc.ir.origins import Origins
-from graphc.ir.views import SLICE, TRANSPOSE, WINDOW, region
-from graphc.symbolic import Evaluator, Fact, Shape
+from graphc.ir.sources import IOTA
+from graphc.ir.views import SLICE, TRANSPOSE, WINDOW, View, region
+from graphc.symbolic import Evaluator, Fact, Shape, Size, axes_of
 
 if TYPE_CHECKING:
     from graphc.autodiff.reverse import Toolkit
@@ -155,17 +156,17 @@ def _groups_swapped(x: Tensor, batch: int, first: int) -> Tensor:
 
 
 class _Cumsum(Op):
-    """Running sums along the last axis."""
+    """Running sums along the last axis. A graph of primitives may name another way to `reduce`."""
 
     saved, takes_complex = Saved(1), True
 
-    def check(self, x: Node) -> None:
+    def check(self, x: Node, reduce: Reduce = SUM) -> None:
         checks.numbers(x)
         checks.has_axes(x, 1)
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
-        terms = _wide(values[0])
-        return dtypes.convert(np.cumsum(terms, -1, terms.dtype), node.dtype)
+        terms, reduce = _wide(values[0]), node.attributes.get("reduce", SUM)
+        return dtypes.convert(reduce.numpy.accumulate(terms, -1, terms.dtype), node.dtype)
 
     def gradient(self, t: Toolkit, g: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [g.flip(-1).cumsum(-1).flip(-1)]
@@ -261,6 +262,18 @@ class _Scatter(Op):
         checks.alike(values, GATHER(table, *indices, axis=axis))
         if add:
             checks.numbers(table)
+
+    def colliding_axes(self, node: Node) -> list[int]:
+        """Of the indices: those along which a place may repeat. None does where an index is the position."""
+        here = axes_of(node.inputs[2].shape)
+        apart: set[Size] = set(here) if node.attributes.get("distinct") else set()
+        for source in node.inputs[2:]:
+            at = here
+            while source.op is ew.CHECK_INDEX or isinstance(source.op, View):
+                at = source.op.source_index(source, at) if isinstance(source.op, View) else at
+                source = source.inputs[0]
+            apart.update(at if source.op is IOTA else ())
+        return [number for number, at in enumerate(here) if at not in apart]
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         valid, picked = _selectors(node, values[2:], values[0])

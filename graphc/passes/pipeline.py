@@ -15,6 +15,7 @@ from graphc.passes import algebra, less_work, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
 from graphc.symbolic import at_most, nominal, product
 from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, SIDE_RESULT
+from graphc.tensors.cumulative import RUNNING, as_scan
 from graphc.tensors.operands import apply, cast, wrap
 from graphc.tensors.scattering import add_wide_to_few_rows
 
@@ -41,8 +42,8 @@ def _accumulated_wide(scatter: Node, has_float64: bool) -> Node | None:
     if not scatter["add"] or not dtypes.is_float(scatter.dtype):
         return None
     table, values, *indices = map(wrap, scatter.inputs)
-    has_few_terms = scatter.attributes.get("distinct") or at_most(indices[0].size, _FEW_TERMS)
-    has_few_terms = has_few_terms or _is_spread_evenly(scatter)
+    terms = product([indices[0].shape[at] for at in SCATTER.colliding_axes(scatter)])
+    has_few_terms = at_most(terms, _FEW_TERMS) or _is_spread_evenly(scatter)
     is_crowded = not has_few_terms and nominal(table.size) <= _SMALL_TABLE
     wide = dtypes.float64 if is_crowded and has_float64 else dtypes.working(scatter.dtype)
     takes_rows = len(indices) == 1 and scatter["axis"] == 0 and wide == dtypes.float64 != scatter.dtype
@@ -86,6 +87,8 @@ def to_primitives(
     def expand(node: Node) -> Node | None:
         if node.op is ATTENTION_STATISTIC and _describes_its_first_input(node):
             return SIDE_RESULT(node.inputs[0], name=node["name"])
+        if node.op is RUNNING:
+            return as_scan(node)
         if isinstance(node.op, Composite):
             return None if has_kernel(node) else node.op.body(node)
         return _accumulated_wide(node, has_float64) if node.op is SCATTER else node.inputs[0]

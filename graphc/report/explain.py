@@ -10,6 +10,7 @@ from graphc.errors import UsageError
 from graphc.ir.control import BRANCH, HOST_CALL, LOOP, SIZE
 from graphc.ir.node import Node
 from graphc.ir.origins import Origins
+from graphc.ir.structured import CUMSUM
 from graphc.ir.views import View
 from graphc.passes.engine import Firing
 from graphc.passes.trace import Trace
@@ -33,10 +34,14 @@ def family(launch: Launch) -> str:
     return type(launch.kernel).__name__.lower()
 
 
+def _name_of(node: Node) -> str:
+    return f"cum{node['reduce'].name}" if node.op is CUMSUM and node.attributes else node.op.name
+
+
 def fused_ops(launch: Launch) -> str:
     """The ops of a launch; its views only if it has nothing else."""
     working = [node for node in launch.computes if not isinstance(node.op, View)] or launch.computes
-    return _counted(Counter(node.op.name for node in working))
+    return _counted(Counter(map(_name_of, working)))
 
 
 def line_of(launch: Launch, origins: Origins) -> str:

@@ -16,7 +16,7 @@ from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.graph import transform, walk
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import Source, constant
-from graphc.ir.structured import SUM
+from graphc.ir.structured import SUM, Reduce
 from graphc.locks import cached_property
 from graphc.symbolic import Dim, Evaluator, Size, product, ravel, substitute, variables
 
@@ -165,11 +165,16 @@ class Loops(Kernel):
 
 @dataclass(frozen=True)
 class Serial(Kernel):
-    """Scatter and scan: each row's inner indices in order. RESULT is the running sum of `term`."""
+    """Scatter and scan: each row's inner indices in order. RESULT is the running fold of `term`."""
 
     outer: Axes
     inner: Axes
     term: Node | None = None
+    reduce: Reduce = SUM
+
+    def start(self, dtype: DType) -> float:
+        """Of a scan. A sum keeps the sign of a zero."""
+        return -0.0 if self.reduce is SUM else self.reduce.identity(dtype)
 
 
 @dataclass(frozen=True)

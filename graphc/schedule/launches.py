@@ -321,7 +321,7 @@ class LaunchBuilder:
         order = order_of_loads(axes, [term])
         outer = _loops((at for at in order if at in group.axes[:-1]), "i")
         stores = self._tail(group, built, node, None if order == axes else order)
-        self._launch(Serial, built, stores, outer=outer, inner=inner, term=term)
+        self._launch(Serial, built, stores, outer=outer, inner=inner, term=term, **node.attributes)
 
     def _sort(self, group: Group, node: Node) -> None:
         built = Expressions(self._buffers)
@@ -376,7 +376,7 @@ class LaunchBuilder:
         _, values, *indices = node.inputs
         index = axes_of(values.shape)
         first, last = node["axis"], node["axis"] + len(indices[0].shape)
-        ordered = () if node.attributes.get("distinct") else index[first:last]
+        ordered = [index[first + at] for at in SCATTER.colliding_axes(node)]
         outer, inner = _loops((at for at in index if at not in ordered), "i"), _loops(ordered, "j")
         built = self._transposer.for_scatter(group, values, index)
         picked, _, there = built.pointed_at(indices, node.shape[first:], index[first:last], TOP)

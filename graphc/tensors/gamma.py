@@ -78,6 +78,17 @@ def digamma(x: Tensor) -> Tensor:
     return maths.where(x < 0, maths.where(turn == 0, math.nan, value - math.pi / tan(math.pi * turn)), value)
 
 
+@formula(lambda y, x: polygamma(2, x))
+def _trigamma(x: Tensor) -> Tensor:
+    positive = maths.where(x < 0, 1 - x, x)
+    inverse = 1 / (positive + FAR)
+    square = inverse * inverse
+    value = inverse + square * (0.5 + inverse * series(list(_BERNOULLI.values()), square, FAR**-2))
+    for k in reversed(range(FAR)):
+        value += (1 / (positive + k)) ** 2
+    return maths.where(x < 0, (math.pi / maths.sin(math.pi * (x - maths.round(x)))) ** 2 - value, value)
+
+
 def _zeta_of_positive(s: Tensor, q: Tensor) -> Tensor:
     first = maths.pow(q[..., None] + cast(iota(FAR), q.dtype), -s[..., None]).sum(-1)
     term = maths.pow(q + FAR, -s)
@@ -116,4 +127,4 @@ def polygamma(order: int, x: Operand) -> Tensor:
     """That derivative of `digamma`."""
     if as_int(order, "polygamma", "the order") < 0:
         raise UsageError(f"polygamma: the order cannot be negative, but it is {order}")
-    return _derivative_of_digamma(order)(x) if order else digamma(x)
+    return (_derivative_of_digamma(order) if order > 1 else _trigamma if order else digamma)(x)

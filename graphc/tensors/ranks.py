@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from graphc.errors import ShapeError, UsageError
 from graphc.ir import dtypes
-from graphc.ir.structured import GATHER
+from graphc.ir.structured import GATHER, MAX
 from graphc.symbolic import Size
 from graphc.tensors import maths, shapes
 from graphc.tensors.creation import full, positions
-from graphc.tensors.cumulative import doublings, running
+from graphc.tensors.cumulative import doublings, running_fold
 from graphc.tensors.indexing import pick_along
 from graphc.tensors.operands import Operand, apply, as_axis, as_tensor, fit, promoted, require
 from graphc.tensors.sorting import argsort
@@ -56,7 +56,7 @@ def mode(x: Operand, axis: int = -1, keepdims: bool = False) -> tuple[Tensor, Te
     x, axis = _lines(x, axis, 1, "mode")
     ordered, at = pick_along(x, argsort(x, axis), axis), positions(x.shape, [axis])
     is_first = ordered != pick_along(ordered, maths.maximum(at - 1, 0), axis)
-    starts = running(maths.maximum, maths.where(is_first, at, 0), axis, "mode")
+    starts = running_fold(MAX, maths.where(is_first, at, 0), axis, "mode")
     return _ranked(x, axis, (at - starts).argmax(axis, keepdims=True), keepdims)
 
 

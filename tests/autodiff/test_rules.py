@@ -12,6 +12,7 @@ import graphc as gc
 from graphc.ir import elementwise, sources, structured, views
 from graphc.ir.dtypes import is_float
 from graphc.ir.node import OPS, Op
+from graphc.tensors.cumulative import cummax
 from graphc.testing import check_grad, nmse
 
 M, IMAGES, HEADS = (3, 4), (2, 4, 7, 6), (2, 2, 3, 4)
@@ -90,6 +91,8 @@ CASES = {
     "std": alike(lambda x: x.std(0, correction=1)),
     "logsumexp": alike(lambda x: x.logsumexp(1)),
     "cumsum": alike(lambda x: x.cumsum(0)),
+    "cumprod": alike(lambda x: x.cumprod(1)),
+    "cummax": case(lambda x: cummax(x, 0)[0], lambda x: x.cummax(0)[0]),
     "softmax": alike(lambda x: x.softmax(0)),
     "log_softmax": alike(lambda x: x.log_softmax(-1)),
     "layer_norm": case(gc.layer_norm, lambda x, w, b: F.layer_norm(x, (4,), w, b), (2, 3, 4), (4,), (4,)),

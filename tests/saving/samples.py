@@ -11,6 +11,7 @@ import numpy as np
 
 import graphc as gc
 from graphc.tensors.blocks import decode_blocks
+from graphc.tensors.cumulative import cummax, cummin
 from graphc.tensors.encodings import NARROW_DTYPES, as_narrow
 from graphc.tensors.quantized import dequantize, round_to_bytes
 
@@ -141,10 +142,15 @@ def encodings(x, ids):
     return [as_narrow((ids % 8).astype("uint8"), NARROW_DTYPES["int4"]) + 1]
 
 
+def running_folds(x, ids):
+    return [x.cumprod(0), *cummax(x, 1), *cummin(ids, 0)]
+
+
 OF_FIXTURE = {
     "program_v1": [elements, views, indexing, folds, layers, attention, state],
     "program_v2": [scans, branches, rounds_with_state, sizes_from_data],
     "program_v2_more_ops": [complex_values, blocks, host_calls, encodings],
+    "program_v2_running": [running_folds],
 }
 SAMPLES = [sample for own in OF_FIXTURE.values() for sample in own]
 

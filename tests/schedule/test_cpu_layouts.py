@@ -7,7 +7,7 @@ import pytest
 
 import graphc as gc
 from graphc.backends.llvm import product
-from graphc.schedule.kernels import FOLD, Product, loads_in
+from graphc.schedule.kernels import FOLD, Product, Serial, extent, loads_in
 from graphc.symbolic import linear_in, nominal
 
 F = gc.nn.functional
@@ -125,3 +125,27 @@ def test_a_small_part_of_a_dynamic_buffer_takes_little_memory():
 @pytest.mark.parametrize(("axis", "kernels"), [(3, 3), (2, 1)])
 def test_costly_work_joins_a_running_sum_only_down_the_columns(axis, kernels, rng):
     assert len(kernels_of(lambda x: gc.tanh(gc.tanh(x).cumsum(axis)), SHAPE, rng)) == kernels
+
+
+@pytest.mark.parametrize("filters, groups", [(8, 1), (32, 32)])
+def test_a_stride_and_a_dilation_with_a_common_factor_thin_the_image(filters, groups, rng):
+    def formula(x):
+        return F.conv2d(x, weight(filters, 32 // groups, 3, 3), None, (2, 4), (3, 2), 2, groups)
+
+    copy, _ = kernels_of(formula, ("n", *SHAPE[1:]), rng)
+    assert extent(copy.outer) == gc.input("x", ("n", 32, 12, 12)).size
+
+
+@pytest.mark.parametrize("axis", [1, 3])
+def test_a_scatter_along_an_axis_keeps_an_order_only_there(axis, rng):
+    picks = rng.integers(18, size=SHAPE)
+    kernels = kernels_of(lambda x: gc.grad((gc.take_along_axis(x, picks, axis) * x).sum(), x), SHAPE, rng)
+    assert [extent(kernel.inner) for kernel in kernels if isinstance(kernel, Serial)] == [SHAPE[axis]]
+
+
+@pytest.mark.parametrize("options", [(3, 1, 1), (3, 2, 1), (2, 1, 0), (4, 2, 2)])
+@pytest.mark.parametrize("before", [abs, conv])
+def test_neighbouring_maxima_keep_each_nan(before, options, rng):
+    y, x = F.max_pool2d(before(gc.input("x", SHAPE)), *options), rng.standard_normal(SHAPE, "float32")
+    x.flat[::1009] = np.nan
+    np.testing.assert_allclose(gc.compile(y, "cpu")(x), gc.compile(y, "reference")(x), atol=1e-4)

@@ -94,4 +94,25 @@ def test_running_folds_and_ranks_serve_every_size():
 
 def test_a_running_product_has_its_gradient_at_zeros():
     x = gc.tensor([2.0, 0.0, 3.0, 0.0])
-    assert gc.grad(cumulative.cumprod(x, 0).sum(), x).tolist() == [1, 8, 0, 0]
+    slopes = gc.grad(cumulative.cumprod(x, 0).sum(), x)
+    assert slopes.tolist() == [1, 8, 0, 0]
+    assert gc.grad(slopes[3], x).tolist() == [0, 6, 0, 0]
+    assert gc.grad(slopes[1], x).tolist() == [4, 0, 2, 6]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_running_fold_is_one_kernel(device, axis, rng):
+    x = gc.input("x", ("n", "m"))
+    folds = [x.cumprod(axis), cumulative.cummax(x, axis)[0], cumulative.cummin(x, axis)[0]]
+    program = gc.compile(folds, device)
+    assert device == "reference" or program.stats.kernels == 3
+    for shape in ((5, 0), (3, 9000), (4500, 19)):
+        value = 1 + rng.standard_normal(shape, "float32") / 50
+        value[2:3, -7:-6] = np.nan
+        for found, ufunc in zip(program(value), (np.multiply, np.maximum, np.minimum)):
+            assert_allclose(found, ufunc.accumulate(value.astype("float64"), axis), 1e-4)
+
+
+def test_a_running_product_overflows_only_where_its_result_does():
+    x = gc.tensor([2.0**-100, 2.0**100, 2.0**100, 2.0**-100])
+    assert x.cumprod().tolist() == [2.0**-100, 1, 2.0**100, 1]

@@ -56,7 +56,11 @@ def as_stencil(kernel: Loops) -> Loops | None:
     (folds,), last = fold_passes(kernel), kernel.outer[-1]
     sliding = _sliding_taps(kernel, folds)
     is_strided = _in_any_order(folds) and all(linear_in(x["offset"], last) == 2 for x in loads_in(folds))
-    if not sliding or not is_few(sliding[0].extent, folds) or not (is_strided or contiguity(kernel.roots, last) > 0):
+    if (
+        not sliding
+        or not is_few(sliding[0].extent, folds)
+        or not (is_strided or contiguity(kernel.roots, last) > 0)
+    ):
         return None
     if is_few(extent(kernel.inner), folds):
         return kernel

@@ -20,12 +20,13 @@ from graphc.program.saving.fields import ERRORS
 from graphc.program.saving.formulas import FormulaWriter, Guard
 from graphc.symbolic import Dim, Requirement
 from graphc.tensors.blocks import DECODE_BLOCKS
+from graphc.tensors.cumulative import RUNNING
 from graphc.tensors.encodings import ENCODED
 from graphc.tensors.fourier import FOURIER
 from graphc.tensors.quantized import ROUND_TO_BYTES
 from graphc.tensors.storage import Storage
 
-_NEWER_OPS = (FOURIER, DECODE_BLOCKS, ROUND_TO_BYTES, ENCODED)  # than version 1
+_NEWER_OPS = (FOURIER, DECODE_BLOCKS, ROUND_TO_BYTES, ENCODED, RUNNING)  # than version 1
 _ERROR_NAMES = {error: name for name, error in ERRORS.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphc.importing.patterns import checked, gathered_as_view
 from graphc.ir import dtypes
-from graphc.ir.structured import GATHER
+from graphc.ir.structured import GATHER, SCATTER
 from graphc.pytorch.ops.arguments import typed, with_axis
 from graphc.pytorch.registry import Call, lower_all, lowers
 from graphc.symbolic import Size
@@ -94,8 +94,11 @@ def scatter(x: Tensor, dim: int, indices: Tensor, values: Any, add: bool = False
     if indices.shape == shapes.replaced(x.shape, axis, 1):  # one place in each row, as a loss's gradient has
         return maths.where(creation.positions(x.shape, [axis]) == indices, x + values if add else values, x)
     grid = [indices if at == axis else creation.positions(indices.shape, [at]) for at in range(x.ndim)]
-    selected = x.at[tuple(grid)]
-    return selected.add(values) if add else selected.set(values)
+    if x.dtype == dtypes.bool_ and add:
+        return x.at[tuple(grid)].add(values)
+    for size, own in zip(shapes.replaced(indices.shape, axis, 0), x.shape):
+        x = require(x, size, "<=", own, f"scatter: the indices {indices.shape} are larger than {x.shape}")
+    return apply(SCATTER, x, cast(values, x.dtype), *broadcast("scatter", *grid), axis=0, add=add)
 
 
 lower_all(

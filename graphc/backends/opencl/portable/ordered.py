@@ -36,6 +36,7 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
     """
     term, rows, length = kernel.term, extent(kernel.outer), extent(kernel.inner)
     assert term is not None
+    identity, combine = kernel.start(term.dtype), kernel.reduce.combine.emit
 
     def segments(sizes: Sizes) -> tuple[Size, int]:
         span = max(1 << sizes.about(length).bit_length() // 3, _SHORTEST_SEGMENT)
@@ -45,9 +46,9 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
         return ceil_div(*segments(sizes))
 
     def total(k: GroupBuilder, totals: Value, start: Value, stop: Value, step: Value) -> Value:
-        found = k.variable(k.constant(-0.0, term.dtype))
+        found = k.variable(k.constant(identity, term.dtype))
         with k.unrolled(start, stop, step, times=8) as at:
-            found.set(found.get() + k.load(totals, at))
+            found.set(combine(k, found.get(), k.load(totals, at)))
         return found.get()
 
     def scan_segments(stores: bool, template: Template) -> None:
@@ -56,16 +57,16 @@ def _scan(kernel: Serial, setting: Setting) -> Lowering:
         with template.each_item(row_count * count) as number:
             own_row, segment = number % row_count, number // row_count
             row, first = scope.at_offset(kernel.outer, own_row), segment * span
-            running = k.variable(k.constant(-0.0, term.dtype))
+            running = k.variable(k.constant(identity, term.dtype))
             if stores:
                 block = segment // span * row_count
                 before = total(k, of_blocks, own_row, own_row + block, row_count)
-                before += total(k, of_segments, own_row + block * span, number, row_count)
+                before = combine(k, before, total(k, of_segments, own_row + block * span, number, row_count))
             with k.unrolled(first, k.minimum(first + span, scope.size(length)), times=8) as at:
                 step = row.at_offset(kernel.inner, at)
-                running.set(running.get() + step.value(term))
+                running.set(combine(k, running.get(), step.value(term)))
                 if stores:
-                    step.with_result(before + running.get()).store(kernel.stores)
+                    step.with_result(combine(k, before, running.get())).store(kernel.stores)
             if not stores:
                 k.store(of_segments, number, running.get())
 
