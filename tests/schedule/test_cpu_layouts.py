@@ -132,8 +132,8 @@ def test_a_stride_and_a_dilation_with_a_common_factor_thin_the_image(filters, gr
     def formula(x):
         return F.conv2d(x, weight(filters, 32 // groups, 3, 3), None, (2, 4), (3, 2), 2, groups)
 
-    copy, _ = kernels_of(formula, ("n", *SHAPE[1:]), rng)
-    assert extent(copy.outer) == gc.input("x", ("n", 32, 12, 12)).size
+    kernels = kernels_of(formula, ("n", *SHAPE[1:]), rng)
+    assert gc.input("x", ("n", 32, 12, 12)).size in [extent(x.axis_groups.get("outer", ())) for x in kernels]
 
 
 @pytest.mark.parametrize("axis", [1, 3])

@@ -278,7 +278,7 @@ class QueryBlocks:
         worthwhile = queries * keys * self.work_per_score // _TASK_WORK
         count = max(
             ceil_div(queries, self.longest),
-            min(ceil_div(4 * threads - 4, batches), worthwhile),
+            min(ceil_div((threads.bit_length() + 2) * (threads - 1), batches), worthwhile),
             min(ceil_div(16 * threads - 16, batches), queries // _FEW_QUERIES),
         )
         length = round_up(ceil_div(queries, count), self.multiple)

@@ -56,7 +56,8 @@ def blocking_of(batches: int, m: int, n: int, block_m: int, block_n: int, task_n
 
 def _lengths(size: int, most: int, multiple: int, threads: int) -> list[int]:
     fewest = ceil_div(size, max(most - most % multiple, multiple))
-    counts = [*range(fewest, fewest + 4), *(fewest * threads << shift for shift in range(4))]
+    doublings = (8 * fewest * threads >> shift for shift in range(threads.bit_length() + 2))
+    counts = [*range(fewest, fewest + 4), *(max(count, fewest) for count in doublings)]
     return sorted({round_up(ceil_div(size, count), multiple) for count in counts})
 
 
@@ -64,6 +65,8 @@ def _lengths(size: int, most: int, multiple: int, threads: int) -> list[int]:
 def quickest_blocking(batches: int, m: int, k: int, n: int, threads: int, operands: Operands) -> Blocking:
     """The one with which, by a cost model, the last thread finishes soonest."""
     k_blocks = max(ceil_div(operands.unique_k or k, BLOCK_K), 1)
+    # Threads never keep quite in step. The more there are, the more of a task they wait for the last one.
+    lag = 0.15 * math.log2(threads)
 
     def is_one_slab(block_m: int) -> bool:
         return bool(operands.unique_k) or min(block_m, m) * k_blocks <= SLAB
@@ -83,10 +86,7 @@ def quickest_blocking(batches: int, m: int, k: int, n: int, threads: int, operan
         work, count = each_column * n + _PACKING_COST * m * n_blocks, batches * m_blocks * n_blocks
         each = work * (k + _PACKING_COST) / (m_blocks * n_blocks) + _BLOCK_COST
         largest = min(block[0], m) * min(block[1], n) * m_blocks * n_blocks / (m * n)
-        # Threads never keep quite in step, so one of them is likely to wait for part of a task.
-        overhang = (
-            ceil_div(count, threads) - 1 + largest - count / threads + 0.15 * (threads > 1 and count > 1)
-        )
+        overhang = ceil_div(count, threads) - 1 + largest - count / threads + lag * (count > 1)
         return each * (count / threads + overhang * max(task_n_of(*block, count) / block[1], 0.1))
 
     most_rows = SLAB // min(k_blocks, 3) if operands.is_streamed else SLAB

@@ -60,6 +60,12 @@ def suits(kernel: Product) -> bool:
     )
 
 
+def is_bound_by_stores(kernel: Product) -> bool:
+    """Whether it has hardly any terms, and each row can read the right side again from the cache."""
+    terms = extent(kernel.inner)
+    return at_most(terms, 4) and at_most(terms * extent(kernel.columns), _CACHED) and suits(kernel)
+
+
 def _is_tap(right: Node, inner: Dim, columns: Axes) -> bool:
     """Whether its steps read what other columns do."""
     (load,) = loads_in([right])

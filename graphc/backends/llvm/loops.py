@@ -117,29 +117,26 @@ def _elementwise(template: Template, kernel: Loops, lanes: int) -> Lowered:
 
 def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
-    count = stencils.neighbours(kernel)
-    groups, is_even = (*leading, axis("group", ceil_div(across.extent, count))), across.extent % count == 0
+    count = stencils.neighbours(kernel) + 2 * (lanes < template.host.lanes)  # one register each leaves room
+    groups, rest = (*leading, axis("group", ceil_div(across.extent, count))), across.extent % count
+    masked = [x for x in loads_in(_terms_of(kernel)) if last in variables_under(x.inputs[0])]
 
-    def reduce(row: Scope, _: Value) -> None:
-        masked = [x for x in loads_in(_terms_of(kernel)) if last in variables_under(x.inputs[0])]
-        for step in range(count):
-            prefetch_ahead(row.at(dict.fromkeys(kernel.inner, 0)), masked, across, 2 * _ROWS_AT_ONCE + step)
-        stencils.reduce_neighbours(row, kernel)
+    def reduce_rows(start: Scope, together: int) -> None:
+        def reduce(row: Scope, _: Value) -> None:
+            for ahead in range(2 * _ROWS_AT_ONCE, 2 * _ROWS_AT_ONCE + together):
+                prefetch_ahead(row.at(dict.fromkeys(kernel.inner, 0)), masked, across, ahead)
+            stencils.reduce_neighbours(row, kernel, together)
+
+        vector_loop(start, all_of(scope, (last,)), lanes, reduce, tail=tail_lanes(last, lanes))
 
     with scalar_loop(scope, own_part(template, groups)) as (outside, _):
         first, width = count * outside.bound[groups[-1]], scope.size(across.extent)
-        is_whole = k.constant(True, bool_) if is_even else first + count <= width
+        is_whole = k.constant(True, bool_) if rest == 0 else first + count <= width
         with k.when(is_whole):
-            together = outside.at({across: first})
-            vector_loop(together, all_of(scope, (last,)), lanes, reduce, tail=tail_lanes(last, lanes))
-        if not is_even:
-            with k.when(~is_whole), k.loop(first, width) as alone:
-                vector_loop(
-                    outside.at({across: alone}),
-                    all_of(scope, (last,)),
-                    lanes,
-                    lambda row, _: _reduce_row(row, kernel),
-                )
+            reduce_rows(outside.at({across: first}), count)
+        if step := rest if isinstance(rest, int) else 1:
+            with k.when(~is_whole), k.loop(first, width, step) as at:
+                reduce_rows(outside.at({across: at}), step)
     return template.finish(in_equal_parts(kernel, extent(groups)))
 
 

@@ -15,7 +15,19 @@ from graphc.backends.llvm.template import (
     vector_loop,
 )
 from graphc.codegen.scope import Scope
-from graphc.schedule.kernels import Axes, Fourier, Loops, Serial, Sort, at_start, extent
+from graphc.ir.graph import walk
+from graphc.schedule.kernels import (
+    LOOKUP,
+    Axes,
+    Fourier,
+    Loops,
+    Serial,
+    Sort,
+    at_start,
+    extent,
+    loads_in,
+    variables_under,
+)
 from graphc.symbolic import Evaluator, Size, axis, ceil_div, nominal, round_up
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
@@ -51,7 +63,11 @@ def in_equal_parts(
     multiple: int = 1,
     tasks_per_thread: int = _TASKS_PER_THREAD,
 ) -> EqualParts:
-    cost = cost_of(kernel.nodes) + (_PASSES_COST if isinstance(kernel, Sort | Fourier) else 0)
+    lookups = [x for x in kernel.nodes if x.op is LOOKUP]
+    picks_rows = lookups and variables_under(*lookups).isdisjoint((kernel.outer[-1], *kernel.inner))
+    once_a_row = walk(x.inputs[0] for x in loads_in(kernel.roots) if x.inputs[1:]) if picks_rows else ()
+    cost = cost_of(set(kernel.nodes).difference(once_a_row))
+    cost += _PASSES_COST if isinstance(kernel, Sort | Fourier) else 0
     iterations = extent(kernel.outer) * at_start(extent(kernel.inner), kernel.outer)
     return EqualParts(items, multiple, iterations * cost, tasks_per_thread)
 

@@ -283,6 +283,8 @@ def lower(template: Template, kernel: Product) -> Lowered:
         > max(contiguity([kernel.right], kernel.columns[-1]), 0)
     ):
         return loops.lower_loops(template, kernel.as_reduction)  # packing would take longer than multiplying
+    if direct_product.is_bound_by_stores(kernel):
+        return loops.lower_loops(template, kernel.as_reduction)  # it writes one stream, and not a tile's many
     for unpacked in (separable, direct_product, inner_products):
         if unpacked.suits(kernel):
             return unpacked.lower(template, kernel)  # type: ignore[no-any-return]

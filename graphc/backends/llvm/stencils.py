@@ -85,11 +85,11 @@ def _shared_groups(kernel: Loops, loops: int) -> list[list[dict[Dim, int]]]:
     return [[index for index in taps if index[sliding] == at] for at in range(int(sliding.extent))]
 
 
-def reduce_neighbours(row: Scope, kernel: Loops) -> None:
+def reduce_neighbours(row: Scope, kernel: Loops, count: int) -> None:
     """With the window's indices written into their terms, equal loads are one node."""
     across, (folds,) = kernel.outer[-2], fold_passes(kernel)
     terms, loops = [fold.inputs[0] for fold in folds], rolled(kernel.inner, folds)
-    totals = [[Accumulator(row.k, fold, row.lanes) for fold in folds] for _ in range(neighbours(kernel))]
+    totals = [[Accumulator(row.k, fold, row.lanes) for fold in folds] for _ in range(count)]
     with every_index(row, kernel.inner[:loops]) as line:
         for group, (step, own) in itertools.product(_shared_groups(kernel, loops), enumerate(totals)):
             placed = (

@@ -23,6 +23,7 @@ from graphc.tensors.products import contract
 FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
 _LONG_RUN, _NARROW_IMAGE = 16, 80
+_TRANSPOSING_COST = 12  # of a result, in terms
 _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must stay in the L2 cache
 
 
@@ -95,6 +96,8 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
         if not is_by_group(patches, window):  # the filters' gradient, whose terms run along the image
             packs_well = at_most(_LONG_RUN, rows[-1]) and at_most(width, _NARROW_IMAGE)
             most = 2 * FEW_FILTERS if is_argument(image) and not packs_well else FEW_FILTERS
+            if packs_well and isinstance(width, int) and _filled(width, lanes // 2) < 0.7:
+                most -= 1  # filters that fill a vector do better
             is_direct = filters <= most and not at_most(width, SHORT_ROW)
             return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
         if not isinstance(terms, int):
@@ -102,7 +105,7 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
         # With the channels last, the filters fill the vectors, and a row of taps is read as one run.
         # Up to three taps count alike, so that the phases of a transposed convolution all go one way.
         run = int(inner[-1]) * (max(int(product(inner[-2:-1])), 3) if window["dilation"] == 1 else 1)
-        otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1)
+        otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1) * terms / (terms + _TRANSPOSING_COST)
         fills_vectors = not isinstance(width, int) or (
             _filled(width, lanes) >= 0.8 or _filled(width, lanes // 2) * 0.8 > otherwise
         )
