@@ -30,7 +30,7 @@ CELL_BYTES = 128
 ) = range(4)
 STATE_BYTES = CELL_BYTES * (_FIRST_QUEUE + MOST_THREADS)
 _LOW_HALF = 2**32 - 1
-_MOST_VICTIMS = 8  # that a worker steals from; the thread that owns the pool tries them all
+_MOST_VICTIMS = 16  # that a worker steals from; the thread that owns the pool tries them all
 _SPINS_BEFORE_YIELDING, _SPINS_BETWEEN_YIELDS = 2048, 256  # the first is some 50 microseconds
 # About half a millisecond: longer than Python takes between two runs in a loop.
 _SPINS_BEFORE_SLEEP = 20_000
