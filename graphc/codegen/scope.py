@@ -12,7 +12,7 @@ from graphc.codegen.loop_ir import Operand, Value
 from graphc.ir import dtypes
 from graphc.ir.arithmetic import floor_divmod
 from graphc.ir.dtypes import DType
-from graphc.ir.elementwise import AND, CAST, LESS, LESS_EQUAL, WHERE, Elementwise
+from graphc.ir.elementwise import ADD, AND, CAST, LESS, LESS_EQUAL, WHERE, Elementwise
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, value_of
@@ -239,11 +239,12 @@ def room_of(comparison: Node, variable: Dim) -> Size | None:
     """For a bound on the variable: a formula that is positive where it holds, and steps by 1 or -1."""
     if comparison.op not in (LESS, LESS_EQUAL) or comparison.inputs[0].dtype != dtypes.int64:
         return None
-    if not all(x.op in (FORMULA, CONSTANT) for x in comparison.inputs):
+    sides = [side.inputs if side.op is ADD else (side,) for side in comparison.inputs]
+    if not all(x.op in (FORMULA, CONSTANT) for side in sides for x in side):
         return None
-    left, right = (x["formula"] if x.op is FORMULA else int(value_of(x)) for x in comparison.inputs)
-    room: Size = right - left + (comparison.op is LESS_EQUAL)
-    may_overflow = any(isinstance(x, int) and abs(x) > 2**61 for x in (left, right))
+    left, right = ([x["formula"] if x.op is FORMULA else int(value_of(x)) for x in side] for side in sides)
+    room: Size = sum(right) - sum(left) + (comparison.op is LESS_EQUAL)
+    may_overflow = any(isinstance(x, int) and abs(x) > 2**60 for x in (*left, *right))
     return room if linear_in(room, variable) in (1, -1) and not may_overflow else None
 
 

@@ -34,7 +34,7 @@ def dtype_of(example: Any) -> DType:
     if example.layout != torch.strided or example.is_nested:
         raise UnsupportedError("graphc has no sparse or nested tensors")
     if example.dtype not in DTYPES:
-        raise UnsupportedError(f"graphc has no {str(example.dtype).removeprefix('torch.')}")
+        raise UnsupportedError(f"graphc takes no {str(example.dtype).removeprefix('torch.')} from PyTorch")
     if example.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"graphc cannot read tensors on {example.device.type}")
     if example.is_neg():

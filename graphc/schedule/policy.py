@@ -108,8 +108,8 @@ class _Demand:
 
     @property
     def would_gather(self) -> bool:
-        """Whether a resampled value would be gathered: within a concatenation, or in each pass of a norm."""
-        return self.by_join or (self.by_reduction and self.readers > 1)
+        """Whether a resampled value would be gathered: within a concatenation or a reduction."""
+        return self.by_join or self.by_reduction
 
 
 @dataclass(frozen=True)

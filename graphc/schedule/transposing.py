@@ -20,6 +20,7 @@ from graphc.symbolic import Dim, Index, linear_in, nominal, variables
 
 _GATHER_COST, _FEWEST_STEPS = 4, 1 << 14  # against transposing an element
 _SHORTEST_RUN, _FULL_RUN = 7, 12
+_LONG_COLUMN = 1 << 12
 _ENLARGED = 0.75  # at most this share of the result's size
 
 
@@ -36,11 +37,14 @@ class Transpositions(NamedTuple):
     cost: int
 
 
-def _along(lanes: Dim, accesses: Sequence[_Access], loops: Axes) -> Transpositions:
+def _along(lanes: Dim, accesses: Sequence[_Access], loops: Axes, terms: Axes) -> Transpositions:
     orders, cost = dict[Node, Order](), 0
+    # Down a few long columns, threads would share every cache line.
+    is_column = lanes in terms and nominal(lanes.extent) >= _LONG_COLUMN
+    shuffled = (-1,) if is_column else SHUFFLED_STRIDES
     for node, buffer, position, is_looked_up in accesses:
         step = linear_in(offset := buffer.offset(position), lanes)
-        if step in (0, 1) or (step in SHUFFLED_STRIDES and not is_looked_up):
+        if step in (0, 1) or (step in shuffled and not is_looked_up):
             continue
         order = layout_for(position, (*(x for x in loops if x != lanes), lanes))
         turned = Buffer(buffer.shape, buffer.dtype, order=order).offset(position)
@@ -57,12 +61,14 @@ def _along(lanes: Dim, accesses: Sequence[_Access], loops: Axes) -> Transpositio
     return Transpositions(lanes, orders, cost)
 
 
-def _cheapest(accesses: Sequence[_Access], loops: Axes, choices: Axes) -> Transpositions | None:
+def _cheapest(
+    accesses: Sequence[_Access], loops: Axes, choices: Axes, terms: Axes = ()
+) -> Transpositions | None:
     """For lanes along one of `choices`; or None if nothing is to be transposed."""
     # Short axes may join into a long run, but not a window's taps.
     has_windows = all(2 * nominal(access.node.size) <= nominal(extent(loops)) for access in accesses)
     shortest = _FULL_RUN if has_windows else _SHORTEST_RUN
-    plans = [_along(x, accesses, loops) for x in choices if nominal(x.extent) >= shortest]
+    plans = [_along(x, accesses, loops, terms) for x in choices if nominal(x.extent) >= shortest]
     best = min(plans, key=lambda plan: plan.cost, default=None)
     return best if best and best.orders else None
 
@@ -94,7 +100,7 @@ class Transposer:
         if not self._may_pay(outer + inner):
             return None
         if inner:
-            return _cheapest(self._accesses(built, stored), outer + inner, (inner[-1], *outer[::-1]))
+            return _cheapest(self._accesses(built, stored), outer + inner, (inner[-1], *outer[::-1]), inner)
         # An elementwise kernel transposes in tiles itself, but what it enlarges takes less time beforehand.
         most = _ENLARGED * nominal(extent(outer))
         return _cheapest(

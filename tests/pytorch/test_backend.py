@@ -334,7 +334,7 @@ def test_a_missing_op_runs_in_pytorch_with_one_warning():
 
 def test_strict_raises_for_every_missing_op(compiled):
     with pytest.raises(
-        RuntimeError, match=r"(?s)strict is set.*_linalg_eigh.*test_backend.py.*graphc has no float8"
+        RuntimeError, match=r"(?s)strict is set.*_linalg_eigh.*test_backend.py.*graphc takes no float8"
     ):
         compiled(lambda x: with_missing_ops(x).to(torch.float8_e4m3fn))(torch.rand(3, 3))
 

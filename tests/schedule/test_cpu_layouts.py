@@ -149,3 +149,22 @@ def test_neighbouring_maxima_keep_each_nan(before, options, rng):
     y, x = F.max_pool2d(before(gc.input("x", SHAPE)), *options), rng.standard_normal(SHAPE, "float32")
     x.flat[::1009] = np.nan
     np.testing.assert_allclose(gc.compile(y, "cpu")(x), gc.compile(y, "reference")(x), atol=1e-4)
+
+
+NARROW = {
+    "a softmax down columns": lambda x: x.softmax(0),
+    "centring": lambda x: gc.tanh(x - x.mean(0)),
+    "bytes": lambda x: (x * 20).astype("int8").astype("float32") / x[0] + x[:, ::-1].argmax(0),
+    "halves": lambda x: gc.exp(x.astype("float16") * x[:, :1].astype("float16")).astype("float32"),
+}
+
+
+@pytest.mark.parametrize("width", [2, 3, 6])
+@pytest.mark.parametrize("name", NARROW)
+def test_a_few_long_columns_are_worked_on_as_planes(name, width, rng):
+    y, x = NARROW[name](gc.input("x", (9001, width))), rng.standard_normal((9001, width), "float32")
+    program = gc.compile(y, "cpu")
+    assert gc.testing.nmse(gc.compile(y, "reference")(x), program(x)) < 1e-8
+    for kernel in (launch.kernel for launch in program._runner.compilation.plan.launches):
+        folds = [node for node in kernel.nodes if node.op is FOLD]
+        assert not folds or runs_along(folds, kernel.inner[-1])

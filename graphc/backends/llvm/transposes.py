@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +10,7 @@ from graphc.backends.llvm.packing import pack, pack_then_transpose, row_major
 from graphc.backends.llvm.partitions import in_equal_parts, own_part
 from graphc.backends.llvm.template import (
     Lowered,
+    Span,
     Template,
     block_of,
     contiguity,
@@ -25,11 +26,22 @@ from graphc.ir.dtypes import int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.axes import with_phases_last
-from graphc.schedule.kernels import ALWAYS, Loops, at_start, extent, flat_index, loads_in, variables_under
+from graphc.schedule.kernels import (
+    ALWAYS,
+    SHUFFLED_STRIDES,
+    Axes,
+    Loops,
+    at_start,
+    extent,
+    flat_index,
+    loads_in,
+    variables_under,
+)
 from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal, substitute
 
 _TILE = 64
 _SMALL_EXPRESSION = 256  # additions, with a copy for each channel
+_SHUFFLE_COST = 6  # for each further channel
 
 
 def _transposed_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
@@ -54,19 +66,32 @@ def _transposed_loads(kernel: Loops) -> tuple[Dim, list[Node]] | None:
     return None
 
 
+def _tiled(
+    template: Template,
+    outside: Scope,
+    kernel: Loops,
+    sides: tuple[Axes, Axes],
+    body: Callable[[Scope, Span, Span], None],
+) -> Lowered:
+    """`body` takes a tile's rows and columns, which run through the two `sides`."""
+    counts = [axis(f"tile_{side[0]}", ceil_div(extent(side), _TILE)) for side in sides]
+    tiles = (*(x for x in kernel.outer if x not in sides[0] + sides[1]), *counts)
+    with scalar_loop(outside, own_part(template, tiles)) as (scope, _):
+        rows, columns = (
+            block_of(scope, side, scope.size(extent(side)), scope.bound[tile], _TILE)
+            for side, tile in zip(sides, counts)
+        )
+        body(scope, rows, columns)
+    return template.finish(in_equal_parts(kernel, extent(tiles)))
+
+
 def _in_tiles(
     template: Template, outside: Scope, kernel: Loops, across: Dim, loads: Sequence[Node]
 ) -> Lowered:
-    k, (*others, last) = template.k, [variable for variable in kernel.outer if variable != across]
-    down, along = (axis(f"tile_{variable}", ceil_div(variable.extent, _TILE)) for variable in (across, last))
-    tiles, lanes = (*others, down, along), template.host.lanes
-    own = own_part(template, tiles)
+    k, lanes = template.k, template.host.lanes
     buffers = [row_major(template, in_memory(load.dtype), _TILE, _TILE) for load in loads]
-    with scalar_loop(outside, own) as (scope, _):
-        rows, columns = (
-            block_of(scope, (variable,), scope.size(variable.extent), scope.bound[tile], _TILE)
-            for variable, tile in ((across, down), (last, along))
-        )
+
+    def transpose(scope: Scope, rows: Span, columns: Span) -> None:
         for load, buffer in zip(loads, buffers):
             pack(template, scope, load, rows, columns, buffer)
         with scalar_loop(scope, rows) as (row_scope, row):
@@ -77,7 +102,8 @@ def _in_tiles(
                 element.store(kernel.stores)
 
             vector_loop(row_scope, columns, lanes, finish)
-    return template.finish(in_equal_parts(kernel, extent(tiles)))
+
+    return _tiled(template, outside, kernel, ((across,), kernel.outer[-1:]), transpose)
 
 
 def _axis_of_sources(kernel: Loops) -> int | None:
@@ -103,14 +129,9 @@ def _computed_in_tiles(template: Template, outside: Scope, kernel: Loops, at: in
     """The value is worked out along its loads, and transposed once."""
     k, lanes, (store,) = template.k, template.host.lanes, kernel.stores
     across, after = kernel.outer[at], kernel.outer[at + 1 :]
-    flat = axis("flat", extent(after))
-    down, along = (axis(f"tile_{variable}", ceil_div(variable.extent, _TILE)) for variable in (across, flat))
-    tiles, buffer = (*kernel.outer[:at], down, along), row_major(template, store.value.dtype, _TILE, _TILE)
-    with scalar_loop(outside, own_part(template, tiles)) as (scope, _):
-        rows, columns = (
-            block_of(scope, axes, scope.size(extent(axes)), scope.bound[tile], _TILE)
-            for axes, tile in (((across,), down), (after, along))
-        )
+    flat, buffer = axis("flat", extent(after)), row_major(template, store.value.dtype, _TILE, _TILE)
+
+    def transpose(scope: Scope, rows: Span, columns: Span) -> None:
         pack_then_transpose(template, scope, store.value, rows, columns, buffer)
         with scalar_loop(scope, rows) as (row_scope, row):
             start = row_scope.size(at_start(store.place["offset"], after)) + columns.start
@@ -120,11 +141,12 @@ def _computed_in_tiles(template: Template, outside: Scope, kernel: Loops, at: in
                 k.store(scope.buffers[store.place["slot"]], start + done, value, element.mask)
 
             vector_loop(row_scope, replace(columns, axes=(flat,)), lanes, copy)
-    return template.finish(in_equal_parts(kernel, extent(tiles)))
+
+    return _tiled(template, outside, kernel, ((across,), after), transpose)
 
 
 def _interleaves(kernel: Loops) -> bool:
-    """Whether its last axis is a few channels, which it reads from planes and writes side by side."""
+    """Whether its last axis is a few channels, which are best worked out as planes and then interleaved."""
     if len(kernel.outer) < 2:
         return False
     *_, along, last = kernel.outer
@@ -135,8 +157,16 @@ def _interleaves(kernel: Loops) -> bool:
         for store in kernel.stores
     )
     values = [store.value for store in kernel.stores]
-    is_small = last.extent in range(2, 8) and cost_of(walk(values)) * int(last.extent) <= _SMALL_EXPRESSION
-    return is_dense and is_small and contiguity(values, along) > contiguity(values, last)
+    cost = cost_of(walk(values))
+    if not is_dense or last.extent not in range(2, 8) or cost * int(last.extent) > _SMALL_EXPRESSION:
+        return False
+    # Channels that are read side by side too are shuffled apart, if the work on them is worth full vectors.
+    can_part = nominal(along.extent) >= _TILE and all(
+        x.inputs == (ALWAYS,) and linear_in(x["offset"], along) in (0, 1, *SHUFFLED_STRIDES)
+        for x in loads_in(values)
+    )
+    is_worth_it = cost > _SHUFFLE_COST * (int(last.extent) - 3)
+    return (can_part and is_worth_it) or contiguity(values, along) > contiguity(values, last)
 
 
 def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
