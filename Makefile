@@ -6,7 +6,7 @@ INTEL_OPENCL := $(CURDIR)/.venv/intel-opencl
 ARM_TESTS := -k 'not opencl and not reference and not random_graph and not forked_while and not a_signal' tests/system/on_arm.py
 OPENCL_WORKS := $(BIN)/python -c 'import graphc; raise SystemExit("opencl" not in graphc.devices())'
 
-.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu test-windows test-arm test-oclgrind test-intel-opencl emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm bench-ops bench-blocks bench-start opencl chromium espeak-ng oclgrind
+.PHONY: demo test test-slow test-onnx test-export test-torch test-array-api test-gguf test-gpu test-windows test-arm test-oclgrind test-intel-opencl emulate lint bench bench-gpu bench-training bench-loops bench-transforms bench-torch bench-llm bench-ops bench-further-ops bench-cores bench-blocks bench-start opencl chromium espeak-ng oclgrind
 
 demo: .venv/installed
 	$(BIN)/graphc demo
@@ -111,6 +111,13 @@ bench-llm: .venv/installed-bench
 # Single ops from a seed. For example: make bench-ops BENCH='--first 500 --kinds pool order'
 bench-ops: .venv/installed-bench
 	$(BIN)/python benches/op_sweep.py $(BENCH)
+
+# For example: make bench-further-ops BENCH='scatter gather'
+bench-further-ops: .venv/installed-bench
+	$(BIN)/python benches/further_ops.py $(BENCH)
+
+bench-cores: .venv/installed-bench
+	$(BIN)/python benches/cores.py $(BENCH)
 
 # For example: make bench-blocks BENCH='--train --blocks unet convnext'
 bench-blocks: .venv/installed-bench

@@ -33,6 +33,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _WEIGHTS = ("w", "b")
 _TOLERANCES = {"float64": 1e-20, "float32": 1e-8, "float16": 1e-4, "bfloat16": 1e-2}
 _QUICK, _CAREFUL = (1, 0.03), (3, 0.05)  # rounds, and the seconds of a turn and of the pause before it
+_STALL, _PATIENCE = 3e-3, 5  # seconds, which is less than a time slice; and further tries
 _GRAPHC = {"lib": SimpleNamespace(**vars(gc), amax=gc.max, copy=lambda x: x), "F": gc.nn.functional}
 _TORCH_WAYS = {
     "sort": lambda x, axis: torch.sort(x, dim=axis, stable=x.requires_grad)[0],
@@ -143,8 +144,29 @@ def _seconds(calls: dict[str, Call], rounds: int, length: float) -> dict[str, fl
     return {name: statistics.median(own) for name, own in samples.items()}
 
 
+def _has_stalled(call: Call, seconds: float) -> bool:
+    """Linux may leave PyTorch's spinning threads on one core for a while. Then one alone is far quicker."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    alone = _seconds({"": call}, 1, 0)[""]
+    torch.set_num_threads(threads)
+    return seconds > 2 * alone
+
+
+def raced(calls: dict[str, Call]) -> tuple[float, str]:
+    """The ratio, and the times. A first one under 1 is measured again, with more care."""
+    times = _seconds(calls, *_QUICK)
+    if min(times.values()) < times["graphc"]:
+        times = _seconds(calls, *_CAREFUL)
+    for _ in range(_PATIENCE):
+        if times["PyTorch"] < _STALL or not _has_stalled(calls["PyTorch"], times["PyTorch"]):
+            break
+        times = _seconds(calls, *_CAREFUL)
+    peer = min(times.keys() - {"graphc"}, key=times.__getitem__)
+    return times[peer] / times["graphc"], f"{times['graphc'] * 1e3:.3g} ms, {peer} {times[peer] * 1e3:.3g}"
+
+
 def ratio_of(draw: Draw, threads: int) -> tuple[float, str]:
-    """With the times. A first ratio under 1 is measured again, with more care."""
     program = graphc_program(draw, arrays := _arrays(draw), threads)
     fed = {name: arrays[name] for name in program.inputs}
     calls = {"graphc": lambda: program(fed), "PyTorch": _pytorch(draw, arrays)}
@@ -153,12 +175,7 @@ def ratio_of(draw: Draw, threads: int) -> tuple[float, str]:
             calls["ONNX Runtime"] = _onnxruntime(draw, arrays, threads)
     if not (error := _error(calls["PyTorch"](), calls["graphc"]())) <= _TOLERANCES[draw.dtype]:
         return 0, f"WRONG: NMSE {error:.1e}"
-    for care in (_QUICK, _CAREFUL):
-        times = _seconds(calls, *care)
-        peer = min(times.keys() - {"graphc"}, key=times.__getitem__)
-        if times[peer] >= times["graphc"]:
-            break
-    return times[peer] / times["graphc"], f"{times['graphc'] * 1e3:.3g} ms, {peer} {times[peer] * 1e3:.3g}"
+    return raced(calls)
 
 
 def prepare_peers(threads: int) -> None:

@@ -210,7 +210,8 @@ class Program:
     def profile(self, values: Any = None, /, *more: Any, **named: Any) -> profile.Profile:
         """Time each kernel of one run, after another that warms up. No leaf is written."""
         given, timings = self._codecs.encoded(self._by_name(values, more, named), {}), list[Timing]()
-        runner, _ = self._run(given, fetch=False, commit=False, timings=[])
+        # Its results are dropped, so that the timed run finds their memory and waits for no fresh pages.
+        runner = self._run(given, fetch=False, commit=False, timings=[])[0]
         runner.run(given, fetch=False, commit=False, timings=timings)
         return profile.measured(runner.compilation.plan, runner.sizes(given), timings)
 

@@ -28,7 +28,7 @@ from graphc.schedule.kernels import (
     loads_in,
     variables_under,
 )
-from graphc.symbolic import Evaluator, Size, axis, ceil_div, nominal, round_up
+from graphc.symbolic import Evaluator, Size, axis, ceil_div, largest, round_up, smallest
 
 _TASK_WORK = 60_000  # in additions: less is not worth handing to another thread
 _TASKS_PER_THREAD = 4
@@ -90,11 +90,11 @@ def in_strips(
     """`body` takes a vector of columns down a block of `rows`, so work on the columns is done once."""
     *leading, last = (x for x in kernel.outer if x not in rows)
     # Short rows lie together in the cache, so more of them share that work.
-    height = min(max(STRIP_ROWS, SHORT_RUN * 2 // max(nominal(last.extent), 1)), _MOST_STRIP_ROWS)
+    height = smallest(largest(STRIP_ROWS, SHORT_RUN * 2 // largest(last.extent, 1)), _MOST_STRIP_ROWS)
     pieces = axis("down", ceil_div(extent(rows), height)), axis("across", ceil_div(last.extent, SHORT_RUN))
     blocks = (*leading, *pieces)
     with scalar_loop(scope, own_part(template, blocks)) as (block, _):
-        down = block_of(block, rows, block.size(extent(rows)), block.bound[pieces[0]], height)
+        down = block_of(block, rows, block.size(extent(rows)), block.bound[pieces[0]], block.size(height))
         across = block_of(block, (last,), block.size(last.extent), block.bound[pieces[1]], SHORT_RUN)
         vector_loop(block, across, lanes, lambda columns, _: body(columns, down), tail=tail)
     return template.finish(in_equal_parts(kernel, extent(blocks)))

@@ -66,6 +66,7 @@ def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
     wanted, offsets = reduce(and_, map(columns.spread, pick.of_column), wanted), columns.size(pick.offset)
     first = folded_lanes(k.select(wanted, offsets, _FAR), k.minimum)
     reach = k.maximum(folded_lanes(k.select(wanted, offsets, -_FAR), k.maximum) - first, -1)
+    first = k.select(reach < 0, 0, first)  # even under an empty mask, an address on no page is slow
     is_near, places = reach < 2 * lanes, k.convert(offsets - first, dtypes.int32)
     masks = {at: k.ramp(lanes, dtypes.int32) + at <= k.convert(reach, dtypes.int32) for at in (0, lanes)}
 
