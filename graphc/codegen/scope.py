@@ -171,11 +171,19 @@ class Scope:
         count = k.maximum(k.minimum(self.size(room, first_lane=True), self.lanes), -self.lanes)
         return lanes * -step < k.convert(count, dtypes.int32)
 
+    def _is_scattered(self, place: Node) -> bool:
+        return max((self.value(lookup).lanes for lookup in place.inputs[1:]), default=1) > 1
+
     def _access(self, place: Node) -> tuple[Value, int, Value | None, Value | None]:
         """How to reach `place`: the offset, the lanes, a mask for them, and a condition for all of them."""
         formula, guard = place["offset"], None if place.inputs[0] is ALWAYS else self.value(place.inputs[0])
-        scattered = max((self.value(lookup).lanes for lookup in place.inputs[1:]), default=1) > 1
-        step = None if scattered else 0 if self.vector is None else linear_in(formula, self.vector)
+        step = (
+            None
+            if self._is_scattered(place)
+            else 0
+            if self.vector is None
+            else linear_in(formula, self.vector)
+        )
         mask = self.mask
         if guard is not None and guard.lanes > 1:
             mask, guard = guard if mask is None else guard & mask, None
@@ -187,7 +195,7 @@ class Scope:
 
     def _short_step(self, place: Node, lanes: int) -> int | None:
         """From lane to lane, if shuffles can cover it."""
-        if not self.k.shuffles_strides or self.vector is None or lanes < 4 or len(place.inputs) > 1:
+        if not self.k.shuffles_strides or self.vector is None or lanes < 4 or self._is_scattered(place):
             return None
         step = linear_in(place["offset"], self.vector)
         return step if isinstance(step, int) and step in SHUFFLED_STRIDES else None

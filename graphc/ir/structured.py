@@ -251,13 +251,12 @@ class _Scatter(Op):
     """`(table, values, *indices)`: gather's mirror. It writes, or with `add` adds, in the indices' order.
 
     With the hint `distinct`, no place in the table is named twice, so any order will do.
+    A graph of primitives may name an extreme to `reduce` with, in place of writing.
     """
 
     saved, takes_complex = Saved(at_least(3), ("distinct",), axis="count", add="flag"), True
 
-    def check(
-        self, table: Node, values: Node, *indices: Node, axis: int, add: bool, distinct: bool = False
-    ) -> None:
+    def check(self, table: Node, values: Node, *indices: Node, axis: int, add: bool, **hints: Any) -> None:
         GATHER.check(table, *indices, axis=axis)
         checks.alike(values, GATHER(table, *indices, axis=axis))
         if add:
@@ -280,6 +279,9 @@ class _Scatter(Op):
         if node["add"]:
             result = _wide(values[0]).copy()
             np.add.at(result, picked, _wide(values[1])[valid])
+        elif "reduce" in node.attributes:
+            result = _wide(values[0]).copy()
+            node["reduce"].numpy.at(result, picked, _wide(values[1])[valid])
         else:
             result = values[0].copy()
             result[picked] = values[1][valid]

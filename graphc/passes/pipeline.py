@@ -9,7 +9,7 @@ from graphc.ir.elementwise import STOP_GRADIENT, Elementwise
 from graphc.ir.graph import Graph, postorder
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, FORMULA, IOTA
-from graphc.ir.structured import SCATTER, Composite
+from graphc.ir.structured import MAX, MIN, SCATTER, Composite
 from graphc.ir.views import View
 from graphc.passes import algebra, less_work, recognise, views
 from graphc.passes.engine import Firing, rewrite, rule
@@ -17,7 +17,7 @@ from graphc.symbolic import at_most, nominal, product
 from graphc.tensors.attention import ATTENTION, ATTENTION_STATISTIC, SIDE_RESULT
 from graphc.tensors.cumulative import RUNNING, as_scan
 from graphc.tensors.operands import apply, cast, wrap
-from graphc.tensors.scattering import add_wide_to_few_rows
+from graphc.tensors.scattering import SCATTER_EXTREME, add_wide_to_few_rows
 
 _FEW_TERMS, _SMALL_TABLE = 256, 1 << 20
 _TERM_COST, _ROW_COST = 3, 16  # of widening only the rows that are touched, in elements of the whole table
@@ -89,6 +89,8 @@ def to_primitives(
             return SIDE_RESULT(node.inputs[0], name=node["name"])
         if node.op is RUNNING:
             return as_scan(node)
+        if node.op is SCATTER_EXTREME:
+            return SCATTER(*node.inputs, axis=0, add=False, reduce=MAX if node["reduction"] == "max" else MIN)
         if isinstance(node.op, Composite):
             return None if has_kernel(node) else node.op.body(node)
         return _accumulated_wide(node, has_float64) if node.op is SCATTER else node.inputs[0]

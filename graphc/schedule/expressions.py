@@ -23,9 +23,20 @@ from graphc.tensors.shapes import replaced
 class Context(NamedTuple):
     guard: Node = ALWAYS  # where it is false the index may be out of range, and nothing may be loaded
     lookups: tuple[Node, ...] = ()  # what the index's data-dependent variables stand for
+    plain_guard: Node = ALWAYS  # all of the guard that an index without those variables needs
+
+    def within(self, inside: Node, is_plain: bool) -> Context:
+        plain = both(self.plain_guard, inside) if is_plain else self.plain_guard
+        return self._replace(guard=both(self.guard, inside), plain_guard=plain)
+
+    def for_index(self, index: Index) -> Context:
+        if any(_lookups_for(at, self) for at in index):
+            return self
+        return Context(self.plain_guard, (), self.plain_guard)
 
 
 TOP = Context()
+_MOST_TAPS = 16  # of a resizing filter
 
 
 def both(first: Node, second: Node) -> Node:
@@ -87,7 +98,9 @@ class Expressions:
     def as_if_in_order(self, formula: Size) -> Size:
         """With each index that is looked up along one loop, as in resizing, taken for that loop's own."""
         for (value, _), lookup in self._lookups.items():
-            if len(loops := list(loops_in(variables_under(value)))) == 1:
+            loops = list(loops_in(variables_under(value)))
+            loops = [x for x in loops if len(loops) == 1 or not at_most(x.extent, _MOST_TAPS)]
+            if len(loops) == 1:
                 formula = substitute(formula, {lookup["variable"]: loops[0]})
         return formula
 
@@ -125,9 +138,8 @@ class Expressions:
                 is_last = stop == node.shape[along] or at_most(at + 1, stop)
                 inside = both(from_start, ALWAYS if is_last else ew.LESS(number(at, context), number(stop)))
                 shifted = replaced(index, along, 0 if part.shape[along] == 1 else at - start)
-                choices.append(
-                    (inside, self.read(part, shifted, context._replace(guard=both(context.guard, inside))))
-                )
+                there = context.within(inside, is_plain=not _lookups_for(at, context))
+                choices.append((inside, self.read(part, shifted, there)))
             start = stop
         # Padding goes last, as the value that needs no test.
         choices.sort(key=lambda choice: choice[1].op is CONSTANT)
@@ -143,7 +155,7 @@ class Expressions:
         found: list[Size] = []
         inside, lookups = ALWAYS, context.lookups
         for source, size in zip(indices, sizes):
-            value = self.read(source, index, context)
+            value = self.read(source, index, context.for_index(index))
             if value.op is FORMULA and at_most(0, value["formula"]) and at_most(value["formula"] + 1, size):
                 found.append(value["formula"])
                 continue
@@ -155,7 +167,8 @@ class Expressions:
                 self._lookups[value, size] = LOOKUP(value, variable=axis(f"g{len(self._lookups)}", size))
             lookups += (self._lookups[value, size],)
             found.append(lookups[-1]["variable"])
-        return tuple(found), inside, Context(both(context.guard, inside), tuple(dict.fromkeys(lookups)))
+        there = context.within(inside, is_plain=False)._replace(lookups=tuple(dict.fromkeys(lookups)))
+        return tuple(found), inside, there
 
     def _gather(self, node: Node, index: Index, context: Context) -> Node:
         table, *indices = node.inputs

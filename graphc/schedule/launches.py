@@ -384,5 +384,7 @@ class LaunchBuilder:
         value = built.read(values, index)
         if node["add"]:
             value = (ew.OR if node.dtype == dtypes.bool_ else ew.ADD)(place, value)
+        elif "reduce" in node.attributes:
+            value = node["reduce"].combine(place, value)
         built.computed[node] = None
         self._launch(Serial, built, [Store(place, value)], outer=outer, inner=inner)

@@ -94,7 +94,7 @@ def RUNNING(x: Tensor, axes: tuple[int, ...], reduce: str) -> Tensor:
 
 
 @composite()
-def _WITHOUT_DIVIDING(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def WITHOUT_DIVIDING(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The gradient of running products. Each round doubles the later terms that an element holds."""
     (axis,), size = axes, x.shape[axes[0]]
 
@@ -110,7 +110,7 @@ def _WITHOUT_DIVIDING(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 @composite(
-    gradient=lambda t, g, y, *xs, axes: t.through_body(apply(_WITHOUT_DIVIDING, *xs, axes=axes).node, g)
+    gradient=lambda t, g, y, *xs, axes: t.through_body(apply(WITHOUT_DIVIDING, *xs, axes=axes).node, g)
 )
 def CUMPROD_GRADIENT(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """In linear time. This is flat at a second zero, so its own gradient goes the long way."""

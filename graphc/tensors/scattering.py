@@ -10,7 +10,7 @@ from graphc.tensors import maths
 from graphc.tensors.creation import full, iota
 from graphc.tensors.cumulative import running
 from graphc.tensors.indexing import COMBINERS, pick_along
-from graphc.tensors.operands import apply, cast, widen
+from graphc.tensors.operands import apply, cast, composite, widen
 from graphc.tensors.sorting import argsort
 
 if TYPE_CHECKING:
@@ -44,6 +44,12 @@ def scatter_reduce(table: Tensor, rows: Tensor, updates: Tensor, reduction: Redu
         rows, updates = (apply(GATHER, x, order, axis=0) for x in (rows, widen(updates)))
         products = apply(GATHER, table, rows, axis=0) * running(maths.multiply, updates, 0, "scatter", rows)
         return apply(SCATTER, table, cast(products, table.dtype), rows, axis=0, add=False)
+    return apply(SCATTER_EXTREME, table, cast(updates, table.dtype), rows, reduction=reduction)
+
+
+@composite()
+def SCATTER_EXTREME(table: Tensor, updates: Tensor, rows: Tensor, reduction: Reduction) -> Tensor:
+    """Kernels get a scatter that combines, in place of this body."""
     opposite = maths.negative if dtypes.is_float(updates.dtype) else maths.invert  # NaN stays last
     order = argsort(updates if reduction == "max" else opposite(updates), 0)
     places = apply(GATHER, rows, order, axis=0), iota(table.shape[1]).broadcast_to(order.shape)

@@ -11,7 +11,7 @@ import numpy as np
 from graphc.errors import ShapeError, UsageError
 from graphc.ir.structured import GATHER
 from graphc.ir.views import CONCAT, RESHAPE, SLICE, TRANSPOSE
-from graphc.symbolic import Shape, Size, ceil_div, product
+from graphc.symbolic import Shape, Size, at_most, ceil_div, product
 from graphc.symbolic.assumptions import equal_in_example
 from graphc.tensors import core, maths
 from graphc.tensors.creation import full, iota
@@ -315,7 +315,7 @@ def _pairs(value: Any, rank: int, what: str) -> list[Sequence[Any]]:
     return [(row[0], row[-1]) for row in rows * (rank if len(rows) == 1 else 1)]
 
 
-def _padding_sources(size: Size, before: Size, after: Size, mode: str) -> Tensor:
+def padding_sources(size: Size, before: Size, after: Size, mode: str) -> Tensor:
     at = iota(before + size + after) - before
     if mode == "edge":
         return maths.clip(at, 0, size - 1)
@@ -323,6 +323,21 @@ def _padding_sources(size: Size, before: Size, after: Size, mode: str) -> Tensor
         return at % size
     period = 2 * size - 2 * (mode == "reflect")
     return maths.minimum(at % period, period - (mode == "symmetric") - at % period)
+
+
+def pad_by_slices(x: Tensor, before: Size, after: Size, mode: str) -> Tensor:
+    """Of the last axis, whose caller knows that it is long enough for the margins to be slices."""
+    axis, size, skipped = x.ndim - 1, x.shape[-1], int(mode == "reflect")
+    starts, step = {"edge": ((0, size - 1), 0), "wrap": ((size - before, 0), 1)}.get(
+        mode, ((before - 1 + skipped, size - 1 - skipped), -1)
+    )
+
+    def margin(start: Size, width: Size) -> list[Tensor]:
+        if width == 0:
+            return []
+        return [narrow(x, axis, start, width if step else 1, step or 1).broadcast_to((*x.shape[:-1], width))]
+
+    return concat([*margin(starts[0], before), x, *margin(starts[1], after)], axis)
 
 
 def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
@@ -345,7 +360,11 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any
             x = require(
                 x, 1, "<=", x.shape[axis], f"pad: mode {mode!r} cannot extend an empty axis of {x.shape}"
             )
-            x = apply(GATHER, x, _padding_sources(x.shape[axis], before, after, mode), axis=axis)
+            # Along a row, slices are far quicker than a gather.
+            if axis == x.ndim - 1 and all(at_most(width + 1, x.shape[axis]) for width in (before, after)):
+                x = pad_by_slices(x, before, after, mode)
+            else:
+                x = apply(GATHER, x, padding_sources(x.shape[axis], before, after, mode), axis=axis)
     return x
 
 

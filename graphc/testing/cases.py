@@ -41,6 +41,7 @@ from graphc.tensors import (
     complex_parts,
     convolution,
     creation,
+    cumulative,
     indexing,
     maths,
     pooling,
@@ -182,6 +183,8 @@ for _name in ("mean", "var", "std", "logsumexp", "argmax", "argmin"):
     _add(_name, _folded(_name), [_X], _MODEL)
 _add("prod", lambda x: _folded("prod")(maths.where(x == 0, 1, x)), [_X], (*FLOATS, int32))
 _add("prod_gradient", lambda x: grad(x.prod(0).sum(), x), [_X], [float32])
+_add("cumprod", lambda x: (y := 1 + x / 8).cumprod(1) + grad(y.cumprod(0).sum(), x), [_X], [float32])
+_add("cummax", lambda x: [*cumulative.cummax(x, 1), *cumulative.cummin(x, 0)], [_X], (*_MODEL, int32))
 _add("any", _folded("any"), [_SPARSE], [bool_])
 _add("all", _folded("all"), [~_SPARSE], [bool_])
 _add("long_sum", reductions.sum, [(70001,)], (float32, int32))
@@ -197,6 +200,7 @@ _add("pad", lambda x: shapes.pad(x, [(1, 2), (3, 0)]), [_X], _WIDTHS)
 _add("take", lambda x, ids: indexing.take(x, ids, 1), [_CUBE, _IDS], _WIDTHS)
 _add("scatter", lambda x, ids, new: x.at[ids].set(new), [_X, _IDS, (2, 4, 37)], _WIDTHS)
 _add("scatter_add", lambda x, ids, new: x.at[ids].add(new), [_X, _IDS, (2, 4, 37)], (*_MODEL, int32))
+_add("scatter_max", lambda x, ids, new: x.at[ids].max(new), [_X, _IDS, (2, 4, 37)], (*_MODEL, int32))
 _add("assign", lambda x, new: x.at[:, 1:30:4].set(new), [_X, ("n", 8)], _WIDTHS)
 _add("copy", lambda x: [x, x], [_X], _WIDTHS)
 

@@ -30,7 +30,7 @@ FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("program_v*"))
 WITHOUT_ENTRY = {
     "surprise", "binary_surprise", "product_of_others", "distinct", "custom_gradient",
     "placeholder", "copy", "packed", "target", "attention_side_result", "fourier_passes",
-    "transposed_convolution", "cumprod_gradient", "without_dividing",
+    "transposed_convolution", "cumprod_gradient", "without_dividing", "scatter_extreme",
 }  # fmt: skip
 
 

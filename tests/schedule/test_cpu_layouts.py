@@ -7,7 +7,7 @@ import pytest
 
 import graphc as gc
 from graphc.backends.llvm import product
-from graphc.schedule.kernels import FOLD, Product, Serial, extent, loads_in
+from graphc.schedule.kernels import FOLD, LOOKUP, Product, Serial, extent, loads_in, variables_under
 from graphc.symbolic import linear_in, nominal
 
 F = gc.nn.functional
@@ -168,3 +168,22 @@ def test_a_few_long_columns_are_worked_on_as_planes(name, width, rng):
     for kernel in (launch.kernel for launch in program._runner.compilation.plan.launches):
         folds = [node for node in kernel.nodes if node.op is FOLD]
         assert not folds or runs_along(folds, kernel.inner[-1])
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
+@pytest.mark.parametrize("width, margins", [(3, (2, 1)), (70, (2, 0)), (70, (69, 40)), (700, (5, 3))])
+def test_padding_a_row_with_its_own_values_gathers_nothing_along_it(mode, width, margins, rng):
+    x, widths = rng.standard_normal((2, 9, width), "float32"), [(0, 0), (3, 11), margins]
+    program = gc.compile(gc.pad(gc.input("x", ("n", "h", width)), widths, mode), "cpu")
+    np.testing.assert_array_equal(program(x), np.pad(x, widths, mode))
+    kernel = program._runner.compilation.plan.launches[-1].kernel
+    assert all(linear_in(x["offset"], kernel.outer[-1]) is not None for x in loads_in(kernel.roots))
+    assert kernel.outer[-1] not in variables_under(*(x for x in kernel.nodes if x.op is LOOKUP))
+
+
+def test_a_padded_pick_of_one_column():
+    x, at = gc.input("x", ("n", 1, 1)), gc.input("at", (), "int64")
+    y = gc.pad(x[:, :, at], ((0, 0), (3, x.shape[0])), constant_values=1)
+    values = np.arange(9, dtype="float32").reshape(9, 1, 1)
+    expected = np.pad(values[:, 0], ((0, 0), (3, 9)), constant_values=1)
+    np.testing.assert_array_equal(gc.compile(y, "cpu")(x=values, at=0), expected)

@@ -20,6 +20,7 @@ from graphc.ir.structured import CUSTOM_GRADIENT
 from graphc.program.rehearsal import Draws
 from graphc.runtime.compilation import Switches
 from graphc.runtime.runner import Runner
+from graphc.tensors.cumulative import WITHOUT_DIVIDING
 from graphc.testing import harness
 from graphc.testing.cases import CASES
 from graphc.testing.trial import Trial
@@ -51,7 +52,7 @@ def test_every_primitive_and_composite_has_a_case():
         found.name for package in packages for found in pkgutil.iter_modules(paths[package], package + ".")
     ]
     ops = {op for name in names for op in vars(importlib.import_module(name)).values() if isinstance(op, Op)}
-    without_kernels = {CUSTOM_GRADIENT, EFFECT, PARAMETER, PLACEHOLDER, SHAPED_BY}
+    without_kernels = {CUSTOM_GRADIENT, EFFECT, PARAMETER, PLACEHOLDER, SHAPED_BY, WITHOUT_DIVIDING}
     assert len(ops) > 80
     assert ops - without_kernels - {op for name in CASES for op in ops_of(name)} == set()
 

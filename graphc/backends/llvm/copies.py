@@ -6,6 +6,7 @@ So there are no masks. A plain run is one `memmove` or `memset`, which write who
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from graphc.backends.llvm.partitions import own_rows
 from graphc.backends.llvm.template import Lowered, Template, vectors
@@ -16,29 +17,33 @@ from graphc.ir.elementwise import WHERE
 from graphc.ir.graph import postorder
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of, loads_in
+from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of, loads_in, variables_under
 from graphc.symbolic import Dim, Size, at_most, linear_in, substitute, variables
 
 _LONG_ROW = 2560  # bytes; in shorter ones, the calls cost more than they save
+_FEW, _SHORT_ROW = 4, 256  # elements: so few go one by one, and so short a row is not worth a call
 _MOST_PARTS = 16  # choices, and what they choose
 
 
-def _is_choice(node: Node) -> bool:
-    """By the place alone."""
-    return node.op is WHERE and not loads_in([node.inputs[0]])
+def _is_choice(node: Node, last: Dim) -> bool:
+    """By the place alone, or by data that holds for a whole row."""
+    return node.op is WHERE and last not in variables_under(*loads_in([node.inputs[0]]))
 
 
 def _bounds(value: Node, last: Dim) -> dict[Node, Size] | None:
     """The comparisons that decide where the value comes from, with their rooms; or None if it has no runs."""
-    tree, loads = postorder([value], lambda x: x.inputs[1:] if _is_choice(x) else ()), loads_in([value])
-    if len(tree) > _MOST_PARTS or any(linear_in(load["offset"], last) not in (0, 1) for load in loads):
+    is_choice = partial(_is_choice, last=last)
+    tree, loads = postorder([value], lambda x: x.inputs[1:] if is_choice(x) else ()), loads_in([value])
+    if len(tree) > _MOST_PARTS or any(linear_in(load["offset"], last) not in (-1, 0, 1) for load in loads):
         return None
-    conditions = [node.inputs[0] for node in (*filter(_is_choice, tree), *loads)]
+    conditions = [node.inputs[0] for node in (*filter(is_choice, tree), *loads)]
     parts = postorder(conditions, lambda node: () if room_of(node, last) is not None else node.inputs)
     if any(last in variables(formula_of(node)) for node in parts):
         return None
     bounds = {node: room for node in parts if (room := room_of(node, last)) is not None}
-    return bounds if bounds or all(_is_choice(x) or x.op in (LOAD, CONSTANT) for x in tree) else None
+    if last in variables_under(*(lookup for load in loads for lookup in load.inputs[1:])):
+        return None
+    return bounds if bounds or all(is_choice(x) or x.op in (LOAD, CONSTANT) for x in tree) else None
 
 
 def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Value) -> None:
@@ -53,22 +58,32 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
     def clear() -> None:
         k.statement("command", target, k.constant(0, int32), nbytes, name="memset")
 
-    if _is_choice(value):
+    if _is_choice(value, last):
         holds = scope.value(value.inputs[0])
         for condition, chosen in zip((holds, ~holds), value.inputs[1:]):
             with k.when(condition):
                 _write(template, scope.at(), replace(store, value=chosen), last, count)
     elif value.op is CONSTANT and value["bits"] == 0:
         clear()
-    elif value.op is LOAD and linear_in(value["offset"], last) == 1:
+    elif value.op is LOAD and linear_in(value["offset"], last) == 1 and not at_most(last.extent, _SHORT_ROW):
         with k.when(holds := scope.value(value.inputs[0])):
-            source = k.advance(scope.buffers[value["slot"]], scope.size(value["offset"]))
+            (inside := scope.at()).hoist(value.inputs[1:])
+            source = k.advance(scope.buffers[value["slot"]], inside.size(value["offset"]))
             k.statement("command", target, source, nbytes, name="memmove")
         if not holds.constant:
             with k.when(~holds):
                 clear()
+    elif value.op is LOAD and value.inputs[0] is not ALWAYS:
+        holds, plain = scope.value(value.inputs[0]), value.with_inputs((ALWAYS, *value.inputs[1:]))
+        with k.when(holds):
+            _write(template, scope.at(), replace(store, value=plain), last, count)
+        with k.when(~holds):
+            clear()
     else:
-        vectors(scope, last, scope.bound[last], count, template.host.lanes, compute, is_aligned=False)
+        with k.when(count <= _FEW), k.loop(0, count) as at:
+            scope.at({last: scope.bound[last] + at}).store([store])
+        with k.when(count > _FEW):
+            vectors(scope, last, scope.bound[last], count, template.host.lanes, compute, is_aligned=False)
 
 
 def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
@@ -78,11 +93,12 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
         return None
     shortest = substitute(last.extent, dict.fromkeys(variables(last.extent), 1))
     is_long = at_most(_LONG_ROW, shortest * store.value.dtype.itemsize)
-    if (
-        not is_long
-        or any(x.op is LOOKUP for x in kernel.nodes)
-        or (bounds := _bounds(store.value, last)) is None
-    ):
+    steps = {linear_in(load["offset"], last) for load in loads_in([store.value])}
+    is_mirrored = steps >= {-1, 1} and not at_most(
+        last.extent, template.host.lanes
+    )  # masks are slow to reverse
+    is_plain = -1 not in steps and not any(x.op is LOOKUP for x in kernel.nodes)
+    if not (is_mirrored or (is_long and is_plain)) or (bounds := _bounds(store.value, last)) is None:
         return None
     own, partition = own_rows(template, kernel, template.host.lanes)
     done, length = k.variable(k.index(0)), scope.size(last.extent)

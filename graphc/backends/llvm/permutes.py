@@ -63,7 +63,8 @@ def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
     """It touches nothing before the first element that a lane wants, or after the last."""
     k, lanes, pointer = columns.k, columns.lanes, columns.buffers[pick.load["slot"]]
     wanted = k.constant(True, dtypes.bool_, lanes) if columns.mask is None else columns.mask
-    wanted, offsets = reduce(and_, map(columns.spread, pick.of_column), wanted), columns.size(pick.offset)
+    wanted = reduce(and_, map(columns.spread, pick.of_column), wanted)
+    offsets = k.splat(columns.size(pick.offset), lanes)
     first = folded_lanes(k.select(wanted, offsets, _FAR), k.minimum)
     reach = k.maximum(folded_lanes(k.select(wanted, offsets, -_FAR), k.maximum) - first, -1)
     first = k.select(reach < 0, 0, first)  # even under an empty mask, an address on no page is slow

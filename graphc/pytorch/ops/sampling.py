@@ -12,8 +12,8 @@ from graphc.ir.structured import GATHER, MAX, MIN, SCATTER
 from graphc.pytorch.ops.arguments import gradients, typed
 from graphc.pytorch.registry import Call, lower_all, lowers
 from graphc.symbolic import Size, ceil_div, largest, product
-from graphc.tensors import Tensor, creation, maths, resizing
-from graphc.tensors.operands import apply, cast, widen
+from graphc.tensors import Tensor, creation, maths, resizing, shapes
+from graphc.tensors.operands import apply, cast, require, widen
 from graphc.tensors.reductions import reduce
 from graphc.tensors.sampling import CUBIC, LINEAR, Grid
 
@@ -101,12 +101,21 @@ def _to_winners(rank: int, g: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return apply(SCATTER, total, _planes(widen(g), rank), planes, indices, axis=0, add=True).reshape(x.shape)
 
 
-def _replicated(x: Tensor, widths: Sequence[Size]) -> Tensor:
+def _padded(mode: str, x: Tensor, widths: Sequence[Size]) -> Tensor:
     """A negative width crops."""
     for axis, before, after in zip(reversed(range(x.ndim)), widths[::2], widths[1::2]):
-        sources = maths.clip(creation.iota(before + x.shape[axis] + after) - before, 0, x.shape[axis] - 1)
-        x = apply(GATHER, x, sources, axis=axis)
+        size = x.shape[axis]
+        for width in (before, after):
+            x = require(x, width if mode == "reflect" else 0, "<=", size - 1, f"pad: {x.shape} is too short")
+        if axis == x.ndim - 1 and all(isinstance(width, int) and width >= 0 for width in (before, after)):
+            x = shapes.pad_by_slices(x, before, after, mode)
+        else:
+            x = apply(GATHER, x, shapes.padding_sources(size, before, after, mode), axis=axis)
     return x
+
+
+def _padded_backward(mode: str, g: Tensor, x: Tensor, widths: Sequence[Size]) -> Any:
+    return gradients(partial(_padded, mode, widths=widths), [x], g)[0]
 
 
 lower_all(
@@ -117,8 +126,9 @@ lower_all(
         "_upsample_bicubic2d_aa_backward": partial(_antialiased_backward, CUBIC),
         "adaptive_max_pool2d_backward fractional_max_pool2d_backward": partial(_to_winners, 2),
         "adaptive_max_pool3d_backward fractional_max_pool3d_backward": partial(_to_winners, 3),
-        "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward": (
-            lambda g, x, widths: gradients(lambda x: _replicated(x, widths), [x], g)[0]
-        ),
     }
 )
+for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
+    for _rank in (1, 2, 3):
+        lowers(f"{_name}_pad{_rank}d")(partial(_padded, _mode))
+        lowers(f"{_name}_pad{_rank}d_backward")(partial(_padded_backward, _mode))
