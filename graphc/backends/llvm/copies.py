@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from graphc.backends.llvm.partitions import own_rows
-from graphc.backends.llvm.template import Lowered, Template, vectors
+from graphc.backends.llvm.template import Lowered, Template, each_run, vectors
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope, room_of
 from graphc.ir.dtypes import int32
@@ -21,7 +21,7 @@ from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_
 from graphc.symbolic import Dim, Size, at_most, linear_in, substitute, variables
 
 _LONG_ROW = 2560  # bytes; in shorter ones, the calls cost more than they save
-_FEW, _SHORT_ROW = 4, 256  # elements: so few go one by one, and so short a row is not worth a call
+_FEW = 4  # elements, which go one by one
 _MOST_PARTS = 16  # choices, and what they choose
 
 
@@ -65,7 +65,7 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
                 _write(template, scope.at(), replace(store, value=chosen), last, count)
     elif value.op is CONSTANT and value["bits"] == 0:
         clear()
-    elif value.op is LOAD and linear_in(value["offset"], last) == 1 and not at_most(last.extent, _SHORT_ROW):
+    elif value.op is LOAD and linear_in(value["offset"], last) == 1:
         with k.when(holds := scope.value(value.inputs[0])):
             (inside := scope.at()).hoist(value.inputs[1:])
             source = k.advance(scope.buffers[value["slot"]], inside.size(value["offset"]))
@@ -101,15 +101,17 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     if not (is_mirrored or (is_long and is_plain)) or (bounds := _bounds(store.value, last)) is None:
         return None
     own, partition = own_rows(template, kernel, template.host.lanes)
-    done, length = k.variable(k.index(0)), scope.size(last.extent)
-    with k.repeat(own.count > 0) as going:
-        start = scope.at_offset(kernel.outer, own.start + (before := done.get()))
-        count = k.minimum(own.count - before, length - start.bound[last])
-        for bound, edge in bounds.items():
-            room, start.known[bound] = start.size(edge), start.at().value(bound)  # for the whole run
-            ahead = room if linear_in(edge, last) == -1 else 1 - room
-            count = k.select(ahead > 0, k.minimum(ahead, count), count)
-        _write(template, start, store, last, count)
-        done.set(before + count)
-        going.set(before + count < own.count)
+    with each_run(scope, own) as (row, first, length, _):
+        at, stop = k.variable(first), first + length
+        row.hoist([store.value])
+        with k.repeat(length > 0) as going:
+            start = row.at({last: at.get()})
+            count = stop - start.bound[last]
+            for bound, edge in bounds.items():
+                room, start.known[bound] = start.size(edge), start.at().value(bound)  # for the whole run
+                ahead = room if linear_in(edge, last) == -1 else 1 - room
+                count = k.select(ahead > 0, k.minimum(ahead, count), count)
+            _write(template, start, store, last, count)
+            at.set(start.bound[last] + count)
+            going.set(at.get() < stop)
     return template.finish(partition)

@@ -167,6 +167,17 @@ def vectors(
         body(scope.along(axis, first + whole, lanes, mask), whole)
 
 
+@contextmanager
+def each_run(scope: Scope, span: Span) -> Iterator[tuple[Scope, Value, Value, Value]]:
+    """Along the span's last axis. It gives the scope, the run's start and length, and the steps before it."""
+    k, length, stop = scope.k, scope.size(span.axes[-1].extent), span.start + span.count
+    with k.loop(span.start // length, (stop + length - 1) // length) as run:
+        first = k.index(0) if span.whole_runs else k.maximum(span.start - run * length, 0)
+        count = length if span.whole_runs else k.minimum(stop - run * length, length) - first
+        before = run * length + first - span.start
+        yield scope.at_offset(span.axes[:-1], run), first, count, before
+
+
 def vector_loop(
     scope: Scope,
     span: Span,
@@ -186,12 +197,7 @@ def vector_loop(
             )
             vectors(scope, last, first, count, lanes, body, span.is_aligned, tail)
         return
-    length, stop = scope.size(last.extent), span.start + span.count
-    with k.loop(span.start // length, (stop + length - 1) // length) as run:
-        first = k.index(0) if span.whole_runs else k.maximum(span.start - run * length, 0)
-        count = length if span.whole_runs else k.minimum(stop - run * length, length) - first
-        before = run * length + first - span.start
-        inside = scope.at_offset(tuple(leading), run)
+    with each_run(scope, span) as (inside, first, count, before):
         inside.hoist(needs)
         vectors(
             inside,
