@@ -16,7 +16,7 @@ from graphc.ir.dtypes import Array
 from graphc.ir.node import Node, Op
 from graphc.ir.sources import CONSTANT, FORMULA, IOTA, REQUIRE, constant, value_of
 from graphc.ir.views import BROADCAST, CONCAT, View
-from graphc.symbolic import Dim, Index, Size, at_most, axes_of, nonnegative, variables
+from graphc.symbolic import Dim, Index, Size, at_most, axes_of, linear_in, nonnegative, variables
 from graphc.tensors import Tensor, indexing, shapes
 from graphc.tensors.operands import apply, built, cast, common_shape, require, wrap
 
@@ -39,6 +39,14 @@ def _formula(node: Node, index: Index, depth: int = 12) -> Size | None:
         left, right = (_formula(source, index, depth - 1) for source in node.inputs)
         return None if left is None or right is None else _ARITHMETIC[node.op](left, right)
     return None
+
+
+def step_of(starts: Tensor) -> int | None:
+    """If this vector is a range from 0, with a fixed step."""
+    (at,) = index = axes_of(starts.shape)
+    formula = _formula(starts.node, index)
+    step = None if formula is None or not isinstance(at, Dim) else linear_in(formula, at)
+    return step if isinstance(step, int) and formula == step * at else None
 
 
 def _is_in_range(indices: Tensor, size: Size, fixed: Fixed) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from graphc.importing.patterns import step_of
 from graphc.importing.refusals import UnsupportedError
 from graphc.ir import dtypes
 from graphc.ir.structured import SCATTER
@@ -174,8 +175,12 @@ def embedding_bag(
         places = _largest_of_bags(rows, bags, count)
         result, winners = indexing.pick_along(rows, places, 0), rows_of(ids, places)
     else:
-        result = totals_by_row(rows if weights is None else rows * weights[:, None], bags, count)
-        result = result / maths.maximum(_counts(bags, count), 1) if mode == _MEAN else result
+        terms = rows if weights is None else rows * weights[:, None]
+        if padding < 0 and (step := step_of(offsets)) and step * count == ids.shape[0]:  # a matrix of ids
+            result, counts = terms.reshape(count, step, table.shape[1]).sum(1), creation.full((), step)
+        else:
+            result, counts = totals_by_row(terms, bags, count), _counts(bags, count)
+        result = result / maths.maximum(counts, 1) if mode == _MEAN else result
     return [result, owners(offsets, call.shape_of(1)[0]), sizes[:, 0], winners]
 
 
