@@ -177,13 +177,8 @@ class Scope:
     def _access(self, place: Node) -> tuple[Value, int, Value | None, Value | None]:
         """How to reach `place`: the offset, the lanes, a mask for them, and a condition for all of them."""
         formula, guard = place["offset"], None if place.inputs[0] is ALWAYS else self.value(place.inputs[0])
-        step = (
-            None
-            if self._is_scattered(place)
-            else 0
-            if self.vector is None
-            else linear_in(formula, self.vector)
-        )
+        scattered = self._is_scattered(place)
+        step = None if scattered else 0 if self.vector is None else linear_in(formula, self.vector)
         mask = self.mask
         if guard is not None and guard.lanes > 1:
             mask, guard = guard if mask is None else guard & mask, None

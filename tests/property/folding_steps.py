@@ -71,6 +71,8 @@ def arg_extreme(g, x):
 
 def cumsum(g, x):
     axis = any_axis(g, x)
+    if not is_float(x.dtype) and x.is_exact and g.chance(0.3):
+        return g.step(f"{x}.cumprod({axis})", lambda x: exact(summable(x).value.cumprod(axis)), x)
 
     def meaning(x):
         return bounded.linear(lambda terms: terms.cumsum(axis), summable(x), count=x.value.shape[axis])

@@ -159,6 +159,7 @@ def write(g, x):
     ]
     values, places = g.operand(g.broadcasting_to(shape), x.dtype), numpy_indices(g, index)
     adds = x.dtype != BOOL and g.chance(0.5)
+    raises = not adds and x.dtype.kind in "iu" and x.is_exact and values.is_exact and g.chance(0.5)
 
     def meaning(base, new):
         at = next(places)
@@ -167,6 +168,8 @@ def write(g, x):
             base = base.copy()
             if adds:
                 np.add.at(base, at, np.broadcast_to(new, np.shape(base[at])).copy())
+            elif raises:
+                np.maximum.at(base, at, np.broadcast_to(new, np.shape(base[at])).copy())
             else:
                 base[at] = new
             return base
@@ -176,7 +179,8 @@ def write(g, x):
         return Bounded(changed(base.value, new.value), changed(base.slack, new.slack))
 
     runs = list(map(meaning, x.runs, values.runs))
-    return g.add(f"{x}.at[{index}].{'add' if adds else 'set'}({values})", runs, [x, values, *tensors])
+    name = "add" if adds else "max" if raises else "set"
+    return g.add(f"{x}.at[{index}].{name}({values})", runs, [x, values, *tensors])
 
 
 def sort(g, x):

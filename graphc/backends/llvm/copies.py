@@ -14,7 +14,7 @@ from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope, room_of
 from graphc.ir.dtypes import int32
 from graphc.ir.elementwise import WHERE
-from graphc.ir.graph import postorder
+from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
 from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of, loads_in, variables_under
@@ -41,7 +41,7 @@ def _bounds(value: Node, last: Dim) -> dict[Node, Size] | None:
     if any(last in variables(formula_of(node)) for node in parts):
         return None
     bounds = {node: room for node in parts if (room := room_of(node, last)) is not None}
-    if last in variables_under(*(lookup for load in loads for lookup in load.inputs[1:])):
+    if last in variables_under(*(node for node in walk([value]) if node.op is LOOKUP)):
         return None
     return bounds if bounds or all(is_choice(x) or x.op in (LOAD, CONSTANT) for x in tree) else None
 
@@ -94,9 +94,8 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     shortest = substitute(last.extent, dict.fromkeys(variables(last.extent), 1))
     is_long = at_most(_LONG_ROW, shortest * store.value.dtype.itemsize)
     steps = {linear_in(load["offset"], last) for load in loads_in([store.value])}
-    is_mirrored = steps >= {-1, 1} and not at_most(
-        last.extent, template.host.lanes
-    )  # masks are slow to reverse
+    # Masks are slow to reverse.
+    is_mirrored = steps >= {-1, 1} and not at_most(last.extent, template.host.lanes)
     is_plain = -1 not in steps and not any(x.op is LOOKUP for x in kernel.nodes)
     if not (is_mirrored or (is_long and is_plain)) or (bounds := _bounds(store.value, last)) is None:
         return None
