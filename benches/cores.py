@@ -19,7 +19,6 @@ _WORKS = {row.name: row.work for row in CPU_ROWS if row.section == MODELS}
 
 def bench(options: argparse.Namespace) -> None:
     counts = _FEW, options.threads
-    table = harness.table("Many cores", "", *(f"ms on {count}" for count in counts), "gain", "speed")
     for row in options.rows:
         work, sides = _WORKS[row], dict[str, list[harness.Contender]]()
         settings = [argparse.Namespace(threads=count, device="cpu") for count in counts]
@@ -38,11 +37,11 @@ def bench(options: argparse.Namespace) -> None:
             for _ in range(options.runs)
         ]
         times = {name: [statistics.median(x[name][at] for x in rounds) for at in (0, 1)] for name in sides}
-        table.add_row(row, style="bold")
+        table = harness.table(row, "", *(f"ms on {count}" for count in counts), "gain", "speed")
         for name, (few, many) in times.items():
             figures = f"{few * 1e3:.1f}", f"{many * 1e3:.1f}", f"{few / many:.2f}"
             table.add_row(name, *figures, f"{times['ONNX Runtime'][1] / many:.2f}")
-    harness.console.print(table)
+        harness.console.print(table)
 
 
 if __name__ == "__main__":

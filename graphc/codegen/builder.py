@@ -54,7 +54,7 @@ class Builder:
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
         self.shuffles_strides = False  # whether two loads and a shuffle beat a gather
-        self.masks_stores = False  # whether a few masked stores beat a scatter
+        self.masks_stores = False  # as AVX-512 does, where a few masked stores beat a scatter
         self.numbers = count()
         self._blocks = [_Block(self.function.body, 0)]
         self._constants: dict[object, Value] = {}
@@ -275,6 +275,11 @@ class Builder:
 
     def store(self, pointer: Value, offset: Operand, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == pointer.dtype
+        if mask is not None and self.masks_stores and value.dtype.kind != "f" and value.dtype.itemsize < 8:
+            # If LLVM 22.1 knows that one lane is set, it stores a narrowed integer at its old width (its bug
+            # 179489). So the mask is made to depend on memory.
+            zeros = self.pure("zeros", dtype=dtypes.uint8, lanes=1, pointer=True, nbytes=1)
+            mask &= self.load(zeros, 0).equals(0)
         self.statement("store", pointer, self.index(offset), value, *(() if mask is None else (mask,)))
 
     def store_strided(

@@ -126,6 +126,10 @@ class _Fuser:
                 continue
             kept, inner = _reduced(node, option.position)
             whole_rows = loops_in(kept) == variables(*group.axes) - inner
+            # An axis of at most one element has no loop, which would know whether it has none.
+            whole_rows &= all(
+                loops_in([at]) or at_most(1, size) for at, size in zip(option.position, spanned.shape)
+            )
             suits = group.inner == inner or (group.inner is None and not _has_long_columns(group, inner))
             if whole_rows and suits and not option.per_row:
                 yield Member(kept, option.position, per_row=True)

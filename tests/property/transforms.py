@@ -1,6 +1,7 @@
 """A seeded random graph under `vmap` and under `jvp`."""
 
 import math
+import re
 
 import numpy as np
 
@@ -62,7 +63,8 @@ def check_jvp(seed, device):
     for value, found in zip(graph.outputs, values):
         assert mismatch(value.runs[0], found) is None, f"{value} of\n{graph.recipe()}"
     is_smooth = all(x.dtype == np.float64 and x.is_moderate for x in graph.values if is_float(x.dtype))
-    if not is_smooth or KINKS.search(graph.recipe()) or "stop_gradient" in graph.recipe():
+    is_smooth &= not re.search(r"stop_gradient|'b?float(16|32)'", graph.recipe())  # in a loop's body too
+    if not is_smooth or KINKS.search(graph.recipe()):
         return
     moved = [
         run(

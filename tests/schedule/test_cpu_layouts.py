@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backends import checked
 from graphc.backends.llvm import product
 from graphc.schedule.kernels import FOLD, LOOKUP, Product, Serial, extent, loads_in, variables_under
 from graphc.symbolic import linear_in, nominal
@@ -187,3 +188,13 @@ def test_a_padded_pick_of_one_column():
     values = np.arange(9, dtype="float32").reshape(9, 1, 1)
     expected = np.pad(values[:, 0], ((0, 0), (3, 9)), constant_values=1)
     np.testing.assert_array_equal(gc.compile(y, "cpu")(x=values, at=0), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int16", "int32"])
+def test_a_last_vector_of_one_narrowed_value_stores_no_more(dtype, rng, monkeypatch):
+    monkeypatch.setattr(checked, "enabled", True)
+    x = rng.integers(1, 9, (1, 3, 8, 34)).astype("float32")
+    sums = F.conv2d(gc.input("x", (1, 3, "h", 34)), gc.input("w", (1, 3, 2, 2)))
+    y = (sums if dtype == "bfloat16" else sums.astype("int64") + 1).astype(dtype)
+    values = {"x": x, "w": np.ones((1, 3, 2, 2), "float32")}
+    np.testing.assert_array_equal(gc.compile(y, "cpu")(values), gc.compile(y, "reference")(values))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backends import checked
 from graphc.runtime.compilation import OPTIMIZATIONS
 
 
@@ -169,3 +170,14 @@ def test_sums_over_merged_dynamic_dims_are_right(rng):
         program = gc.compile([weights, weights.reshape(-1, 8).sum(axis)])
         np.testing.assert_allclose(program(x=data)[1], np.exp(data).reshape(-1, 8).sum(axis))
     assert program.stats.kernels == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_reduction_knows_whether_an_axis_of_at_most_one_element_is_empty(axis, device, monkeypatch):
+    monkeypatch.setattr(checked, "enabled", True)
+    x, values = gc.input("x", (5, 2)), np.arange(10, dtype="float32").reshape(5, 2)
+    part = x[:, gc.dim("start") + 1 :]
+    program = gc.compile([part, part.reshape(part.shape[1], 5).sum(axis)], device)
+    for start in (0, 3):
+        expected = values[:, start + 1 :].reshape(int(not start), 5).sum(axis)
+        np.testing.assert_array_equal(program(x=values, start=start)[1], expected)
