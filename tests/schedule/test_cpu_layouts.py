@@ -198,3 +198,14 @@ def test_a_last_vector_of_one_narrowed_value_stores_no_more(dtype, rng, monkeypa
     y = (sums if dtype == "bfloat16" else sums.astype("int64") + 1).astype(dtype)
     values = {"x": x, "w": np.ones((1, 3, 2, 2), "float32")}
     np.testing.assert_array_equal(gc.compile(y, "cpu")(values), gc.compile(y, "reference")(values))
+
+
+@pytest.mark.parametrize("shape", [(3, 100, 7), ("n", 100, 7), (3, 400, "w")])
+def test_joining_blocks_of_short_rows_moves_each_at_once(shape, rng):
+    def joined(lib, x):
+        return lib.pad(lib.concat([x[:, 5:], x], 1), [(0, 0), (2, 1), (0, 0)])
+
+    x = rng.standard_normal((3, shape[1], 7), "float32")
+    program = gc.compile(joined(gc, gc.input("x", shape)), "cpu")
+    np.testing.assert_array_equal(program(x), joined(np, x))
+    assert "memmove" in program.explain(source=0)

@@ -17,7 +17,17 @@ from graphc.ir.elementwise import WHERE
 from graphc.ir.graph import postorder, walk
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT
-from graphc.schedule.kernels import ALWAYS, LOAD, LOOKUP, Loops, Store, formula_of, loads_in, variables_under
+from graphc.schedule.kernels import (
+    ALWAYS,
+    LOAD,
+    LOOKUP,
+    Loops,
+    Store,
+    at_start,
+    formula_of,
+    loads_in,
+    variables_under,
+)
 from graphc.symbolic import Dim, Size, at_most, linear_in, substitute, variables
 
 _LONG_ROW = 2560  # bytes; in shorter ones, the calls cost more than they save
@@ -30,11 +40,11 @@ def _is_choice(node: Node, last: Dim) -> bool:
     return node.op is WHERE and last not in variables_under(*loads_in([node.inputs[0]]))
 
 
-def _bounds(value: Node, last: Dim) -> dict[Node, Size] | None:
+def _bounds(value: Node, last: Dim, unit: Size) -> dict[Node, Size] | None:
     """The comparisons that decide where the value comes from, with their rooms; or None if it has no runs."""
     is_choice = partial(_is_choice, last=last)
     tree, loads = postorder([value], lambda x: x.inputs[1:] if is_choice(x) else ()), loads_in([value])
-    if len(tree) > _MOST_PARTS or any(linear_in(load["offset"], last) not in (-1, 0, 1) for load in loads):
+    if len(tree) > _MOST_PARTS or any(linear_in(load["offset"], last) not in (-1, 0, unit) for load in loads):
         return None
     conditions = [node.inputs[0] for node in (*filter(is_choice, tree), *loads)]
     parts = postorder(conditions, lambda node: () if room_of(node, last) is not None else node.inputs)
@@ -50,7 +60,9 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
     """A run from the scope's place on."""
     k, place, value = scope.k, store.place, store.value
     target = k.advance(scope.buffers[place["slot"]], scope.size(place["offset"]))
-    nbytes = count * target.dtype.itemsize
+    unit = linear_in(place["offset"], last)
+    assert unit is not None
+    nbytes = count * scope.size(unit) * target.dtype.itemsize
 
     def compute(lanes: Scope, _: Value) -> None:
         lanes.store([store])
@@ -65,7 +77,7 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
                 _write(template, scope.at(), replace(store, value=chosen), last, count)
     elif value.op is CONSTANT and value["bits"] == 0:
         clear()
-    elif value.op is LOAD and linear_in(value["offset"], last) == 1:
+    elif value.op is LOAD and linear_in(value["offset"], last) == unit:
         with k.when(holds := scope.value(value.inputs[0])):
             (inside := scope.at()).hoist(value.inputs[1:])
             source = k.advance(scope.buffers[value["slot"]], inside.size(value["offset"]))
@@ -86,25 +98,47 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
             vectors(scope, last, scope.bound[last], count, template.host.lanes, compute, is_aligned=False)
 
 
+def _with_whole_rows(kernel: Loops) -> tuple[Loops, Size]:
+    """If it only moves short rows that lie end to end, it takes each as one element. Also their length."""
+    if len(kernel.outer) < 2 or any(x.op is LOOKUP for x in kernel.nodes):
+        return kernel, 1
+    (*_, down, last), (store,) = kernel.outer, kernel.stores
+    tree = postorder([store.value], lambda x: x.inputs[1:] if x.op is WHERE else ())
+    places = [store.place, *(x for x in tree if x.op is LOAD)]
+    conditions = [x.inputs[0] for x in tree if x.inputs]
+    only_moves = (
+        all(x.op in (WHERE, LOAD) or (x.op is CONSTANT and x["bits"] == 0) for x in tree)
+        and all([linear_in(x["offset"], at) for at in (down, last)] == [last.extent, 1] for x in places)
+        and last not in variables_under(*conditions)
+        and not loads_in(conditions)
+    )
+    if not only_moves or at_most(_LONG_ROW, last.extent * store.value.dtype.itemsize):
+        return kernel, 1
+    return kernel.with_formulas(partial(at_start, axes=[last]), {"outer": kernel.outer[:-1]}), last.extent
+
+
 def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     """None if the kernel is not of this kind."""
-    k, last, (store, *others) = template.k, kernel.outer[-1], kernel.stores
-    if others or store.place.inputs != (ALWAYS,) or linear_in(store.place["offset"], last) != 1:
+    if len(kernel.stores) > 1 or kernel.stores[0].place.inputs != (ALWAYS,):
         return None
-    shortest = substitute(last.extent, dict.fromkeys(variables(last.extent), 1))
+    kernel, unit = _with_whole_rows(kernel)
+    k, last, (store,) = template.k, kernel.outer[-1], kernel.stores
+    if linear_in(store.place["offset"], last) != unit:
+        return None
+    shortest = substitute(row := last.extent * unit, dict.fromkeys(variables(row), 1))
     is_long = at_most(_LONG_ROW, shortest * store.value.dtype.itemsize)
     steps = {linear_in(load["offset"], last) for load in loads_in([store.value])}
     # Masks are slow to reverse.
     is_mirrored = steps >= {-1, 1} and not at_most(last.extent, template.host.lanes)
     is_plain = -1 not in steps and not any(x.op is LOOKUP for x in kernel.nodes)
-    if not (is_mirrored or (is_long and is_plain)) or (bounds := _bounds(store.value, last)) is None:
+    if not (is_mirrored or (is_long and is_plain)) or (bounds := _bounds(store.value, last, unit)) is None:
         return None
-    own, partition = own_rows(template, kernel, template.host.lanes)
-    with each_run(scope, own) as (row, first, length, _):
+    own, partition = own_rows(template, kernel, template.host.lanes if unit == 1 else 1)
+    with each_run(scope, own) as (line, first, length, _):
         at, stop = k.variable(first), first + length
-        row.hoist([store.value])
+        line.hoist([store.value])
         with k.repeat(length > 0) as going:
-            start = row.at({last: at.get()})
+            start = line.at({last: at.get()})
             count = stop - start.bound[last]
             for bound, edge in bounds.items():
                 room, start.known[bound] = start.size(edge), start.at().value(bound)  # for the whole run
@@ -113,4 +147,4 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
             _write(template, start, store, last, count)
             at.set(start.bound[last] + count)
             going.set(at.get() < stop)
-    return template.finish(partition)
+    return template.finish(replace(partition, work=partition.work * unit))
