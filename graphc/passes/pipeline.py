@@ -80,16 +80,20 @@ def to_primitives(
     has_kernel: Callable[[Node], bool],
     has_float64: bool,
     log: list[Firing],
+    only_adds: bool = False,
 ) -> Graph:
-    """Open up the composites that the target has no kernel for, and simplify what that shows."""
+    """Open up the composites that the target has no kernel for, and simplify what that shows.
+
+    With `only_adds`, the target's scans and scatters cannot multiply or keep an extreme.
+    """
 
     @rule(Composite, STOP_GRADIENT, SCATTER)
     def expand(node: Node) -> Node | None:
         if node.op is ATTENTION_STATISTIC and _describes_its_first_input(node):
             return SIDE_RESULT(node.inputs[0], name=node["name"])
-        if node.op is RUNNING:
+        if node.op is RUNNING and not only_adds:
             return as_scan(node)
-        if node.op is SCATTER_EXTREME:
+        if node.op is SCATTER_EXTREME and not only_adds:
             return SCATTER(*node.inputs, axis=0, add=False, reduce=MAX if node["reduction"] == "max" else MIN)
         if isinstance(node.op, Composite):
             return None if has_kernel(node) else node.op.body(node)

@@ -20,4 +20,4 @@ def lowered(graph: Graph, standard: bool) -> Graph:
     rules += [] if standard else [products.keep_weight_quantized]
     graph = simplify(split_complex(graph), _DISABLED, [])
     graph = graph.with_roots(rewrite(graph.roots, rules, []))
-    return to_primitives(graph, _DISABLED, has_export, has_float64=True, log=[])
+    return to_primitives(graph, _DISABLED, has_export, has_float64=True, log=[], only_adds=True)
