@@ -256,7 +256,16 @@ class _Scatter(Op):
 
     saved, takes_complex = Saved(at_least(3), ("distinct",), axis="count", add="flag"), True
 
-    def check(self, table: Node, values: Node, *indices: Node, axis: int, add: bool, **hints: Any) -> None:
+    def check(
+        self,
+        table: Node,
+        values: Node,
+        *indices: Node,
+        axis: int,
+        add: bool,
+        distinct: bool = False,
+        reduce: Reduce | None = None,
+    ) -> None:
         GATHER.check(table, *indices, axis=axis)
         checks.alike(values, GATHER(table, *indices, axis=axis))
         if add:
@@ -276,12 +285,9 @@ class _Scatter(Op):
 
     def evaluate(self, node: Node, values: Sequence[Array], sizes: Evaluator) -> Array:
         valid, picked = _selectors(node, values[2:], values[0])
-        if node["add"]:
+        if reduce := SUM if node["add"] else node.attributes.get("reduce"):
             result = _wide(values[0]).copy()
-            np.add.at(result, picked, _wide(values[1])[valid])
-        elif "reduce" in node.attributes:
-            result = _wide(values[0]).copy()
-            node["reduce"].numpy.at(result, picked, _wide(values[1])[valid])
+            reduce.numpy.at(result, picked, _wide(values[1])[valid])
         else:
             result = values[0].copy()
             result[picked] = values[1][valid]

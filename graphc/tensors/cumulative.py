@@ -55,12 +55,11 @@ def doublings(x: Tensor, axis: int, op: str) -> tuple[Tensor, int]:
 
 def running(combine: _Combine, x: Tensor, axis: int, op: str, groups: Tensor | None = None) -> Tensor:
     """Each element combined with all before it, or with those of its run in the sorted vector `groups`."""
-    x, count = doublings(x, axis, op)
-    return _by_doubling(combine, x, axis, count, groups)
+    return _by_doubling(combine, doublings(x, axis, op)[0], axis, groups)
 
 
-def _by_doubling(combine: _Combine, x: Tensor, axis: int, count: int, groups: Tensor | None = None) -> Tensor:
-    at = iota(x.shape[axis])
+def _by_doubling(combine: _Combine, x: Tensor, axis: int, groups: Tensor | None = None) -> Tensor:
+    at, count = iota(x.shape[axis]), _count_for(x.shape[axis])
     for distance in (2**step for step in range(count)):  # each round doubles the terms that an element holds
         earlier, joins = maths.maximum(at - distance, 0), at >= distance
         if groups is not None:
@@ -90,7 +89,7 @@ def _gradient(t: Toolkit, g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]
 @composite(check=_check, gradient=_gradient, saved=Saved(1, axes="counts", reduce="text"))
 def RUNNING(x: Tensor, axes: tuple[int, ...], reduce: str) -> Tensor:
     """The body is for exports. Kernels get `as_scan`."""
-    return _by_doubling(partial(apply, _FOLDS[reduce].combine), x, axes[0], _count_for(x.shape[axes[0]]))
+    return _by_doubling(partial(apply, _FOLDS[reduce].combine), x, axes[0])
 
 
 @composite()

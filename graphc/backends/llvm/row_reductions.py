@@ -120,11 +120,8 @@ def _by_blocks(
     template: Template, kernel: Loops, rows: Span, run_pass: Callable[[int, Scope, Value], None]
 ) -> None:
     """`run_pass` takes a pass's number, a row and its place in the block. The last pass is the stores'."""
-    k, passes, height = (
-        template.k,
-        [*fold_passes(kernel), []],
-        template.scope.size(at_once := _rows_at_once(kernel)),
-    )
+    k, passes, at_once = template.k, [*fold_passes(kernel), []], _rows_at_once(kernel)
+    height = template.scope.size(at_once)
     if at_once == 1:
         with scalar_loop(template.scope, rows) as (row, _):
             for number in range(len(passes)):
