@@ -203,6 +203,10 @@ class Builder:
         """The lanes' own numbers."""
         return self.pure("ramp", dtype=dtype, lanes=lanes) if lanes > 1 else self.constant(0, dtype)
 
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask, for a count from 0 to `lanes`."""
+        return self.ramp(lanes, dtypes.int32) < self.convert(count, dtypes.int32)
+
     def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
         """The lanes of both, end to end, in `order`."""
         if len(order) == 1:
@@ -247,19 +251,19 @@ class Builder:
     def load_strided(
         self, pointer: Value, offset: Value, step: int, lanes: int, masks: Sequence[Value]
     ) -> Value:
-        """Elements that are -1, or a few, apart. It touches nothing outside the first and the last.
+        """Elements that are 1, -1 or a few apart. It touches nothing outside the first and the last.
 
         Each mask is shuffled by itself, so that those which no loop changes rise out of it.
         """
         none = self.constant(False, dtypes.bool_, lanes)
-        uniform = [mask for mask in masks if mask.lanes == 1 and not mask.constant]
-        masks = [x for x in masks if x.lanes > 1] + ([reduce(operator.and_, uniform)] if uniform else [])
         masks = sorted((mask for mask in masks if not mask.constant), key=lambda mask: mask.depth)
 
         def load(start: int, wanted: Sequence[int]) -> Value:
-            moved = [self.splat(x, lanes) if x.lanes == 1 else self.shuffle(x, none, wanted) for x in masks]
+            moved = [x if step == 1 else self.shuffle(x, none, wanted) for x in masks]
             return self.load(pointer, offset + start, lanes, reduce(operator.and_, moved) if moved else None)
 
+        if step == 1:
+            return load(0, ())
         if step == -1:
             loaded = load(1 - lanes, order := range(lanes - 1, -1, -1))
             return self.shuffle(loaded, loaded, order)
@@ -275,11 +279,6 @@ class Builder:
 
     def store(self, pointer: Value, offset: Operand, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == pointer.dtype
-        if mask is not None and self.masks_stores and value.dtype.kind != "f" and value.dtype.itemsize < 8:
-            # If LLVM 22.1 knows that one lane is set, it stores a narrowed integer at its old width (its bug
-            # 179489). So the mask is made to depend on memory.
-            zeros = self.pure("zeros", dtype=dtypes.uint8, lanes=1, pointer=True, nbytes=1)
-            mask &= self.load(zeros, 0).equals(0)
         self.statement("store", pointer, self.index(offset), value, *(() if mask is None else (mask,)))
 
     def store_strided(

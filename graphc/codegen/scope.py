@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
 
 from graphc.codegen import meaning
 from graphc.codegen.builder import Builder
@@ -195,15 +197,25 @@ class Scope:
         step = linear_in(place["offset"], self.vector)
         return step if isinstance(step, int) and step in SHUFFLED_STRIDES else None
 
+    def _load_run(self, place: Node, step: int) -> Value:
+        """What holds for all lanes chooses the address. So the masks need not change from row to row."""
+        k, pointer, start = self.k, self.buffers[place["slot"]], self.size(place["offset"], first_lane=True)
+        guards = [x for x in (*map(self.value, conjuncts(place.inputs[0])), self.mask) if x is not None]
+        if uniform := [x for x in guards if x.lanes == 1 and not x.constant]:
+            reach = abs(step) * self.lanes
+            zeros = k.pure("zeros", dtype=pointer.dtype, lanes=1, pointer=True, nbytes=16 * reach)
+            choices = k.advance(pointer, start), k.advance(zeros, reach)
+            pointer, start = k.pure("select", reduce(and_, uniform), *choices, pointer=True), k.index(0)
+        return k.load_strided(pointer, start, step, self.lanes, [x for x in guards if x.lanes > 1])
+
     def _load(self, place: Node) -> Value:
         k, pointer = self.k, self.buffers[place["slot"]]
         offset, lanes, mask, condition = self._access(place)
         if condition is None:
             is_cheap = mask is None or pointer.dtype.itemsize >= 4  # few machines mask narrower lanes
-            if is_cheap and (step := self._short_step(place, lanes)):
-                masks = [*map(self.value, conjuncts(place.inputs[0])), self.mask]
-                start = self.size(place["offset"], True)
-                return k.load_strided(pointer, start, step, lanes, [x for x in masks if x is not None])
+            is_run = k.shuffles_strides and lanes > 1 == offset.lanes
+            if step := 1 if is_run else is_cheap and self._short_step(place, lanes):
+                return self._load_run(place, step)
             return k.load(pointer, offset, lanes, mask)
         if self.vector is not None and lanes > 1 == offset.lanes and isinstance(self.vector.extent, int):
             reach = (self.vector.extent + lanes) * pointer.dtype.itemsize

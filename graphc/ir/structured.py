@@ -175,7 +175,7 @@ class _Cumsum(Op):
 class _Argsort(Op):
     """The stable order of integer keys along the last axis.
 
-    An optimized graph may say that only so many places are `needed`. The rest of a row holds any places.
+    An optimized graph may say that only so many places are `needed`. The rest of a row holds anything.
     """
 
     saved = Saved(1)
@@ -389,6 +389,7 @@ class Composite(Op):
 MATMUL = _Matmul("matmul")
 CUMSUM = _Cumsum("cumsum")
 ARGSORT = _Argsort("argsort")
+MOST_SELECTED = 128  # where more places are needed, a kernel sorts the whole row
 FOURIER_PASSES = _FourierPasses("fourier_passes")
 GATHER = _Gather("gather")
 SCATTER = _Scatter("scatter")

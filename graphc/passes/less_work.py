@@ -3,59 +3,71 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from graphc.ir import dtypes
 from graphc.ir.elementwise import ADD, CAST, DIVIDE, MULTIPLY, ROUND, SUBTRACT
 from graphc.ir.node import Node
 from graphc.ir.sources import CONSTANT, value_of
-from graphc.ir.structured import ARGSORT, MATMUL, MAX, MIN, SCATTER, SUM
+from graphc.ir.structured import ARGSORT, MATMUL, MAX, MIN, MOST_SELECTED, SCATTER, SUM
 from graphc.ir.views import BROADCAST, CONCAT, SLICE, WINDOW, before_rearrangements
 from graphc.ir.windows import is_zero, paddings, under_windows, with_windows
-from graphc.passes.engine import rule
+from graphc.passes.engine import Rule, rule
 from graphc.symbolic import at_most, ceil_div, largest, nominal, smallest
 from graphc.tensors import Tensor, maths, shapes
 from graphc.tensors.creation import full, iota
 from graphc.tensors.indexing import pick_along
 from graphc.tensors.operands import apply, before_broadcast, wrap
+from graphc.tensors.reductions import ARGMIN
 
 _LONGEST_BLOCK = 64
 _PASS_COST = 5  # of storing a value and reading it again, in taps
 
 
-def _first(keys: Tensor, count: int, levels: int = 2) -> Tensor:
+def _first(keys: Tensor, count: int, longest: int, levels: int = 2) -> Tensor:
     """The start of the stable order. It lies in the `count` blocks whose own lowest keys come first."""
     *rows, length = keys.shape
     last, share = len(rows), length // count
-    if not levels or at_most(share, 8):
+    if count == 1:
+        return wrap(ARGMIN.body(apply(ARGMIN, keys, axes=(last,)).node))[..., None]
+    if not levels or at_most(share, 8) or (count <= MOST_SELECTED and at_most(length, longest)):
         return shapes.narrow(apply(ARGSORT, keys, needed=count), last, 0, count)
     size = (
         min(1 << round(math.log2(share) / 2), _LONGEST_BLOCK)
         if isinstance(share, int)
         else smallest(share // 16 + 1, 32)
     )
-    blocks = largest(ceil_div(length, size), count)
+    blocks, first = (
+        largest(ceil_div(length, size), count),
+        partial(_first, longest=longest, levels=levels - 1),
+    )
     padded = shapes.pad_along(keys, last, 0, blocks * size - length, dtypes.limits(keys.dtype)[1])
-    chosen = _first(apply(MIN, padded.reshape(*rows, blocks, size), axes=(last + 1,)), count, levels - 1)
+    chosen = first(apply(MIN, padded.reshape(*rows, blocks, size), axes=(last + 1,)), count)
     places = (pick_along(chosen, apply(ARGSORT, chosen), last)[..., None] * size + iota(size)).flatten(-2)
-    return pick_along(places, _first(pick_along(padded, places, last), count, levels - 1), last)
+    return pick_along(places, first(pick_along(padded, places, last), count), last)
 
 
-@rule(SLICE)
-def select_before_sorting(node: Node) -> Node | None:
-    """`topk` needs only the start of each row's order."""
-    (order,) = node.inputs
-    if (
-        order.op is not ARGSORT
-        or order.attributes
-        or set(node["starts"]) != {0}
-        or set(node["steps"]) != {1}
-        or node.shape[:-1] != order.shape[:-1]
-    ):
-        return None
-    count = node.shape[-1]
-    if not isinstance(count, int) or not count or at_most(order.shape[-1], 2 * count):
-        return None
-    return _first(wrap(order.inputs[0]), count).node
+def selection(longest: int) -> Rule:
+    """For a target whose sorting kernel finds the start of so long a row quickly by itself."""
+
+    @rule(SLICE)
+    def select_before_sorting(node: Node) -> Node | None:
+        """`topk` needs only the start of each row's order."""
+        (order,) = node.inputs
+        if (
+            order.op is not ARGSORT
+            or order.attributes
+            or set(node["starts"]) != {0}
+            or set(node["steps"]) != {1}
+            or node.shape[:-1] != order.shape[:-1]
+        ):
+            return None
+        count = node.shape[-1]
+        if not isinstance(count, int) or not count or at_most(order.shape[-1], 2 * count):
+            return None
+        return _first(wrap(order.inputs[0]), count, longest).node
+
+    return select_before_sorting
 
 
 def _padded_afterwards(fold: Node, axis: int) -> Node:
@@ -153,4 +165,5 @@ def divide_scales(node: Node) -> Node | None:
     return ROUND((divided(first) + divided(second)).node)
 
 
-RULES = [select_before_sorting, fold_windows_axis_by_axis, scatter_axis_by_axis, divide_scales]
+SELECTION = selection(longest=0)
+RULES = [SELECTION, fold_windows_axis_by_axis, scatter_axis_by_axis, divide_scales]

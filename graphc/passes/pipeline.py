@@ -70,7 +70,8 @@ def simplify(graph: Graph, disabled: Collection[str], log: list[Firing]) -> Grap
     Interning has already merged common subexpressions, and dead code is never reached from a root.
     """
     # Attention over one key is still attention, so thin products wait until it has been recognised.
-    early = [rule for rule in RULES if rule.name not in disabled and rule is not algebra.sum_thin_product]
+    late = algebra.sum_thin_product, less_work.SELECTION  # the second depends on the target
+    early = [rule for rule in RULES if rule.name not in disabled and rule not in late]
     return graph.with_roots(rewrite(graph.roots, early, log))
 
 
@@ -81,6 +82,7 @@ def to_primitives(
     has_float64: bool,
     log: list[Firing],
     only_adds: bool = False,
+    longest_selected: int = 0,
 ) -> Graph:
     """Open up the composites that the target has no kernel for, and simplify what that shows.
 
@@ -100,4 +102,5 @@ def to_primitives(
         return _accumulated_wide(node, has_float64) if node.op is SCATTER else node.inputs[0]
 
     roots = rewrite(graph.roots, [expand], [])
-    return graph.with_roots(rewrite(roots, [rule for rule in SIMPLIFIERS if rule.name not in disabled], log))
+    rules = [less_work.selection(longest_selected) if x is less_work.SELECTION else x for x in SIMPLIFIERS]
+    return graph.with_roots(rewrite(roots, [rule for rule in rules if rule.name not in disabled], log))

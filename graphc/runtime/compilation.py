@@ -84,7 +84,8 @@ def _passes(recipe: Recipe, firings: list[Firing]) -> tuple[Graph, list[Preparat
         def stays(node: Node) -> bool:
             return node.op in whole or (tiled and device.target.has_attention_kernel(node))
 
-        return to_primitives(graph, disabled, stays, device.target.has_float64, firings)
+        has_float64, longest = device.target.has_float64, device.target.longest_selected
+        return to_primitives(graph, disabled, stays, has_float64, firings, longest_selected=longest)
 
     graph = simplify(split_complex(recipe.graph), disabled, firings)
     if "prepare_weights" not in disabled:

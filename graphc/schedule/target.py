@@ -65,6 +65,7 @@ class Target:
     splits_reductions: bool = False  # its kernels do that themselves, and only at sizes that need it
     folds_down_columns: bool = False  # with lanes across rows, so what a fold stores whole should lie so too
     costliest_in_a_scan: float = math.inf  # in additions, of work that would be fused without vectors
+    longest_selected: int = 0  # a row whose first few places its sorting kernel finds without help
     avoids_gathers: bool = False  # see `resampling.py` and `transposing.py`
 
     def has_attention_kernel(self, node: Node) -> bool:

@@ -60,6 +60,36 @@ def test_a_large_share_of_a_row_is_picked_stably(dtype, count, rng):
         np.testing.assert_array_equal(program(rows), np.argsort(rows, stable=True)[:, :count])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+@pytest.mark.parametrize("count", [2, 16, 128])
+def test_the_first_places_are_found_when_many_keys_are_under_the_bound(dtype, count, checked, rng):
+    """Keys a multiple of 256 apart fall in one group, so its many low keys do not lower the bound."""
+    x = np.full((4, 30_011), 250, dtype)
+    x[0, ::256], x[1, ::256] = rng.integers(0, 200, 118), np.arange(118, 0, -1)
+    x[2, 5000:], x[3, -count:] = np.iinfo(dtype).min, 7
+    found = gc.compile(gc.argsort(gc.input("x", x.shape, dtype))[:, :count], "cpu")(x)
+    np.testing.assert_array_equal(found, np.argsort(x, stable=True)[:, :count])
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "padding"),
+    [((40,), 16, 17, 3), ((21, 30), (4, 7), (5, 7), (2, 0)), ((7, 9, 8), 3, 3, 1)],
+)
+def test_the_first_maximum_of_a_large_window_gets_its_gradient(device, shape, taps, stride, padding, rng):
+    values = rng.integers(0, 4, (2, 3, *shape)).astype("float32")
+    values[1, 2].flat[11] = np.nan
+    x, twin = gc.input("x", ("n", 3, *shape[:-1], "w")), torch.tensor(values, requires_grad=True)
+    y, expected = (
+        getattr(lib, f"max_pool{len(shape)}d")(image, taps, stride, padding)
+        for lib, image in ((gc, x), (torch, twin))
+    )
+    given = rng.standard_normal(expected.shape, "float32")
+    expected.backward(torch.tensor(given))
+    program = gc.compile(gc.grad((y * gc.input("g", y.shape)).sum(), x), device)
+    assert "scatter" in program.explain()
+    np.testing.assert_array_equal(program(x=values, g=given), twin.grad)
+
+
 @pytest.mark.parametrize("width", [3, 8, 21, "w"])
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
 def test_short_rows_are_interleaved(width, dtype, rng):

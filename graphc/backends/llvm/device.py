@@ -53,6 +53,7 @@ class CpuDevice(Device):
             gains_by_winograd=True,
             folds_down_columns=True,
             costliest_in_a_scan=8,
+            longest_selected=1 << 15,
             avoids_gathers=True,
             integers_for_each_kernel=1024,
         )

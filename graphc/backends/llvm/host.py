@@ -38,6 +38,16 @@ class Host:
         return "+sse4a" not in self.features
 
     @property
+    def narrowest_masked(self) -> int:
+        """The fewest bytes in a lane of a masked load or store."""
+        return 1 if "+avx512bw" in self.features else 4 if self.vector_bytes > 16 else 16
+
+    @property
+    def has_slow_masked_stores(self) -> bool:
+        """Before AVX-512, AMD's take a dozen cycles each."""
+        return "+sse4a" in self.features and self.vector_bytes < 64
+
+    @property
     def has_row_pointers(self) -> bool:
         """Whether the integer registers can point to every row of a tile."""
         return self.tile_rows <= 6

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphc.backends.llvm import copies, permutes, row_reductions, stencils, transposes
+from graphc.backends.llvm import copies, permutes, pieces, row_reductions, stencils, transposes
 from graphc.backends.llvm.partitions import (
     SHORT_RUN,
     STRIP_ROWS,
@@ -254,7 +254,7 @@ def lower_loops(template: Template, kernel: Loops) -> Lowered:
         return row_reductions.lower(template, kernel, lanes_for(inner, most))
     if extent(kernel.inner) == 1 and not passes:
         scope = template.scope.at(dict.fromkeys(kernel.inner, 0))
-        for special in (transposes, permutes, copies):
+        for special in (transposes, permutes, copies, pieces):
             if moved := special.lower(template, scope, kernel):
                 return moved  # type: ignore[no-any-return]
         return _elementwise(template, kernel, most)

@@ -5,6 +5,7 @@ Besides the loop IR's instructions, it has these of its own:
     intrinsic command                     a function of LLVM's or C's, by `name`, with a result and without
     multiply_add                          a * b + c, fused where the host can
     permute                               a vector's lanes, at the places that another holds
+    mask_bits                             a mask as an integer, with its first lane lowest
     address_of opaque                     a pointer as an integer; a value that LLVM may not see through
     zeros stack                           pointers to constant zeros, and to room in the function's frame
     atomic_load atomic_store atomic_add compare_exchange    with an `ordering`, by LLVM's name for it
@@ -293,6 +294,10 @@ class Printer:
 
     def _any(self, result: Value, mask: Value) -> str:
         return f"icmp ne i{mask.lanes} {self._emit(f'bitcast {self._typed(mask)} to i{mask.lanes}')}, 0"
+
+    def _mask_bits(self, result: Value, mask: Value) -> str:
+        bits = self._emit(f"bitcast {self._typed(mask)} to i{mask.lanes}")
+        return bits if mask.lanes == 64 else f"zext i{mask.lanes} {bits} to i64"
 
     def _library(self, result: Value, *operands: Value, name: str) -> str:
         element, vector = _element(result.dtype), "poison"

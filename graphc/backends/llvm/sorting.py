@@ -5,9 +5,9 @@ Where only the start of the order is needed, only the keys under a bound are sor
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
+from operator import add
 
 from graphc.backends.llvm.partitions import own_rows
 from graphc.backends.llvm.template import Lowered, Template, lanes_for
@@ -17,8 +17,9 @@ from graphc.codegen.folds import folded_lanes
 from graphc.codegen.loop_ir import Function, Value
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType, int32, int64, uint32, uint64
+from graphc.ir.structured import MOST_SELECTED
 from graphc.schedule.kernels import Sort, extent
-from graphc.symbolic import at_most
+from graphc.symbolic import at_most, round_up
 
 _RANKED = 6  # for each byte of a vector: a longer row of wide keys has enough elements for its buckets
 _FEW_KEYS = 48  # they are sorted sooner than a bound is found
@@ -110,62 +111,56 @@ def _rank_sort(dtype: DType, lanes: int) -> Function:
     return k.function
 
 
-def _folded(
-    keys: Value, length: Value, lanes: int, start: Value, add: Callable[[Value, Value], Value]
-) -> Value:
-    """`add` takes each lane's total and key, and gives its new total."""
-    k = keys.builder
-    total = k.variable(k.splat(start, lanes))
-    with k.loop(0, length & -lanes, lanes) as first:
-        total.set(add(total.get(), k.load(keys, first, lanes)))
-    rest = k.ramp(lanes, int32) < k.convert(length & lanes - 1, int32)
-    return k.select(rest, add(total.get(), k.load(keys, length & -lanes, lanes, rest)), total.get())
-
-
-def _bound(keys: Value, length: Value, lanes: int, fewest: int, most: int) -> tuple[Value, Value]:
-    """By bisection: a key, and how many are no larger. Only ties take that beyond `most`."""
-    k, unsigned, counting = keys.builder, dtypes.unsigned(keys.dtype), _counting(keys.dtype)
-    low, high = (
-        k.variable(folded_lanes(_folded(keys, length, lanes, k.load(keys, 0), pick), pick))
-        for pick in (k.minimum, k.maximum)
-    )
-    taken = k.variable(length)
+def _bound(template: Template, keys: Value, length: Value, groups: int, needed: int) -> Value:
+    """At least `needed` keys are no larger, and seldom twice as many: it bounds so many groups' lowest."""
+    k, lanes, counting = template.k, _lanes(template, keys.dtype), _counting(keys.dtype)
+    minima, starts = template.scratch(keys.dtype, groups), range(0, groups, lanes)
+    for at in starts:
+        k.store(minima, at, k.load(keys, at, lanes))
+    with k.loop(groups, length, groups) as first:
+        for at in starts:  # a key in two groups would count twice
+            with k.when(first + at + lanes <= length):
+                k.store(minima, at, k.minimum(k.load(minima, at, lanes), k.load(keys, first + at, lanes)))
+    vectors = [k.load(minima, at, lanes) for at in starts]
+    low, high = (k.variable(folded_lanes(reduce(pick, vectors), pick)) for pick in (k.minimum, k.maximum))
     with k.repeat(low.get() < high.get()) as going:
-        middle = low.get() + k.bitcast(k.bitcast(high.get() - low.get(), unsigned) >> 1, keys.dtype)
-        counts = _folded(
-            keys, length, lanes, k.constant(0, counting), lambda n, key: k.select(key <= middle, n + 1, n)
-        )
-        is_enough = (count := k.convert(folded_lanes(counts, operator.add), int64)) >= fewest
-        low.set(k.select(is_enough, low.get(), middle + 1))
-        high.set(k.select(is_enough, middle, high.get()))
-        taken.set(k.select(is_enough, count, taken.get()))
-        going.set((low.get() < high.get()) & (taken.get() > most))
-    return high.get(), taken.get()
+        reach = k.bitcast(high.get() - low.get(), dtypes.unsigned(keys.dtype))
+        middle = low.get() + k.bitcast(reach >> 1, keys.dtype)
+        count = folded_lanes(reduce(add, (k.convert(x <= middle, counting) for x in vectors)), add)
+        low.set(k.select(count < needed, middle + 1, low.get()))
+        high.set(k.select(count < needed, high.get(), middle))
+        going.set((low.get() < high.get()) & ((count < needed) | (count > needed + needed // 8 + 1)))
+    return high.get()
 
 
 def _sort_start(
-    template: Template, keys: Value, order: Value, length: Value, needed: int, room: int
-) -> Value:
-    """It gives whether it has done so: it does not if that would save little, or if too many keys tie."""
-    k, most = template.k, needed + needed // 8 + 4
-    is_done, lanes = k.variable(k.constant(False, dtypes.bool_)), _lanes(template, keys.dtype)
-    places, picked = template.scratch(int64, room + 1), template.scratch(keys.dtype, room)
-    with k.when((length > max(_FEW_KEYS, most * 4 // 3)) & (length < 2**31)):
-        bound, taken = _bound(keys, length, lanes, needed, most)
-        is_done.set(taken <= room)
-        with k.when(is_done.get()):
-            count = k.variable(k.index(0))
-            with k.loop(0, length) as at:
-                k.store(places, count.get(), at)
-                count.set(count.get() + k.convert(k.load(keys, at) <= bound, int64))
-            with k.loop(0, taken) as at:
-                k.store(picked, at, k.load(keys, k.load(places, at)))
-            with k.loop(0, length, 8) as at:
-                k.store(order, k.minimum(at, length - 8), k.constant(0, int64, 8))
-            k.call(_rank_sort(keys.dtype, lanes), picked, order, taken)
+    template: Template, keys: Value, order: Value, length: Value, groups: int, needed: int
+) -> None:
+    """It picks the keys under a bound. If they fill its room, it keeps the best and lowers the bound."""
+    k, lanes, room = template.k, _lanes(template, keys.dtype), 2 * groups
+    places, picked = template.scratch(int64, room + lanes), template.scratch(keys.dtype, room + lanes)
+    bound = k.variable(_bound(template, keys, length, groups, needed))
+    done, count = k.variable(k.index(0)), k.variable(k.index(0))
+    with k.repeat(length > 0) as sorting:
+        with k.repeat(length > 0) as picking:
+            first = done.get()
+            start = k.minimum(first, length - lanes)
+            with k.each_bit(k.mask_bits(k.load(keys, start, lanes) <= bound.get()) >> first - start) as lane:
+                k.store(places, count.get(), first + lane)
+                k.store(picked, count.get(), k.load(keys, first + lane))
+                count.set(count.get() + 1)
+            done.set(first + lanes)
+            picking.set((done.get() < length) & (count.get() < room))
+        k.call(_rank_sort(keys.dtype, lanes), picked, order, count.get())
+        with k.loop(0, needed) as at:
+            k.store(order, at, k.load(places, k.load(order, at)))
+        sorting.set(done.get() < length)
+        with k.when(sorting.get()):
             with k.loop(0, needed) as at:
-                k.store(order, at, k.load(places, k.load(order, at)))
-    return is_done.get()
+                k.store(places, at, place := k.load(order, at))
+                k.store(picked, at, k.load(keys, place))
+            count.set(needed)
+            bound.set(k.maximum(k.load(picked, needed - 1), dtypes.limits(keys.dtype)[0] + 1) - 1)
 
 
 def _lanes(template: Template, dtype: DType) -> int:
@@ -182,8 +177,14 @@ def lower(template: Template, kernel: Sort) -> Lowered:
     )
     with k.loop(rows.start, rows.start + rows.count) as row:
         keys, order, spare = (k.advance(buffer, row * length) for buffer in scope.buffers)
-        if kernel.needed and kernel.needed < ranked and not at_most(extent(kernel.inner), _FEW_KEYS):
-            is_done = _sort_start(template, keys, order, length, kernel.needed, ranked)
+        if (
+            (needed := kernel.needed)
+            and needed <= MOST_SELECTED
+            and not at_most(extent(kernel.inner), _FEW_KEYS)
+        ):
+            groups = round_up(2 * needed, _lanes(template, dtype))
+            with k.when(is_done := length >= max(groups, _FEW_KEYS)):
+                _sort_start(template, keys, order, length, groups, needed)
         with k.when(~is_done & (length <= ranked)):
             k.call(_rank_sort(dtype, lanes), keys, order, length)
         with k.when(~is_done & (length > ranked) & (length < 2**32)):

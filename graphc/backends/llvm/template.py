@@ -15,9 +15,9 @@ from itertools import count
 from typing import Protocol
 
 from graphc.backends.llvm.abi import KERNEL
+from graphc.backends.llvm.builder import CpuBuilder
 from graphc.backends.llvm.host import Host
 from graphc.codegen import maths
-from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.loop_ir import Function, Operand, Value
 from graphc.codegen.scope import Scope
@@ -73,7 +73,7 @@ def _exp_by_scalef(x: Value) -> Value:
 class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
-        self.k = k = Builder(KERNEL, native_half=host.native_half)
+        self.k = k = CpuBuilder(KERNEL, host)
         k.zero_bytes, k.shuffles_strides, k.masks_stores = 1 << 16, True, host.vector_bytes == LINE
         if host.has_scalef:
             k.shortcuts["exp"] = _exp_by_scalef
@@ -163,8 +163,7 @@ def vectors(
         return
     lanes = tail or lanes
     with k.when(whole < count):
-        mask = k.ramp(lanes, dtypes.int32) < k.convert(count - whole, dtypes.int32)
-        body(scope.along(axis, first + whole, lanes, mask), whole)
+        body(scope.along(axis, first + whole, lanes, k.first_lanes(count - whole, lanes)), whole)
 
 
 @contextmanager

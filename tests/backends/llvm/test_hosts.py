@@ -223,6 +223,20 @@ def test_rows_that_fill_half_vectors_are_packed_within_their_buffer(tiles, guard
     assert close(x.reshape(5, -1).T.astype("float64") @ weight, program(x=x))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+@pytest.mark.parametrize("width", [2, 23, "w"])
+def test_joined_rows_touch_nothing_beyond_their_ends(tiles, guarded, rng, dtype, width):
+    def joined(lib, x):
+        padded = lib.pad(x, [(0, 0), (1, 2), (3, 1)], constant_values=5)
+        return [padded, lib.roll(x, 1, -1) + x, lib.concat([-x, x[..., ::-1], x[..., 1:]], axis=-1)]
+
+    program = gc.compile(joined(gc, gc.input("x", ("n", 7, width), dtype)))
+    for length in (2, 17, 47) if width == "w" else (width,):
+        x = rng.integers(-50, 50, (40, 7, length)).astype(dtype)
+        for found, expected in zip(program(x), joined(np, x), strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
 def test_transposes_and_column_sums_are_right_across_every_block_edge(tiles, guarded, rng):
     x, y = gc.input("x", (2, "m", "n")), gc.input("y", (2, "n", "m"), "float16")
     program = gc.compile((x.mT + y, y.mT, x.sum(1), (x[0] > 2).any(0)), threads=2)
