@@ -15,8 +15,8 @@ _ROOM = 256  # bytes, for the widest vector that needs it
 
 
 def halvings(lanes: int) -> list[int]:
-    """From a power of two down to 1."""
-    return [lanes >> times for times in range(lanes.bit_length())]
+    """The powers of two that are no larger, from the largest."""
+    return [1 << bit for bit in reversed(range(lanes.bit_length()))]
 
 
 class CpuBuilder(Builder):
@@ -33,6 +33,10 @@ class CpuBuilder(Builder):
     def first_lanes(self, count: Value, lanes: int) -> Value:
         self._counts[(mask := super().first_lanes(count, lanes)).number] = count
         return mask
+
+    def repeated_lanes(self, mask: Value, times: int) -> Value:
+        """Of a mask from `first_lanes`."""
+        return self.first_lanes(self._counts[mask.number] * times, mask.lanes * times)
 
     def mask_bits(self, mask: Value) -> Value:
         return self.pure("mask_bits", mask, dtype=int64, lanes=1)
@@ -66,12 +70,11 @@ class CpuBuilder(Builder):
 
     def _store_first(self, start: Value, value: Value, count: Value) -> None:
         """In ever narrower pieces, one for each bit of the count."""
-        piece = rest = value
         for lanes in halvings(value.lanes):
-            if lanes < value.lanes:
-                piece, other = (self.shuffle(rest, rest, range(at, at + lanes)) for at in (0, lanes))
-                rest = self.select(count & lanes > 0, other, piece)
-            if (is_taken := count & lanes > 0).constant is not False:
+            places = [min(at, value.lanes - 1) for at in range(2 * lanes)]
+            piece, rest = (self.shuffle(value, value, half) for half in (places[:lanes], places[lanes:]))
+            value = self.select(is_taken := count & lanes > 0, rest, piece)
+            if is_taken.constant is not False:
                 with self.when(is_taken):
                     self.store(start, count & -2 * lanes, piece)
 

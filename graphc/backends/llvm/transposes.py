@@ -22,7 +22,6 @@ from graphc.backends.llvm.template import (
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
-from graphc.ir.dtypes import int32
 from graphc.ir.graph import walk
 from graphc.ir.node import Node
 from graphc.schedule.axes import with_phases_last
@@ -184,9 +183,7 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
 
     def write(pixel: Scope, _: Value) -> None:
         planes = [pixel.at({last: channel}) for channel in range(channels)]
-        mask = (
-            None if pixel.mask is None else interleave([k.convert(pixel.mask, int32)] * channels).differs(0)
-        )
+        mask = None if pixel.mask is None else k.repeated_lanes(pixel.mask, channels)
         values = [interleave([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
         for store, value in zip(kernel.stores, values):
             target, start = (
