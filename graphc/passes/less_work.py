@@ -84,9 +84,8 @@ def _padded_afterwards(fold: Node, axis: int) -> Node:
     return CONCAT(*map(folded, image.inputs), axis=axis)
 
 
-@rule(MAX, MIN, SUM)
-def fold_windows_axis_by_axis(node: Node) -> Node | None:
-    """Overlapping boxes share their folds along one side, and strided ones load whole vectors for them."""
+def folded_axis_by_axis(node: Node, pass_cost: int) -> Node | None:
+    """A fold of windows in two passes, if that is cheaper. `pass_cost` is in taps."""
     (outer,) = node.inputs
     if outer.op is not WINDOW or outer.inputs[0].op is not WINDOW or node.dtype in dtypes.HALVES:
         return None
@@ -101,12 +100,17 @@ def fold_windows_axis_by_axis(node: Node) -> Node | None:
     if not all(isinstance(size, int) for size in taps):
         return None
     others, own = math.prod(map(int, taps[:-1])), int(taps[-1])
-    # A tap costs as many loads as its step, but those of the first pass are of neighbours.
-    if others + _PASS_COST + own >= others * own:
+    if others + pass_cost + own >= others * own:
         return None
     folded = node.op(inner, axes=node["axes"][:-1])
     folded = _padded_afterwards(folded, outer["axis"]) if outer["step"] > 1 else folded
     return node.op(WINDOW(folded, **outer.attributes), axes=node["axes"][:1])
+
+
+@rule(MAX, MIN, SUM)
+def fold_windows_axis_by_axis(node: Node) -> Node | None:
+    """Overlapping boxes share their folds along one side, and strided ones load whole vectors for them."""
+    return folded_axis_by_axis(node, _PASS_COST)
 
 
 @rule(SCATTER)

@@ -10,7 +10,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from graphc.backends.llvm import microkernels
+from graphc.backends.llvm.host import Host
 from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW, is_short
 from graphc.backends.llvm.layouts.panels import BLOCK_K
 from graphc.backends.llvm.partitions import EqualParts, own_part
@@ -77,7 +80,25 @@ def _is_tap(right: Node, inner: Dim, columns: Axes) -> bool:
     return step in range(1, SHORT_ROW) or step in rows_down or at_most(step + 1, columns[-1].extent)
 
 
-def _sum_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, totals: Value) -> Value:
+def _as_shuffled(host: Host, kernel: Product, value: Value) -> Value:
+    """AVX2 picks every second element within each half of a vector. The sums can stay in that order.
+
+    This swaps the middle quarters of each register, which undoes itself.
+    """
+    quarter, (load,) = 8 // value.dtype.itemsize, loads_in([kernel.right] if kernel.right else [])
+    if (
+        host.vector_bytes != 32
+        or linear_in(load["offset"], kernel.columns[-1]) != 2
+        or value.lanes < 4 * quarter
+    ):
+        return value
+    order = np.arange(value.lanes).reshape(-1, 2, 2, quarter).swapaxes(1, 2)
+    return value.builder.shuffle(value, value, order.ravel().tolist())
+
+
+def _sum_rows(
+    host: Host, lanes: Scope, kernel: Product, first_row: Value, count: int, totals: Value
+) -> Value:
     """Into `totals`. The last rows of all overlap those before them, so it gives where these start."""
     k, (outer, *inner), right = lanes.k, kernel.inner, kernel.right
     assert right
@@ -99,9 +120,12 @@ def _sum_rows(lanes: Scope, kernel: Product, first_row: Value, count: int, total
                 )
                 for tap in taps:
                     (numbers,) = with_formulas([right], partial(substitute, replacements=tap))
+                    vector = _as_shuffled(host, kernel, line.spread(numbers))
                     for row, total in enumerate(sums):
                         factor = _in_row(line, kernel, start, row, tap)
-                        total.set(microkernels.multiply_add(k, factor, line.spread(numbers), total.get()))
+                        total.set(microkernels.multiply_add(k, factor, vector, total.get()))
+        for total in sums:
+            total.set(_as_shuffled(host, kernel, total.get()))
         microkernels.add_to(k, totals, {at * lanes.lanes: total for at, total in enumerate(sums)}, first)
     return start
 
@@ -168,17 +192,23 @@ def lower(template: Template, kernel: Product) -> Lowered:
     width = lanes_for(along, width)
     totals = template.scratch(dtype, at_once * width)
 
+    def multiply_rows(lanes: Scope, first: Value, count: int) -> None:
+        start = _sum_rows(host, lanes, sides, first, count, totals)
+        places = _each_row_under(lanes, kernel.columns, pitch) if pitch else nullcontext(lanes)
+        with places as place, k.loop(first - start, count) as at:
+            result = k.load(totals, at * lanes.lanes, lanes.lanes)
+            row = place.at_offset(kernel.rows, start + at)
+            row.with_result(result).store(kernel.stores)
+            prefetch_ahead(row, [store.place for store in kernel.stores], kernel.columns[-1], width, level=1)
+
     def multiply(lanes: Scope, _: Value) -> None:
-        with k.loop(0, rows, at_once) as first:
-            start = _sum_rows(lanes, sides, first, at_once, totals)
-            places = _each_row_under(lanes, kernel.columns, pitch) if pitch else nullcontext(lanes)
-            with places as place, k.loop(first - start, at_once) as at:
-                result = k.load(totals, at * lanes.lanes, lanes.lanes)
-                row = place.at_offset(kernel.rows, start + at)
-                row.with_result(result).store(kernel.stores)
-                prefetch_ahead(
-                    row, [store.place for store in kernel.stores], kernel.columns[-1], width, level=1
-                )
+        # If the overlap would waste much, that many of the last tiles have a row less.
+        lower_tiles = -rows % at_once if 12 * (-rows % at_once) > rows and lanes.mask is None else 0
+        with k.loop(0, cut := rows - lower_tiles * (at_once - 1), at_once) as first:
+            multiply_rows(lanes, first, at_once)
+        if lower_tiles:
+            with k.loop(cut, rows, at_once - 1) as first:
+                multiply_rows(lanes, first, at_once - 1)
 
     length = max(width, _PIECE // 4) if pitch else _PIECE
     pieces = (*leading, axis("piece", ceil_div(along.extent, length)))

@@ -27,6 +27,7 @@ class Host:
     native_half: bool
     dots: tuple[DotProduct, ...]
     has_scalef: bool = False  # one instruction multiplies a vector by powers of two
+    is_amd: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -34,8 +35,12 @@ class Host:
 
     @property
     def needs_stream_prefetch(self) -> bool:
-        """AMD's processors, which alone have SSE4a, fetch a stream quicker alone, unless it is masked."""
-        return "+sse4a" not in self.features
+        """AMD's processors fetch a stream quicker alone, unless it is masked."""
+        return not self.is_amd
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return self.vector_bytes == 64
 
     @property
     def narrowest_masked(self) -> int:
@@ -45,7 +50,7 @@ class Host:
     @property
     def has_slow_masked_stores(self) -> bool:
         """Before AVX-512, AMD's take a dozen cycles each."""
-        return "+sse4a" in self.features and self.vector_bytes < 64
+        return self.is_amd and not self.has_mask_registers
 
     @property
     def has_row_pointers(self) -> bool:
@@ -121,13 +126,15 @@ def host_for(triple: str, cpu: str, features: str) -> Host:
     return Host(
         triple,
         cpu,
-        features,
+        # SSE4a's shuffles have no AVX form, and each switch between the two forms takes a hundred cycles.
+        features.replace("+sse4a", "-sse4a"),
         vector_bytes,
         tile_rows,
         tile_vectors=2,
         native_half=has("+f16c"),
         dots=dots,
         has_scalef=has("+avx512f"),
+        is_amd=has("+sse4a"),
     )
 
 

@@ -74,7 +74,7 @@ class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
         self.k = k = CpuBuilder(KERNEL, host)
-        k.zero_bytes, k.shuffles_strides, k.masks_stores = 1 << 16, True, host.vector_bytes == LINE
+        k.zero_bytes, k.shuffles_strides, k.masks_stores = 1 << 16, True, host.has_mask_registers
         if host.has_scalef:
             k.shortcuts["exp"] = _exp_by_scalef
         self._arguments, bases = (

@@ -429,3 +429,26 @@ def test_convolutions_along_an_images_rows_and_their_gradients(
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
     exact = torch.conv2d(*leaves, **options)
     assert all(map(close, [exact.detach(), *torch.autograd.grad((exact * exact).sum(), leaves)], found))
+
+
+def test_amds_processors_get_no_instruction_that_lacks_an_avx_form():
+    host = host_for("x86_64-unknown-linux-gnu", "znver3", "+avx,+avx2,+sse4a")
+    lanes = "i32 0, i32 8, i32 2, i32 3" + ", i32 poison" * 4
+    text = f"""define <8 x i16> @insert(<8 x i16> %a, <8 x i16> %b) {{
+      %both = shufflevector <8 x i16> %a, <8 x i16> %b, <8 x i32> <{lanes}>
+      ret <8 x i16> %both
+    }}"""
+
+    def assembly(host):
+        return jit.target_machine(host).emit_assembly(jit.parse(text, host))
+
+    assert host.is_amd and "insertq" not in assembly(host)
+    assert "insertq" in assembly(dataclasses.replace(host, features="+avx,+avx2,+sse4a"))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_padded_planes_are_pooled_right(tiles, guarded, rng, stride):
+    x = rng.standard_normal((2, 3, 28, 27), "float32")
+    x[0, 1, 5, 0] = np.nan
+    found = gc.compile(gc.max_pool2d(gc.input("x", x.shape), 3, stride, 1))(x)
+    np.testing.assert_array_equal(found, torch.max_pool2d(torch.tensor(x), 3, stride, 1))

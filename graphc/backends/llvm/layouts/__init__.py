@@ -45,5 +45,5 @@ class PanelLayouts(Layouts):
         return with_quantized_panels(matmul, width) or with_dots(matmul, widths)
 
     def for_convolutions(self, graph: Graph) -> Graph:
-        graph = with_planes(with_direct_convolutions(graph, self.host.lanes))
+        graph = with_planes(with_direct_convolutions(graph, self.host))
         return with_shared_padding(with_channels_last(graph, self.pack))

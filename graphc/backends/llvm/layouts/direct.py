@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from graphc.ir import dtypes
 from graphc.ir.elementwise import MULTIPLY
 from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
-from graphc.ir.structured import MATMUL
+from graphc.ir.structured import MATMUL, MAX, MIN
 from graphc.ir.views import BROADCAST, CONCAT, SLICE, WINDOW, before_rearrangements
 from graphc.ir.windows import under_windows
 from graphc.passes.engine import rewrite, rule
+from graphc.passes.less_work import folded_axis_by_axis
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument
 from graphc.schedule.policy import is_packed
 from graphc.symbolic import Size, at_most, ceil_div, product, round_up
@@ -20,10 +22,14 @@ from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import wrap
 from graphc.tensors.products import contract
 
+if TYPE_CHECKING:
+    from graphc.backends.llvm.host import Host
+
 FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
 _LONG_RUN, _NARROW_IMAGE = 16, 80
 _TRANSPOSING_COST = 12  # of a result, in terms
+_MASKED_PASS_COST = 2  # of a second pass, in taps
 _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must stay in the L2 cache
 
 
@@ -64,20 +70,29 @@ def _swapped(node: Node, patches: Node) -> Node:
     return last(contract(left, right, batch=batch, inner=inner), columns).node
 
 
+def _padded_argument_under(patches: Node) -> Node | None:
+    """It lies channels first, so its padding costs a mask for every tap."""
+    image = image_under(patches)
+    return image if image and image.op in (CONCAT, SLICE) and is_argument(image) else None
+
+
+@rule(MAX, MIN)
+def _pool_planes_in_two_passes(node: Node) -> Node | None:
+    return _padded_argument_under(node.inputs[0]) and folded_axis_by_axis(node, _MASKED_PASS_COST)
+
+
 @rule(MULTIPLY)
 def _pad_depthwise_image_once(node: Node) -> Node | None:
-    """An argument lies channels first, so its padding would cost a mask for every tap."""
     patches, filters = node.inputs
-    image = image_under(patches)
-    if not image or image.op not in (CONCAT, SLICE) or not is_argument(image) or filters.op is not BROADCAST:
+    if not (image := _padded_argument_under(patches)) or filters.op is not BROADCAST:
         return None
     return node.with_inputs((*replace([patches], {image: ROW_MAJOR(image)}), filters))
 
 
-def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
+def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
     """Those with few filters, and those between an argument and results, which both lie channels first."""
     graph = graph.with_roots(rewrite(graph.roots, [_thin_image], []))
-    feeds_windows = set(walk(node for node in walk(graph.roots) if node.op is WINDOW))
+    lanes, feeds_windows = host.lanes, set(walk(node for node in walk(graph.roots) if node.op is WINDOW))
 
     @rule(MATMUL)
     def swap_sides(node: Node) -> Node | None:
@@ -117,4 +132,5 @@ def with_direct_convolutions(graph: Graph, lanes: int) -> Graph:
             return None
         return _swapped(node, stored)
 
-    return graph.with_roots(rewrite(graph.roots, [swap_sides, _pad_depthwise_image_once], []))
+    pools = [] if host.has_mask_registers else [_pool_planes_in_two_passes]
+    return graph.with_roots(rewrite(graph.roots, [swap_sides, _pad_depthwise_image_once, *pools], []))
