@@ -32,7 +32,7 @@ from graphc.backends.llvm.template import (
 from graphc.codegen import serial
 from graphc.codegen.conversions import in_memory
 from graphc.codegen.folds import Accumulator, fold_passes, only_folds
-from graphc.codegen.loop_ir import Value
+from graphc.codegen.loop_ir import Operand, Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import bool_, float64
 from graphc.ir.elementwise import WHERE
@@ -115,16 +115,30 @@ def _elementwise(template: Template, kernel: Loops, lanes: int) -> Lowered:
     return template.finish(partition)
 
 
+def _prefetch_share(row: Scope, kernel: Loops, loads: Sequence[Node], ahead: Operand) -> None:
+    """This vector's share of the image under a later row of results. The hardware does not foresee that."""
+    *_, down, last = kernel.outer
+    start = row.at(dict.fromkeys((last, *kernel.inner), 0)).at({down: row.bound[down] + ahead})
+    for load in loads:
+        pitch, line = linear_in(load["offset"], down), LINE // load.dtype.itemsize
+        share = 0 if pitch is None else round(nominal(pitch) / max(nominal(last.extent), 1))
+        if len(load.inputs) == 1 and 0 < share <= _MOST_SHARE:
+            first = start.size(load["offset"], first_lane=True) + row.bound[last] * share
+            for at in range(0, row.lanes * share, line):
+                row.k.statement("prefetch", row.buffers[load["slot"]], first + at, level=2)
+
+
 def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     k, scope, (*leading, across, last) = template.k, template.scope, kernel.outer
     count = stencils.neighbours(kernel) + 2 * (lanes < template.host.lanes)  # one register each leaves room
     groups, rest = (*leading, axis("group", ceil_div(across.extent, count))), across.extent % count
-    masked = [x for x in loads_in(_terms_of(kernel)) if last in variables_under(x.inputs[0])]
+    loads, is_unordered = loads_in(_terms_of(kernel)), stencils.in_any_order(*fold_passes(kernel))
+    unforeseen = [x for x in loads if is_unordered or last in variables_under(x.inputs[0])]
 
     def reduce_rows(start: Scope, together: int) -> None:
         def reduce(row: Scope, _: Value) -> None:
             for ahead in range(2 * _ROWS_AT_ONCE, 2 * _ROWS_AT_ONCE + together):
-                prefetch_ahead(row.at(dict.fromkeys(kernel.inner, 0)), masked, across, ahead)
+                _prefetch_share(row, kernel, unforeseen, ahead)
             stencils.reduce_neighbours(row, kernel, together)
 
         vector_loop(start, all_of(scope, (last,)), lanes, reduce, tail=tail_lanes(last, lanes))
@@ -142,22 +156,11 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
 
 def _padded_windows(template: Template, kernel: Loops, lanes: int) -> Lowered:
     """Along a row, the masks of the padding would take longer than the terms."""
-    *_, down, last = kernel.outer
-
-    def prefetch(row: Scope, ahead: Value) -> None:
-        """An even share of the next block's rows. The hardware does not foresee those."""
-        start = row.at(dict.fromkeys((last, *kernel.inner), 0)).at({down: row.bound[down] + ahead})
-        for load in loads_in(_terms_of(kernel)):
-            pitch, line = linear_in(load["offset"], down), LINE // load.dtype.itemsize
-            share = 0 if pitch is None else round(nominal(pitch) / max(nominal(last.extent), 1))
-            if len(load.inputs) == 1 and 0 < share <= _MOST_SHARE:
-                first = start.size(load["offset"], first_lane=True) + row.bound[last] * share
-                for at in range(0, row.lanes * share, line):
-                    row.k.statement("prefetch", row.buffers[load["slot"]], first + at, level=2)
+    (*_, down, last), loads = kernel.outer, loads_in(_terms_of(kernel))
 
     def go_down(columns: Scope, rows: Span) -> None:
         with scalar_loop(columns, rows) as (row, _):
-            prefetch(row, rows.count)
+            _prefetch_share(row, kernel, loads, rows.count)
             _reduce_row(row, kernel)
 
     return in_strips(template, template.scope, kernel, (down,), lanes, go_down, tail_lanes(last, lanes))

@@ -30,12 +30,12 @@ def each_index(axes: Axes) -> list[dict[Dim, int]]:
     return [dict(zip(axes, index)) for index in indices]
 
 
-def _in_any_order(folds: Sequence[Node]) -> bool:
+def in_any_order(folds: Sequence[Node]) -> bool:
     return all(fold["reduce"] in (MAX, MIN) for fold in folds)
 
 
 def _sliding_taps(kernel: Loops, folds: Sequence[Node]) -> list[Dim]:
-    strides = (1, 2) if _in_any_order(folds) else (1,)
+    strides = (1, 2) if in_any_order(folds) else (1,)
     return [
         tap
         for load in loads_in(folds)
@@ -55,7 +55,7 @@ def as_stencil(kernel: Loops) -> Loops | None:
         return None
     (folds,), last = fold_passes(kernel), kernel.outer[-1]
     sliding = _sliding_taps(kernel, folds)
-    is_strided = _in_any_order(folds) and all(linear_in(x["offset"], last) == 2 for x in loads_in(folds))
+    is_strided = in_any_order(folds) and all(linear_in(x["offset"], last) == 2 for x in loads_in(folds))
     if (
         not sliding
         or not is_few(sliding[0].extent, folds)
@@ -73,14 +73,14 @@ def rolled(axes: Axes, folds: Sequence[Node]) -> int:
 
 
 def neighbours(kernel: Loops) -> int:
-    return 4 if _in_any_order(*fold_passes(kernel)) or not at_most(extent(kernel.inner), _UNROLLED) else 2
+    return 4 if in_any_order(*fold_passes(kernel)) or not at_most(extent(kernel.inner), _UNROLLED) else 2
 
 
 def _shared_groups(kernel: Loops, loops: int) -> list[list[dict[Dim, int]]]:
     """The unrolled taps. A maximum may go in any order, so neighbours share that of a whole line of them."""
     taps, (folds,) = each_index(kernel.inner[loops:]), fold_passes(kernel)
     sliding = next(iter(_sliding_taps(kernel, folds)), None)
-    if sliding not in kernel.inner[loops:] or not _in_any_order(folds):
+    if sliding not in kernel.inner[loops:] or not in_any_order(folds):
         return [[index] for index in taps]
     return [[index for index in taps if index[sliding] == at] for at in range(int(sliding.extent))]
 
