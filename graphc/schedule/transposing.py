@@ -20,6 +20,7 @@ from graphc.symbolic import Dim, Index, linear_in, nominal, variables
 
 _GATHER_COST, _FEWEST_STEPS = 4, 1 << 14  # against transposing an element
 _SHORTEST_RUN, _FULL_RUN = 7, 12
+_SMALL_WINDOW = 27
 _LONG_COLUMN = 1 << 12
 _ENLARGED = 0.75  # at most this share of the result's size
 
@@ -66,9 +67,12 @@ def _cheapest(
 ) -> Transpositions | None:
     """For lanes along one of `choices`; or None if nothing is to be transposed."""
     # Short axes may join into a long run, but not a window's taps.
-    has_windows = all(2 * nominal(access.node.size) <= nominal(extent(loops)) for access in accesses)
-    shortest = _FULL_RUN if has_windows else _SHORTEST_RUN
-    plans = [_along(x, accesses, loops, terms) for x in choices if nominal(x.extent) >= shortest]
+    overlaps = all(2 * nominal(access.node.size) <= nominal(extent(loops)) for access in accesses)
+    shortest = dict.fromkeys(choices, _FULL_RUN if overlaps else _SHORTEST_RUN)
+    if len(terms) > 1 and nominal(extent(terms)) <= _SMALL_WINDOW:
+        # Half-empty vectors along a row cost less than transposing pixels that few windows read.
+        shortest[choices[1]] -= 4
+    plans = [_along(x, accesses, loops, terms) for x in choices if nominal(x.extent) >= shortest[x]]
     best = min(plans, key=lambda plan: plan.cost, default=None)
     return best if best and best.orders else None
 

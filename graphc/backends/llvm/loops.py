@@ -20,6 +20,7 @@ from graphc.backends.llvm.template import (
     Span,
     Template,
     all_of,
+    beyond_the_cache,
     contiguity,
     lanes_for,
     prefetch_ahead,
@@ -48,14 +49,16 @@ _MANY_TERMS, _LONG_COLUMN = 27, 128
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 2048  # of a reduction down the columns
 
 
-def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumulator]:
+def _fold_in_order(
+    row: Scope, folds: Sequence[Node], axes: Axes, masked: Sequence[Node]
+) -> list[Accumulator]:
     wide = None if at_most(extent(axes), _FEW_TERMS) else float64
     totals = [Accumulator(row.k, fold, row.lanes, wide) for fold in folds]
     row.hoist(folds)
     cut = next(at for at in range(len(axes) + 1) if at_most(extent(axes[at:]), _FEW_TERMS))
     if cut and not at_most(extent(axes[cut:]), 3):  # only each window's total is widened, say
         with serial.every_index(row, axes[:cut]) as outside:
-            for total, part in zip(totals, _fold_in_order(outside, folds, axes[cut:])):
+            for total, part in zip(totals, _fold_in_order(outside, folds, axes[cut:], masked)):
                 total.add(part.result())
         return totals
     is_rare = row.mask is not None and row.vector is not None and not at_most(row.vector.extent, 2 * _SHORT)
@@ -67,13 +70,18 @@ def _fold_in_order(row: Scope, folds: Sequence[Node], axes: Axes) -> list[Accumu
                 total.add(scope.spread(fold.inputs[0]))
             if rolled == len(axes):
                 prefetch_ahead(scope, folds, axes[-1])
+            elif not index[axes[-1]]:
+                prefetch_streams(scope, masked)
     return totals
 
 
 def _reduce_row(row: Scope, kernel: Loops) -> None:
     """Its terms one after the other, under the row's own lanes."""
     for folds in fold_passes(kernel):
-        totals = _fold_in_order(row, folds, kernel.inner)
+        far = [] if row.mask is None else beyond_the_cache(folds, kernel.outer)
+        totals = _fold_in_order(
+            row, folds, kernel.inner, [x for x in far if contiguity([x], kernel.inner[-1]) > 0]
+        )
         row.known.update((fold, total.result()) for fold, total in zip(folds, totals))
     if whole := kernel.element_stores:
         row.hoist([store.value for store in whole])

@@ -253,6 +253,17 @@ def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
     return found if len(found) <= _MOST_STREAMS else []
 
 
+def beyond_the_cache(roots: Sequence[Node], axes: Axes) -> list[Node]:
+    """The plain loads that span more than the L2 cache. Under a mask, no hardware would prefetch them."""
+
+    def span(load: Node) -> int:
+        steps = ((linear_in(load["offset"], x), x.extent) for x in axes)
+        return max(abs(nominal(step * count)) if step is not None else 0 for step, count in steps)
+
+    plain = (load for load in loads_in(roots) if len(load.inputs) == 1)
+    return [load for load in plain if 2 * span(load) * load.dtype.itemsize >= _BEYOND_L2]
+
+
 def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:
     """Into the L1 cache. A vector that straddles two lines is slow unless both are already there."""
     for place in streams:
