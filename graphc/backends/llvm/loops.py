@@ -22,6 +22,7 @@ from graphc.backends.llvm.template import (
     all_of,
     beyond_the_cache,
     contiguity,
+    is_whole_vectors,
     lanes_for,
     prefetch_ahead,
     prefetch_streams,
@@ -141,7 +142,8 @@ def _by_neighbours(template: Template, kernel: Loops, lanes: int) -> Lowered:
     count = stencils.neighbours(kernel) + 2 * (lanes < template.host.lanes)  # one register each leaves room
     groups, rest = (*leading, axis("group", ceil_div(across.extent, count))), across.extent % count
     loads, is_unordered = loads_in(_terms_of(kernel)), stencils.in_any_order(*fold_passes(kernel))
-    unforeseen = [x for x in loads if is_unordered or last in variables_under(x.inputs[0])]
+    far = [] if is_whole_vectors(last, lanes) else beyond_the_cache(loads, kernel.outer)
+    unforeseen = [x for x in loads if is_unordered or x in far or last in variables_under(x.inputs[0])]
 
     def reduce_rows(start: Scope, together: int) -> None:
         def reduce(row: Scope, _: Value) -> None:

@@ -26,12 +26,12 @@ from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import Elementwise
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Axes, Kernel, extent, loads_in, variables_under
-from graphc.symbolic import Dim, Evaluator, Size, linear_in, nominal, round_up, variables
+from graphc.symbolic import Dim, Evaluator, Size, at_most, linear_in, nominal, round_up, variables
 
 LINE = 64
 _STEPS_AHEAD = 8
 _BYTES_AHEAD, _SHORTEST_STREAM, _L1_CACHE = 1 << 10, 1 << 12, 1 << 15
-_BEYOND_L2 = 1 << 22
+_BEYOND_L2 = 1 << 21
 _GAP = 16  # elements that a stream may skip between two runs
 _MOST_STREAMS = 4
 _CURRENT_ROUNDING = 4
@@ -246,7 +246,8 @@ def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
         nbytes = nominal(extent(moving)) * place.dtype.itemsize
         if host.needs_stream_prefetch:
             return nbytes >= _L1_CACHE
-        return nbytes >= _BEYOND_L2 and axes[-1] in variables_under(place.inputs[0])
+        is_short = at_most(axes[-1].extent, 2 * host.lanes) and not is_whole_vectors(axes[-1], host.lanes // 2)
+        return nbytes >= _BEYOND_L2 and (is_short or axes[-1] in variables_under(place.inputs[0]))
 
     found = [place for place in loads_in(roots) if is_stream(place) and is_large(place)]
     found = list({(place["slot"], place.inputs): place for place in found}.values())
@@ -261,7 +262,7 @@ def beyond_the_cache(roots: Sequence[Node], axes: Axes) -> list[Node]:
         return max(abs(nominal(step * count)) if step is not None else 0 for step, count in steps)
 
     plain = (load for load in loads_in(roots) if len(load.inputs) == 1)
-    return [load for load in plain if 2 * span(load) * load.dtype.itemsize >= _BEYOND_L2]
+    return [load for load in plain if span(load) * load.dtype.itemsize >= _BEYOND_L2]
 
 
 def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:
