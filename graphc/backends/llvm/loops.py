@@ -79,6 +79,7 @@ def _fold_in_order(
 def _reduce_row(row: Scope, kernel: Loops) -> None:
     """Its terms one after the other, under the row's own lanes."""
     for folds in fold_passes(kernel):
+        # The hardware does not prefetch for masked loads.
         far = [] if row.mask is None else beyond_the_cache(folds, kernel.outer)
         totals = _fold_in_order(
             row, folds, kernel.inner, [x for x in far if contiguity([x], kernel.inner[-1]) > 0]

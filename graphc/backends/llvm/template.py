@@ -246,7 +246,9 @@ def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
         nbytes = nominal(extent(moving)) * place.dtype.itemsize
         if host.needs_stream_prefetch:
             return nbytes >= _L1_CACHE
-        is_short = at_most(axes[-1].extent, 2 * host.lanes) and not is_whole_vectors(axes[-1], host.lanes // 2)
+        is_short = at_most(axes[-1].extent, 2 * host.lanes) and not is_whole_vectors(
+            axes[-1], host.lanes // 2
+        )
         return nbytes >= _BEYOND_L2 and (is_short or axes[-1] in variables_under(place.inputs[0]))
 
     found = [place for place in loads_in(roots) if is_stream(place) and is_large(place)]
@@ -254,15 +256,15 @@ def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
     return found if len(found) <= _MOST_STREAMS else []
 
 
-def beyond_the_cache(roots: Sequence[Node], axes: Axes) -> list[Node]:
-    """The plain loads that span more than the L2 cache. Under a mask, no hardware would prefetch them."""
+def beyond_the_cache(roots: Sequence[Node], axes: Axes, nbytes: int = _BEYOND_L2) -> list[Node]:
+    """The loads and stores without lookups that span so many bytes."""
 
     def span(load: Node) -> int:
         steps = ((linear_in(load["offset"], x), x.extent) for x in axes)
         return max(abs(nominal(step * count)) if step is not None else 0 for step, count in steps)
 
     plain = (load for load in loads_in(roots) if len(load.inputs) == 1)
-    return [load for load in plain if span(load) * load.dtype.itemsize >= _BEYOND_L2]
+    return [load for load in plain if span(load) * load.dtype.itemsize >= nbytes]
 
 
 def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:

@@ -12,10 +12,12 @@ from graphc.backends.llvm.template import (
     Lowered,
     Span,
     Template,
+    beyond_the_cache,
     block_of,
     contiguity,
     cost_of,
     lanes_for,
+    prefetch_ahead,
     scalar_loop,
     vector_loop,
 )
@@ -39,6 +41,7 @@ from graphc.schedule.kernels import (
 from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal, substitute
 
 _TILE = 64
+_BEYOND_L3 = 1 << 23  # with its result; within the cache, prefetching costs more than it gains
 _SMALL_EXPRESSION = 256  # additions, with a copy for each channel
 _SHUFFLE_COST = 6  # for each further channel
 
@@ -70,17 +73,34 @@ def _tiled(
     outside: Scope,
     kernel: Loops,
     sides: tuple[Axes, Axes],
-    body: Callable[[Scope, Span, Span], None],
+    body: Callable[[Scope, Span, Span, Callable[[Value], None]], None],
 ) -> Lowered:
-    """`body` takes a tile's rows and columns, which run through the two `sides`."""
+    """`body` takes a tile's rows and columns, which run through the two `sides`, and a call for each row."""
     counts = [axis(f"tile_{side[0]}", ceil_div(extent(side), _TILE)) for side in sides]
     tiles = (*(x for x in kernel.outer if x not in sides[0] + sides[1]), *counts)
-    with scalar_loop(outside, own_part(template, tiles)) as (scope, _):
+    own, (across,) = own_part(template, tiles), sides[0]
+    far = beyond_the_cache(kernel.roots, kernel.outer, _BEYOND_L3)
+    written = [store.place for store in kernel.stores if store.place in far]
+    read = [x for x in far if x not in written and linear_in(x["offset"], across) == 1]
+
+    def prefetch(following: Scope, at: Value) -> None:
+        """A row and a column of the next tile. The hardware does not foresee such short runs."""
+        top, left = (following.bound[tile] * _TILE for tile in counts)
+        for places, lanes, down, along in (
+            (read, across, top, left + at),
+            (written, sides[1][-1], top + at, left),
+        ):
+            start = following.at({across: down}).at_offset(sides[1], along)
+            prefetch_ahead(
+                start.along(lanes, start.bound[lanes], _TILE), places, lanes, 0, level=1, more_lines=1
+            )
+
+    with scalar_loop(outside, own) as (scope, done):
         rows, columns = (
             block_of(scope, side, scope.size(extent(side)), scope.bound[tile], _TILE)
             for side, tile in zip(sides, counts)
         )
-        body(scope, rows, columns)
+        body(scope, rows, columns, partial(prefetch, outside.at_offset(tiles, own.start + done + 1)))
     return template.finish(in_equal_parts(kernel, extent(tiles)))
 
 
@@ -90,7 +110,7 @@ def _in_tiles(
     k, lanes = template.k, template.host.lanes
     buffers = [row_major(template, in_memory(load.dtype), _TILE, _TILE) for load in loads]
 
-    def transpose(scope: Scope, rows: Span, columns: Span) -> None:
+    def transpose(scope: Scope, rows: Span, columns: Span, prefetch: Callable[[Value], None]) -> None:
         for load, buffer in zip(loads, buffers):
             pack(template, scope, load, rows, columns, buffer)
         with scalar_loop(scope, rows) as (row_scope, row):
@@ -101,6 +121,7 @@ def _in_tiles(
                 element.store(kernel.stores)
 
             vector_loop(row_scope, columns, lanes, finish)
+            prefetch(row)
 
     return _tiled(template, outside, kernel, ((across,), kernel.outer[-1:]), transpose)
 
@@ -130,7 +151,7 @@ def _computed_in_tiles(template: Template, outside: Scope, kernel: Loops, at: in
     across, after = kernel.outer[at], kernel.outer[at + 1 :]
     flat, buffer = axis("flat", extent(after)), row_major(template, store.value.dtype, _TILE, _TILE)
 
-    def transpose(scope: Scope, rows: Span, columns: Span) -> None:
+    def transpose(scope: Scope, rows: Span, columns: Span, prefetch: Callable[[Value], None]) -> None:
         pack_then_transpose(template, scope, store.value, rows, columns, buffer)
         with scalar_loop(scope, rows) as (row_scope, row):
             start = row_scope.size(at_start(store.place["offset"], after)) + columns.start
@@ -140,6 +161,7 @@ def _computed_in_tiles(template: Template, outside: Scope, kernel: Loops, at: in
                 k.store(scope.buffers[store.place["slot"]], start + done, value, element.mask)
 
             vector_loop(row_scope, replace(columns, axes=(flat,)), lanes, copy)
+            prefetch(row)
 
     return _tiled(template, outside, kernel, ((across,), after), transpose)
 
