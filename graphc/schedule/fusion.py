@@ -21,7 +21,7 @@ from graphc.schedule.target import Target
 from graphc.symbolic import Dim, Index, Shape, Size, at_most, axes_of, nominal, product, variables
 from graphc.tensors.attention import SIDE_RESULT, TILED
 
-_LONG_COLUMN = 512
+_LONG_COLUMN, _WORTH_TILES = 512, 1 << 14
 _LARGEST_KERNEL = 3 * LARGEST_EXPRESSION
 # For each named value or argument that is read, where: None stands for anywhere.
 Reads = dict[Node, set[Index | None]]
@@ -52,6 +52,10 @@ class Group:
 def loops_in(index: Iterable[Size]) -> frozenset[Dim]:
     """Its loop variables, without the named dims that its strides hold."""
     return frozenset(at for at in variables(*index) if at.atom and at.atom.op == "axis")
+
+
+def _last_loops(member: Member) -> frozenset[Dim]:
+    return loops_in([at for at in member.position if at != 0][-1:])
 
 
 def _reduced(node: Node, terms: Index) -> tuple[Index, frozenset[Dim]]:
@@ -171,6 +175,14 @@ class _Fuser:
             if source in group.members
         )
 
+    def _would_scatter(self, node: Node, member: Member, group: Group) -> bool:
+        """Whether its rows run across those of another stored value. Tiles transpose far quicker."""
+        if not (self._target.avoids_gathers and self._named[node].is_row_major) or member.per_row:
+            return False
+        others = (own for x, own in group.members.items() if self._named[x].is_row_major and not own.per_row)
+        is_crossed = any(_last_loops(member).isdisjoint(_last_loops(other)) for other in others)
+        return is_crossed and nominal(node.size) >= _WORTH_TILES
+
     def _add(self, node: Node, member: Member, reads: Reads, group: Group) -> None:
         group.members[node], self.group_of[node] = member, group
         group.size += self._named[node].size
@@ -213,6 +225,8 @@ class _Fuser:
         for member in self._placements(node, group):
             reads = self._reads(node, member)
             if not (self._is_aligned(member, reads, group) and self._has_room(node, reads, group)):
+                continue
+            if self._would_scatter(node, member, group):
                 continue
             if not group.is_read:
                 group.rank = next(self._ranks)

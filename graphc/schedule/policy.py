@@ -123,6 +123,7 @@ class Expression:
     reads_codes: bool = False  # an argument of 8-bit integers
     is_resampled: bool = False  # see `resampling.py`
     stands_alone: bool = False  # no reduction joins its kernel
+    is_row_major: bool = False  # it must be stored, and so
 
 
 def _demands(
@@ -227,7 +228,7 @@ def name_values(
             or (node.inputs and in_place and _keeps_a_write_in_place(node, readers[node], named))
             or (node.inputs and _is_worth_naming(node, expression, demands[node], fusions))
         ):
-            named[node] = expression
+            named[node] = replace(expression, is_row_major=True) if must_be_stored else expression
             expression = Expression(loads=1, follows_a_kernel=True)
         seen_as[node] = expression
     return named

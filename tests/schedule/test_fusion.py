@@ -181,3 +181,12 @@ def test_a_reduction_knows_whether_an_axis_of_at_most_one_element_is_empty(axis,
     for start in (0, 3):
         expected = values[:, start + 1 :].reshape(int(not start), 5).sum(axis)
         np.testing.assert_array_equal(program(x=values, start=start)[1], expected)
+
+
+def test_a_value_and_its_transpose_are_stored_by_kernels_of_their_own(rng):
+    x = rng.standard_normal((200, 300), "float32")
+    y = gc.input("x", x.shape) + 1
+    program = gc.compile((y, y.T))
+    assert program.stats.kernels == 2
+    for found, expected in zip(program(x), (x + 1, x.T + 1)):
+        np.testing.assert_array_equal(found, expected)

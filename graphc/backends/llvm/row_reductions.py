@@ -38,7 +38,7 @@ from graphc.symbolic import Size, at_most, largest, round_up, smallest
 _BLOCK = 1024  # terms that are summed in working precision before their total goes into a float64
 _CHEAP, _COSTLY = 6, 12  # in additions
 _KEPT = 1 << 15  # the longest row whose costly terms are kept for its stores
-_KEPT_IF_FIXED = 1 << 18
+_KEPT_IF_FIXED = 1 << 20
 _IN_A_BLOCK, _MOST_ROWS = 2048, 16  # terms, and rows
 
 
