@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
 _LONG_RUN, _NARROW_IMAGE = 16, 80
-_TRANSPOSING_COST = 12  # of a result, in terms
+_TRANSPOSING_COST = 32  # of a result, in terms
 _MASKED_PASS_COST = 2  # of a second pass, in taps
 _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must stay in the L2 cache
 
@@ -121,9 +121,8 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
         # Up to three taps count alike, so that the phases of a transposed convolution all go one way.
         run = int(inner[-1]) * (max(int(product(inner[-2:-1])), 3) if window["dilation"] == 1 else 1)
         otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1) * terms / (terms + _TRANSPOSING_COST)
-        fills_vectors = not isinstance(width, int) or (
-            _filled(width, lanes) >= 0.8 or _filled(width, lanes // 2) * 0.8 > otherwise
-        )
+        filled = _filled(width, lanes // 2) if isinstance(width, int) else 1
+        fills_vectors = (filled >= 0.8 and not at_most(width, lanes // 2)) or filled * 0.8 > otherwise
         is_alone = is_argument(image) and node not in feeds_windows and filters * terms <= _MOST_WEIGHTS
         # With one tap, copying an image to lie channels first costs as much as the unused lanes.
         is_free = is_argument(image) or image_under(patches) or image.op is CONCAT
