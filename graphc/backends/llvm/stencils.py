@@ -34,8 +34,13 @@ def in_any_order(folds: Sequence[Node]) -> bool:
     return all(fold["reduce"] in (MAX, MIN) for fold in folds)
 
 
+def _is_strided(kernel: Loops, folds: Sequence[Node]) -> bool:
+    """Whether its lanes skip every second pixel, which makes each load costly."""
+    return {linear_in(load["offset"], kernel.outer[-1]) for load in loads_in(folds)} - {0} == {2}
+
+
 def _sliding_taps(kernel: Loops, folds: Sequence[Node]) -> list[Dim]:
-    strides = (1, 2) if in_any_order(folds) else (1,)
+    strides = (1, 2) if in_any_order(folds) or _is_strided(kernel, folds) else (1,)
     return [
         tap
         for load in loads_in(folds)
@@ -55,11 +60,10 @@ def as_stencil(kernel: Loops) -> Loops | None:
         return None
     (folds,), last = fold_passes(kernel), kernel.outer[-1]
     sliding = _sliding_taps(kernel, folds)
-    is_strided = in_any_order(folds) and all(linear_in(x["offset"], last) == 2 for x in loads_in(folds))
     if (
         not sliding
         or not is_few(sliding[0].extent, folds)
-        or not (is_strided or contiguity(kernel.roots, last) > 0)
+        or not (_is_strided(kernel, folds) or contiguity(kernel.roots, last) > 0)
     ):
         return None
     if is_few(extent(kernel.inner), folds):
@@ -73,7 +77,12 @@ def rolled(axes: Axes, folds: Sequence[Node]) -> int:
 
 
 def neighbours(kernel: Loops) -> int:
-    return 4 if in_any_order(*fold_passes(kernel)) or not at_most(extent(kernel.inner), _UNROLLED) else 2
+    (folds,) = fold_passes(kernel)
+    return (
+        4
+        if in_any_order(folds) or _is_strided(kernel, folds) or not at_most(extent(kernel.inner), _UNROLLED)
+        else 2
+    )
 
 
 def _shared_groups(kernel: Loops, loops: int) -> list[list[dict[Dim, int]]]:

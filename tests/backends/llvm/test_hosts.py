@@ -416,6 +416,8 @@ def test_arms_dot_products_come_from_the_kernels_capability_words(monkeypatch, w
         ((3, 5, 4, 61), (13, 5, 1, 4), {"stride": 2}),
         ((2, 8, 3, 300), (2, 8, 1, 1), {}),
         ((1, 3, 8, 130), (3, 1, 7, 7), {"padding": 3, "groups": 3}),
+        ((2, 3, 17, 70), (3, 1, 7, 7), {"padding": 3, "groups": 3, "stride": 2}),
+        ((1, 2, 12, 67), (2, 1, 3, 3), {"groups": 2, "stride": 2}),
     ],
 )
 def test_convolutions_along_an_images_rows_and_their_gradients(
