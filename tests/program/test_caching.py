@@ -24,7 +24,7 @@ print(program.stats.compilations, program(x=[1, 2]))
 def in_new_process(tmp_path):
     def run(device="cpu", cache=tmp_path):
         environment = os.environ | {"GRAPHC_CACHE_DIR": str(cache)}
-        command = [sys.executable, "-c", SCRIPT, device]
+        command = [sys.executable, "-W", "error::RuntimeWarning", "-c", SCRIPT, device]
         compilations, result = subprocess.check_output(command, env=environment, text=True).split()
         assert result == "9.0"
         return int(compilations)

@@ -43,14 +43,17 @@ def _thin_image(node: Node) -> Node | None:
     """Where a stride and a dilation share a factor, the windows read only every so many pixels."""
     patches, weight = node.inputs
     image, views = under_windows(before_rearrangements(patches))
-    factors = {x["axis"]: math.gcd(x["step"], x["dilation"]) for x in views}
+    # Copied end to end, the pixels under a single tap fill whole vectors.
+    is_copied = node.op is MATMUL and is_argument(image) and all(x["size"] == 1 for x in views)
+    factors = {x["axis"]: x["step"] if is_copied else math.gcd(x["step"], x["dilation"]) for x in views}
     if len(factors) < len(views) or max(factors.values(), default=1) == 1 or max(factors) >= len(image.shape):
         return None
     steps = tuple(factors.get(axis, 1) for axis in range(len(image.shape)))
     thin = shapes.region(wrap(image), (0,) * len(steps), steps, tuple(map(ceil_div, image.shape, steps))).node
+    thin = ROW_MAJOR(thin) if is_copied else thin
     for view in views:
-        factor = factors[view["axis"]]
-        thin = WINDOW(thin, **view.attributes | {name: view[name] // factor for name in ("step", "dilation")})
+        thinner = {name: ceil_div(view[name], factors[view["axis"]]) for name in ("step", "dilation")}
+        thin = WINDOW(thin, **view.attributes | thinner)
     return node.with_inputs((*replace([patches], {views[-1]: thin}), weight))
 
 
@@ -123,9 +126,10 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
         otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1) * terms / (terms + _TRANSPOSING_COST)
         filled = _filled(width, lanes // 2) if isinstance(width, int) else 1
         fills_vectors = (filled >= 0.8 and not at_most(width, lanes // 2)) or filled * 0.8 > otherwise
-        is_alone = is_argument(image) and node not in feeds_windows and filters * terms <= _MOST_WEIGHTS
+        is_plain = is_argument(image.inputs[0] if image.op is ROW_MAJOR else image)
+        is_alone = is_plain and node not in feeds_windows and filters * terms <= _MOST_WEIGHTS
         # With one tap, copying an image to lie channels first costs as much as the unused lanes.
-        is_free = is_argument(image) or image_under(patches) or image.op is CONCAT
+        is_free = is_plain or image_under(patches) or image.op is CONCAT
         few = FEW_FILTERS if is_free else FEW_FILTERS // 2
         if not (1 < filters <= few or (is_alone and fills_vectors)):
             return None
