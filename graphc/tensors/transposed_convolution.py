@@ -139,7 +139,7 @@ def by_phases(
     return shapes.region(whole, starts, (1,) * whole.ndim, (n, *wanted, filters))
 
 
-def _is_mostly_margin(
+def _is_quicker_by_taps(
     x: Tensor, weight: Tensor, steps: Sequence[int], wanted: Sequence[Size], groups: int
 ) -> bool:
     """Whether the phases' products with their padding would cost more than storing each tap's product."""
@@ -152,7 +152,8 @@ def _is_mostly_margin(
     filters = int(weight.shape[1])
     suits = filters >= _MANY_FILTERS or 5 * filters <= 2 * pixels
     suits &= pixels * int(weight.size) <= _MOST_PRODUCTS * depth
-    return suits and depth * waste > depth + _STORING_COST
+    # Each tap of a phase loads its pixels again, which few filters do not hide.
+    return suits and depth * (waste + 1.25 / filters) > depth + _STORING_COST
 
 
 def _by_taps(
@@ -257,7 +258,7 @@ def convolve_transposed(
     ]
     for size in (*images.shape[2:], *wanted):
         images = require(images, 1, "<=", size, f"{op}: the input {x.shape} leaves no output")
-    method = _by_taps if _is_mostly_margin(images, weight, steps, wanted, groups) else by_phases
+    method = _by_taps if _is_quicker_by_taps(images, weight, steps, wanted, groups) else by_phases
     result = method(images, weight, steps, gaps, crops, wanted, groups)
     if is_float(x.dtype):
         result = apply(
