@@ -21,9 +21,10 @@ from graphc.codegen.scope import Scope, conjuncts
 from graphc.ir import dtypes
 from graphc.ir.node import Node
 from graphc.schedule.kernels import Loops, at_start, extent, loads_in, variables_under
-from graphc.symbolic import Dim, Size, at_most, linear_in, variables
+from graphc.symbolic import Dim, Size, at_most, linear_in, nominal, variables
 
 _FAR = 2**61
+_AHEAD, _LARGE = 4096, 1 << 20  # elements; the hardware does not foresee the next block of rows
 
 
 class _Pick(NamedTuple):
@@ -59,7 +60,7 @@ def _permuted(k: Builder, parts: list[Value], places: Value) -> Value:
     return k.select(places < places.lanes, low, high)
 
 
-def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
+def _reader(columns: Scope, pick: _Pick, ahead: int) -> Callable[[Scope], Value]:
     """It touches nothing before the first element that a lane wants, or after the last."""
     k, lanes, pointer = columns.k, columns.lanes, columns.buffers[pick.load["slot"]]
     wanted = k.constant(True, dtypes.bool_, lanes) if columns.mask is None else columns.mask
@@ -78,6 +79,8 @@ def _reader(columns: Scope, pick: _Pick) -> Callable[[Scope], Value]:
         result, conditions = k.variable(k.constant(0, pointer.dtype, lanes)), [*map(row.value, pick.of_row)]
         with k.when(reduce(and_, conditions, is_near)):
             parts = [k.load(start, first + at, lanes, mask) for at, mask in masks.items()]
+            if ahead:
+                k.statement("prefetch", start, first + ahead, level=1)
             permuted = _permuted(k, parts, places)
             result.set(k.select(wanted, permuted, 0) if pick.of_column else permuted)
         with k.when(reduce(and_, conditions, ~is_near)):
@@ -95,13 +98,19 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     if not picks or not is_dense or at_most(extent(rows), STRIP_ROWS):
         return None
     lanes = template.host.vector_bytes // max(4, *(pick.load.dtype.itemsize for pick in picks))
+    ahead = _AHEAD * (nominal(extent(kernel.outer)) >= _LARGE)
 
     def go_down(columns: Scope, down: Span) -> None:
         columns.hoist(store.value for store in kernel.stores)
-        readers = {pick.load: _reader(columns, pick) for pick in picks if pick.load not in columns.known}
+        readers = {
+            pick.load: _reader(columns, pick, ahead) for pick in picks if pick.load not in columns.known
+        }
         with scalar_loop(columns, down) as (row, _):
             for load, read in readers.items():
                 row.known[load] = read(row)
             row.store(kernel.stores)
+            for place in (store.place for store in kernel.stores if ahead and not store.place.inputs[1:]):
+                start = row.size(place["offset"], first_lane=True)
+                row.k.statement("prefetch", row.buffers[place["slot"]], start + ahead, level=1)
 
     return in_strips(template, scope, kernel, rows, lanes, go_down)

@@ -17,7 +17,7 @@ from graphc.ir.structured import MAX, MIN
 from graphc.schedule.kernels import LOOKUP, Axes, Loops, extent, loads_in, with_formulas
 from graphc.symbolic import Dim, Size, at_most, linear_in, substitute
 
-_UNROLLED = 27  # terms
+_UNROLLED, _SMALL_WINDOW = 27, 9  # terms
 
 
 def is_few(terms: Size, folds: Sequence[Node]) -> bool:
@@ -78,11 +78,8 @@ def rolled(axes: Axes, folds: Sequence[Node]) -> int:
 
 def neighbours(kernel: Loops) -> int:
     (folds,) = fold_passes(kernel)
-    return (
-        4
-        if in_any_order(folds) or _is_strided(kernel, folds) or not at_most(extent(kernel.inner), _UNROLLED)
-        else 2
-    )
+    shares_much = in_any_order(folds) or _is_strided(kernel, folds)
+    return 2 if at_most(extent(kernel.inner), _SMALL_WINDOW) and not shares_much else 4
 
 
 def _shared_groups(kernel: Loops, loops: int) -> list[list[dict[Dim, int]]]:
