@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from graphc.codegen.loop_ir import Value
+from graphc.codegen.loop_ir import Value, Variable
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import DType
 from graphc.ir.structured import PROD, SUM
@@ -21,6 +21,15 @@ def every_index(scope: Scope, axes: Axes) -> Iterator[Scope]:
         yield scope
 
 
+def running_totals(rows: Sequence[Scope], kernel: Serial, float_total: DType) -> list[Variable]:
+    """Of a scan, one for each row."""
+    k, term = rows[0].k, kernel.term
+    assert term
+    rounds = term.dtype.kind == "f" and kernel.reduce in (SUM, PROD)
+    wide = float_total if rounds and term.dtype.itemsize < float_total.itemsize else term.dtype
+    return [k.variable(k.constant(kernel.start(wide), wide, row.lanes)) for row in rows]
+
+
 def run_in_order(rows: Sequence[Scope], kernel: Serial, float_total: DType) -> None:
     """A scatter in one row, or scans of rows side by side, whose floats add up in `float_total`."""
     k, term = rows[0].k, kernel.term
@@ -28,13 +37,12 @@ def run_in_order(rows: Sequence[Scope], kernel: Serial, float_total: DType) -> N
         with every_index(rows[0], kernel.inner) as step:
             step.store(kernel.stores)
         return
-    rounds = term.dtype.kind == "f" and kernel.reduce in (SUM, PROD)
-    wide = float_total if rounds and term.dtype.itemsize < float_total.itemsize else term.dtype
-    totals = [k.variable(k.constant(kernel.start(wide), wide, row.lanes)) for row in rows]
+    totals = running_totals(rows, kernel, float_total)
     with every_index(rows[0], kernel.inner) as place:
         for row, total in zip(rows, totals):
             step = row.at({axis: place.bound[axis] for axis in kernel.inner})
-            total.set(kernel.reduce.combine.emit(k, total.get(), k.convert(step.value(term), wide)))
+            before = total.get()
+            total.set(kernel.reduce.combine.emit(k, before, k.convert(step.value(term), before.dtype)))
             step.with_result(k.convert(total.get(), term.dtype)).store(kernel.stores)
 
 

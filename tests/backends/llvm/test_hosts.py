@@ -455,3 +455,14 @@ def test_padded_planes_are_pooled_right(tiles, guarded, rng, stride):
     x[0, 1, 5, 0] = np.nan
     found = gc.compile(gc.max_pool2d(gc.input("x", x.shape), 3, stride, 1))(x)
     np.testing.assert_array_equal(found, torch.max_pool2d(torch.tensor(x), 3, stride, 1))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32"])
+def test_running_sums_are_right_across_every_block_edge(tiles, guarded, rng, dtype):
+    x = gc.input("x", ("m", "n"), dtype)
+    program = gc.compile((x.cumsum(1), x[:, ::-1].cumsum(1) * x), threads=2)
+    for shape in [(1, 0), (1, 700), (4, 256), (7, 33), (301, 259)]:
+        x = rng.integers(-1, 2, shape).astype(dtype)
+        forwards, backwards = program(x)
+        np.testing.assert_array_equal(forwards, x.cumsum(1))
+        np.testing.assert_array_equal(backwards, x[:, ::-1].cumsum(1) * x)

@@ -116,7 +116,7 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
             most = 2 * FEW_FILTERS if is_argument(image) and not packs_well else FEW_FILTERS
             if packs_well and isinstance(width, int) and _filled(width, lanes // 2) < 0.7:
                 most -= 1  # filters that fill a vector do better
-            is_direct = filters <= most and not at_most(width, SHORT_ROW)
+            is_direct = filters <= most and not at_most(width, _LONG_RUN - 1 if packs_well else SHORT_ROW)
             return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
         if not isinstance(terms, int):
             return None
