@@ -221,11 +221,11 @@ def prefetch_ahead(
     """Prefetch what `roots` load a few steps of `across` later. The hardware does not, for short runs."""
     for load in loads_in(roots):
         offset, step = load["offset"], linear_in(load["offset"], across)
-        is_plain = len(load.inputs) == 1 and scope.vector is not None and linear_in(offset, scope.vector) == 1
-        if is_plain and step is not None and step != 0:
+        apart = linear_in(offset, scope.vector) if len(load.inputs) == 1 and scope.vector is not None else 0
+        if isinstance(apart, int) and apart in (1, 2) and step is not None and step != 0:
             start = scope.size(offset + step * ahead, first_lane=True)
             line = LINE // load.dtype.itemsize
-            for first in range(0, scope.lanes + more_lines * line, line):
+            for first in range(0, apart * scope.lanes + more_lines * line, line):
                 scope.k.statement("prefetch", scope.buffers[load["slot"]], start + first, level=level)
 
 
