@@ -256,15 +256,15 @@ def streams_in(host: Host, roots: Sequence[Node], axes: Axes) -> list[Node]:
     return found if len(found) <= _MOST_STREAMS else []
 
 
-def beyond_the_cache(roots: Sequence[Node], axes: Axes, nbytes: int = _BEYOND_L2) -> list[Node]:
-    """The loads and stores without lookups that span so many bytes."""
+def beyond_the_cache(roots: Sequence[Node], axes: Axes) -> list[Node]:
+    """The loads without lookups that span more than the L2 cache."""
 
     def span(load: Node) -> int:
         steps = ((linear_in(load["offset"], x), x.extent) for x in axes)
         return max(abs(nominal(step * count)) if step is not None else 0 for step, count in steps)
 
     plain = (load for load in loads_in(roots) if len(load.inputs) == 1)
-    return [load for load in plain if span(load) * load.dtype.itemsize >= nbytes]
+    return [load for load in plain if span(load) * load.dtype.itemsize >= _BEYOND_L2]
 
 
 def prefetch_streams(scope: Scope, streams: Iterable[Node]) -> None:

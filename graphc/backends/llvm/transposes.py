@@ -12,7 +12,6 @@ from graphc.backends.llvm.template import (
     Lowered,
     Span,
     Template,
-    beyond_the_cache,
     block_of,
     contiguity,
     cost_of,
@@ -38,7 +37,7 @@ from graphc.schedule.kernels import (
     loads_in,
     variables_under,
 )
-from graphc.symbolic import Dim, axis, ceil_div, linear_in, nominal, substitute
+from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, nominal, substitute
 
 _TILE = 64
 _BEYOND_L3 = 1 << 23  # with its result; within the cache, prefetching costs more than it gains
@@ -79,21 +78,20 @@ def _tiled(
     counts = [axis(f"tile_{side[0]}", ceil_div(extent(side), _TILE)) for side in sides]
     tiles = (*(x for x in kernel.outer if x not in sides[0] + sides[1]), *counts)
     own, (across,) = own_part(template, tiles), sides[0]
-    far = beyond_the_cache(kernel.roots, kernel.outer, _BEYOND_L3)
-    written = [store.place for store in kernel.stores if store.place in far]
-    read = [x for x in far if x not in written and linear_in(x["offset"], across) == 1]
+    written, values = [store.place for store in kernel.stores], [store.value for store in kernel.stores]
+    nbytes = extent(kernel.outer) * written[0].dtype.itemsize
 
     def prefetch(following: Scope, at: Value) -> None:
         """A row and a column of the next tile. The hardware does not foresee such short runs."""
+        if at_most(nbytes, _BEYOND_L3):
+            return
         top, left = (following.bound[tile] * _TILE for tile in counts)
-        for places, lanes, down, along in (
-            (read, across, top, left + at),
-            (written, sides[1][-1], top + at, left),
-        ):
-            start = following.at({across: down}).at_offset(sides[1], along)
-            prefetch_ahead(
-                start.along(lanes, start.bound[lanes], _TILE), places, lanes, 0, level=1, more_lines=1
-            )
+        runs = (values, across, top, left + at), (written, sides[1][-1], top + at, left)
+        with template.k.when(following.size(nbytes) > _BEYOND_L3):
+            for places, lanes, down, along in runs:
+                start = following.at({across: down}).at_offset(sides[1], along)
+                run = start.along(lanes, start.bound[lanes], _TILE)
+                prefetch_ahead(run, places, lanes, 0, level=1, more_lines=1)
 
     with scalar_loop(outside, own) as (scope, done):
         rows, columns = (
