@@ -123,7 +123,7 @@ class Expression:
     reads_codes: bool = False  # an argument of 8-bit integers
     is_resampled: bool = False  # see `resampling.py`
     stands_alone: bool = False  # no reduction joins its kernel
-    is_row_major: bool = False  # it must be stored, and so
+    is_row_major: bool = False  # it must be stored as its axes stand
 
 
 def _demands(
