@@ -80,18 +80,12 @@ def _is_tap(right: Node, inner: Dim, columns: Axes) -> bool:
     return step in range(1, SHORT_ROW) or step in rows_down or at_most(step + 1, columns[-1].extent)
 
 
-def _as_shuffled(host: Host, kernel: Product, value: Value) -> Value:
+def _as_shuffled(value: Value) -> Value:
     """AVX2 picks every second element within each half of a vector. The sums can stay in that order.
 
     This swaps the middle quarters of each register, which undoes itself.
     """
-    quarter, (load,) = 8 // value.dtype.itemsize, loads_in([kernel.right] if kernel.right else [])
-    if (
-        host.vector_bytes != 32
-        or linear_in(load["offset"], kernel.columns[-1]) != 2
-        or value.lanes < 4 * quarter
-    ):
-        return value
+    quarter = 8 // value.dtype.itemsize
     order = np.arange(value.lanes).reshape(-1, 2, 2, quarter).swapaxes(1, 2)
     return value.builder.shuffle(value, value, order.ravel().tolist())
 
@@ -104,9 +98,12 @@ def _sum_rows(
     assert right
     start = k.minimum(first_row, int(extent(kernel.rows)) - count)
     length, block = int(outer.extent), max(BLOCK_K // max(int(extent(tuple(inner))), 1), 1)
-    is_plain = all(load.inputs == (ALWAYS,) for load in loads_in([right]))  # each guard takes a register
+    (load,) = loads_in([right])
+    is_plain = load.inputs == (ALWAYS,)  # each guard takes a register
     rolled = len(inner) - bool(is_plain and inner and at_most(inner[-1].extent, _UNROLLED_TAPS))
     taps = each_index(tuple(inner[rolled:]))
+    is_strided = linear_in(load["offset"], kernel.columns[-1]) == 2
+    is_shuffled = is_strided and host.vector_bytes == 32 <= lanes.lanes * right.dtype.itemsize
     with k.loop(0, max(length, 1), block) as first:
         sums = [k.variable(k.constant(0, right.dtype, lanes.lanes)) for _ in range(count)]
         with k.loop(first, k.minimum(first + block, length)) as at:
@@ -120,12 +117,12 @@ def _sum_rows(
                 )
                 for tap in taps:
                     (numbers,) = with_formulas([right], partial(substitute, replacements=tap))
-                    vector = _as_shuffled(host, kernel, line.spread(numbers))
+                    vector = _as_shuffled(line.spread(numbers)) if is_shuffled else line.spread(numbers)
                     for row, total in enumerate(sums):
                         factor = _in_row(line, kernel, start, row, tap)
                         total.set(microkernels.multiply_add(k, factor, vector, total.get()))
-        for total in sums:
-            total.set(_as_shuffled(host, kernel, total.get()))
+        for total in sums if is_shuffled else ():
+            total.set(_as_shuffled(total.get()))
         microkernels.add_to(k, totals, {at * lanes.lanes: total for at, total in enumerate(sums)}, first)
     return start
 

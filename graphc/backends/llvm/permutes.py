@@ -12,7 +12,7 @@ from operator import and_
 from typing import NamedTuple
 
 from graphc.backends.llvm.partitions import STRIP_ROWS, in_strips
-from graphc.backends.llvm.template import Lowered, Span, Template, scalar_loop
+from graphc.backends.llvm.template import Lowered, Span, Template, prefetch_ahead, scalar_loop
 from graphc.codegen.builder import Builder
 from graphc.codegen.conversions import in_registers
 from graphc.codegen.folds import folded_lanes
@@ -109,8 +109,7 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
             for load, read in readers.items():
                 row.known[load] = read(row)
             row.store(kernel.stores)
-            for place in (store.place for store in kernel.stores if ahead and not store.place.inputs[1:]):
-                start = row.size(place["offset"], first_lane=True)
-                row.k.statement("prefetch", row.buffers[place["slot"]], start + ahead, level=1)
+            if ahead:
+                prefetch_ahead(row, [store.place for store in kernel.stores], last, ahead, level=1)
 
     return in_strips(template, scope, kernel, rows, lanes, go_down)
