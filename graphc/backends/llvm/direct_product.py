@@ -41,6 +41,7 @@ _FEW_TERMS, _CACHED = 36, 1 << 18
 
 _UNROLLED_TAPS = 7
 _PIECE = 256  # of a row of the image: no task has less
+_SMALL_IMAGE = 16 * _PIECE  # threads could not share it evenly
 
 
 def suits(kernel: Product) -> bool:
@@ -207,7 +208,8 @@ def lower(template: Template, kernel: Product) -> Lowered:
             with k.loop(cut, rows, at_once - 1) as first:
                 multiply_rows(lanes, first, at_once - 1)
 
-    length = max(width, _PIECE // 4) if pitch else _PIECE
+    is_small = pitch or at_most(extent(kernel.batch + kernel.columns), _SMALL_IMAGE)
+    length = max(width, _PIECE // 4) if is_small else _PIECE
     pieces = (*leading, axis("piece", ceil_div(along.extent, length)))
     with scalar_loop(template.scope, own_part(template, pieces)) as (scope, _):
         piece = block_of(scope, (along,), scope.size(along.extent), scope.bound[pieces[-1]], length)

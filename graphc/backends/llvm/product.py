@@ -126,7 +126,8 @@ class _Product:
             scope = corner.at_offset(self.epilogue.rows, self.rows.start + first_row + row)
             for place in self.by_row:
                 add(scope.buffers[place["slot"]], scope.size(place["offset"]))
-        if isinstance(self.left, InPlace):
+        # A narrow tile is over too soon to repay the list.
+        if isinstance(self.left, InPlace) and not at_most(extent(self.kernel.columns), 2 * FEW_FILTERS):
             is_unread = self.is_new_block & columns.start.equals(self.columns.start)
             with k.when(is_unread), k.loop(0, k_block.count, self.width) as at, k.loop(0, height) as row:
                 add(left, (first_row + height + row) * self.left.stride + at)

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -13,6 +14,7 @@ import graphc as gc
 from graphc.backends.llvm import block_microkernels, jit, microkernels
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
+from graphc.backends.llvm.layouts import direct
 from graphc.backends.llvm.layouts.blocks import BlockLayout
 from graphc.backends.llvm.printer import Printer
 from graphc.tensors.attention import attention_after
@@ -432,6 +434,27 @@ def test_convolutions_along_an_images_rows_and_their_gradients(
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
     exact = torch.conv2d(*leaves, **options)
     assert all(map(close, [exact.detach(), *torch.autograd.grad((exact * exact).sum(), leaves)], found))
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 3, 30, 29), (70, 3, 5, 5), {"dilation": 3}),
+        ((1, 4, 9, 12, 11), (88, 2, 3, 3, 3), {"padding": 1, "dilation": 2, "groups": 2}),
+    ],
+)
+def test_convolutions_whose_short_rows_are_joined_by_a_copy_for_each_tap(
+    tiles, shape, weight, options, rng, monkeypatch
+):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    joining = mock.Mock(wraps=direct._without_margins)
+    monkeypatch.setattr(direct, "_without_margins", joining)
+    x, w = (rng.standard_normal(own, "float32") for own in (shape, weight))
+    name = f"conv{x.ndim - 2}d"
+    y = getattr(gc, name)(gc.input("x", shape), gc.tensor(w), **options)
+    exact = getattr(torch, name)(torch.tensor(x).double(), torch.tensor(w).double(), **options)
+    assert close(exact, gc.compile(y, threads=3)(x))
+    assert joining.called
 
 
 def test_amds_processors_get_no_instruction_that_lacks_an_avx_form():

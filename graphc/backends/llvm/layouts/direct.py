@@ -11,12 +11,12 @@ from graphc.ir.graph import Graph, replace, walk
 from graphc.ir.node import Node
 from graphc.ir.structured import MATMUL, MAX, MIN
 from graphc.ir.views import BROADCAST, CONCAT, SLICE, WINDOW, before_rearrangements
-from graphc.ir.windows import under_windows
+from graphc.ir.windows import under_windows, with_windows
 from graphc.passes.engine import rewrite, rule
 from graphc.passes.less_work import folded_axis_by_axis
 from graphc.schedule.channels import ROW_MAJOR, image_under, is_argument
 from graphc.schedule.policy import is_packed
-from graphc.symbolic import Size, at_most, ceil_div, product, round_up
+from graphc.symbolic import Shape, Size, at_most, ceil_div, product, round_up
 from graphc.tensors import Tensor, shapes
 from graphc.tensors.convolution import is_by_group
 from graphc.tensors.operands import wrap
@@ -29,6 +29,8 @@ FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
 _LONG_RUN, _NARROW_IMAGE = 16, 80
 _TRANSPOSING_COST = 32  # of a result, in terms
+_COPYING_COST = 2  # of a pixel, in multiplications of vectors; twice that once the copy leaves the cache
+_CACHED_COPY = 1 << 20
 _MASKED_PASS_COST = 2  # of a second pass, in taps
 _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must stay in the L2 cache
 
@@ -92,10 +94,57 @@ def _pad_depthwise_image_once(node: Node) -> Node | None:
     return node.with_inputs((*replace([patches], {image: ROW_MAJOR(image)}), filters))
 
 
+def _without_margins(patches: Node) -> Node:
+    """Each tap along a row gets a copy of the image, whose rows are as long as the result's, and so join."""
+    window = before_rearrangements(patches)
+    image, (*others, last) = under_windows(window)
+    copies = ROW_MAJOR(wrap(with_windows(image, [last])).moveaxis(-1, 2).node)
+    taps = wrap(with_windows(wrap(copies).moveaxis(2, -1).node, others)).moveaxis(len(image.shape), -1)
+    return replace([patches], {window: taps.node})[0]
+
+
+def _speed_without_margins(window: Node, filters: int, lanes: int) -> float:
+    """As a part of the peak. It is 0 where the rows would not join."""
+    image, views = under_windows(window)
+    if len(views) < 2 or window["size"] == 1 or any(view["step"] != 1 for view in views):
+        return 0
+    lines, plane = product(image.shape[2:-1]), views[-2]["count"] * window["count"]
+    uses = filters * product(view["count"] * view["size"] for view in views[:-1])
+    if not (isinstance(lines, int) and isinstance(plane, int) and isinstance(uses, int) and uses):
+        return 0
+    cost = _COPYING_COST * (1 if at_most(image.size * window["size"], _CACHED_COPY) else 2)
+    return _filled(plane, lanes) / (1 + cost * lanes * lines / uses)
+
+
+def _speed_along_rows(window: Node, width: Size, lanes: int) -> float:
+    """Short rows may be taken end to end, with the margins between them."""
+    pitch = window.inputs[0].shape[window["axis"]]
+    if not isinstance(width, int) or not isinstance(pitch, int):
+        return 1
+    return max(_filled(width, lanes), width / max(pitch, 1))
+
+
+def _speed_channels_last(window: Node, inner: Shape, filters: int, lanes: int) -> float:
+    """The filters fill the vectors, and a row of taps is read as one run."""
+    terms = int(product(inner))
+    # Up to three taps count alike, so that the phases of a transposed convolution all go one way.
+    run = int(inner[-1]) * (max(int(product(inner[-2:-1])), 3) if window["dilation"] == 1 else 1)
+    return _filled(filters, lanes) * min(run / _LONG_RUN, 1) * terms / (terms + _TRANSPOSING_COST)
+
+
+def _is_direct_gradient(image: Node, row: Size, width: Size, filters: int, lanes: int) -> bool:
+    """For the filters' gradient, whose terms run along a `row` of the image."""
+    packs_well = at_most(_LONG_RUN, row) and at_most(width, _NARROW_IMAGE)
+    most = 2 * FEW_FILTERS if is_argument(image) and not packs_well else FEW_FILTERS
+    if packs_well and isinstance(width, int) and _filled(width, lanes) < 0.7:
+        most -= 1  # filters that fill a vector do better
+    return filters <= most and not at_most(width, _LONG_RUN - 1 if packs_well else SHORT_ROW)
+
+
 def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
     """Those with few filters, and those between an argument and results, which both lie channels first."""
     graph = graph.with_roots(rewrite(graph.roots, [_thin_image], []))
-    lanes, feeds_windows = host.lanes, set(walk(node for node in walk(graph.roots) if node.op is WINDOW))
+    lanes, feeds_windows = host.lanes // 2, set(walk(node for node in walk(graph.roots) if node.op is WINDOW))
 
     @rule(MATMUL)
     def swap_sides(node: Node) -> Node | None:
@@ -103,37 +152,30 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
         window, filters, terms = before_rearrangements(patches), product(columns), product(inner)
         if window.op is not WINDOW or is_packed(weight) or node.dtype not in (dtypes.float32, dtypes.float64):
             return None
-        if len(rows) != len(inner) or not isinstance(filters, int):
+        if len(rows) != len(inner) or not isinstance(filters, int) or window["step"] > 2:
             return None
         (image, _), width = under_windows(window), window["count"]
         if window.size == image.size and not image_under(window) and window["step"] == 1:
             width = product(image.shape[2:])  # with one tap, a plane is one row
-        if window["step"] > 2 or is_short(width, filters):
-            return None
         stored = replace([patches], {image: image if image.op is ROW_MAJOR else ROW_MAJOR(image)})[0]
-        if not is_by_group(patches, window):  # the filters' gradient, whose terms run along the image
-            packs_well = at_most(_LONG_RUN, rows[-1]) and at_most(width, _NARROW_IMAGE)
-            most = 2 * FEW_FILTERS if is_argument(image) and not packs_well else FEW_FILTERS
-            if packs_well and isinstance(width, int) and _filled(width, lanes // 2) < 0.7:
-                most -= 1  # filters that fill a vector do better
-            is_direct = filters <= most and not at_most(width, _LONG_RUN - 1 if packs_well else SHORT_ROW)
+        if not is_by_group(patches, window):
+            is_direct = _is_direct_gradient(image, rows[-1], width, filters, lanes)
             return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
         if not isinstance(terms, int):
             return None
-        # With the channels last, the filters fill the vectors, and a row of taps is read as one run.
-        # Up to three taps count alike, so that the phases of a transposed convolution all go one way.
-        run = int(inner[-1]) * (max(int(product(inner[-2:-1])), 3) if window["dilation"] == 1 else 1)
-        otherwise = _filled(filters, lanes) * min(run / _LONG_RUN, 1) * terms / (terms + _TRANSPOSING_COST)
-        filled = _filled(width, lanes // 2) if isinstance(width, int) else 1
-        fills_vectors = (filled >= 0.8 and not at_most(width, lanes // 2)) or filled * 0.8 > otherwise
+        otherwise = _speed_channels_last(window, inner, filters, 2 * lanes)
+        filled = _filled(width, lanes) if isinstance(width, int) else 1
+        fills_vectors = (filled >= 0.8 and not at_most(width, lanes)) or filled * 0.8 > otherwise
         is_plain = is_argument(image.inputs[0] if image.op is ROW_MAJOR else image)
         is_alone = is_plain and node not in feeds_windows and filters * terms <= _MOST_WEIGHTS
         # With one tap, copying an image to lie channels first costs as much as the unused lanes.
         is_free = is_plain or image_under(patches) or image.op is CONCAT
         few = FEW_FILTERS if is_free else FEW_FILTERS // 2
-        if not (1 < filters <= few or (is_alone and fills_vectors)):
-            return None
-        return _swapped(node, stored)
+        is_direct = (1 < filters <= few or (is_alone and fills_vectors)) and not is_short(width, filters)
+        speed = _speed_along_rows(window, width, lanes) if is_direct else otherwise
+        if is_alone and _speed_without_margins(window, filters, lanes) > speed:
+            return _swapped(node, _without_margins(patches))
+        return _swapped(node, stored) if is_direct else None
 
     pools = [] if host.has_mask_registers else [_pool_planes_in_two_passes]
     return graph.with_roots(rewrite(graph.roots, [swap_sides, _pad_depthwise_image_once, *pools], []))
