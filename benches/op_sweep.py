@@ -32,7 +32,9 @@ GOAL = 0.8
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _WEIGHTS = ("w", "b")
 _TOLERANCES = {"float64": 1e-20, "float32": 1e-8, "float16": 1e-4, "bfloat16": 1e-2}
-_QUICK, _CAREFUL = (1, 0.03), (3, 0.05)  # rounds, and the seconds of a turn and of the pause before it
+# Rounds, and the seconds of a turn and of the pause before it. A host's slow spells last several turns.
+_QUICK, _CAREFUL, _LONG = (1, 0.03), (3, 0.05), (15, 0.05)
+_NEAR_THE_GOAL = 0.9
 _STALL, _PATIENCE = 3e-3, 5  # seconds, which is less than a time slice; and further tries
 _GRAPHC = {"lib": SimpleNamespace(**vars(gc), amax=gc.max, copy=lambda x: x), "F": gc.nn.functional}
 _TORCH_WAYS = {
@@ -154,14 +156,15 @@ def _has_stalled(call: Call, seconds: float) -> bool:
 
 
 def raced(calls: dict[str, Call]) -> tuple[float, str]:
-    """The ratio, and the times. A first one under 1 is measured again, with more care."""
-    times = _seconds(calls, *_QUICK)
-    if min(times.values()) < times["graphc"]:
-        times = _seconds(calls, *_CAREFUL)
+    """The ratio, and the times. A low one is measured again at more length, and the last figure stands."""
+    times = _seconds(calls, *(care := _QUICK))
+    for bound, longer in ((1, _CAREFUL), (_NEAR_THE_GOAL, _LONG)):
+        if min(times.values()) < bound * times["graphc"]:
+            times = _seconds(calls, *(care := longer))
     for _ in range(_PATIENCE):
         if times["PyTorch"] < _STALL or not _has_stalled(calls["PyTorch"], times["PyTorch"]):
             break
-        times = _seconds(calls, *_CAREFUL)
+        times = _seconds(calls, *max(care, _CAREFUL))
     peer = min(times.keys() - {"graphc"}, key=times.__getitem__)
     return times[peer] / times["graphc"], f"{times['graphc'] * 1e3:.3g} ms, {peer} {times[peer] * 1e3:.3g}"
 
