@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -32,8 +32,12 @@ from graphc.codegen import serial
 from graphc.codegen.loop_ir import Value
 from graphc.codegen.scope import Scope
 from graphc.ir.dtypes import int32
+from graphc.ir.graph import walk
 from graphc.ir.node import Node
-from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Product, extent, loads_in, with_formulas
+from graphc.ir.sources import constant
+from graphc.schedule.axes import with_merged_axes
+from graphc.schedule.kernels import ALWAYS, LOAD, Axes, Product, extent, formula_of, loads_in, with_formulas
+from graphc.schedule.layouts import by_stride
 from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, round_up, substitute
 
 _VECTORS_AHEAD, _ROWS_AHEAD, _TASKS_PER_THREAD = 4, 4, 8
@@ -53,7 +57,9 @@ def suits(kernel: Product) -> bool:
     if len(kernel.inner) == 1:
         # Strips of a right side that has many long rows come too slowly from memory.
         is_near = terms <= BLOCK_K or at_most(terms * extent(kernel.columns), _CACHED)
-        return rows <= 2 * FEW_FILTERS and is_near
+        return is_near and (
+            rows <= 2 * FEW_FILTERS or (terms >= FEW_FILTERS and bool(_woven_epilogue(kernel)))
+        )
     if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):
         return not is_short(along.extent, rows)
     slides = any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:])
@@ -179,9 +185,35 @@ def _each_row_under(lanes: Scope, columns: Axes, pitch: int) -> Iterator[Scope]:
         yield lanes.at({down: row}).along(along, first - row * pitch, lanes.lanes, mask)
 
 
+def _rows_as_stored(kernel: Product) -> Axes:
+    return by_stride(kernel.rows, kernel.stores[0].place["offset"])
+
+
+def _woven_epilogue(kernel: Product) -> Product | None:
+    """If pairs of rows take turns along the columns, as a transposed convolution's phases do."""
+    (*rows, phase), (*leading, along) = _rows_as_stored(kernel), kernel.columns
+    epilogue = replace(kernel, left=constant(0, kernel.left.dtype), right=None)
+    formulas = [formula_of(node) for node in walk(epilogue.roots)]
+    steps = [(linear_in(formula, phase), linear_in(formula, along)) for formula in formulas]
+    if not rows or phase.extent != 2 or (1, 2) not in steps or not set(steps) <= {(0, 0), (1, 2)}:
+        return None
+    both = axis("both", 2 * along.extent)
+    change = partial(substitute, replacements={phase: both, along: 0})
+    return epilogue.with_formulas(change, {"rows": tuple(rows), "columns": (*leading, both)})
+
+
+def _woven(first: Value, second: Value) -> Value:
+    return first.builder.shuffle(first, second, np.arange(2 * first.lanes).reshape(2, -1).T.ravel().tolist())
+
+
 def lower(template: Template, kernel: Product) -> Lowered:
     k, host, rows, dtype = template.k, template.host, int(extent(kernel.rows)), kernel.left.dtype
-    at_once = ceil_div(rows, ceil_div(rows, host.tile_rows))
+    woven = _woven_epilogue(kernel)
+    epilogue, together = (woven, 2) if woven else (kernel, 1)
+    if woven:
+        left, (merged,) = with_merged_axes(kernel.left, _rows_as_stored(kernel))
+        kernel = replace(kernel, left=left, rows=merged)
+    at_once = round_up(ceil_div(rows, ceil_div(rows, host.tile_rows)), together)
     # Few sums would wait for each other, so they take longer vectors.
     width = host.panel_width(dtype) * (2 if 4 * at_once <= host.tile_rows else 1)
     pitch = _pitch(kernel, width)
@@ -192,16 +224,21 @@ def lower(template: Template, kernel: Product) -> Lowered:
 
     def multiply_rows(lanes: Scope, first: Value, count: int) -> None:
         start = _sum_rows(host, lanes, sides, first, count, totals)
-        places = _each_row_under(lanes, kernel.columns, pitch) if pitch else nullcontext(lanes)
-        with places as place, k.loop(first - start, count) as at:
-            result = k.load(totals, at * lanes.lanes, lanes.lanes)
-            row = place.at_offset(kernel.rows, start + at)
-            row.with_result(result).store(kernel.stores)
-            prefetch_ahead(row, [store.place for store in kernel.stores], kernel.columns[-1], width, level=1)
+        size, across = lanes.lanes, epilogue.columns[-1]
+        if woven:
+            mask = None if lanes.mask is None else _woven(lanes.mask, lanes.mask)
+            lanes = lanes.along(across, 2 * lanes.bound[along], 2 * size, mask)
+        places = _each_row_under(lanes, epilogue.columns, together * pitch) if pitch else nullcontext(lanes)
+        with places as place, k.loop(first - start, count, together) as at:
+            result = reduce(_woven, [k.load(totals, (at + own) * size, size) for own in range(together)])
+            row = place.at_offset(epilogue.rows, (start + at) // together)
+            row.with_result(result).store(epilogue.stores)
+            prefetch_ahead(row, [store.place for store in epilogue.stores], across, together * width, level=1)
 
     def multiply(lanes: Scope, _: Value) -> None:
         # If the overlap would waste much, that many of the last tiles have a row less.
-        lower_tiles = -rows % at_once if 12 * (-rows % at_once) > rows and lanes.mask is None else 0
+        is_wasteful = 12 * (-rows % at_once) > rows and lanes.mask is None and not woven
+        lower_tiles = -rows % at_once if is_wasteful else 0
         with k.loop(0, cut := rows - lower_tiles * (at_once - 1), at_once) as first:
             multiply_rows(lanes, first, at_once)
         if lower_tiles:

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from graphc.backends.llvm.builder import halvings
 from graphc.backends.llvm.partitions import SHORT_RUN, in_equal_parts, own_part
-from graphc.backends.llvm.template import Lowered, Template, cost_of, scalar_loop
+from graphc.backends.llvm.template import Lowered, Template, cost_of, each_row
 from graphc.codegen.scope import Scope, room_of
 from graphc.ir import graph
 from graphc.ir.dtypes import bool_
@@ -62,7 +62,7 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
                 pieces.append((start, start := start + whole, lanes, own))
     if sum(cost_of(graph.walk(own)) for *_, own in pieces) > _MOST_CODE:
         return None
-    with scalar_loop(scope, own_part(template, rows)) as (row, _):
+    with each_row(scope, own_part(template, rows), last) as (row, _):
         for start, stop, lanes, own in pieces:
             row.hoist(own)
             with k.loop(start, stop, lanes) as at:

@@ -29,6 +29,7 @@ from graphc.schedule.kernels import Axes, Kernel, extent, loads_in, variables_un
 from graphc.symbolic import Dim, Evaluator, Size, at_most, linear_in, nominal, round_up, variables
 
 LINE = 64
+_SHORT_ROW = 64
 _STEPS_AHEAD = 8
 _BYTES_AHEAD, _SHORTEST_STREAM, _L1_CACHE = 1 << 10, 1 << 12, 1 << 15
 _BEYOND_L2 = 1 << 21
@@ -167,14 +168,29 @@ def vectors(
 
 
 @contextmanager
+def each_row(scope: Scope, rows: Span, along: Dim) -> Iterator[tuple[Scope, Value]]:
+    """It gives the scope and the row's number. Working out all its indices would outlast a short row."""
+    k, stop, height = scope.k, rows.start + rows.count, rows.axes[-1].extent if rows.axes[1:] else 0
+    if not (isinstance(height, int) and height > 3 and at_most(along.extent, _SHORT_ROW)):
+        with k.loop(rows.start, stop) as row:
+            yield scope.at_offset(rows.axes, row), row
+        return
+    with k.loop(rows.start // height, (stop + height - 1) // height) as plane:
+        inside, top = scope.at_offset(rows.axes[:-1], plane), plane * height
+        with k.loop(k.maximum(rows.start - top, 0), k.minimum(stop - top, height)) as row:
+            yield inside.at({rows.axes[-1]: row}), top + row
+
+
+@contextmanager
 def each_run(scope: Scope, span: Span) -> Iterator[tuple[Scope, Value, Value, Value]]:
     """Along the span's last axis. It gives the scope, the run's start and length, and the steps before it."""
     k, length, stop = scope.k, scope.size(span.axes[-1].extent), span.start + span.count
-    with k.loop(span.start // length, (stop + length - 1) // length) as run:
+    runs = Span(span.axes[:-1], span.start // length, (stop + length - 1) // length - span.start // length)
+    with each_row(scope, runs, span.axes[-1]) as (row, run):
         first = k.index(0) if span.whole_runs else k.maximum(span.start - run * length, 0)
         count = length if span.whole_runs else k.minimum(stop - run * length, length) - first
         before = run * length + first - span.start
-        yield scope.at_offset(span.axes[:-1], run), first, count, before
+        yield row, first, count, before
 
 
 def vector_loop(

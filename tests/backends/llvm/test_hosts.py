@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import graphc as gc
-from graphc.backends.llvm import block_microkernels, jit, microkernels
+from graphc.backends.llvm import block_microkernels, direct_product, jit, microkernels
 from graphc.backends.llvm.device import CpuDevice
 from graphc.backends.llvm.host import host_for, this_host
 from graphc.backends.llvm.layouts import direct
@@ -455,6 +455,30 @@ def test_convolutions_whose_short_rows_are_joined_by_a_copy_for_each_tap(
     exact = getattr(torch, name)(torch.tensor(x).double(), torch.tensor(w).double(), **options)
     assert close(exact, gc.compile(y, threads=3)(x))
     assert joining.called
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 40, 9, 37), (40, 23, 2, 2), {}),  # its rows are joined, and its last tile overlaps
+        ((1, 6, 5, 70), (6, 7, 4, 4), {"padding": 2, "groups": 2}),
+        ((3, 17, 301), (17, 19, 2), {}),
+    ],
+)
+def test_two_phases_of_a_transposed_convolution_are_stored_together(
+    tiles, shape, weight, options, rng, monkeypatch
+):
+    monkeypatch.setattr("graphc.backends.checked.enabled", True)
+    monkeypatch.setattr(direct_product, "_woven", weaving := mock.Mock(wraps=direct_product._woven))
+    x, w = (rng.standard_normal(own, "float32") for own in (shape, weight))
+    name, options = f"conv_transpose{x.ndim - 2}d", {"stride": 2, **options}
+    exact = getattr(torch, name)(torch.tensor(x).double(), torch.tensor(w).double(), **options)
+    skip = rng.standard_normal(exact.shape, "float32")
+    y = getattr(gc, name)(gc.input("x", ("n", *shape[1:])), gc.tensor(w), **options)
+    assert close(
+        exact.relu() + torch.tensor(skip), gc.compile(y.relu() + gc.input("s", y.shape))(x=x, s=skip)
+    )
+    assert weaving.called
 
 
 def test_amds_processors_get_no_instruction_that_lacks_an_avx_form():
