@@ -39,7 +39,8 @@ if TYPE_CHECKING:
 
 _STORING_COST = 18  # of writing a value and reading it again, in multiply-adds
 _MANY_FILTERS = 16  # they fill a vector, so they go last
-_MOST_PRODUCTS = 1 << 24  # of a pixel and a tap, that are held at once
+# Of a pixel and a tap, that are held at once. Beyond the cache, storing them costs three times as much.
+_CACHED_PRODUCTS, _MOST_PRODUCTS = 1 << 24, 1 << 26
 
 
 class _Phases(NamedTuple):
@@ -151,9 +152,10 @@ def _is_quicker_by_taps(
     # A few filters are packed in every run, which takes enough pixels to be worth it.
     filters = int(weight.shape[1])
     suits = filters >= _MANY_FILTERS or 5 * filters <= 2 * pixels
-    suits &= pixels * int(weight.size) <= _MOST_PRODUCTS * depth
+    products = pixels * int(weight.size) // max(depth, 1)
+    storing = _STORING_COST * (1 if products <= _CACHED_PRODUCTS else 3)
     # Each tap of a phase loads its pixels again, which few filters do not hide.
-    return suits and depth * (waste + 1.25 / filters) > depth + _STORING_COST
+    return suits and products <= _MOST_PRODUCTS and depth * (waste + 1.25 / filters) > depth + storing
 
 
 def _by_taps(

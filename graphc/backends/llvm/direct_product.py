@@ -60,14 +60,11 @@ def suits(kernel: Product) -> bool:
         return is_near and (
             rows <= 2 * FEW_FILTERS or (terms >= FEW_FILTERS and bool(_woven_epilogue(kernel)))
         )
-    if terms <= _FEW_TERMS and at_most(rows, _FEW_TERMS):
-        return not is_short(along.extent, rows)
-    slides = any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:])
-    return (
-        (slides or rows <= FEW_FILTERS)
-        and at_most(extent(kernel.inner[1:]), BLOCK_K)
-        and not is_short(along.extent, rows)
-    )
+    if not at_most(extent(kernel.inner[1:]), BLOCK_K):
+        return False
+    if any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:]):
+        return not at_most(along.extent, 3)
+    return rows <= (_FEW_TERMS if terms <= _FEW_TERMS else FEW_FILTERS) and not is_short(along.extent, rows)
 
 
 def is_bound_by_stores(kernel: Product) -> bool:

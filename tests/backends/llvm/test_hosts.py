@@ -417,6 +417,7 @@ def test_arms_dot_products_come_from_the_kernels_capability_words(monkeypatch, w
         ((1, 40, 7, 64), (29, 40, 3, 3), {"padding": 2, "dilation": 2}),  # its last rows overlap
         ((3, 5, 4, 61), (13, 5, 1, 4), {"stride": 2}),
         ((2, 8, 3, 300), (2, 8, 1, 1), {}),
+        ((3, 4, 9, 12), (22, 2, 3, 3), {"stride": 2, "padding": 1, "groups": 2}),
         ((2, 8, 11, 13), (40, 4, 1, 1), {"stride": (3, 2), "groups": 2, "padding": 1}),
         ((1, 3, 8, 130), (3, 1, 7, 7), {"padding": 3, "groups": 3}),
         ((2, 3, 17, 70), (3, 1, 7, 7), {"padding": 3, "groups": 3, "stride": 2}),

@@ -171,7 +171,10 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
         # With one tap, copying an image to lie channels first costs as much as the unused lanes.
         is_free = is_plain or image_under(patches) or image.op is CONCAT
         few = FEW_FILTERS if is_free else FEW_FILTERS // 2
-        is_direct = (1 < filters <= few or (is_alone and fills_vectors)) and not is_short(width, filters)
+        is_direct = 1 < filters <= few or (is_alone and fills_vectors)
+        if is_short(width, filters):  # but packing strided windows of few channels goes pixel by pixel
+            is_strided = window["step"] == 2 and image_under(patches) is not None
+            is_direct &= is_strided and not at_most(width, 3) and filled > 2 * otherwise
         speed = _speed_along_rows(window, width, lanes) if is_direct else otherwise
         if is_alone and _speed_without_margins(window, filters, lanes) > speed:
             return _swapped(node, _without_margins(patches))
