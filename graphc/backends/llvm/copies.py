@@ -28,9 +28,9 @@ from graphc.schedule.kernels import (
     loads_in,
     variables_under,
 )
-from graphc.symbolic import Dim, Size, at_most, linear_in, substitute, variables
+from graphc.symbolic import Dim, Size, at_most, ceil_div, linear_in, substitute, variables
 
-_LONG_ROW = 2560  # bytes; in shorter ones, the calls cost more than they save
+_LONG_ROW = 640  # elements, or words; in shorter ones, the calls cost more than they save
 _FEW = 4  # elements, which go one by one
 _MOST_PARTS = 16  # choices, and what they choose
 
@@ -98,6 +98,10 @@ def _write(template: Template, scope: Scope, store: Store, last: Dim, count: Val
             vectors(scope, last, scope.bound[last], count, template.host.lanes, compute, is_aligned=False)
 
 
+def _is_long(row: Size, store: Store) -> bool:
+    return at_most(_LONG_ROW, row * ceil_div(store.value.dtype.itemsize, 4))
+
+
 def _with_whole_rows(kernel: Loops) -> tuple[Loops, Size]:
     """If it only moves short rows that lie end to end, it takes each as one element. Also their length."""
     if len(kernel.outer) < 2 or any(x.op is LOOKUP for x in kernel.nodes):
@@ -112,7 +116,7 @@ def _with_whole_rows(kernel: Loops) -> tuple[Loops, Size]:
         and last not in variables_under(*conditions)
         and not loads_in(conditions)
     )
-    if not only_moves or at_most(_LONG_ROW, last.extent * store.value.dtype.itemsize):
+    if not only_moves or _is_long(last.extent, store):
         return kernel, 1
     return kernel.with_formulas(partial(at_start, axes=[last]), {"outer": kernel.outer[:-1]}), last.extent
 
@@ -126,7 +130,7 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     if linear_in(store.place["offset"], last) != unit:
         return None
     shortest = substitute(row := last.extent * unit, dict.fromkeys(variables(row), 1))
-    is_long = at_most(_LONG_ROW, shortest * store.value.dtype.itemsize)
+    is_long = _is_long(shortest, store)
     steps = {linear_in(load["offset"], last) for load in loads_in([store.value])}
     # Masks are slow to reverse.
     is_mirrored = steps >= {-1, 1} and not at_most(last.extent, template.host.lanes)
