@@ -28,9 +28,10 @@ from graphc.schedule.kernels import (
     loads_in,
     variables_under,
 )
-from graphc.symbolic import Dim, Size, at_most, ceil_div, linear_in, substitute, variables
+from graphc.symbolic import Dim, Size, at_most, ceil_div, linear_in, nominal, substitute, variables
 
 _LONG_ROW = 640  # elements, or words; in shorter ones, the calls cost more than they save
+_LONGEST_RUN = 1 << 18  # bytes; beyond its L2 cache, AMD's `memmove` reads the lines that it writes
 _FEW = 4  # elements, which go one by one
 _MOST_PARTS = 16  # choices, and what they choose
 
@@ -138,12 +139,13 @@ def lower(template: Template, scope: Scope, kernel: Loops) -> Lowered | None:
     if not (is_mirrored or (is_long and is_plain)) or (bounds := _bounds(store.value, last, unit)) is None:
         return None
     own, partition = own_rows(template, kernel, template.host.lanes if unit == 1 else 1)
+    longest = ceil_div(_LONGEST_RUN // store.value.dtype.itemsize, max(nominal(unit), 1))
     with each_run(scope, own) as (line, first, length, _):
         at, stop = k.variable(first), first + length
         line.hoist([store.value])
         with k.repeat(length > 0) as going:
             start = line.at({last: at.get()})
-            count = stop - start.bound[last]
+            count = k.minimum(stop - start.bound[last], longest)
             for bound, edge in bounds.items():
                 room, start.known[bound] = start.size(edge), start.at().value(bound)  # for the whole run
                 ahead = room if linear_in(edge, last) == -1 else 1 - room
