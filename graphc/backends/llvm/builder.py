@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from graphc.backends.llvm.host import Host
@@ -37,6 +37,17 @@ class CpuBuilder(Builder):
     def repeated_lanes(self, mask: Value, times: int) -> Value:
         """Of a mask from `first_lanes`."""
         return self.first_lanes(self._counts[mask.number] * times, mask.lanes * times)
+
+    def interleaved(self, planes: Sequence[Value]) -> Value:
+        """The first lane of each, then the second of each, and so on."""
+        count, lanes = len(planes), planes[0].lanes
+        if count == 1:
+            return planes[0]
+        parts = [planes[at % count] for at in range(1 << (count - 1).bit_length())]
+        while len(parts) > 2:
+            parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2])]
+        order = [plane * lanes + lane for lane in range(lanes) for plane in range(count)]
+        return self.shuffle(parts[0], parts[1], order)
 
     def mask_bits(self, mask: Value) -> Value:
         return self.pure("mask_bits", mask, dtype=int64, lanes=1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -199,10 +199,6 @@ def _woven_epilogue(kernel: Product) -> Product | None:
     return epilogue.with_formulas(change, {"rows": tuple(rows), "columns": (*leading, both)})
 
 
-def _woven(first: Value, second: Value) -> Value:
-    return first.builder.shuffle(first, second, np.arange(2 * first.lanes).reshape(2, -1).T.ravel().tolist())
-
-
 def lower(template: Template, kernel: Product) -> Lowered:
     k, host, rows, dtype = template.k, template.host, int(extent(kernel.rows)), kernel.left.dtype
     woven = _woven_epilogue(kernel)
@@ -223,11 +219,11 @@ def lower(template: Template, kernel: Product) -> Lowered:
         start = _sum_rows(host, lanes, sides, first, count, totals)
         size, across = lanes.lanes, epilogue.columns[-1]
         if woven:
-            mask = None if lanes.mask is None else _woven(lanes.mask, lanes.mask)
+            mask = None if lanes.mask is None else k.repeated_lanes(lanes.mask, 2)
             lanes = lanes.along(across, 2 * lanes.bound[along], 2 * size, mask)
         places = _each_row_under(lanes, epilogue.columns, together * pitch) if pitch else nullcontext(lanes)
         with places as place, k.loop(first - start, count, together) as at:
-            result = reduce(_woven, [k.load(totals, (at + own) * size, size) for own in range(together)])
+            result = k.interleaved([k.load(totals, (at + own) * size, size) for own in range(together)])
             row = place.at_offset(epilogue.rows, (start + at) // together)
             row.with_result(result).store(epilogue.stores)
             prefetch_ahead(row, [store.place for store in epilogue.stores], across, together * width, level=1)

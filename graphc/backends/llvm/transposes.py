@@ -193,18 +193,11 @@ def _interleaved(template: Template, scope: Scope, kernel: Loops) -> Lowered:
     lanes = max(lanes_for(pixels[-1], template.host.lanes // 2), 2)
     channels, count = int(last.extent), extent(tuple(pixels))
     own = own_part(template, tuple(pixels))
-    order = [channel * lanes + lane for lane in range(lanes) for channel in range(channels)]
-
-    def interleave(planes: Sequence[Value]) -> Value:
-        parts = [planes[at % channels] for at in range(4 if channels <= 4 else 8)]
-        while len(parts) > 2:
-            parts = [k.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2])]
-        return k.shuffle(parts[0], parts[1], order)
 
     def write(pixel: Scope, _: Value) -> None:
         planes = [pixel.at({last: channel}) for channel in range(channels)]
         mask = None if pixel.mask is None else k.repeated_lanes(pixel.mask, channels)
-        values = [interleave([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
+        values = [k.interleaved([plane.spread(store.value) for plane in planes]) for store in kernel.stores]
         for store, value in zip(kernel.stores, values):
             target, start = (
                 pixel.buffers[store.place["slot"]],

@@ -470,7 +470,8 @@ def test_two_phases_of_a_transposed_convolution_are_stored_together(
     tiles, shape, weight, options, rng, monkeypatch
 ):
     monkeypatch.setattr("graphc.backends.checked.enabled", True)
-    monkeypatch.setattr(direct_product, "_woven", weaving := mock.Mock(wraps=direct_product._woven))
+    found, find = [], direct_product._woven_epilogue
+    monkeypatch.setattr(direct_product, "_woven_epilogue", lambda x: found.append(find(x)) or found[-1])
     x, w = (rng.standard_normal(own, "float32") for own in (shape, weight))
     name, options = f"conv_transpose{x.ndim - 2}d", {"stride": 2, **options}
     exact = getattr(torch, name)(torch.tensor(x).double(), torch.tensor(w).double(), **options)
@@ -479,7 +480,7 @@ def test_two_phases_of_a_transposed_convolution_are_stored_together(
     assert close(
         exact.relu() + torch.tensor(skip), gc.compile(y.relu() + gc.input("s", y.shape))(x=x, s=skip)
     )
-    assert weaving.called
+    assert any(found)
 
 
 def test_amds_processors_get_no_instruction_that_lacks_an_avx_form():
