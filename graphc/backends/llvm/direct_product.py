@@ -43,6 +43,7 @@ from graphc.symbolic import Dim, at_most, axis, ceil_div, linear_in, round_up, s
 _VECTORS_AHEAD, _ROWS_AHEAD, _TASKS_PER_THREAD = 4, 4, 8
 _FEW_TERMS, _CACHED = 36, 1 << 18
 
+_ALIASING_PITCH = 512
 _UNROLLED_TAPS = 7
 _PIECE = 256  # of a row of the image: no task has less
 _SMALL_IMAGE = 16 * _PIECE  # threads could not share it evenly
@@ -57,14 +58,20 @@ def suits(kernel: Product) -> bool:
     if len(kernel.inner) == 1:
         # Strips of a right side that has many long rows come too slowly from memory.
         is_near = terms <= BLOCK_K or at_most(terms * extent(kernel.columns), _CACHED)
-        return is_near and (
-            rows <= 2 * FEW_FILTERS or (terms >= FEW_FILTERS and bool(_woven_epilogue(kernel)))
-        )
+        return is_near and (rows <= 2 * FEW_FILTERS or _gains_by_weaving(kernel, terms))
     if not at_most(extent(kernel.inner[1:]), BLOCK_K):
         return False
     if any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:]):
         return not at_most(along.extent, 3)
     return rows <= (_FEW_TERMS if terms <= _FEW_TERMS else FEW_FILTERS) and not is_short(along.extent, rows)
+
+
+def _gains_by_weaving(kernel: Product, terms: int) -> bool:
+    """Many rows read the right side again and again, so its own rows must not fall into a few cache sets."""
+    assert kernel.right
+    pitch = linear_in(loads_in([kernel.right])[0]["offset"], kernel.inner[0])
+    is_spread = isinstance(pitch, int) and pitch % _ALIASING_PITCH != 0
+    return terms >= FEW_FILTERS and is_spread and _woven_epilogue(kernel) is not None
 
 
 def is_bound_by_stores(kernel: Product) -> bool:
