@@ -185,9 +185,13 @@ def below_top(x, axes):
     return pointwise(np.subtract, x, extreme(np.max, x, axes), ulps=4) if x.value.size else x
 
 
+def normalised(weights, axes):
+    """The top's weight is 1, so however loose the bounds are, no total is less."""
+    return pointwise(lambda own, whole: own / np.maximum(whole, 1), weights, total(weights, axes), ulps=4)
+
+
 def softmax(x, axes):
-    weights = pointwise(np.exp, below_top(x, axes), ulps=8)
-    return pointwise(np.divide, weights, total(weights, axes), ulps=4)
+    return normalised(pointwise(np.exp, below_top(x, axes), ulps=8), axes)
 
 
 def log_softmax(x, axes):

@@ -92,7 +92,7 @@ def written_softmax(g, x, axes=None):
     shifted = g.step(f"{x} - {x}.max({axes}, keepdims=True)", lambda x: bounded.below_top(x, axes), x)
     weights = g.step(f"gc.exp({shifted})", lambda x: pointwise(np.exp, x, ulps=8), shifted)
     source = f"{weights} / {weights}.sum({axes}, keepdims=True)"
-    return g.step(source, lambda x: pointwise(np.divide, x, bounded.total(x, axes), ulps=4), weights)
+    return g.step(source, lambda x: bounded.normalised(x, axes), weights)
 
 
 def norm(g, x):

@@ -92,6 +92,12 @@ def test_the_bounds_are_tight_enough_to_notice_one_wrong_element(rng):
     assert np.mean(noticed) > 0.9
 
 
+def test_the_bounds_of_a_softmax_allow_for_all_that_its_scores_may_be():
+    scores = bounded.Bounded(np.float32([70, 0]), np.full(2, 3.0))
+    weights = np.exp([0, -65.0])
+    assert mismatch(bounded.softmax(scores, (0,)), weights.astype("float32")) is None
+
+
 def test_a_nan_that_rounding_decides_stays_unjudged():
     nearly_zero = bounded.Bounded(np.zeros(1), np.full(1, 1e-9))
     with np.errstate(all="ignore"):

@@ -37,6 +37,15 @@ static inline ushort kept_short(ushort bits) {
 #endif
   return bits;
 }
+// Where it compares or widens them, NVIDIA's assembler takes `neg.s16` and `abs.s16` of -32768 for 32768.
+// So shorts are worked out in 32 bits, and narrowed out of the compiler's sight.
+static inline short to_short(uint bits) {
+  short narrow = bits;
+#ifdef ON_NVIDIA
+  __asm__("cvt.u16.u32 %0,%1;" : "=h"(narrow) : "r"(bits));
+#endif
+  return narrow;
+}
 """
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}
@@ -68,6 +77,7 @@ _EXPRESSIONS = {
     "item": "get_local_id(0)",
     "group": "get_group_id(0)",
 }
+_NARROWING = {"divide": _EXPRESSIONS["divide"], "convert": "{}", "bitcast": "{}"}
 
 
 @cache
@@ -207,7 +217,10 @@ class Printer:
         ):
             # In C, signed overflow is undefined, and short operands are promoted to signed ones.
             wide = "ulong" if result.dtype.itemsize == 8 else "uint"
-            self._lanewise(result, operands, f"({wide}){{}} {_WRAPPING[op]} ({wide}){{}}")
+            form = f"({wide}){{}} {_WRAPPING[op]} ({wide}){{}}"
+            self._lanewise(result, operands, f"to_short({form})" if result.dtype == dtypes.int16 else form)
+        elif op in _NARROWING and result.dtype == dtypes.int16 and dtypes.is_integer(operands[0].dtype):
+            self._lanewise(result, operands, f"to_short({_NARROWING[op]})")
         elif op == "select" and result.dtype == dtypes.uint16:
             self._lanewise(result, operands, f"kept_short({_EXPRESSIONS[op]})")
         elif op in _EXPRESSIONS:
