@@ -12,13 +12,13 @@ from graphc.ir.dtypes import DType
 from graphc.ir.elementwise import CHECK_INDEX, SOFTMAX_WEIGHT, Elementwise
 from graphc.ir.forms import Saved, Signature, at_least
 from graphc.ir.gradients import Gradients
-from graphc.ir.graph import replace, walk
+from graphc.ir.graph import replace, transform, walk
 from graphc.ir.node import Node, Op, Type
 from graphc.ir.sources import CONSTANT, PARAMETER
 from graphc.ir.structured import MAX
 from graphc.symbolic import Shape, Size
 from graphc.tensors import maths, shapes
-from graphc.tensors.creation import iota
+from graphc.tensors.creation import full, iota
 from graphc.tensors.habits import advises_on_keywords
 from graphc.tensors.operands import (
     Operand,
@@ -244,6 +244,17 @@ class _SideResult(Op):
 SIDE_RESULT = _SideResult("attention_side_result")
 
 
+def _with_hidden_weights(modifier: Node, is_seen: Tensor) -> Node:
+    """A hidden score may be far above the row's top. Its weight would overflow, and its gradient be NaN."""
+
+    def hide(node: Node) -> Node:
+        if node.op is not SOFTMAX_WEIGHT:
+            return node
+        return SOFTMAX_WEIGHT(maths.where(is_seen, wrap(node.inputs[0]), -math.inf).node)
+
+    return transform([modifier], hide)[0]
+
+
 def _check_gradient(
     q: Node, k: Node, v: Node, *rest: Node, modifier: Node, paired: bool, **options: bool
 ) -> None:
@@ -265,7 +276,11 @@ def ATTENTION_GRADIENT(
     original's queries, so a causal mask keeps the other triangle.
     """
     others = [_product(rest[0], rest[1].mT), *rest[2:]] if paired else rest
-    weights = modified(modifier, [_product(q, k.mT), *others])
+    arguments = [scores := _product(q, k.mT), *others]
+    if causal:
+        modifier = _with_hidden_weights(modifier, parameter(len(arguments), dtypes.bool_))
+        arguments.append(_causally(full(scores.shape, True, dtypes.bool_), False, turned))
+    weights = modified(modifier, arguments)
     return cast(_product(_causally(weights, 0, turned) if causal else weights, v), v.dtype)
 
 

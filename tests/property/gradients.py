@@ -144,7 +144,8 @@ def check_slope(g, loss, leaf, found: Bounded):
     left, right, further = np.diff(losses) * 1e6
     terms = np.abs(found.value * direction).sum() + (found.slack * np.abs(direction)).sum() * 1e4
     tolerance = 1e-4 * terms + 1e-7 * abs(losses[1]) + 1e-6
-    if max(abs(left - right), abs(right - further)) < tolerance:
+    # A chaotic loss has a huge tolerance, so the differences must agree by their own measure too.
+    if max(abs(left - right), abs(right - further)) < min(tolerance, 0.01 * abs(right) + 1e-3):
         slope = (found.value * direction).sum()
         assert abs(slope - right) <= 4 * tolerance, f"the slope is {right}, not {slope}:\n{g.recipe()}"
         g.slopes_checked += abs(slope) > 100 * tolerance
