@@ -69,14 +69,10 @@ def embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, spar
     )
 
 
-def _no_smaller_than(x: Tensor, shape: Sequence[Size], op: str) -> Tensor:
+def corner(x: Tensor, shape: Sequence[Size], op: str) -> Tensor:
     for own, size in zip(x.shape, shape):
         x = require(x, size, "<=", own, f"{op}: the indices {tuple(shape)} are larger than {x.shape}")
-    return x
-
-
-def corner(x: Tensor, shape: Sequence[Size], op: str) -> Tensor:
-    return shapes.region(_no_smaller_than(x, shape, op), (0,) * x.ndim, (1,) * x.ndim, tuple(shape))
+    return shapes.region(x, (0,) * x.ndim, (1,) * x.ndim, tuple(shape))
 
 
 @lowers("gather")
@@ -100,7 +96,8 @@ def scatter(x: Tensor, dim: int, indices: Tensor, values: Any, add: bool = False
     grid = [indices if at == axis else creation.positions(indices.shape, [at]) for at in range(x.ndim)]
     if x.dtype == dtypes.bool_ and add:
         return x.at[tuple(grid)].add(values)
-    x = _no_smaller_than(x, shapes.replaced(indices.shape, axis, x.shape[axis]), "scatter")
+    for size, own in zip(shapes.replaced(indices.shape, axis, 0), x.shape):
+        x = require(x, size, "<=", own, f"scatter: the indices {indices.shape} are larger than {x.shape}")
     return apply(SCATTER, x, cast(values, x.dtype), *broadcast("scatter", *grid), axis=0, add=add)
 
 
