@@ -14,7 +14,7 @@ import numpy as np
 
 from graphc.backends.llvm import microkernels
 from graphc.backends.llvm.host import Host
-from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW, is_short
+from graphc.backends.llvm.layouts.direct import FEW_FILTERS, SHORT_ROW, TINY_ROW, is_short
 from graphc.backends.llvm.layouts.panels import BLOCK_K
 from graphc.backends.llvm.partitions import EqualParts, own_part
 from graphc.backends.llvm.stencils import each_index
@@ -62,7 +62,7 @@ def suits(kernel: Product) -> bool:
     if not at_most(extent(kernel.inner[1:]), BLOCK_K):
         return False
     if any(_is_tap(kernel.right, inner, kernel.columns) for inner in kernel.inner[1:]):
-        return not at_most(along.extent, 3)
+        return not at_most(along.extent, TINY_ROW)
     return rows <= (_FEW_TERMS if terms <= _FEW_TERMS else FEW_FILTERS) and not is_short(along.extent, rows)
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 FEW_FILTERS = 16  # they would fill too little of a tile's width
 SHORT_ROW = 12  # it would fill too little of a vector
+TINY_ROW = 3  # too short, however few the filters
 _LONG_RUN, _NARROW_IMAGE = 16, 80
 _TRANSPOSING_COST = 32  # of a result, in terms
 _COPYING_COST = 2  # of a pixel, in multiplications of vectors; twice that once the copy leaves the cache
@@ -37,7 +38,7 @@ _MOST_WEIGHTS = 1 << 17  # each vector of the image meets them all, so they must
 
 def is_short(row: Size, filters: int) -> bool:
     """Whether the image's row fills too little of a vector, and the filters would fill more."""
-    return at_most(row, min(max(filters - 1, 3), SHORT_ROW))
+    return at_most(row, min(max(filters - 1, TINY_ROW), SHORT_ROW))
 
 
 @rule(MATMUL, MULTIPLY)
@@ -75,6 +76,11 @@ def _swapped(node: Node, patches: Node) -> Node:
     return last(contract(left, right, batch=batch, inner=inner), columns).node
 
 
+def _stored(patches: Node, image: Node) -> Node:
+    """The same patches, of an image that lies channels first."""
+    return patches if image.op is ROW_MAJOR else replace([patches], {image: ROW_MAJOR(image)})[0]
+
+
 def _padded_argument_under(patches: Node) -> Node | None:
     """It lies channels first, so its padding costs a mask for every tap."""
     image = image_under(patches)
@@ -91,7 +97,7 @@ def _pad_depthwise_image_once(node: Node) -> Node | None:
     patches, filters = node.inputs
     if not (image := _padded_argument_under(patches)) or filters.op is not BROADCAST:
         return None
-    return node.with_inputs((*replace([patches], {image: ROW_MAJOR(image)}), filters))
+    return node.with_inputs((_stored(patches, image), filters))
 
 
 def _without_margins(patches: Node) -> Node:
@@ -157,10 +163,10 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
         (image, _), width = under_windows(window), window["count"]
         if window.size == image.size and not image_under(window) and window["step"] == 1:
             width = product(image.shape[2:])  # with one tap, a plane is one row
-        stored = replace([patches], {image: image if image.op is ROW_MAJOR else ROW_MAJOR(image)})[0]
         if not is_by_group(patches, window):
             is_direct = _is_direct_gradient(image, rows[-1], width, filters, lanes)
-            return node.with_inputs((stored, weight)) if is_direct and stored is not patches else None
+            must_store = is_direct and image.op is not ROW_MAJOR
+            return node.with_inputs((_stored(patches, image), weight)) if must_store else None
         if not isinstance(terms, int):
             return None
         otherwise = _speed_channels_last(window, inner, filters, 2 * lanes)
@@ -174,11 +180,11 @@ def with_direct_convolutions(graph: Graph, host: Host) -> Graph:
         is_direct = 1 < filters <= few or (is_alone and fills_vectors)
         if is_short(width, filters):  # but packing strided windows of few channels goes pixel by pixel
             is_strided = window["step"] == 2 and image_under(patches) is not None
-            is_direct &= is_strided and not at_most(width, 3) and filled > 2 * otherwise
+            is_direct &= is_strided and not at_most(width, TINY_ROW) and filled > 2 * otherwise
         speed = _speed_along_rows(window, width, lanes) if is_direct else otherwise
         if is_alone and _speed_without_margins(window, filters, lanes) > speed:
             return _swapped(node, _without_margins(patches))
-        return _swapped(node, stored) if is_direct else None
+        return _swapped(node, _stored(patches, image)) if is_direct else None
 
     pools = [] if host.has_mask_registers else [_pool_planes_in_two_passes]
     return graph.with_roots(rewrite(graph.roots, [swap_sides, _pad_depthwise_image_once, *pools], []))
