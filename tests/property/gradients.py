@@ -31,7 +31,7 @@ EXACT = {
     ew.STOP_GRADIENT,
 }  # fmt: skip
 # At a tie, a gradient need not be what a finite difference finds.
-KINKS = re.compile(r"(?<!soft)max|min|sort|unique|abs|relu|clip|where")
+KINKS = re.compile(r"(?<!soft)max|min|sort|unique|abs|relu|clip|where|[=!]=")
 
 
 def ancestors(value):
