@@ -31,11 +31,19 @@ EXACT = {
     ew.STOP_GRADIENT,
 }  # fmt: skip
 # At a tie, a gradient need not be what a finite difference finds.
-KINKS = re.compile(r"(?<!soft)max|min|sort|unique|abs|relu|clip|where|[=!]=")
+KINKS = re.compile(r"(?<!soft)max|min|sort|unique|abs|relu|clip|where")
 
 
 def ancestors(value):
     return postorder([value], lambda value: [x for x in value.operands if isinstance(x, Value)])
+
+
+def has_kink(value):
+    """A small step can flip a test of floats for equality, but not one of integers."""
+    compares_floats = re.search("[=!]=", value.source) and any(
+        isinstance(x, Value) and is_float(x.dtype) for x in value.operands
+    )
+    return bool(compares_floats or KINKS.search(value.source))
 
 
 def same(array):
@@ -165,8 +173,7 @@ def gradient(g, x):
     need(leaves)
     weights = g.leaf([] if sizes_from_data([x]) else x.shape, x.dtype, finite=True)
     loss = f"({x} * {weights}).sum()"
-    has_kinks = any(KINKS.search(value.source) for value in under)
-    is_smooth = not has_kinks and all(value.dtype == np.float64 for value in [*floats, x])
+    is_smooth = not any(map(has_kink, under)) and all(value.dtype == np.float64 for value in [*floats, x])
     for leaf in g.sample(leaves, min(len(leaves), g.randint(1, 3))):
         source = f"gc.grad({loss}, {leaf})"
         interpret = Interpreter(g, g.in_graphc(source))

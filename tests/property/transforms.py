@@ -9,7 +9,7 @@ import graphc as gc
 from graphc.tensors.quantized import dequantize
 from tests.property.bounded import is_float, mismatch
 from tests.property.builder import DIMS
-from tests.property.gradients import KINKS
+from tests.property.gradients import has_kink
 from tests.property.graphs import RandomGraph
 
 
@@ -64,7 +64,7 @@ def check_jvp(seed, device):
         assert mismatch(value.runs[0], found) is None, f"{value} of\n{graph.recipe()}"
     is_smooth = all(x.dtype == np.float64 and x.is_moderate for x in graph.values if is_float(x.dtype))
     is_smooth &= not re.search(r"stop_gradient|'b?float(16|32)'", graph.recipe())  # in a loop's body too
-    if not is_smooth or KINKS.search(graph.recipe()):
+    if not is_smooth or any(map(has_kink, graph.values)):
         return
     moved = [
         run(
