@@ -303,6 +303,7 @@ def _fmod(k: Builder, a: Value, b: Value) -> Value:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "abs": lambda k, x: k.pure("abs", x),
     "exp": _exp,
     "softmax_weight": softmax_weight,
     "expm1": _expm1,

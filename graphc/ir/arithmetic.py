@@ -86,4 +86,4 @@ def extreme(k: Builder, a: Value, b: Value, largest: bool) -> Value:
 
 
 def absolute(k: Builder, x: Value) -> Value:
-    return k.pure("abs", x) if _is_float(x) else k.select(x < 0, -x, x)
+    return k.maths("abs", x) if _is_float(x) else k.select(x < 0, -x, x)

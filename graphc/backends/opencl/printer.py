@@ -46,6 +46,13 @@ static inline short to_short(uint bits) {
 #endif
   return narrow;
 }
+#ifdef ON_NVIDIA
+// NVIDIA's assembler holds `abs.f32` to be at least 0, even of NaN, and so decides comparisons beforehand.
+static inline float without_sign(float x) {
+  __asm__("and.b32 %0,%1,0x7fffffff;" : "=f"(x) : "f"(x));
+  return x;
+}
+#endif
 """
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}

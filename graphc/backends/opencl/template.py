@@ -140,6 +140,8 @@ class Template:
         kernel, self.setting = stage.kernel, stage.setting
         setting, self.hardware = self.setting, self.setting.hardware
         self.k = k = GroupBuilder(stage.group_size, setting.index_dtype)
+        if self.hardware.capability:
+            k.shortcuts["abs"] = partial(k.library, "without_sign")
         if (self.hardware.capability or (0, 0)) >= (8, 0):
             k.shortcuts["to_float16"] = partial(k.round_in_pairs, "f16")
             k.shortcuts["to_bfloat16"] = partial(k.round_in_pairs, "bf16")

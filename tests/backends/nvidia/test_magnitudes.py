@@ -1,0 +1,30 @@
+"""NVIDIA's assembler forgets that a float32's magnitude may be NaN."""
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from tools import dump_kernels, offline_ptx
+from tools.sample_programs import SAMPLES
+
+
+def compared(xp, x):
+    """Each comparison would be decided beforehand, if there were no NaN."""
+    sizes = [abs(x), xp.where(x > 1, 2, abs(x)), xp.maximum(x, -x), xp.sqrt(x * x)]
+    tests = [test for size in sizes for test in (size >= 0, size > -3, -size <= 0, -size < 3)]
+    return tests + [y for size in sizes for y in (xp.minimum(size, -3), xp.maximum(-size, 3))]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_the_magnitude_of_nan_is_neither_more_nor_less_than_a_bound(device, dtype):
+    x = np.float32([np.nan, -2, 0.5, -np.inf, -np.nan])
+    found = gc.compile(compared(gc, gc.input("x", ("n",)).astype(dtype)), device)(x)
+    np.testing.assert_equal(np.float32(found), np.float32(compared(np, x)))
+
+
+def test_the_assembler_sees_no_magnitude_that_is_compared(monkeypatch):
+    x = gc.input("x", ("n",))
+    monkeypatch.setitem(SAMPLES, "magnitudes", lambda device: gc.compile(abs(x) >= 0, device))
+    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("magnitudes"))
+    assert "setp.ge.f32" in ptx
+    assert "abs.f32" not in ptx
