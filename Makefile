@@ -61,7 +61,7 @@ test-arm: | $(BIN)/python
 	QEMU_CPU=neoverse-n1 tools/emulated.sh arm -m graphc diff --device cpu
 	QEMU_CPU=neoverse-n1 tools/emulated.sh arm -m pytest $(ARM_TESTS) tests/tensors/test_blocks.py \
 		tests/backends/llvm/test_repeats.py tests/program/test_threads.py tests/program/test_caching.py \
-		tests/saving/test_round_trip.py
+		tests/saving/test_round_trip.py tests/numerics/test_choices.py tests/property/test_random_chains.py
 	QEMU_CPU=cortex-a72 tools/emulated.sh arm -m pytest $(ARM_TESTS)
 	QEMU_CPU=max,sve=off,pauth=off tools/emulated.sh arm -m pytest $(ARM_TESTS)
 

@@ -50,7 +50,7 @@ class Builder:
         self.function = Function(name)
         self.native_half = native_half  # whether to_half and from_half exist
         self.index_dtype = index_dtype
-        # A machine's own maths functions and roundings to 16 bits, where a template chooses them.
+        # A machine's own maths functions, roundings to 16 bits and "hidden_constant", where it has them.
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
         self.shuffles_strides = False  # whether two loads and a shuffle beat a gather

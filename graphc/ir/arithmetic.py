@@ -74,6 +74,17 @@ def shift(k: Builder, value: Value, count: Value, op: str) -> Value:
     return shifted if op == "right_shift" and value.dtype.kind == "i" else k.select(in_range, shifted, 0)
 
 
+def less(k: Builder, a: Value, b: Value) -> Value:
+    """Where a machine has a minimum, LLVM makes one of `x < 0 ? x : 0`, which gives -0 for -0."""
+
+    def hidden(x: Value) -> Value:
+        if _is_float(x) and x.constant == 0 and (hide := k.shortcuts.get("hidden_constant")):
+            return k.splat(hide(k.constant(0, x.dtype)), x.lanes)
+        return x
+
+    return k.binary("less", hidden(a), hidden(b))
+
+
 def extreme(k: Builder, a: Value, b: Value, largest: bool) -> Value:
     """NaN if either is, and `b` in a tie."""
     pick = k.maximum if largest else k.minimum

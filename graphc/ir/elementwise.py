@@ -221,7 +221,7 @@ RIGHT_SHIFT = Elementwise(
 )
 EQUAL = _also_complex("equal", 2, ALL, np.equal, _binary("equal"), gives=dtypes.bool_)
 NOT_EQUAL = _also_complex("not_equal", 2, ALL, np.not_equal, _binary("not_equal"), gives=dtypes.bool_)
-LESS = Elementwise("less", 2, ALL, np.less, _binary("less"), gives=dtypes.bool_)
+LESS = Elementwise("less", 2, ALL, np.less, arithmetic.less, gives=dtypes.bool_)
 LESS_EQUAL = Elementwise("less_equal", 2, ALL, np.less_equal, _binary("less_equal"), gives=dtypes.bool_)
 
 # Choices

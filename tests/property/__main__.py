@@ -22,7 +22,7 @@ def work_through(seeds, options, deadline, outcomes):
             break
         process = process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), build_alone)
         try:
-            arguments = seed, options.device, options.patience, options.on_demand
+            arguments = seed, options.device, options.patience, options.on_demand, options.chains
             outcomes[seed] = process.submit(problem_with, *arguments).result()
         except BrokenExecutor:
             process, outcomes[seed] = None, "the process crashed or hung"
@@ -41,6 +41,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--patience", type=float, default=120, help="seconds before a graph counts as hung")
     parser.add_argument("--on-demand", action="store_true", help="build only the OpenCL stages that run")
+    parser.add_argument("--chains", action="store_true", help="short elementwise chains, at edge values")
     options = parser.parse_args()
     seeds = iter(range(options.first, options.first + options.graphs))
     outcomes, start = {}, time.monotonic()

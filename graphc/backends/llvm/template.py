@@ -71,6 +71,10 @@ def _exp_by_scalef(x: Value) -> Value:
     return scaled(*maths.exp_parts(k, x))
 
 
+def _fenced(x: Value) -> Value:
+    return x.builder.pure("intrinsic", x, name=f"llvm.arithmetic.fence.f{8 * x.dtype.itemsize}")
+
+
 class Template:
     def __init__(self, kernel: Kernel, host: Host) -> None:
         self.host = host
@@ -78,6 +82,8 @@ class Template:
         k.zero_bytes, k.shuffles_strides, k.masks_stores = 1 << 16, True, host.has_mask_registers
         if host.has_scalef:
             k.shortcuts["exp"] = _exp_by_scalef
+        if not host.is_x86:
+            k.shortcuts["hidden_constant"] = _fenced
         self._arguments, bases = (
             k.parameter(dtypes.int64, pointer=True),
             k.parameter(dtypes.int64, pointer=True),

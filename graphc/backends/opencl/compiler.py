@@ -58,6 +58,13 @@ def source_of(stage: Stage) -> KernelSource:
     return KernelSource(name, head + name + text)
 
 
+def with_wrapping_magnitudes(ptx: bytes) -> bytes:
+    """NVIDIA's assembler holds an integer's `abs` to be at least 0, though the lowest one's is negative."""
+    return re.sub(
+        rb"\babs(\.s32|\.s64)\s+(%\w+),\s*(%\w+);", rb"{ .reg \1 t; neg\1 t, \3; max\1 \2, t, \3; }", ptx
+    )
+
+
 class Program:
     """Some kernels, which are built together. `Compiler.finish` loads them, unless the cache had them."""
 
@@ -120,7 +127,7 @@ class Compiler:
         """What the cache keeps, and the loaded program."""
         launcher, hardware = self._launcher, self._hardware
         try:
-            if isinstance(launcher, PlainLauncher) and rewrite is None:
+            if isinstance(launcher, PlainLauncher) and hardware.capability is None:
                 program = built(self._context, hardware, text)
                 binary = text.encode() if hardware.keeps_binaries else bytes(program.binaries[0])
                 return binary, launcher.functions_of(program)
@@ -131,6 +138,7 @@ class Compiler:
             binary = bytes(built(self._context, hardware, draft).binaries[0]).replace(
                 _UNFINISHED.encode(), b""
             )
+            binary = with_wrapping_magnitudes(binary)
             binary = launcher.finished(rewrite(binary) if rewrite else binary)
             return binary, launcher.load(binary)
         except cl.Error as error:

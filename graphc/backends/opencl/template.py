@@ -142,6 +142,7 @@ class Template:
         self.k = k = GroupBuilder(stage.group_size, setting.index_dtype)
         if self.hardware.capability:
             k.shortcuts["abs"] = partial(k.library, "without_sign")
+            k.shortcuts["hidden_constant"] = lambda x: k.library(f"kept_{x.dtype.name}", x)
         if (self.hardware.capability or (0, 0)) >= (8, 0):
             k.shortcuts["to_float16"] = partial(k.round_in_pairs, "f16")
             k.shortcuts["to_bfloat16"] = partial(k.round_in_pairs, "bf16")

@@ -1,9 +1,10 @@
-"""NVIDIA's assembler forgets that a float32's magnitude may be NaN."""
+"""NVIDIA's assembler holds a magnitude to be at least 0. That of NaN or of the lowest integer is not."""
 
 import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backends.opencl.compiler import with_wrapping_magnitudes
 from tools import dump_kernels, offline_ptx
 from tools.sample_programs import SAMPLES
 
@@ -28,3 +29,25 @@ def test_the_assembler_sees_no_magnitude_that_is_compared(monkeypatch):
     ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("magnitudes"))
     assert "setp.ge.f32" in ptx
     assert "abs.f32" not in ptx
+
+
+def wrapped(xp, x):
+    sizes = [abs(x), xp.maximum(x, -x), xp.where(x > 0, x, -x)]
+    return [y for size in sizes for y in (xp.where(size < 0, x, 7), size % (x + 1), xp.minimum(size, 0))]
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_lowest_integer_is_its_own_magnitude(device, dtype):
+    x = np.array([5, np.iinfo(dtype).min, -7, 0], dtype)
+    found = gc.compile(wrapped(gc, gc.input("x", ("n",), dtype)), device)(x)
+    np.testing.assert_equal(found, wrapped(np, x))
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_the_assembler_sees_no_integers_magnitude(monkeypatch, bits):
+    x = gc.input("x", ("n",), f"int{bits}")
+    monkeypatch.setitem(SAMPLES, "magnitudes", lambda device: gc.compile(abs(x), device))
+    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("magnitudes"))
+    assert f"abs.s{bits}" in ptx
+    assert b"abs.s" not in with_wrapping_magnitudes(ptx.encode())
