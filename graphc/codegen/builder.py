@@ -50,7 +50,7 @@ class Builder:
         self.function = Function(name)
         self.native_half = native_half  # whether to_half and from_half exist
         self.index_dtype = index_dtype
-        # A machine's own maths functions, roundings to 16 bits and "hidden_constant", where it has them.
+        # A machine's own maths functions, roundings to 16 bits and "bound", where a template chooses them.
         self.shortcuts: dict[str, Callable[[Value], Value]] = {}
         self.zero_bytes = 0  # the most that the "zeros" instruction can point to, where a machine has it
         self.shuffles_strides = False  # whether two loads and a shuffle beat a gather
@@ -178,6 +178,15 @@ class Builder:
     def maximum(self, left: Operand, right: Operand) -> Value:
         """`right`, if either is NaN."""
         return self.select(self.binary("less", right, left), left, right)
+
+    def bound(self, x: Value) -> Value:
+        """The same value. A constant float is hidden from compilers that mistake a choice for a minimum.
+
+        Some make -0 of `x < 0 ? x : 0`. Some drop `m > 3 ? m : 3` after `maximum(x, 3)`, and so keep a NaN.
+        """
+        if x.constant is None or x.dtype.kind != "f" or "bound" not in self.shortcuts:
+            return x
+        return self.splat(self.shortcuts["bound"](self.constant(x.constant, x.dtype)), x.lanes)
 
     def convert(self, value: Value, dtype: DType) -> Value:
         if value.dtype == dtype:

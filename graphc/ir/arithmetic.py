@@ -74,15 +74,8 @@ def shift(k: Builder, value: Value, count: Value, op: str) -> Value:
     return shifted if op == "right_shift" and value.dtype.kind == "i" else k.select(in_range, shifted, 0)
 
 
-def less(k: Builder, a: Value, b: Value) -> Value:
-    """Where a machine has a minimum, LLVM makes one of `x < 0 ? x : 0`, which gives -0 for -0."""
-
-    def hidden(x: Value) -> Value:
-        if _is_float(x) and x.constant == 0 and (hide := k.shortcuts.get("hidden_constant")):
-            return k.splat(hide(k.constant(0, x.dtype)), x.lanes)
-        return x
-
-    return k.binary("less", hidden(a), hidden(b))
+def compare(k: Builder, a: Value, b: Value, op: str) -> Value:
+    return k.binary(op, k.bound(a), k.bound(b))
 
 
 def extreme(k: Builder, a: Value, b: Value, largest: bool) -> Value:
@@ -91,7 +84,7 @@ def extreme(k: Builder, a: Value, b: Value, largest: bool) -> Value:
     if not _is_float(a):
         return pick(a, b)
     if b.constant is None or math.isnan(b.constant):
-        return k.select(a.differs(a), a, pick(a, b))
+        return k.select(a.differs(a), a, pick(k.bound(a), b))
     # Against a bound, one comparison will do. Only at 0 does a tie show.
     return pick(b, a) if b.constant else k.select(a <= b if largest else a >= b, b, a)
 

@@ -221,8 +221,10 @@ RIGHT_SHIFT = Elementwise(
 )
 EQUAL = _also_complex("equal", 2, ALL, np.equal, _binary("equal"), gives=dtypes.bool_)
 NOT_EQUAL = _also_complex("not_equal", 2, ALL, np.not_equal, _binary("not_equal"), gives=dtypes.bool_)
-LESS = Elementwise("less", 2, ALL, np.less, arithmetic.less, gives=dtypes.bool_)
-LESS_EQUAL = Elementwise("less_equal", 2, ALL, np.less_equal, _binary("less_equal"), gives=dtypes.bool_)
+LESS, LESS_EQUAL = (
+    Elementwise(op, 2, ALL, getattr(np, op), partial(arithmetic.compare, op=op), gives=dtypes.bool_)
+    for op in ("less", "less_equal")
+)
 
 # Choices
 

@@ -68,7 +68,7 @@ class Chain:
     """Its inputs are its own: a value that other chains read too would not be folded."""
 
     def __init__(self, draw, number):
-        self.draw, self.lines = draw, []
+        self.draw, self.lines, self.constant = draw, [], None
         dtype = draw.choice(DTYPES)
         values = np.array(edges(dtype), dtype)
         grid = np.meshgrid(*[np.resize(values, 23)] * 2)
@@ -84,7 +84,9 @@ class Chain:
     def _step(self):
         draw, (name, x) = self.draw, list(self.links.items())[-1]
         own = BITWISE if x.dtype == BOOL else STEPS + (OF_FLOATS if is_float(x.dtype) else OF_INTEGERS)
-        c = f"({draw.choice(edges(x.dtype))})"
+        if self.constant not in edges(x.dtype) or draw.random() < 0.6:  # a bound met twice invites a fold
+            self.constant = draw.choice(edges(x.dtype))
+        c = f"({x.dtype.type(self.constant).item()})"
         y = draw.choice([other for other, value in self.links.items() if value.dtype == x.dtype])
         return draw.choice(own + ANY_DTYPES).format(
             x=name, y=y, c=c, t=draw.choice([c, c, y]), test=draw.choice(TESTS), dtype=draw.choice(DTYPES),

@@ -71,8 +71,10 @@ def _exp_by_scalef(x: Value) -> Value:
     return scaled(*maths.exp_parts(k, x))
 
 
-def _fenced(x: Value) -> Value:
-    return x.builder.pure("intrinsic", x, name=f"llvm.arithmetic.fence.f{8 * x.dtype.itemsize}")
+def _fenced_if_zero(x: Value) -> Value:
+    """ARM's minimum and maximum differ from a choice only in the sign of a zero."""
+    name = f"llvm.arithmetic.fence.f{8 * x.dtype.itemsize}"
+    return x if x.constant else x.builder.pure("intrinsic", x, name=name)
 
 
 class Template:
@@ -83,7 +85,7 @@ class Template:
         if host.has_scalef:
             k.shortcuts["exp"] = _exp_by_scalef
         if not host.is_x86:
-            k.shortcuts["hidden_constant"] = _fenced
+            k.shortcuts["bound"] = _fenced_if_zero
         self._arguments, bases = (
             k.parameter(dtypes.int64, pointer=True),
             k.parameter(dtypes.int64, pointer=True),

@@ -88,6 +88,11 @@ class GroupBuilder(Builder):
             halves += (self.convert(half, dtypes.uint16) for half in (pair, pair >> 16))
         return self.joined(halves[: x.lanes])
 
+    def hidden(self, x: Value, natural: Value) -> Value:
+        """The float `x`, mixed with the sign of an int32 that the compiler cannot know to be at least 0."""
+        bits = dtypes.unsigned(x.dtype)
+        return self.bitcast(self.bitcast(x, bits) ^ self.convert(natural >> 31, bits), x.dtype)
+
     def ceil_div(self, number: Value, divisor: Operand) -> Value:
         return (number + divisor - 1) // divisor
 

@@ -18,6 +18,7 @@ from graphc.backends import disk_cache
 from graphc.backends.opencl.build_processes import BuildProcesses
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Launcher
+from graphc.backends.opencl.nvidia.errata import without_misassembled
 from graphc.backends.opencl.plain import PlainLauncher, built
 from graphc.backends.opencl.printer import PREAMBLE, Printer
 from graphc.backends.opencl.template import Stage
@@ -56,13 +57,6 @@ def source_of(stage: Stage) -> KernelSource:
     head = f"kernel __attribute__((reqd_work_group_size({stage.group_size}, 1, 1)))\nvoid "
     name = "k" + hashlib.sha256((head + text).encode()).hexdigest()[:16]
     return KernelSource(name, head + name + text)
-
-
-def with_wrapping_magnitudes(ptx: bytes) -> bytes:
-    """NVIDIA's assembler holds an integer's `abs` to be at least 0, though the lowest one's is negative."""
-    return re.sub(
-        rb"\babs(\.s32|\.s64)\s+(%\w+),\s*(%\w+);", rb"{ .reg \1 t; neg\1 t, \3; max\1 \2, t, \3; }", ptx
-    )
 
 
 class Program:
@@ -138,7 +132,7 @@ class Compiler:
             binary = bytes(built(self._context, hardware, draft).binaries[0]).replace(
                 _UNFINISHED.encode(), b""
             )
-            binary = with_wrapping_magnitudes(binary)
+            binary = without_misassembled(binary)
             binary = launcher.finished(rewrite(binary) if rewrite else binary)
             return binary, launcher.load(binary)
         except cl.Error as error:

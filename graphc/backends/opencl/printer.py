@@ -52,8 +52,6 @@ static inline float without_sign(float x) {
   __asm__("and.b32 %0,%1,0x7fffffff;" : "=f"(x) : "f"(x));
   return x;
 }
-static inline float kept_float32(float x) { __asm__("mov.f32 %0,%1;" : "=f"(x) : "f"(x)); return x; }
-static inline double kept_float64(double x) { __asm__("mov.f64 %0,%1;" : "=d"(x) : "d"(x)); return x; }
 #endif
 """
 

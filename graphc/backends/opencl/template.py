@@ -142,7 +142,6 @@ class Template:
         self.k = k = GroupBuilder(stage.group_size, setting.index_dtype)
         if self.hardware.capability:
             k.shortcuts["abs"] = partial(k.library, "without_sign")
-            k.shortcuts["hidden_constant"] = lambda x: k.library(f"kept_{x.dtype.name}", x)
         if (self.hardware.capability or (0, 0)) >= (8, 0):
             k.shortcuts["to_float16"] = partial(k.round_in_pairs, "f16")
             k.shortcuts["to_bfloat16"] = partial(k.round_in_pairs, "bf16")
@@ -150,7 +149,9 @@ class Template:
         self.workspaces = [k.parameter(in_memory(space.dtype), pointer=True) for space in stage.workspaces]
         checks = k.parameter(dtypes.int64, pointer=True) if setting.is_guarded else None
         table = k.parameter(k.index_dtype, pointer=True)
-        self._record = k.advance(table, k.convert(k.parameter(dtypes.int32), k.index_dtype))
+        record = k.parameter(dtypes.int32)
+        self._record = k.advance(table, k.convert(record, k.index_dtype))
+        k.shortcuts["bound"] = partial(k.hidden, natural=record)
         self._taken, self._has_waited = 0, False
         self._has_private = any(space.is_private for space in stage.workspaces)
         self.groups = self.argument()

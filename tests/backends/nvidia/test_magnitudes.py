@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backends.opencl.compiler import with_wrapping_magnitudes
+from graphc.backends.opencl.nvidia.errata import without_misassembled
 from tools import dump_kernels, offline_ptx
 from tools.sample_programs import SAMPLES
 
@@ -50,4 +50,4 @@ def test_the_assembler_sees_no_integers_magnitude(monkeypatch, bits):
     monkeypatch.setitem(SAMPLES, "magnitudes", lambda device: gc.compile(abs(x), device))
     ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("magnitudes"))
     assert f"abs.s{bits}" in ptx
-    assert b"abs.s" not in with_wrapping_magnitudes(ptx.encode())
+    assert b"abs.s" not in without_misassembled(ptx.encode())

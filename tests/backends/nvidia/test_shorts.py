@@ -1,4 +1,4 @@
-"""NVIDIA's assembler does not wrap the negative or the magnitude of an int16's lowest value."""
+"""NVIDIA's assembler is wrong about an int16's negative, its magnitude, and which of two is the larger."""
 
 import re
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backends.opencl.nvidia.errata import without_misassembled
 from tools import dump_kernels, offline_ptx
 from tools.sample_programs import SAMPLES
 
@@ -33,3 +34,22 @@ def test_no_short_is_negated_in_16_bits(monkeypatch):
     ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("shorts"))
     assert "neg.s32" in ptx
     assert not re.search(r"(neg|abs)\.s16", ptx)
+
+
+def at_bounds(xp, x):
+    return [xp.maximum(x, 3) == 3, xp.minimum(x, 100) == 100]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_a_short_at_its_bound_is_told_from_its_neighbour(device, dtype):
+    x = np.random.default_rng(0).choice([0, 2, 3, 4, 99, 100, 127], 200).astype(dtype)
+    found = gc.compile(at_bounds(gc, gc.input("x", ("n",), dtype)), device)(x)
+    np.testing.assert_equal(found, at_bounds(np, x))
+
+
+def test_the_assembler_sees_no_extreme_of_shorts(monkeypatch):
+    x = gc.input("x", ("n",), "uint16")
+    monkeypatch.setitem(SAMPLES, "shorts", lambda device: gc.compile(at_bounds(gc, x), device))
+    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("shorts")).encode()
+    assert set(re.findall(rb"(min|max)\.u16", ptx)) == {b"min", b"max"}
+    assert not re.search(rb"(min|max)\.u16", without_misassembled(ptx))

@@ -59,7 +59,7 @@ _EXPRESSIONS = {
     "undefined": "undefined({lanes}, warp.width, {type})",
     "advance": "{} + {}.astype(np.int64) * {itemsize}",
 }
-_LIBRARY = {"native_recip": np.reciprocal, "pow": np.power}
+_LIBRARY = {"native_recip": np.reciprocal, "pow": np.power, "without_sign": np.abs}
 
 
 def library(name, *operands):

@@ -1,0 +1,19 @@
+"""PTX instructions that NVIDIA's assembler gets wrong, and the sequences that stand in for them."""
+
+from __future__ import annotations
+
+import re
+
+_REPLACEMENTS = {
+    # It holds a magnitude to be at least 0, though that of the lowest integer is negative.
+    rb"\babs(\.s32|\.s64)\s+(%\w+),\s*(%\w+);": rb"{ .reg \1 t; neg\1 t, \3; max\1 \2, t, \3; }",
+    # It takes `max(x, 3) == 3` from an instruction for pairs of shorts, whose other half may hold anything.
+    rb"\bmin(\.[su]16)\s+(%\w+),([^;]+);": rb"{ .reg .pred p; setp.lt\1 p,\3; selp\1 \2,\3, p; }",
+    rb"\bmax(\.[su]16)\s+(%\w+),([^;]+);": rb"{ .reg .pred p; setp.gt\1 p,\3; selp\1 \2,\3, p; }",
+}
+
+
+def without_misassembled(ptx: bytes) -> bytes:
+    for instruction, sequence in _REPLACEMENTS.items():
+        ptx = re.sub(instruction, sequence, ptx)
+    return ptx
