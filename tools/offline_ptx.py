@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from graphc.backends.opencl.nvidia.errata import without_misassembled
 from graphc.backends.opencl.nvidia.hopper import for_sm_90a
 
 _BUILTINS = """\
@@ -69,7 +70,7 @@ def to_ptx(source: str, optimize: bool = True) -> str:
 
 def assemble(ptx: str) -> list[Usage]:
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "kernels.ptx")).write_text(ptx)
+        (path := Path(folder, "kernels.ptx")).write_bytes(without_misassembled(ptx.encode()))
         unlinked = ["--compile-only"] if ".extern .func" in ptx else []
         log = _run(["ptxas", "-arch=sm_90a", "-v", *unlinked, "-o", os.devnull, str(path)]).stderr
     usages = []

@@ -67,7 +67,8 @@ def _narrow_to_odd(k: Builder, value: Value) -> Value:
 def _saturate(k: Builder, value: Value, dtype: DType) -> Value:
     low, high = dtypes.limits(dtype)
     if dtype.itemsize <= 2:  # a float holds both limits
-        clamped = k.minimum(k.maximum(value, k.bound(k.constant(low, value.dtype))), float(high))
+        lowest = float(low) or k.bound(k.constant(0, value.dtype))
+        clamped = k.minimum(k.maximum(value, lowest), float(high))
         return k.convert(k.select(value.equals(value), clamped, 0) if low else clamped, dtype)  # NaN gives 0
     too_large = value >= float(high + 1)
     inside = k.select(too_large | value.differs(value), 0, k.maximum(value, float(low)))

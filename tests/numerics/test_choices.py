@@ -34,3 +34,12 @@ def test_a_nan_that_passed_a_maximum_is_cast_to_0(device):
 def test_a_maximum_of_two_zeros_is_the_second(device):
     larger = gc.maximum(-0.0, gc.input("x", ("n",)).astype("float64"))
     assert str(gc.compile(larger, device)(np.float32([0.0, -0.0])).tolist()) == "[0.0, -0.0]"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_choice_that_is_always_nan_or_huge_rounds_to_itself(device, dtype):
+    x = gc.input("x", ("n",), dtype)
+    chosen = gc.minimum(np.nan, x), gc.where(x == 2.0**100, x, 2.0**100)
+    rounded = [rounding(y) for y in chosen for rounding in (gc.floor, gc.ceil, gc.round)]
+    found = gc.compile(rounded, device)(np.ones(1, dtype))
+    np.testing.assert_equal(np.ravel(found), [np.nan] * 3 + [2.0**100] * 3)

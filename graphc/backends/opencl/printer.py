@@ -22,6 +22,11 @@ PREAMBLE = """\
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
+#ifdef POCL_DEVICE_ADDRESS_BITS  // PoCL's own give anything for a constant that is NaN or huge
+#define ROUNDING(name, x) __builtin_choose_expr(sizeof(x) == 4, __builtin_##name##f(x), __builtin_##name(x))
+#else
+#define ROUNDING(name, x) name(x)
+#endif
 static inline float from_half(ushort bits) { return vload_half(0, (const half *)&bits); }
 #ifdef ON_A_CPU  // inlined, it makes PoCL 3.1 store wrong values from some kernels with barriers
 __attribute__((noinline))
@@ -36,15 +41,6 @@ static inline ushort kept_short(ushort bits) {
   __asm__("mov.b16 %0,%1;" : "=h"(bits) : "h"(bits));
 #endif
   return bits;
-}
-// Where it compares or widens them, NVIDIA's assembler takes `neg.s16` and `abs.s16` of -32768 for 32768.
-// So shorts are worked out in 32 bits, and narrowed out of the compiler's sight.
-static inline short to_short(uint bits) {
-  short narrow = bits;
-#ifdef ON_NVIDIA
-  __asm__("cvt.u16.u32 %0,%1;" : "=h"(narrow) : "r"(bits));
-#endif
-  return narrow;
 }
 #ifdef ON_NVIDIA
 // NVIDIA's assembler holds `abs.f32` to be at least 0, even of NaN, and so decides comparisons beforehand.
@@ -72,9 +68,9 @@ _EXPRESSIONS = {
     "negative": "-{}",
     "abs": "fabs({})",
     "sqrt": "sqrt({})",
-    "floor": "floor({})",
-    "ceil": "ceil({})",
-    "round": "rint({})",
+    "floor": "ROUNDING(floor, {})",
+    "ceil": "ROUNDING(ceil, {})",
+    "round": "ROUNDING(rint, {})",
     "fma": "fma({}, {}, {})",
     "to_half": "to_half({})",
     "from_half": "from_half({})",
@@ -84,7 +80,6 @@ _EXPRESSIONS = {
     "item": "get_local_id(0)",
     "group": "get_group_id(0)",
 }
-_NARROWING = {"divide": _EXPRESSIONS["divide"], "convert": "{}", "bitcast": "{}"}
 
 
 @cache
@@ -224,10 +219,7 @@ class Printer:
         ):
             # In C, signed overflow is undefined, and short operands are promoted to signed ones.
             wide = "ulong" if result.dtype.itemsize == 8 else "uint"
-            form = f"({wide}){{}} {_WRAPPING[op]} ({wide}){{}}"
-            self._lanewise(result, operands, f"to_short({form})" if result.dtype == dtypes.int16 else form)
-        elif op in _NARROWING and result.dtype == dtypes.int16 and dtypes.is_integer(operands[0].dtype):
-            self._lanewise(result, operands, f"to_short({_NARROWING[op]})")
+            self._lanewise(result, operands, f"({wide}){{}} {_WRAPPING[op]} ({wide}){{}}")
         elif op == "select" and result.dtype == dtypes.uint16:
             self._lanewise(result, operands, f"kept_short({_EXPRESSIONS[op]})")
         elif op in _EXPRESSIONS:

@@ -28,12 +28,17 @@ def test_the_lowest_short_is_its_own_negative(device):
     np.testing.assert_equal(found, widened_and_compared(x))
 
 
+def test_the_middle_unsigned_short_is_its_own_negative(device):
+    x = gc.input("x", ("n",), "uint16")
+    assert gc.compile(-x == x, device)(np.uint16([0, 5, 32768])).tolist() == [True, False, True]
+
+
 def test_no_short_is_negated_in_16_bits(monkeypatch):
     x = gc.input("x", ("n",), "int16")
     monkeypatch.setitem(SAMPLES, "shorts", lambda device: gc.compile(widened_and_compared(x), device))
-    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("shorts"))
-    assert "neg.s32" in ptx
-    assert not re.search(r"(neg|abs)\.s16", ptx)
+    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("shorts")).encode()
+    assert set(re.findall(rb"(neg|abs)\.s16", ptx)) == {b"neg", b"abs"}
+    assert not re.search(rb"(neg|abs)\.s16", without_misassembled(ptx))
 
 
 def at_bounds(xp, x):
