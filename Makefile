@@ -48,6 +48,7 @@ test-gpu: .venv/installed-test
 	for launcher in cuda opencl; do export GRAPHC_OPENCL_LAUNCHER=$$launcher && \
 		GRAPHC_TEST_SLOW=1 $(BIN)/python -m pytest -n 4 -k opencl && \
 		$(BIN)/python -m pytest tests/backends/nvidia/on_a_gpu.py && \
+		$(BIN)/python -m tests.property 1000 --device opencl --processes 14 --on-demand --chains && \
 		$(BIN)/python -m tests.property 2000 --device opencl --processes 14 --on-demand || exit; done
 
 # Windows' own Python, under Wine. tests/portable.txt lists tests that need neither Linux, PyTorch nor OpenCL.

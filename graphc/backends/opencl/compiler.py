@@ -120,8 +120,9 @@ class Compiler:
     def compile(self, text: str, rewrite: Rewrite | None) -> tuple[bytes, Functions]:
         """What the cache keeps, and the loaded program."""
         launcher, hardware = self._launcher, self._hardware
+        gives_ptx = hardware.capability is not None and not hardware.keeps_binaries
         try:
-            if isinstance(launcher, PlainLauncher) and hardware.capability is None:
+            if isinstance(launcher, PlainLauncher) and rewrite is None and not gives_ptx:
                 program = built(self._context, hardware, text)
                 binary = text.encode() if hardware.keeps_binaries else bytes(program.binaries[0])
                 return binary, launcher.functions_of(program)

@@ -1,5 +1,6 @@
 """What stays on the device, what a run costs the host, and what is built when."""
 
+import dataclasses
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from graphc.backends.opencl import executable, index_width, memory
 from graphc.backends.opencl.build_processes import BuildProcesses, build_processes_for
 from graphc.backends.opencl.compiler import Compiler, KernelSource
 from graphc.backends.opencl.launcher import Step
+from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.variants import Variants
 
 
@@ -221,6 +223,14 @@ def test_binaries_are_cached_by_driver(altered, monkeypatch, tmp_path, keeps_bin
         return program.stats.compilations
 
     assert [compilations(driver) for driver in ("old", "old", "new")] == [1, 0, 1]
+
+
+def test_a_driver_that_keeps_its_binaries_gets_source_though_the_gpu_is_nvidias(altered):
+    device = altered(keeps_binaries=True)
+    hardware = dataclasses.replace(device.hardware, capability=(7, 0))
+    compiler = Compiler(device.context, hardware, PlainLauncher(device.context, hardware), processes=None)
+    source = "kernel void k0(global int *x) {\n  x[0] = 1;\n}"
+    assert compiler.compile(source, None)[0] == source.encode()
 
 
 def test_a_later_process_writes_no_kernel_of_a_large_graph(python, tmp_path):
