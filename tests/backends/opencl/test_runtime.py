@@ -225,9 +225,9 @@ def test_binaries_are_cached_by_driver(altered, monkeypatch, tmp_path, keeps_bin
     assert [compilations(driver) for driver in ("old", "old", "new")] == [1, 0, 1]
 
 
-def test_a_driver_that_keeps_its_binaries_gets_source_though_the_gpu_is_nvidias(altered):
-    device = altered(keeps_binaries=True)
-    hardware = dataclasses.replace(device.hardware, capability=(7, 0))
+def test_a_driver_that_keeps_its_binaries_gets_source_though_the_gpu_is_nvidias():
+    device = backends.open_device("opencl")
+    hardware = dataclasses.replace(device.hardware, capability=(7, 0), keeps_binaries=True)
     compiler = Compiler(device.context, hardware, PlainLauncher(device.context, hardware), processes=None)
     source = "kernel void k0(global int *x) {\n  x[0] = 1;\n}"
     assert compiler.compile(source, None)[0] == source.encode()
