@@ -5,8 +5,6 @@ import pytest
 
 import graphc as gc
 from graphc.backends.opencl.nvidia.errata import without_misassembled
-from tools import dump_kernels, offline_ptx
-from tools.sample_programs import SAMPLES
 
 
 def compared(xp, x):
@@ -23,10 +21,9 @@ def test_the_magnitude_of_nan_is_neither_more_nor_less_than_a_bound(device, dtyp
     np.testing.assert_equal(np.float32(found), np.float32(compared(np, x)))
 
 
-def test_the_assembler_sees_no_magnitude_that_is_compared(monkeypatch):
+def test_the_assembler_sees_no_magnitude_that_is_compared(ptx_of):
     x = gc.input("x", ("n",))
-    monkeypatch.setitem(SAMPLES, "magnitudes", lambda device: gc.compile(abs(x) >= 0, device))
-    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("magnitudes"))
+    ptx = ptx_of(abs(x) >= 0)
     assert "setp.ge.f32" in ptx
     assert "abs.f32" not in ptx
 
@@ -45,9 +42,8 @@ def test_the_lowest_integer_is_its_own_magnitude(device, dtype):
 
 
 @pytest.mark.parametrize("bits", [32, 64])
-def test_the_assembler_sees_no_integers_magnitude(monkeypatch, bits):
+def test_the_assembler_sees_no_integers_magnitude(ptx_of, bits):
     x = gc.input("x", ("n",), f"int{bits}")
-    monkeypatch.setitem(SAMPLES, "magnitudes", lambda device: gc.compile(abs(x), device))
-    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("magnitudes"))
+    ptx = ptx_of(abs(x))
     assert f"abs.s{bits}" in ptx
     assert b"abs.s" not in without_misassembled(ptx.encode())

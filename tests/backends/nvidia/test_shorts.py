@@ -7,8 +7,6 @@ import pytest
 
 import graphc as gc
 from graphc.backends.opencl.nvidia.errata import without_misassembled
-from tools import dump_kernels, offline_ptx
-from tools.sample_programs import SAMPLES
 
 
 def negatives(x):
@@ -33,10 +31,9 @@ def test_the_middle_unsigned_short_is_its_own_negative(device):
     assert gc.compile(-x == x, device)(np.uint16([0, 5, 32768])).tolist() == [True, False, True]
 
 
-def test_no_short_is_negated_in_16_bits(monkeypatch):
+def test_no_short_is_negated_in_16_bits(ptx_of):
     x = gc.input("x", ("n",), "int16")
-    monkeypatch.setitem(SAMPLES, "shorts", lambda device: gc.compile(widened_and_compared(x), device))
-    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("shorts")).encode()
+    ptx = ptx_of(widened_and_compared(x)).encode()
     assert set(re.findall(rb"(neg|abs)\.s16", ptx)) == {b"neg", b"abs"}
     assert not re.search(rb"(neg|abs)\.s16", without_misassembled(ptx))
 
@@ -52,9 +49,8 @@ def test_a_short_at_its_bound_is_told_from_its_neighbour(device, dtype):
     np.testing.assert_equal(found, at_bounds(np, x))
 
 
-def test_the_assembler_sees_no_extreme_of_shorts(monkeypatch):
+def test_the_assembler_sees_no_extreme_of_shorts(ptx_of):
     x = gc.input("x", ("n",), "uint16")
-    monkeypatch.setitem(SAMPLES, "shorts", lambda device: gc.compile(at_bounds(gc, x), device))
-    ptx = offline_ptx.to_ptx(dump_kernels.TARGETS["mma"]().text_of("shorts")).encode()
+    ptx = ptx_of(at_bounds(gc, x)).encode()
     assert set(re.findall(rb"(min|max)\.u16", ptx)) == {b"min", b"max"}
     assert not re.search(rb"(min|max)\.u16", without_misassembled(ptx))
