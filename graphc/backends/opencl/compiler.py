@@ -18,7 +18,7 @@ from graphc.backends import disk_cache
 from graphc.backends.opencl.build_processes import BuildProcesses
 from graphc.backends.opencl.hardware import Hardware
 from graphc.backends.opencl.launcher import Launcher
-from graphc.backends.opencl.nvidia.errata import without_misassembled
+from graphc.backends.opencl.nvidia.errata import REPLACEMENTS, without_misassembled
 from graphc.backends.opencl.plain import PlainLauncher, built
 from graphc.backends.opencl.printer import PREAMBLE, Printer
 from graphc.backends.opencl.template import Stage
@@ -84,9 +84,9 @@ class Compiler:
     ) -> Program:
         """`following` more programs are to come."""
         hardware, text = self._hardware, "\n".join([PREAMBLE, *(x.text for x in sorted(set(sources)))])
-        rewriter = "" if rewrite is None else rewrite.__qualname__
+        edits = repr(REPLACEMENTS), "" if rewrite is None else rewrite.__qualname__
         key = disk_cache.key_for(
-            self._launcher.name, hardware.name, hardware.driver, *hardware.build_options, rewriter, text
+            self._launcher.name, hardware.name, hardware.driver, *hardware.build_options, *edits, text
         )
         program = Program(key, text, rewrite)
         program.functions = self.cached(key)

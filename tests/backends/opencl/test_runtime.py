@@ -14,6 +14,7 @@ from graphc.backends.opencl import executable, index_width, memory
 from graphc.backends.opencl.build_processes import BuildProcesses, build_processes_for
 from graphc.backends.opencl.compiler import Compiler, KernelSource
 from graphc.backends.opencl.launcher import Step
+from graphc.backends.opencl.nvidia import errata
 from graphc.backends.opencl.plain import PlainLauncher
 from graphc.backends.opencl.variants import Variants
 
@@ -223,6 +224,18 @@ def test_binaries_are_cached_by_driver(altered, monkeypatch, tmp_path, keeps_bin
         return program.stats.compilations
 
     assert [compilations(driver) for driver in ("old", "old", "new")] == [1, 0, 1]
+
+
+def test_a_new_erratum_outdates_the_cached_binaries(altered, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+
+    def compilations():
+        altered()
+        return gc.compile(gc.input("x", (2,)) * 3, device="opencl").stats.compilations
+
+    assert [compilations(), compilations()] == [1, 0]
+    monkeypatch.setitem(errata.REPLACEMENTS, rb"no such instruction", b"")
+    assert compilations() == 1
 
 
 def test_a_driver_that_keeps_its_binaries_gets_source_though_the_gpu_is_nvidias():

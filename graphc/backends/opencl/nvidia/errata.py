@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-_REPLACEMENTS = {
+REPLACEMENTS = {
     # It holds a magnitude to be at least 0, though that of the lowest integer is negative.
     rb"\babs(\.s32|\.s64)\s+(%\w+),\s*(%\w+);": rb"{ .reg \1 t; neg\1 t, \3; max\1 \2, t, \3; }",
     # Where it compares or widens them, it takes the negative and the magnitude of -32768 for 32768.
@@ -18,6 +18,6 @@ _REPLACEMENTS = {
 
 
 def without_misassembled(ptx: bytes) -> bytes:
-    for instruction, sequence in _REPLACEMENTS.items():
+    for instruction, sequence in REPLACEMENTS.items():
         ptx = re.sub(instruction, sequence, ptx)
     return ptx
