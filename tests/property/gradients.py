@@ -70,6 +70,9 @@ class Interpreter:
         trace = define(tensor, None).traced()
         leaves = {value.tensor.node: value for value in g.values if not value.operands}
         self.g, self.graph, self.leaves = g, trace.graph, [leaves[node] for node in trace.leaves]
+        # Tensor cores take the weights of a 16-bit attention in 16 bits, which can move it across a kink.
+        attentions = [x for x in g.values if x.source.startswith("gc.attention") and x.dtype.itemsize == 2]
+        self.weights_dtype = attentions[0].dtype if attentions and g.has_tensor_cores else None
 
     def __call__(self, run, disturb=same, moved=None):
         arguments = [(moved or {}).get(leaf, leaf.runs[run].value) for leaf in self.leaves]
@@ -96,6 +99,9 @@ class Interpreter:
 
     def _primitive(self, node, inputs, sizes, disturb):
         need(sizes(node.size) <= 10 * self.g.most_elements)
+        weighs = node.op is structured.MATMUL and node.inputs[0].op is ew.DIVIDE
+        if weighs and self.weights_dtype is not None and disturb is not same and node.dtype == "float32":
+            inputs = [disturb(inputs[0].astype(self.weights_dtype)).astype(node.dtype), inputs[1]]
         result = node.op.evaluate(node, list(map(disturb, inputs)) if node.op in SUMS else inputs, sizes)
         need(node.op not in EXTREMES or disturb is not same or not has_near_ties(node, inputs[0], result))
         rounds = isinstance(node.op, ew.Elementwise) and node.op not in EXACT

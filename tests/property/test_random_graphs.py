@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from tests.backends.nvidia.emulator import emulated
 from tests.property import bounded, control_steps
 from tests.property.bounded import is_float, mismatch
 from tests.property.gradients import gradient
@@ -96,6 +97,14 @@ def test_the_bounds_of_a_softmax_allow_for_all_that_its_scores_may_be():
     scores = bounded.Bounded(np.float32([70, 0]), np.full(2, 3.0))
     weights = np.exp([0, -65.0])
     assert mismatch(bounded.softmax(scores, (0,)), weights.astype("float32")) is None
+
+
+def test_the_bounds_of_a_gradient_allow_for_the_16_bit_weights_of_tensor_cores():
+    """Their rounding moves one result of this graph's attention across the kink of a `relu`."""
+    with emulated("wgmma"):
+        RandomGraph(6520902, has_tensor_cores=True).check("opencl", True)
+        with pytest.raises(AssertionError, match="elements of bfloat16"):
+            RandomGraph(6520902).check("opencl", True)
 
 
 def test_a_nan_that_rounding_decides_stays_unjudged():
